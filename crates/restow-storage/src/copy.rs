@@ -1,0 +1,171 @@
+//! Copies between pages, and the two ways to run them.
+
+use alloc::vec::Vec;
+
+use crate::{Limits, PageId, Storage, StorageError, StorageRange, Wait};
+
+/// One copy. Its ranges are the same size, not empty, aligned to [`Limits::copy_alignment`], and
+/// do not overlap.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct StorageCopy {
+    /// The bytes read.
+    pub source: StorageRange,
+    /// The bytes written.
+    pub target: StorageRange,
+}
+
+/// Copies in *waves*. The copies of one wave may run in any order, so none may write what another
+/// reads or writes. Each wave sees all that the earlier ones wrote.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct CopyList {
+    copies: Vec<StorageCopy>,
+    /// Where each wave but the first starts in `copies`; strictly rising.
+    barriers: Vec<usize>,
+}
+
+impl CopyList {
+    /// A list with no copies.
+    pub const fn new() -> Self {
+        Self {
+            copies: Vec::new(),
+            barriers: Vec::new(),
+        }
+    }
+
+    /// Adds a copy to the last wave.
+    pub fn push(&mut self, copy: StorageCopy) {
+        self.copies.push(copy);
+    }
+
+    /// Ends the last wave, unless it is empty.
+    pub fn barrier(&mut self) {
+        if self.copies.len() > self.barriers.last().copied().unwrap_or(0) {
+            self.barriers.push(self.copies.len());
+        }
+    }
+
+    /// Every copy, in order.
+    pub fn copies(&self) -> &[StorageCopy] {
+        &self.copies
+    }
+
+    /// The waves, in order. None is empty.
+    pub fn waves(&self) -> impl Iterator<Item = &[StorageCopy]> {
+        let starts = [0].into_iter().chain(self.barriers.iter().copied());
+        let ends = self.barriers.iter().copied().chain([self.copies.len()]);
+        starts
+            .zip(ends)
+            .map(|(start, end)| &self.copies[start..end])
+            .filter(|wave| !wave.is_empty())
+    }
+
+    /// Checks every rule of copies and waves, in `O(n log n)`. A back end calls this before it
+    /// touches a byte. `page_size` gives the usable size of each page that the back end knows.
+    ///
+    /// # Errors
+    /// [`StorageError::Invalid`], naming the rule.
+    pub fn check(
+        &self,
+        limits: &Limits,
+        mut page_size: impl FnMut(PageId) -> Option<u64>,
+    ) -> Result<(), StorageError> {
+        let rule = |holds: bool, broken| {
+            if holds {
+                Ok(())
+            } else {
+                Err(StorageError::Invalid(broken))
+            }
+        };
+        let mut touched = Vec::new();
+        for wave in self.waves() {
+            touched.clear();
+            for &StorageCopy { source, target } in wave {
+                rule(source.size == target.size, "a copy's ranges differ in size")?;
+                rule(source.size > 0, "a copy is empty")?;
+                rule(
+                    (source.offset | target.offset | source.size) & (limits.copy_alignment - 1)
+                        == 0,
+                    "a copy is not aligned",
+                )?;
+                rule(
+                    limits.copies_within_page || source.page != target.page,
+                    "this device cannot copy within one page",
+                )?;
+                for (range, written) in [(source, false), (target, true)] {
+                    let size =
+                        page_size(range.page).ok_or(StorageError::Invalid("no such page"))?;
+                    rule(range.end() <= size, "a copy leaves its page")?;
+                    touched.push((range, written));
+                }
+            }
+            rule(
+                !races(&mut touched),
+                "a wave writes bytes that it also reads or writes",
+            )?;
+        }
+        Ok(())
+    }
+}
+
+/// Whether any written range overlaps another range.
+fn races(touched: &mut [(StorageRange, bool)]) -> bool {
+    touched.sort_unstable_by_key(|(range, _)| (range.page, range.offset));
+    touched.chunk_by(|a, b| a.0.page == b.0.page).any(|page| {
+        let (mut touched_to, mut written_to) = (0, 0);
+        page.iter().any(|&(range, written)| {
+            let clash = range.offset < if written { touched_to } else { written_to };
+            touched_to = touched_to.max(range.end());
+            if written {
+                written_to = range.end();
+            }
+            clash
+        })
+    })
+}
+
+impl FromIterator<StorageCopy> for CopyList {
+    /// One wave.
+    fn from_iter<I: IntoIterator<Item = StorageCopy>>(copies: I) -> Self {
+        Self {
+            copies: copies.into_iter().collect(),
+            barriers: Vec::new(),
+        }
+    }
+}
+
+/// Submits copies to a device queue, and signals a timeline of its own.
+///
+/// A submission runs after all earlier work on the same device queue, the runtime's included, and
+/// before all later work there. The back end supplies the barriers.
+pub trait CopyQueue<S: Storage> {
+    /// The timeline that this queue's submissions signal, and nothing else does.
+    fn timeline(&self) -> &S::Timeline;
+
+    /// Submits `list`, which may be empty, to run once every one of `waits` has passed. Returns the
+    /// timeline value that marks its end. Does not wait for the device.
+    ///
+    /// # Errors
+    /// It is all or nothing: after any error but [`StorageError::DeviceLost`], no copy has run or
+    /// will run. [`StorageError::Invalid`] if [`CopyList::check`] fails.
+    fn submit(
+        &mut self,
+        storage: &S,
+        list: &CopyList,
+        waits: &[Wait<S::Timeline>],
+    ) -> Result<u64, StorageError>;
+}
+
+/// Records copies into a command buffer that the runtime will submit.
+pub trait CopyRecorder<S: Storage> {
+    /// Records `list`, with barriers against the commands before and after it. The command buffer
+    /// has either finished or been given up once `until` has passed.
+    ///
+    /// # Errors
+    /// Nothing was recorded. [`StorageError::Invalid`] if [`CopyList::check`] fails.
+    fn record(
+        &mut self,
+        storage: &S,
+        list: &CopyList,
+        until: &Wait<S::Timeline>,
+    ) -> Result<(), StorageError>;
+}

@@ -1,0 +1,71 @@
+//! The rules of a device that pools and planners respect.
+
+/// What a back end can do. Start from [`Limits::new`] and set the fields that differ.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Limits {
+    /// Every allocation's offset and padded size is a multiple of this power of two. It covers the
+    /// offset rules of bindings, and the atom of non-coherent memory.
+    pub alignment: u64,
+    /// A copy's offsets and size are multiples of this power of two, at most `alignment`.
+    pub copy_alignment: u64,
+    /// The smallest page worth a call to the driver, and the floor of the slack. Smaller pages are
+    /// legal, and are used when a budget leaves no other way.
+    pub min_page_size: u64,
+    /// The largest page.
+    pub max_page_size: u64,
+    /// The most driver allocations that may exist at once. The back end enforces it, with
+    /// [`StorageError::OutOfMemory`](crate::StorageError::OutOfMemory).
+    pub max_driver_allocations: u64,
+    /// The largest range that one descriptor may cover. It limits no allocation.
+    pub max_binding_size: u64,
+    /// The size of the heap behind [`Memory::Device`](crate::Memory::Device), where it is known.
+    pub capacity: Option<u64>,
+    /// Whether one copy may have its source and target in the same page. If not, moves within a
+    /// page go through scratch.
+    pub copies_within_page: bool,
+    /// Whether pages of [`Memory::Device`](crate::Memory::Device) can be mapped. All other kinds
+    /// always can.
+    pub maps_device_memory: bool,
+    /// Present if the back end has pages that grow and shrink.
+    pub arena: Option<ArenaLimits>,
+}
+
+impl Limits {
+    /// A device with plain pages, that copies at any alignment and has no other limit.
+    pub const fn new(alignment: u64, max_page_size: u64) -> Self {
+        Self {
+            alignment,
+            copy_alignment: 1,
+            // The large page of current GPUs.
+            min_page_size: 2 << 20,
+            max_page_size,
+            max_driver_allocations: u64::MAX,
+            max_binding_size: u64::MAX,
+            capacity: None,
+            copies_within_page: true,
+            maps_device_memory: false,
+            arena: None,
+        }
+    }
+}
+
+/// The limits of a page that grows and shrinks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ArenaLimits {
+    /// It is backed in multiples of this power of two, at least [`Limits::alignment`].
+    pub block_size: u64,
+    /// It never grows past this.
+    pub max_size: u64,
+}
+
+impl ArenaLimits {
+    /// An arena of at most `max_size` bytes, backed in multiples of `block_size`.
+    pub const fn new(block_size: u64, max_size: u64) -> Self {
+        Self {
+            block_size,
+            max_size,
+        }
+    }
+}

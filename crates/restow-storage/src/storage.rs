@@ -1,0 +1,107 @@
+//! The trait through which restow gets, maps and returns memory.
+
+use core::fmt::Debug;
+use core::ops::{Deref, DerefMut};
+
+use crate::{Limits, Page, PageId, PageRequest, StorageError, StorageRange, Timeline};
+
+const NO_ARENA: StorageError = StorageError::Unsupported("pages that grow and shrink");
+
+/// A source of pages. It makes no decision: what it is asked for, it gets from the driver or refuses.
+///
+/// The caller orders device work: it releases, shrinks and maps only what no unfinished work
+/// touches. Dropping the back end releases every page that is left.
+pub trait Storage: Send + 'static {
+    /// The graphics API's name for a page.
+    type Buffer: Clone + Debug + Send + 'static;
+    /// The counters that this back end's queues signal.
+    type Timeline: Timeline;
+    /// A range mapped for reading. It stays valid even if its page is released.
+    type Mapping: Deref<Target = [u8]> + Debug;
+    /// A range mapped for writing.
+    type MappingMut: MappingMut;
+
+    /// The device's rules. They never change.
+    fn limits(&self) -> &Limits;
+
+    /// Makes a page, whose bytes are unspecified. Calls the driver.
+    ///
+    /// # Errors
+    /// [`StorageError::BufferTooBig`] over the largest page, [`StorageError::OutOfMemory`] when the
+    /// driver refuses, and [`StorageError::Invalid`] for a size that is 0 or not aligned.
+    fn allocate(&mut self, request: &PageRequest) -> Result<Page, StorageError>;
+
+    /// Returns a page or an arena to the driver, also after device loss. Ignores an unknown page.
+    fn release(&mut self, page: PageId);
+
+    /// The buffer of a page, which stays the same for the page's life, or `None` for an unknown page.
+    fn buffer(&self, page: PageId) -> Option<Self::Buffer>;
+
+    /// The address at which shaders see the page's first byte, where the device has addresses.
+    fn device_address(&self, page: PageId) -> Option<u64> {
+        let _ = page;
+        None
+    }
+
+    /// The driver's estimate of how many more bytes of device memory it can give, if it has one.
+    /// May call the driver.
+    fn headroom(&self) -> Option<u64> {
+        None
+    }
+
+    /// Maps a range, which need not be aligned, and makes finished device writes visible in it.
+    ///
+    /// # Errors
+    /// [`StorageError::Unsupported`] if the host cannot read this memory, [`StorageError::Mapped`]
+    /// if the range overlaps a mapping for writing, and [`StorageError::Invalid`] outside the page.
+    fn map(&mut self, range: StorageRange) -> Result<Self::Mapping, StorageError>;
+
+    /// Maps a range for writing. It starts with the range's present bytes, except that a back end
+    /// which cannot read [`Upload`](crate::Memory::Upload) or [`Uniform`](crate::Memory::Uniform)
+    /// memory starts those with what the host last wrote there.
+    ///
+    /// # Errors
+    /// As [`map`](Self::map), but any overlapping mapping gives [`StorageError::Mapped`].
+    fn map_mut(&mut self, range: StorageRange) -> Result<Self::MappingMut, StorageError>;
+
+    /// Makes an arena: a page of device memory with no bytes yet, which grows and shrinks at its end.
+    /// Its [`Backing`](crate::Backing) has size 0.
+    ///
+    /// # Errors
+    /// [`StorageError::Unsupported`] if [`Limits::arena`] is `None`, or [`StorageError::OutOfMemory`].
+    fn create_arena(&mut self) -> Result<Page, StorageError> {
+        Err(NO_ARENA)
+    }
+
+    /// Appends one driver allocation to an arena for each size in `pieces`, all multiples of the
+    /// block size. Blocks until the new bytes can be used. The old ones stay usable throughout.
+    ///
+    /// # Errors
+    /// [`StorageError::BufferTooBig`] past the arena's largest size, or the driver's failure. The
+    /// arena is then as it was.
+    fn grow(&mut self, arena: PageId, pieces: &[u64]) -> Result<(), StorageError> {
+        let _ = (arena, pieces);
+        Err(NO_ARENA)
+    }
+
+    /// Returns an arena's pieces from `size` on, where one must start. Blocks until they are gone.
+    ///
+    /// # Errors
+    /// [`StorageError::Invalid`] if no piece starts there, or the driver's failure. The arena then
+    /// keeps its size and stays usable, though the bytes from `size` on are unspecified.
+    fn shrink(&mut self, arena: PageId, size: u64) -> Result<(), StorageError> {
+        let _ = (arena, size);
+        Err(NO_ARENA)
+    }
+}
+
+/// A range mapped for writing. It stays valid even if its page is released.
+///
+/// Work submitted after it is finished or dropped sees what was written.
+pub trait MappingMut: DerefMut<Target = [u8]> + Debug {
+    /// Unmaps the range. Dropping does the same, but cannot report a failure.
+    ///
+    /// # Errors
+    /// The driver's, if it could not flush the writes.
+    fn finish(self) -> Result<(), StorageError>;
+}
