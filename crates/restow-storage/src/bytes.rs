@@ -12,10 +12,7 @@ impl fmt::Display for Bytes {
         let power = self.0.max(1).ilog2() / 10;
         let decimals = if power == 0 { 0 } else { 2 };
         let value = self.0 as f64 / (1u64 << (10 * power)) as f64;
-        f.pad(&alloc::format!(
-            "{value:.decimals$} {}",
-            UNITS[power as usize]
-        ))
+        f.pad(&alloc::format!("{value:.decimals$} {}", UNITS[power as usize]))
     }
 }
 

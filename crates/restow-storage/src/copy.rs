@@ -26,10 +26,7 @@ pub struct CopyList {
 impl CopyList {
     /// A list with no copies.
     pub const fn new() -> Self {
-        Self {
-            copies: Vec::new(),
-            barriers: Vec::new(),
-        }
+        Self { copies: Vec::new(), barriers: Vec::new() }
     }
 
     /// Adds a copy to the last wave.
@@ -70,11 +67,7 @@ impl CopyList {
         mut page_size: impl FnMut(PageId) -> Option<u64>,
     ) -> Result<(), StorageError> {
         let rule = |holds: bool, broken| {
-            if holds {
-                Ok(())
-            } else {
-                Err(StorageError::Invalid(broken))
-            }
+            if holds { Ok(()) } else { Err(StorageError::Invalid(broken)) }
         };
         let mut touched = Vec::new();
         for wave in self.waves() {
@@ -98,10 +91,7 @@ impl CopyList {
                     touched.push((range, written));
                 }
             }
-            rule(
-                !races(&mut touched),
-                "a wave writes bytes that it also reads or writes",
-            )?;
+            rule(!races(&mut touched), "a wave writes bytes that it also reads or writes")?;
         }
         Ok(())
     }
@@ -126,10 +116,7 @@ fn races(touched: &mut [(StorageRange, bool)]) -> bool {
 impl FromIterator<StorageCopy> for CopyList {
     /// One wave.
     fn from_iter<I: IntoIterator<Item = StorageCopy>>(copies: I) -> Self {
-        Self {
-            copies: copies.into_iter().collect(),
-            barriers: Vec::new(),
-        }
+        Self { copies: copies.into_iter().collect(), barriers: Vec::new() }
     }
 }
 

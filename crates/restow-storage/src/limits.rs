@@ -63,9 +63,6 @@ pub struct ArenaLimits {
 impl ArenaLimits {
     /// An arena of at most `max_size` bytes, backed in multiples of `block_size`.
     pub const fn new(block_size: u64, max_size: u64) -> Self {
-        Self {
-            block_size,
-            max_size,
-        }
+        Self { block_size, max_size }
     }
 }

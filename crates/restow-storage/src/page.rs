@@ -39,12 +39,7 @@ pub struct PageRequest {
 impl PageRequest {
     /// A page with a driver allocation of its own.
     pub const fn new(size: u64, memory: Memory) -> Self {
-        Self {
-            size,
-            memory,
-            may_share: false,
-            room: u64::MAX,
-        }
+        Self { size, memory, may_share: false, room: u64::MAX }
     }
 }
 
@@ -61,14 +56,7 @@ pub struct Page {
 impl Page {
     /// A page that starts a driver allocation of `driver_size` bytes, and has it to itself.
     pub const fn new(id: PageId, driver_size: u64) -> Self {
-        Self::shared(
-            id,
-            Backing {
-                id: id.0,
-                size: driver_size,
-                offset: 0,
-            },
-        )
+        Self::shared(id, Backing { id: id.0, size: driver_size, offset: 0 })
     }
 
     /// A page within a driver allocation that others may share.
