@@ -1,0 +1,60 @@
+//! The timeline of work that is done by the time its submission returns.
+
+use alloc::sync::Arc;
+use core::sync::atomic::{AtomicU64, Ordering};
+use core::time::Duration;
+
+use crate::{StorageError, Timeline, Wait};
+
+/// A counter that the host signals, for [`host`](crate::host) and [`sim`](crate::sim).
+///
+/// There a stream does its work and then calls [`signal`](Self::signal), both within its submission.
+/// A value that is not reached has therefore not been submitted, and a wait for it times out at once.
+#[derive(Clone, Debug, Default)]
+pub struct HostTimeline(Arc<AtomicU64>);
+
+impl HostTimeline {
+    /// A new counter, at 0.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Raises the counter to `value`, unless it is higher already. Never blocks.
+    pub fn signal(&self, value: u64) {
+        self.0.fetch_max(value, Ordering::Release);
+    }
+
+    pub(crate) fn advance(&self) -> u64 {
+        self.0.fetch_add(1, Ordering::Release) + 1
+    }
+
+    pub(crate) fn check_passed(waits: &[Wait<Self>]) -> Result<(), StorageError> {
+        if waits.iter().all(|wait| wait.timeline.value() >= wait.value) {
+            Ok(())
+        } else {
+            Err(StorageError::Invalid("a wait on a value that was never submitted"))
+        }
+    }
+
+    fn value(&self) -> u64 {
+        self.0.load(Ordering::Acquire)
+    }
+}
+
+impl PartialEq for HostTimeline {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for HostTimeline {}
+
+impl Timeline for HostTimeline {
+    fn reached(&self) -> Result<u64, StorageError> {
+        Ok(self.value())
+    }
+
+    fn wait(&self, value: u64, _timeout: Duration) -> Result<(), StorageError> {
+        if self.value() >= value { Ok(()) } else { Err(StorageError::TimedOut) }
+    }
+}

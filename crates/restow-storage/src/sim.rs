@@ -1,0 +1,166 @@
+//! A back end that holds no bytes and only counts, for measuring a workload of any size.
+//!
+//! It enforces its [`Limits`] and checks every copy list, so what runs here is legal on a device with
+//! those limits. Every call takes constant time, but for that check.
+
+use core::ops::{Deref, DerefMut};
+
+use crate::host::HostTimeline;
+use crate::ledger::Ledger;
+use crate::{
+    ArenaLimits, CopyList, CopyQueue, Limits, MappingMut, Page, PageId, PageRequest, Probe,
+    Storage, StorageError, StorageRange, Wait,
+};
+
+/// Pages and arenas with nothing behind them. None can be mapped.
+#[derive(Debug)]
+pub struct SimStorage {
+    ledger: Ledger<()>,
+    tells_headroom: bool,
+}
+
+impl SimStorage {
+    /// A device with [`default_limits`](Self::default_limits).
+    pub fn new() -> Self {
+        Self::with_limits(Self::default_limits())
+    }
+
+    /// A device that answers [`StorageError::OutOfMemory`] past `capacity` bytes, of all kinds together.
+    pub fn with_capacity(capacity: u64) -> Self {
+        Self::with_limits(Limits { capacity: Some(capacity), ..Self::default_limits() })
+    }
+
+    /// A device that enforces `limits`, capacity included.
+    pub fn with_limits(limits: Limits) -> Self {
+        let ledger = Ledger::new(Limits { maps_device_memory: false, ..limits });
+        Self { ledger, tells_headroom: false }
+    }
+
+    /// Makes [`Storage::headroom`] tell what is left of the capacity, as a driver with a budget does.
+    #[must_use]
+    pub fn with_headroom(self) -> Self {
+        Self { tells_headroom: true, ..self }
+    }
+
+    /// Alignment 256, pages of up to 4,292,870,144 bytes and arena blocks of 64 KiB, as on an H100.
+    /// There is no capacity, and an arena may reach 1 TiB.
+    pub fn default_limits() -> Limits {
+        let arena = Some(ArenaLimits::new(64 << 10, 1 << 40));
+        Limits { arena, ..Limits::new(256, 4_292_870_144) }
+    }
+
+    /// A new queue, with a timeline of its own.
+    pub fn queue(&self) -> SimQueue {
+        SimQueue { timeline: HostTimeline::new() }
+    }
+
+    /// A view of what this storage holds.
+    pub fn probe(&self) -> Probe {
+        self.ledger.probe.clone()
+    }
+}
+
+impl Default for SimStorage {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+const NO_BYTES: StorageError =
+    StorageError::Unsupported("mapping simulated memory, which has no bytes");
+
+impl Storage for SimStorage {
+    type Buffer = PageId;
+    type Timeline = HostTimeline;
+    type Mapping = NoMapping;
+    type MappingMut = NoMapping;
+
+    fn limits(&self) -> &Limits {
+        &self.ledger.limits
+    }
+
+    fn allocate(&mut self, request: &PageRequest) -> Result<Page, StorageError> {
+        self.ledger.allocate(request, || Ok(()))
+    }
+
+    fn release(&mut self, page: PageId) {
+        self.ledger.release(page);
+    }
+
+    fn buffer(&self, page: PageId) -> Option<PageId> {
+        self.ledger.get(page).map(|_| page)
+    }
+
+    fn headroom(&self) -> Option<u64> {
+        self.ledger.headroom().filter(|_| self.tells_headroom)
+    }
+
+    fn map(&mut self, _range: StorageRange) -> Result<NoMapping, StorageError> {
+        Err(NO_BYTES)
+    }
+
+    fn map_mut(&mut self, _range: StorageRange) -> Result<NoMapping, StorageError> {
+        Err(NO_BYTES)
+    }
+
+    fn create_arena(&mut self) -> Result<Page, StorageError> {
+        self.ledger.create_arena(())
+    }
+
+    fn grow(&mut self, arena: PageId, pieces: &[u64]) -> Result<(), StorageError> {
+        self.ledger.grow(arena, pieces, |_| Ok(()))
+    }
+
+    fn shrink(&mut self, arena: PageId, size: u64) -> Result<(), StorageError> {
+        self.ledger.shrink(arena, size)
+    }
+}
+
+/// Checks and counts copies, which finish at once. It refuses a wait that has not passed with
+/// [`StorageError::Invalid`].
+#[derive(Debug)]
+pub struct SimQueue {
+    timeline: HostTimeline,
+}
+
+impl CopyQueue<SimStorage> for SimQueue {
+    fn timeline(&self) -> &HostTimeline {
+        &self.timeline
+    }
+
+    fn submit(
+        &mut self,
+        storage: &SimStorage,
+        list: &CopyList,
+        waits: &[Wait<HostTimeline>],
+    ) -> Result<u64, StorageError> {
+        storage.ledger.check(list)?;
+        HostTimeline::check_passed(waits)?;
+        storage.ledger.count(list);
+        Ok(self.timeline.advance())
+    }
+}
+
+/// The mapping of a back end that has no bytes. No value of it exists.
+#[derive(Debug)]
+pub enum NoMapping {}
+
+impl Deref for NoMapping {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        match *self {}
+    }
+}
+
+impl DerefMut for NoMapping {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        match *self {}
+    }
+}
+
+impl MappingMut for NoMapping {
+    fn finish(self) -> Result<(), StorageError> {
+        match self {}
+    }
+}
