@@ -1,0 +1,74 @@
+//! A `VkBuffer` that is destroyed when dropped.
+
+use ash::vk;
+use restow_storage::StorageError;
+
+use crate::VulkanDevice;
+use crate::memory::DriverMemory;
+
+#[derive(Debug)]
+pub(crate) struct Buffer {
+    pub(crate) raw: vk::Buffer,
+    pub(crate) needs: vk::MemoryRequirements,
+    /// Whether the driver forbids it to share its memory.
+    pub(crate) needs_dedicated: bool,
+    /// Known once it is bound.
+    pub(crate) address: Option<u64>,
+    device: VulkanDevice,
+}
+
+impl Buffer {
+    /// `size` is neither 0 nor over `maxBufferSize`.
+    pub(crate) fn new(
+        device: &VulkanDevice,
+        size: u64,
+        mut usage: vk::BufferUsageFlags,
+        flags: vk::BufferCreateFlags,
+    ) -> Result<Self, StorageError> {
+        let facts = device.facts();
+        if facts.addresses {
+            usage |= vk::BufferUsageFlags::SHADER_DEVICE_ADDRESS;
+        }
+        let mut info = vk::BufferCreateInfo::default().size(size).usage(usage).flags(flags);
+        if facts.families.len() > 1 {
+            info = info.sharing_mode(vk::SharingMode::CONCURRENT);
+            info = info.queue_family_indices(&facts.families);
+        }
+        // SAFETY: the size is legal, the families are distinct, and the features are enabled.
+        let raw = device.check(unsafe { device.raw().create_buffer(&info, None) })?;
+
+        let query = vk::BufferMemoryRequirementsInfo2::default().buffer(raw);
+        let mut dedicated = vk::MemoryDedicatedRequirements::default();
+        let mut needs = vk::MemoryRequirements2::default().push_next(&mut dedicated);
+        // SAFETY: the buffer was just made.
+        unsafe { device.raw().get_buffer_memory_requirements2(&query, &mut needs) };
+        let needs = needs.memory_requirements;
+        let needs_dedicated = dedicated.requires_dedicated_allocation == vk::TRUE;
+        Ok(Self { raw, needs, needs_dedicated, address: None, device: device.clone() })
+    }
+
+    /// Binds it, once, to a range that meets `needs`.
+    pub(crate) fn bind(&mut self, memory: &DriverMemory, offset: u64) -> Result<(), StorageError> {
+        let device = &self.device;
+        // SAFETY: callers take the type, alignment and size from `needs`.
+        device.check(unsafe { device.raw().bind_buffer_memory(self.raw, memory.raw(), offset) })?;
+        self.find_address();
+        Ok(())
+    }
+
+    /// For a buffer that is bound or sparse.
+    pub(crate) fn find_address(&mut self) {
+        self.address = self.device.facts().addresses.then(|| {
+            let info = vk::BufferDeviceAddressInfo::default().buffer(self.raw);
+            // SAFETY: the feature is enabled, and `new` gave the buffer the usage.
+            unsafe { self.device.raw().get_buffer_device_address(&info) }
+        });
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        // SAFETY: its owners drop it only when no unfinished work uses it.
+        unsafe { self.device.raw().destroy_buffer(self.raw, None) };
+    }
+}

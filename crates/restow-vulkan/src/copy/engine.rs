@@ -1,0 +1,141 @@
+//! Turns a [`CopyList`] into commands. All that can fail happens before the first is recorded.
+
+use std::fmt;
+
+use ash::vk;
+use restow_storage::{CopyList, StorageError, Wait};
+
+use super::plan::Plan;
+use super::shader::Shader;
+use super::shelves::Shelves;
+use crate::commands::{Scope, barrier};
+use crate::{SharedQueue, VulkanDevice, VulkanStorage, VulkanTimeline};
+
+/// How a [`VulkanQueue`](crate::VulkanQueue) copies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum CopyEngine {
+    /// `vkCmdCopyBuffer`. It works everywhere, but a GPU pays microseconds for each region.
+    Transfer,
+    /// One compute dispatch for each wave, through device addresses. Copies to or from staging,
+    /// and bytes that are not whole 16-byte vectors on both sides, still use `vkCmdCopyBuffer`.
+    Shader,
+}
+
+impl CopyEngine {
+    /// The faster engine on this queue: the shader on a GPU that can run it.
+    pub fn best(queue: &SharedQueue) -> Self {
+        let software = queue.device().properties().device_type == vk::PhysicalDeviceType::CPU;
+        if Self::Shader.is_supported(queue) && !software { Self::Shader } else { Self::Transfer }
+    }
+
+    /// Whether it can run on this queue.
+    pub fn is_supported(self, queue: &SharedQueue) -> bool {
+        use vk::QueueFlags as Can;
+        match self {
+            Self::Transfer => {
+                queue.flags().intersects(Can::TRANSFER | Can::COMPUTE | Can::GRAPHICS)
+            }
+            Self::Shader => {
+                queue.device().facts().addresses && queue.flags().contains(Can::COMPUTE)
+            }
+        }
+    }
+}
+
+impl fmt::Display for CopyEngine {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Transfer => "transfer",
+            Self::Shader => "shader",
+        })
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Engine {
+    shader: Option<(Shader, Shelves)>,
+    device: VulkanDevice,
+}
+
+/// A plan whose table is on the device.
+pub(super) struct Prepared {
+    plan: Plan,
+    table: u64,
+}
+
+impl Engine {
+    pub(super) fn new(queue: &SharedQueue, kind: CopyEngine) -> Result<Self, StorageError> {
+        if !kind.is_supported(queue) {
+            return Err(StorageError::Unsupported(match kind {
+                CopyEngine::Transfer => "copies on this queue",
+                CopyEngine::Shader => "the shader engine without addresses and a compute queue",
+            }));
+        }
+        let device = queue.device();
+        let shader = match kind {
+            CopyEngine::Transfer => None,
+            CopyEngine::Shader => Some((Shader::new(device)?, Shelves::new(device)?)),
+        };
+        Ok(Self { shader, device: device.clone() })
+    }
+
+    /// Checks and plans `list`, whose commands will be over once `until` has passed.
+    pub(super) fn prepare(
+        &mut self,
+        storage: &VulkanStorage,
+        list: &CopyList,
+        until: &Wait<VulkanTimeline>,
+    ) -> Result<Prepared, StorageError> {
+        self.device.same_as(until.timeline.device())?;
+        storage.check(&self.device, list)?;
+        if let Some((shader, shelves)) = &mut self.shader {
+            let plan = Plan::new(storage, list, Some(shader.tile))?;
+            let table = if plan.table.is_empty() { Ok(0) } else { shelves.put(&plan.table, until) };
+            // With no memory for a table, a slow move is better than none.
+            if table != Err(StorageError::OutOfMemory) {
+                return Ok(Prepared { plan, table: table? });
+            }
+        }
+        Ok(Prepared { plan: Plan::new(storage, list, None)?, table: 0 })
+    }
+
+    /// Records the waves, with a barrier before, between and after them.
+    ///
+    /// # Safety
+    /// `commands` is recording, outside a render pass, for this engine's queue family.
+    pub(super) unsafe fn record(&self, commands: vk::CommandBuffer, prepared: &Prepared) {
+        let Prepared { plan, table } = prepared;
+        let device = self.device.raw();
+        let shader = self.shader.as_ref().filter(|_| !plan.table.is_empty()).map(|pair| &pair.0);
+        // Barriers name what any wave uses, so that each wave follows all the earlier ones.
+        let scope = plan.waves.iter().fold(Scope::default(), |scope, wave| scope.and(wave.scope()));
+        let mut before = Scope::DEVICE;
+        let mut regions = Vec::new();
+        // SAFETY: the caller's promise. `prepare` checked that each copy lies in its pages and that
+        // no wave races with itself, which covers the rules of vkCmdCopyBuffer and of the shader.
+        unsafe {
+            if let Some(shader) = shader {
+                shader.bind(commands);
+            }
+            for wave in &plan.waves {
+                barrier(device, commands, std::mem::replace(&mut before, scope), scope);
+                if let Some((shader, dispatch)) = shader.zip(wave.dispatch) {
+                    shader.dispatch(commands, *table, dispatch);
+                }
+                for pair in wave.transfers.chunk_by(|a, b| (a.0, a.1) == (b.0, b.1)) {
+                    regions.clear();
+                    regions.extend(pair.iter().map(|transfer| transfer.2));
+                    device.cmd_copy_buffer(commands, pair[0].0, pair[0].1, &regions);
+                }
+            }
+            // From the whole device: a wait for this list also shows the host what came before it.
+            barrier(device, commands, Scope::DEVICE, Scope::DEVICE.and(Scope::HOST));
+        }
+    }
+
+    /// Waits for the submitted work that reads its tables. False if some may still be running.
+    pub(super) fn drain(&self) -> bool {
+        self.shader.as_ref().is_none_or(|(_, shelves)| shelves.drain())
+    }
+}

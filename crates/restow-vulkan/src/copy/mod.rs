@@ -1,0 +1,154 @@
+//! Copies, submitted by restow or recorded into the runtime's command buffer.
+//!
+//! Nothing here waits for the device, except a drop. Command buffers and tables are reused once a
+//! poll shows that their work has passed.
+
+mod engine;
+mod plan;
+mod shader;
+mod shelves;
+mod table;
+
+use std::collections::VecDeque;
+use std::mem::ManuallyDrop;
+
+use ash::vk;
+use restow_storage::{CopyList, CopyQueue, CopyRecorder, StorageError, Wait};
+
+pub use engine::CopyEngine;
+use engine::Engine;
+
+use crate::commands::CommandPool;
+use crate::{SharedQueue, VulkanStorage, VulkanTimeline};
+
+/// restow's [`CopyQueue`] on a queue that it shares with the runtime.
+///
+/// The shader engine keeps 1 MiB of host-visible memory for its tables, outside any budget, and
+/// more if over 16,384 copies are in flight. If it cannot get more, it uses `vkCmdCopyBuffer`.
+///
+/// Dropping it waits for its submissions. If they have not ended after 10 s, it leaks what they use.
+#[derive(Debug)]
+pub struct VulkanQueue {
+    queue: SharedQueue,
+    kind: CopyEngine,
+    held: ManuallyDrop<Held>,
+}
+
+/// What unfinished submissions use.
+#[derive(Debug)]
+struct Held {
+    engine: Engine,
+    pool: CommandPool,
+    in_flight: VecDeque<Submission>,
+    timeline: VulkanTimeline,
+}
+
+#[derive(Debug)]
+struct Submission {
+    end: u64,
+    commands: vk::CommandBuffer,
+    /// Keeps the semaphores alive.
+    _waits: Vec<Wait<VulkanTimeline>>,
+}
+
+impl VulkanQueue {
+    /// Copies on `queue` with the [best](CopyEngine::best) engine.
+    ///
+    /// # Errors
+    /// As [`with_engine`](Self::with_engine).
+    pub fn new(queue: &SharedQueue) -> Result<Self, StorageError> {
+        Self::with_engine(queue, CopyEngine::best(queue))
+    }
+
+    /// Copies on `queue` with `engine`. The shader engine compiles a pipeline, which takes
+    /// milliseconds.
+    ///
+    /// # Errors
+    /// [`StorageError::Unsupported`] if the engine cannot run there, [`StorageError::Invalid`] if
+    /// the queue's family is not in the [`DeviceDesc`](crate::DeviceDesc), or the driver's failure.
+    pub fn with_engine(queue: &SharedQueue, engine: CopyEngine) -> Result<Self, StorageError> {
+        let held = Held {
+            timeline: VulkanTimeline::new(queue.device())?,
+            engine: Engine::new(queue, engine)?,
+            pool: CommandPool::new(queue)?,
+            in_flight: VecDeque::new(),
+        };
+        Ok(Self { queue: queue.clone(), kind: engine, held: ManuallyDrop::new(held) })
+    }
+
+    /// Its engine.
+    pub fn engine(&self) -> CopyEngine {
+        self.kind
+    }
+
+    /// A recorder of copies into `commands`, with this queue's engine. Recording may replace the
+    /// command buffer's compute pipeline and push constants.
+    ///
+    /// # Safety
+    /// While the recorder lives, `commands` is recording, outside a render pass, and is used by
+    /// nothing else. It is of this queue's device and family. It runs at most once, and has
+    /// finished or been given up when each recording's `until` passes. Unless a
+    /// [`VulkanStream`](crate::VulkanStream) submitted it, that is before this queue is dropped.
+    pub unsafe fn recorder(&mut self, commands: vk::CommandBuffer) -> VulkanRecorder<'_> {
+        VulkanRecorder { engine: &mut self.held.engine, commands }
+    }
+}
+
+impl CopyQueue<VulkanStorage> for VulkanQueue {
+    fn timeline(&self) -> &VulkanTimeline {
+        &self.held.timeline
+    }
+
+    fn submit(
+        &mut self,
+        storage: &VulkanStorage,
+        list: &CopyList,
+        waits: &[Wait<VulkanTimeline>],
+    ) -> Result<u64, StorageError> {
+        let Held { engine, pool, in_flight, timeline } = &mut *self.held;
+        while let Some(done) = in_flight.pop_front_if(|oldest| timeline.passed(oldest.end)) {
+            pool.recycle(done.commands);
+        }
+        let signal = Wait { timeline: timeline.clone(), value: timeline.submitted() + 1 };
+        let prepared = engine.prepare(storage, list, &signal)?;
+        let commands = pool.record(vk::CommandBufferUsageFlags::ONE_TIME_SUBMIT, |commands| {
+            // SAFETY: the pool has just begun it, for this queue's family.
+            unsafe { engine.record(commands, &prepared) }
+        })?;
+        // SAFETY: `in_flight` holds the command buffer and the timelines until the signal passes.
+        unsafe { self.queue.submit(&[commands], waits, &signal) }
+            .inspect_err(|_| pool.recycle(commands))?;
+        in_flight.push_back(Submission { end: signal.value, commands, _waits: waits.to_vec() });
+        Ok(signal.value)
+    }
+}
+
+impl Drop for VulkanQueue {
+    fn drop(&mut self) {
+        if self.held.timeline.drain() && self.held.engine.drain() {
+            // SAFETY: this is the field's last use.
+            unsafe { ManuallyDrop::drop(&mut self.held) };
+        }
+    }
+}
+
+/// restow's [`CopyRecorder`] on one of the runtime's command buffers. See [`VulkanQueue::recorder`].
+#[derive(Debug)]
+pub struct VulkanRecorder<'a> {
+    engine: &'a mut Engine,
+    commands: vk::CommandBuffer,
+}
+
+impl CopyRecorder<VulkanStorage> for VulkanRecorder<'_> {
+    fn record(
+        &mut self,
+        storage: &VulkanStorage,
+        list: &CopyList,
+        until: &Wait<VulkanTimeline>,
+    ) -> Result<(), StorageError> {
+        let prepared = self.engine.prepare(storage, list, until)?;
+        // SAFETY: promised to `VulkanQueue::recorder`.
+        unsafe { self.engine.record(self.commands, &prepared) };
+        Ok(())
+    }
+}

@@ -1,0 +1,80 @@
+//! A checked [`CopyList`], sorted into what the shader copies and what `vkCmdCopyBuffer` does.
+//!
+//! Every byte of a wave goes to exactly one of the two, and no byte outside a copy is written.
+
+use ash::vk;
+use restow_storage::{CopyList, Memory, StorageCopy, StorageError};
+
+use super::table::{self, Dispatch, Region, VECTOR};
+use crate::VulkanStorage;
+use crate::commands::Scope;
+
+#[derive(Debug, Default)]
+pub(super) struct Plan {
+    pub(super) waves: Vec<Wave>,
+    /// The tables of every wave's dispatch.
+    pub(super) table: Vec<u32>,
+}
+
+#[derive(Debug)]
+pub(super) struct Wave {
+    pub(super) dispatch: Option<Dispatch>,
+    /// Source, target and region, grouped by the first two.
+    pub(super) transfers: Vec<(vk::Buffer, vk::Buffer, vk::BufferCopy)>,
+}
+
+impl Wave {
+    pub(super) fn scope(&self) -> Scope {
+        let shader = self.dispatch.map_or(Scope::default(), |_| Scope::SHADER);
+        if self.transfers.is_empty() { shader } else { shader.and(Scope::TRANSFER) }
+    }
+}
+
+impl Plan {
+    /// Without a `tile`, nothing goes to the shader.
+    pub(super) fn new(
+        storage: &VulkanStorage,
+        list: &CopyList,
+        tile: Option<u64>,
+    ) -> Result<Self, StorageError> {
+        let (mut plan, mut regions) = (Self::default(), Vec::new());
+        for copies in list.waves() {
+            let mut transfers = Vec::new();
+            regions.clear();
+            for run in copies.chunk_by(continues) {
+                let StorageCopy { source, target } = run[0];
+                let size: u64 = run.iter().map(|copy| copy.source.size).sum();
+                let (from, to) = (storage.entry(source.page)?, storage.entry(target.page)?);
+                // Across the bus, the driver's copy is as fast and leaves the cores free.
+                let local = from.memory == Memory::Device && to.memory == Memory::Device;
+                let addresses = (from.buffer.address.zip(to.buffer.address))
+                    .map(|(from, to)| (from + source.offset, to + target.offset))
+                    .filter(|(from, to)| tile.is_some() && local && (from | to) % VECTOR == 0);
+                let mut done = 0;
+                if let Some((source, target)) = addresses.filter(|_| size >= VECTOR) {
+                    done = size - size % VECTOR;
+                    regions.push(Region { source, target, size: done });
+                }
+                if done < size {
+                    let (src_offset, dst_offset) = (source.offset + done, target.offset + done);
+                    let region = vk::BufferCopy { src_offset, dst_offset, size: size - done };
+                    transfers.push((from.buffer.raw, to.buffer.raw, region));
+                }
+            }
+            transfers.sort_by_key(|&(source, target, _)| (source, target));
+            let dispatch = tile.and_then(|tile| table::append(&mut plan.table, &regions, tile));
+            if dispatch.is_none() && !regions.is_empty() {
+                return Self::new(storage, list, None);
+            }
+            plan.waves.push(Wave { dispatch, transfers });
+        }
+        Ok(plan)
+    }
+}
+
+/// Whether `next` starts, on both sides, where `copy` ends.
+fn continues(copy: &StorageCopy, next: &StorageCopy) -> bool {
+    [(copy.source, next.source), (copy.target, next.target)]
+        .iter()
+        .all(|(range, next)| (range.page, range.end()) == (next.page, next.offset))
+}

@@ -1,0 +1,32 @@
+//! Pages, mappings, timelines and copies on a Vulkan device that the caller owns.
+//!
+#![doc = include_str!("../README.md")]
+
+mod arena;
+mod blocks;
+mod buffer;
+mod commands;
+mod copy;
+mod device;
+mod gpu;
+mod holes;
+mod mapping;
+mod memory;
+mod memory_type;
+mod options;
+mod queue;
+mod storage;
+mod stream;
+mod timeline;
+
+pub use ash;
+
+pub use copy::{CopyEngine, VulkanQueue, VulkanRecorder};
+pub use device::{DeviceDesc, VulkanDevice};
+pub use gpu::{Gpu, GpuInfo, GpuOptions, OpenError, Validation};
+pub use mapping::{VulkanMapping, VulkanMappingMut};
+pub use options::StorageOptions;
+pub use queue::{QueueLock, SharedQueue};
+pub use storage::VulkanStorage;
+pub use stream::VulkanStream;
+pub use timeline::VulkanTimeline;

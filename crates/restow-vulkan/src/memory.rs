@@ -1,0 +1,164 @@
+//! Driver allocations. Each [`DriverMemory`] is one `vkAllocateMemory` of exactly the size asked
+//! for, and its drop is one `vkFreeMemory`.
+
+use std::fmt;
+use std::ptr::NonNull;
+use std::sync::Mutex;
+
+use ash::vk;
+use gpu_allocator::vulkan::{
+    Allocation, AllocationCreateDesc, AllocationScheme, Allocator, AllocatorCreateDesc,
+};
+use gpu_allocator::{AllocationError, MemoryLocation};
+use restow_storage::StorageError;
+
+use crate::VulkanDevice;
+use crate::device::lock;
+
+/// What is held of a device's countable resources.
+pub(crate) struct Ledger {
+    /// The allocator, and how many allocations it has out.
+    allocator: Mutex<(Allocator, u64)>,
+    /// The bytes of `sparseAddressSpaceSize` that arenas hold.
+    pub(crate) sparse_space: Mutex<u64>,
+}
+
+impl Ledger {
+    pub(crate) fn new(
+        instance: &ash::Instance,
+        physical_device: vk::PhysicalDevice,
+        device: &ash::Device,
+        buffer_device_address: bool,
+    ) -> Result<Self, StorageError> {
+        let allocator = Allocator::new(&AllocatorCreateDesc {
+            instance: instance.clone(),
+            device: device.clone(),
+            physical_device,
+            debug_settings: Default::default(),
+            buffer_device_address,
+            allocation_sizes: Default::default(),
+        })
+        .map_err(|error| StorageError::Driver(error.to_string()))?;
+        Ok(Self { allocator: Mutex::new((allocator, 0)), sparse_space: Mutex::new(0) })
+    }
+}
+
+/// One `VkDeviceMemory`, mapped for life if the host can see it.
+pub(crate) struct DriverMemory {
+    allocation: Allocation,
+    device: VulkanDevice,
+}
+
+impl DriverMemory {
+    /// `dedicated_to` is the only buffer that will be bound to it, or null.
+    pub(crate) fn new(
+        device: &VulkanDevice,
+        size: u64,
+        memory_type: u32,
+        dedicated_to: vk::Buffer,
+    ) -> Result<Self, StorageError> {
+        let (allocator, count) = &mut *lock(&device.0.ledger.allocator);
+        // Past either limit a driver need not fail cleanly, so it is never asked.
+        let facts = device.facts();
+        if *count >= facts.max_allocations || size > facts.max_allocation_size {
+            return Err(StorageError::OutOfMemory);
+        }
+        // One type bit leaves gpu-allocator no choice of type, and the dedicated scheme keeps it
+        // from carving the request out of a block that it would hold on to.
+        let memory_type_bits = 1 << memory_type;
+        let allocation = allocator
+            .allocate(&AllocationCreateDesc {
+                name: "restow",
+                requirements: vk::MemoryRequirements { size, alignment: 1, memory_type_bits },
+                location: MemoryLocation::Unknown,
+                linear: true,
+                allocation_scheme: AllocationScheme::DedicatedBuffer(dedicated_to),
+            })
+            .map_err(|error| match driver_result(&error) {
+                Some(result) => device.error(result),
+                None => StorageError::Driver(error.to_string()),
+            })?;
+        *count += 1;
+        Ok(Self { allocation, device: device.clone() })
+    }
+
+    pub(crate) fn raw(&self) -> vk::DeviceMemory {
+        // SAFETY: nothing in this crate frees or maps the handle.
+        unsafe { self.allocation.memory() }
+    }
+
+    pub(crate) fn size(&self) -> u64 {
+        self.allocation.size()
+    }
+
+    pub(crate) fn device(&self) -> &VulkanDevice {
+        &self.device
+    }
+
+    /// The first byte, if the host can see this memory.
+    pub(crate) fn pointer(&self) -> Option<NonNull<u8>> {
+        self.allocation.mapped_ptr().map(NonNull::cast)
+    }
+
+    pub(crate) fn is_coherent(&self) -> bool {
+        self.allocation.memory_properties().contains(vk::MemoryPropertyFlags::HOST_COHERENT)
+    }
+
+    /// Publishes the host's writes to a range.
+    pub(crate) fn flush(&self, offset: u64, size: u64) -> Result<(), StorageError> {
+        let Some(range) = self.atoms(offset, size) else { return Ok(()) };
+        // SAFETY: the memory is mapped whole, and `atoms` meets the rules of VkMappedMemoryRange.
+        self.device.check(unsafe { self.device.raw().flush_mapped_memory_ranges(&[range]) })
+    }
+
+    /// Shows the device's finished writes to a range, and discards the host's unflushed ones.
+    pub(crate) fn invalidate(&self, offset: u64, size: u64) -> Result<(), StorageError> {
+        let Some(range) = self.atoms(offset, size) else { return Ok(()) };
+        // SAFETY: as in `flush`.
+        self.device.check(unsafe { self.device.raw().invalidate_mapped_memory_ranges(&[range]) })
+    }
+
+    /// The whole atoms that a range touches, or `None` if there is nothing to flush or invalidate.
+    pub(crate) fn atoms(&self, offset: u64, size: u64) -> Option<vk::MappedMemoryRange<'static>> {
+        (size > 0 && !self.is_coherent()).then(|| {
+            let atom = self.device.properties().limits.non_coherent_atom_size;
+            let start = offset - offset % atom;
+            let end = (offset + size).next_multiple_of(atom).min(self.size());
+            vk::MappedMemoryRange::default().memory(self.raw()).offset(start).size(end - start)
+        })
+    }
+}
+
+impl Drop for DriverMemory {
+    fn drop(&mut self) {
+        let (allocator, count) = &mut *lock(&self.device.0.ledger.allocator);
+        // It fails only for an allocation of another allocator.
+        if allocator.free(std::mem::take(&mut self.allocation)).is_ok() {
+            *count -= 1;
+        }
+    }
+}
+
+impl fmt::Debug for DriverMemory {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("DriverMemory").field("size", &self.size()).finish_non_exhaustive()
+    }
+}
+
+/// Recovers the driver's result, which gpu-allocator mostly keeps only as text.
+fn driver_result(error: &AllocationError) -> Option<vk::Result> {
+    let mut known = [
+        vk::Result::ERROR_OUT_OF_DEVICE_MEMORY,
+        vk::Result::ERROR_OUT_OF_HOST_MEMORY,
+        vk::Result::ERROR_TOO_MANY_OBJECTS,
+        vk::Result::ERROR_MEMORY_MAP_FAILED,
+        vk::Result::ERROR_DEVICE_LOST,
+    ]
+    .into_iter();
+    match error {
+        AllocationError::OutOfMemory => Some(vk::Result::ERROR_OUT_OF_DEVICE_MEMORY),
+        AllocationError::Internal(text) => known.find(|r| text.ends_with(&format!("{r:?}"))),
+        AllocationError::FailedToMap(text) => known.find(|r| *text == r.to_string()),
+        _ => None,
+    }
+}

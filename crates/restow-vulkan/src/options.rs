@@ -1,0 +1,158 @@
+//! A storage's options, and the memory types and limits that follow from them on a device.
+
+use ash::vk::{self, BufferUsageFlags as Usage};
+use restow_storage::{ArenaLimits, Limits, Memory, StorageError};
+
+use crate::arena::{ArenaSource, SPARSE};
+use crate::buffer::Buffer;
+use crate::device::require;
+use crate::{SharedQueue, VulkanDevice, memory_type};
+
+/// The most that any device asks of a descriptor's offset or has as its non-coherent atom. Using
+/// it everywhere gives a workload the same placements on every device.
+const ALIGNMENT: u64 = 256;
+
+pub(crate) const KINDS: [Memory; 4] =
+    [Memory::Device, Memory::Upload, Memory::Readback, Memory::Uniform];
+
+/// The choices that a [`VulkanStorage`](crate::VulkanStorage) leaves open.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct StorageOptions {
+    usage: Usage,
+    types: Vec<(Memory, u32)>,
+    hide_device_memory: bool,
+    sparse_queue: Option<SharedQueue>,
+    arena_size: Option<u64>,
+}
+
+impl StorageOptions {
+    /// Memory types chosen by intent, and no arenas.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds to every buffer's usage. They always have transfer, storage, uniform and indirect
+    /// usage, and an address if the device has addresses.
+    pub fn usage(mut self, usage: vk::BufferUsageFlags) -> Self {
+        self.usage |= usage;
+        self
+    }
+
+    /// Uses the memory type with this index for `memory`.
+    pub fn memory_type(mut self, memory: Memory, index: u32) -> Self {
+        self.types.push((memory, index));
+        self
+    }
+
+    /// Whether [`Memory::Device`] may be mapped where the host can see it, as by default. If not,
+    /// an integrated or software device is driven as a discrete card is, through staging.
+    pub fn map_device_memory(mut self, allowed: bool) -> Self {
+        self.hide_device_memory = !allowed;
+        self
+    }
+
+    /// Offers arenas, bound on this queue. Drivers may run a bind after the queue's earlier work,
+    /// so an idle queue is best. Its family need not be in the [`DeviceDesc`](crate::DeviceDesc).
+    pub fn sparse_queue(mut self, queue: &SharedQueue) -> Self {
+        self.sparse_queue = Some(queue.clone());
+        self
+    }
+
+    /// The address range of each arena, within the device's limits. The default is the size of the
+    /// heap, or half of the sparse address space if that is less.
+    pub fn arena_size(mut self, size: u64) -> Self {
+        self.arena_size = Some(size);
+        self
+    }
+}
+
+/// What options come to on a device.
+#[derive(Debug)]
+pub(crate) struct Setup {
+    pub(crate) usage: Usage,
+    /// The memory type of each of [`KINDS`].
+    pub(crate) types: [u32; KINDS.len()],
+    pub(crate) limits: Limits,
+    pub(crate) arenas: Option<ArenaSource>,
+}
+
+impl Setup {
+    pub(crate) fn new(
+        device: &VulkanDevice,
+        options: &StorageOptions,
+    ) -> Result<Self, StorageError> {
+        device.alive()?;
+        let facts = device.facts();
+        let usage = options.usage
+            | Usage::TRANSFER_SRC
+            | Usage::TRANSFER_DST
+            | Usage::STORAGE_BUFFER
+            | Usage::UNIFORM_BUFFER
+            | Usage::INDIRECT_BUFFER;
+        // Buffers of one usage and one set of flags all take the same types and alignment.
+        let needs = Buffer::new(device, ALIGNMENT, usage, vk::BufferCreateFlags::empty())?.needs;
+        let mut types = [0; KINDS.len()];
+        for (index, memory) in types.iter_mut().zip(KINDS) {
+            *index = type_for(device, options, memory, needs.memory_type_bits)?;
+        }
+
+        let kind = facts.memory_type(types[0]);
+        let heap = facts.memory.memory_heaps[kind.heap_index as usize].size;
+        let largest = heap.min(facts.max_allocation_size).min(facts.max_buffer_size);
+        let granule = needs.alignment.max(ALIGNMENT);
+        let mut limits = Limits::new(ALIGNMENT, largest - largest % granule);
+        limits.max_driver_allocations = facts.max_allocations;
+        limits.max_binding_size = facts.properties.limits.max_storage_buffer_range.into();
+        limits.capacity = Some(heap);
+        limits.maps_device_memory = !options.hide_device_memory
+            && kind.property_flags.contains(vk::MemoryPropertyFlags::HOST_VISIBLE);
+
+        let queue = options.sparse_queue.as_ref();
+        let arenas = queue.map(|queue| arenas(device, options, queue, usage, heap)).transpose()?;
+        limits.arena = arenas.as_ref().map(|source| source.limits);
+        Ok(Self { usage, types, limits, arenas })
+    }
+}
+
+fn type_for(
+    device: &VulkanDevice,
+    options: &StorageOptions,
+    memory: Memory,
+    allowed: u32,
+) -> Result<u32, StorageError> {
+    let properties = &device.facts().memory;
+    match options.types.iter().rfind(|(kind, _)| *kind == memory) {
+        Some(&(_, index)) => {
+            let only = 1u32.checked_shl(index).unwrap_or(0) & allowed;
+            memory_type::choose(properties, only, memory)
+                .ok_or(StorageError::Invalid("the memory type asked for does not suit its use"))
+        }
+        None => memory_type::choose(properties, allowed, memory)
+            .ok_or(StorageError::Unsupported("a memory type for buffers of this usage")),
+    }
+}
+
+fn arenas(
+    device: &VulkanDevice,
+    options: &StorageOptions,
+    queue: &SharedQueue,
+    usage: Usage,
+    heap: u64,
+) -> Result<ArenaSource, StorageError> {
+    device.same_as(queue.device())?;
+    if !device.facts().sparse {
+        return Err(StorageError::Unsupported("an arena without sparse residency"));
+    }
+    let binds = queue.flags().contains(vk::QueueFlags::SPARSE_BINDING);
+    require(binds, "the sparse queue cannot bind sparse memory")?;
+    let needs = Buffer::new(device, ALIGNMENT, usage, SPARSE)?.needs;
+    let memory_type = type_for(device, options, Memory::Device, needs.memory_type_bits)?;
+    let block_size = needs.alignment.max(ALIGNMENT);
+    let space = device.properties().limits.sparse_address_space_size;
+    let size = options.arena_size.unwrap_or(heap.min(space / 2));
+    let size = size.min(space).min(device.facts().max_buffer_size);
+    require(size >= block_size, "an arena is smaller than its block")?;
+    let limits = ArenaLimits::new(block_size, size - size % block_size);
+    Ok(ArenaSource { queue: queue.clone(), limits, memory_type })
+}

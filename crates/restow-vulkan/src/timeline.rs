@@ -1,0 +1,174 @@
+//! Timeline semaphores.
+//!
+//! Each remembers the highest value that restow has submitted a signal for. That keeps signals
+//! rising, and tells a drop how far it must wait: never for a value that nobody will signal.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, Weak};
+use std::time::{Duration, Instant};
+
+use ash::vk;
+use restow_storage::{StorageError, Timeline};
+
+use crate::VulkanDevice;
+use crate::device::{lock, require};
+
+/// How long a drop waits for the device before it leaks instead. Several times the 2 s after which
+/// Windows resets a stuck GPU, and enough for a software driver to copy its whole heap.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+/// A timeline semaphore. Clones are cheap, and are the same semaphore.
+#[derive(Clone, Debug)]
+pub struct VulkanTimeline(Arc<Semaphore>);
+
+#[derive(Debug)]
+struct Semaphore {
+    raw: vk::Semaphore,
+    owned: bool,
+    /// A value that the counter is known to have reached.
+    seen: AtomicU64,
+    submitted: AtomicU64,
+    device: VulkanDevice,
+}
+
+impl VulkanTimeline {
+    /// Makes a semaphore at 0, which is destroyed with the last clone. Keep one for as long as your
+    /// own submissions use it; restow's keep theirs.
+    ///
+    /// # Errors
+    /// The driver's.
+    pub fn new(device: &VulkanDevice) -> Result<Self, StorageError> {
+        device.alive()?;
+        let mut kind =
+            vk::SemaphoreTypeCreateInfo::default().semaphore_type(vk::SemaphoreType::TIMELINE);
+        let info = vk::SemaphoreCreateInfo::default().push_next(&mut kind);
+        // SAFETY: `timelineSemaphore` is enabled.
+        let raw = device.check(unsafe { device.raw().create_semaphore(&info, None) })?;
+        Ok(Self::register(device, raw, true))
+    }
+
+    /// Borrows the caller's semaphore.
+    ///
+    /// # Safety
+    /// It is a timeline semaphore of `device`, and outlives the result and its clones.
+    pub unsafe fn from_raw(device: &VulkanDevice, semaphore: vk::Semaphore) -> Self {
+        Self::register(device, semaphore, false)
+    }
+
+    /// The semaphore, for the caller's own submissions.
+    pub fn raw(&self) -> vk::Semaphore {
+        self.0.raw
+    }
+
+    fn register(device: &VulkanDevice, raw: vk::Semaphore, owned: bool) -> Self {
+        let (seen, submitted) = Default::default();
+        let semaphore = Arc::new(Semaphore { raw, owned, seen, submitted, device: device.clone() });
+        let mut all = lock(&device.0.timelines.0);
+        all.retain(|timeline| timeline.strong_count() > 0);
+        all.push(Arc::downgrade(&semaphore));
+        Self(semaphore)
+    }
+
+    pub(crate) fn device(&self) -> &VulkanDevice {
+        &self.0.device
+    }
+
+    pub(crate) fn submitted(&self) -> u64 {
+        self.0.submitted.load(Ordering::Acquire)
+    }
+
+    pub(crate) fn note_submitted(&self, value: u64) {
+        self.0.submitted.fetch_max(value, Ordering::AcqRel);
+    }
+
+    pub(crate) fn seen(&self) -> u64 {
+        self.0.seen.load(Ordering::Acquire)
+    }
+
+    /// Whether `value` is known to be reached. Asks the driver only if it must.
+    pub(crate) fn passed(&self, value: u64) -> bool {
+        self.seen() >= value || self.reached().is_ok_and(|reached| reached >= value)
+    }
+
+    /// Refuses a value that is too far ahead of the counter to be waited for or signalled.
+    pub(crate) fn check_range(&self, value: u64) -> Result<(), StorageError> {
+        let near = |at| value.saturating_sub(at) <= self.device().facts().max_timeline_difference;
+        require(near(self.seen()) || near(self.reached()?), "a timeline value is too far ahead")
+    }
+
+    /// Waits for all that restow submitted, through passing failures. True if none of it can still
+    /// be running, which also holds on a lost device.
+    pub(crate) fn drain(&self) -> bool {
+        let (value, start) = (self.submitted(), Instant::now());
+        while self.seen() < value {
+            let left = PATIENCE.saturating_sub(start.elapsed());
+            // Not `wait`: after a loss, it is the driver's own wait that ends the work's use of
+            // its resources.
+            match self.wait_in_driver(value, left) {
+                Ok(()) | Err(StorageError::DeviceLost) => break,
+                Err(_) if self.passed(value) || self.device().is_lost() => break,
+                Err(_) if left.is_zero() => return false,
+                Err(_) => std::thread::sleep(Duration::from_millis(1)),
+            }
+        }
+        true
+    }
+
+    fn wait_in_driver(&self, value: u64, timeout: Duration) -> Result<(), StorageError> {
+        let (semaphores, values) = ([self.raw()], [value]);
+        let info = vk::SemaphoreWaitInfo::default().semaphores(&semaphores).values(&values);
+        let nanoseconds = u64::try_from(timeout.as_nanos()).unwrap_or(u64::MAX);
+        // SAFETY: the semaphore is a live timeline of this device.
+        self.device().check(unsafe { self.device().raw().wait_semaphores(&info, nanoseconds) })?;
+        self.0.seen.fetch_max(value, Ordering::AcqRel);
+        Ok(())
+    }
+}
+
+impl Timeline for VulkanTimeline {
+    fn reached(&self) -> Result<u64, StorageError> {
+        let device = self.device();
+        device.alive()?;
+        // SAFETY: the semaphore is a live timeline of this device.
+        let value =
+            device.check(unsafe { device.raw().get_semaphore_counter_value(self.raw()) })?;
+        Ok(value.max(self.0.seen.fetch_max(value, Ordering::AcqRel)))
+    }
+
+    fn wait(&self, value: u64, timeout: Duration) -> Result<(), StorageError> {
+        if self.seen() < value && !self.device().is_lost() {
+            self.check_range(value)?;
+            self.wait_in_driver(value, timeout)?;
+        }
+        self.device().alive()
+    }
+}
+
+impl PartialEq for VulkanTimeline {
+    fn eq(&self, other: &Self) -> bool {
+        self.raw() == other.raw() && self.device().same_as(other.device()).is_ok()
+    }
+}
+
+impl Eq for VulkanTimeline {}
+
+impl Drop for Semaphore {
+    fn drop(&mut self) {
+        if self.owned {
+            // SAFETY: each of restow's unfinished submissions holds a clone of what it uses.
+            unsafe { self.device.raw().destroy_semaphore(self.raw, None) };
+        }
+    }
+}
+
+/// Every timeline of a device.
+#[derive(Default)]
+pub(crate) struct Timelines(Mutex<Vec<Weak<Semaphore>>>);
+
+impl Timelines {
+    /// [`VulkanTimeline::drain`] on each.
+    pub(crate) fn drain(&self) -> bool {
+        let all: Vec<_> = lock(&self.0).iter().filter_map(Weak::upgrade).collect();
+        all.into_iter().all(|semaphore| VulkanTimeline(semaphore).drain())
+    }
+}
