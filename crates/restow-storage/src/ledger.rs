@@ -137,13 +137,7 @@ impl<T> Ledger<T> {
         Ok(Page::new(id, 0))
     }
 
-    /// Appends pieces, if the limits allow it and `extend` accepts the new size.
-    pub(crate) fn grow(
-        &mut self,
-        arena: PageId,
-        added: &[u64],
-        extend: impl FnOnce(u64) -> Result<(), StorageError>,
-    ) -> Result<(), StorageError> {
+    pub(crate) fn grow(&mut self, arena: PageId, added: &[u64]) -> Result<(), StorageError> {
         let limits = self.limits.arena.ok_or(NO_ARENA)?;
         let old = *self.arena(arena)?.0;
         let size = added.iter().fold(old, |size, piece| size.saturating_add(*piece));
@@ -158,7 +152,6 @@ impl<T> Ledger<T> {
             }
         }
         self.admit(Memory::Device, size - old, added.len())?;
-        extend(size)?;
         self.charge(Memory::Device, size - old, added.len());
         let (held, pieces) = self.arena(arena)?;
         *held = size;

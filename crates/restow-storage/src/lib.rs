@@ -1,7 +1,4 @@
-//! What restow asks of a back end: pages of memory, copies between them, and timelines.
-//!
-//! This crate knows nothing of handles or pools.
-
+#![doc = include_str!("../README.md")]
 #![no_std]
 
 extern crate alloc;
@@ -9,17 +6,21 @@ extern crate alloc;
 extern crate std;
 
 mod bytes;
+pub mod conformance;
 mod copy;
 mod error;
+pub mod faults;
 pub mod host;
 mod lease;
 mod ledger;
 mod limits;
 mod lock;
 mod page;
+pub mod reorder;
 pub mod sim;
 mod storage;
 mod timeline;
+mod transfer;
 
 pub use bytes::Bytes;
 pub use copy::{CopyList, CopyQueue, CopyRecorder, StorageCopy};

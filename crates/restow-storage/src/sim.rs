@@ -108,7 +108,7 @@ impl Storage for SimStorage {
     }
 
     fn grow(&mut self, arena: PageId, pieces: &[u64]) -> Result<(), StorageError> {
-        self.ledger.grow(arena, pieces, |_| Ok(()))
+        self.ledger.grow(arena, pieces)
     }
 
     fn shrink(&mut self, arena: PageId, size: u64) -> Result<(), StorageError> {

@@ -1,0 +1,135 @@
+//! The wrappers of queues, recorders and timelines.
+
+use alloc::sync::Arc;
+use alloc::vec::Vec;
+use core::borrow::Borrow;
+use core::time::Duration;
+
+use super::{Call, Faults, FaultyStorage};
+use crate::lock::Lock;
+use crate::transfer::{PATIENCE, download, upload};
+use crate::{
+    CopyList, CopyQueue, CopyRecorder, Storage, StorageError, StorageRange, Timeline, Wait,
+};
+
+impl Faults {
+    /// Wraps a timeline, such as a stream's.
+    pub fn timeline<T: Timeline>(&self, timeline: T) -> FaultyTimeline<T> {
+        FaultyTimeline { inner: timeline, faults: self.clone() }
+    }
+
+    /// Wraps a queue and its timeline.
+    pub fn queue<S: Storage, Q: CopyQueue<S>>(&self, queue: Q) -> FaultyQueue<S, Q> {
+        let (timeline, submitted) = (queue.timeline().clone(), Arc::new(Lock::new(0)));
+        let (watched, last) = (timeline.clone(), submitted.clone());
+        // The device beneath is not really lost, so its copies must end before pages are released.
+        // If the wait fails, then it is lost after all, or nothing more can be done.
+        self.on_loss(move || drop(watched.wait(*last.lock(), PATIENCE)));
+        FaultyQueue { inner: queue, timeline: self.timeline(timeline), submitted }
+    }
+
+    /// Wraps a recorder for a while.
+    pub fn recorder<'a, R>(&self, recorder: &'a mut R) -> FaultyRecorder<'a, R> {
+        FaultyRecorder { inner: recorder, faults: self.clone() }
+    }
+}
+
+/// A timeline whose polls and waits may fail on cue. [`Borrow`] gives the one within.
+#[derive(Clone, Debug)]
+pub struct FaultyTimeline<T> {
+    inner: T,
+    faults: Faults,
+}
+
+impl<T: Clone> FaultyTimeline<T> {
+    /// The same point on the timeline within, for a test's own submissions.
+    pub fn inner_wait(wait: &Wait<Self>) -> Wait<T> {
+        Wait { timeline: wait.timeline.inner.clone(), value: wait.value }
+    }
+}
+
+impl<T> Borrow<T> for FaultyTimeline<T> {
+    fn borrow(&self) -> &T {
+        &self.inner
+    }
+}
+
+impl<T: PartialEq> PartialEq for FaultyTimeline<T> {
+    fn eq(&self, other: &Self) -> bool {
+        self.inner == other.inner
+    }
+}
+
+impl<T: Timeline> Timeline for FaultyTimeline<T> {
+    fn reached(&self) -> Result<u64, StorageError> {
+        self.faults.pass(Call::Poll)?;
+        self.inner.reached()
+    }
+
+    fn wait(&self, value: u64, timeout: Duration) -> Result<(), StorageError> {
+        self.faults.pass(Call::Wait)?;
+        self.inner.wait(value, timeout)
+    }
+}
+
+/// A queue whose submissions may fail, or corrupt a byte, on cue.
+#[derive(Debug)]
+pub struct FaultyQueue<S: Storage, Q> {
+    inner: Q,
+    timeline: FaultyTimeline<S::Timeline>,
+    submitted: Arc<Lock<u64>>,
+}
+
+impl<S: Storage, Q> FaultyQueue<S, Q> {
+    /// The queue within, for a test's own submissions.
+    pub fn inner(&self) -> &Q {
+        &self.inner
+    }
+}
+
+impl<S: Storage, Q: CopyQueue<S>> CopyQueue<FaultyStorage<S>> for FaultyQueue<S, Q> {
+    fn timeline(&self) -> &FaultyTimeline<S::Timeline> {
+        &self.timeline
+    }
+
+    fn submit(
+        &mut self,
+        storage: &FaultyStorage<S>,
+        list: &CopyList,
+        waits: &[Wait<FaultyTimeline<S::Timeline>>],
+    ) -> Result<u64, StorageError> {
+        self.timeline.faults.pass(Call::Submit)?;
+        let storage = &mut *storage.inner.borrow_mut();
+        let waits: Vec<_> = waits.iter().map(FaultyTimeline::inner_wait).collect();
+        let mut value = self.inner.submit(storage, list, &waits)?;
+        if let Some(last) = list.copies().last()
+            && self.timeline.faults.corrupts()
+        {
+            let word = StorageRange { size: storage.limits().copy_alignment, ..last.target };
+            let mut bytes = download(storage, &mut self.inner, word)?;
+            bytes[0] = !bytes[0];
+            value = upload(storage, &mut self.inner, word, &bytes)?;
+        }
+        *self.submitted.lock() = value;
+        Ok(value)
+    }
+}
+
+/// A recorder that may fail on cue.
+#[derive(Debug)]
+pub struct FaultyRecorder<'a, R> {
+    inner: &'a mut R,
+    faults: Faults,
+}
+
+impl<S: Storage, R: CopyRecorder<S>> CopyRecorder<FaultyStorage<S>> for FaultyRecorder<'_, R> {
+    fn record(
+        &mut self,
+        storage: &FaultyStorage<S>,
+        list: &CopyList,
+        until: &Wait<FaultyTimeline<S::Timeline>>,
+    ) -> Result<(), StorageError> {
+        self.faults.pass(Call::Record)?;
+        self.inner.record(&storage.inner.borrow(), list, &FaultyTimeline::inner_wait(until))
+    }
+}

@@ -1,0 +1,129 @@
+//! A command buffer of the simulated device.
+
+use alloc::sync::Arc;
+use alloc::vec::Vec;
+
+use super::footprint::Footprint;
+use super::memory::Pages;
+use super::{ReorderStorage, ReorderTimeline, Violation};
+use crate::lock::Lock;
+use crate::{CopyList, CopyRecorder, PageId, StorageCopy, StorageError, StorageRange, Wait};
+
+#[derive(Clone, Debug)]
+enum Command {
+    Write(StorageRange, Vec<u8>),
+    Expect(StorageRange, Vec<u8>),
+    Read(StorageRange, PendingRead),
+    Copy(StorageCopy),
+}
+
+/// A test's own work, for [`ReorderQueue::execute`](super::ReorderQueue::execute). Its commands run in
+/// order, at any alignment, as a shader's would. Clone it to run it again, like a captured graph.
+#[derive(Clone, Debug, Default)]
+pub struct Commands(Vec<Command>);
+
+impl Commands {
+    /// No commands.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Writes `bytes` at `offset`.
+    pub fn write(&mut self, page: PageId, offset: u64, bytes: impl Into<Vec<u8>>) {
+        let bytes = bytes.into();
+        self.0.push(Command::Write(StorageRange::new(page, offset, bytes.len() as u64), bytes));
+    }
+
+    /// Reads from `offset`, and reports [`Violation::WrongByte`] unless it finds `bytes`.
+    pub fn expect(&mut self, page: PageId, offset: u64, bytes: impl Into<Vec<u8>>) {
+        let bytes = bytes.into();
+        self.0.push(Command::Expect(StorageRange::new(page, offset, bytes.len() as u64), bytes));
+    }
+
+    /// Reads a range, for the test to collect once the work has run.
+    pub fn read(&mut self, range: StorageRange) -> PendingRead {
+        let result = PendingRead(Arc::default());
+        self.0.push(Command::Read(range, result.clone()));
+        result
+    }
+
+    /// Copies between two disjoint ranges of one size.
+    pub fn copy(&mut self, copy: StorageCopy) {
+        self.0.push(Command::Copy(copy));
+    }
+
+    pub(super) fn push_list(&mut self, list: &CopyList) {
+        self.0.extend(list.copies().iter().copied().map(Command::Copy));
+    }
+
+    /// The bytes touched, if they all exist.
+    pub(super) fn footprint(&self, pages: &Pages) -> Result<Footprint, StorageError> {
+        let (mut reads, mut writes) = (Vec::new(), Vec::new());
+        for command in &self.0 {
+            match *command {
+                Command::Write(range, _) => writes.push(range),
+                Command::Expect(range, _) | Command::Read(range, _) => reads.push(range),
+                Command::Copy(StorageCopy { source, target }) => {
+                    if source.size != target.size || source.overlaps(&target) {
+                        return Err(StorageError::Invalid(
+                            "a copy's ranges overlap or differ in size",
+                        ));
+                    }
+                    reads.push(source);
+                    writes.push(target);
+                }
+            }
+        }
+        for range in reads.iter().chain(&writes) {
+            if range.end() > pages.get(range.page)?.size {
+                return Err(StorageError::Invalid("a command leaves its page"));
+            }
+        }
+        Ok(Footprint::new(reads, writes))
+    }
+
+    pub(super) fn run(self, pages: &mut Pages, mut report: impl FnMut(Violation)) {
+        for command in self.0 {
+            match command {
+                Command::Write(range, bytes) => pages.write(range.page, range.offset, &bytes),
+                Command::Copy(copy) => pages.copy(copy),
+                Command::Read(range, result) => *result.0.lock() = Some(pages.read(range)),
+                Command::Expect(range, bytes) => {
+                    let held = pages.read(range);
+                    if let Some(at) = crate::transfer::first_difference(&held, &bytes) {
+                        let (index, expected, found) = (at as u64, bytes[at], held[at]);
+                        report(Violation::WrongByte { range, index, expected, found });
+                    }
+                }
+            }
+        }
+    }
+}
+
+impl CopyRecorder<ReorderStorage> for Commands {
+    fn record(
+        &mut self,
+        storage: &ReorderStorage,
+        list: &CopyList,
+        _until: &Wait<ReorderTimeline>,
+    ) -> Result<(), StorageError> {
+        let device = storage.device();
+        let state = device.alive()?;
+        state.pages.check(list)?;
+        state.leases.check(list)?;
+        state.pages.ledger.count(list);
+        self.push_list(list);
+        Ok(())
+    }
+}
+
+/// The result of [`Commands::read`].
+#[derive(Clone, Debug)]
+pub struct PendingRead(Arc<Lock<Option<Vec<u8>>>>);
+
+impl PendingRead {
+    /// The bytes, if the read has run since they were last taken. Runs nothing.
+    pub fn take(&self) -> Option<Vec<u8>> {
+        self.0.lock().take()
+    }
+}
