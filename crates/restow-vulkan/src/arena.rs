@@ -66,13 +66,13 @@ impl Arena {
 
     pub(crate) fn grow(&mut self, buffer: vk::Buffer, sizes: &[u64]) -> Result<(), StorageError> {
         let ArenaLimits { block_size, max_size, .. } = self.source.limits;
-        let whole = |&size: &u64| size > 0 && size % block_size == 0;
-        require(sizes.iter().all(whole), "a piece is not a whole number of blocks")?;
         let device = self.binds.device().clone();
         let grown = sizes.iter().fold(self.size, |sum, &size| sum.saturating_add(size));
         if grown > max_size {
             return Err(StorageError::BufferTooBig { size: grown, limit: max_size });
         }
+        let whole = |&size: &u64| size > 0 && size % block_size == 0;
+        require(sizes.iter().all(whole), "a piece is not a whole number of blocks")?;
         if sizes.is_empty() {
             return Ok(());
         }

@@ -1,0 +1,12 @@
+//! Tests that need a Vulkan device. Those that need sparse residency have `sparse` in their name.
+
+mod arena;
+mod conformance;
+mod copies;
+mod faults;
+mod helper;
+mod limits;
+mod pages;
+mod rig;
+mod shim;
+mod streams;

@@ -1,0 +1,106 @@
+//! The runtime's own submissions, timelines, and what happens when they are misused or dropped.
+
+use std::time::Duration;
+
+use restow_storage::{CopyList, CopyQueue, Memory, Storage, StorageError, Timeline, Wait};
+use restow_vulkan::{CopyEngine, VulkanStream, VulkanTimeline};
+
+use crate::rig::{Commands, ENGINES, Gate, LONG, MIB, Rig, copy, gpu, noise};
+
+#[test]
+#[ignore = "needs a Vulkan device"]
+fn a_streams_work_and_restows_copies_on_one_queue_run_in_the_order_submitted() {
+    let gpu = gpu();
+    for engine in ENGINES {
+        let mut rig = Rig::new(&gpu, engine);
+        let [a, b] = [(); 2].map(|()| rig.page(16 * MIB, Memory::Device).unwrap());
+        let buffer = rig.storage.buffer(a).unwrap();
+        let mut stream = VulkanStream::new(gpu.queue(0)).unwrap();
+        let mut pool = Commands::new(gpu.queue(0));
+        for byte in 0..16 {
+            for word in [!0, u32::from_ne_bytes([byte; 4])] {
+                // SAFETY: a fill of a whole buffer, which outlives the work.
+                unsafe {
+                    let raw = gpu.device().raw();
+                    let (fill, ()) = pool.record(|it| raw.cmd_fill_buffer(it, buffer, 0, !0, word));
+                    stream.submit(&[fill], &[], &stream.next_signal()).unwrap();
+                }
+            }
+            let keep = copy((a, 15 * MIB), (b, u64::from(byte) * MIB), MIB);
+            rig.queue.submit(&rig.storage, &[keep].into_iter().collect(), &[]).unwrap();
+        }
+        rig.assert_holds(b, 0, &(0..16 * MIB).map(|at| (at / MIB) as u8).collect::<Vec<_>>());
+    }
+}
+
+#[test]
+#[ignore = "needs a Vulkan device"]
+fn a_submission_that_would_hang_or_turn_a_timeline_back_is_refused() {
+    let (gpu, other_gpu) = (gpu(), gpu());
+    let mut stream = VulkanStream::new(gpu.queue(0)).unwrap();
+    let own = stream.timeline().clone();
+    let [sibling, foreign] = [&gpu, &other_gpu].map(|it| VulkanTimeline::new(it.device()).unwrap());
+    let at = |timeline: &VulkanTimeline, value| Wait { timeline: timeline.clone(), value };
+    // SAFETY: there are no commands.
+    let mut submit = |waits: &[_], signal| unsafe { stream.submit(&[], waits, &signal) };
+    submit(&[], at(&own, 5)).unwrap();
+    for refused in [
+        submit(&[], at(&own, 5)),
+        submit(&[], at(&sibling, 6)),
+        submit(&[at(&own, 6)], at(&own, 6)),
+        submit(&[at(&foreign, 0)], at(&own, 6)),
+    ] {
+        assert!(matches!(refused, Err(StorageError::Invalid(_))), "{refused:?}");
+    }
+    submit(&[at(&own, 5)], at(&own, 6)).unwrap();
+    own.wait(6, Duration::MAX).unwrap();
+
+    let foreign =
+        other_gpu.copy_queue().unwrap().submit(&gpu.storage().unwrap(), &CopyList::new(), &[]);
+    assert!(matches!(foreign, Err(StorageError::Invalid(_))));
+}
+
+#[test]
+#[ignore = "needs a Vulkan device"]
+fn a_wait_times_out_and_a_later_one_succeeds_through_a_borrowed_semaphore() {
+    let gpu = gpu();
+    let mut rig = Rig::new(&gpu, CopyEngine::Shader);
+    let bytes = noise(1, MIB);
+    let (a, b) = (rig.filled(&bytes), rig.page(MIB, Memory::Device).unwrap());
+    let gate = Gate::new(gpu.device());
+    let list = [copy((a, 0), (b, 0), MIB)].into_iter().collect();
+    let end = rig.queue.submit(&rig.storage, &list, &gate.0).unwrap();
+    // SAFETY: the queue outlives it.
+    let borrowed = unsafe { VulkanTimeline::from_raw(gpu.device(), rig.queue.timeline().raw()) };
+    assert_eq!(&borrowed, rig.queue.timeline());
+    assert_eq!(borrowed.wait(end, Duration::from_millis(5)), Err(StorageError::TimedOut));
+    drop(gate);
+    borrowed.wait(end, LONG).unwrap();
+    drop(borrowed);
+    rig.assert_holds(b, 0, &bytes);
+}
+
+#[test]
+#[ignore = "needs a Vulkan device"]
+fn dropping_the_storage_or_the_queue_waits_for_the_copies_in_flight() {
+    let gpu = gpu();
+    for drops_storage in [true, false] {
+        let mut rig = Rig::new(&gpu, CopyEngine::Shader);
+        let page = rig.page(2 * MIB, Memory::Device).unwrap();
+        let gate = Gate::new(gpu.device());
+        let list = [copy((page, 0), (page, MIB), MIB)].into_iter().collect();
+        let end = rig.queue.submit(&rig.storage, &list, &gate.0).unwrap();
+        let timeline = rig.queue.timeline().clone();
+        let opener = std::thread::spawn(|| {
+            std::thread::sleep(Duration::from_millis(100));
+            drop(gate);
+        });
+        if drops_storage {
+            drop(rig.storage);
+        } else {
+            drop(rig.queue);
+        }
+        assert_eq!(timeline.reached(), Ok(end));
+        opener.join().unwrap();
+    }
+}
