@@ -1,0 +1,169 @@
+//! The caller's device and queue, and the turning of wgpu's failures into typed errors.
+//!
+//! Invariant: every wgpu call that can fail runs in [`WgpuDevice::scoped`], or goes to wgpu-core.
+//! wgpu's own `Device::poll` panics when the driver loses the device, and wgpu reports a loss only to
+//! one callback, which belongs to the caller. wgpu-core returns both as errors.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use restow_storage::{StorageError, Wait};
+use wgpu::{ErrorFilter, PollError, wgc, wgt};
+
+use crate::{WgpuQueue, WgpuStorage, WgpuTimeline};
+
+/// A wgpu device with its queue. Clones are the same device.
+///
+/// It sets none of the device's callbacks. Its polls and submissions may run those that the caller has
+/// set, which therefore must not call into restow.
+#[derive(Clone)]
+pub struct WgpuDevice(Arc<Parts>);
+
+struct Parts {
+    device: wgpu::Device,
+    queue: wgpu::Queue,
+    core_device: Arc<wgc::device::Device>,
+    core_queue: Arc<wgc::device::queue::Queue>,
+}
+
+impl WgpuDevice {
+    /// Shares the caller's device and queue. It needs no feature and no limit beyond the defaults.
+    ///
+    /// # Errors
+    /// [`StorageError::Unsupported`] for a device that is not one of wgpu's native ones, and
+    /// [`StorageError::Invalid`] if the queue is another device's.
+    pub fn new(device: &wgpu::Device, queue: &wgpu::Queue) -> Result<Self, StorageError> {
+        use wgc::resource::ParentDevice;
+        let (core_device, core_queue) = device
+            .as_core()
+            .zip(queue.as_core())
+            .ok_or(StorageError::Unsupported("a device that the host cannot wait for"))?;
+        if !Arc::ptr_eq(core_queue.device(), &core_device) {
+            return Err(StorageError::Invalid("the queue belongs to another device"));
+        }
+        Ok(Self(Arc::new(Parts {
+            device: device.clone(),
+            queue: queue.clone(),
+            core_device,
+            core_queue,
+        })))
+    }
+
+    /// The wgpu device.
+    pub fn raw(&self) -> &wgpu::Device {
+        &self.0.device
+    }
+
+    /// The wgpu queue. Work submitted straight to it is in order with restow's, but signals no timeline.
+    pub fn raw_queue(&self) -> &wgpu::Queue {
+        &self.0.queue
+    }
+
+    /// A back end with no pages yet.
+    pub fn storage(&self) -> WgpuStorage {
+        WgpuStorage::new(self)
+    }
+
+    /// A queue for restow's copies, with a timeline of its own.
+    pub fn copy_queue(&self) -> WgpuQueue {
+        WgpuQueue::new(self)
+    }
+
+    /// A new timeline at 0, for a stream to signal through [`submit`](Self::submit).
+    pub fn timeline(&self) -> WgpuTimeline {
+        WgpuTimeline::new(self)
+    }
+
+    /// Submits the runtime's own work, to run after `waits` and then signal `signal`. Does not wait
+    /// for the device. wgpu has one queue, which runs in order, so the waits cost nothing.
+    ///
+    /// # Errors
+    /// Nothing was submitted. [`StorageError::Invalid`] for another device's timeline, a wait on a
+    /// value not yet submitted, or a signal that does not rise; [`StorageError::Driver`] with wgpu's
+    /// words if it refuses a command buffer; or [`StorageError::DeviceLost`].
+    pub fn submit(
+        &self,
+        commands: impl IntoIterator<Item = wgpu::CommandBuffer>,
+        waits: &[Wait<WgpuTimeline>],
+        signal: &Wait<WgpuTimeline>,
+    ) -> Result<(), StorageError> {
+        for wait in waits {
+            self.check_same(wait.timeline.device())?;
+            if wait.value > wait.timeline.submitted() {
+                return Err(StorageError::Invalid("a wait on a value that was never submitted"));
+            }
+        }
+        self.check_same(signal.timeline.device())?;
+        signal.timeline.signal_after(signal.value, || {
+            let submitted = self.scoped(|| self.0.queue.submit(commands))?;
+            submitted
+                .map(drop)
+                .ok_or_else(|| StorageError::Driver("wgpu refused a submission".into()))
+        })
+    }
+
+    /// Runs wgpu calls, catching the errors that would otherwise go to its handler, or panic.
+    pub(crate) fn scoped<T>(&self, calls: impl FnOnce() -> T) -> Result<T, StorageError> {
+        self.check_alive()?;
+        let [validation, internal, memory] =
+            [ErrorFilter::Validation, ErrorFilter::Internal, ErrorFilter::OutOfMemory]
+                .map(|filter| self.0.device.push_error_scope(filter));
+        let result = calls();
+        // Innermost first. A lack of memory also makes later calls invalid, so it is the cause.
+        let errors = [memory, internal, validation].map(|scope| pollster::block_on(scope.pop()));
+        self.check_alive()?;
+        match errors.into_iter().flatten().next() {
+            None => Ok(result),
+            Some(wgpu::Error::OutOfMemory { .. }) => Err(StorageError::OutOfMemory),
+            Some(error) => Err(StorageError::Driver(error.to_string())),
+        }
+    }
+
+    /// Runs the callbacks of finished work, without blocking.
+    pub(crate) fn poll(&self) -> Result<(), StorageError> {
+        self.maintain(wgt::PollType::Poll)
+    }
+
+    /// Blocks until a submission, or else the latest, has finished.
+    pub(crate) fn wait(
+        &self,
+        submission_index: Option<u64>,
+        timeout: Duration,
+    ) -> Result<(), StorageError> {
+        self.maintain(wgt::PollType::Wait { submission_index, timeout: Some(timeout) })
+    }
+
+    /// Calls `done` once all work so far has finished. Returns the last submission, unless it has.
+    pub(crate) fn when_done(&self, done: impl FnOnce() + Send + 'static) -> Option<u64> {
+        self.0.core_queue.on_submitted_work_done(Box::new(done))
+    }
+
+    pub(crate) fn check_alive(&self) -> Result<(), StorageError> {
+        self.0.core_device.check_is_valid().map_err(|_| StorageError::DeviceLost)
+    }
+
+    pub(crate) fn check_same(&self, other: &Self) -> Result<(), StorageError> {
+        if Arc::ptr_eq(&self.0.core_device, &other.0.core_device) {
+            Ok(())
+        } else {
+            Err(StorageError::Invalid("a storage or timeline belongs to another device"))
+        }
+    }
+
+    fn maintain(&self, how: wgt::PollType<u64>) -> Result<(), StorageError> {
+        self.check_alive()?;
+        let result = self.0.core_device.poll(how);
+        self.check_alive()?;
+        result.map(drop).map_err(|error| match error.to_poll_error() {
+            Some(PollError::Timeout) => StorageError::TimedOut,
+            _ => StorageError::Driver(error.to_string()),
+        })
+    }
+}
+
+impl fmt::Debug for WgpuDevice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("WgpuDevice").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,19 @@
+#![doc = include_str!("../README.md")]
+#![forbid(unsafe_code)]
+
+mod copies;
+mod device;
+mod mapping;
+#[cfg(feature = "open")]
+mod open;
+mod storage;
+mod timeline;
+
+pub use copies::WgpuQueue;
+pub use device::WgpuDevice;
+pub use mapping::{WgpuMapping, WgpuMappingMut};
+#[cfg(feature = "open")]
+pub use open::OpenError;
+pub use storage::WgpuStorage;
+pub use timeline::WgpuTimeline;
+pub use wgpu;

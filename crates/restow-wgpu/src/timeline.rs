@@ -1,0 +1,111 @@
+//! Timelines, which wgpu lacks, made of its submission indices and work-done callbacks.
+//!
+//! Invariant: `reached <= submitted`, and every signal between them is in `ahead`, in rising order.
+
+use std::collections::VecDeque;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use restow_storage::{StorageError, Timeline};
+
+use crate::WgpuDevice;
+
+/// A counter that [`WgpuDevice::submit`] raises. Reading it polls the device, unless all that was
+/// submitted is known to be finished. A wait for a value not yet submitted times out at once.
+#[derive(Clone, Debug)]
+pub struct WgpuTimeline {
+    device: WgpuDevice,
+    /// Apart from the device, since callbacks that the device owns hold it.
+    counter: Arc<Counter>,
+}
+
+#[derive(Debug, Default)]
+struct Counter {
+    submitted: AtomicU64,
+    reached: AtomicU64,
+    /// Each signal's value, and the submission that it follows.
+    ahead: Mutex<VecDeque<(u64, u64)>>,
+}
+
+impl Counter {
+    fn reached(&self) -> u64 {
+        self.reached.load(Ordering::Acquire)
+    }
+
+    fn reach(&self, value: u64) {
+        self.reached.fetch_max(value, Ordering::AcqRel);
+    }
+}
+
+impl WgpuTimeline {
+    pub(crate) fn new(device: &WgpuDevice) -> Self {
+        Self { device: device.clone(), counter: Arc::default() }
+    }
+
+    /// The highest value that submitted work signals. Never blocks.
+    pub fn submitted(&self) -> u64 {
+        self.counter.submitted.load(Ordering::Acquire)
+    }
+
+    pub(crate) fn device(&self) -> &WgpuDevice {
+        &self.device
+    }
+
+    /// Calls `submit`, and signals `value` once its work has finished.
+    pub(crate) fn signal_after(
+        &self,
+        value: u64,
+        submit: impl FnOnce() -> Result<(), StorageError>,
+    ) -> Result<(), StorageError> {
+        // Held throughout, so that values rise in the order of their submissions.
+        let mut ahead = self.counter.ahead.lock().unwrap_or_else(PoisonError::into_inner);
+        if value <= self.submitted() {
+            return Err(StorageError::Invalid("a signal does not raise its timeline"));
+        }
+        submit()?;
+        self.counter.submitted.store(value, Ordering::Release);
+        let counter = self.counter.clone();
+        match self.device.when_done(move || counter.reach(value)) {
+            Some(submission) => ahead.push_back((value, submission)),
+            None => self.counter.reach(value),
+        }
+        let passed = ahead.partition_point(|&(value, _)| value <= self.counter.reached());
+        ahead.drain(..passed);
+        Ok(())
+    }
+}
+
+impl PartialEq for WgpuTimeline {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.counter, &other.counter)
+    }
+}
+
+impl Eq for WgpuTimeline {}
+
+impl Timeline for WgpuTimeline {
+    fn reached(&self) -> Result<u64, StorageError> {
+        if self.counter.reached() < self.submitted() {
+            self.device.poll()?;
+        }
+        // Read first: wgpu also runs the callbacks of work that a loss cut short.
+        let reached = self.counter.reached();
+        self.device.check_alive().map(|()| reached)
+    }
+
+    fn wait(&self, value: u64, timeout: Duration) -> Result<(), StorageError> {
+        let ahead = self.counter.ahead.lock().unwrap_or_else(PoisonError::into_inner);
+        let signal = ahead.get(ahead.partition_point(|&(signalled, _)| signalled < value)).copied();
+        drop(ahead);
+        let passed = self.counter.reached() >= value;
+        self.device.check_alive()?;
+        if !passed {
+            let (signalled, submission) = signal.ok_or(StorageError::TimedOut)?;
+            self.device.wait(Some(submission), timeout)?;
+            // Another thread's poll may have taken the callback, and not yet run it.
+            self.counter.reach(signalled);
+        }
+        Ok(())
+    }
+}
