@@ -1,0 +1,117 @@
+//! Runs the tests that a plain `cargo test` ignores, since they need a Vulkan device or a browser.
+//!
+//! Those that need sparse residency have `sparse` in their name, and those for the browser `chromium`.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::install::{self, CHROMIUM, LAVAPIPE, VALIDATION};
+use crate::shell::{Run, cargo, in_ci, skip};
+
+/// Runs a `cargo test ... --` command, which must select a test: cargo is content with none.
+pub(crate) fn run_tests(tests: impl Fn() -> Command) -> Result<()> {
+    let listed = tests().arg("--list").read()?;
+    ensure!(
+        listed.lines().any(|line| line.ends_with(": test")),
+        "`{}` selects no test",
+        tests().line()
+    );
+    tests().run()
+}
+
+pub(crate) fn browser() -> Result<()> {
+    install::ensure(&[CHROMIUM])?;
+    run_tests(|| cargo("test --workspace --tests --no-fail-fast -- --ignored chromium"))
+}
+
+/// The driver and layers that a run sees. `None` leaves the choice to the Vulkan loader.
+#[derive(Default)]
+pub(crate) struct Device {
+    driver: Option<PathBuf>,
+    layers: Option<PathBuf>,
+}
+
+impl Device {
+    /// The GPU, or else the system's lavapipe.
+    pub(crate) fn any() -> Result<Self> {
+        if has_gpu() {
+            install::ensure(&[VALIDATION]).map(|()| Self::default())
+        } else {
+            Self::lavapipe()
+        }
+    }
+
+    fn lavapipe() -> Result<Self> {
+        install::ensure(&[LAVAPIPE, VALIDATION])?;
+        let driver = install::lavapipe_in(Path::new("/usr")).context("lavapipe has no manifest")?;
+        Ok(Self { driver: Some(driver), layers: None })
+    }
+
+    /// Puts a command on this device, where any warning or error of the validation layer aborts it.
+    pub(crate) fn validating(&self, mut command: Command) -> Command {
+        command.env("RESTOW_VALIDATE", "1");
+        if let Some(driver) = &self.driver {
+            // The loader's old name and its new one.
+            command.env("VK_ICD_FILENAMES", driver).env("VK_DRIVER_FILES", driver);
+            // Mesa's layer for choosing among GPUs complains at every start if there is no display.
+            command.env("NODEVICE_SELECT", "1").env_remove("RESTOW_DEVICE");
+        }
+        if let Some(layers) = &self.layers {
+            command.env("VK_LAYER_PATH", layers);
+        }
+        command
+    }
+
+    fn test(&self, name: &str, packages: &[&str], sparse: bool) -> Result<()> {
+        eprintln!("xtask: device tests on {name}");
+        run_tests(|| {
+            let mut tests = self.validating(cargo("test --tests --no-fail-fast"));
+            tests.args(if packages.is_empty() { &["--workspace"] } else { packages });
+            tests.args(["--", "--ignored", "--skip", "chromium"]);
+            if !sparse {
+                tests.args(["--skip", "sparse"]);
+            }
+            tests
+        })
+        .with_context(|| format!("on {name}"))?;
+        if packages.is_empty() {
+            self.validating(cargo("run --release -p restow-example"))
+                .run()
+                .with_context(|| format!("on {name}"))?;
+        }
+        Ok(())
+    }
+}
+
+fn has_gpu() -> bool {
+    !cfg!(target_os = "linux")
+        || ["/dev/nvidiactl", "/dev/dri/renderD128"].iter().any(|node| Path::new(node).exists())
+}
+
+pub(crate) fn vulkan(args: &[&str]) -> Result<()> {
+    let (flags, packages): (Vec<&str>, Vec<&str>) =
+        args.iter().partition(|arg| matches!(**arg, "--lavapipe" | "--no-sparse"));
+    // No Apple GPU has sparse residency under Vulkan.
+    let sparse = !flags.contains(&"--no-sparse") && !cfg!(target_vendor = "apple");
+    let left_out = "the tests that need sparse residency";
+    if !sparse {
+        skip(left_out, "they are turned off, or the platform lacks it")?;
+    }
+    // CI always uses lavapipe, so that its verdict does not depend on the machine.
+    if has_gpu() && !flags.contains(&"--lavapipe") && !in_ci() {
+        return Device::any()?.test("the GPU", &packages, sparse);
+    }
+    Device::lavapipe()?.test("the system's lavapipe", &packages, false)?;
+    if !sparse {
+        return Ok(());
+    }
+    match install::sparse_lavapipe() {
+        Ok(found) => {
+            let device = Device { driver: Some(found.driver), layers: Some(found.layers) };
+            device.test("conda-forge's lavapipe", &packages, true)
+        }
+        Err(error) => skip(left_out, &format!("{error:#}")),
+    }
+}

@@ -1,0 +1,136 @@
+//! Installs missing tools where it can, and otherwise gives the command that would.
+//!
+//! A tool is looked for by its files, so one that came from anywhere is accepted.
+
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::{env, fs};
+
+use anyhow::{Context, Result, bail, ensure};
+
+use crate::shell::{Run, command, on_path};
+
+pub(crate) struct Tool {
+    /// Debian's packages for it.
+    packages: &'static str,
+    present: fn() -> bool,
+}
+
+pub(crate) const CHROMIUM: Tool = Tool { packages: "chromium", present: || on_path("chromium") };
+pub(crate) const CXX: Tool = Tool { packages: "g++", present: || cfg!(windows) || on_path("c++") };
+pub(crate) const GIT: Tool = Tool { packages: "git", present: || on_path("git") };
+pub(crate) const GLSLANG: Tool =
+    Tool { packages: "glslang-tools", present: || on_path("glslangValidator") };
+pub(crate) const SPIRV_TOOLS: Tool =
+    Tool { packages: "spirv-tools", present: || on_path("spirv-val") };
+pub(crate) const LAVAPIPE: Tool = Tool {
+    packages: "libvulkan1 mesa-vulkan-drivers",
+    present: || lavapipe_in(Path::new("/usr")).is_some(),
+};
+pub(crate) const VALIDATION: Tool = Tool {
+    packages: "libvulkan1 vulkan-validationlayers",
+    present: || {
+        // Where the layer is not the system's own, the tests themselves say if it is missing.
+        !cfg!(target_os = "linux")
+            || env::var_os("VK_LAYER_PATH").is_some()
+            || ["/usr", "/usr/local"]
+                .iter()
+                .any(|prefix| Path::new(prefix).join(LAYER_MANIFEST).exists())
+    },
+};
+
+const LAYER_MANIFEST: &str = "share/vulkan/explicit_layer.d/VkLayer_khronos_validation.json";
+
+pub(crate) fn ensure(tools: &[Tool]) -> Result<()> {
+    let missing = || tools.iter().filter(|tool| !(tool.present)()).map(|tool| tool.packages);
+    let packages = missing().collect::<Vec<_>>().join(" ");
+    if packages.is_empty() {
+        return Ok(());
+    }
+    let advice = format!(
+        "tools are missing. On Debian, run:\n  sudo apt-get update && sudo apt-get install {packages}\n"
+    );
+    let mut update = apt_get().context(advice.clone())?;
+    // One dead source fails the update, though the others may have all that is needed.
+    if let Err(error) = update.arg("update").run() {
+        eprintln!("xtask: {error}");
+    }
+    let mut install = apt_get().context(advice.clone())?;
+    install.args(["install", "--yes", "--no-install-recommends"]).args(packages.split(' '));
+    install.run().context(advice.clone())?;
+    ensure!(missing().next().is_none(), advice);
+    Ok(())
+}
+
+/// `apt-get` as root, if that needs no password.
+fn apt_get() -> Option<Command> {
+    let is_root = || command("id").arg("-u").read().is_ok_and(|id| id.trim() == "0");
+    let may_sudo = || {
+        let status = command("sudo").args(["-n", "true"]).stderr(Stdio::null()).status();
+        status.is_ok_and(|status| status.success())
+    };
+    let mut apt = if !on_path("apt-get") {
+        return None;
+    } else if is_root() {
+        command("env")
+    } else if may_sudo() {
+        let mut sudo = command("sudo");
+        sudo.args(["-n", "env"]);
+        sudo
+    } else {
+        return None;
+    };
+    apt.args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq", "-o", "DPkg::Lock::Timeout=300"]);
+    Some(apt)
+}
+
+/// The manifest of the lavapipe that is installed under `prefix`.
+pub(crate) fn lavapipe_in(prefix: &Path) -> Option<PathBuf> {
+    let names = [format!("lvp_icd.{}.json", env::consts::ARCH), "lvp_icd.json".into()];
+    names.iter().map(|name| prefix.join("share/vulkan/icd.d").join(name)).find(|path| path.exists())
+}
+
+/// conda-forge's lavapipe, which has sparse residency, and a validation layer as new as it.
+pub(crate) struct SparseLavapipe {
+    pub(crate) driver: PathBuf,
+    pub(crate) layers: PathBuf,
+}
+
+/// Finds it in the user's cache folder, or installs it there.
+pub(crate) fn sparse_lavapipe() -> Result<SparseLavapipe> {
+    let cache = env::var_os("XDG_CACHE_HOME").filter(|path| !path.is_empty()).map(PathBuf::from);
+    let cache = cache
+        .or_else(|| Some(env::home_dir()?.join(".cache")))
+        .context("there is no home folder")?;
+    let prefix = cache.join("restow/lavapipe");
+    if lavapipe_in(&prefix).is_none() || !prefix.join(LAYER_MANIFEST).exists() {
+        let program = ["micromamba", "mamba", "conda"].into_iter().find(|program| on_path(program));
+        let mut create = command(program.unwrap_or("micromamba"));
+        create.args([
+            "create",
+            "--yes",
+            "--quiet",
+            "--override-channels",
+            "--channel",
+            "conda-forge",
+        ]);
+        create.arg("--prefix").arg(&prefix).args(["mesa-lavapipe", "vulkan-validation-layers"]);
+        if program.is_none() {
+            bail!("install micromamba, then run:\n  {}", create.line());
+        }
+        create.run()?;
+    }
+    // The layer's manifest names its library without a folder, which would load the system's older
+    // one. A copy with the full path spares the compiler an LD_LIBRARY_PATH full of other libraries.
+    let mut manifest: serde_json::Value =
+        serde_json::from_slice(&fs::read(prefix.join(LAYER_MANIFEST))?)?;
+    manifest["layer"]["library_path"] =
+        prefix.join("lib/libVkLayer_khronos_validation.so").to_str().into();
+    let layers = prefix.join("restow-layers");
+    fs::create_dir_all(&layers)?;
+    fs::write(layers.join("validation.json"), manifest.to_string())?;
+    Ok(SparseLavapipe {
+        driver: lavapipe_in(&prefix).context("mesa-lavapipe has no driver")?,
+        layers,
+    })
+}
