@@ -2,7 +2,7 @@
 //!
 //! Nothing is cached: memory goes back to the driver with the last page or mapping that holds it.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use ash::vk;
@@ -31,7 +31,7 @@ const NO_PAGE: StorageError = StorageError::Invalid("no such page");
 /// If that work has not ended after 10 s, the pages are leaked instead.
 #[derive(Debug)]
 pub struct VulkanStorage {
-    pages: HashMap<PageId, Entry>,
+    pages: BTreeMap<PageId, Entry>,
     blocks: [Blocks; KINDS.len()],
     leases: Leases,
     /// The last id given to a page or a block.
@@ -72,7 +72,7 @@ impl VulkanStorage {
     pub fn new(device: &VulkanDevice, options: &StorageOptions) -> Result<Self, StorageError> {
         Ok(Self {
             setup: Setup::new(device, options)?,
-            pages: HashMap::new(),
+            pages: BTreeMap::new(),
             blocks: Default::default(),
             leases: Leases::new(),
             last_id: 0,

@@ -89,15 +89,15 @@ impl Engine {
     ) -> Result<Prepared, StorageError> {
         self.device.same_as(until.timeline.device())?;
         storage.check(&self.device, list)?;
-        if let Some((shader, shelves)) = &mut self.shader {
-            let plan = Plan::new(storage, list, Some(shader.tile))?;
+        if let Some((_, shelves)) = &mut self.shader {
+            let plan = Plan::new(storage, list, CopyEngine::Shader)?;
             let table = if plan.table.is_empty() { Ok(0) } else { shelves.put(&plan.table, until) };
             // With no memory for a table, a slow move is better than none.
             if table != Err(StorageError::OutOfMemory) {
                 return Ok(Prepared { plan, table: table? });
             }
         }
-        Ok(Prepared { plan: Plan::new(storage, list, None)?, table: 0 })
+        Ok(Prepared { plan: Plan::new(storage, list, CopyEngine::Transfer)?, table: 0 })
     }
 
     /// Records the waves, with a barrier before, between and after them.

@@ -5,6 +5,7 @@
 use ash::vk;
 use restow_storage::{CopyList, Memory, StorageCopy, StorageError};
 
+use super::CopyEngine;
 use super::table::{self, Dispatch, Region, VECTOR};
 use crate::VulkanStorage;
 use crate::commands::Scope;
@@ -31,11 +32,10 @@ impl Wave {
 }
 
 impl Plan {
-    /// Without a `tile`, nothing goes to the shader.
     pub(super) fn new(
         storage: &VulkanStorage,
         list: &CopyList,
-        tile: Option<u64>,
+        engine: CopyEngine,
     ) -> Result<Self, StorageError> {
         let (mut plan, mut regions) = (Self::default(), Vec::new());
         for copies in list.waves() {
@@ -49,7 +49,9 @@ impl Plan {
                 let local = from.memory == Memory::Device && to.memory == Memory::Device;
                 let addresses = (from.buffer.address.zip(to.buffer.address))
                     .map(|(from, to)| (from + source.offset, to + target.offset))
-                    .filter(|(from, to)| tile.is_some() && local && (from | to) % VECTOR == 0);
+                    .filter(|(from, to)| {
+                        engine == CopyEngine::Shader && local && (from | to) % VECTOR == 0
+                    });
                 let mut done = 0;
                 if let Some((source, target)) = addresses.filter(|_| size >= VECTOR) {
                     done = size - size % VECTOR;
@@ -62,9 +64,9 @@ impl Plan {
                 }
             }
             transfers.sort_by_key(|&(source, target, _)| (source, target));
-            let dispatch = tile.and_then(|tile| table::append(&mut plan.table, &regions, tile));
+            let dispatch = table::append(&mut plan.table, &regions);
             if dispatch.is_none() && !regions.is_empty() {
-                return Self::new(storage, list, None);
+                return Self::new(storage, list, CopyEngine::Transfer);
             }
             plan.waves.push(Wave { dispatch, transfers });
         }

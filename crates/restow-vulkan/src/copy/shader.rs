@@ -7,14 +7,10 @@ use std::io::Cursor;
 use ash::vk;
 use restow_storage::StorageError;
 
-use super::table::{Dispatch, VECTOR, words};
+use super::table::{Dispatch, words};
 use crate::VulkanDevice;
 
 const SPIRV: &[u8] = include_bytes!("../../shaders/copy.spv");
-
-/// The invocations of a workgroup, and the vectors that each copies.
-const WIDTH: u32 = 256;
-const LOADS: u32 = 2;
 
 /// The words of the shader's push constants.
 const PUSHED: usize = 6;
@@ -23,47 +19,29 @@ const PUSHED: usize = 6;
 pub(super) struct Shader {
     layout: vk::PipelineLayout,
     pipeline: vk::Pipeline,
-    /// The bytes that one workgroup copies.
-    pub(super) tile: u64,
     device: VulkanDevice,
 }
 
 impl Shader {
     pub(super) fn new(device: &VulkanDevice) -> Result<Self, StorageError> {
-        let (raw, limits) = (device.raw(), &device.properties().limits);
-        let widest =
-            limits.max_compute_work_group_invocations.min(limits.max_compute_work_group_size[0]);
-        let constants = [WIDTH.min(1 << widest.ilog2()), LOADS];
-        let tile = u64::from(constants[0] * constants[1]) * VECTOR;
-
+        let raw = device.raw();
         let stage = vk::ShaderStageFlags::COMPUTE;
         let pushed = [vk::PushConstantRange::default().stage_flags(stage).size(4 * PUSHED as u32)];
         let info = vk::PipelineLayoutCreateInfo::default().push_constant_ranges(&pushed);
         // SAFETY: every device has this much room for push constants.
         let layout = device.check(unsafe { raw.create_pipeline_layout(&info, None) })?;
         let pipeline = vk::Pipeline::null();
-        let mut shader = Self { layout, pipeline, tile, device: device.clone() };
+        let mut shader = Self { layout, pipeline, device: device.clone() };
 
         let code = ash::util::read_spv(&mut Cursor::new(SPIRV))
             .map_err(|error| StorageError::Driver(error.to_string()))?;
         let info = vk::ShaderModuleCreateInfo::default().code(&code);
         // SAFETY: the module is valid for Vulkan 1.2, and needs only `bufferDeviceAddress`.
         let module = device.check(unsafe { raw.create_shader_module(&info, None) })?;
-        let entries = [0, 1].map(|id| vk::SpecializationMapEntry {
-            constant_id: id,
-            offset: 4 * id,
-            size: 4,
-        });
-        let data = constants.map(u32::to_ne_bytes);
-        let values =
-            vk::SpecializationInfo::default().map_entries(&entries).data(data.as_flattened());
-        let stage = vk::PipelineShaderStageCreateInfo::default()
-            .stage(stage)
-            .module(module)
-            .name(c"main")
-            .specialization_info(&values);
+        let stage =
+            vk::PipelineShaderStageCreateInfo::default().stage(stage).module(module).name(c"main");
         let info = vk::ComputePipelineCreateInfo::default().stage(stage).layout(layout);
-        // SAFETY: the workgroup is within the device's limits, and a pipeline outlives its module.
+        // SAFETY: every device allows this workgroup, and a pipeline may outlive its module.
         let made = unsafe {
             let made = raw.create_compute_pipelines(vk::PipelineCache::null(), &[info], None);
             raw.destroy_shader_module(module, None);

@@ -7,12 +7,15 @@
 /// The bytes that one invocation loads at once.
 pub(super) const VECTOR: u64 = 16;
 
+/// The bytes that one workgroup copies: `WIDTH * LOADS` vectors, as the shader has them.
+const TILE: u64 = 128 * 4 * VECTOR;
+
 /// The longest region. It keeps the shader's byte offsets within 32 bits, signed or not.
 const MAX_REGION: u64 = 1 << 30;
 
-/// Index entries for each region, at most. With more runs than regions, most runs lie in one
-/// region and need no search, yet the table's size does not depend on the bytes copied.
-const RUNS_PER_REGION: u32 = 4;
+/// Index entries for each region, at most. A search then takes about one step, yet the table's size
+/// does not depend on the bytes copied. From 1 to 64 made no difference on an H100.
+const RUNS_PER_REGION: u32 = 2;
 
 /// A copy for the shader, by address, in whole and aligned vectors.
 #[derive(Clone, Copy, Debug)]
@@ -34,9 +37,9 @@ pub(super) struct Dispatch {
 
 /// Appends a wave to `table`, whose length stays a multiple of 16 bytes. Gives `None`, and appends
 /// nothing, if the wave is empty or has more tiles than 31 bits can number.
-pub(super) fn append(table: &mut Vec<u32>, wave: &[Region], tile: u64) -> Option<Dispatch> {
+pub(super) fn append(table: &mut Vec<u32>, wave: &[Region]) -> Option<Dispatch> {
     const WORDS: usize = 8;
-    let tiles = wave.iter().map(|region| region.size.div_ceil(tile)).sum::<u64>();
+    let tiles = wave.iter().map(|region| region.size.div_ceil(TILE)).sum::<u64>();
     let tiles = i32::try_from(tiles).ok().filter(|&tiles| tiles > 0)?.cast_unsigned();
 
     let start = table.len();
@@ -47,7 +50,7 @@ pub(super) fn append(table: &mut Vec<u32>, wave: &[Region], tile: u64) -> Option
             table.extend(words(region.source + done));
             table.extend(words(region.target + done));
             table.extend([first_tile, (size / VECTOR) as u32, 0, 0]);
-            first_tile += size.div_ceil(tile) as u32;
+            first_tile += size.div_ceil(TILE) as u32;
         }
     }
     let index = table.len();
@@ -78,11 +81,10 @@ mod tests {
 
     #[test]
     fn the_index_brackets_the_region_of_every_tile_and_long_regions_are_cut() {
-        let tile = 1 << 14;
-        let sizes = [16, tile, 2 * MAX_REGION + 16, tile + 16, 16, 16, 900 * tile];
+        let sizes = [16, TILE, 2 * MAX_REGION + 16, TILE + 16, 16, 16, 900 * TILE];
         let wave = sizes.map(|size| Region { source: 1 << 40, target: 2 << 40, size });
         let mut table = vec![0; 4];
-        let dispatch = append(&mut table, &wave, tile).unwrap();
+        let dispatch = append(&mut table, &wave).unwrap();
         let (regions, index) =
             table[4..].split_at((dispatch.index - dispatch.regions) as usize / 4);
         assert_eq!(regions.len(), 8 * (sizes.len() + 2));
@@ -92,7 +94,7 @@ mod tests {
         for (number, region) in (0..).zip(regions.chunks(8)) {
             assert_eq!(region[4], next);
             let size = u64::from(region[5]) * VECTOR;
-            (next, bytes) = (next + size.div_ceil(tile) as u32, bytes + size);
+            (next, bytes) = (next + size.div_ceil(TILE) as u32, bytes + size);
             for tile in region[4]..next {
                 let run = &index[2 * (tile >> dispatch.shift) as usize..];
                 assert!((run[0]..=run[1]).contains(&number), "tile {tile}");

@@ -211,7 +211,6 @@ fn wrap_instance(real: &ash::Instance) -> ash::Instance {
         if state(|state| state.disguise.frugal) {
             limits.max_memory_allocation_count = 64;
             limits.max_storage_buffer_range = 128 << 20;
-            limits.max_compute_work_group_invocations = 128;
             limits.max_compute_work_group_count[0] = 37;
             limits.sparse_address_space_size = 2 << 30;
         }
