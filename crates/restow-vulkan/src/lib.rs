@@ -18,6 +18,7 @@ mod queue;
 mod storage;
 mod stream;
 mod timeline;
+mod uses;
 
 pub use ash;
 

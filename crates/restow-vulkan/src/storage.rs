@@ -18,6 +18,7 @@ use crate::device::require;
 use crate::mapping::{NOT_MAPPABLE, Place};
 use crate::memory::DriverMemory;
 use crate::options::{KINDS, Setup};
+use crate::uses::Uses;
 use crate::{StorageOptions, VulkanDevice, VulkanMapping, VulkanMappingMut, VulkanTimeline};
 
 const NO_PAGE: StorageError = StorageError::Invalid("no such page");
@@ -27,6 +28,7 @@ const NO_PAGE: StorageError = StorageError::Invalid("no such page");
 /// An arena cannot be mapped, whatever [`Limits::maps_device_memory`] says of other pages. On
 /// non-coherent memory, mappings conflict as soon as they touch the same atom (at most 256 bytes).
 ///
+/// Releasing or shrinking under a copy that restow submitted waits for that copy.
 /// Dropping it waits for all that restow has submitted to the device, and then frees every page.
 /// If that work has not ended after 10 s, the pages are leaked instead.
 #[derive(Debug)]
@@ -34,6 +36,7 @@ pub struct VulkanStorage {
     pages: BTreeMap<PageId, Entry>,
     blocks: [Blocks; KINDS.len()],
     leases: Leases,
+    pub(crate) uses: Uses,
     /// The last id given to a page or a block.
     last_id: u64,
     setup: Setup,
@@ -75,6 +78,7 @@ impl VulkanStorage {
             pages: BTreeMap::new(),
             blocks: Default::default(),
             leases: Leases::new(),
+            uses: Uses::default(),
             last_id: 0,
             device: device.clone(),
         })
@@ -183,6 +187,7 @@ impl Storage for VulkanStorage {
         let Some(entry) = self.pages.remove(&page) else { return };
         // Work on a lost device lets go of its memory only when it has been waited for.
         let quiet = (!self.device.is_lost() || self.device.0.timelines.drain())
+            && self.uses.drain(page, 0)
             && !matches!(&entry.body, Body::Sparse(arena) if !arena.is_quiet());
         if !quiet {
             return std::mem::forget(entry);
@@ -234,6 +239,9 @@ impl Storage for VulkanStorage {
     }
 
     fn shrink(&mut self, arena: PageId, size: u64) -> Result<(), StorageError> {
+        if !self.uses.drain(arena, size) {
+            return Err(StorageError::TimedOut);
+        }
         let (buffer, arena) = self.arena(arena)?;
         arena.shrink(buffer, size)
     }

@@ -99,7 +99,12 @@ impl VulkanTimeline {
     /// Waits for all that restow submitted, through passing failures. True if none of it can still
     /// be running, which also holds on a lost device.
     pub(crate) fn drain(&self) -> bool {
-        let (value, start) = (self.submitted(), Instant::now());
+        self.drain_to(self.submitted())
+    }
+
+    /// [`drain`](Self::drain), as far as a value that was submitted.
+    pub(crate) fn drain_to(&self, value: u64) -> bool {
+        let start = Instant::now();
         while self.seen() < value {
             let left = PATIENCE.saturating_sub(start.elapsed());
             // Not `wait`: after a loss, it is the driver's own wait that ends the work's use of

@@ -86,7 +86,7 @@ impl VulkanQueue {
     ///
     /// # Safety
     /// While the recorder lives, `commands` is recording, outside a render pass, and is used by
-    /// nothing else. It is of this queue's device and family. It runs at most once, and has
+    /// nothing else. It is of this queue's device and family, and its copies' pages outlive it. It runs at most once, and has
     /// finished or been given up when each recording's `until` passes. Unless a
     /// [`VulkanStream`](crate::VulkanStream) submitted it, that is before this queue is dropped.
     pub unsafe fn recorder(&mut self, commands: vk::CommandBuffer) -> VulkanRecorder<'_> {
@@ -118,8 +118,10 @@ impl CopyQueue<VulkanStorage> for VulkanQueue {
         // SAFETY: `in_flight` holds the command buffer and the timelines until the signal passes.
         unsafe { self.queue.submit(&[commands], waits, &signal) }
             .inspect_err(|_| pool.recycle(commands))?;
-        in_flight.push_back(Submission { end: signal.value, commands, _waits: waits.to_vec() });
-        Ok(signal.value)
+        let end = signal.value;
+        in_flight.push_back(Submission { end, commands, _waits: waits.to_vec() });
+        storage.uses.note(list, signal);
+        Ok(end)
     }
 }
 

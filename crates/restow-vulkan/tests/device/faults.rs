@@ -67,8 +67,6 @@ fn arena(shim: &Shim) -> Result<(), StorageError> {
         assert_eq!(held_bytes(), before + 3 * MIB);
         twice(|| rig.write(arena, 2 * MIB - 256, &bytes))?;
         assert!(twice(|| rig.read(arena, 2 * MIB - 256, SIZE))? == bytes);
-        // A wait that failed may have left a copy of its own running.
-        twice(|| rig.run(&CopyList::new()))?;
         twice(|| rig.storage.shrink(arena, MIB))?;
     }
     assert!(twice(|| rig.read(arena, MIB - SIZE, SIZE))? == bytes);

@@ -1,8 +1,9 @@
 //! The runtime's own submissions, timelines, and what happens when they are misused or dropped.
 
+use std::any::Any;
 use std::time::Duration;
 
-use restow_storage::{CopyList, CopyQueue, Memory, Storage, StorageError, Timeline, Wait};
+use restow_storage::{CopyList, CopyQueue, Memory, PageId, Storage, StorageError, Timeline, Wait};
 use restow_vulkan::{CopyEngine, VulkanStream, VulkanTimeline};
 
 use crate::rig::{Commands, ENGINES, Gate, LONG, MIB, Rig, copy, gpu, noise};
@@ -80,27 +81,45 @@ fn a_wait_times_out_and_a_later_one_succeeds_through_a_borrowed_semaphore() {
     rig.assert_holds(b, 0, &bytes);
 }
 
+/// Does `too_early` while a copy within the first 2 MiB of a page is held back for a moment.
+fn waits_for_the_copy(page: fn(&mut Rig) -> PageId, too_early: fn(Rig, PageId) -> Box<dyn Any>) {
+    let gpu = gpu();
+    let mut rig = Rig::new(&gpu, CopyEngine::Shader);
+    let (page, gate) = (page(&mut rig), Gate::new(gpu.device()));
+    let list = [copy((page, 0), (page, MIB), MIB)].into_iter().collect();
+    let end = rig.queue.submit(&rig.storage, &list, &gate.0).unwrap();
+    let timeline = rig.queue.timeline().clone();
+    let opener = std::thread::spawn(|| {
+        std::thread::sleep(Duration::from_millis(100));
+        drop(gate);
+    });
+    let _what_is_left = too_early(rig, page);
+    assert_eq!(timeline.reached(), Ok(end));
+    opener.join().unwrap();
+}
+
 #[test]
 #[ignore = "needs a Vulkan device"]
-fn dropping_the_storage_or_the_queue_waits_for_the_copies_in_flight() {
-    let gpu = gpu();
-    for drops_storage in [true, false] {
-        let mut rig = Rig::new(&gpu, CopyEngine::Shader);
-        let page = rig.page(2 * MIB, Memory::Device).unwrap();
-        let gate = Gate::new(gpu.device());
-        let list = [copy((page, 0), (page, MIB), MIB)].into_iter().collect();
-        let end = rig.queue.submit(&rig.storage, &list, &gate.0).unwrap();
-        let timeline = rig.queue.timeline().clone();
-        let opener = std::thread::spawn(|| {
-            std::thread::sleep(Duration::from_millis(100));
-            drop(gate);
-        });
-        if drops_storage {
-            drop(rig.storage);
-        } else {
-            drop(rig.queue);
-        }
-        assert_eq!(timeline.reached(), Ok(end));
-        opener.join().unwrap();
-    }
+fn dropping_the_storage_or_the_queue_or_releasing_a_page_waits_for_the_copies_in_flight() {
+    let page = |rig: &mut Rig| rig.page(2 * MIB, Memory::Device).unwrap();
+    waits_for_the_copy(page, |rig, _| Box::new(rig.queue));
+    waits_for_the_copy(page, |rig, _| Box::new(rig.storage));
+    waits_for_the_copy(page, |mut rig, page| {
+        rig.storage.release(page);
+        Box::new(rig)
+    });
+}
+
+#[test]
+#[ignore = "needs a Vulkan device"]
+fn shrinking_a_sparse_arena_waits_for_the_copies_in_what_it_gives_up() {
+    let arena = |rig: &mut Rig| {
+        let arena = rig.storage.create_arena().unwrap().id;
+        rig.storage.grow(arena, &[MIB, MIB]).unwrap();
+        arena
+    };
+    waits_for_the_copy(arena, |mut rig, arena| {
+        rig.storage.shrink(arena, MIB).unwrap();
+        Box::new(rig)
+    });
 }
