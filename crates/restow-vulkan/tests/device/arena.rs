@@ -1,10 +1,12 @@
 //! The sparse arena, counted beneath the back end.
 
 use restow_storage::{PageId, Storage, StorageError};
-use restow_vulkan::{StorageOptions, VulkanQueue, VulkanStorage};
+use restow_vulkan::{CopyEngine, StorageOptions, VulkanQueue, VulkanStorage};
 
 use crate::rig::{ENGINES, MIB, Rig, copy, gpu, noise};
-use crate::shim::{Disguise, Shim, calls, held_bytes};
+use crate::shim::{Disguise, Shim, calls, held_bytes, plan, set_deaf};
+
+const BIND: [&str; 2] = ["queue_bind_sparse", "wait_semaphores"];
 
 #[test]
 #[ignore = "needs a Vulkan device"]
@@ -15,10 +17,10 @@ fn a_sparse_arena_grows_in_one_bind_and_copies_cross_its_pieces() {
         let mut rig = Rig { storage: shim.storage().unwrap(), queue };
         let (arena, before) = (rig.storage.create_arena().unwrap().id, held_bytes());
         let address = rig.storage.device_address(arena);
-        let binds = || calls().iter().filter(|&&call| call == "queue_bind_sparse").count();
-        let earlier = binds();
+        plan(None);
         rig.storage.grow(arena, &[2 * MIB, MIB, 2 * MIB]).unwrap();
-        assert_eq!((binds() - earlier, held_bytes() - before), (1, 5 * MIB));
+        let binds: Vec<_> = calls().into_iter().filter(|call| !call.ends_with("_memory")).collect();
+        assert_eq!((binds, held_bytes() - before), (BIND.to_vec(), 5 * MIB));
 
         let bytes = noise(1, 4 * MIB + 3);
         rig.write(arena, 256, &bytes).unwrap();
@@ -28,8 +30,9 @@ fn a_sparse_arena_grows_in_one_bind_and_copies_cross_its_pieces() {
         rig.assert_holds(arena, 5 * MIB + 512, &bytes);
 
         assert!(matches!(rig.storage.shrink(arena, MIB), Err(StorageError::Invalid(_))));
+        plan(None);
         rig.storage.shrink(arena, 5 * MIB).unwrap();
-        assert_eq!(held_bytes() - before, 5 * MIB);
+        assert_eq!((calls(), held_bytes() - before), (BIND.to_vec(), 5 * MIB));
         assert!(matches!(rig.run(&[up].into_iter().collect()), Err(StorageError::Invalid(_))));
         rig.assert_holds(arena, 256, &bytes);
         assert_eq!(rig.storage.device_address(arena), address);
@@ -56,4 +59,38 @@ fn a_storage_that_was_given_no_queue_for_binds_has_no_arena() {
     assert_eq!(storage.limits().arena, None);
     assert!(matches!(storage.create_arena(), Err(StorageError::Unsupported(_))));
     assert!(matches!(storage.grow(PageId(1), &[MIB]), Err(StorageError::Unsupported(_))));
+}
+
+/// Makes a change to an arena of two pieces while its bind cannot be seen to end, which takes the
+/// back end's 10 s of patience. The pieces in doubt must be kept until the next change.
+fn unheard(change: fn(&mut VulkanStorage, PageId), held: u64, size: u64) {
+    let shim = Shim::new(&gpu(), Disguise::default());
+    let queue = VulkanQueue::with_engine(&shim.queue, CopyEngine::Transfer).unwrap();
+    let mut rig = Rig { storage: shim.storage().unwrap(), queue };
+    let (arena, bytes) = (rig.storage.create_arena().unwrap().id, noise(1, MIB));
+    rig.storage.grow(arena, &[MIB, MIB]).unwrap();
+    rig.write(arena, 0, &bytes).unwrap();
+    set_deaf(true);
+    change(&mut rig.storage, arena);
+    set_deaf(false);
+    assert_eq!(held_bytes(), held);
+    rig.storage.grow(arena, &[MIB]).unwrap();
+    assert_eq!(held_bytes(), size + MIB);
+    rig.write(arena, size, &bytes).unwrap();
+    [0, size].into_iter().for_each(|at| rig.assert_holds(arena, at, &bytes));
+}
+
+#[test]
+#[ignore = "needs a Vulkan device"]
+fn a_sparse_growth_whose_end_is_never_heard_fails_and_frees_its_pieces_later() {
+    let grow = |storage: &mut VulkanStorage, arena| {
+        assert_eq!(storage.grow(arena, &[3 * MIB]), Err(StorageError::OutOfMemory));
+    };
+    unheard(grow, 5 * MIB, 2 * MIB);
+}
+
+#[test]
+#[ignore = "needs a Vulkan device"]
+fn a_sparse_shrink_whose_end_is_never_heard_stands_and_frees_its_pieces_later() {
+    unheard(|storage, arena| storage.shrink(arena, MIB).unwrap(), 2 * MIB, MIB);
 }

@@ -135,18 +135,22 @@ fn a_loss_that_was_reported_once_is_reported_by_every_later_call() {
     let mut rig = rig(&shim, CopyEngine::Transfer).unwrap();
     let page = rig.page(512, Memory::Upload).unwrap();
     let list = CopyList::from_iter([copy((page, 0), (page, 256), 256)]);
-    let end = rig.queue.submit(&rig.storage, &list, &[]).unwrap();
+    let mut stream = VulkanStream::new(&shim.queue).unwrap();
+    let signal = stream.next_signal();
+    // SAFETY: there are no commands.
+    unsafe { stream.submit(&[], &[], &signal) }.unwrap();
     plan(Some(Fault { at: 0, result: vk::Result::ERROR_DEVICE_LOST, for_good: false }));
     for error in [
         rig.page(256, Memory::Device).err(),
         rig.page(256, Memory::Device).err(),
         rig.queue.timeline().reached().err(),
-        rig.queue.timeline().wait(end, LONG).err(),
+        signal.timeline.wait(signal.value, LONG).err(),
         rig.run(&list).err(),
         rig.storage.map(StorageRange::new(page, 0, 1)).err(),
     ] {
         assert_eq!(error, Some(StorageError::DeviceLost));
     }
+    // The runtime's work may be using the page until it has been waited for.
     rig.storage.release(page);
     assert_eq!((held_bytes(), calls()), (0, vec!["create_buffer", "wait_semaphores"]));
 }

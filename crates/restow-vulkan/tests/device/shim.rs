@@ -38,6 +38,7 @@ struct State {
     disguise: Disguise,
     fault: Option<Fault>,
     calls: Vec<&'static str>,
+    deaf: bool,
     objects: i64,
     memories: HashMap<u64, u64>,
     /// For each mapped allocation, the device's bytes and the host's view of them.
@@ -59,6 +60,11 @@ pub(crate) fn plan(fault: Option<Fault>) {
     state(|state| (state.fault, state.calls) = (fault, Vec::new()));
 }
 
+/// While it is deaf, every way to hear from a timeline fails.
+pub(crate) fn set_deaf(deaf: bool) {
+    state(|state| state.deaf = deaf);
+}
+
 pub(crate) fn held_bytes() -> u64 {
     state(|state| state.memories.values().sum())
 }
@@ -72,6 +78,9 @@ pub(crate) fn held_objects() -> i64 {
 fn failure(name: &'static str) -> Option<vk::Result> {
     state(|state| {
         state.calls.push(name);
+        if state.deaf && matches!(name, "wait_semaphores" | "get_semaphore_counter_value") {
+            return Some(vk::Result::ERROR_OUT_OF_HOST_MEMORY);
+        }
         let Fault { at, result, for_good } = state.fault?;
         let lasts = result == vk::Result::ERROR_DEVICE_LOST || *state.calls.get(at)? == name;
         let now = state.calls.len() - 1;
@@ -248,13 +257,14 @@ pub(crate) struct Shim {
 impl Shim {
     pub(crate) fn new(gpu: &Gpu, disguise: Disguise) -> Self {
         let real = gpu.device();
-        let (calls, memories, views) = Default::default();
+        let (calls, deaf, memories, views) = Default::default();
         let (fault, objects) = (None, 0);
         STATE.set(Some(State {
             real: real.clone(),
             disguise,
             fault,
             calls,
+            deaf,
             objects,
             memories,
             views,

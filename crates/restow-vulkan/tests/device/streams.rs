@@ -3,7 +3,9 @@
 use std::any::Any;
 use std::time::Duration;
 
-use restow_storage::{CopyList, CopyQueue, Memory, PageId, Storage, StorageError, Timeline, Wait};
+use restow_storage::{
+    CopyList, CopyQueue, CopyRecorder, Memory, PageId, Storage, StorageError, Timeline, Wait,
+};
 use restow_vulkan::{CopyEngine, VulkanStream, VulkanTimeline};
 
 use crate::rig::{Commands, ENGINES, Gate, LONG, MIB, Rig, copy, gpu, noise};
@@ -31,6 +33,30 @@ fn a_streams_work_and_restows_copies_on_one_queue_run_in_the_order_submitted() {
             rig.queue.submit(&rig.storage, &[keep].into_iter().collect(), &[]).unwrap();
         }
         rig.assert_holds(b, 0, &(0..16 * MIB).map(|at| (at / MIB) as u8).collect::<Vec<_>>());
+    }
+}
+
+#[test]
+#[ignore = "needs a Vulkan device"]
+fn a_recorded_list_is_ordered_against_the_commands_around_it() {
+    let gpu = gpu();
+    for engine in ENGINES {
+        let mut rig = Rig::new(&gpu, engine);
+        let [a, b] = [(); 2].map(|()| rig.page(MIB, Memory::Device).unwrap());
+        let (device, buffer) = (gpu.device().raw(), rig.storage.buffer(a).unwrap());
+        let list = [copy((a, 0), (b, 0), MIB)].into_iter().collect();
+        let mut stream = VulkanStream::new(gpu.queue(0)).unwrap();
+        let (mut pool, signal) = (Commands::new(gpu.queue(0)), stream.next_signal());
+        // SAFETY: it is submitted once, with `signal`, and the pages outlive it.
+        unsafe {
+            let (commands, ()) = pool.record(|commands| {
+                device.cmd_fill_buffer(commands, buffer, 0, MIB, 0x0101_0101);
+                rig.queue.recorder(commands).record(&rig.storage, &list, &signal).unwrap();
+                device.cmd_fill_buffer(commands, buffer, 0, MIB, 0);
+            });
+            stream.submit(&[commands], &[], &signal).unwrap();
+        }
+        rig.assert_holds(b, 0, &vec![1; MIB as usize]);
     }
 }
 
