@@ -1,0 +1,165 @@
+//! How a manager issues handles, and hears that they were dropped.
+
+use alloc::vec::Vec;
+use core::sync::atomic::Ordering;
+use core::{fmt, mem};
+
+use crate::handle::Home;
+use crate::sync::{Arc, AtomicBool, Mutex};
+use crate::{Binding, Handle};
+
+/// Says that something was dropped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Notice {
+    /// The last handle and binding of this slot are gone.
+    Freed(u32),
+    /// One binding of this slot is gone.
+    Unbound(u32),
+    /// The [`Ticket`] with this key is gone.
+    Returned(u64),
+}
+
+/// Why an [`Inbox`] cannot use a handle.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum HandleError {
+    /// The handle has not been given memory.
+    #[error("the handle has no memory yet")]
+    NoMemory,
+    /// The handle has been given memory before.
+    #[error("the handle has memory already")]
+    HasMemory,
+    /// Another manager gave the handle its memory.
+    #[error("the handle belongs to another manager")]
+    Foreign,
+}
+
+pub(crate) struct Mailbox {
+    /// Held for one push or one swap, never while anything else runs.
+    notices: Mutex<Vec<Notice>>,
+    /// Lets an empty drain skip the lock. Written only under it.
+    any: AtomicBool,
+}
+
+impl Mailbox {
+    #[inline]
+    pub(crate) fn post(&self, notice: Notice) {
+        let mut notices = self.notices.lock();
+        notices.push(notice);
+        self.any.store(true, Ordering::Release);
+    }
+}
+
+impl fmt::Debug for Mailbox {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Mailbox")
+    }
+}
+
+/// A manager's end of its handles. A *slot* is the manager's own number for an allocation.
+///
+/// Every method takes constant time and none blocks. Handles may outlive their inbox.
+#[derive(Debug)]
+pub struct Inbox(Arc<Mailbox>);
+
+impl Inbox {
+    /// An inbox that has issued nothing.
+    pub fn new() -> Self {
+        Self(Arc::new(Mailbox { notices: Mutex::new(Vec::new()), any: AtomicBool::new(false) }))
+    }
+
+    #[inline]
+    fn home(&self, slot: u32) -> Home {
+        Home { mailbox: self.0.clone(), slot }
+    }
+
+    /// A new handle to `slot`.
+    #[inline]
+    pub fn issue(&self, slot: u32) -> Handle {
+        Handle::with_home(Some(self.home(slot)))
+    }
+
+    /// Gives `slot` to a handle that has no memory, and so to its clones.
+    ///
+    /// # Errors
+    /// [`HandleError::HasMemory`]. Of several threads that try at once, one succeeds.
+    pub fn assign(&self, handle: &Handle, slot: u32) -> Result<(), HandleError> {
+        let mut outcome = Err(HandleError::HasMemory);
+        handle.0.home.set_if_empty(|| {
+            outcome = Ok(());
+            self.home(slot)
+        });
+        outcome
+    }
+
+    /// The slot of a handle.
+    ///
+    /// # Errors
+    /// [`HandleError::NoMemory`] or [`HandleError::Foreign`].
+    #[inline]
+    pub fn slot(&self, handle: &Handle) -> Result<u32, HandleError> {
+        handle.0.home.read(|home| match home {
+            Some(home) if Arc::ptr_eq(&home.mailbox, &self.0) => Ok(home.slot),
+            Some(_) => Err(HandleError::Foreign),
+            None => Err(HandleError::NoMemory),
+        })
+    }
+
+    /// A binding, whose end posts [`Notice::Unbound`]. The manager counts it under the lock that it
+    /// plans moves under, so that the two cannot race.
+    ///
+    /// # Errors
+    /// As [`slot`](Self::slot).
+    pub fn bind(&self, handle: &Handle) -> Result<Binding, HandleError> {
+        self.slot(handle).map(|_| Binding::new(handle.clone()))
+    }
+
+    /// A token whose drop posts [`Notice::Returned`] with `key`.
+    pub fn ticket(&self, key: u64) -> Ticket {
+        Ticket { mailbox: self.0.clone(), key }
+    }
+
+    /// Whether this inbox made `ticket`.
+    #[inline]
+    pub fn owns(&self, ticket: &Ticket) -> bool {
+        Arc::ptr_eq(&ticket.mailbox, &self.0)
+    }
+
+    /// Replaces the contents of `notices` with all that were posted since the last drain, in order.
+    #[inline]
+    pub fn drain(&self, notices: &mut Vec<Notice>) {
+        notices.clear();
+        if self.0.any.load(Ordering::Acquire) {
+            let mut posted = self.0.notices.lock();
+            mem::swap(&mut *posted, notices);
+            self.0.any.store(false, Ordering::Relaxed);
+        }
+    }
+}
+
+impl Default for Inbox {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+/// Tells an [`Inbox`] when it is dropped. Guards and scopes of any kind are built on it.
+#[derive(Debug)]
+pub struct Ticket {
+    mailbox: Arc<Mailbox>,
+    key: u64,
+}
+
+impl Ticket {
+    /// The key that it was made with.
+    #[inline]
+    pub fn key(&self) -> u64 {
+        self.key
+    }
+}
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        self.mailbox.post(Notice::Returned(self.key));
+    }
+}

@@ -1,0 +1,16 @@
+#![doc = include_str!("../README.md")]
+#![no_std]
+#![forbid(unsafe_code)]
+
+extern crate alloc;
+#[cfg(feature = "std")]
+extern crate std;
+
+mod align;
+mod handle;
+mod inbox;
+mod sync;
+
+pub use align::optimal_align;
+pub use handle::{Binding, Handle, HandleId, Location};
+pub use inbox::{HandleError, Inbox, Notice, Ticket};

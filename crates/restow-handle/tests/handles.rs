@@ -1,0 +1,67 @@
+//! Handles, bindings and tickets, as a manager sees them.
+#![cfg(not(loom))]
+
+use restow_handle::{Binding, Handle, HandleError, Inbox, Notice, Ticket};
+
+fn drained(inbox: &Inbox) -> Vec<Notice> {
+    let mut notices = vec![Notice::Returned(u64::MAX)];
+    inbox.drain(&mut notices);
+    notices
+}
+
+#[test]
+fn owners_cross_threads() {
+    fn shared<T: Send + Sync>(value: T) -> T {
+        value
+    }
+    let inbox = shared(Inbox::new());
+    let handle: Handle = shared(inbox.issue(1));
+    let binding: Binding = shared(inbox.bind(&handle).unwrap());
+    let ticket: Ticket = shared(inbox.ticket(9));
+    std::thread::spawn(move || drop((handle, binding, ticket))).join().unwrap();
+    assert_eq!(drained(&inbox), [Notice::Unbound(1), Notice::Freed(1), Notice::Returned(9)]);
+}
+
+#[test]
+fn a_slot_is_freed_with_its_last_clone() {
+    let inbox = Inbox::new();
+    let handle = inbox.issue(3);
+    let clone = handle.clone();
+    assert_eq!(clone.id(), handle.id());
+    drop(handle);
+    assert_eq!(drained(&inbox), []);
+    drop(clone);
+    assert_eq!(drained(&inbox), [Notice::Freed(3)]);
+    assert_eq!(drained(&inbox), []);
+}
+
+#[test]
+fn neither_of_two_owners_without_memory_can_mutate() {
+    let first = Handle::new();
+    assert!(first.can_mut());
+    let second = first.clone();
+    assert!(!first.can_mut() && !second.can_mut());
+    drop(first);
+    assert!(second.can_mut());
+}
+
+#[test]
+fn memory_given_later_reaches_every_clone_and_is_given_once() {
+    let (inbox, other) = (Inbox::new(), Inbox::new());
+    let handle = Handle::new();
+    let clone = handle.clone();
+    assert_eq!(inbox.slot(&clone), Err(HandleError::NoMemory));
+    assert_eq!(inbox.assign(&handle, 5), Ok(()));
+    assert_eq!(other.assign(&clone, 6), Err(HandleError::HasMemory));
+    assert_eq!(inbox.slot(&clone), Ok(5));
+    assert_eq!(other.bind(&clone).unwrap_err(), HandleError::Foreign);
+    drop((handle, clone));
+    assert_eq!((drained(&inbox), drained(&other)), (vec![Notice::Freed(5)], vec![]));
+}
+
+#[test]
+fn ids_are_not_reused_with_slots() {
+    let inbox = Inbox::new();
+    let first = inbox.issue(0).id();
+    assert!(inbox.issue(0).id() > first);
+}

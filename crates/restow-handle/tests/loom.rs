@@ -1,0 +1,76 @@
+//! Every interleaving of drops, bindings and drains. Built with `RUSTFLAGS="--cfg loom"`.
+#![cfg(loom)]
+
+use loom::cell::UnsafeCell;
+use loom::sync::Arc;
+use loom::thread;
+use restow_handle::{Handle, Inbox, Notice};
+
+fn drain_into(inbox: &Inbox, all: &mut Vec<Notice>) {
+    let mut notices = Vec::new();
+    inbox.drain(&mut notices);
+    all.extend(notices);
+}
+
+#[test]
+fn racing_drops_and_drains_give_each_notice_once_and_in_order() {
+    loom::model(|| {
+        let inbox = Inbox::new();
+        let handle = inbox.issue(1);
+        let binding = inbox.bind(&handle).unwrap();
+        let threads = [thread::spawn(move || drop(handle)), thread::spawn(move || drop(binding))];
+        let mut all = Vec::new();
+        drain_into(&inbox, &mut all);
+        threads.into_iter().for_each(|thread| thread.join().unwrap());
+        drain_into(&inbox, &mut all);
+        assert_eq!(all, [Notice::Unbound(1), Notice::Freed(1)]);
+    });
+}
+
+#[test]
+fn a_held_binding_is_seen_whatever_clones_come_and_go() {
+    loom::model(|| {
+        let inbox = Inbox::new();
+        let handle = inbox.issue(1);
+        let binding = inbox.bind(&handle).unwrap();
+        let clone = handle.clone();
+        let thread = thread::spawn(move || drop((clone.clone(), clone)));
+        let mut all = Vec::new();
+        drain_into(&inbox, &mut all);
+        assert!(!handle.can_mut());
+        thread.join().unwrap();
+        drain_into(&inbox, &mut all);
+        assert_eq!(all, []);
+        drop(binding);
+    });
+}
+
+#[test]
+fn a_sole_owner_comes_after_all_that_the_others_did() {
+    loom::model(|| {
+        let handle = Handle::new();
+        let bytes = Arc::new(UnsafeCell::new(0));
+        let (clone, theirs) = (handle.clone(), bytes.clone());
+        // loom fails the test if the two accesses are not ordered.
+        let thread = thread::spawn(move || {
+            theirs.with(|_| ());
+            drop(clone);
+        });
+        if handle.can_mut() {
+            bytes.with_mut(|_| ());
+        }
+        thread.join().unwrap();
+        assert!(handle.can_mut());
+    });
+}
+
+#[test]
+fn one_of_two_racing_managers_gives_the_memory() {
+    loom::model(|| {
+        let handle = Handle::new();
+        let clone = handle.clone();
+        let thread = thread::spawn(move || Inbox::new().assign(&clone, 1).is_ok());
+        let here = Inbox::new().assign(&handle, 2).is_ok();
+        assert_ne!(here, thread.join().unwrap());
+    });
+}
