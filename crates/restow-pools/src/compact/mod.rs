@@ -1,0 +1,342 @@
+//! The compact policy: what to do when no hole fits.
+//!
+//! The pool aims to hold no more than its *ceiling*, the slack over the peak of live bytes. On a miss
+//! it grows within the ceiling; else makes room by moving, if that is cheap enough; else grows
+//! within the host's limit; else makes room at any cost.
+
+mod execute;
+mod pack;
+mod repack;
+mod thrift;
+mod window;
+
+use restow_storage::{ArenaLimits, StorageError, StorageRange};
+
+use crate::arena::Arena;
+use crate::index::Class;
+use crate::{Fit, Host, Moves, Pool, Reach};
+use pack::Round;
+use repack::{Effort, Goal};
+use thrift::Thrift;
+
+const DEFAULT_SLACK: f64 = 0.04;
+/// An arena loses nothing at the ends of pages.
+const DEFAULT_ARENA_SLACK: f64 = 0.018;
+/// The slack is never less than this many of the smallest pages: one for each class.
+const FLOOR_PAGES: u64 = 2;
+/// A peak is forgotten after two stretches of this many allocations without it. A step of a training
+/// run makes a few thousand, and its longest inputs come back every ten steps or so.
+const STRETCH: u64 = 20_000;
+
+#[derive(Debug)]
+pub(crate) struct Compact {
+    slack: f64,
+    /// The peak of live bytes since the last cleanup, before the present stretch.
+    older_peak: u64,
+    /// The peak of live bytes in the stretch before the present one.
+    previous_peak: u64,
+    stretch_end: u64,
+    /// The host's limit when it was last asked.
+    last_limit: u64,
+    round: Option<Round>,
+    pub(crate) arena: Option<Arena>,
+    pub(crate) scratch: Option<StorageRange>,
+    pub(crate) thrift: Thrift,
+}
+
+impl Compact {
+    pub(crate) fn new(arena: Option<ArenaLimits>) -> Self {
+        Self {
+            slack: if arena.is_some() { DEFAULT_ARENA_SLACK } else { DEFAULT_SLACK },
+            older_peak: 0,
+            previous_peak: 0,
+            stretch_end: STRETCH,
+            last_limit: u64::MAX,
+            round: None,
+            arena: arena.map(Arena::new),
+            scratch: None,
+            thrift: Thrift::default(),
+        }
+    }
+}
+
+/// How an attempt to place a block ended.
+enum Placed {
+    At(u32),
+    /// There is no way within the bounds given.
+    Nowhere,
+    /// The host refused this many more bytes, though they were within its limit.
+    Refused(u64),
+}
+
+/// Returns from the function unless the attempt found no way.
+macro_rules! attempt {
+    ($placed:expr) => {
+        match $placed {
+            Placed::Nowhere => {}
+            placed => return Ok(placed),
+        }
+    };
+}
+
+impl Pool {
+    /// Sets how much the compact and arena layouts aim to hold over the peak of live bytes, as a
+    /// fraction of it. The defaults are 0.04 and 0.018. Anything below 0, or not a number, is 0.
+    pub fn set_slack(&mut self, slack: f64) {
+        self.compact.slack = slack.max(0.0);
+    }
+
+    /// The peak of live bytes since the last cleanup, unless that is long past.
+    pub(crate) fn high(&self) -> u64 {
+        self.compact.older_peak.max(self.recent_peak)
+    }
+
+    fn slack_over(&self, high: u64) -> u64 {
+        ((high as f64 * self.compact.slack) as u64).max(FLOOR_PAGES * self.limits.min_page_size)
+    }
+
+    fn ceiling_over(&self, high: u64) -> u64 {
+        high.saturating_add(self.slack_over(high))
+    }
+
+    /// The room to leave for a scratch page, where holes may not serve as one.
+    fn scratch_room(&self) -> u64 {
+        let needs_page = self.compact.arena.is_some() || !self.limits.copies_within_page;
+        if needs_page { self.scratch_wanted().saturating_sub(self.scratch_size()) } else { 0 }
+    }
+
+    /// Whether the ceiling has no room for one more of the smallest pages.
+    pub(crate) fn is_cramped(&self) -> bool {
+        let ceiling = self.ceiling_over(self.high()).min(self.compact.last_limit);
+        self.reserved + self.limits.min_page_size + self.scratch_room() > ceiling
+    }
+
+    /// The unit of page sizes: the smallest page, or less while that would be a noticeable waste.
+    fn granule(&self, high: u64) -> u64 {
+        let fine = 1 << (high / 2048).max(1).ilog2();
+        (1 << self.limits.min_page_size.ilog2()).min(fine).max(self.limits.alignment)
+    }
+
+    /// The smallest page for `size` bytes.
+    fn tight(&self, size: u64) -> u64 {
+        size.next_multiple_of(self.granule(self.high().max(size))).min(self.limits.max_page_size)
+    }
+
+    pub(crate) fn reserve_compact(
+        &mut self,
+        fit: Fit,
+        reach: Reach,
+        host: &mut dyn Host,
+    ) -> Result<Option<u32>, StorageError> {
+        self.compact.thrift.settle(self.allocations, self.allocated_bytes);
+        let mut limit = host.limit(self.reserved);
+        let mut shortfall = 0;
+        loop {
+            self.compact.last_limit = limit;
+            match self.place(fit, reach, limit, host)? {
+                Placed::At(block) => return Ok(Some(block)),
+                Placed::Nowhere => return Ok(None),
+                // The driver has less than it said. Guess how much less, doubling until it agrees.
+                Placed::Refused(bytes) => {
+                    shortfall = (2 * shortfall).max(bytes.div_ceil(16));
+                    limit = limit.min(self.reserved + bytes).saturating_sub(shortfall);
+                }
+            }
+        }
+    }
+
+    fn place(
+        &mut self,
+        fit: Fit,
+        reach: Reach,
+        limit: u64,
+        host: &mut dyn Host,
+    ) -> Result<Placed, StorageError> {
+        let high = self.high().max(self.live + fit.size);
+        let small = self.class_of(fit.size) == Class::Small;
+        let spared = limit.saturating_sub(self.scratch_room());
+        let aim = self.ceiling_over(high).saturating_sub(self.scratch_room());
+        let ceiling = aim.max(self.reserved).min(spared);
+
+        // Holes in pages that a cleanup is emptying are better than new pages.
+        if self.end_round()
+            && let Some(block) = self.take_anywhere(fit)
+        {
+            return Ok(Placed::At(block));
+        }
+        if small && self.reserved + self.limits.min_page_size > ceiling {
+            attempt!(self.take_placed(fit));
+        }
+        attempt!(self.grow(fit, ceiling, high, host)?);
+        attempt!(self.take_placed(fit));
+        if reach == Reach::Slack || self.live + fit.size > limit.max(self.reserved) {
+            return Ok(Placed::Nowhere);
+        }
+
+        let moves = host.moves() == Moves::Now;
+        if moves {
+            attempt!(self.make_room(fit, ceiling, high, Effort::Thrifty, host)?);
+        }
+        if self.arena_room().is_none() {
+            self.release_towards(ceiling.saturating_sub(self.tight(fit.size)), host);
+            attempt!(self.grow(fit, ceiling, high, host)?);
+        }
+
+        // An arena's promise rests on its scratch. Other pools give theirs up to fit a request.
+        let limit = if self.compact.arena.is_some() { spared } else { limit };
+        // A little more than the request, so that the next miss is not the next allocation.
+        let step = self.reserved + self.tight(fit.size) + self.slack_over(high) / 4;
+        attempt!(self.grow(fit, step.min(spared), high, host)?);
+        if self.compact.arena.is_none() {
+            self.release_scratch(host);
+        }
+        attempt!(self.grow(fit, step.min(limit), high, host)?);
+        attempt!(self.grow(fit, limit, high, host)?);
+        if moves {
+            attempt!(self.make_room(fit, limit, high, Effort::Utmost, host)?);
+        }
+        Ok(Placed::Nowhere)
+    }
+
+    fn take_placed(&mut self, fit: Fit) -> Placed {
+        self.take_anywhere(fit).map_or(Placed::Nowhere, Placed::At)
+    }
+
+    /// Places a block in new memory, if the pool then holds at most `ceiling`.
+    fn grow(
+        &mut self,
+        fit: Fit,
+        ceiling: u64,
+        high: u64,
+        host: &mut dyn Host,
+    ) -> Result<Placed, StorageError> {
+        let room = ceiling.saturating_sub(self.reserved);
+        if let Some(growth) = self.arena_growth_for(fit) {
+            if growth > room {
+                return Ok(Placed::Nowhere);
+            }
+            // Binding is dear, so each one takes all the room that there is.
+            let most = room.min(growth + self.slack_over(high));
+            let grown =
+                self.grow_arena(most, host)? || (most > growth && self.grow_arena(growth, host)?);
+            return Ok(if grown { self.take_placed(fit) } else { Placed::Refused(growth) });
+        }
+        if fit.size > room.min(self.limits.max_page_size) {
+            return Ok(Placed::Nowhere);
+        }
+        let class = self.class_of(fit.size);
+        let wanted = match class {
+            Class::Small => {
+                let small = self.ranges.all_pages().filter(|(_, page)| page.home == Class::Small);
+                small.map(|(_, page)| page.size).sum::<u64>() / 4
+            }
+            _ => (high / 16).max(fit.size + fit.size / 16),
+        };
+        let wanted = wanted.max(self.limits.min_page_size).min(room).min(self.limits.max_page_size);
+        let least = self.tight(fit.size).min(room & !(self.limits.alignment - 1));
+        let size = (wanted & !(self.granule(high) - 1)).max(least);
+        let mut page = self.add_page(size, class, host)?;
+        if page.is_none() && size > fit.size {
+            page = self.add_page(fit.size, class, host)?;
+        }
+        Ok(page.map_or(Placed::Refused(fit.size), |page| {
+            Placed::At(self.ranges.take_aligned(self.ranges.page(page).first, fit.size, fit.align))
+        }))
+    }
+
+    /// Releases empty pages until the pool holds at most `target`, and as few bytes as that takes.
+    fn release_towards(&mut self, target: u64, host: &mut dyn Host) {
+        let mut empty = self.pages_where(|page| page.is_releasable());
+        empty.retain(|&page| !self.is_arena(page));
+        empty.sort_by_key(|&page| self.ranges.page(page).size);
+        while self.reserved > target && !empty.is_empty() {
+            let enough =
+                empty.partition_point(|&page| self.ranges.page(page).size < self.reserved - target);
+            let page = empty.remove(enough.min(empty.len() - 1));
+            self.release_page(page, host);
+        }
+    }
+
+    /// Places a block by moving others, so that the pool holds at most `ceiling` throughout.
+    fn make_room(
+        &mut self,
+        fit: Fit,
+        ceiling: u64,
+        high: u64,
+        effort: Effort,
+        host: &mut dyn Host,
+    ) -> Result<Placed, StorageError> {
+        let (bytes, visits) = match effort {
+            Effort::Thrifty => (self.compact.thrift.bytes(high), self.compact.thrift.visits()),
+            Effort::Utmost => (u64::MAX, u64::MAX),
+        };
+        if visits == 0 {
+            return Ok(Placed::Nowhere);
+        }
+        // More room makes every plan cheaper, but is worth a bind only if it is needed or much.
+        let room = ceiling.saturating_sub(self.reserved);
+        let needed =
+            self.reserved - self.scratch_size() < self.live + fit.size + self.slack_over(high) / 2;
+        if (needed || effort == Effort::Utmost) && !self.grow_arena(room, host)? {
+            return Ok(Placed::Refused(room));
+        }
+
+        let need = self.ranges.span(fit.size, fit.align);
+        if self.clear_window(need, bytes.min(need.saturating_mul(4)), host)? {
+            attempt!(self.take_placed(fit));
+        }
+        let goal = Goal { hole: Some(need), page: fit.size, ceiling };
+        let Some(plan) = self.plan_repack(goal, effort).filter(|plan| plan.moved <= bytes) else {
+            return Ok(Placed::Nowhere);
+        };
+        if let Some(bytes) = self.execute(plan, host)? {
+            return Ok(Placed::Refused(bytes));
+        }
+        attempt!(self.take_placed(fit));
+        self.grow(fit, ceiling, high, host)
+    }
+
+    /// Tries to hold at most `target`.
+    pub(crate) fn shrink_compact(
+        &mut self,
+        target: u64,
+        host: &mut dyn Host,
+    ) -> Result<(), StorageError> {
+        self.end_round();
+        self.release_towards(target, host);
+        self.shrink_arena(target, host)?;
+        if self.reserved > target && self.live <= target && host.moves() == Moves::Now {
+            let limit = host.limit(self.reserved);
+            let goal = Goal { hole: None, page: limit.saturating_sub(target), ceiling: limit };
+            match self.plan_repack(goal, Effort::Utmost).filter(|_| limit > target) {
+                Some(plan) => drop(self.execute(plan, host)?),
+                None => self.pack_whole(host)?,
+            }
+        }
+        if self.reserved > target {
+            self.release_scratch(host);
+        }
+        Ok(())
+    }
+
+    /// Ends a stretch. If the last two needed far less than the pool holds, it gives the rest back.
+    pub(crate) fn age_compact(&mut self, host: &mut dyn Host) -> Result<(), StorageError> {
+        let due = self.allocations >= self.compact.stretch_end;
+        if due {
+            self.compact.stretch_end = self.allocations + STRETCH;
+        }
+        self.next_maintenance = self.compact.stretch_end;
+        if !due {
+            return Ok(());
+        }
+        let peak = self.compact.previous_peak.max(self.recent_peak);
+        self.compact.older_peak = self.high();
+        self.compact.previous_peak = core::mem::replace(&mut self.recent_peak, self.live);
+        let target = self.ceiling_over(peak);
+        if self.reserved > target.saturating_add(target / 4) && self.compact.round.is_none() {
+            self.compact.older_peak = peak;
+            self.shrink_compact(target, host)?;
+        }
+        Ok(())
+    }
+}

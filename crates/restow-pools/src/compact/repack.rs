@@ -1,0 +1,476 @@
+//! The thorough planner: bin packing over whole pages, on paper.
+//!
+//! A slide can always join the holes of a *segment*, a stretch of a page with no pinned block. So
+//! on paper a segment is only a size and a count of free bytes, and its blocks are read only if some
+//! are to leave it. A plan either gathers enough free bytes in one segment, or empties pages to pay
+//! for a new one. Nothing moves unless a whole plan is found.
+
+use alloc::vec::Vec;
+use core::cmp::Reverse;
+
+use crate::Pool;
+use crate::index::{Class, NONE};
+
+/// A byte from the driver counts as this many moved. It costs more time than that, but a plan
+/// that reshapes the pages serves later steps too, and moves recur.
+const DRIVER_WEIGHT: u64 = 4;
+/// The visits that even the utmost effort stops at, so that a hopeless request fails quickly.
+const MOST_VISITS: u64 = 1 << 24;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Effort {
+    /// Growing is the alternative.
+    Thrifty,
+    /// Failing is the alternative.
+    Utmost,
+}
+
+/// Either a hole, or room under the ceiling for a page.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Goal {
+    pub(super) hole: Option<u64>,
+    pub(super) page: u64,
+    pub(super) ceiling: u64,
+}
+
+/// Where a segment is: in a page, after a pinned block or from the start.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Site {
+    pub(super) page: u32,
+    pub(super) after: u32,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Step {
+    Move {
+        block: u32,
+        to: usize,
+    },
+    /// Makes the page of a segment that has none yet.
+    Add {
+        segment: usize,
+        size: u64,
+    },
+    Release {
+        segment: usize,
+    },
+    /// Joins enough of a segment's holes.
+    Gather {
+        segment: usize,
+        size: u64,
+    },
+}
+
+#[derive(Debug)]
+pub(super) struct Plan {
+    pub(super) sites: Vec<Site>,
+    pub(super) steps: Vec<Step>,
+    /// An estimate of the bytes that it moves, slides included.
+    pub(super) moved: u64,
+    cost: u64,
+}
+
+/// What changes about a segment on paper.
+#[derive(Clone, Copy, Debug, Default)]
+struct Room {
+    /// 0 once it is released.
+    size: u64,
+    free: u64,
+    /// The largest hole, as far as it is known without a slide.
+    hole: u64,
+}
+
+#[derive(Debug)]
+struct Segment {
+    site: Site,
+    /// Whether it is a whole page that could be released.
+    whole: bool,
+    small: bool,
+    /// Whether its own blocks are among `items` yet.
+    read: bool,
+    /// Every item that has ever been in it.
+    members: Vec<usize>,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Item {
+    block: u32,
+    size: u64,
+    /// The room that it needs elsewhere, with its alignment.
+    span: u64,
+    segment: usize,
+}
+
+enum Undo {
+    Room(usize, Room),
+    Item(usize, usize),
+}
+
+#[derive(Clone, Copy)]
+struct Mark {
+    undo: usize,
+    steps: usize,
+    totals: Totals,
+}
+
+#[derive(Clone, Copy)]
+struct Totals {
+    reserved: u64,
+    moved: u64,
+    added: u64,
+}
+
+struct Paper<'a> {
+    pool: &'a Pool,
+    segments: Vec<Segment>,
+    rooms: Vec<Room>,
+    items: Vec<Item>,
+    steps: Vec<Step>,
+    undo: Vec<Undo>,
+    totals: Totals,
+    visits: u64,
+    most_visits: u64,
+}
+
+impl Pool {
+    /// The cheapest plan found for `goal`. Exchanges between segments are tried only if plain moves fail.
+    pub(super) fn plan_repack(&mut self, goal: Goal, effort: Effort) -> Option<Plan> {
+        let most_visits = match effort {
+            Effort::Thrifty => self.compact.thrift.visits(),
+            Effort::Utmost => MOST_VISITS + 16 * self.ranges.blocks.len() as u64,
+        };
+        let mut paper = Paper::new(self, most_visits);
+        let plan = [false, true].into_iter().find_map(|exchange| {
+            let gather = goal.hole.and_then(|need| paper.plan_gather(need, exchange));
+            let bound = gather.as_ref().map_or(u64::MAX, |plan| plan.cost);
+            paper.plan_trade(goal, exchange, bound).or(gather)
+        });
+        let visits = paper.visits;
+        self.compact.thrift.visited(visits);
+        plan
+    }
+}
+
+impl<'a> Paper<'a> {
+    fn new(pool: &'a Pool, most_visits: u64) -> Self {
+        let totals = Totals { reserved: pool.reserved, moved: 0, added: 0 };
+        let (segments, rooms, items, steps, undo) = Default::default();
+        let mut paper =
+            Self { pool, segments, rooms, items, steps, undo, totals, visits: 0, most_visits };
+        let ranges = &pool.ranges;
+        let mut largest = alloc::vec![0; ranges.pages.len()];
+        // The holes further down the bins are too small to matter.
+        let most = 8 * ranges.page_count();
+        for hole in [Class::Large, Class::Small]
+            .into_iter()
+            .flat_map(|c| ranges.holes_by_size(c).take(most))
+        {
+            let hole = ranges.block(hole);
+            largest[hole.page as usize] = hole.size.max(largest[hole.page as usize]);
+            paper.visits += 1;
+        }
+        for (page, record) in ranges.all_pages().filter(|(_, page)| page.is_open()) {
+            let mut site = Site { page, after: NONE };
+            if record.pinned == 0 {
+                let room =
+                    Room { size: record.size, free: record.free, hole: largest[page as usize] };
+                paper.add_segment(site, !pool.is_arena(page), room);
+                continue;
+            }
+            let mut room = Room::default();
+            for (index, block) in ranges.blocks_of(page) {
+                paper.visits += 1;
+                if block.is_pinned() {
+                    paper.add_segment(site, false, core::mem::take(&mut room));
+                    site.after = index;
+                } else {
+                    let free = if block.is_hole() { block.size } else { 0 };
+                    room = Room {
+                        size: room.size + block.size,
+                        free: room.free + free,
+                        hole: room.hole.max(free),
+                    };
+                }
+            }
+            paper.add_segment(site, false, room);
+        }
+        paper
+    }
+
+    fn add_segment(&mut self, site: Site, whole: bool, room: Room) {
+        if room.size > 0 {
+            let small = self.pool.ranges.page(site.page).home == Class::Small;
+            self.segments.push(Segment { site, whole, small, read: false, members: Vec::new() });
+            self.rooms.push(room);
+        }
+    }
+
+    fn mark(&self) -> Mark {
+        Mark { undo: self.undo.len(), steps: self.steps.len(), totals: self.totals }
+    }
+
+    fn rewind(&mut self, mark: Mark) {
+        for undo in self.undo.drain(mark.undo..).rev() {
+            match undo {
+                Undo::Room(segment, room) => self.rooms[segment] = room,
+                Undo::Item(item, segment) => self.items[item].segment = segment,
+            }
+        }
+        self.steps.truncate(mark.steps);
+        self.totals = mark.totals;
+    }
+
+    fn room_mut(&mut self, segment: usize) -> &mut Room {
+        self.undo.push(Undo::Room(segment, self.rooms[segment]));
+        &mut self.rooms[segment]
+    }
+
+    fn used(&self, segment: usize) -> u64 {
+        self.rooms[segment].size.saturating_sub(self.rooms[segment].free)
+    }
+
+    fn is_tired(&self) -> bool {
+        self.visits > self.most_visits
+    }
+
+    fn cost(&self) -> u64 {
+        self.totals.moved.saturating_add(self.totals.added.saturating_mul(DRIVER_WEIGHT))
+    }
+
+    fn plan(&self) -> Plan {
+        let sites = self.segments.iter().map(|segment| segment.site).collect();
+        Plan { sites, steps: self.steps.clone(), moved: self.totals.moved, cost: self.cost() }
+    }
+
+    /// The items now in a segment, largest first.
+    fn contents(&mut self, segment: usize) -> Vec<usize> {
+        let Segment { site, read, members, .. } = &mut self.segments[segment];
+        if !core::mem::replace(read, true) {
+            for (block, record) in self.pool.blocks_at(*site).filter(|(_, block)| !block.is_hole())
+            {
+                let span = self.pool.ranges.span(record.size, record.align());
+                members.push(self.items.len());
+                self.items.push(Item { block, size: record.size, span, segment });
+            }
+        }
+        members.sort_by_key(|&item| (Reverse(self.items[item].size), item));
+        members.dedup();
+        self.visits += members.len() as u64;
+        members.iter().copied().filter(|&item| self.items[item].segment == segment).collect()
+    }
+
+    /// The segment that suits an item best: one where no slide is needed, of its class, and tight.
+    fn home_for(&mut self, item: usize, avoid: usize) -> Option<usize> {
+        let Item { span, segment: from, .. } = self.items[item];
+        let small = self.pool.class_of(span) == Class::Small;
+        self.visits += 1 + self.rooms.len() as u64 / 8;
+        (self.rooms.iter().enumerate())
+            .filter(|&(to, room)| room.free >= span && to != from && to != avoid)
+            .min_by_key(|&(to, room)| {
+                (room.hole < span, self.segments[to].small != small, room.free)
+            })
+            .map(|(to, _)| to)
+    }
+
+    fn transfer(&mut self, item: usize, to: usize) {
+        let Item { block, size, span, segment: from } = self.items[item];
+        if self.rooms[to].hole < span {
+            self.slide(to, span);
+        }
+        let target = self.room_mut(to);
+        (target.free, target.hole) = (target.free - span, target.hole - span);
+        let source = self.room_mut(from);
+        (source.free, source.hole) = (source.free + size, source.hole.max(size));
+        self.undo.push(Undo::Item(item, from));
+        self.items[item].segment = to;
+        self.segments[to].members.push(item);
+        self.steps.push(Step::Move { block, to });
+        self.totals.moved += size;
+    }
+
+    /// Counts the slide that opens `need` bytes, as if the holes were spread evenly.
+    fn slide(&mut self, segment: usize, need: u64) {
+        let share = need as f64 / self.rooms[segment].free as f64;
+        self.totals.moved += (self.used(segment) as f64 * share) as u64;
+        self.room_mut(segment).hole = need;
+    }
+
+    /// Moves items out of a segment until it has `want` free bytes, and says whether it got there.
+    fn drain(&mut self, segment: usize, want: u64, avoid: usize) -> bool {
+        if self.rooms[segment].free >= want {
+            return true;
+        }
+        let contents = self.contents(segment);
+        let short = |paper: &Self| want.saturating_sub(paper.rooms[segment].free);
+        // First those that do not overshoot, from the largest; then the smallest that is enough.
+        let mut over = Vec::new();
+        for item in contents {
+            if short(self) == 0 || self.is_tired() {
+                break;
+            } else if self.items[item].size > short(self) {
+                over.push(item);
+            } else if let Some(to) = self.home_for(item, avoid) {
+                self.transfer(item, to);
+            }
+        }
+        if let Some(&item) = over.last().filter(|_| short(self) > 0)
+            && let Some(to) = self.home_for(item, avoid)
+        {
+            self.transfer(item, to);
+        }
+        short(self) == 0
+    }
+
+    /// As `drain`, and if `exchange` allows, also pushes smaller items out of other segments to
+    /// make room for those that fit nowhere.
+    fn concentrate(&mut self, segment: usize, want: u64, exchange: bool) -> bool {
+        while !self.drain(segment, want, usize::MAX) {
+            if !exchange || !self.exchange_one(segment) {
+                return false;
+            }
+        }
+        true
+    }
+
+    /// Moves one item out of a segment at the price of smaller ones, for a net gain in free bytes.
+    fn exchange_one(&mut self, segment: usize) -> bool {
+        let (free, mut failed) = (self.rooms[segment].free, 0);
+        for item in self.contents(segment).into_iter().rev() {
+            let span = self.items[item].span;
+            if span == failed {
+                continue;
+            }
+            let mut others: Vec<usize> = (0..self.rooms.len())
+                .filter(|&other| other != segment && self.rooms[other].size >= span)
+                .collect();
+            others.sort_by_key(|&other| Reverse(self.rooms[other].free));
+            self.visits += self.rooms.len() as u64;
+            for other in others {
+                if self.is_tired() {
+                    return false;
+                }
+                let mark = self.mark();
+                if self.drain(other, span, usize::MAX) {
+                    self.transfer(item, other);
+                    if self.rooms[segment].free > free {
+                        return true;
+                    }
+                }
+                self.rewind(mark);
+            }
+            failed = span;
+        }
+        false
+    }
+
+    /// The cheapest way found to gather `need` bytes in one segment.
+    fn plan_gather(&mut self, need: u64, exchange: bool) -> Option<Plan> {
+        /// Once a plan is found, how many more segments are tried for a cheaper one.
+        const RIVALS: usize = 4;
+        let mut segments: Vec<usize> =
+            (0..self.rooms.len()).filter(|&s| self.rooms[s].size >= need).collect();
+        segments.sort_by_key(|&segment| Reverse(self.rooms[segment].free));
+        let (start, mut best, mut rivals) = (self.mark(), None::<Plan>, 0);
+        for segment in segments {
+            if self.concentrate(segment, need, exchange) {
+                self.slide(segment, need);
+                self.steps.push(Step::Gather { segment, size: need });
+                if best.as_ref().is_none_or(|best| self.cost() < best.cost) {
+                    best = Some(self.plan());
+                }
+            }
+            self.rewind(start);
+            rivals += usize::from(best.is_some());
+            if rivals > RIVALS || (exchange && best.is_some()) || self.is_tired() {
+                break;
+            }
+        }
+        best
+    }
+
+    /// Empties pages, or swaps them for smaller ones, until the goal's page fits under its ceiling.
+    /// Gives up once that costs `bound`.
+    fn plan_trade(&mut self, goal: Goal, exchange: bool, bound: u64) -> Option<Plan> {
+        let target = goal.ceiling.checked_sub(goal.page)?;
+        if goal.hole.is_some()
+            && (goal.page > self.pool.limits.max_page_size || self.pool.arena_room().is_some())
+        {
+            return None;
+        }
+        let start = self.mark();
+        self.totals.added = goal.hole.map_or(0, |_| goal.page);
+        let mut progress = true;
+        while progress && self.totals.reserved > target {
+            progress = false;
+            // Sparse pages cost the least to empty for what they return.
+            let mut pages: Vec<usize> = (0..self.rooms.len())
+                .filter(|&s| self.segments[s].whole && self.rooms[s].free > 0)
+                .collect();
+            let density = |paper: &Self, s| {
+                (u128::from(paper.used(s)) << 16) / u128::from(paper.rooms[s].size)
+            };
+            pages.sort_by_cached_key(|&s| (density(self, s), self.rooms[s].size));
+            for swap in [false, true] {
+                for &page in &pages {
+                    if self.totals.reserved <= target || self.cost() >= bound || self.is_tired() {
+                        break;
+                    }
+                    progress |= self.rooms[page].size > 0
+                        && self.retire(page, goal.ceiling, swap, exchange);
+                }
+            }
+        }
+        let plan = (self.totals.reserved <= target && self.cost() < bound).then(|| self.plan());
+        self.rewind(start);
+        plan
+    }
+
+    /// Empties and releases a page. If `swap` allows, what fits nowhere else goes to a new page
+    /// of just its size, for which the ceiling must have room first.
+    fn retire(&mut self, page: usize, ceiling: u64, swap: bool, exchange: bool) -> bool {
+        let (mark, size) = (self.mark(), self.rooms[page].size);
+        let room = if swap { ceiling.saturating_sub(self.totals.reserved) } else { 0 };
+        let mut stuck = 0;
+        for item in self.contents(page) {
+            match self.home_for(item, usize::MAX) {
+                Some(to) => self.transfer(item, to),
+                None => stuck += self.items[item].span,
+            }
+            if (stuck > room && !exchange) || self.is_tired() {
+                self.rewind(mark);
+                return false;
+            }
+        }
+        if stuck > room {
+            self.concentrate(page, size - room.min(size), exchange);
+        }
+        let left = if stuck > 0 { self.contents(page) } else { Vec::new() };
+        if !left.is_empty() {
+            let bytes: u64 = left.iter().map(|&item| self.items[item].span).sum();
+            let smaller = self.pool.tight(bytes).max(bytes);
+            if smaller > room || smaller + self.pool.granule(self.pool.high()) > size {
+                self.rewind(mark);
+                return false;
+            }
+            let segment = self.rooms.len();
+            let (site, small) = (Site { page: NONE, after: NONE }, false);
+            self.segments.push(Segment {
+                site,
+                whole: true,
+                small,
+                read: true,
+                members: Vec::new(),
+            });
+            self.rooms.push(Room::default());
+            *self.room_mut(segment) = Room { size: smaller, free: smaller, hole: smaller };
+            self.steps.push(Step::Add { segment, size: smaller });
+            self.totals.reserved += smaller;
+            self.totals.added += smaller;
+            left.into_iter().for_each(|item| self.transfer(item, segment));
+        }
+        *self.room_mut(page) = Room::default();
+        self.steps.push(Step::Release { segment: page });
+        self.totals.reserved -= size;
+        true
+    }
+}

@@ -1,0 +1,352 @@
+//! From a planner's choice of moves to their commit.
+//!
+//! While a move is planned its source is pinned and its target is held. Both end with the commit, or
+//! once the plan is known to be abandoned.
+
+use alloc::vec::Vec;
+use core::cmp::Reverse;
+
+use restow_relocation::{Landed, Move, PassLimits, Relocation, Watch};
+use restow_storage::{PageId, StorageError, StorageRange};
+
+use crate::index::{Class, State};
+use crate::{BlockId, Fit, Host, Pool};
+
+/// A slide that needs more waves than this would keep the device busy for a large part of a second.
+const MOST_WAVES: u64 = 1 << 16;
+
+/// What one pass of a cleanup did.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Pass {
+    /// The bytes that it moved or planned to move, padding included.
+    pub moved_bytes: u64,
+    /// How many allocations those are.
+    pub moves: u64,
+    /// Whether the cleanup is over. If not, a later pass has more to do.
+    pub finished: bool,
+}
+
+/// What a pass may still move.
+#[derive(Debug)]
+pub(crate) struct Allowance {
+    limits: PassLimits,
+    spent: Pass,
+}
+
+impl Allowance {
+    pub(crate) fn new(limits: PassLimits) -> Self {
+        Self { limits, spent: Pass::default() }
+    }
+
+    pub(crate) fn covers(&self, bytes: u64, moves: u64) -> bool {
+        self.ever_covers(self.spent.moved_bytes + bytes, self.spent.moves + moves)
+    }
+
+    /// Whether a fresh pass could move this much.
+    pub(crate) fn ever_covers(&self, bytes: u64, moves: u64) -> bool {
+        bytes <= self.limits.bytes && moves <= self.limits.moves
+    }
+
+    pub(crate) fn spend(&mut self, bytes: u64, moves: u64) {
+        self.spent.moved_bytes += bytes;
+        self.spent.moves += moves;
+    }
+
+    pub(crate) fn into_pass(self, finished: bool) -> Pass {
+        Pass { finished, ..self.spent }
+    }
+}
+
+/// Moves into free ranges that are being planned: pairs of a source block and its target.
+#[derive(Debug, Default)]
+pub(crate) struct Draft(Vec<(u32, u32)>);
+
+impl Draft {
+    pub(crate) fn len(&self) -> usize {
+        self.0.len()
+    }
+}
+
+/// A draft that has become a [`Relocation`].
+#[derive(Debug)]
+pub(crate) struct Outstanding {
+    watch: Watch,
+    draft: Draft,
+    scratch: Option<Scratch>,
+    guarded: Option<PageId>,
+}
+
+/// A range lent to one plan.
+#[derive(Clone, Copy, Debug)]
+struct Scratch {
+    range: StorageRange,
+    /// The block that holds it, unless it is the scratch page.
+    held: Option<u32>,
+}
+
+impl Pool {
+    /// Switches the blocks of a plan that the host kept to their targets, and frees their sources.
+    /// A block that was freed, pinned or guarded since it was planned stays where it is.
+    ///
+    /// # Errors
+    /// [`StorageError::Invalid`] if this pool did not make the plan. Nothing changes.
+    pub fn commit(&mut self, landed: Landed) -> Result<(), StorageError> {
+        let index = self.outstanding.iter().position(|plan| plan.watch.matches(&landed));
+        let plan =
+            self.outstanding.remove(index.ok_or(StorageError::Invalid("another pool's plan"))?);
+        for (&(source, target), (_, lands)) in plan.draft.0.iter().zip(landed.outcomes()) {
+            let vacated = self.ranges.block(source).page;
+            let gone = self.ranges.unpin(source);
+            if lands && !gone && self.may_move(source) {
+                // The pin that holds the target must go with it to the source's page.
+                self.ranges.pages[self.ranges.blocks[target as usize].page as usize].pinned -= 1;
+                self.ranges.pages[vacated as usize].pinned += 1;
+                self.ranges.swap_places(source, target);
+            }
+            self.unpin(BlockId(target));
+            self.note_vacancy(vacated);
+        }
+        self.return_scratch(plan.scratch);
+        Ok(())
+    }
+
+    fn may_move(&self, block: u32) -> bool {
+        let block = self.ranges.block(block);
+        !block.is_pinned() && self.ranges.page(block.page).guards == 0
+    }
+
+    /// Frees the targets of plans that were dropped, once no copy can be writing them.
+    pub(crate) fn reap(&mut self) {
+        while let Some(index) = self.outstanding.iter().position(|plan| plan.watch.is_abandoned()) {
+            let mut plan = self.outstanding.remove(index);
+            self.retract(&mut plan.draft, 0);
+            self.return_scratch(plan.scratch);
+            plan.guarded.into_iter().for_each(|page| self.unguard(page));
+        }
+    }
+
+    pub(crate) fn fit_of(&self, block: u32) -> Fit {
+        let block = self.ranges.block(block);
+        Fit::new(block.size).align(block.align())
+    }
+
+    /// The unpinned blocks of a page, largest first: the order in which they pack best.
+    pub(crate) fn movable_by_size(&self, page: u32) -> Vec<u32> {
+        let movable =
+            self.ranges.blocks_of(page).filter(|(_, b)| b.state == State::Used && !b.is_pinned());
+        let mut blocks: Vec<u32> = movable.map(|(block, _)| block).collect();
+        blocks.sort_by_key(|&block| Reverse(self.ranges.block(block).size));
+        blocks
+    }
+
+    /// Plans a move to a block that was just taken.
+    pub(crate) fn draft_move(&mut self, draft: &mut Draft, source: u32, target: u32) {
+        self.ranges.pin(source);
+        draft.0.push((source, self.ranges.hold(target)));
+    }
+
+    /// Plans a move to any hole that fits, and says whether there was one.
+    pub(crate) fn draft_anywhere(&mut self, draft: &mut Draft, source: u32) -> bool {
+        let target = self.take_anywhere(self.fit_of(source));
+        target.map(|target| self.draft_move(draft, source, target)).is_some()
+    }
+
+    /// Gives up all but the first `keep` moves.
+    pub(crate) fn retract(&mut self, draft: &mut Draft, keep: usize) {
+        for (source, target) in draft.0.drain(keep..).rev() {
+            self.unpin(BlockId(target));
+            self.unpin(BlockId(source));
+        }
+    }
+
+    /// Hands a draft to the host. Returns whether its moves have happened.
+    pub(crate) fn run_draft(
+        &mut self,
+        mut draft: Draft,
+        host: &mut dyn Host,
+    ) -> Result<bool, StorageError> {
+        if draft.0.is_empty() {
+            return Ok(true);
+        }
+        let moves: Vec<Move> = (draft.0.iter())
+            .map(|&(source, target)| {
+                self.describe(source, self.range_of(self.ranges.block(target)))
+            })
+            .collect();
+        let within =
+            |step: &&Move| !self.limits.copies_within_page && step.source.page == step.target.page;
+        let staged: Vec<&Move> = moves.iter().filter(within).collect();
+        let mut scratch = None;
+        if !staged.is_empty() {
+            let bytes = staged.iter().map(|step| step.source.size).sum();
+            let found = self.borrow_scratch(
+                bytes,
+                |page| staged.iter().all(|s| s.source.page != page),
+                host,
+            );
+            scratch = found.clone().ok().flatten();
+            if scratch.is_none_or(|scratch| bytes / (scratch.range.size / 2) > MOST_WAVES) {
+                self.return_scratch(scratch);
+                self.retract(&mut draft, 0);
+                return found.map(|_| false);
+            }
+        }
+        self.compact.thrift.moved(&moves);
+        let plan = with_scratch(Relocation::new(moves), scratch);
+        self.outstanding.push(Outstanding { watch: plan.watch(), draft, scratch, guarded: None });
+        match host.relocate(plan).inspect_err(|_| self.reap())? {
+            Some(landed) => self.commit(landed).map(|()| true),
+            None => Ok(false),
+        }
+    }
+
+    /// Moves blocks down one page, each to its offset, in rising order. Returns false, with nothing
+    /// moved, if there is too little scratch to do that in reasonable time.
+    pub(crate) fn run_slide(
+        &mut self,
+        steps: &[(u32, u64)],
+        host: &mut dyn Host,
+    ) -> Result<bool, StorageError> {
+        let moves: Vec<Move> = (steps.iter())
+            .map(|&(block, offset)| {
+                self.describe(
+                    block,
+                    StorageRange { offset, ..self.range_of(self.ranges.block(block)) },
+                )
+            })
+            .collect();
+        let Some(page) = moves.first().map(|step| step.source.page) else { return Ok(true) };
+        let direct = |step: &Move| match self.limits.copies_within_page {
+            true => step.source.offset - step.target.offset,
+            false => 0,
+        };
+        let slow = moves.iter().filter(|step| direct(step) < self.scratch_wanted());
+        let slow_bytes: u64 = slow.map(|step| step.source.size).sum();
+        let reaches: Vec<u64> = moves.iter().map(direct).collect();
+        let scratch = match slow_bytes {
+            0 => None,
+            bytes => self.borrow_scratch(bytes, |other| other != page, host)?,
+        };
+        let half = scratch.map_or(0, |scratch| scratch.range.size / 2);
+        let waves = (moves.iter().zip(reaches)).try_fold(0, |waves, (step, reach)| {
+            Some(waves + step.source.size.checked_div(reach + half)?)
+        });
+        if waves.is_none_or(|waves| waves > MOST_WAVES) {
+            self.return_scratch(scratch);
+            return Ok(false);
+        }
+        self.compact.thrift.moved(&moves);
+        let plan = with_scratch(Relocation::slide(moves), scratch);
+        let watch = plan.watch();
+        let outcome = host.relocate(plan);
+        let landed = matches!(&outcome, Ok(Some(landed)) if watch.matches(landed));
+        // Once its copies have started, the bytes will only ever be at the targets.
+        if landed || watch.was_started() {
+            steps.iter().for_each(|&(block, offset)| self.ranges.slide_down(block, offset));
+        }
+        if landed {
+            self.return_scratch(scratch);
+            return Ok(true);
+        }
+        // The slide may still be running, so its page is frozen until it is known to have stopped.
+        let guarded = Some(self.guard(BlockId(steps[0].0)));
+        self.outstanding.push(Outstanding { watch, draft: Draft::default(), scratch, guarded });
+        let error = outcome.err().unwrap_or(StorageError::Invalid("the host did not land a slide"));
+        self.reap();
+        Err(error)
+    }
+
+    fn describe(&self, source: u32, target: StorageRange) -> Move {
+        let source = self.ranges.block(source);
+        Move { owner: source.owner(), source: self.range_of(source), target }
+    }
+
+    /// The scratch that makes slides fast, while costing a fifth of a percent at most.
+    pub(crate) fn scratch_wanted(&self) -> u64 {
+        // Past 7 MiB a wave's bytes far outweigh its barrier. It also leaves the arena a block of
+        // the 8 MiB that it may keep in reserve.
+        let unit = 2 * self.limits.alignment;
+        let floor = (self.limits.min_page_size / 32).max(unit);
+        let size = (self.high() / 512).max(floor).min(7 << 20).min(self.limits.max_page_size);
+        size & !(unit - 1)
+    }
+
+    pub(crate) fn scratch_size(&self) -> u64 {
+        self.compact.scratch.map_or(0, |range| range.size)
+    }
+
+    pub(crate) fn release_scratch(&mut self, host: &mut dyn Host) {
+        let lent =
+            self.outstanding.iter().any(|plan| plan.scratch.is_some_and(|s| s.held.is_none()));
+        if let Some(range) = self.compact.scratch.take_if(|_| !lent) {
+            self.reserved -= range.size;
+            host.release(range.page, range.size);
+        }
+    }
+
+    /// Scratch for staging `bytes`: a hole in a page that is `allowed`, or else the scratch page.
+    fn borrow_scratch(
+        &mut self,
+        bytes: u64,
+        allowed: impl Fn(PageId) -> bool,
+        host: &mut dyn Host,
+    ) -> Result<Option<Scratch>, StorageError> {
+        let unit = 2 * self.limits.alignment;
+        let wanted = self.scratch_wanted().min(2 * bytes);
+        let usable = |&hole: &u32| {
+            let page = self.ranges.page(self.ranges.block(hole).page);
+            page.guards == 0 && allowed(page.id)
+        };
+        // An arena's holes are all in one page, so the search is cut short.
+        let hole = [Class::Large, Class::Small, Class::Closed]
+            .into_iter()
+            .filter_map(|class| self.ranges.holes_by_size(class).take(64).find(usable))
+            .max_by_key(|&hole| self.ranges.block(hole).size);
+        let in_hole = hole.map_or(0, |hole| self.ranges.block(hole).size.min(wanted) & !(unit - 1));
+        if in_hole.max(self.scratch_size()) < wanted.div_ceil(4).max(unit) {
+            self.replace_scratch(in_hole, host)?;
+        }
+        let busy = self.outstanding.iter().any(|plan| plan.scratch.is_some());
+        let page = self.compact.scratch.filter(|page| !busy && page.size >= in_hole);
+        Ok(match (page, hole) {
+            (Some(range), _) => Some(Scratch { range, held: None }),
+            (None, Some(hole)) if in_hole > 0 => {
+                let block = self.ranges.take_front(hole, in_hole);
+                let held = Some(self.ranges.hold(block));
+                Some(Scratch { range: self.range_of(self.ranges.block(block)), held })
+            }
+            _ => None,
+        })
+    }
+
+    /// Gets a scratch page, if the limit has room for one larger than `at_least` and the present one.
+    fn replace_scratch(&mut self, at_least: u64, host: &mut dyn Host) -> Result<(), StorageError> {
+        let limit = host.limit(self.reserved).min(self.scratch_ceiling());
+        let room = limit.saturating_sub(self.reserved - self.scratch_size());
+        let size = self.scratch_wanted().min(room) & !(2 * self.limits.alignment - 1);
+        if size > at_least.max(self.scratch_size()) {
+            self.release_scratch(host);
+            if self.compact.scratch.is_none()
+                && let Some(page) = crate::pages::granted(host.allocate(size))?
+            {
+                self.compact.scratch = Some(StorageRange::new(page, 0, size));
+                self.reserved += size;
+            }
+        }
+        Ok(())
+    }
+
+    fn return_scratch(&mut self, scratch: Option<Scratch>) {
+        if let Some(block) = scratch.and_then(|scratch| scratch.held) {
+            self.unpin(BlockId(block));
+        }
+    }
+}
+
+fn with_scratch(plan: Relocation, scratch: Option<Scratch>) -> Relocation {
+    match scratch {
+        Some(scratch) => plan.with_scratch(scratch.range),
+        None => plan,
+    }
+}
