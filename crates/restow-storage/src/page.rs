@@ -28,7 +28,7 @@ pub struct PageRequest {
     /// What it is for.
     pub memory: Memory,
     /// Whether a page under [`Limits::min_page_size`](crate::Limits::min_page_size) may share a
-    /// driver allocation with others.
+    /// driver allocation with others of the same `memory`.
     pub may_share: bool,
     /// The most that this call may take from the driver. The back end answers
     /// [`StorageError::OutOfMemory`](crate::StorageError::OutOfMemory) rather than take more. A

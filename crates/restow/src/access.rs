@@ -1,0 +1,225 @@
+//! From a handle to its address, and keeping that address good.
+
+use alloc::sync::Arc;
+use alloc::vec::Vec;
+use core::sync::atomic::Ordering;
+
+use restow_handle::{Binding, Handle, HandleId, Inbox, Location, Ticket};
+use restow_storage::{PageId, Storage};
+
+use crate::error::Result;
+use crate::manager::Locked;
+use crate::state::{Loan, State, Status, flag};
+use crate::{Error, Event, Manager};
+
+/// What device work does with an allocation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Access {
+    /// It only reads. This is refused while the allocation is marked as failed.
+    Read,
+    /// It may read and write.
+    Write,
+    /// It writes every byte, which clears a failure mark once its batch is submitted.
+    Overwrite,
+}
+
+/// Where an allocation lies. It holds until the allocation is moved or freed.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Resolved<B> {
+    /// The buffer of its page.
+    pub buffer: B,
+    /// Its offset in the buffer.
+    pub offset: u64,
+    /// The size that was asked for.
+    pub size: u64,
+    /// The device address of its first byte, where the device has addresses.
+    pub address: Option<u64>,
+    /// Changes whenever it moves. With the handle's id, it is a key for caches of descriptor sets.
+    pub generation: u64,
+    /// The back end's name for its page.
+    pub page: PageId,
+}
+
+/// Freezes a page: nothing in it moves, no byte of it is handed out again, and it is not released,
+/// even if every allocation in it is freed. In an arena that is the whole arena, and new
+/// allocations go to plain pages meanwhile. Dropping it never blocks.
+#[derive(Debug)]
+#[must_use = "the page is guarded only until this is dropped"]
+pub struct PageGuard {
+    _ticket: Ticket,
+}
+
+impl<S: Storage> Manager<S> {
+    /// Where an allocation lies, for work that uses no [stream](Self::stream). The work may write.
+    ///
+    /// It takes constant time. It blocks only if submitted work that the manager knows of still uses
+    /// the allocation: a batch, a [`write`](Self::write), or a move that did not block.
+    ///
+    /// # Errors
+    /// [`Error::ForeignHandle`], [`Error::NoMemory`], [`Error::Empty`], [`Error::Unsubmitted`], or
+    /// the back end's.
+    #[inline]
+    pub fn resolve(&self, handle: &Handle) -> Result<Resolved<S::Buffer>> {
+        let slot = self.slot(handle)?;
+        let state = &mut *self.idle(slot, true)?;
+        state.core.table.record_mut(slot).cancel_move();
+        state.resolved(slot)
+    }
+
+    /// Blocks until no submitted work uses the allocation.
+    ///
+    /// # Errors
+    /// [`Error::Unsubmitted`] if an open batch uses it, an error of the handle, or the wait's.
+    pub fn wait(&self, handle: &Handle) -> Result<()> {
+        self.idle(self.slot(handle)?, true).map(drop)
+    }
+
+    /// Keeps an allocation alive and in place until the binding is dropped. Never blocks, so a move
+    /// that was already submitted may still be filling that place: resolve as usual before using it.
+    ///
+    /// # Errors
+    /// [`Error::ForeignHandle`] or [`Error::NoMemory`].
+    pub fn bind(&self, handle: &Handle) -> Result<Binding> {
+        self.current().bind(&self.inbox, handle)
+    }
+
+    /// Freezes the page that an allocation lies in. Takes time in proportion to its allocations.
+    ///
+    /// # Errors
+    /// [`Error::ForeignHandle`], [`Error::NoMemory`] or [`Error::Empty`].
+    pub fn guard_page(&self, handle: &Handle) -> Result<PageGuard> {
+        let slot = self.slot(handle)?;
+        let state = &mut *self.current();
+        let record = state.core.table.record(slot);
+        let block = record.block.ok_or(Error::Empty)?;
+        let page = state.pools.of(record.pool).guard(block);
+        state.core.pages.get_mut(page).guards += 1;
+        Ok(PageGuard { _ticket: state.lend(&self.inbox, Loan::Guard(page)) })
+    }
+
+    /// Where an allocation lies now. This only looks: it grants no access, and backs no lazy page.
+    ///
+    /// # Errors
+    /// [`Error::ForeignHandle`], [`Error::NoMemory`] or [`Error::Empty`].
+    pub fn location(&self, handle: &Handle) -> Result<Location> {
+        let (slot, state) = (self.slot(handle)?, self.lock());
+        let (page, offset) = state.core.position(state.range(slot)?);
+        Ok(Location { pool: state.core.table.record(slot).pool as usize, page, offset })
+    }
+
+    /// The size that was asked for.
+    ///
+    /// # Errors
+    /// [`Error::ForeignHandle`] or [`Error::NoMemory`].
+    pub fn size(&self, handle: &Handle) -> Result<u64> {
+        Ok(self.lock().core.table.record(self.slot(handle)?).size)
+    }
+
+    /// A counter that rises whenever an allocation moves or a buffer is destroyed. While it stays the
+    /// same, every live allocation is where it was. It is one atomic load, and takes no lock.
+    #[inline]
+    pub fn generation(&self) -> u64 {
+        self.generation.load(Ordering::Acquire)
+    }
+
+    /// The allocations that have moved since the manager's [generation](Self::generation) was
+    /// `generation`, in order of id. `None` if that is over 16,384 moves ago.
+    pub fn moved_since(&self, generation: u64) -> Option<Vec<HandleId>> {
+        self.lock().core.generations.moved_since(generation)
+    }
+
+    /// Marks an allocation whose producing work failed. The mark follows it through moves, reads
+    /// report it as [`Error::Failed`], and overwriting all of it clears it.
+    ///
+    /// # Errors
+    /// [`Error::ForeignHandle`] or [`Error::NoMemory`].
+    pub fn mark_failed(&self, handle: &Handle, reason: &str) -> Result<()> {
+        self.lock().core.table.update_extras(self.slot(handle)?, |extras| {
+            (extras.failure, extras.overwritten_at) = (Some(reason.into()), None);
+        });
+        Ok(())
+    }
+
+    /// The reason that an allocation is marked as failed, if it is.
+    ///
+    /// # Errors
+    /// [`Error::ForeignHandle`] or [`Error::NoMemory`].
+    pub fn failure(&self, handle: &Handle) -> Result<Option<Arc<str>>> {
+        Ok(self
+            .lock()
+            .core
+            .table
+            .extras(self.slot(handle)?)
+            .and_then(|extras| extras.failure.clone()))
+    }
+
+    /// The state, locked at a moment when the host or unstamped work may read or write the slot.
+    #[inline]
+    pub(crate) fn idle(&self, slot: u32, write: bool) -> Result<Locked<'_, S>> {
+        let state = self.lock();
+        let core = &state.core;
+        let settled = || {
+            core.table.stamps(slot).before(write).all(|p| core.streams.status(p) == Status::Passed)
+        };
+        if !core.streams.lost && (!core.table.record(slot).has(flag::STAMPED) || settled()) {
+            return Ok(state);
+        }
+        drop(state);
+        self.wait_until_idle(slot, write)
+    }
+
+    #[cold]
+    fn wait_until_idle(&self, slot: u32, write: bool) -> Result<Locked<'_, S>> {
+        loop {
+            let state = self.current();
+            state.check_device()?;
+            let waits =
+                state.core.streams.waits(state.core.table.stamps(slot).before(write), None)?;
+            if waits.is_empty() {
+                return Ok(state);
+            }
+            drop(state);
+            self.wait_unlocked(&waits)?;
+        }
+    }
+}
+
+impl<S: Storage> State<S> {
+    #[inline]
+    pub(crate) fn resolved(&mut self, slot: u32) -> Result<Resolved<S::Buffer>> {
+        let range = self.range(slot)?;
+        loop {
+            if let Some(page) = self.core.pages.backed(range.page) {
+                let record = self.core.table.record(slot);
+                return Ok(Resolved {
+                    buffer: page.buffer.clone(),
+                    offset: range.offset,
+                    size: record.size,
+                    address: page.address.map(|base| base + range.offset),
+                    generation: record.generation,
+                    page: page.id,
+                });
+            }
+            self.core.back(range.page)?;
+        }
+    }
+
+    pub(crate) fn bind(&mut self, inbox: &Inbox, handle: &Handle) -> Result<Binding> {
+        let slot = inbox.slot(handle).map_err(Error::of_handle)?;
+        let record = self.core.table.record_mut(slot);
+        // Moves pin it too, so the count stops well short of its type's limit.
+        if record.bindings >= u32::MAX / 2 {
+            return Err(Error::Invalid("an allocation has too many bindings"));
+        }
+        let binding = inbox.bind(handle).map_err(Error::of_handle)?;
+        record.bindings += 1;
+        record.cancel_move();
+        if let Some(block) = record.block {
+            self.pools.of(record.pool).pin(block);
+        }
+        self.core.events.emit(record.pool, || Event::Bound { id: record.id });
+        Ok(binding)
+    }
+}

@@ -1,0 +1,121 @@
+//! Captures: command buffers or graphs that are recorded once and run many times.
+
+use alloc::collections::BTreeMap;
+
+use restow_handle::{Binding, Handle, HandleId, Ticket};
+use restow_storage::{CopyQueue, Storage};
+
+use crate::error::Result;
+use crate::state::{Loan, Mover, Patience};
+use crate::{Access, Batch, Error, Manager, Resolved};
+
+/// Whether device memory may grow while a capture is being recorded.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum NewPages {
+    /// It may.
+    Allow,
+    /// It may not, as some drivers cannot allocate then. A request that no held page has room for
+    /// fails with [`Error::Full`].
+    Forbid,
+}
+
+/// A capture that is being recorded. While any exists nothing moves, and cleanups are refused.
+#[derive(Debug)]
+#[must_use = "the recording ends when this is dropped"]
+pub struct Recording {
+    capture: Capture,
+    ticket: Ticket,
+}
+
+impl Recording {
+    /// Ends the recording. Never blocks.
+    pub fn finish(self) -> Capture {
+        self.capture
+    }
+}
+
+/// Keeps all that a recorded command buffer touches alive and in place, until it is dropped.
+/// Dropping it never blocks, and is safe while replays are in flight.
+#[derive(Debug)]
+#[must_use = "what it touches may move or be freed once this is dropped"]
+pub struct Capture {
+    uses: BTreeMap<HandleId, (Binding, Access)>,
+}
+
+impl<S: Storage> Manager<S> {
+    /// Begins a capture. First it moves allocations together, since many are about to be fixed in
+    /// place, and blocks until that is done. It keeps the pages that new allocations could use.
+    ///
+    /// # Errors
+    /// The back end's.
+    pub fn begin_capture(
+        &self,
+        new_pages: NewPages,
+        queue: &mut dyn CopyQueue<S>,
+    ) -> Result<Recording> {
+        let state = &mut *self.current();
+        state.with_queue(queue, |state, mover| {
+            let &mut Mover::Queue(_, copies) = mover else { return Ok(()) };
+            for kind in state.pools.kinds() {
+                state
+                    .with_host(kind, mover, Patience::Wait, |pool, host| pool.consolidate(host))?;
+            }
+            state.finish_copies(copies, None)
+        })?;
+        let forbids_pages = new_pages == NewPages::Forbid;
+        state.core.recordings += 1;
+        state.core.pages_forbidden += u32::from(forbids_pages);
+        let ticket = state.lend(&self.inbox, Loan::Recording { forbids_pages });
+        Ok(Recording { capture: Capture { uses: BTreeMap::new() }, ticket })
+    }
+
+    /// Where an allocation lies, and will for as long as the capture exists. Never blocks.
+    ///
+    /// # Errors
+    /// [`Error::ForeignStream`], [`Error::Empty`], an error of the handle, or the back end's.
+    pub fn resolve_captured(
+        &self,
+        recording: &mut Recording,
+        handle: &Handle,
+        access: Access,
+    ) -> Result<Resolved<S::Buffer>> {
+        if !self.inbox.owns(&recording.ticket) {
+            return Err(Error::ForeignStream);
+        }
+        let (slot, mut state) = (self.slot(handle)?, self.current());
+        state.check_device()?;
+        let resolved = state.resolved(slot)?;
+        let uses = &mut recording.capture.uses;
+        match uses.get_mut(&handle.id()) {
+            Some((_, known)) if access != Access::Read && *known != Access::Overwrite => {
+                *known = access
+            }
+            Some(_) => {}
+            None => drop(uses.insert(handle.id(), (state.bind(&self.inbox, handle)?, access))),
+        }
+        Ok(resolved)
+    }
+
+    /// Says that `batch` runs the capture, as if all that it touches were [resolved](Self::resolve_in)
+    /// through it. Takes time in proportion to those allocations, and never blocks.
+    ///
+    /// # Errors
+    /// As [`resolve_in`](Self::resolve_in). The batch is then as it was.
+    pub fn replay(&self, batch: &mut Batch, capture: &Capture) -> Result<()> {
+        let end = batch.end(&self.inbox)?;
+        let state = &mut *self.current();
+        let uses = || {
+            let slot =
+                |binding: &Binding| self.slot(binding.handle()).map_err(|_| Error::ForeignStream);
+            capture
+                .uses
+                .values()
+                .map(move |(binding, access)| slot(binding).map(|slot| (slot, *access)))
+        };
+        uses().try_for_each(|used| {
+            used.and_then(|(slot, access)| state.check_stamp(&self.inbox, slot, end, access))
+        })?;
+        uses().flatten().for_each(|(slot, access)| state.stamp(slot, end, access));
+        Ok(())
+    }
+}

@@ -1,0 +1,78 @@
+//! The settings of a manager.
+
+use core::time::Duration;
+
+use restow_pools::Layout;
+
+/// How a [`Manager`](crate::Manager) behaves. The defaults suit most workloads.
+#[derive(Clone, Debug, PartialEq)]
+#[must_use]
+pub struct Config {
+    pub(crate) layout: Layout,
+    pub(crate) budget: Option<u64>,
+    pub(crate) slack: Option<f64>,
+    pub(crate) staging_cap: u64,
+    pub(crate) timeout: Duration,
+    pub(crate) lazy: bool,
+    pub(crate) poison: bool,
+}
+
+impl Config {
+    /// The compact layout, with no budget but the driver's.
+    pub fn new() -> Self {
+        Self {
+            layout: Layout::default(),
+            budget: None,
+            slack: None,
+            staging_cap: 256 << 20,
+            timeout: Duration::from_secs(60),
+            lazy: false,
+            poison: false,
+        }
+    }
+
+    /// How device memory is laid out. [`Layout::best`] picks for a device.
+    pub fn layout(self, layout: Layout) -> Self {
+        Self { layout, ..self }
+    }
+
+    /// A cap on the reserved bytes: all pages and scratch, staging apart. It is never passed.
+    pub fn budget(self, bytes: u64) -> Self {
+        Self { budget: Some(bytes), ..self }
+    }
+
+    /// How much the compact and arena layouts aim to hold over the peak of live bytes, as a fraction
+    /// of it: 0.04 and 0.018 by default, and never less than two of the device's smallest pages.
+    pub fn slack(self, fraction: f64) -> Self {
+        Self { slack: Some(fraction), ..self }
+    }
+
+    /// A cap on all upload and read-back memory, the manager's own included: 256 MiB by default.
+    pub fn staging_cap(self, bytes: u64) -> Self {
+        Self { staging_cap: bytes, ..self }
+    }
+
+    /// How long any one wait for the device may take: a minute by default.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
+    }
+
+    /// Puts no memory behind a page until something in it is resolved, written or mapped, so that a
+    /// dry run can measure a workload. Budgets, reports and events count such a page as held.
+    pub fn lazy(self, lazy: bool) -> Self {
+        Self { lazy, ..self }
+    }
+
+    /// A debugging aid: fills freed and vacated device memory with [`POISON`](crate::POISON), so that
+    /// a stale address shows at once. Each call that is handed a copy queue does the filling, and
+    /// blocks until it is done.
+    pub fn poison(self, poison: bool) -> Self {
+        Self { poison, ..self }
+    }
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self::new()
+    }
+}

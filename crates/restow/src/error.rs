@@ -1,0 +1,158 @@
+//! How the manager refuses and fails.
+
+use alloc::boxed::Box;
+use alloc::sync::Arc;
+use alloc::vec::Vec;
+use core::fmt;
+
+use restow_handle::HandleError;
+use restow_storage::{Bytes, StorageError};
+
+use crate::{Holder, PoolKind};
+
+pub(crate) type Result<T, E = Error> = core::result::Result<T, E>;
+
+/// Why a call failed. After any of these but [`DeviceLost`](Self::DeviceLost), every allocation has
+/// its bytes and the manager works as before.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The size is over what one allocation can ever be.
+    #[error("{size} bytes never fit: one allocation is at most {limit} bytes ({})", Bytes(*limit))]
+    #[non_exhaustive]
+    BufferTooBig {
+        /// The bytes asked for.
+        size: u64,
+        /// The largest allocation of this kind.
+        limit: u64,
+    },
+    /// There is no room now.
+    #[error("{0}")]
+    Full(Box<Shortage>),
+    /// A wait for the device ran out of time. Nothing that the work touches has been freed.
+    #[error("timed out waiting for the device")]
+    TimedOut,
+    /// The device is gone, and its bytes with it. Every later call that needs it says so too.
+    #[error("the device was lost")]
+    DeviceLost,
+    /// The back end failed in some other way.
+    #[error(transparent)]
+    Storage(StorageError),
+    /// The configuration or the request makes no sense.
+    #[error("{0}")]
+    Invalid(&'static str),
+    /// Another manager gave the handle its memory.
+    #[error("the handle belongs to another manager")]
+    ForeignHandle,
+    /// Another manager made the stream, batch or capture.
+    #[error("the stream, batch or capture belongs to another manager")]
+    ForeignStream,
+    /// The handle has not been given memory.
+    #[error("the handle has no memory yet")]
+    NoMemory,
+    /// The handle has been given memory before.
+    #[error("the handle has memory already")]
+    HasMemory,
+    /// The allocation has size 0, and so lies nowhere.
+    #[error("the allocation is empty, and has no address")]
+    Empty,
+    /// The bytes to read or write do not all lie in the allocation.
+    #[error("{len} bytes at offset {offset} do not lie in an allocation of {size} bytes")]
+    #[non_exhaustive]
+    OutOfRange {
+        /// The first byte asked for.
+        offset: u64,
+        /// How many were asked for.
+        len: u64,
+        /// The allocation's size.
+        size: u64,
+    },
+    /// The stream has a batch open, and may have only one.
+    #[error("the stream already has an open batch")]
+    BatchOpen,
+    /// The call would have to wait for a batch that is still open. Submit that batch first.
+    #[error("the allocation is used by a batch that has not been submitted")]
+    Unsubmitted,
+    /// Device work still uses the allocation. [`Manager::wait`](crate::Manager::wait) waits for it.
+    #[error("the device is still using the allocation")]
+    Busy,
+    /// A mapping of the allocation excludes this use.
+    #[error("the allocation is mapped")]
+    Mapped,
+    /// A capture is being recorded, and nothing may move until it is finished.
+    #[error("a capture is being recorded")]
+    Capturing,
+    /// The allocation [was marked](crate::Manager::mark_failed), for this reason.
+    #[error("the work that was to fill this allocation failed: {0}")]
+    Failed(Arc<str>),
+}
+
+impl From<StorageError> for Error {
+    fn from(error: StorageError) -> Self {
+        match error {
+            StorageError::BufferTooBig { size, limit } => Self::BufferTooBig { size, limit },
+            StorageError::TimedOut => Self::TimedOut,
+            StorageError::DeviceLost => Self::DeviceLost,
+            StorageError::Mapped => Self::Mapped,
+            other => Self::Storage(other),
+        }
+    }
+}
+
+impl Error {
+    pub(crate) fn of_handle(error: HandleError) -> Self {
+        match error {
+            HandleError::NoMemory => Self::NoMemory,
+            HandleError::HasMemory => Self::HasMemory,
+            _ => Self::ForeignHandle,
+        }
+    }
+}
+
+/// The state of memory when a request did not fit. For upload and read-back memory the figures are
+/// those of staging; otherwise they are of everything else.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Shortage {
+    /// The pool that was asked.
+    pub pool: PoolKind,
+    /// The bytes asked for.
+    pub asked: u64,
+    /// The bytes of all live allocations.
+    pub live: u64,
+    /// The bytes held from the driver.
+    pub reserved: u64,
+    /// The live bytes that could not move: bound, guarded, or used by an open batch.
+    pub pinned: u64,
+    /// Freed bytes that unfinished work still holds. If there are any, a later try may succeed.
+    pub pending: u64,
+    /// The cap in force, if there is one. The driver may have refused below it.
+    pub budget: Option<u64>,
+    /// Whether a capture forbade new pages.
+    pub new_pages_forbidden: bool,
+    /// The labels that hold the most, largest first.
+    pub holders: Vec<Holder>,
+}
+
+impl fmt::Display for Shortage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [asked, live, pinned, reserved] =
+            [self.asked, self.live, self.pinned, self.reserved].map(Bytes);
+        write!(f, "out of {} memory: asked for {asked} with {live} live", self.pool)?;
+        write!(f, " ({pinned} bound or in use) and {reserved} reserved")?;
+        match self.budget {
+            Some(budget) => write!(f, " of a budget of {}", Bytes(budget))?,
+            None => f.write_str(", under no budget but the driver's")?,
+        }
+        if self.pending > 0 {
+            write!(f, "; {} will be free once the device catches up", Bytes(self.pending))?;
+        }
+        if self.new_pages_forbidden {
+            f.write_str("; a capture forbids new pages")?;
+        }
+        for (rank, holder) in self.holders.iter().enumerate() {
+            write!(f, "{}{holder}", if rank == 0 { "; largest holders: " } else { ", " })?;
+        }
+        Ok(())
+    }
+}

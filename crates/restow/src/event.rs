@@ -1,0 +1,39 @@
+//! What the manager tells its event hook.
+
+use restow_handle::HandleId;
+
+/// Something that happened to memory under the budget; staging has no events.
+///
+/// Events come in an order that is valid one at a time. Sizes of allocations are those asked for.
+/// A `page` numbers a driver allocation, and is never used again. A drop is reported during the
+/// next call that reserves, binds, polls, cleans up or reports.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the fields mean the same throughout, as said above")]
+pub enum Event<'a> {
+    /// An allocation was made. One of size 0 has page 0 and offset 0.
+    #[non_exhaustive]
+    Allocated { id: HandleId, size: u64, page: u64, offset: u64, label: Option<&'a str> },
+    /// Its last handle and binding were dropped.
+    #[non_exhaustive]
+    Freed { id: HandleId },
+    /// It got one more binding.
+    #[non_exhaustive]
+    Bound { id: HandleId },
+    /// It lost one binding.
+    #[non_exhaustive]
+    Unbound { id: HandleId },
+    /// It now lies here.
+    #[non_exhaustive]
+    Moved { id: HandleId, page: u64, offset: u64 },
+    /// Driver memory now backs this range: all of a plain page, or one piece of an arena.
+    #[non_exhaustive]
+    Backed { page: u64, offset: u64, size: u64 },
+    /// That range went back to the driver.
+    #[non_exhaustive]
+    Unbacked { page: u64, offset: u64, size: u64 },
+    /// The runtime [marked the end of a step](crate::Manager::mark_step).
+    Step,
+    /// An explicit cleanup begins.
+    Cleanup,
+}

@@ -1,0 +1,40 @@
+#![doc = include_str!("../README.md")]
+#![no_std]
+#![forbid(unsafe_code)]
+
+extern crate alloc;
+#[cfg(feature = "std")]
+extern crate std;
+
+mod access;
+mod batch;
+mod capture;
+mod cleanup;
+mod config;
+mod error;
+mod event;
+mod inspect;
+mod manager;
+mod mapping;
+mod report;
+mod request;
+mod reserve;
+mod state;
+mod sync;
+mod transfer;
+
+pub use access::{Access, PageGuard, Resolved};
+pub use batch::{Batch, Stream};
+pub use capture::{Capture, NewPages, Recording};
+pub use config::Config;
+pub use error::{Error, Shortage};
+pub use event::Event;
+pub use manager::Manager;
+pub use mapping::{Mapped, MappedMut};
+pub use report::{Holder, Leaks, PoolKind, PoolReport, Report, StagingReport, StreamReport};
+pub use request::{Lifetime, Request, Scope};
+pub use restow_handle::{Binding, Handle, HandleId, Location, optimal_align};
+pub use restow_pools::{BucketUsage, Layout, Pass, PassLimits, UnknownLayout};
+pub use restow_storage as storage;
+pub use restow_storage::{Bytes, Memory};
+pub use state::POISON;

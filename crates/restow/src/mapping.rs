@@ -1,0 +1,139 @@
+//! The host's direct view of an allocation.
+
+use core::fmt;
+use core::ops::{Deref, DerefMut};
+
+use restow_handle::{Binding, Handle, Ticket};
+use restow_storage::{MappingMut, Storage, StorageError, StorageRange};
+
+use crate::error::Result;
+use crate::state::{Loan, State};
+use crate::{Error, Manager};
+
+/// A mapping, and what keeps its bytes still. The fields drop in this order: unmap, then let go.
+struct Held<M> {
+    /// `None` for an allocation of size 0.
+    mapping: Option<M>,
+    _ticket: Ticket,
+    _binding: Binding,
+}
+
+/// An allocation's bytes, mapped for reading. Until it is dropped the allocation stays alive and in
+/// place, and the manager lets nothing write it.
+pub struct Mapped<S: Storage>(Held<S::Mapping>);
+
+/// An allocation's bytes, mapped for writing. Until it is dropped the allocation stays alive and in
+/// place, and the manager lets nothing else use it. Later work sees what was written, on
+/// non-coherent memory too.
+pub struct MappedMut<S: Storage>(Held<S::MappingMut>);
+
+impl<S: Storage> MappedMut<S> {
+    /// Unmaps it. Dropping does the same, but cannot report a failure.
+    ///
+    /// # Errors
+    /// The back end's, if it could not flush the writes.
+    pub fn finish(mut self) -> Result<()> {
+        Ok(self.0.mapping.take().map_or(Ok(()), MappingMut::finish)?)
+    }
+}
+
+impl<S: Storage> Manager<S> {
+    /// Maps an allocation for reading. Device memory can be mapped only where
+    /// [`Limits::maps_device_memory`](restow_storage::Limits::maps_device_memory) says so. It does not
+    /// wait for work on the allocation: [`wait`](Self::wait) does.
+    ///
+    /// # Errors
+    /// [`Error::Busy`] while unfinished work writes it, [`Error::Unsubmitted`], [`Error::Mapped`],
+    /// [`Error::Failed`], an error of the handle, or the back end's.
+    pub fn map(&self, handle: &Handle) -> Result<Mapped<S>> {
+        self.map_locked(&mut self.current(), handle, false, S::map).map(Mapped)
+    }
+
+    /// Maps an allocation for writing. That leaves any failure mark in place.
+    ///
+    /// # Errors
+    /// As [`map`](Self::map), but any unfinished work makes it [`Error::Busy`].
+    pub fn map_mut(&self, handle: &Handle) -> Result<MappedMut<S>> {
+        self.map_locked(&mut self.current(), handle, true, S::map_mut).map(MappedMut)
+    }
+
+    pub(crate) fn map_when_idle(&self, handle: &Handle) -> Result<Mapped<S>> {
+        self.map_locked(&mut *self.idle(self.slot(handle)?, false)?, handle, false, S::map)
+            .map(Mapped)
+    }
+
+    pub(crate) fn map_mut_when_idle(&self, handle: &Handle) -> Result<MappedMut<S>> {
+        self.map_locked(&mut *self.idle(self.slot(handle)?, true)?, handle, true, S::map_mut)
+            .map(MappedMut)
+    }
+
+    fn map_locked<M>(
+        &self,
+        state: &mut State<S>,
+        handle: &Handle,
+        write: bool,
+        map: impl FnOnce(&mut S, StorageRange) -> Result<M, StorageError>,
+    ) -> Result<Held<M>> {
+        let slot = self.slot(handle)?;
+        state.take_in(&self.inbox);
+        state.check_device()?;
+        state.check_use(&self.inbox, slot, write)?;
+        let core = &mut state.core;
+        core.streams.poll_for(core.table.stamps(slot).before(write))?;
+        if !core.streams.waits(core.table.stamps(slot).before(write), None)?.is_empty() {
+            return Err(Error::Busy);
+        }
+        let size = core.table.record(slot).size;
+        let mapping = match state.range(slot) {
+            Ok(range) => {
+                let range = state.core.backed_range(StorageRange { size, ..range })?;
+                Some(state.core.streams.note(map(&mut state.core.storage, range))?)
+            }
+            Err(_) => None,
+        };
+        let binding = state.bind(&self.inbox, handle)?;
+        state.core.table.update_extras(slot, |extras| {
+            extras.mappings += 1;
+            extras.mapped_mut = write;
+        });
+        Ok(Held {
+            mapping,
+            _ticket: state.lend(&self.inbox, Loan::Mapping(slot)),
+            _binding: binding,
+        })
+    }
+}
+
+impl<S: Storage> Deref for Mapped<S> {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        self.0.mapping.as_deref().unwrap_or_default()
+    }
+}
+
+impl<S: Storage> Deref for MappedMut<S> {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        self.0.mapping.as_deref().unwrap_or_default()
+    }
+}
+
+impl<S: Storage> DerefMut for MappedMut<S> {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        self.0.mapping.as_deref_mut().unwrap_or_default()
+    }
+}
+
+impl<S: Storage> fmt::Debug for Mapped<S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Mapped({} bytes)", self.len())
+    }
+}
+
+impl<S: Storage> fmt::Debug for MappedMut<S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "MappedMut({} bytes)", self.len())
+    }
+}

@@ -1,0 +1,251 @@
+//! The figures that a manager reports, and how they print.
+
+use alloc::sync::Arc;
+use alloc::vec::Vec;
+use core::fmt;
+
+use restow_pools::{BucketUsage, Layout};
+use restow_storage::{Bytes, Memory};
+
+/// One of a manager's pools.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum PoolKind {
+    /// Device memory for [transient](crate::Lifetime::Transient) allocations.
+    Device,
+    /// Device memory for [persistent](crate::Lifetime::Persistent) allocations.
+    Persistent,
+    /// Device memory for [dedicated](crate::Lifetime::Dedicated) allocations.
+    Dedicated,
+    /// [`Memory::Uniform`].
+    Uniform,
+    /// [`Memory::Upload`], which is staging.
+    Upload,
+    /// [`Memory::Readback`], which is staging.
+    Readback,
+}
+
+impl PoolKind {
+    pub(crate) const ALL: [Self; 6] = [
+        Self::Device,
+        Self::Persistent,
+        Self::Dedicated,
+        Self::Uniform,
+        Self::Upload,
+        Self::Readback,
+    ];
+
+    /// Whether it counts against the staging cap, and not against the budget.
+    #[inline]
+    pub fn is_staging(self) -> bool {
+        matches!(self, Self::Upload | Self::Readback)
+    }
+
+    pub(crate) fn memory(self) -> Memory {
+        match self {
+            Self::Device | Self::Persistent | Self::Dedicated => Memory::Device,
+            Self::Uniform => Memory::Uniform,
+            Self::Upload => Memory::Upload,
+            Self::Readback => Memory::Readback,
+        }
+    }
+}
+
+impl fmt::Display for PoolKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(
+            ["device", "persistent", "dedicated", "uniform", "upload", "read-back"][*self as usize],
+        )
+    }
+}
+
+/// A manager's figures. The totals leave out staging, and count allocations at the sizes asked for.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Report {
+    /// The layout of device memory.
+    pub layout: Layout,
+    /// The cap on the reserved bytes, if there is one.
+    pub budget: Option<u64>,
+    /// The bytes of all live allocations.
+    pub live_bytes: u64,
+    /// The most that were ever live.
+    pub peak_live_bytes: u64,
+    /// The bytes held from the driver, scratch included.
+    pub reserved_bytes: u64,
+    /// The most that were ever reserved.
+    pub peak_reserved_bytes: u64,
+    /// Freed bytes that unfinished work may still touch.
+    pub pending_bytes: u64,
+    /// The reserved bytes that a [lazy](crate::Config::lazy) manager has no memory behind yet.
+    pub unbacked_bytes: u64,
+    /// How many allocations were ever made.
+    pub allocations: u64,
+    /// The sum of their sizes. This and the other sums saturate.
+    pub allocated_bytes: u64,
+    /// How many moves were ever made.
+    pub moves: u64,
+    /// The sum of their sizes.
+    pub moved_bytes: u64,
+    /// How many driver allocations were ever made.
+    pub driver_allocations: u64,
+    /// The sum of their sizes.
+    pub driver_bytes: u64,
+    /// Upload and read-back memory.
+    pub staging: StagingReport,
+    /// Every pool, used or not. The first is [`PoolKind::Device`].
+    pub pools: Vec<PoolReport>,
+    /// Every stream that has not been dropped.
+    pub streams: Vec<StreamReport>,
+}
+
+/// The figures of upload and read-back memory together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct StagingReport {
+    /// The cap on its reserved bytes.
+    pub cap: u64,
+    /// The bytes of its live allocations.
+    pub live_bytes: u64,
+    /// The bytes held from the driver.
+    pub reserved_bytes: u64,
+    /// The most that were ever reserved.
+    pub peak_reserved_bytes: u64,
+}
+
+/// One pool's figures.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PoolReport {
+    /// Which pool.
+    pub kind: PoolKind,
+    /// How many pages it has.
+    pub pages: u64,
+    /// How many allocations are live.
+    pub live_allocations: u64,
+    /// Their bytes.
+    pub live_bytes: u64,
+    /// The most that were ever live.
+    pub peak_live_bytes: u64,
+    /// What rounding up adds to the live bytes.
+    pub padding_bytes: u64,
+    /// The sizes of its pages and its scratch. Small pages that share a driver allocation count
+    /// at their own size here.
+    pub reserved_bytes: u64,
+    /// The most that were ever reserved.
+    pub peak_reserved_bytes: u64,
+    /// The size of new large pages, in the adaptive layout.
+    pub page_size: Option<u64>,
+    /// How many pages are of an older size, in the adaptive layout.
+    pub outdated_pages: u64,
+    /// Its buckets, if it gives each allocation a page.
+    pub buckets: Vec<BucketUsage>,
+}
+
+/// One stream's figures.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct StreamReport {
+    /// As [`Stream::id`](crate::Stream::id).
+    pub id: u64,
+    /// How many live allocations were [requested for it](crate::Request::stream).
+    pub live_allocations: u64,
+    /// Their bytes.
+    pub live_bytes: u64,
+    /// The most that were ever live.
+    pub peak_live_bytes: u64,
+    /// Freed bytes that its unfinished work may still touch.
+    pub pending_bytes: u64,
+    /// The timeline value of its last submitted batch.
+    pub submitted: u64,
+    /// The value that its timeline was last seen at.
+    pub reached: u64,
+}
+
+/// The live allocations that share a label.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Holder {
+    /// The label, or `None` for those without one.
+    pub label: Option<Arc<str>>,
+    /// How many there are.
+    pub allocations: u64,
+    /// Their bytes.
+    pub bytes: u64,
+}
+
+/// The allocations that were still live when a manager was shut down.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Leaks {
+    /// By label, largest first. Empty if nothing leaked.
+    pub holders: Vec<Holder>,
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [live, reserved] = [self.live_bytes, self.reserved_bytes].map(Bytes);
+        write!(f, "{} layout: {live} live, {reserved} reserved", self.layout)?;
+        if let Some(budget) = self.budget {
+            write!(f, " of a budget of {}", Bytes(budget))?;
+        }
+        write!(f, "\n{:<11}{:>7}", "pool", "pages")?;
+        for title in ["live", "padding", "reserved", "peak live", "peak reserved"] {
+            write!(f, "{title:>15}")?;
+        }
+        for pool in
+            self.pools.iter().filter(|p| p.kind == PoolKind::Device || p.peak_reserved_bytes > 0)
+        {
+            write!(f, "\n{pool}")?;
+        }
+        let [moved, driver] = [self.moved_bytes, self.driver_bytes].map(Bytes);
+        write!(f, "\n{moved} moved in {} moves; ", self.moves)?;
+        write!(f, "{driver} from the driver in {} allocations", self.driver_allocations)?;
+        self.streams.iter().try_for_each(|stream| write!(f, "\n{stream}"))
+    }
+}
+
+impl fmt::Display for PoolReport {
+    /// A row of the table that a [`Report`] prints, and a line for each bucket that has pages.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:<11}{:>7}", self.kind, self.pages)?;
+        let now = [self.live_bytes, self.padding_bytes, self.reserved_bytes];
+        for bytes in now.into_iter().chain([self.peak_live_bytes, self.peak_reserved_bytes]) {
+            write!(f, "{:>15}", Bytes(bytes))?;
+        }
+        if let Some(size) = self.page_size {
+            write!(f, "\n  page size {}, {} outdated", Bytes(size), self.outdated_pages)?;
+        }
+        let mut held = self.buckets.iter().filter(|bucket| bucket.pages > 0);
+        held.try_for_each(|bucket| write!(f, "\n  {bucket}"))
+    }
+}
+
+impl fmt::Display for StreamReport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [live, pending] = [self.live_bytes, self.pending_bytes].map(Bytes);
+        let Self { id, reached, submitted, .. } = self;
+        write!(f, "stream {id}: {live} live, {pending} pending, at {reached} of {submitted}")
+    }
+}
+
+impl fmt::Display for Holder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.label {
+            Some(label) => write!(f, "{label:?}")?,
+            None => f.write_str("unlabelled")?,
+        }
+        write!(f, " {} in {}", Bytes(self.bytes), self.allocations)
+    }
+}
+
+impl fmt::Display for Leaks {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(if self.holders.is_empty() {
+            "nothing leaked"
+        } else {
+            "still live at shutdown:"
+        })?;
+        self.holders.iter().try_for_each(|holder| write!(f, "\n  {holder}"))
+    }
+}

@@ -1,0 +1,102 @@
+//! What a caller can ask of an allocation.
+
+use restow_handle::{Handle, Ticket};
+use restow_storage::Memory;
+
+use crate::Stream;
+
+/// How long an allocation of device memory is expected to live, which decides its neighbours.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Lifetime {
+    /// It comes and goes with the work.
+    #[default]
+    Transient,
+    /// It stays, as weights do. These are packed in pages of their own, apart from the churn.
+    Persistent,
+    /// It has a driver allocation to itself, never moves, and is released when it is freed.
+    Dedicated,
+}
+
+/// A request for an allocation. A bare `u64` converts to one.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Request<'a> {
+    pub(crate) size: u64,
+    pub(crate) align: u64,
+    pub(crate) memory: Memory,
+    pub(crate) lifetime: Option<Lifetime>,
+    pub(crate) label: Option<&'a str>,
+    pub(crate) stream: Option<&'a Stream>,
+    pub(crate) handle: Option<&'a Handle>,
+    pub(crate) wait: bool,
+}
+
+impl<'a> Request<'a> {
+    /// `size` bytes of device memory, whose contents are unspecified. Size 0 takes no memory.
+    #[inline]
+    pub const fn new(size: u64) -> Self {
+        Self {
+            size,
+            align: 1,
+            memory: Memory::Device,
+            lifetime: None,
+            label: None,
+            stream: None,
+            handle: None,
+            wait: false,
+        }
+    }
+
+    /// Its offset in its buffer is a multiple of this power of two, wherever it moves. It always has
+    /// the device's own alignment.
+    pub const fn align(self, align: u64) -> Self {
+        Self { align, ..self }
+    }
+
+    /// What the memory is for. All kinds but device memory get a page each, can be mapped, and
+    /// never move.
+    pub const fn memory(self, memory: Memory) -> Self {
+        Self { memory, ..self }
+    }
+
+    /// How long it will live. This overrides any [`Scope`].
+    pub const fn lifetime(self, lifetime: Lifetime) -> Self {
+        Self { lifetime: Some(lifetime), ..self }
+    }
+
+    /// A name for reports, errors and events. It is copied.
+    pub const fn label(self, label: &'a str) -> Self {
+        Self { label: Some(label), ..self }
+    }
+
+    /// The stream that will use it first, whose freed memory it may take before that work has run.
+    pub const fn stream(self, stream: &'a Stream) -> Self {
+        Self { stream: Some(stream), ..self }
+    }
+
+    /// Gives the memory to a handle that has none yet, and so to its clones.
+    pub const fn handle(self, handle: &'a Handle) -> Self {
+        Self { handle: Some(handle), ..self }
+    }
+
+    /// Whether the call may block until submitted work frees memory, rather than fail.
+    pub const fn wait(self, wait: bool) -> Self {
+        Self { wait, ..self }
+    }
+}
+
+impl From<u64> for Request<'_> {
+    #[inline]
+    fn from(size: u64) -> Self {
+        Self::new(size)
+    }
+}
+
+/// Sets the [`Lifetime`] of requests that name none, until it is dropped. See
+/// [`Manager::scope`](crate::Manager::scope).
+#[derive(Debug)]
+#[must_use = "the scope ends when this is dropped"]
+pub struct Scope {
+    pub(crate) _ticket: Ticket,
+}

@@ -1,0 +1,110 @@
+//! Freed ranges that unfinished work may still touch.
+//!
+//! Pools know nothing of streams: a freed range is a hole at once. This map remembers its stamps,
+//! and whoever is handed any part of it either inherits them or has the range *held* out of the pool.
+//!
+//! Entries never overlap each other or a live allocation.
+
+use alloc::collections::BTreeMap;
+use alloc::vec::Vec;
+
+use restow_pools::BlockId;
+use restow_storage::{PageId, StorageRange};
+
+use super::stamps::Stamps;
+
+#[derive(Clone, Debug)]
+pub(crate) struct Entry {
+    pub(crate) range: StorageRange,
+    pub(crate) stamps: Stamps,
+    /// The block that keeps it out of its pool.
+    pub(crate) held: Option<BlockId>,
+    /// Whether it has yet to be poisoned.
+    pub(crate) stale: bool,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Busy {
+    /// By page and end, so that one search finds the first entry that overlaps a range.
+    entries: BTreeMap<(PageId, u64), Entry>,
+    /// How many entries the last sweep left.
+    swept: usize,
+}
+
+impl Busy {
+    #[inline]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.entries.is_empty()
+    }
+
+    /// Whether it has doubled since the last sweep, which keeps sweeps to constant time an entry.
+    pub(crate) fn wants_sweep(&self) -> bool {
+        self.entries.len() >= 2 * self.swept + 256
+    }
+
+    /// Adds a range that overlaps no entry.
+    pub(crate) fn insert(&mut self, range: StorageRange, stamps: Stamps, stale: bool) {
+        debug_assert!(self.within(range).next().is_none(), "a range was freed twice");
+        if stale || !stamps.is_empty() {
+            self.put(Entry { range, stamps, held: None, stale });
+        }
+    }
+
+    fn put(&mut self, entry: Entry) {
+        self.entries.insert((entry.range.page, entry.range.end()), entry);
+    }
+
+    pub(crate) fn all(&self) -> impl Iterator<Item = &Entry> {
+        self.entries.values()
+    }
+
+    pub(crate) fn all_mut(&mut self) -> impl Iterator<Item = &mut Entry> {
+        self.entries.values_mut()
+    }
+
+    /// The entries that overlap a range, in rising order.
+    pub(crate) fn within(&self, range: StorageRange) -> impl Iterator<Item = &Entry> {
+        let onward = self.entries.range((range.page, range.offset + 1)..).map(|(_, entry)| entry);
+        onward.take_while(move |entry| entry.range.overlaps(&range))
+    }
+
+    /// All the stamps on a range, as a new owner must treat them.
+    pub(crate) fn stamps_on(&self, range: StorageRange) -> Stamps {
+        let mut stamps = Stamps::default();
+        self.within(range).for_each(|entry| stamps.inherit(&entry.stamps));
+        stamps
+    }
+
+    /// Forgets a range that has found a new owner, and returns the stamps that it inherits.
+    pub(crate) fn take(&mut self, range: StorageRange) -> Stamps {
+        let mut stamps = Stamps::default();
+        while let Some(whole) = { self.within(range).next().map(|entry| entry.range) } {
+            let Some(entry) = self.entries.remove(&(whole.page, whole.end())) else { break };
+            debug_assert!(entry.held.is_none(), "a held range was handed out");
+            stamps.inherit(&entry.stamps);
+            for (start, end) in [(whole.offset, range.offset), (range.end(), whole.end())] {
+                if start < end {
+                    self.put(Entry {
+                        range: StorageRange::new(whole.page, start, end - start),
+                        ..entry.clone()
+                    });
+                }
+            }
+        }
+        stamps
+    }
+
+    /// Notes which block holds each of `ranges`, which are whole entries.
+    pub(crate) fn set_held(&mut self, ranges: &[StorageRange], blocks: Vec<Option<BlockId>>) {
+        for (range, block) in ranges.iter().zip(blocks) {
+            if let Some(entry) = self.entries.get_mut(&(range.page, range.end())) {
+                entry.held = block;
+            }
+        }
+    }
+
+    pub(crate) fn sweep(&mut self, mut keep: impl FnMut(&mut Entry) -> bool) {
+        self.entries.retain(|_, entry| keep(entry));
+        self.swept = self.entries.len();
+    }
+}

@@ -1,0 +1,275 @@
+//! The manager as a pool's host: pages within the budget, and moves ordered by stamps.
+
+use alloc::vec::Vec;
+
+use restow_pools::{BlockId, Host, Moves, Pool};
+use restow_relocation::{Landed, Relocation};
+use restow_storage::{
+    CopyQueue, CopyRecorder, Memory, PageId, Storage, StorageError, StorageRange,
+};
+
+use super::stamps::{Point, Stamps, StreamId};
+use super::{Core, State, Status, flag};
+use crate::PoolKind;
+use crate::error::Result;
+
+/// How a call may move allocations.
+pub(crate) enum Mover<'a, 'q, S: Storage> {
+    None,
+    Queue(&'a mut (dyn CopyQueue<S> + 'q), StreamId),
+    /// Into the open batch that ends at this point.
+    Recorder(&'a mut (dyn CopyRecorder<S> + 'q), Point),
+}
+
+/// What a call does about pages that are retiring, when it wants a new one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Patience {
+    /// It blocks until they are gone.
+    Wait,
+    /// It goes ahead if the cap has room for both, and else gives up.
+    Overlap,
+    /// It gives up, to try again later.
+    Later,
+}
+
+pub(crate) struct PoolHost<'h, 'a, 'q, S: Storage> {
+    core: &'h mut Core<S>,
+    pool: PoolKind,
+    mover: &'h mut Mover<'a, 'q, S>,
+    patience: Patience,
+    /// Whether the error that ended the pool's call means only that it gave up.
+    gave_up: bool,
+}
+
+impl<S: Storage> State<S> {
+    /// Calls a pool with a host. Returns `None` if it gave up rather than wait.
+    ///
+    /// If it may move, all that open batches use is pinned meanwhile, since no copy may wait for them.
+    /// Every other freed range is on offer, as copies wait for those on the device.
+    pub(crate) fn with_host<R>(
+        &mut self,
+        kind: PoolKind,
+        mover: &mut Mover<'_, '_, S>,
+        patience: Patience,
+        call: impl FnOnce(&mut Pool, &mut dyn Host) -> Result<R, StorageError>,
+    ) -> Result<Option<R>> {
+        let pinned =
+            if matches!(mover, Mover::None) { Vec::new() } else { self.pin_open_work(kind) };
+        let mut host =
+            PoolHost { core: &mut self.core, pool: kind, mover, patience, gave_up: false };
+        let pool = self.pools.of(kind);
+        let outcome = call(pool, &mut host);
+        pinned.into_iter().for_each(|block| pool.unpin(block));
+        match outcome {
+            Err(_) if host.gave_up => Ok(None),
+            outcome => Ok(Some(outcome?)),
+        }
+    }
+
+    fn pin_open_work(&mut self, kind: PoolKind) -> Vec<BlockId> {
+        self.let_go(|core, entry| !core.streams.any_open(&entry.stamps));
+        let Core { busy, streams, pages, table, .. } = &mut self.core;
+        let pool = self.pools.of(kind);
+
+        let open =
+            busy.all().filter(|entry| entry.held.is_none() && streams.any_open(&entry.stamps));
+        let ranges: Vec<_> =
+            open.map(|e| e.range).filter(|range| pages.get(range.page).pool == kind).collect();
+        busy.set_held(&ranges, pool.hold(&ranges));
+
+        let touched =
+            streams.all().filter_map(|(_, clock)| clock.batch.as_ref()).flat_map(|b| &b.touched);
+        let pinned: Vec<BlockId> = touched
+            .map(|&slot| (table.record(slot), table.stamps(slot)))
+            .filter(|(record, stamps)| {
+                record.pool == kind && !record.has(flag::FREED) && streams.any_open(stamps)
+            })
+            .filter_map(|(record, _)| record.block)
+            .collect();
+        pinned.iter().for_each(|&block| pool.pin(block));
+        pinned
+    }
+}
+
+impl<S: Storage> Core<S> {
+    /// The points that a plan's copies must come after: every use of its sources, targets and scratch.
+    pub(super) fn uses_of(&self, plan: &Relocation) -> Stamps {
+        let mut uses = Stamps::default();
+        plan.moves().iter().for_each(|step| uses.inherit(self.table.stamps(step.owner)));
+        if !self.busy.is_empty() {
+            let written = plan.moves().iter().map(|step| step.target).chain(plan.scratch());
+            written.for_each(|range| uses.inherit(&self.busy.stamps_on(range)));
+        }
+        uses.retain(|point| self.streams.status(point) != Status::Passed);
+        uses
+    }
+
+    /// A plan in the back end's terms, with memory behind all that it writes.
+    pub(super) fn located(&mut self, plan: Relocation) -> Result<Relocation, StorageError> {
+        if self.config.lazy {
+            for step in plan.moves() {
+                if self.pages.locate(step.source.page).is_some() {
+                    let pages = [step.source, step.target].into_iter().chain(plan.scratch());
+                    pages.map(|range| range.page).try_for_each(|page| self.back(page).map(drop))?;
+                }
+            }
+        }
+        plan.located(|page| self.pages.locate(page))
+    }
+
+    /// Submits a plan and switches its allocations at once. Later users wait on the copy's stamp.
+    fn submit_plan(
+        &mut self,
+        plan: Relocation,
+        queue: &mut dyn CopyQueue<S>,
+        stream: StreamId,
+    ) -> Result<Landed, StorageError> {
+        let (uses, scratch) = (self.uses_of(&plan), plan.scratch());
+        let waits = self.streams.waits(uses.uses(), Some(stream));
+        let waits =
+            waits.map_err(|_| StorageError::Invalid("a move would wait for an open batch"))?;
+        let plan = self.located(plan)?;
+        let (landed, copy) = match if uses.is_empty() { plan.skip() } else { Err(plan) } {
+            Ok(landed) => (landed, Stamps::default()),
+            Err(plan) => {
+                let flight = self.streams.note(plan.submit(&self.storage, queue, &waits))?;
+                let mut copy =
+                    Stamps::written_at(self.streams.copied(stream, flight.until().value));
+                // A back end that copies on the host is done already. If the poll fails, the stamp stays.
+                if self.streams.poll_for(copy.uses()).is_ok() && self.streams.have_passed(&copy) {
+                    copy = Stamps::default();
+                }
+                (flight.ordered(), copy)
+            }
+        };
+        // The copy comes after every earlier use, so its stamp stands for them all.
+        self.generations.advance();
+        self.copies_unawaited |= !copy.is_empty();
+        let tracked = !(copy.is_empty() && self.busy.is_empty()) || self.config.poison;
+        for step in landed.moves() {
+            if tracked {
+                self.note_freed(step.source, copy.clone());
+                self.busy.take(step.target);
+            }
+            self.table.replace_stamps(step.owner, copy.clone());
+            self.note_moved(step.owner, step.target);
+        }
+        if let Some(scratch) = scratch {
+            self.busy.take(scratch);
+            self.note_freed(scratch, copy);
+        }
+        Ok(landed)
+    }
+}
+
+impl<S: Storage> PoolHost<'_, '_, '_, S> {
+    /// The retiring pages that waiting would release.
+    fn awaited(&self) -> (u64, Stamps) {
+        let (mut bytes, mut all) = (0, Stamps::default());
+        for (size, stamps) in self.core.pages.retiring_beside(self.pool) {
+            if !self.core.streams.any_open(stamps) {
+                bytes += size;
+                all.inherit(stamps);
+            }
+        }
+        (bytes, all)
+    }
+
+    /// Takes more memory, once retiring pages have been dealt with as the call's patience says.
+    fn take<R>(
+        &mut self,
+        take: impl FnOnce(&mut Core<S>) -> Result<R, StorageError>,
+    ) -> Result<R, StorageError> {
+        if self.core.pages_forbidden > 0 && self.pool.memory() == Memory::Device {
+            return Err(self.give_up());
+        }
+        let (_, awaited) = self.awaited();
+        match self.patience {
+            Patience::Wait => self.core.streams.wait_for(awaited.uses())?,
+            Patience::Overlap | Patience::Later => self.core.streams.poll_for(awaited.uses())?,
+        }
+        self.core.release_retired();
+        let retiring = self.awaited().0 > 0;
+        if retiring && self.patience == Patience::Later {
+            return Err(self.give_up());
+        }
+        match take(self.core) {
+            // A refusal would make the pool release still more, when all it lacks is time.
+            Err(StorageError::OutOfMemory) if retiring => Err(self.give_up()),
+            outcome => outcome,
+        }
+    }
+
+    fn give_up(&mut self) -> StorageError {
+        self.gave_up = true;
+        StorageError::TimedOut
+    }
+}
+
+impl<S: Storage> Host for PoolHost<'_, '_, '_, S> {
+    fn limit(&mut self, held: u64) -> u64 {
+        let account = self.core.pages.account(self.pool);
+        let awaited = self.awaited().0;
+        let others = account.reserved.saturating_sub(held + awaited);
+        let budget = account.cap.map_or(u64::MAX, |cap| cap.saturating_sub(others));
+        let headroom = if self.core.config.lazy { None } else { self.core.storage.headroom() };
+        let driver = headroom.map_or(u64::MAX, |room| room.saturating_add(held + awaited));
+        budget.min(driver).min(if self.core.pages_forbidden > 0 { held } else { u64::MAX })
+    }
+
+    fn allocate(&mut self, size: u64) -> Result<PageId, StorageError> {
+        let pool = self.pool;
+        self.take(|core| core.add_page(pool, size))
+    }
+
+    fn release(&mut self, page: PageId, _: u64) {
+        self.core.retire_page(page);
+    }
+
+    fn create_arena(&mut self) -> Result<PageId, StorageError> {
+        Ok(self.core.add_arena(self.pool))
+    }
+
+    fn grow(&mut self, arena: PageId, pieces: &[u64]) -> Result<(), StorageError> {
+        self.take(|core| core.grow_arena(arena, pieces))
+    }
+
+    fn shrink(&mut self, arena: PageId, old: u64, new: u64) -> Result<bool, StorageError> {
+        let end = StorageRange::new(arena, new, old - new);
+        let stamps = self.core.busy.stamps_on(end);
+        match self.patience {
+            Patience::Wait => self.core.streams.wait_for(stamps.uses())?,
+            Patience::Overlap | Patience::Later => self.core.streams.poll_for(stamps.uses())?,
+        }
+        let passed = self.core.streams.have_passed(&stamps);
+        if passed {
+            self.core.shrink_arena(arena, new)?;
+            self.core.busy.take(end);
+        }
+        Ok(passed)
+    }
+
+    fn moves(&self) -> Moves {
+        match self.mover {
+            Mover::None => Moves::Never,
+            Mover::Queue(..) => Moves::Now,
+            Mover::Recorder(..) => Moves::Deferred,
+        }
+    }
+
+    fn relocate(&mut self, plan: Relocation) -> Result<Option<Landed>, StorageError> {
+        let (bytes, moves) = &mut self.core.planned;
+        *bytes =
+            plan.moves().iter().fold(*bytes, |bytes, step| bytes.wrapping_add(step.source.size));
+        *moves += plan.moves().len() as u64;
+        match self.mover {
+            Mover::None => Err(StorageError::Invalid("this call may not move")),
+            Mover::Queue(queue, stream) => {
+                self.core.submit_plan(plan, &mut **queue, *stream).map(Some)
+            }
+            Mover::Recorder(recorder, end) => {
+                self.core.record_plan(self.pool, plan, &mut **recorder, *end).map(|()| None)
+            }
+        }
+    }
+}

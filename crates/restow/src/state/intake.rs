@@ -1,0 +1,119 @@
+//! Catching up with the world: drops that were posted, and work that the device has finished.
+
+use restow_handle::{Inbox, Notice};
+use restow_storage::{Storage, StorageError};
+
+use super::busy::Entry;
+use super::{Core, Loan, Record, Role, State, flag};
+use crate::Event;
+
+/// The notices that the manager keeps room for between calls.
+const KEPT_NOTICES: usize = 1024;
+
+impl<S: Storage> State<S> {
+    /// Acts on every drop since the last call. Never calls the driver.
+    #[inline]
+    pub(crate) fn take_in(&mut self, inbox: &Inbox) {
+        inbox.drain(&mut self.notices);
+        for index in 0..self.notices.len() {
+            match self.notices[index] {
+                Notice::Freed(slot) => self.free(slot),
+                Notice::Unbound(slot) => self.unbind(slot),
+                Notice::Returned(key) => self.end_loan(key),
+            }
+        }
+        if self.notices.len() > KEPT_NOTICES {
+            self.notices = alloc::vec::Vec::new();
+        }
+    }
+
+    #[inline]
+    fn free(&mut self, slot: u32) {
+        let core = &mut self.core;
+        let Record { id, size, pool, stream, flags, .. } = *core.table.record(slot);
+        core.by_pool[pool as usize].remove(size);
+        if !pool.is_staging() {
+            core.totals.live.remove(size);
+        }
+        if let Some(stream) = stream {
+            core.streams.clock_mut(stream).tally.remove(size);
+        }
+        core.events.emit(pool, || Event::Freed { id });
+        if flags & flag::MOVING == 0 {
+            self.discard(slot);
+        } else {
+            core.table.record_mut(slot).flags |= flag::FREED | flag::CANCELLED;
+        }
+    }
+
+    /// Frees the row and the range of an allocation that nobody owns.
+    #[inline]
+    pub(super) fn discard(&mut self, slot: u32) {
+        let Record { pool, block, .. } = *self.core.table.record(slot);
+        let stamps = self.core.table.remove(slot);
+        if let Some(block) = block {
+            let pool = self.pools.of(pool);
+            if stamps.is_some() || self.core.config.poison {
+                self.core.note_freed(pool.range(block), stamps.unwrap_or_default());
+            }
+            pool.free(block);
+        }
+    }
+
+    fn unbind(&mut self, slot: u32) {
+        let record = self.core.table.record_mut(slot);
+        record.bindings -= 1;
+        if let Some(block) = record.block {
+            self.pools.of(record.pool).unpin(block);
+        }
+        self.core.events.emit(record.pool, || Event::Unbound { id: record.id });
+    }
+
+    #[cold]
+    fn end_loan(&mut self, key: u64) {
+        let core = &mut self.core;
+        match self.loans.remove(&key) {
+            Some(Loan::Stream(stream)) => core.streams.clock_mut(stream).role = Role::Dropped,
+            // A batch that was submitted has been closed already, and another may be open.
+            Some(Loan::Batch(stream)) if core.streams.is_open(stream, key) => {
+                self.close_batch(stream, false)
+            }
+            Some(Loan::Guard(page)) => {
+                let record = core.pages.get_mut(page);
+                record.guards -= 1;
+                self.pools.of(record.pool).unguard(page);
+            }
+            Some(Loan::Mapping(slot)) => {
+                core.table.update_extras(slot, |extras| extras.mappings -= 1)
+            }
+            Some(Loan::Recording { forbids_pages }) => {
+                core.recordings -= 1;
+                core.pages_forbidden -= u32::from(forbids_pages);
+            }
+            Some(Loan::Scope) => self.scopes.retain(|&(scope, ..)| scope != key),
+            Some(Loan::Batch(_)) | None => {}
+        }
+    }
+
+    /// Polls the streams, and frees all that their finished work held. Never blocks.
+    pub(crate) fn catch_up(&mut self) -> Result<(), StorageError> {
+        let polled = self.core.streams.poll();
+        self.let_go(|core, entry| core.streams.have_passed(&entry.stamps));
+        let Core { busy, streams, .. } = &mut self.core;
+        busy.sweep(|entry| entry.stale || !streams.have_passed(&entry.stamps));
+        self.core.release_retired();
+        polled
+    }
+
+    /// Returns to their pools the held ranges that `chosen` picks. They keep their stamps.
+    pub(super) fn let_go(&mut self, chosen: impl Fn(&Core<S>, &Entry) -> bool) {
+        let mut busy = core::mem::take(&mut self.core.busy);
+        for entry in
+            busy.all_mut().filter(|entry| entry.held.is_some() && chosen(&self.core, entry))
+        {
+            let pool = self.pools.of(self.core.pages.get(entry.range.page).pool);
+            entry.held.take().into_iter().for_each(|block| pool.unpin(block));
+        }
+        self.core.busy = busy;
+    }
+}

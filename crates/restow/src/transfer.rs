@@ -1,0 +1,195 @@
+//! Uploads and read-backs of any size, in chunks through bounded staging.
+//!
+//! Each chunk finds the allocation afresh, so it may move between two of them. The host's own
+//! copying is done without the manager's lock.
+
+use alloc::collections::VecDeque;
+use alloc::vec;
+use core::ops::Range;
+
+use restow_handle::Handle;
+use restow_storage::{CopyList, CopyQueue, Memory, Storage, StorageCopy, StorageRange};
+
+use crate::error::Result;
+use crate::state::{Record, Role};
+use crate::{Error, Manager, Request};
+
+/// Large enough that a submission costs little beside it, and small enough that the device starts
+/// on one chunk while the host fills the next.
+const CHUNK: u64 = 4 << 20;
+/// How many chunks of a read-back are in flight at once.
+const READ_AHEAD: usize = 3;
+
+/// Which way a chunk goes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Direction {
+    Up,
+    Down,
+}
+
+impl<S: Storage> Manager<S> {
+    /// Writes `bytes` at `offset`. Later uses of the allocation see them, on any stream. Writing all
+    /// of it clears a failure mark. Never moves anything.
+    ///
+    /// For device memory it returns once the last copy is submitted, and blocks only while staging is
+    /// at its cap, or to complete a word that the device cannot copy in part. For the other kinds it
+    /// waits until no work uses the allocation, and writes it directly.
+    ///
+    /// # Errors
+    /// [`Error::OutOfRange`], [`Error::Unsubmitted`], [`Error::Mapped`], [`Error::Full`] if staging has
+    /// no room, an error of the handle, or the back end's. Some of the bytes may have been written.
+    pub fn write(
+        &self,
+        handle: &Handle,
+        offset: u64,
+        bytes: &[u8],
+        queue: &mut dyn CopyQueue<S>,
+    ) -> Result<()> {
+        let (slot, record, span) = self.open_transfer(handle, offset, bytes.len(), true, queue)?;
+        if record.pool.memory() != Memory::Device {
+            let mut mapped = self.map_mut_when_idle(handle)?;
+            mapped[offset as usize..span.end as usize].copy_from_slice(bytes);
+            mapped.finish()?;
+        } else {
+            for chunk in self.chunks(&span) {
+                // The device copies whole words, so the bytes around the span are read back first.
+                let mut edges = vec![];
+                for edge in [chunk.start..span.start, span.end..chunk.end.min(record.size)] {
+                    if !edge.is_empty() {
+                        let mut kept = vec![0; (edge.end - edge.start) as usize];
+                        self.download(slot, &edge, &mut kept, queue)?;
+                        edges.push((edge, kept));
+                    }
+                }
+                let staging = self.staging(Memory::Upload, &chunk)?;
+                let mut mapped = self.map_mut_when_idle(&staging)?;
+                copy_overlap(&mut mapped, &chunk, bytes, &span);
+                edges.iter().for_each(|(edge, kept)| copy_overlap(&mut mapped, &chunk, kept, edge));
+                mapped.finish()?;
+                self.submit_chunk(slot, &chunk, &staging, Direction::Up, queue)?;
+            }
+        }
+        let mut state = self.lock();
+        if bytes.len() as u64 == record.size && state.core.table.extras(slot).is_some() {
+            state.core.table.update_extras(slot, |extras| extras.failure = None);
+        }
+        Ok(())
+    }
+
+    /// Fills `bytes` from `offset`, as all submitted work leaves them. Blocks until they have arrived.
+    /// Never moves anything.
+    ///
+    /// # Errors
+    /// [`Error::Failed`] if the allocation is marked, and otherwise as [`write`](Self::write).
+    pub fn read(
+        &self,
+        handle: &Handle,
+        offset: u64,
+        bytes: &mut [u8],
+        queue: &mut dyn CopyQueue<S>,
+    ) -> Result<()> {
+        let (slot, record, span) = self.open_transfer(handle, offset, bytes.len(), false, queue)?;
+        if record.pool.memory() == Memory::Device {
+            return self.download(slot, &span, bytes, queue);
+        }
+        bytes.copy_from_slice(&self.map_when_idle(handle)?[offset as usize..span.end as usize]);
+        Ok(())
+    }
+
+    fn open_transfer(
+        &self,
+        handle: &Handle,
+        offset: u64,
+        len: usize,
+        write: bool,
+        queue: &mut dyn CopyQueue<S>,
+    ) -> Result<(u32, Record, Range<u64>)> {
+        let (slot, len, mut state) = (self.slot(handle)?, len as u64, self.current());
+        state.check_device()?;
+        let record = *state.core.table.record(slot);
+        let end = offset.checked_add(len).filter(|&end| end <= record.size);
+        let end = end.ok_or(Error::OutOfRange { offset, len, size: record.size })?;
+        state.check_use(&self.inbox, slot, write)?;
+        state.poison_if_asked(queue)?;
+        Ok((slot, record, offset..end))
+    }
+
+    fn download(
+        &self,
+        slot: u32,
+        span: &Range<u64>,
+        bytes: &mut [u8],
+        queue: &mut dyn CopyQueue<S>,
+    ) -> Result<()> {
+        let mut in_flight = VecDeque::<(Range<u64>, Handle)>::new();
+        let mut chunks = self.chunks(span).peekable();
+        loop {
+            while let Some(chunk) = chunks.peek().filter(|_| in_flight.len() < READ_AHEAD) {
+                let staging = match self.staging(Memory::Readback, chunk) {
+                    // Collecting a chunk frees its staging.
+                    Err(Error::Full(_)) if !in_flight.is_empty() => break,
+                    staging => staging?,
+                };
+                self.submit_chunk(slot, chunk, &staging, Direction::Down, queue)?;
+                in_flight.extend(chunks.next().map(|chunk| (chunk, staging)));
+            }
+            let Some((chunk, staging)) = in_flight.pop_front() else { return Ok(()) };
+            copy_overlap(bytes, span, &self.map_when_idle(&staging)?, &chunk);
+        }
+    }
+
+    /// Aligned ranges that cover `span`. Only the first and the last may reach past it.
+    fn chunks(&self, span: &Range<u64>) -> impl Iterator<Item = Range<u64>> + use<S> {
+        let limits = self.limits();
+        let most = CHUNK.min(self.config.staging_cap / 8).min(limits.max_page_size);
+        let size = (most & !(limits.alignment - 1)).max(limits.alignment);
+        let start = span.start & !(limits.copy_alignment - 1);
+        let end =
+            if span.is_empty() { start } else { span.end.next_multiple_of(limits.copy_alignment) };
+        (start..end).step_by(size as usize).map(move |at| at..end.min(at + size))
+    }
+
+    fn staging(&self, memory: Memory, chunk: &Range<u64>) -> Result<Handle> {
+        self.reserve(Request::new(chunk.end - chunk.start).memory(memory).wait(true))
+    }
+
+    fn submit_chunk(
+        &self,
+        slot: u32,
+        chunk: &Range<u64>,
+        staging: &Handle,
+        direction: Direction,
+        queue: &mut dyn CopyQueue<S>,
+    ) -> Result<()> {
+        let (staging, up) = (self.slot(staging)?, direction == Direction::Up);
+        let state = &mut *self.current();
+        let stream = state.core.streams.enrol(queue.timeline(), Role::CopyQueue)?;
+        let waits =
+            state.core.streams.waits(state.core.table.stamps(slot).before(up), Some(stream))?;
+
+        let (size, device, host) =
+            (chunk.end - chunk.start, state.range(slot)?, state.range(staging)?);
+        let core = &mut state.core;
+        let device =
+            core.backed_range(StorageRange::new(device.page, device.offset + chunk.start, size))?;
+        let host = core.backed_range(StorageRange { size, ..host })?;
+        let (source, target) = if up { (host, device) } else { (device, host) };
+        let list = CopyList::from_iter([StorageCopy { source, target }]);
+        let value = core.streams.note(queue.submit(&core.storage, &list, &waits))?;
+
+        let copy = core.streams.copied(stream, value);
+        core.table.stamps_mut(slot).add(copy, up);
+        core.table.stamps_mut(staging).add(copy, !up);
+        if up {
+            core.table.record_mut(slot).cancel_move();
+        }
+        Ok(())
+    }
+}
+
+/// Copies the bytes that two views of one allocation have in common. Each covers its span.
+fn copy_overlap(to: &mut [u8], to_span: &Range<u64>, from: &[u8], from_span: &Range<u64>) {
+    let (start, end) = (to_span.start.max(from_span.start), to_span.end.min(from_span.end));
+    let within = |span: &Range<u64>| (start - span.start) as usize..(end - span.start) as usize;
+    to[within(to_span)].copy_from_slice(&from[within(from_span)]);
+}
