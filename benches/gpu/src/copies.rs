@@ -6,14 +6,12 @@
 
 use fastrand::Rng;
 use restow_relocation::{Move, Relocation};
-use restow_storage::{
-    Bytes, CopyList, CopyQueue, CopyRecorder, Storage, StorageCopy, StorageRange, Timeline,
-};
+use restow_storage::{Bytes, CopyList, CopyRecorder, Storage, StorageCopy, StorageRange};
 use restow_vulkan::{CopyEngine, VulkanQueue};
 
 use crate::commands::Commands;
-use crate::lab::{GIB, KIB, Lab, MIB, TIMEOUT, header, median_of, mixed_size, rate, timed};
-use crate::pages::{Expected, Pages};
+use crate::lab::{GIB, KIB, Lab, MIB, header, median_of, mixed_size, rate, timed};
+use crate::pages::{Expected, Pages, run_list};
 use crate::{Result, ceiling};
 
 /// Each figure is the median of this many runs.
@@ -94,13 +92,7 @@ fn measure(
     target: StorageRange,
     row: &Row,
 ) -> Result<Rates> {
-    let mut wall = |pages: &Pages<'_>| {
-        let run = || {
-            let end = queue.submit(&pages.storage, &row.list, &[])?;
-            queue.timeline().wait(end, TIMEOUT)
-        };
-        Ok(timed(run)?.0)
-    };
+    let mut wall = |pages: &Pages<'_>| Ok(timed(|| run_list(queue, &pages.storage, &row.list))?.0);
     pages.fill(target, BACKGROUND)?;
     wall(pages)?;
     pages.check(target, BACKGROUND, &row.expected).map_err(|why| format!("{}: {why}", row.name))?;

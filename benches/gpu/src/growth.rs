@@ -1,23 +1,31 @@
 //! What the driver charges for pages, and for growing and shrinking an arena, in wall time.
 
-use restow_storage::{Bytes, Memory, PageRequest, Storage, StorageRange};
+use restow_storage::{Bytes, Memory, PageRequest, Storage, StorageCopy, StorageRange};
 
 use crate::Result;
 use crate::lab::{Lab, MIB, header, median, median_of, timed};
-use crate::pages::Pages;
+use crate::pages::{Pages, run_list};
 
 /// Each figure is the median of this many steps.
 const STEPS: u64 = 15;
 
 pub(crate) fn run(lab: &Lab) -> Result {
-    let mut pages = Pages::new(lab)?;
-    header(&["ms for each step", "allocate as pages", "release them", "grow", "shrink"]);
+    let (mut pages, mut queue) = (Pages::new(lab)?, lab.gpu.copy_queue()?);
+    header(&[
+        "ms for each step",
+        "allocate as pages",
+        "first copy into them",
+        "a later one",
+        "release them",
+        "grow",
+        "shrink",
+    ]);
     for (count, size) in
         [(1, 2), (2, 2), (4, 2), (16, 2), (1, 8), (4, 8), (1, 32), (3, 32), (1, 96), (1, 256)]
     {
         let size = (size * MIB / lab.scale).max(MIB);
         let storage = &mut pages.storage;
-        let (mut held, mut costs) = (Vec::new(), [const { Vec::new() }; 4]);
+        let (mut held, mut costs) = (Vec::new(), [const { Vec::new() }; 6]);
         for _ in 0..STEPS {
             let request = PageRequest::new(size, Memory::Device);
             let all = || {
@@ -27,23 +35,35 @@ pub(crate) fn run(lab: &Lab) -> Result {
             costs[0].push(seconds);
             held.push(step);
         }
+        // A driver might put off some of an allocation's cost until its first use.
+        for step in &held {
+            let touch = |&page| {
+                let [source, target] =
+                    [0, size / 2].map(|at| StorageRange::new(page, at, size / 2));
+                StorageCopy { source, target }
+            };
+            let list = step.iter().map(touch).collect();
+            for costs in &mut costs[1..3] {
+                costs.push(timed(|| run_list(&mut queue, storage, &list))?.0);
+            }
+        }
         for step in held {
             let release = || -> Result {
                 step.into_iter().for_each(|page| storage.release(page));
                 Ok(())
             };
-            costs[1].push(timed(release)?.0);
+            costs[3].push(timed(release)?.0);
         }
         if storage.limits().arena.is_some() {
             let (arena, pieces) = (storage.create_arena()?.id, vec![size; count as usize]);
             for _ in 0..STEPS {
-                costs[2].push(timed(|| pages.storage.grow(arena, &pieces))?.0);
+                costs[4].push(timed(|| pages.storage.grow(arena, &pieces))?.0);
             }
             let all = StorageRange::new(arena, 0, STEPS * count * size);
             pages.fill(all, 0)?;
             pages.check(all, 0, &[])?;
             for step in (0..STEPS).rev() {
-                costs[3].push(timed(|| pages.storage.shrink(arena, step * count * size))?.0);
+                costs[5].push(timed(|| pages.storage.shrink(arena, step * count * size))?.0);
             }
             pages.storage.release(arena);
         }

@@ -1,12 +1,17 @@
 //! Benchmarks of restow on a Vulkan device. Each checks every byte, and prints a Markdown table.
 
 mod ceiling;
+mod churn;
 mod commands;
+mod compaction;
 mod copies;
 mod growth;
 mod lab;
+mod meter;
 mod noise;
 mod pages;
+mod runtime;
+mod upload;
 
 use std::process::ExitCode;
 
@@ -18,6 +23,10 @@ type Table = (&'static str, &'static str, fn(&Lab) -> Result);
 const TABLES: &[Table] = &[
     ("copies", "batches and slides on both engines, beside the card's ceiling", copies::run),
     ("growth", "what it costs to get pages, and to grow and shrink an arena", growth::run),
+    ("compaction", "8 GiB compacted in passes while two queues are busy", compaction::run),
+    ("large", "an allocation of 6 GiB moved within an arena", compaction::large),
+    ("upload", "uploads beside a bare mapped copy", upload::run),
+    ("churn", "allocations made, moved and checked on two streams", churn::run),
 ];
 
 fn usage() -> String {

@@ -27,6 +27,16 @@ pub(crate) struct Expected {
     pub(crate) position: u64,
 }
 
+/// Submits a list, and waits for it.
+pub(crate) fn run_list(
+    queue: &mut VulkanQueue,
+    storage: &VulkanStorage,
+    list: &CopyList,
+) -> Result {
+    let end = queue.submit(storage, list, &[])?;
+    Ok(queue.timeline().wait(end, TIMEOUT)?)
+}
+
 impl<'a> Pages<'a> {
     pub(crate) fn new(lab: &'a Lab) -> Result<Self> {
         let mut storage = lab.gpu.storage()?;
@@ -47,8 +57,7 @@ impl<'a> Pages<'a> {
     }
 
     fn run(&mut self, list: &CopyList) -> Result {
-        let end = self.queue.submit(&self.storage, list, &[])?;
-        Ok(self.queue.timeline().wait(end, TIMEOUT)?)
+        run_list(&mut self.queue, &self.storage, list)
     }
 
     /// Writes the noise from `position` on over a whole page.

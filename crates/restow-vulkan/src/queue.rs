@@ -123,6 +123,12 @@ impl SharedQueue {
     }
 }
 
+impl QueueLock for SharedQueue {
+    fn with_queue(&self, use_queue: &mut dyn FnMut(vk::Queue)) {
+        self.lock.with_queue(use_queue);
+    }
+}
+
 impl fmt::Debug for SharedQueue {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("SharedQueue").field("family", &self.family).finish_non_exhaustive()

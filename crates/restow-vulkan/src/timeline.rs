@@ -73,7 +73,9 @@ impl VulkanTimeline {
         &self.0.device
     }
 
-    pub(crate) fn submitted(&self) -> u64 {
+    /// The highest value that a [`VulkanQueue`](crate::VulkanQueue) or a
+    /// [`VulkanStream`](crate::VulkanStream) has submitted a signal of, or 0.
+    pub fn submitted(&self) -> u64 {
         self.0.submitted.load(Ordering::Acquire)
     }
 

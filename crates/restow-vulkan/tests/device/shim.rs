@@ -9,7 +9,7 @@ use std::sync::Arc;
 use restow_storage::StorageError;
 use restow_vulkan::ash::vk::{self, Handle};
 use restow_vulkan::{
-    DeviceDesc, Gpu, QueueLock, SharedQueue, StorageOptions, VulkanDevice, VulkanStorage, ash,
+    DeviceDesc, Gpu, SharedQueue, StorageOptions, VulkanDevice, VulkanStorage, ash,
 };
 
 /// The largest atom that Vulkan allows.
@@ -239,15 +239,6 @@ fn wrap_instance(real: &ash::Instance) -> ash::Instance {
     ash::Instance::from_parts_1_3(real.handle(), old, new, real.fp_v1_3().clone())
 }
 
-/// A runtime's own kind of lock.
-struct Through(SharedQueue);
-
-impl QueueLock for Through {
-    fn with_queue(&self, use_queue: &mut dyn FnMut(vk::Queue)) {
-        self.0.with(use_queue).unwrap();
-    }
-}
-
 /// The wrapped device. It is dropped after all that was made from it.
 pub(crate) struct Shim {
     pub(crate) queue: SharedQueue,
@@ -278,7 +269,7 @@ impl Shim {
         unsafe {
             let device = VulkanDevice::new(&instance, real.physical(), &device, desc).unwrap();
             let share = |queue: &SharedQueue| {
-                SharedQueue::new(&device, queue.family(), Arc::new(Through(queue.clone())))
+                SharedQueue::new(&device, queue.family(), Arc::new(queue.clone()))
             };
             let sparse = gpu.sparse_queue().map(share);
             let options = sparse.iter().fold(StorageOptions::new(), StorageOptions::sparse_queue);
