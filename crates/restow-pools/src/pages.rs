@@ -117,6 +117,7 @@ impl Pool {
         let Page { id, size, guards, .. } = *self.ranges.page(page);
         assert!(guards == 0 && self.ranges.remove_page(page), "only an empty page is released");
         self.reserved -= size;
+        self.compact.last_released = size;
         host.release(id, size);
     }
 

@@ -115,6 +115,12 @@ impl Pool {
     fn gather(&mut self, site: Site, fit: Fit, host: &mut dyn Host) -> Result<bool, StorageError> {
         let runs: Vec<_> = self.blocks_at(site).map(|(block, _)| self.run_of(block)).collect();
         self.compact.thrift.visited(runs.len() as u64);
+        if self
+            .blocks_at(site)
+            .any(|(at, block)| block.is_hole() && self.ranges.holds(at, fit.size, fit.align))
+        {
+            return Ok(true);
+        }
         let window = cheapest_slide(&runs, self.ranges.span(fit.size, fit.align));
         window.map_or(Ok(false), |window| self.slide_window(window, host))
     }

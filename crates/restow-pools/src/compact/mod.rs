@@ -38,6 +38,8 @@ pub(crate) struct Compact {
     stretch_end: u64,
     /// The host's limit when it was last asked.
     last_limit: u64,
+    /// The size of the page that was released last.
+    pub(crate) last_released: u64,
     round: Option<Round>,
     pub(crate) arena: Option<Arena>,
     pub(crate) scratch: Option<StorageRange>,
@@ -52,6 +54,7 @@ impl Compact {
             previous_peak: 0,
             stretch_end: STRETCH,
             last_limit: u64::MAX,
+            last_released: 0,
             round: None,
             arena: arena.map(Arena::new),
             scratch: None,
@@ -225,16 +228,7 @@ impl Pool {
             return Ok(Placed::Nowhere);
         }
         let class = self.class_of(fit.size);
-        let wanted = match class {
-            Class::Small => {
-                let small = self.ranges.all_pages().filter(|(_, page)| page.home == Class::Small);
-                small.map(|(_, page)| page.size).sum::<u64>() / 4
-            }
-            _ => (high / 16).max(fit.size + fit.size / 16),
-        };
-        let wanted = wanted.max(self.limits.min_page_size).min(room).min(self.limits.max_page_size);
-        let least = self.tight(fit.size).min(room & !(self.limits.alignment - 1));
-        let size = (wanted & !(self.granule(high) - 1)).max(least);
+        let size = self.page_size(fit.size, room, high);
         let mut page = self.add_page(size, class, host)?;
         if page.is_none() && size > fit.size {
             page = self.add_page(fit.size, class, host)?;
@@ -242,6 +236,25 @@ impl Pool {
         Ok(page.map_or(Placed::Refused(fit.size), |page| {
             Placed::At(self.ranges.take_aligned(self.ranges.page(page).first, fit.size, fit.align))
         }))
+    }
+
+    /// The size of a new page for `need` bytes, which is at most `room`.
+    fn page_size(&self, need: u64, room: u64, high: u64) -> u64 {
+        let room = room.min(self.limits.max_page_size) & !(self.limits.alignment - 1);
+        let sizes = |class| {
+            self.ranges.all_pages().filter(move |(_, p)| p.home == class).map(|(_, p)| p.size)
+        };
+        let wanted = match self.class_of(need) {
+            Class::Small => sizes(Class::Small).sum::<u64>() / 4,
+            _ => high / 16,
+        };
+        // Requests come in runs of one size, and a whole number of them leaves no waste.
+        let run = wanted.max(self.limits.min_page_size + need - 1).min(room) / need * need;
+        // A page that is only just too small is the sign of a buffer that keeps growing.
+        let outgrown = |size| (need - need / 16..need).contains(&size);
+        let growing = sizes(Class::Large).chain([self.compact.last_released]).any(outgrown);
+        let size = if growing { run.max(need + need / 16) } else { run };
+        self.tight(size).min(room)
     }
 
     /// Releases empty pages until the pool holds at most `target`, and as few bytes as that takes.

@@ -30,7 +30,8 @@ pub(super) struct Run {
     loss: u64,
 }
 
-/// Neighbouring blocks, none pinned, and the live bytes among them.
+/// Neighbouring blocks, none pinned, with the holes at both ends. It names its first and last live
+/// block, since a hole's number changes whenever a plan is retracted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Window {
     live: u64,
@@ -38,51 +39,48 @@ pub(super) struct Window {
     last: u32,
 }
 
-/// The window with the fewest live bytes whose holes add up to `need`.
-pub(super) fn cheapest_slide(runs: &[Run], need: u64) -> Option<Window> {
-    let (mut best, mut start) = (None::<Window>, 0);
-    let (mut free, mut loss, mut live) = (0, 0, 0);
-    for run in runs {
-        *if run.hole { &mut free } else { &mut live } += run.size;
-        loss += run.loss;
-        while free >= need.saturating_add(loss) {
-            let first = runs[start];
-            if best.is_none_or(|best| live < best.live) {
-                best = Some(Window { live, first: first.block, last: run.block });
+/// Of the stretches of `runs` whose `gain` adds up to `need`, the one with the fewest live bytes.
+/// `None` also if that one has no live block.
+fn cheapest(runs: &[Run], need: u64, gain: impl Fn(&Run) -> i64) -> Option<Window> {
+    let need = i64::try_from(need).ok()?;
+    let live_in = |run: &Run| if run.hole { 0 } else { run.size };
+    let (mut best, mut start, mut gained, mut live) = (None, 0, 0i64, 0);
+    for (end, run) in runs.iter().enumerate() {
+        (gained, live) = (gained.saturating_add(gain(run)), live + live_in(run));
+        while start <= end && (gained >= need || gained <= 0) {
+            if gained >= need && best.is_none_or(|(least, _, _)| live < least) {
+                best = Some((live, start, end));
             }
-            *if first.hole { &mut free } else { &mut live } -= first.size;
-            loss -= first.loss;
+            (gained, live) =
+                (gained.saturating_sub(gain(&runs[start])), live - live_in(&runs[start]));
             start += 1;
         }
     }
-    best
+    let (live, start, end) = best?;
+    let mut blocks = runs[start..=end].iter().filter(|run| !run.hole).map(|run| run.block);
+    let first = blocks.next()?;
+    Some(Window { live, first, last: blocks.next_back().unwrap_or(first) })
+}
+
+/// The window with the fewest live bytes whose holes add up to `need`.
+pub(super) fn cheapest_slide(runs: &[Run], need: u64) -> Option<Window> {
+    cheapest(runs, need, |run| if run.hole { run.size as i64 } else { -(run.loss as i64) })
 }
 
 /// The window of at least `need` bytes with the fewest live ones, none in a block over `largest`.
 fn cheapest_to_clear(runs: &[Run], need: u64, largest: u64) -> Option<Window> {
-    let mut best = None::<Window>;
-    for runs in runs.split(|run| !run.hole && run.size > largest) {
-        let (mut start, mut size, mut live) = (0, 0, 0);
-        let live_in = |run: &Run| if run.hole { 0 } else { run.size };
-        for run in runs {
-            (size, live) = (size + run.size, live + live_in(run));
-            while size >= need {
-                let first = &runs[start];
-                if best.is_none_or(|best| live < best.live) {
-                    best = Some(Window { live, first: first.block, last: run.block });
-                }
-                (size, live) = (size - first.size, live - live_in(first));
-                start += 1;
-            }
-        }
-    }
-    best
+    let stretches = runs.split(|run| !run.hole && run.size > largest);
+    stretches.filter_map(|runs| cheapest(runs, need, |run| run.size as i64)).min()
 }
 
 impl Pool {
     pub(super) fn run_of(&self, block: u32) -> Run {
         let record = self.ranges.block(block);
-        let loss = if record.is_hole() { 0 } else { self.ranges.span(0, record.align()) };
+        let loss = if record.is_hole() {
+            0
+        } else {
+            self.ranges.span(0, record.align()).min(record.offset)
+        };
         Run { block, size: record.size, hole: record.is_hole(), loss }
     }
 
@@ -159,10 +157,20 @@ impl Pool {
         (windows, slide)
     }
 
+    /// A window's first block, which may be a hole, and the offset at which it ends.
+    fn bounds(&self, window: Window) -> (u32, u64) {
+        let hole = |block: u32| {
+            self.ranges.blocks.get(block as usize).is_some_and(Block::is_hole).then_some(block)
+        };
+        let first = hole(self.ranges.block(window.first).prev).unwrap_or(window.first);
+        let last = hole(self.ranges.block(window.last).next).unwrap_or(window.last);
+        (first, self.ranges.block(last).end())
+    }
+
     /// Finds a hole outside the window for each of its blocks.
     fn rehome(&mut self, window: Window) -> Option<Draft> {
-        let end = self.ranges.block(window.last).end();
-        let inside = self.ranges.onward(window.first).take_while(|(_, block)| block.offset < end);
+        let (first, end) = self.bounds(window);
+        let inside = self.ranges.onward(first).take_while(|(_, block)| block.offset < end);
         let (holes, mut blocks): (Vec<Run>, Vec<Run>) =
             inside.map(|(block, _)| self.run_of(block)).partition(|run| run.hole);
         self.compact.thrift.visited(4 * (holes.len() + blocks.len()) as u64);
@@ -187,8 +195,8 @@ impl Pool {
         window: Window,
         host: &mut dyn Host,
     ) -> Result<bool, StorageError> {
-        let end = self.ranges.block(window.last).end();
-        let (steps, _) = self.plan_slide(window.first, end, &mut Allowance::new(PassLimits::NONE));
+        let (first, end) = self.bounds(window);
+        let (steps, _) = self.plan_slide(first, end, &mut Allowance::new(PassLimits::NONE));
         self.run_slide(&steps, host)
     }
 
