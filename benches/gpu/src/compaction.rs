@@ -30,10 +30,15 @@ pub(crate) fn run(lab: &Lab) -> Result {
         "of which found their queue idle",
         "wall ms",
     ]);
-    layouts(lab).try_for_each(|layout| compact(lab, layout))
+    let all = layouts(lab).map(|layout| Ok((layout, compact(lab, layout)?)));
+    for (layout, host_times) in all.collect::<Result<Vec<_>>>()? {
+        println!("\nHost ms of each pass, {layout}: {host_times:.2?}");
+    }
+    Ok(())
 }
 
-fn compact(lab: &Lab, layout: Layout) -> Result {
+/// Prints a row, and gives the host's milliseconds in each pass, the driver's allocator apart.
+fn compact(lab: &Lab, layout: Layout) -> Result<Vec<f64>> {
     let mut runtime = Runtime::new(lab, Config::new().layout(layout))?;
     let (mut items, mut filled) = (Vec::new(), 0);
     while filled < 8 * GIB / lab.scale {
@@ -91,11 +96,11 @@ fn compact(lab: &Lab, layout: Layout) -> Result {
     let (passes, worst) = (host_times.len(), host_times.iter().copied().fold(0.0, f64::max));
     println!(
         "| {layout} | {live} | {held} | {kept} | {moved} | {passes} | {:.3} | {worst:.3} | {:.1} | {waits} | {batches} | {idle} | {:.1} |",
-        median(host_times),
+        median(host_times.clone()),
         1e3 * allocator,
         1e3 * wall,
     );
-    Ok(())
+    Ok(host_times)
 }
 
 /// Frees what lies before a huge allocation in an arena, so that a cleanup slides it over itself.
