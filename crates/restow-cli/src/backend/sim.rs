@@ -1,0 +1,29 @@
+//! Replays on the simulated back end, for the commands that need no device.
+
+use restow::storage::Limits;
+use restow::storage::sim::SimStorage;
+use restow::{Config, Manager};
+use restow_trace::{Figures, Replay, ReplayError};
+
+use crate::failure::Failure;
+
+pub(crate) fn limits(block_size: Option<u64>) -> Limits {
+    let mut limits = SimStorage::default_limits();
+    if let Some(size) = block_size {
+        limits.min_page_size = size;
+        limits.arena.iter_mut().for_each(|arena| arena.block_size = size);
+    }
+    limits
+}
+
+/// The inner error is the workload's, and the outer says that no manager could be made.
+pub(crate) fn replay(
+    replay: Replay<'_, SimStorage>,
+    limits: &Limits,
+    config: Config,
+) -> Result<Result<Figures, ReplayError>, Failure> {
+    let storage = SimStorage::with_limits(limits.clone());
+    let mut queue = storage.queue();
+    let manager = Manager::new(storage, config).map_err(Failure::input)?;
+    Ok(replay.run(&manager, &mut queue).map(|outcome| outcome.figures))
+}

@@ -1,0 +1,128 @@
+//! `restow fit`: what each layout needs for a workload, from replays on the simulated back end.
+//!
+//! A layout need not pass under every budget above one that passed, so the search may miss a
+//! smaller one. The budget that it reports has always been run.
+
+use restow::storage::Limits;
+use restow::{Bytes, Layout};
+use restow_trace::{Figures, Replay, ReplayError, Trace};
+use serde_json::json;
+
+use crate::args::{self, LayoutChoice, Policy};
+use crate::backend::sim;
+use crate::failure::Failure;
+use crate::output::{self, count, over};
+
+/// The search stops within this fraction of the peak live bytes, the last digit of the table.
+const RESOLUTION: u64 = 1000;
+
+struct Fit {
+    /// With no budget.
+    free: Figures,
+    budget: u64,
+    /// Under that budget.
+    tight: Figures,
+}
+
+pub(crate) fn run(arguments: &args::Fit) -> Result<(), Failure> {
+    let args::Fit { workload, policy, json } = arguments;
+    let (trace, limits) = (workload.load()?, sim::limits(policy.block_size));
+    let layouts = match policy.layout {
+        Some(choice) => vec![LayoutChoice::on(Some(choice), &limits)],
+        None => Layout::ALL.to_vec(),
+    };
+    let bar = output::progress(layouts.len(), "fitting");
+    bar.tick();
+    let fits = std::thread::scope(|scope| {
+        let (trace, limits, bar) = (&trace, &limits, &bar);
+        let start =
+            |&layout| scope.spawn(move || (search(trace, limits, layout, policy), bar.inc(1)).0);
+        let searches: Vec<_> = layouts.iter().map(start).collect();
+        let ended = searches.into_iter().map(|search| search.join());
+        ended
+            .map(|fit| fit.unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+            .collect::<Result<Vec<_>, _>>()
+    })?;
+    drop(bar);
+    if let (false, Some(Err(error))) = (fits.iter().any(Result::is_ok), fits.last()) {
+        return Err(Failure::run(error));
+    }
+
+    let live = trace.peak_live_bytes();
+    let mut rows = vec![
+        ["layout", "peak reserved", "smallest budget", "moved", "driver calls"].map(String::from),
+    ];
+    let (mut entries, mut misses) = (Vec::new(), String::new());
+    for (layout, fit) in layouts.iter().map(Layout::to_string).zip(&fits) {
+        match fit {
+            Ok(Fit { free, budget, tight }) => {
+                let (moved, calls) =
+                    (Bytes(free.moved_bytes).to_string(), count(free.driver_allocations));
+                let at_budget = output::figures_json(tight, json!({}));
+                let more = json!({ "layout": layout, "smallest_budget_bytes": budget, "at_smallest_budget": at_budget });
+                entries.push(output::figures_json(free, more));
+                rows.push([
+                    layout,
+                    over(free.peak_reserved_bytes, live),
+                    over(*budget, live),
+                    moved,
+                    calls,
+                ]);
+            }
+            Err(error) => {
+                entries.push(json!({ "layout": layout, "error": error.to_string() }));
+                misses += &format!("{layout} cannot run it: {error}\n");
+            }
+        }
+    }
+    if let Some(bytes) = trace.recorded_reserved_bytes() {
+        rows.push(["PyTorch itself", &over(bytes, live), "", "", ""].map(String::from));
+    }
+    let text = format!(
+        "{}: {} allocations, {} live at the peak\n\n{}\n{misses}Peak reserved, moved and driver calls are with no budget.",
+        workload.name(),
+        count(trace.allocations() as u64),
+        Bytes(live),
+        output::table(&rows, 1),
+    );
+    let report = json!({
+        "allocations": trace.allocations(),
+        "peak_live_bytes": live,
+        "pytorch_reserved_bytes": trace.recorded_reserved_bytes(),
+        "layouts": entries,
+    });
+    output::report(*json, &report, &text)
+}
+
+/// The inner error says why the layout cannot run the workload at all.
+fn search(
+    trace: &Trace,
+    limits: &Limits,
+    layout: Layout,
+    policy: &Policy,
+) -> Result<Result<Fit, ReplayError>, Failure> {
+    let under =
+        |budget| sim::replay(Replay::new(trace), limits, super::config(layout, policy, budget));
+    let free = match under(None)? {
+        Ok(figures) => figures,
+        Err(error) => return Ok(Err(error)),
+    };
+    // A budget changes the layout's choices, so even its own peak is not sure to pass.
+    let (mut too_small, mut budget) =
+        (free.peak_live_bytes.saturating_sub(1), free.peak_reserved_bytes);
+    let mut tight = loop {
+        match under(Some(budget))? {
+            Ok(figures) => break figures,
+            Err(error) if budget == u64::MAX => return Ok(Err(error)),
+            Err(_) => (too_small, budget) = (budget, budget.saturating_add(budget / 8 + 1)),
+        }
+    };
+    while budget - too_small > (free.peak_live_bytes / RESOLUTION).max(1) {
+        let middle = too_small.midpoint(budget);
+        match under(Some(middle))? {
+            Ok(figures) => (budget, tight) = (middle, figures),
+            Err(_) => too_small = middle,
+        }
+    }
+    Ok(Ok(Fit { free, budget, tight }))
+}

@@ -1,0 +1,127 @@
+//! `restow replay`: runs a workload and reports what it cost.
+
+use std::path::Path;
+use std::time::Instant;
+
+use restow::storage::Storage;
+use restow::{Bytes, Config, Manager, Report};
+use restow_trace::{Outcome, Replay, Trace};
+use serde_json::json;
+
+use super::room::Room;
+use crate::backend::{self, Device, Task};
+use crate::failure::Failure;
+use crate::output::{self, count, over};
+use crate::{args, files};
+
+pub(crate) fn run(arguments: &args::Replay) -> Result<(), Failure> {
+    let args::Replay { workload, target, policy, verify, journal, .. } = arguments;
+    backend::check(target, policy.block_size, *verify)?;
+    journal.iter().try_for_each(|journal| workload.keep_from(journal))?;
+    let trace = workload.load()?;
+    backend::run(target, policy.block_size, *verify, Replaying { arguments, trace })
+}
+
+struct Replaying<'a> {
+    arguments: &'a args::Replay,
+    trace: Trace,
+}
+
+impl Task for Replaying<'_> {
+    fn run<S: Storage>(self, device: Device<S>) -> Result<(), Failure> {
+        let Self {
+            arguments: args::Replay { workload, policy, cap, verify, journal, json, .. },
+            trace,
+        } = self;
+        let (description, limits) = (device.description.clone(), device.storage.limits());
+        let layout = super::layout_on(policy.layout, limits, &description.device)?;
+        Room { limits, bytes: device.room(), layout, policy }.check(&trace, workload.scale)?;
+        let budget = cap.budget.map(|budget| budget.bytes(trace.peak_live_bytes()));
+
+        let started = Instant::now();
+        let config = super::config(layout, policy, budget);
+        let (outcome, _) = execute(&trace, device, config, journal.as_deref(), &[])?;
+        let seconds = started.elapsed().as_secs_f64();
+
+        let Outcome { figures, verified_bytes, .. } = outcome;
+        let (live, allocated) = (figures.peak_live_bytes, figures.allocated_bytes);
+        let moved_share = 100.0 * figures.moved_bytes as f64 / allocated.max(1) as f64;
+        let rows = [
+            Some(("workload", workload.name())),
+            Some(("back end", description.to_string())),
+            Some(("layout", layout.to_string())),
+            budget.map(|budget| ("budget", over(budget, live))),
+            Some((
+                "allocations",
+                format!("{} ({} in all)", count(figures.allocations), Bytes(allocated)),
+            )),
+            Some(("peak live", Bytes(live).to_string())),
+            Some(("peak reserved", over(figures.peak_reserved_bytes, live))),
+            trace.recorded_reserved_bytes().map(|bytes| ("PyTorch reserved", over(bytes, live))),
+            Some(("final live", Bytes(figures.final_live_bytes).to_string())),
+            Some(("final reserved", Bytes(figures.final_reserved_bytes).to_string())),
+            Some((
+                "moved",
+                format!("{} ({moved_share:.1}% of allocated)", Bytes(figures.moved_bytes)),
+            )),
+            Some((
+                "driver allocations",
+                format!(
+                    "{} ({} in all)",
+                    count(figures.driver_allocations),
+                    Bytes(figures.driver_bytes)
+                ),
+            )),
+            verify.then(|| ("verified", format!("{}, every byte right", Bytes(verified_bytes)))),
+            Some(("time", format!("{seconds:.2} s"))),
+        ];
+        let more = json!({
+            "backend": description.backend,
+            "device": description.device,
+            "copy": description.copy,
+            "layout": layout.to_string(),
+            "budget_bytes": budget,
+            "verified_bytes": verified_bytes,
+        });
+        output::report(
+            *json,
+            &output::figures_json(&figures, more),
+            &output::pairs(rows.into_iter().flatten()),
+        )
+    }
+}
+
+/// Replays with a progress bar, and takes a report after each count of events in `pauses`.
+pub(super) fn execute<S: Storage>(
+    trace: &Trace,
+    device: Device<S>,
+    config: Config,
+    journal: Option<&Path>,
+    pauses: &[usize],
+) -> Result<(Outcome, Vec<Report>), Failure> {
+    /// To read the clock for the bar at every event would cost more than the event does.
+    const EVENTS_A_TICK: usize = 64;
+
+    let Device { storage, mut queue, mut verifier, .. } = device;
+    let manager = Manager::new(storage, config).map_err(Failure::input)?;
+    let bar = output::progress(trace.events().len(), "replaying");
+    let mut reports = Vec::new();
+    let mut progress = |done: usize| {
+        if done.is_multiple_of(EVENTS_A_TICK) {
+            bar.set_position(done as u64);
+        }
+        if pauses.contains(&done) {
+            reports.push(manager.report());
+        }
+    };
+    let mut replay = Replay::new(trace).progress(&mut progress);
+    if let Some(path) = journal {
+        replay = replay.journal(files::create_journal(path)?);
+    }
+    if let Some(verifier) = &mut verifier {
+        replay = replay.verifier(verifier.as_mut());
+    }
+    let outcome = replay.run(&manager, queue.as_mut())?;
+    manager.shutdown()?;
+    Ok((outcome, reports))
+}

@@ -1,0 +1,65 @@
+//! Refuses a workload that is too large for its device before any memory is taken, and finds the
+//! scale at which it would fit.
+
+use std::num::NonZeroU64;
+
+use restow::storage::Limits;
+use restow::{Bytes, Layout};
+use restow_trace::{Replay, Trace};
+
+use crate::args::Policy;
+use crate::backend::sim;
+use crate::failure::Failure;
+
+pub(super) struct Room<'a> {
+    pub(super) limits: &'a Limits,
+    /// The most that the device can give now, if that is known.
+    pub(super) bytes: Option<u64>,
+    pub(super) layout: Layout,
+    pub(super) policy: &'a Policy,
+}
+
+impl Room<'_> {
+    /// `trace` has already been divided by `scale`.
+    pub(super) fn check(&self, trace: &Trace, scale: NonZeroU64) -> Result<(), Failure> {
+        let arena =
+            self.limits.arena.filter(|_| self.layout == Layout::Arena).map(|arena| arena.max_size);
+        let largest = arena.unwrap_or(self.limits.max_page_size).max(1);
+        let room = self.bytes.into_iter().chain(arena).min().unwrap_or(u64::MAX).max(1);
+        let (peak, needed) = (trace.peak_live_bytes(), trace.largest_bytes());
+        let reason = if peak > room {
+            format!("its peak is {} live, and there is room for {}", Bytes(peak), Bytes(room))
+        } else if needed > largest {
+            format!(
+                "it allocates {needed} bytes ({}) at once, and the limit is {largest}",
+                Bytes(needed)
+            )
+        } else {
+            return Ok(());
+        };
+        let least = peak.div_ceil(room).max(needed.div_ceil(largest));
+        // Rounding up twice is rounding up once, so the two scales multiply.
+        let advice =
+            self.divisor(trace, least, room).and_then(|divisor| divisor.checked_mul(scale));
+        let advice = advice
+            .map_or("No scale would fit".into(), |scale| format!("--scale {scale} would fit"));
+        Err(Failure::run(format!("the workload is too large for this device: {reason}. {advice}")))
+    }
+
+    /// The first divisor from `least` on at which the layout stays within `room` with no budget,
+    /// found by replaying on a simulated device with the same limits.
+    fn divisor(&self, trace: &Trace, least: u64, room: u64) -> Option<NonZeroU64> {
+        // Free memory changes from one moment to the next, and staging takes some.
+        let room = room - room / 16;
+        let mut limits = self.limits.clone();
+        limits.capacity = None;
+        let next = |&divisor: &u64| divisor.checked_add(divisor.div_ceil(4));
+        let mut divisors =
+            std::iter::successors(Some(least), next).take(32).filter_map(NonZeroU64::new);
+        divisors.find(|&divisor| {
+            let config = super::config(self.layout, self.policy, None);
+            let run = sim::replay(Replay::new(&trace.clone().scaled(divisor)), &limits, config);
+            matches!(run, Ok(Ok(figures)) if figures.peak_reserved_bytes <= room)
+        })
+    }
+}

@@ -1,0 +1,8 @@
+//! The command as a user runs it: one test program, since each takes long to link.
+
+mod browser;
+mod devices;
+mod files;
+mod replay;
+mod reports;
+mod support;

@@ -1,0 +1,132 @@
+//! Follows a journal's memory byte for byte. It shares no code with the pools, so that it can judge
+//! them.
+
+use std::collections::BTreeMap;
+
+use crate::line::Place;
+use crate::{Figures, ReadError};
+
+/// Disjoint ranges that are not empty: the end of each, by page and start.
+#[derive(Default)]
+struct Ranges(BTreeMap<(u64, u64), u64>);
+
+impl Ranges {
+    /// The start and end of the page's last range that starts at or before `offset`.
+    fn at_or_before(&self, page: u64, offset: u64) -> Option<(u64, u64)> {
+        let last = self.0.range((page, 0)..=(page, offset)).next_back();
+        last.map(|(&(_, start), &end)| (start, end))
+    }
+
+    fn overlaps(&self, place: Place, end: u64) -> bool {
+        self.at_or_before(place.page, end - 1).is_some_and(|(_, until)| until > place.offset)
+    }
+
+    fn covering(&self, place: Place, end: u64) -> Result<(u64, u64), ReadError> {
+        let range = self.at_or_before(place.page, place.offset).filter(|&(_, until)| until >= end);
+        range.ok_or_else(|| ReadError::inconsistent("no driver memory backs this range"))
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Ledger {
+    /// Neighbours are merged.
+    backed: Ranges,
+    used: Ranges,
+    /// The place and size of each allocation, by index.
+    placed: Vec<(Place, u64)>,
+    pub(super) figures: Figures,
+}
+
+fn add(left: u64, right: u64) -> Result<u64, ReadError> {
+    left.checked_add(right).ok_or_else(|| ReadError::malformed("the bytes do not fit in 64 bits"))
+}
+
+fn end_of_backing(place: Place, size: u64) -> Result<u64, ReadError> {
+    if size == 0 {
+        Err(ReadError::malformed("the range is empty"))
+    } else {
+        add(place.offset, size)
+    }
+}
+
+impl Ledger {
+    /// The trace's builder has already checked that the sum of all sizes fits.
+    pub(super) fn allocate(&mut self, place: Place, size: u64) -> Result<(), ReadError> {
+        self.occupy(place, size)?;
+        self.placed.push((place, size));
+        let figures = &mut self.figures;
+        figures.allocations += 1;
+        figures.allocated_bytes += size;
+        figures.final_live_bytes += size;
+        figures.peak_live_bytes = figures.peak_live_bytes.max(figures.final_live_bytes);
+        Ok(())
+    }
+
+    pub(super) fn free(&mut self, index: usize) {
+        self.figures.final_live_bytes -= self.vacate(index);
+    }
+
+    pub(super) fn relocate(&mut self, index: usize, place: Place) -> Result<(), ReadError> {
+        let size = self.vacate(index);
+        self.occupy(place, size)?;
+        self.placed[index].0 = place;
+        self.figures.moved_bytes = add(self.figures.moved_bytes, size)?;
+        Ok(())
+    }
+
+    fn occupy(&mut self, place: Place, size: u64) -> Result<(), ReadError> {
+        if size > 0 {
+            let end = add(place.offset, size)?;
+            self.backed.covering(place, end)?;
+            if self.used.overlaps(place, end) {
+                return Err(ReadError::inconsistent("this overlaps a live allocation"));
+            }
+            self.used.0.insert((place.page, place.offset), end);
+        }
+        Ok(())
+    }
+
+    fn vacate(&mut self, index: usize) -> u64 {
+        let (place, size) = self.placed[index];
+        if size > 0 {
+            self.used.0.remove(&(place.page, place.offset));
+        }
+        size
+    }
+
+    pub(super) fn back(&mut self, place: Place, size: u64) -> Result<(), ReadError> {
+        let end = end_of_backing(place, size)?;
+        if self.backed.overlaps(place, end) {
+            return Err(ReadError::inconsistent("part of this range is already backed"));
+        }
+        let before = self.backed.at_or_before(place.page, place.offset);
+        let start =
+            before.filter(|&(_, until)| until == place.offset).map_or(place.offset, |b| b.0);
+        let end = self.backed.0.remove(&(place.page, end)).unwrap_or(end);
+        self.backed.0.insert((place.page, start), end);
+        let figures = &mut self.figures;
+        figures.driver_allocations += 1;
+        figures.driver_bytes = add(figures.driver_bytes, size)?;
+        figures.final_reserved_bytes += size;
+        figures.peak_reserved_bytes = figures.peak_reserved_bytes.max(figures.final_reserved_bytes);
+        Ok(())
+    }
+
+    pub(super) fn unback(&mut self, place: Place, size: u64) -> Result<(), ReadError> {
+        let end = end_of_backing(place, size)?;
+        if self.used.overlaps(place, end) {
+            return Err(ReadError::inconsistent(
+                "this returns memory that holds a live allocation",
+            ));
+        }
+        let (low, high) = self.backed.covering(place, end)?;
+        self.backed.0.remove(&(place.page, low));
+        for (start, end) in [(low, place.offset), (end, high)] {
+            if start < end {
+                self.backed.0.insert((place.page, start), end);
+            }
+        }
+        self.figures.final_reserved_bytes -= size;
+        Ok(())
+    }
+}

@@ -1,0 +1,196 @@
+//! A workload together with where its memory lay.
+//!
+//! Every `Journal` is valid one record at a time: an allocation lies in backed memory and overlaps
+//! no other, a bound one never moves, and memory goes back to the driver only when empty.
+
+mod ledger;
+
+use std::io::{self, Read, Write};
+
+use restow::Manager;
+use restow::storage::{Limits, Storage};
+
+use crate::line::{Place, Record};
+use crate::read::{Content, recognise, records};
+use crate::trace::Builder;
+use crate::{Cause, Event, Figures, Format, Position, ReadError, Trace, limits, map};
+use ledger::Ledger;
+
+/// A record of a journal. What its trace holds is not repeated here.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Entry {
+    /// The trace's next event, with the place of an allocation.
+    Event(Option<Place>),
+    /// The allocation of this index now lies there.
+    Move(u32, Place),
+    Back(Place, u64),
+    Unback(Place, u64),
+}
+
+/// A journal that has been read and checked, with figures worked out from its records alone.
+#[derive(Clone, Debug)]
+pub struct Journal {
+    pub(crate) trace: Trace,
+    /// Each with its line.
+    pub(crate) entries: Vec<(Entry, u64)>,
+    figures: Figures,
+}
+
+impl Journal {
+    /// Reads a journal, gzipped or not, and checks that no two allocations ever share a byte, that
+    /// each lies in backed memory, and that none moves while bound. Takes `O(n log n)`.
+    ///
+    /// # Errors
+    /// As [`Trace::read`]. Any other workload gives [`Cause::NotAJournal`], no later than at its
+    /// first allocation.
+    pub fn read(input: impl Read) -> Result<Self, ReadError> {
+        let Content::Records(lines) = recognise(input)? else { return Err(not_a_journal()) };
+        let mut assembly = Assembly::default();
+        records::read(lines, |record, line| assembly.push(record, line))?;
+        Ok(assembly.finish())
+    }
+
+    /// The present state of a manager, as a journal that would lead straight to it. Holds the
+    /// manager's lock for time linear in its allocations, and does not wait for the device.
+    ///
+    /// # Errors
+    /// [`Cause::Limit`] past [`limits::EVENTS`] allocations, or [`Cause::Inconsistent`] if the
+    /// manager's state is not valid, which is a fault in restow or its back end.
+    pub fn of<S: Storage>(manager: &Manager<S>) -> Result<Self, ReadError> {
+        let mut assembly = Assembly::default();
+        let (mut result, mut line) = (Ok(()), 0);
+        manager.describe(|event| {
+            if let (Ok(()), Some(record)) = (&result, Record::of(event)) {
+                line += 1;
+                result = assembly.push(record, line);
+            }
+        });
+        result.map(|()| assembly.finish())
+    }
+
+    /// The workload, without the places.
+    pub fn trace(&self) -> &Trace {
+        &self.trace
+    }
+
+    /// What it cost.
+    pub fn figures(&self) -> Figures {
+        self.figures
+    }
+
+    /// Checks that this is a journal of `trace` on a device with these limits: the events are the
+    /// same, offsets are aligned, and pages come and go whole. If `limits` has an arena, they may
+    /// also grow and shrink by its blocks. Takes linear time.
+    ///
+    /// # Errors
+    /// [`Cause::Inconsistent`], with the journal's line and the rule that it breaks.
+    pub fn audit(&self, trace: &Trace, limits: &Limits) -> Result<(), ReadError> {
+        let (mut ours, mut theirs) = (self.trace.events(), trace.events());
+        let mut pages = std::collections::HashMap::new();
+        let aligned = |offset: u64| offset.is_multiple_of(limits.alignment);
+        for &(entry, line) in &self.entries {
+            let broken = match entry {
+                Entry::Event(_) if ours.next().map(unlabelled) != theirs.next().map(unlabelled) => {
+                    "this is not the trace's next event"
+                }
+                Entry::Event(Some(place)) | Entry::Move(_, place) if !aligned(place.offset) => {
+                    "the offset is not aligned"
+                }
+                Entry::Back(place, size) | Entry::Unback(place, size) => {
+                    let whole = match entry {
+                        Entry::Back(..) => pages.insert(place.page, size).is_none(),
+                        _ => pages.remove(&place.page) == Some(size),
+                    };
+                    let in_blocks = limits.arena.is_some_and(|arena| {
+                        [place.offset, size].iter().all(|n| n.is_multiple_of(arena.block_size))
+                    });
+                    if in_blocks || (whole && place.offset == 0 && size <= limits.max_page_size) {
+                        continue;
+                    }
+                    "this is neither a whole page within the largest size, nor whole blocks of an arena"
+                }
+                _ => continue,
+            };
+            return Err(ReadError::inconsistent(broken).at(Position::Line(line)));
+        }
+        match theirs.next() {
+            Some(_) => Err(ReadError::inconsistent("the journal ends before the trace does")),
+            None => Ok(()),
+        }
+    }
+
+    /// Writes one HTML page that shows the memory over time, and needs no other file and no
+    /// network. Its size is linear in the journal's. Buffers and flushes `out`.
+    ///
+    /// # Errors
+    /// Those of `out`.
+    pub fn write_map(&self, title: &str, out: impl Write) -> io::Result<()> {
+        map::write(self, title, out)
+    }
+}
+
+fn unlabelled(event: Event<'_>) -> Record<'_> {
+    match event.record() {
+        Record::Allocate { id, size, .. } => {
+            Record::Allocate { id, size, place: None, label: None }
+        }
+        other => other,
+    }
+}
+
+fn not_a_journal() -> ReadError {
+    let message = "this workload does not say where its allocations lie, so it is no journal";
+    ReadError::new(Cause::NotAJournal, message)
+}
+
+#[derive(Default)]
+struct Assembly {
+    builder: Builder,
+    ledger: Ledger,
+    entries: Vec<(Entry, u64)>,
+}
+
+impl Assembly {
+    fn push(&mut self, record: Record<'_>, line: u64) -> Result<(), ReadError> {
+        if self.entries.len() >= limits::EVENTS {
+            return Err(ReadError::limit(limits::EVENTS, "records"));
+        }
+        let freed = if let Record::Free(id) = record { self.builder.live(id).ok() } else { None };
+        self.builder.push(record, line)?;
+        let entry = match record {
+            Record::Allocate { size, place, .. } => {
+                self.ledger.allocate(place.ok_or_else(not_a_journal)?, size)?;
+                Entry::Event(place)
+            }
+            Record::Move(id, place) => {
+                let live = self.builder.live(id)?;
+                if live.bindings > 0 {
+                    return Err(ReadError::inconsistent(format!(
+                        "id {id} moves while it is bound"
+                    )));
+                }
+                self.ledger.relocate(live.index as usize, place)?;
+                Entry::Move(live.index, place)
+            }
+            Record::Back(place, size) => {
+                self.ledger.back(place, size)?;
+                Entry::Back(place, size)
+            }
+            Record::Unback(place, size) => {
+                self.ledger.unback(place, size)?;
+                Entry::Unback(place, size)
+            }
+            _ => {
+                freed.inspect(|live| self.ledger.free(live.index as usize));
+                Entry::Event(None)
+            }
+        };
+        self.entries.push((entry, line));
+        Ok(())
+    }
+
+    fn finish(self) -> Journal {
+        let trace = self.builder.finish(Format::Journal);
+        Journal { trace, entries: self.entries, figures: self.ledger.figures }
+    }
+}

@@ -1,0 +1,27 @@
+//! Reads, records, replays and draws workloads.
+//!
+#![doc = include_str!("../README.md")]
+#![forbid(unsafe_code)]
+
+mod error;
+mod figures;
+mod journal;
+pub mod limits;
+mod line;
+mod map;
+mod pattern;
+mod read;
+mod record;
+mod replay;
+mod trace;
+mod verify;
+
+pub use error::{Cause, Position, ReadError};
+pub use figures::Figures;
+pub use journal::Journal;
+pub use pattern::Pattern;
+pub use read::ReadOptions;
+pub use record::{Recording, record};
+pub use replay::{Outcome, Replay, ReplayError};
+pub use trace::{Allocation, Event, Format, Trace};
+pub use verify::{HostVerifier, Subject, Verifier, VerifyError};

@@ -1,0 +1,125 @@
+//! One record of a trace or journal, and how it is written. A label reads back as it was written,
+//! whatever it holds, and never breaks its line.
+
+use std::borrow::Cow;
+use std::fmt::{self, Write};
+
+use restow::Event;
+
+use crate::limits;
+
+/// The version of the format that this crate writes, and the latest that it reads.
+pub(crate) const VERSION: u64 = 1;
+
+/// Where an allocation lies in a driver allocation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Place {
+    pub(crate) page: u64,
+    pub(crate) offset: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Record<'a> {
+    Allocate { id: u64, size: u64, place: Option<Place>, label: Option<&'a str> },
+    Free(u64),
+    Bind(u64),
+    Unbind(u64),
+    Step,
+    Cleanup,
+    Move(u64, Place),
+    Back(Place, u64),
+    Unback(Place, u64),
+}
+
+impl<'a> Record<'a> {
+    /// The record of a manager's event, with the handle's id. `None` if the format has none for it.
+    pub(crate) fn of(event: &Event<'a>) -> Option<Self> {
+        let at = |page, offset| Place { page, offset };
+        Some(match *event {
+            Event::Allocated { id, size, page, offset, label, .. } => {
+                Self::Allocate { id: id.get(), size, place: Some(at(page, offset)), label }
+            }
+            Event::Freed { id, .. } => Self::Free(id.get()),
+            Event::Bound { id, .. } => Self::Bind(id.get()),
+            Event::Unbound { id, .. } => Self::Unbind(id.get()),
+            Event::Moved { id, page, offset, .. } => Self::Move(id.get(), at(page, offset)),
+            Event::Backed { page, offset, size, .. } => Self::Back(at(page, offset), size),
+            Event::Unbacked { page, offset, size, .. } => Self::Unback(at(page, offset), size),
+            Event::Step => Self::Step,
+            Event::Cleanup => Self::Cleanup,
+            _ => return None,
+        })
+    }
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", self.page, self.offset)
+    }
+}
+
+impl fmt::Display for Record<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::Allocate { id, size, place, label } => {
+                write!(f, "a {id} {size}")?;
+                if let Some(place) = place {
+                    write!(f, " {place}")?;
+                }
+                match label {
+                    Some(label) if !label.is_empty() => write!(f, " # {}", Escaped(label)),
+                    _ => Ok(()),
+                }
+            }
+            Self::Free(id) => write!(f, "f {id}"),
+            Self::Bind(id) => write!(f, "p {id}"),
+            Self::Unbind(id) => write!(f, "u {id}"),
+            Self::Step => f.write_str("s"),
+            Self::Cleanup => f.write_str("c"),
+            Self::Move(id, place) => write!(f, "m {id} {place}"),
+            Self::Back(place, size) => write!(f, "+ {place} {size}"),
+            Self::Unback(place, size) => write!(f, "- {place} {size}"),
+        }
+    }
+}
+
+/// Text for a comment, with `\u{HEX}` for each character that a reader would lose or act on.
+pub(crate) struct Escaped<'a>(pub(crate) &'a str);
+
+impl fmt::Display for Escaped<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let text = &self.0[..self.0.floor_char_boundary(limits::LABEL_BYTES)];
+        for (at, c) in text.char_indices() {
+            let at_an_end = at == 0 || at + c.len_utf8() == text.len();
+            if c.is_control()
+                || matches!(c, '\u{2028}' | '\u{2029}' | '\u{feff}')
+                || (c.is_whitespace() && at_an_end)
+                || text[at..].starts_with("\\u{")
+            {
+                write!(f, "{}", c.escape_unicode())?;
+            } else {
+                f.write_char(c)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Undoes [`Escaped`]. Any other backslash stands for itself, as in a Windows path.
+pub(crate) fn unescape(text: &str) -> Cow<'_, str> {
+    let Some((first, rest)) = text.split_once("\\u{") else { return text.into() };
+    let mut plain = first.to_owned();
+    for piece in rest.split("\\u{") {
+        let escape = piece.split_once('}').and_then(|(hex, tail)| {
+            Some((char::from_u32(u32::from_str_radix(hex, 16).ok()?)?, tail))
+        });
+        match escape {
+            Some((c, tail)) => {
+                plain.push(c);
+                plain.push_str(tail);
+            }
+            None => plain.extend(["\\u{", piece]),
+        }
+    }
+    plain.into()
+}

@@ -1,0 +1,110 @@
+//! Writes a journal as one HTML page.
+//!
+//! Text from outside reaches the page only inside one JSON value, with every character that means
+//! something to HTML escaped, and the scripts show it only through `textContent`.
+
+use std::collections::HashMap;
+use std::fmt::{self, Write as _};
+use std::io::{self, BufWriter, Write};
+
+use crate::journal::Entry;
+use crate::line::Place;
+use crate::{Event, Journal};
+
+const PAGE: &str = include_str!("page.html");
+const STYLE: &str = include_str!("style.css");
+const SCRIPTS: [&str; 4] = [
+    include_str!("model.js"),
+    include_str!("timeline.js"),
+    include_str!("pages.js"),
+    include_str!("main.js"),
+];
+
+pub(crate) fn write(journal: &Journal, title: &str, out: impl Write) -> io::Result<()> {
+    let mut out = BufWriter::new(out);
+    write!(out, "{PAGE}<style>\n{STYLE}</style>\n")?;
+    write!(
+        out,
+        "<script type=\"application/json\" id=\"data\">{{\"title\":{},\"records\":[",
+        Json(title)
+    )?;
+    let labels = write_records(journal, &mut out)?;
+    write!(out, "],\"labels\":[\"\"")?;
+    labels.iter().try_for_each(|label| write!(out, ",{}", Json(label)))?;
+    writeln!(out, "]}}</script>\n<script>\n\"use strict\";\n{}</script>", SCRIPTS.join("\n"))?;
+    out.flush()
+}
+
+/// Writes each record as its letter and its numbers, all in one flat array, and gives the labels
+/// that they number from 1. Allocations go by index.
+fn write_records<'a>(journal: &'a Journal, out: &mut impl Write) -> io::Result<Vec<&'a str>> {
+    let (mut labels, mut numbers) = (Vec::new(), HashMap::new());
+    let mut events = journal.trace.events();
+    for (nth, &(entry, _)) in journal.entries.iter().enumerate() {
+        if nth > 0 {
+            out.write_all(b",")?;
+        }
+        match entry {
+            Entry::Move(index, place) => write!(out, "\"m\",{index},{}", Where(place))?,
+            Entry::Back(place, size) => write!(out, "\"+\",{},{size}", Where(place))?,
+            Entry::Unback(place, size) => write!(out, "\"-\",{},{size}", Where(place))?,
+            Entry::Event(place) => match events.next().expect("each entry has its event") {
+                Event::Allocate(allocation) => {
+                    let label = allocation.label.map_or(0, |label| {
+                        *numbers.entry(label).or_insert_with(|| {
+                            labels.push(label);
+                            labels.len()
+                        })
+                    });
+                    let place = Where(place.expect("a journal places each allocation"));
+                    write!(
+                        out,
+                        "\"a\",{},{},{place},{label}",
+                        Name(allocation.id),
+                        allocation.size
+                    )?;
+                }
+                Event::Free(allocation) => write!(out, "\"f\",{}", allocation.index)?,
+                Event::Bind(allocation) => write!(out, "\"p\",{}", allocation.index)?,
+                Event::Unbind(allocation) => write!(out, "\"u\",{}", allocation.index)?,
+                Event::Step => write!(out, "\"s\"")?,
+                Event::Cleanup => write!(out, "\"c\"")?,
+            },
+        }
+    }
+    Ok(labels)
+}
+
+/// An id, as a string where JavaScript's numbers would round it.
+struct Name(u64);
+
+impl fmt::Display for Name {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.0 < 1 << f64::MANTISSA_DIGITS { self.0.fmt(f) } else { write!(f, "\"{}\"", self.0) }
+    }
+}
+
+struct Where(Place);
+
+impl fmt::Display for Where {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{},{}", Name(self.0.page), self.0.offset)
+    }
+}
+
+/// A JSON string that is safe inside a script element.
+struct Json<'a>(&'a str);
+
+impl fmt::Display for Json<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_char('"')?;
+        for c in self.0.chars() {
+            if c.is_control() || matches!(c, '"' | '\\' | '<' | '>' | '&') {
+                write!(f, "\\u{:04x}", u32::from(c))?;
+            } else {
+                f.write_char(c)?;
+            }
+        }
+        f.write_char('"')
+    }
+}

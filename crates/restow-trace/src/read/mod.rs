@@ -1,0 +1,131 @@
+//! Recognises a file by its content, never its name, and hands it to its reader. The input is read
+//! once, from start to end, so it may be a pipe.
+
+mod fields;
+mod pickle;
+pub(crate) mod records;
+mod snapshot;
+mod source;
+mod table;
+mod text;
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use crate::error::quote;
+use crate::trace::Builder;
+use crate::{Cause, Position, ReadError, Trace, limits};
+use source::Source;
+use table::Header;
+use text::Lines;
+
+/// Choices for reading a [`Trace`].
+#[derive(Clone, Debug, Default)]
+pub struct ReadOptions {
+    device: Option<usize>,
+}
+
+impl ReadOptions {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Takes this device of a PyTorch snapshot, not the one with the longest history.
+    #[must_use]
+    pub fn device(mut self, device: usize) -> Self {
+        self.device = Some(device);
+        self
+    }
+
+    /// Opens a file and [reads](Self::read) it. One that is too large is refused unread.
+    ///
+    /// # Errors
+    /// A [`ReadError`] that names the cause, and the line where there is one.
+    pub fn open(&self, path: impl AsRef<Path>) -> Result<Trace, ReadError> {
+        let file = File::open(path)?;
+        if file.metadata()?.len() > limits::CONTENT_BYTES {
+            return Err(source::too_large());
+        }
+        self.read(file)
+    }
+
+    /// Reads a restow trace or journal, a PyTorch snapshot or a lifetime table, gzipped or not.
+    /// Buffers `input` and blocks on it. Time and memory are linear, but for the sort of a table.
+    ///
+    /// # Errors
+    /// A [`ReadError`] that names the cause, and the line where there is one.
+    pub fn read(&self, input: impl Read) -> Result<Trace, ReadError> {
+        match recognise(input)? {
+            Content::Pickle(source) => snapshot::read(&pickle::load(source)?, self.device),
+            Content::Table(lines, header) => table::read(lines, &header),
+            Content::Records(lines) => {
+                let mut builder = Builder::default();
+                let format = records::read(lines, |record, line| builder.push(record, line))?;
+                Ok(builder.finish(format))
+            }
+        }
+    }
+}
+
+pub(crate) enum Content<'a> {
+    Pickle(Source<'a>),
+    /// The lines below the header.
+    Table(Lines<'a>, Header),
+    /// The lines from the first record on.
+    Records(Lines<'a>),
+}
+
+pub(crate) fn recognise<'a>(input: impl Read + 'a) -> Result<Content<'a>, ReadError> {
+    let source = Source::open(input)?;
+    if pickle::starts(source.head()) {
+        return Ok(Content::Pickle(source));
+    }
+    let mut lines = Lines::new(source)?;
+    let (mut titles, mut commented) = (0, false);
+    let mut first_title = None;
+    while let Some((number, line)) = lines.next()? {
+        let here = |error: ReadError| error.at(Position::Line(number));
+        if let Some(header) = Header::parse(line).map_err(here)? {
+            return Ok(Content::Table(lines, header));
+        } else if let Some(comment) = fields::comment(line) {
+            records::check_version(comment).map_err(here)?;
+            commented = true;
+        } else if records::is_record(line) {
+            if let Some((number, title)) =
+                first_title.filter(|(_, title): &(_, String)| records::is_misspelt(title))
+            {
+                return Err(records::unknown_kind(&title).at(Position::Line(number)));
+            }
+            lines.put_back();
+            return Ok(Content::Records(lines));
+        } else if !fields::is_blank(line) {
+            // A line that may be a mistyped record is the one to report, if there is one.
+            if first_title
+                .as_ref()
+                .is_none_or(|(_, first)| !records::is_misspelt(first) && records::is_misspelt(line))
+            {
+                first_title = Some((number, line.to_owned()));
+            }
+            titles += 1;
+            if titles > limits::TITLE_LINES {
+                break;
+            }
+        }
+    }
+    match first_title {
+        Some((number, title)) => Err(ReadError::new(
+            Cause::UnknownFormat,
+            format!(
+                "{} is neither a record such as `a ID BYTES` nor the header `id,lower,upper,size`, \
+                 and this is no PyTorch snapshot",
+                quote(&title)
+            ),
+        )
+        .at(Position::Line(number))),
+        // What a recording of a program that allocated nothing looks like.
+        None if commented => Ok(Content::Records(lines)),
+        None => Err(ReadError::new(Cause::UnknownFormat, "the file is empty")),
+    }
+}

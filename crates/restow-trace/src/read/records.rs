@@ -1,0 +1,174 @@
+//! The reader of restow traces and journals, a record a line.
+
+use super::fields::{self, Cells, SEPARATORS};
+use super::text::Lines;
+use crate::error::quote;
+use crate::line::{Place, Record, VERSION, unescape};
+use crate::{Cause, Format, Position, ReadError};
+
+/// Each kind of record, its form, and the names of its numbers.
+const KINDS: [(&str, &str, &[&str]); 9] = [
+    ("a", "a ID BYTES", &["the id", "the size", "the page", "the offset"]),
+    ("f", "f ID", &["the id"]),
+    ("p", "p ID", &["the id"]),
+    ("u", "u ID", &["the id"]),
+    ("s", "s", &[]),
+    ("c", "c", &[]),
+    ("m", "m ID PAGE OFFSET", &["the id", "the page", "the offset"]),
+    ("+", "+ PAGE OFFSET BYTES", &["the page", "the offset", "the size"]),
+    ("-", "- PAGE OFFSET BYTES", &["the page", "the offset", "the size"]),
+];
+
+/// Hands each record and its line number to `sink`, and says whether they made a journal.
+pub(crate) fn read(
+    mut lines: Lines<'_>,
+    mut sink: impl FnMut(Record<'_>, u64) -> Result<(), ReadError>,
+) -> Result<Format, ReadError> {
+    let mut format = None;
+    while let Some((number, line)) = lines.next()? {
+        let mut take = || {
+            if let Some(comment) = fields::comment(line) {
+                return check_version(comment);
+            } else if fields::is_blank(line) {
+                return Ok(());
+            }
+            let (text, label) = split_comment(line);
+            let label = label.map(unescape);
+            let record = parse(text, label.as_deref())?;
+            if let Record::Allocate { place, .. } = record {
+                let this = if place.is_some() { Format::Journal } else { Format::Trace };
+                check_same(*format.get_or_insert(this), this)?;
+            }
+            sink(record, number)
+        };
+        take().map_err(|error| error.at(Position::Line(number)))?;
+    }
+    Ok(format.unwrap_or_default())
+}
+
+/// A mixture means a record cut off after its size, or a size written as `1 048 576`.
+fn check_same(first: Format, this: Format) -> Result<(), ReadError> {
+    match (first, this) {
+        (Format::Journal, Format::Trace) => Err(ReadError::malformed(
+            "the record is cut off: in a journal it is `a ID BYTES PAGE OFFSET`",
+        )),
+        (Format::Trace, Format::Journal) => Err(ReadError::malformed(
+            "too many numbers: the earlier allocations are `a ID BYTES`, with no page and offset",
+        )),
+        _ => Ok(()),
+    }
+}
+
+fn split_comment(line: &str) -> (&str, Option<&str>) {
+    let Some((text, label)) = line.split_once('#') else { return (line, None) };
+    // A spreadsheet quotes the whole cell that holds the comment.
+    match (text.strip_suffix('"'), label.trim_end().strip_suffix('"')) {
+        (Some(text), Some(label)) if text.matches('"').count() % 2 == 0 => {
+            (text, Some(label.trim()))
+        }
+        _ => (text, Some(label.trim())),
+    }
+}
+
+/// The cells of a record. What follows its letter separates them all, so that `a 1 1,048,576` is
+/// never taken for four numbers.
+fn cells(text: &str) -> (Option<char>, impl Iterator<Item = Result<&str, fields::OpenQuote>>) {
+    let mut text = text.trim();
+    // A spreadsheet that took the whole line for one cell may have quoted it, and padded the row.
+    let padding = |c: char| c.is_whitespace() || SEPARATORS.contains(&c);
+    text = text.trim_matches(padding);
+    if let Some(inside) = text.strip_prefix('"').and_then(|text| text.strip_suffix('"'))
+        && !inside.contains('"')
+    {
+        text = inside;
+    }
+    let after_kind = text.trim_start_matches(|c| !padding(c)).trim_start();
+    let separator = after_kind.chars().next().filter(|c| SEPARATORS.contains(c));
+    (separator, Cells::new(text, separator))
+}
+
+fn kind(word: &str) -> Option<&'static (&'static str, &'static str, &'static [&'static str])> {
+    KINDS.iter().find(|(letter, ..)| word.eq_ignore_ascii_case(letter))
+}
+
+fn parse<'a>(text: &str, label: Option<&'a str>) -> Result<Record<'a>, ReadError> {
+    let (separator, mut cells) = cells(text);
+    let word = cells.next().transpose()?.unwrap_or_default();
+    let &(letter, form, names) = kind(word).ok_or_else(|| unknown_kind(text))?;
+    let (mut numbers, mut count) = ([0; 4], 0);
+    for cell in cells {
+        let too_many = || ReadError::malformed(format!("too many fields: the record is `{form}`"));
+        let name = names.get(count).ok_or_else(too_many)?;
+        numbers[count] = fields::unsigned(cell?, name, separator)?;
+        count += 1;
+    }
+    let place = |page, offset| Place { page, offset };
+    Ok(match (letter, &numbers[..count]) {
+        ("a", &[id, size]) => Record::Allocate { id, size, place: None, label },
+        ("a", &[id, size, page, offset]) => {
+            Record::Allocate { id, size, place: Some(place(page, offset)), label }
+        }
+        ("a", [_, _, _]) => {
+            return Err(ReadError::malformed(
+                "the record is cut off or has a number too many: it is `a ID BYTES`, or in a \
+                 journal `a ID BYTES PAGE OFFSET`",
+            ));
+        }
+        ("f", &[id]) => Record::Free(id),
+        ("p", &[id]) => Record::Bind(id),
+        ("u", &[id]) => Record::Unbind(id),
+        ("s", []) => Record::Step,
+        ("c", []) => Record::Cleanup,
+        ("m", &[id, page, offset]) => Record::Move(id, place(page, offset)),
+        ("+", &[page, offset, size]) => Record::Back(place(page, offset), size),
+        ("-", &[page, offset, size]) => Record::Unback(place(page, offset), size),
+        _ => return Err(ReadError::malformed(format!("the record is cut off: it is `{form}`"))),
+    })
+}
+
+pub(super) fn unknown_kind(line: &str) -> ReadError {
+    ReadError::malformed(format!(
+        "{} is not a record: one starts with a, f, p, u, s, c, m, + or -",
+        quote(line.trim())
+    ))
+}
+
+/// Whether the line is meant as a record, rightly or not. "A trace of my model" is not.
+pub(super) fn is_record(line: &str) -> bool {
+    let mut cells = cells(split_comment(line).0).1.flatten();
+    cells.next().and_then(kind).is_some() && {
+        let first_two: Vec<_> = cells.take(2).collect();
+        first_two.is_empty() || first_two.iter().any(|cell| is_numeric(cell))
+    }
+}
+
+/// Whether the line is a word and numbers, as `alloc 1 100` is. To skip it as a title would lose
+/// an event in silence.
+pub(super) fn is_misspelt(line: &str) -> bool {
+    let cells: Vec<_> = cells(split_comment(line).0).1.flatten().collect();
+    cells.len() > 1 && cells[1..].iter().all(|cell| cell.parse::<i128>().is_ok())
+}
+
+fn is_numeric(cell: &str) -> bool {
+    cell.trim_start_matches(['-', '+']).starts_with(|c: char| c.is_ascii_digit())
+}
+
+/// Refuses a version line, such as `restow trace 2`, from a later format.
+pub(super) fn check_version(comment: &str) -> Result<(), ReadError> {
+    let words = comment.split(|c: char| !c.is_alphanumeric()).filter(|word| !word.is_empty());
+    let words: Vec<_> = words.take(5).map(str::to_ascii_lowercase).collect();
+    let words: Vec<_> = words.iter().map(String::as_str).collect();
+    if let ["restow", "trace" | "journal", version]
+    | ["restow", "trace" | "journal", "version", version] = words[..]
+        && let Ok(version) = version.trim_start_matches('v').parse::<u64>()
+        && version != VERSION
+    {
+        return Err(ReadError::new(
+            Cause::Version,
+            format!(
+                "the file is in version {version} of the format, and this restow reads version {VERSION}"
+            ),
+        ));
+    }
+    Ok(())
+}

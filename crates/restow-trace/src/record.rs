@@ -1,0 +1,105 @@
+//! Writes what a running manager does, as a journal.
+//!
+//! A write that fails never disturbs the manager: the first error is kept, and nothing more is
+//! written, so the file has no gap.
+
+use std::fmt;
+use std::fs::File;
+use std::io::{self, BufWriter, Write};
+use std::path::Path;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use restow::Manager;
+use restow::storage::Storage;
+
+use crate::line::{Record, VERSION};
+
+/// Records all that `manager` holds and does from now on in a new file, which `restow replay`,
+/// `fit` and `map` read. See [`Recording`].
+///
+/// # Errors
+/// If the file cannot be created.
+pub fn record<S: Storage>(manager: &Manager<S>, path: impl AsRef<Path>) -> io::Result<Recording> {
+    Ok(Recording::start(manager, File::create(path)?))
+}
+
+/// A recording in progress. It goes on if this is dropped, until the manager is dropped or given
+/// another event hook. Keep it to learn whether all was written.
+///
+/// Each event costs a buffered write under the manager's lock. The buffer is flushed at each step
+/// and cleanup, and at the end.
+pub struct Recording(Arc<Mutex<Sink>>);
+
+impl Recording {
+    /// Starts to record into `out`, in place of the manager's event hook.
+    pub fn start<S: Storage>(manager: &Manager<S>, out: impl Write + Send + 'static) -> Self {
+        let recording = Self::new(Box::new(out));
+        let hook = recording.share();
+        manager.set_event_hook(move |event| {
+            if let Some(record) = Record::of(event) {
+                hook.write(record);
+            }
+        });
+        recording
+    }
+
+    pub(crate) fn new(out: Box<dyn Write + Send>) -> Self {
+        let mut out = BufWriter::new(out);
+        let open = writeln!(out, "# restow journal {VERSION}").map(|()| Some(out));
+        Self(Arc::new(Mutex::new(open)))
+    }
+
+    pub(crate) fn share(&self) -> Self {
+        Self(self.0.clone())
+    }
+
+    fn sink(&self) -> MutexGuard<'_, Sink> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(crate) fn write(&self, record: Record<'_>) {
+        let flush = matches!(record, Record::Step | Record::Cleanup);
+        self.attempt(|out| {
+            writeln!(out, "{record}")?;
+            if flush { out.flush() } else { Ok(()) }
+        });
+    }
+
+    fn attempt(&self, write: impl FnOnce(&mut Buffered) -> io::Result<()>) {
+        let mut sink = self.sink();
+        if let Ok(Some(out)) = &mut *sink
+            && let Err(error) = write(out)
+        {
+            // Taking the buffer apart keeps its drop from writing once more.
+            if let Ok(Some(out)) = std::mem::replace(&mut *sink, Err(error)) {
+                drop(out.into_parts());
+            }
+        }
+    }
+
+    /// Whether a write has failed. [`finish`](Self::finish) gives the error.
+    pub fn has_failed(&self) -> bool {
+        self.sink().is_err()
+    }
+
+    /// Stops recording, and flushes. The manager learns of a dropped handle at its next call, so
+    /// call [`Manager::poll`] first to record the last frees.
+    ///
+    /// # Errors
+    /// The first write that failed.
+    pub fn finish(self) -> io::Result<()> {
+        self.attempt(Write::flush);
+        std::mem::replace(&mut *self.sink(), Ok(None)).map(drop)
+    }
+}
+
+type Buffered = BufWriter<Box<dyn Write + Send>>;
+
+/// Open, finished or failed.
+type Sink = io::Result<Option<Buffered>>;
+
+impl fmt::Debug for Recording {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Recording").field("failed", &self.has_failed()).finish()
+    }
+}

@@ -1,0 +1,271 @@
+//! Runs a trace through a manager's public API, as a runtime would.
+//!
+//! The figures are the manager's own. The journal is its own stream of events too, with the trace's
+//! ids in place of the handles'.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::io::{self, Write};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use restow::storage::{CopyQueue, Storage};
+use restow::{Binding, Handle, Manager, Request};
+
+use crate::line::Record;
+use crate::{
+    Allocation, Event, Figures, Pattern, Position, Recording, Subject, Trace, Verifier, VerifyError,
+};
+
+/// Why a replay stopped.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum ReplayError {
+    /// The manager refused an event, or the device failed.
+    #[error("{}{event}: {error}", position.map(|position| format!("{position}: ")).unwrap_or_default())]
+    #[non_exhaustive]
+    Manager {
+        /// Where the event stood in the file.
+        position: Option<Position>,
+        /// The event, in words.
+        event: String,
+        /// What the manager said.
+        error: restow::Error,
+    },
+    /// An allocation did not hold what was written to it.
+    #[error("the byte at offset {offset} of allocation {id} ({size} bytes) is wrong")]
+    #[non_exhaustive]
+    WrongByte {
+        /// Its id in the trace.
+        id: u64,
+        /// Its size.
+        size: u64,
+        /// The first byte that differs.
+        offset: u64,
+    },
+    /// The journal could not be written.
+    #[error("cannot write the journal: {0}")]
+    Journal(io::Error),
+}
+
+/// What a replay found.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Outcome {
+    /// What the workload cost.
+    pub figures: Figures,
+    /// How many bytes were checked and found right.
+    pub verified_bytes: u64,
+}
+
+/// A replay to be run. Each allocation may move others, and each `c` is a [`Manager::cleanup`].
+pub struct Replay<'a, S: Storage> {
+    trace: &'a Trace,
+    journal: Option<Box<dyn Write + Send>>,
+    verifier: Option<&'a mut dyn Verifier<S>>,
+    progress: Option<&'a mut dyn FnMut(usize)>,
+}
+
+impl<'a, S: Storage> Replay<'a, S> {
+    /// A replay with no journal and no checking of bytes.
+    pub fn new(trace: &'a Trace) -> Self {
+        Self { trace, journal: None, verifier: None, progress: None }
+    }
+
+    /// Writes a journal to `out`, which it buffers. This replaces the manager's event hook. After a
+    /// failure the journal holds all that came before.
+    #[must_use]
+    pub fn journal(mut self, out: impl Write + Send + 'static) -> Self {
+        self.journal = Some(Box::new(out));
+        self
+    }
+
+    /// Has `verifier` fill each allocation, and check it when it is freed or the trace ends.
+    #[must_use]
+    pub fn verifier(mut self, verifier: &'a mut dyn Verifier<S>) -> Self {
+        self.verifier = Some(verifier);
+        self
+    }
+
+    /// Calls `progress` after each event, with the count of those done.
+    #[must_use]
+    pub fn progress(mut self, progress: &'a mut dyn FnMut(usize)) -> Self {
+        self.progress = Some(progress);
+        self
+    }
+
+    /// Runs the trace on a manager that has not been used, and then drops what is still live.
+    /// Blocks as the manager and the verifier do.
+    ///
+    /// # Errors
+    /// At the first event that fails, the first wrong byte, or the first failed write.
+    pub fn run(
+        self,
+        manager: &Manager<S>,
+        queue: &mut dyn CopyQueue<S>,
+    ) -> Result<Outcome, ReplayError> {
+        let journal = self.journal.map(|out| Journalling::start(manager, out));
+        let mut held = Vec::new();
+        held.resize_with(self.trace.allocations(), || None);
+        let (trace, verifier) = (self.trace, self.verifier);
+        let mut run =
+            Run { trace, manager, queue, verifier, journal, held, bindings: HashMap::new() };
+        let outcome = run.all(self.progress);
+        let written = run.journal.take().map_or(Ok(()), |journal| journal.recording.finish());
+        written.map_err(ReplayError::Journal).and(outcome)
+    }
+}
+
+impl<S: Storage> fmt::Debug for Replay<'_, S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Replay").field("events", &self.trace.events().len()).finish_non_exhaustive()
+    }
+}
+
+struct Run<'a, 'v, S: Storage> {
+    trace: &'a Trace,
+    manager: &'a Manager<S>,
+    queue: &'a mut dyn CopyQueue<S>,
+    verifier: Option<&'v mut dyn Verifier<S>>,
+    journal: Option<Journalling>,
+    /// By the allocation's index.
+    held: Vec<Option<Handle>>,
+    bindings: HashMap<usize, Vec<Binding>>,
+}
+
+/// A trace only frees and binds what is live.
+const LIVE: &str = "a trace is consistent";
+
+impl<S: Storage> Run<'_, '_, S> {
+    fn all(&mut self, mut progress: Option<&mut dyn FnMut(usize)>) -> Result<Outcome, ReplayError> {
+        let trace = self.trace;
+        for (number, event) in trace.events().enumerate() {
+            self.one(event).map_err(|error| explain(trace, Some((number, event)), error))?;
+            if self.journal.as_ref().is_some_and(|journal| journal.recording.has_failed()) {
+                break;
+            }
+            if let Some(progress) = &mut progress {
+                progress(number + 1);
+            }
+        }
+        self.end().map_err(|error| explain(trace, None, error))
+    }
+
+    fn one(&mut self, event: Event<'_>) -> Result<(), VerifyError> {
+        match event {
+            Event::Allocate(allocation) => {
+                if let Some(journal) = &self.journal {
+                    journal.next_id.store(allocation.id, Ordering::Relaxed);
+                }
+                let mut request = Request::new(allocation.size);
+                if let Some(label) = allocation.label {
+                    request = request.label(label);
+                }
+                self.held[allocation.index] =
+                    Some(self.manager.reserve_moving(request, self.queue)?);
+                self.verify(allocation, |verifier, subject| verifier.fill(subject))?;
+            }
+            Event::Free(allocation) => {
+                self.verify(allocation, |verifier, subject| verifier.check(subject))?;
+                self.held[allocation.index] = None;
+            }
+            Event::Bind(allocation) => {
+                let binding =
+                    self.manager.bind(self.held[allocation.index].as_ref().expect(LIVE))?;
+                self.bindings.entry(allocation.index).or_default().push(binding);
+            }
+            Event::Unbind(allocation) => {
+                drop(self.bindings.get_mut(&allocation.index).expect(LIVE).pop())
+            }
+            Event::Step => self.manager.mark_step(),
+            Event::Cleanup => drop(self.manager.cleanup(self.queue)?),
+        }
+        Ok(())
+    }
+
+    fn verify(
+        &mut self,
+        allocation: Allocation<'_>,
+        call: impl FnOnce(&mut dyn Verifier<S>, Subject<'_, S>) -> Result<(), VerifyError>,
+    ) -> Result<(), VerifyError> {
+        let (Some(verifier), Some(handle), 1..) =
+            (&mut self.verifier, &self.held[allocation.index], allocation.size)
+        else {
+            return Ok(());
+        };
+        let pattern = Pattern::of(&allocation);
+        call(*verifier, Subject { manager: self.manager, queue: self.queue, handle, pattern })
+    }
+
+    fn end(&mut self) -> Result<Outcome, VerifyError> {
+        let trace = self.trace;
+        for index in 0..self.held.len() {
+            self.verify(trace.allocation(index), |verifier, subject| verifier.check(subject))?;
+        }
+        let verified_bytes = self.verifier.as_mut().map_or(Ok(0), |verifier| verifier.finish())?;
+        self.manager.poll()?;
+        let report = self.manager.report();
+        let figures = Figures {
+            allocations: report.allocations,
+            allocated_bytes: report.allocated_bytes,
+            peak_live_bytes: report.peak_live_bytes,
+            peak_reserved_bytes: report.peak_reserved_bytes,
+            final_live_bytes: report.live_bytes,
+            final_reserved_bytes: report.reserved_bytes,
+            moved_bytes: report.moved_bytes,
+            driver_allocations: report.driver_allocations,
+            driver_bytes: report.driver_bytes,
+        };
+        Ok(Outcome { figures, verified_bytes })
+    }
+}
+
+fn explain(trace: &Trace, at: Option<(usize, Event<'_>)>, error: VerifyError) -> ReplayError {
+    match error {
+        VerifyError::WrongByte { pattern, offset } => ReplayError::WrongByte {
+            id: trace.allocation(pattern.index()).id,
+            size: pattern.size(),
+            offset,
+        },
+        VerifyError::Manager(error) => ReplayError::Manager {
+            position: at.and_then(|(number, _)| trace.position(number)),
+            event: match at {
+                Some((_, Event::Allocate(Allocation { id, size, .. }))) => {
+                    format!("at `a {id} {size}`")
+                }
+                Some((_, event)) => format!("at `{}`", event.record()),
+                None => "at the end of the trace".into(),
+            },
+            error,
+        },
+    }
+}
+
+struct Journalling {
+    recording: Recording,
+    /// The trace's id for the allocation that is being made.
+    next_id: Arc<AtomicU64>,
+}
+
+impl Journalling {
+    fn start<S: Storage>(manager: &Manager<S>, out: Box<dyn Write + Send>) -> Self {
+        let journal = Self { recording: Recording::new(out), next_id: Arc::default() };
+        let (recording, next_id) = (journal.recording.share(), journal.next_id.clone());
+        let mut ids = HashMap::new();
+        manager.set_event_hook(move |event| {
+            let Some(mut record) = Record::of(event) else { return };
+            match &mut record {
+                Record::Allocate { id, .. } => {
+                    *id = *ids.entry(*id).or_insert(next_id.load(Ordering::Relaxed))
+                }
+                Record::Free(id) => *id = ids.remove(id).unwrap_or(*id),
+                Record::Bind(id) | Record::Unbind(id) | Record::Move(id, _) => {
+                    *id = ids.get(id).copied().unwrap_or(*id);
+                }
+                _ => {}
+            }
+            recording.write(record);
+        });
+        journal
+    }
+}

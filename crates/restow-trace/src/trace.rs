@@ -1,0 +1,321 @@
+//! A workload in memory.
+//!
+//! Every `Trace` is consistent: no two live allocations share an id, only live allocations are
+//! freed or bound, a bound one is not freed, and the sum of all sizes fits a `u64`.
+
+use std::collections::HashMap;
+use std::io::{self, BufWriter, Read, Write};
+use std::num::NonZeroU64;
+use std::path::Path;
+use std::sync::Arc;
+
+use crate::line::{Escaped, Record, VERSION};
+use crate::{Position, ReadError, ReadOptions, limits};
+
+/// The kind of file that a [`Trace`] was read from.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Format {
+    /// A restow trace.
+    #[default]
+    Trace,
+    /// A restow journal.
+    Journal,
+    /// A PyTorch memory snapshot.
+    Snapshot,
+    /// A table of `id,lower,upper,size`.
+    Table,
+}
+
+/// One allocation of a [`Trace`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Allocation<'a> {
+    /// How many allocations came before it. Unlike the id, it is never reused.
+    pub index: usize,
+    /// Its name in the file.
+    pub id: u64,
+    /// The bytes asked for.
+    pub size: u64,
+    /// What it is for, if the file says.
+    pub label: Option<&'a str>,
+}
+
+/// One thing that a workload does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Event<'a> {
+    /// It is allocated.
+    Allocate(Allocation<'a>),
+    /// It is freed.
+    Free(Allocation<'a>),
+    /// A binding is taken on it. Bindings nest.
+    Bind(Allocation<'a>),
+    /// A binding on it is dropped.
+    Unbind(Allocation<'a>),
+    /// A step ends.
+    Step,
+    /// The program asks for a cleanup.
+    Cleanup,
+}
+
+impl<'a> Event<'a> {
+    pub(crate) fn record(self) -> Record<'a> {
+        match self {
+            Self::Allocate(Allocation { id, size, label, .. }) => {
+                Record::Allocate { id, size, place: None, label }
+            }
+            Self::Free(allocation) => Record::Free(allocation.id),
+            Self::Bind(allocation) => Record::Bind(allocation.id),
+            Self::Unbind(allocation) => Record::Unbind(allocation.id),
+            Self::Step => Record::Step,
+            Self::Cleanup => Record::Cleanup,
+        }
+    }
+}
+
+/// An event, with the index of its allocation. [`limits::EVENTS`] keeps that within a `u32`.
+#[derive(Clone, Copy, Debug)]
+enum Op {
+    Allocate(u32),
+    Free(u32),
+    Bind(u32),
+    Unbind(u32),
+    Step,
+    Cleanup,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Stored {
+    id: u64,
+    size: u64,
+    label: Option<u32>,
+}
+
+/// A workload: allocations, frees, bindings, steps and cleanups, in order and known to be consistent.
+///
+/// It takes 12 bytes an event and 24 an allocation, and each distinct label once.
+#[derive(Clone, Debug, Default)]
+pub struct Trace {
+    /// Each with the line or history entry that it came from, or 0.
+    ops: Vec<(Op, u32)>,
+    stored: Vec<Stored>,
+    labels: Vec<Arc<str>>,
+    peak_live_bytes: u64,
+    pub(crate) format: Format,
+    pub(crate) notes: Vec<String>,
+    pub(crate) recorded_reserved_bytes: Option<u64>,
+}
+
+impl Trace {
+    /// Reads a file in any format, as [`ReadOptions::open`] does with the defaults.
+    ///
+    /// # Errors
+    /// A [`ReadError`] that names the cause, and the line where there is one.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self, ReadError> {
+        ReadOptions::new().open(path)
+    }
+
+    /// Reads any format, as [`ReadOptions::read`] does with the defaults.
+    ///
+    /// # Errors
+    /// A [`ReadError`] that names the cause, and the line where there is one.
+    pub fn read(input: impl Read) -> Result<Self, ReadError> {
+        ReadOptions::new().read(input)
+    }
+
+    /// The events, in order.
+    pub fn events(&self) -> impl ExactSizeIterator<Item = Event<'_>> {
+        self.ops.iter().map(|&(op, _)| match op {
+            Op::Allocate(index) => Event::Allocate(self.allocation(index as usize)),
+            Op::Free(index) => Event::Free(self.allocation(index as usize)),
+            Op::Bind(index) => Event::Bind(self.allocation(index as usize)),
+            Op::Unbind(index) => Event::Unbind(self.allocation(index as usize)),
+            Op::Step => Event::Step,
+            Op::Cleanup => Event::Cleanup,
+        })
+    }
+
+    pub(crate) fn allocation(&self, index: usize) -> Allocation<'_> {
+        let Stored { id, size, label } = self.stored[index];
+        Allocation { index, id, size, label: label.map(|label| &*self.labels[label as usize]) }
+    }
+
+    /// Where the event of this number, from 0, stood in the file.
+    pub(crate) fn position(&self, event: usize) -> Option<Position> {
+        let number = u64::from(self.ops.get(event)?.1);
+        let position =
+            if self.format == Format::Snapshot { Position::Entry } else { Position::Line };
+        (number > 0).then(|| position(number))
+    }
+
+    /// How many allocations it makes.
+    pub fn allocations(&self) -> usize {
+        self.stored.len()
+    }
+
+    /// The sum of their sizes. Takes linear time.
+    pub fn allocated_bytes(&self) -> u64 {
+        self.stored.iter().map(|stored| stored.size).sum()
+    }
+
+    /// The largest of their sizes. Takes linear time.
+    pub fn largest_bytes(&self) -> u64 {
+        self.stored.iter().map(|stored| stored.size).max().unwrap_or(0)
+    }
+
+    /// The most bytes that are live at once.
+    pub fn peak_live_bytes(&self) -> u64 {
+        self.peak_live_bytes
+    }
+
+    /// For a snapshot, the most that PyTorch itself held from the driver.
+    pub fn recorded_reserved_bytes(&self) -> Option<u64> {
+        self.recorded_reserved_bytes
+    }
+
+    /// The kind of file that it came from.
+    pub fn format(&self) -> Format {
+        self.format
+    }
+
+    /// What the reader chose or inferred, as sentences for the user: which device of a snapshot it
+    /// took, and how much was live when the recording began.
+    pub fn notes(&self) -> &[String] {
+        &self.notes
+    }
+
+    /// Divides every size by `divisor`, rounding up. Takes linear time.
+    #[must_use]
+    pub fn scaled(mut self, divisor: NonZeroU64) -> Self {
+        let scale = |size: u64| size.div_ceil(divisor.get());
+        self.stored.iter_mut().for_each(|stored| stored.size = scale(stored.size));
+        self.recorded_reserved_bytes = self.recorded_reserved_bytes.map(scale);
+        self.measure();
+        self
+    }
+
+    fn measure(&mut self) {
+        let mut live = 0;
+        self.peak_live_bytes = 0;
+        for &(op, _) in &self.ops {
+            match op {
+                Op::Allocate(index) => live += self.stored[index as usize].size,
+                Op::Free(index) => live -= self.stored[index as usize].size,
+                _ => {}
+            }
+            self.peak_live_bytes = self.peak_live_bytes.max(live);
+        }
+    }
+
+    /// Writes it as a restow trace, with its labels and notes. Buffers and flushes `out`.
+    ///
+    /// # Errors
+    /// Those of `out`.
+    pub fn write(&self, out: impl Write) -> io::Result<()> {
+        let mut out = BufWriter::new(out);
+        writeln!(out, "# restow trace {VERSION}")?;
+        self.notes.iter().try_for_each(|note| writeln!(out, "# {}", Escaped(note)))?;
+        self.events().try_for_each(|event| writeln!(out, "{}", event.record()))?;
+        out.flush()
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Live {
+    pub(crate) index: u32,
+    pub(crate) bindings: u32,
+}
+
+/// Makes a [`Trace`], refusing any record that would make it inconsistent.
+#[derive(Debug, Default)]
+pub(crate) struct Builder {
+    trace: Trace,
+    live: HashMap<u64, Live>,
+    labels: HashMap<Arc<str>, u32>,
+    allocated_bytes: u64,
+}
+
+impl Builder {
+    /// Adds the record from line or history entry `number`. Only journals heed `m`, `+` and `-`.
+    pub(crate) fn push(&mut self, record: Record<'_>, number: u64) -> Result<(), ReadError> {
+        if self.trace.ops.len() >= limits::EVENTS {
+            return Err(ReadError::limit(limits::EVENTS, "events"));
+        }
+        let op = match record {
+            Record::Allocate { id, size, label, .. } => self.allocate(id, size, label)?,
+            Record::Free(id) => match self.live.remove(&id) {
+                Some(Live { index, bindings: 0 }) => Op::Free(index),
+                Some(_) => {
+                    return Err(ReadError::inconsistent(format!(
+                        "id {id} is freed while it is bound: `u {id}` must come first"
+                    )));
+                }
+                None => return Err(self.not_live(id, "double free")),
+            },
+            Record::Bind(id) | Record::Unbind(id) => {
+                let Some(live) = self.live.get_mut(&id) else {
+                    return Err(self.not_live(id, "use after free"));
+                };
+                if let Record::Bind(_) = record {
+                    live.bindings += 1;
+                    Op::Bind(live.index)
+                } else {
+                    let unbound = || ReadError::inconsistent(format!("id {id} is not bound"));
+                    live.bindings = live.bindings.checked_sub(1).ok_or_else(unbound)?;
+                    Op::Unbind(live.index)
+                }
+            }
+            Record::Step => Op::Step,
+            Record::Cleanup => Op::Cleanup,
+            Record::Move(..) | Record::Back(..) | Record::Unback(..) => return Ok(()),
+        };
+        self.trace.ops.push((op, u32::try_from(number).unwrap_or(0)));
+        Ok(())
+    }
+
+    fn allocate(&mut self, id: u64, size: u64, label: Option<&str>) -> Result<Op, ReadError> {
+        let index = self.trace.stored.len() as u32;
+        if self.live.insert(id, Live { index, bindings: 0 }).is_some() {
+            return Err(ReadError::inconsistent(format!(
+                "id {id} is allocated again while it is still live"
+            )));
+        }
+        let overflow = || ReadError::limit(u64::MAX, "bytes allocated in all");
+        self.allocated_bytes = self.allocated_bytes.checked_add(size).ok_or_else(overflow)?;
+        let label = label.filter(|label| !label.is_empty()).map(|label| self.intern(label));
+        self.trace.stored.push(Stored { id, size, label });
+        Ok(Op::Allocate(index))
+    }
+
+    fn intern(&mut self, label: &str) -> u32 {
+        if let Some(&known) = self.labels.get(label) {
+            return known;
+        }
+        let (label, number) = (Arc::<str>::from(label), self.trace.labels.len() as u32);
+        self.trace.labels.push(label.clone());
+        self.labels.insert(label, number);
+        number
+    }
+
+    pub(crate) fn live(&self, id: u64) -> Result<Live, ReadError> {
+        self.live.get(&id).copied().ok_or_else(|| self.not_live(id, "use after free"))
+    }
+
+    /// Searches the past, which is dear but happens once: reading stops at the first error.
+    fn not_live(&self, id: u64, fault: &str) -> ReadError {
+        let freed = self.trace.ops.iter().rev().find(
+            |(op, _)| matches!(op, Op::Free(index) if self.trace.stored[*index as usize].id == id),
+        );
+        ReadError::inconsistent(match freed {
+            Some((_, line)) => format!("{fault}: id {id} was already freed on line {line}"),
+            None => format!("unknown id {id}: it was never allocated"),
+        })
+    }
+
+    pub(crate) fn finish(mut self, format: Format) -> Trace {
+        self.trace.format = format;
+        self.trace.measure();
+        self.trace
+    }
+}

@@ -1,0 +1,9 @@
+//! The crate through its public API: one test program, since each takes long to link.
+
+mod journals;
+mod properties;
+mod replays;
+mod snapshots;
+mod support;
+mod tables;
+mod traces;
