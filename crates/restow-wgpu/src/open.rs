@@ -53,7 +53,8 @@ impl WgpuDevice {
         {
             StrictLogger::install()?;
             descriptor.backends = wgpu::Backends::VULKAN;
-            descriptor.flags |= wgpu::InstanceFlags::VALIDATION;
+            // Without DEBUG, wgpu loads the layer but never hears from it.
+            descriptor.flags |= wgpu::InstanceFlags::VALIDATION | wgpu::InstanceFlags::DEBUG;
         }
         let power_preference = wgpu::PowerPreference::HighPerformance;
         let options = wgpu::RequestAdapterOptions { power_preference, ..Default::default() };
@@ -69,6 +70,10 @@ impl WgpuDevice {
         Ok(Self::new(&device, &queue)?)
     }
 }
+
+/// The one message that is let through. wgpu's debug information names its source language, WGSL, by
+/// the number that SPIR-V has given it, and Debian 12's layer is older than that number.
+const OLD_LAYER: &str = "Invalid source language operand: 10";
 
 /// Aborts at the validation layer's messages, which wgpu only logs.
 struct StrictLogger;
@@ -97,9 +102,9 @@ impl log::Log for StrictLogger {
         // A message starts with its type. Those of type GENERAL are the loader's, about other drivers.
         let message = record.args().to_string();
         let from_layer = message.starts_with("VALIDATION") || message.starts_with("PERFORMANCE");
-        if from_layer && record.level() <= log::Level::Warn
-            || message.contains("unable to find layer")
-        {
+        let objects =
+            from_layer && record.level() <= log::Level::Warn && !message.ends_with(OLD_LAYER);
+        if objects || message.contains("unable to find layer") {
             // Not `eprintln!`, whose output a test harness holds back until it is too late.
             let _ = std::io::Write::write_all(
                 &mut std::io::stderr(),

@@ -1,46 +1,38 @@
-//! A driver that really runs out of memory gives a typed error, and the device lives on.
+//! A driver that is out of memory gives a typed error, and the device lives on.
 //!
-//! The only test in its binary, since it limits the process's address space.
+//! It runs on wgpu's `noop` driver, which takes its buffers from the host and reports a refusal as the
+//! real ones do. lavapipe cannot stand in: it promises memory that it does not have.
 
-#![cfg(target_os = "linux")]
-
-use restow_storage::conformance::Suite;
-use restow_storage::{Memory, PageRequest, Storage, StorageError};
+use pollster::block_on;
+use restow_storage::{CopyList, CopyQueue, Memory, PageRequest, Storage, StorageError};
 use restow_wgpu::WgpuDevice;
 
-const PAGE: u64 = 256 << 20;
+/// More than a process's address space.
+const HUGE: u64 = 1 << 50;
 
-/// A software device takes its memory from the host, which promises more than it has. Leaving room for
-/// four and a half pages makes the fifth fail, while small allocations still succeed.
-fn limit_the_address_space() {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap();
-    let size = status.lines().find_map(|line| line.strip_prefix("VmSize:")).unwrap();
-    let kib: u64 = size.trim_end_matches("kB").trim().parse().unwrap();
-    let bytes = (kib << 10) + 4 * PAGE + PAGE / 2;
-    // SAFETY: the pointer is to a live `rlimit`.
-    let result = unsafe {
-        libc::setrlimit(libc::RLIMIT_AS, &libc::rlimit { rlim_cur: bytes, rlim_max: bytes })
-    };
-    assert_eq!(result, 0);
+fn device_with_huge_buffers() -> WgpuDevice {
+    let required_limits = wgpu::Limits { max_buffer_size: HUGE, ..Default::default() };
+    let mut instance = wgpu::InstanceDescriptor::new_without_display_handle();
+    (instance.backends, instance.flags) = (wgpu::Backends::NOOP, wgpu::InstanceFlags::empty());
+    instance.backend_options.noop = wgpu::NoopBackendOptions::enabled();
+    instance.backend_options.noop.limits = Some(required_limits.clone());
+    let adapter =
+        block_on(wgpu::Instance::new(instance).request_adapter(&Default::default())).unwrap();
+    let descriptor = wgpu::DeviceDescriptor { required_limits, ..Default::default() };
+    let (device, queue) = block_on(adapter.request_device(&descriptor)).unwrap();
+    WgpuDevice::new(&device, &queue).unwrap()
 }
 
 #[test]
-#[ignore = "needs a Vulkan device"]
-fn a_full_device_refuses_a_page_and_works_on() {
-    let device = WgpuDevice::open().unwrap();
-    let (mut storage, mut queue, mut other) =
-        (device.storage(), device.copy_queue(), device.copy_queue());
-    Suite::new().run(&mut storage, &mut queue, &mut other).unwrap();
-    if device.raw().adapter_info().device_type == wgpu::DeviceType::Cpu {
-        limit_the_address_space();
+fn a_refused_page_is_out_of_memory_and_the_device_works_on() {
+    let device = device_with_huge_buffers();
+    let mut storage = device.storage();
+    for memory in [Memory::Device, Memory::Upload, Memory::Readback, Memory::Uniform] {
+        assert_eq!(
+            storage.allocate(&PageRequest::new(HUGE, memory)),
+            Err(StorageError::OutOfMemory)
+        );
+        storage.allocate(&PageRequest::new(256, memory)).unwrap();
     }
-    let request = PageRequest::new(PAGE, Memory::Device);
-    let mut pages = Vec::new();
-    let refusal =
-        (0..4096).try_for_each(|_| storage.allocate(&request).map(|page| pages.push(page.id)));
-    assert_eq!(refusal, Err(StorageError::OutOfMemory), "after {} pages", pages.len());
-
-    pages.into_iter().for_each(|page| storage.release(page));
-    storage.allocate(&request).unwrap();
-    Suite::new().run(&mut storage, &mut queue, &mut other).unwrap();
+    assert_eq!(device.copy_queue().submit(&storage, &CopyList::new(), &[]), Ok(1));
 }
