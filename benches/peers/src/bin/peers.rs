@@ -1,0 +1,5 @@
+//! Compares the allocators over a driver that only counts.
+
+fn main() {
+    restow_peers::compare_simulated();
+}

@@ -1,0 +1,23 @@
+//! Seeded workloads for allocators, and one way to run them on any allocator.
+//!
+//! A workload is a list of [`Op`]s made ahead of time, so a timed run draws no random number and
+//! looks up no id. The criterion benchmarks here and the comparison in `benches/peers` share them.
+
+mod player;
+mod resolve;
+mod subjects;
+mod synthetic;
+mod workload;
+
+pub use player::{Player, Refused, Subject, Usage, player};
+pub use resolve::Resolver;
+pub use subjects::{Index, Moves, Restow};
+pub use synthetic::{CHURN_COUNTS, Churn, Recovery};
+pub use workload::{Op, Workload};
+
+/// The alignment that every allocator is asked for: the largest that Vulkan lets a device demand of
+/// a buffer binding.
+pub const ALIGNMENT: u64 = 256;
+
+/// The one range of an allocator that has no driver: the most that 32 bits of [`ALIGNMENT`] reach.
+pub const RANGE: u64 = u32::MAX as u64 * ALIGNMENT;
