@@ -1,0 +1,131 @@
+//! Runs a workload with room to spare and under a tight budget, and checks that only memory differs.
+
+use std::io::Write;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use restow::{Bytes, Config, Error, Report};
+
+use crate::{Device, Runtime, Tensor};
+
+/// Work whose results depend on nothing but the device.
+pub trait Workload {
+    /// What to call it.
+    fn name(&self) -> &'static str;
+
+    /// Records all of it, and returns the tensors that will hold its results.
+    ///
+    /// # Errors
+    /// The runtime's.
+    fn run(&self, runtime: &mut Runtime) -> Result<Vec<Tensor>, Error>;
+
+    /// Says what the values of those tensors show.
+    ///
+    /// # Errors
+    /// If they show that it did not do its job.
+    fn judge(&self, results: &[Vec<f32>]) -> Result<String>;
+}
+
+struct Run {
+    results: Vec<Vec<f32>>,
+    report: Report,
+    in_place: u64,
+    /// From the first allocation until the device is idle. Reading the results back is left out.
+    time: Duration,
+}
+
+impl Run {
+    fn of(
+        workload: &dyn Workload,
+        device: &Device,
+        config: &Config,
+        may_move: bool,
+    ) -> Result<Self, Error> {
+        let mut runtime = Runtime::new(device, config.clone(), may_move)?;
+        let start = Instant::now();
+        let tensors = workload.run(&mut runtime)?;
+        runtime.submit()?;
+        runtime.manager().synchronize()?;
+        let (time, report) = (start.elapsed(), runtime.manager().report());
+        let results =
+            tensors.iter().map(|tensor| runtime.read(tensor)).collect::<Result<_, _>>()?;
+        Ok(Self { results, report, in_place: runtime.in_place(), time })
+    }
+
+    fn bits(&self) -> impl Iterator<Item = u32> {
+        self.results.iter().flatten().map(|value| value.to_bits())
+    }
+
+    fn print(&self, name: &str, out: &mut dyn Write) -> Result<()> {
+        let Report { peak_live_bytes: live, peak_reserved_bytes: reserved, .. } = self.report;
+        let ratio = reserved as f64 / live as f64;
+        let [live, reserved, driver, moved] =
+            [live, reserved, self.report.driver_bytes, self.report.moved_bytes].map(Bytes);
+        let (moves, time) = (self.report.moves, self.time.as_secs_f64());
+        write!(out, "  {name:<20}{live:>11}{reserved:>15}{ratio:>8.3}")?;
+        Ok(writeln!(out, "{driver:>13}{moved:>12}{moves:>7}{time:>8.3} s")?)
+    }
+}
+
+/// Runs `workload` *loose*, with no moves and no budget, and then *tight*, with moves under `budget`
+/// times its peak of live bytes. Then it times `repeats` more pairs, which the first has warmed up.
+///
+/// # Errors
+/// Unless allocations moved, every run gave the same bits, and the budget is too small without moves.
+pub fn compare(
+    workload: &dyn Workload,
+    device: &Device,
+    budget: f64,
+    repeats: usize,
+    out: &mut dyn Write,
+) -> Result<()> {
+    write!(out, "\n{:<22}  peak live  peak reserved   ratio", workload.name())?;
+    writeln!(out, "  from driver       moved  moves      time")?;
+    let loose = || -> Result<Run> {
+        let run = Run::of(workload, device, &Config::new(), false).context("with no budget")?;
+        ensure!(run.report.moves == 0, "allocations moved though moves were forbidden");
+        Ok(run)
+    };
+    let first = loose()?;
+    first.print("no moves, no budget", out)?;
+    ensure!(first.results.iter().flatten().all(|value| value.is_finite()), "a result overflowed");
+    let same = |run: Run| -> Result<Run> {
+        ensure!(run.bits().eq(first.bits()), "the results differ from the first run's");
+        Ok(run)
+    };
+
+    let cap = (first.report.peak_live_bytes as f64 * budget) as u64;
+    let config = Config::new().budget(cap);
+    let tight = || -> Result<Run> {
+        let run = Run::of(workload, device, &config, true).context("with moves")?;
+        ensure!(run.report.moves > 0, "nothing moved under a budget of {}", Bytes(cap));
+        ensure!(run.report.peak_reserved_bytes <= cap, "the budget was passed");
+        same(run)
+    };
+    tight()?.print(&format!("moves, budget {budget}"), out)?;
+    match Run::of(workload, device, &config, false) {
+        Err(Error::Full(shortage)) => writeln!(out, "  no moves, budget {budget}: {shortage}")?,
+        Err(error) => return Err(error).context("without moves"),
+        Ok(_) => bail!("a budget of {} is enough without moves", Bytes(cap)),
+    }
+    let (verdict, values) = (workload.judge(&first.results)?, first.bits().count());
+    writeln!(out, "  {verdict}, with {} operations in place", first.in_place)?;
+    writeln!(out, "  all {values} values of the results are identical bit for bit")?;
+
+    let mut ratios = Vec::new();
+    for pair in 0..repeats {
+        // Each goes first in turn, so that a drifting clock favours neither.
+        let early = if pair % 2 == 0 { None } else { Some(tight()?.time) };
+        let loose = same(loose()?)?.time;
+        let tight = early.map_or_else(|| tight().map(|run| run.time), Ok)?;
+        writeln!(out, "  again: loose {loose:.1?}, tight {tight:.1?}")?;
+        ratios.push(tight.div_duration_f64(loose));
+    }
+    if repeats > 0 {
+        ratios.sort_by(f64::total_cmp);
+        let median = f64::midpoint(ratios[(repeats - 1) / 2], ratios[repeats / 2]);
+        let (least, most) = (ratios[0], ratios[repeats - 1]);
+        writeln!(out, "  tight over loose: {median:.3} at the median, {least:.3} to {most:.3}")?;
+    }
+    Ok(())
+}

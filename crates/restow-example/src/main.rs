@@ -1,0 +1,61 @@
+//! The command: trains and decodes, with room to spare and under a tight budget.
+
+use std::io::Write;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+use clap::{Parser, ValueEnum};
+use restow_example::{Decode, Device, Train, Workload, compare};
+
+/// Trains a small network and runs a decode loop, each without moves and then with moves under a
+/// tight budget. Exits 0 only if allocations moved, the results are identical bit for bit, and that
+/// budget is too small without moves. RESTOW_VALIDATE=1 makes any validation warning fatal.
+#[derive(Parser)]
+struct Options {
+    /// Part of the name of the device to use [default: the best]
+    #[arg(long, value_name = "NAME")]
+    device: Option<String>,
+    /// How large the workloads are [default: large on a discrete card of 12 GiB or more]
+    #[arg(long)]
+    size: Option<Size>,
+    /// The budget, as a multiple of the peak of live bytes
+    #[arg(long, default_value_t = 1.03, value_parser = multiple)]
+    budget: f64,
+    /// Time this many more pairs of runs, warm and in turns
+    #[arg(long, default_value_t = 0, value_name = "PAIRS")]
+    repeats: usize,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Size {
+    /// Megabytes, and seconds on a software driver
+    Small,
+    /// Gigabytes
+    Large,
+}
+
+fn multiple(text: &str) -> Result<f64, &'static str> {
+    let number = text.parse().ok().filter(|number| (1.0..f64::INFINITY).contains(number));
+    number.ok_or("it must be a number of 1 or more")
+}
+
+fn run(options: &Options) -> Result<()> {
+    let device = Device::open(options.device.as_deref().unwrap_or_default())?;
+    let out = &mut std::io::stdout();
+    writeln!(out, "{}", device.name())?;
+    // Without a budget the large workloads take about twice their live bytes at worst.
+    let fitting = if device.own_memory() >= 11 << 30 { Size::Large } else { Size::Small };
+    let workloads: [&dyn Workload; 2] = match options.size.unwrap_or(fitting) {
+        Size::Small => [&Train::small(), &Decode::small()],
+        Size::Large => [&Train::large(), &Decode::large()],
+    };
+    workloads.into_iter().try_for_each(|workload| {
+        compare(workload, &device, options.budget, options.repeats, out).context(workload.name())
+    })
+}
+
+fn main() -> ExitCode {
+    let Err(error) = run(&Options::parse()) else { return ExitCode::SUCCESS };
+    eprintln!("restow-example: {error:#}");
+    ExitCode::FAILURE
+}
