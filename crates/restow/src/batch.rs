@@ -133,9 +133,8 @@ impl<S: Storage> Manager<S> {
         let (waits, signal) = {
             let state = self.lock();
             state.check_device()?;
-            let streams = &state.core.streams;
-            let after = streams.clock(end.stream).batch.iter().flat_map(|batch| batch.after.uses());
-            (streams.waits(after, Some(end.stream))?, streams.wait_at(end))
+            let (streams, after) = (&state.core.streams, state.core.before_batch(end.stream));
+            (streams.waits(after.uses(), Some(end.stream))?, streams.wait_at(end))
         };
         let submitted = submit(&waits, &signal);
         let mut state = self.current();

@@ -43,7 +43,8 @@ impl<S: Storage> Manager<S> {
     /// Never blocks or submits.
     ///
     /// The locations switch when the batch is [submitted](Self::submit). A move is cancelled, alone,
-    /// if its allocation is written, bound or freed before then. These passes only move allocations
+    /// if its allocation is written, bound or freed before then, or if another open batch uses it
+    /// then. All are cancelled while a capture is being recorded. These passes only move allocations
     /// into holes and never slide them, so they may pack less tightly than [`cleanup_pass`](Self::cleanup_pass).
     ///
     /// # Errors

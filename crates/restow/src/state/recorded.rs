@@ -1,7 +1,8 @@
 //! Moves that are recorded into a batch of the runtime's, and the closing of batches.
 //!
 //! Such a move takes effect when its batch is submitted, unless the allocation was written, bound or
-//! freed since it was recorded. Either way the copy runs, so both its ranges get the batch's stamp.
+//! freed since it was recorded, or must stay in place just then. Either way the copy runs, so both
+//! its ranges get the batch's stamp, and it is ordered against the write that cancelled it.
 
 use alloc::vec::Vec;
 
@@ -9,7 +10,7 @@ use restow_relocation::{InFlight, Move, Relocation};
 use restow_storage::{CopyRecorder, Storage, StorageError, StorageRange};
 
 use super::stamps::{Point, Stamps, StreamId};
-use super::{Core, State, flag};
+use super::{Core, State, Status, flag};
 use crate::PoolKind;
 
 #[derive(Debug)]
@@ -44,6 +45,31 @@ impl<S: Storage> Core<S> {
         batch.recorded.push(Recorded { pool, flight, written });
         Ok(())
     }
+
+    /// The points that a stream's open batch must run after.
+    pub(crate) fn before_batch(&self, stream: StreamId) -> Stamps {
+        let Some(batch) = &self.streams.clock(stream).batch else { return Stamps::default() };
+        let mut after = batch.after.clone();
+        let moves = batch.recorded.iter().flat_map(|recorded| recorded.flight.moves());
+        for write in moves.flat_map(|step| self.table.stamps(step.owner).before(false)) {
+            // An open batch waits for the copy instead, but its stamp may hide an earlier write.
+            let is_open = self.streams.status(write) == Status::Open;
+            after.add(if is_open { self.streams.end(write.stream) } else { write }, true);
+        }
+        after
+    }
+
+    /// Notes that a submitted copy reads an allocation, which open batches may be about to write.
+    fn note_copied(&mut self, slot: u32, copy: Point) {
+        let stamps = self.table.stamps_mut(slot);
+        stamps.add(copy, false);
+        for write in stamps.before(false) {
+            if self.streams.status(write) == Status::Open {
+                let batch = &mut self.streams.clock_mut(write.stream).batch;
+                batch.iter_mut().for_each(|batch| _ = batch.after.add(copy, true));
+            }
+        }
+    }
 }
 
 impl<S: Storage> State<S> {
@@ -64,8 +90,11 @@ impl<S: Storage> State<S> {
 
     fn finish_moves(&mut self, recorded: Recorded<S::Timeline>, copy: Option<Point>) {
         let Recorded { pool, mut flight, written } = recorded;
-        let table = &self.core.table;
-        flight.cancel(|step| copy.is_none() || table.record(step.owner).has(flag::CANCELLED));
+        let Core { table, streams, recordings, .. } = &self.core;
+        flight.cancel(|step| {
+            let is_fixed = *recordings > 0 || streams.any_open(table.stamps(step.owner));
+            copy.is_none() || is_fixed || table.record(step.owner).has(flag::CANCELLED)
+        });
         let moves: Vec<Move> = flight.moves().to_vec();
         self.pools.of(pool).commit(flight.ordered()).expect("the pool made this plan");
 
@@ -76,7 +105,7 @@ impl<S: Storage> State<S> {
                 self.core.note_freed(range, stamps);
                 continue;
             };
-            copy.map(|copy| self.core.table.stamps_mut(slot).add(copy, false));
+            copy.into_iter().for_each(|copy| self.core.note_copied(slot, copy));
             if self.range(slot) == Ok(target) {
                 if self.core.generations.current() == generation {
                     self.core.generations.advance();
