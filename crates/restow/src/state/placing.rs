@@ -193,9 +193,15 @@ impl<S: Storage> State<S> {
 
     /// Asks the other pools for what they can spare. Returns whether they gave anything.
     fn relieve(&mut self, order: Order, mover: &mut Mover<'_, '_, S>) -> Result<bool> {
-        if self.core.pages_forbidden > 0 {
+        // A page of device memory that is given up now could not be had back.
+        let is_frozen = |kind: PoolKind| {
+            self.core.pages_forbidden > 0 && kind.memory() == restow_storage::Memory::Device
+        };
+        if is_frozen(order.pool) {
             return Ok(false);
         }
+        let others = self.pools.kinds().filter(|&kind| kind != order.pool && !is_frozen(kind));
+        let others: Vec<_> = others.collect();
         let held = |state: &Self| {
             state
                 .pools
@@ -205,7 +211,6 @@ impl<S: Storage> State<S> {
                 .sum::<u64>()
         };
         let before = held(self);
-        let others: Vec<_> = self.pools.kinds().filter(|&kind| kind != order.pool).collect();
         // Whatever their cap: the refusal may have been the driver's, whose heap they can share.
         for &kind in &others {
             self.with_host(kind, &mut Mover::None, order.patience(), |pool, host| pool.trim(host))?;

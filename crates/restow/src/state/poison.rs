@@ -19,7 +19,8 @@ pub const POISON: u8 = 0xFF;
 const SOURCE_SIZE: u64 = 4 << 20;
 
 impl<S: Storage> Core<S> {
-    /// Fills the stale ranges that no open batch or guard protects. Blocks until that is done.
+    /// Fills the stale ranges that no open batch or guard protects, if staging has room. Blocks
+    /// until that is done.
     #[cold]
     pub(crate) fn poison(&mut self, queue: &mut dyn CopyQueue<S>) -> Result<()> {
         let due = self.busy.all().filter(|entry| {
@@ -36,7 +37,11 @@ impl<S: Storage> Core<S> {
             return Ok(());
         }
         let stream = self.streams.enrol(queue.timeline(), Role::CopyQueue)?;
-        let source = StorageRange::new(self.add_page(PoolKind::Upload, size)?, 0, size);
+        let source = match self.add_page(PoolKind::Upload, size) {
+            // A debugging aid must not fail the very calls that would make room.
+            Err(StorageError::OutOfMemory) => return Ok(()),
+            page => StorageRange::new(page?, 0, size),
+        };
         let mut uses = Stamps::default();
         due.iter().for_each(|&range| uses.inherit(&self.busy.stamps_on(range)));
         let submitted = self.streams.waits(uses.uses(), Some(stream)).and_then(|waits| {
