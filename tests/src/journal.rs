@@ -1,0 +1,174 @@
+//! Rebuilds a manager's state from its events alone, and checks that each is valid when it comes.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use restow::storage::Storage;
+use restow::{Event, HandleId, Manager};
+
+use crate::Rng;
+
+#[derive(Clone, Copy, Debug)]
+struct Entry {
+    size: u64,
+    at: (u64, u64),
+    bindings: u32,
+}
+
+#[derive(Debug, Default)]
+struct Ledger {
+    live: BTreeMap<HandleId, Entry>,
+    /// The end of the allocation at each page and offset.
+    taken: BTreeMap<(u64, u64), u64>,
+    backed: BTreeMap<u64, u64>,
+    reserved: u64,
+    budget: Option<u64>,
+    guarded: Vec<u64>,
+    moves: u64,
+    slides: u64,
+    digest: u64,
+    /// A hook must not panic, so the first fault waits here.
+    fault: Option<String>,
+}
+
+fn ensure(holds: bool, rule: &'static str) -> Result<(), &'static str> {
+    if holds { Ok(()) } else { Err(rule) }
+}
+
+impl Ledger {
+    fn occupy(&mut self, (page, offset): (u64, u64), size: u64) -> Result<(), &'static str> {
+        self.digest = Rng::new(self.digest ^ page.rotate_left(40) ^ offset).any();
+        if size == 0 {
+            return Ok(());
+        }
+        let end = offset + size;
+        ensure(self.backed.get(&page).is_some_and(|&backed| end <= backed), "it is not backed")?;
+        ensure(self.end_below(page, end) <= offset, "it overlaps a live allocation")?;
+        self.taken.insert((page, offset), end);
+        Ok(())
+    }
+
+    /// The end of the last allocation that starts below `offset`.
+    fn end_below(&self, page: u64, offset: u64) -> u64 {
+        self.taken.range((page, 0)..(page, offset)).next_back().map_or(0, |(_, &end)| end)
+    }
+
+    fn entry(&mut self, id: HandleId) -> Result<&mut Entry, &'static str> {
+        self.live.get_mut(&id).ok_or("it is not live")
+    }
+
+    fn apply(&mut self, event: &Event<'_>) -> Result<(), &'static str> {
+        match *event {
+            Event::Allocated { id, size, page, offset, .. } => {
+                let entry = Entry { size, at: (page, offset), bindings: 0 };
+                ensure(self.live.insert(id, entry).is_none(), "it is live already")?;
+                ensure(size == 0 || !self.guarded.contains(&page), "its page is guarded")?;
+                self.occupy(entry.at, size)
+            }
+            Event::Freed { id, .. } => {
+                let entry = self.live.remove(&id).ok_or("it is not live")?;
+                if entry.size > 0 {
+                    self.taken.remove(&entry.at);
+                }
+                ensure(entry.bindings == 0, "it is bound")
+            }
+            Event::Bound { id, .. } => self.entry(id).map(|entry| entry.bindings += 1),
+            Event::Unbound { id, .. } => {
+                let entry = self.entry(id)?;
+                entry.bindings = entry.bindings.checked_sub(1).ok_or("it is not bound")?;
+                Ok(())
+            }
+            Event::Moved { id, page, offset, .. } => {
+                let Entry { size, at, bindings } = *self.entry(id)?;
+                ensure(bindings == 0, "it is bound")?;
+                ensure(!self.guarded.contains(&at.0), "its page is guarded")?;
+                self.taken.remove(&at);
+                self.entry(id)?.at = (page, offset);
+                self.moves += 1;
+                self.slides += u64::from(at.0 == page && at.1.abs_diff(offset) < size);
+                self.occupy((page, offset), size)
+            }
+            Event::Backed { page, offset, size, .. } => {
+                let backed = self.backed.entry(page).or_default();
+                ensure(*backed == offset, "it is not at the page's end")?;
+                *backed += size;
+                self.reserved += size;
+                ensure(self.budget.is_none_or(|cap| self.reserved <= cap), "it passes the budget")
+            }
+            Event::Unbacked { page, offset, size, .. } => {
+                ensure(self.backed.remove(&page) == Some(offset + size), "it is not a page's end")?;
+                self.backed.extend((offset > 0).then_some((page, offset)));
+                self.reserved -= size;
+                ensure(!self.guarded.contains(&page), "the page is guarded")?;
+                ensure(self.end_below(page, u64::MAX) <= offset, "it holds a live allocation")
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+/// What the events of one manager add up to.
+#[derive(Clone, Debug, Default)]
+pub struct Journal(Arc<Mutex<Ledger>>);
+
+impl Journal {
+    /// Becomes the event hook of `manager`.
+    pub fn of<S: Storage>(manager: &Manager<S>) -> Self {
+        let journal = Self::default();
+        journal.set_budget(manager.report().budget);
+        let hook = journal.clone();
+        manager.set_event_hook(move |event| {
+            let mut ledger = hook.ledger();
+            if let Err(rule) = ledger.apply(event) {
+                ledger.fault.get_or_insert_with(|| format!("{event:?}: {rule}"));
+            }
+        });
+        journal
+    }
+
+    fn ledger(&self) -> MutexGuard<'_, Ledger> {
+        self.0.lock().unwrap()
+    }
+
+    /// Panics if an event so far was not valid.
+    #[track_caller]
+    pub fn assert_valid(&self) {
+        let fault = self.ledger().fault.take();
+        assert_eq!(fault, None, "an event is not valid");
+    }
+
+    /// The cap that no later growth may pass.
+    pub fn set_budget(&self, budget: Option<u64>) {
+        self.ledger().budget = budget;
+    }
+
+    /// The pages in which nothing may be placed, moved or released from now on.
+    pub fn set_guarded(&self, pages: Vec<u64>) {
+        self.ledger().guarded = pages;
+    }
+
+    /// The page and offset of a live allocation.
+    pub fn position(&self, id: HandleId) -> Option<(u64, u64)> {
+        self.ledger().live.get(&id).map(|entry| entry.at)
+    }
+
+    /// The bytes that are backed.
+    pub fn reserved(&self) -> u64 {
+        self.ledger().reserved
+    }
+
+    /// How many moves there have been.
+    pub fn moves(&self) -> u64 {
+        self.ledger().moves
+    }
+
+    /// How many of them overlapped their own source.
+    pub fn slides(&self) -> u64 {
+        self.ledger().slides
+    }
+
+    /// A hash of every placement so far.
+    pub fn digest(&self) -> u64 {
+        self.ledger().digest
+    }
+}

@@ -1,0 +1,80 @@
+//! The checks that walk everything, and the end of a run.
+
+use super::{Counts, LANES, Model};
+use crate::Rng;
+
+impl Model {
+    /// Checks the manager's invariants, its figures against the driver's own and the journal's,
+    /// and the location, generation and failure mark of every allocation.
+    pub fn check(&mut self) {
+        self.manager.check_invariants();
+        self.journal.assert_valid();
+        let report = self.manager.report();
+        let held = report.reserved_bytes + report.staging.reserved_bytes - report.unbacked_bytes;
+        assert_eq!(held, self.probe.usage().held_bytes, "the driver counts otherwise");
+        assert_eq!(report.reserved_bytes, self.journal.reserved());
+        assert_eq!(report.moves, self.journal.moves());
+        assert!(report.staging.peak_reserved_bytes <= self.setup.staging_cap);
+        let live = |staging| {
+            self.live.iter().filter(|it| it.is_staging() == staging).map(|it| it.size).sum::<u64>()
+        };
+        assert_eq!((report.live_bytes, report.staging.live_bytes), (live(false), live(true)));
+
+        let moved = self.manager.moved_since(self.generation);
+        for it in &mut self.live {
+            let (id, now) = (it.handle.id(), self.manager.location(&it.handle).ok());
+            if let Some(now) = now.filter(|_| !it.is_staging()) {
+                assert_eq!(self.journal.position(id), Some((now.page, now.offset)));
+            }
+            if it.seen.is_some() && it.seen != now {
+                assert!(!it.fixed, "{id} moved under an open batch");
+                assert!(self.manager.generation() > self.generation);
+                assert!(
+                    moved.as_ref().is_none_or(|moved| moved.contains(&id)),
+                    "{id} is not listed"
+                );
+            }
+            (it.seen, it.fixed) = (now, it.claims.iter().any(|claim| claim.reads));
+            assert_eq!(self.manager.failure(&it.handle).unwrap().is_some(), it.failed);
+        }
+        self.generation = self.manager.generation();
+    }
+
+    /// Ends every fault, reads every allocation back, and checks that freeing them all leaves the
+    /// driver with nothing.
+    pub fn finish(mut self) -> Counts {
+        let rng = &mut Rng::new(0);
+        self.faults.heal();
+        self.struck_before = self.faults.struck();
+        (0..LANES).for_each(|lane| self.submit(lane));
+        self.drop_capture();
+        self.guards.clear();
+        self.journal.set_guarded(Vec::new());
+        self.check();
+
+        // The staging that the model holds goes first, to leave room for reading the rest.
+        self.live.sort_by_key(|it| it.is_staging());
+        while let Some(it) = self.live.last_mut() {
+            (it.mappings, it.mapping_mut) = (Vec::new(), None);
+            let whole = it.shadow.whole();
+            self.counts.verified += u64::from(self.read_span(self.live.len() - 1, whole, rng));
+            self.live.pop();
+        }
+        if !self.is_lost() {
+            assert!(self.manager.cleanup(&mut self.copies[0]).unwrap().finished);
+            self.check();
+            assert_eq!(self.probe.usage().held_bytes, 0, "{}", self.manager.report());
+        }
+        let Self { manager, device, probe, journal, counts, .. } = self;
+        assert_eq!(manager.shutdown().unwrap().holders, []);
+        assert_eq!(probe.usage().held_allocations, 0);
+        device.finish();
+        device.assert_clean();
+        Counts {
+            moves: journal.moves(),
+            slides: journal.slides(),
+            digest: journal.digest(),
+            ..counts
+        }
+    }
+}

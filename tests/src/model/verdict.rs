@@ -1,0 +1,79 @@
+//! Which answers the manager may give. The model predicts a refusal wherever it can.
+
+use restow::Error;
+use restow::storage::StorageError;
+
+use super::Model;
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Refusal {
+    Unsubmitted,
+    Mapped,
+    Failed,
+    Empty,
+    Busy,
+    Full,
+    TooBig,
+    Capturing,
+    Unsupported,
+}
+
+/// Sets of refusals: a call must fail if the first has any, and may fail only with the second.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Expect {
+    must: u16,
+    may: u16,
+}
+
+impl Expect {
+    pub(super) const SUCCESS: Self = Self { must: 0, may: 0 };
+
+    pub(super) fn must(self, refusal: Refusal, holds: bool) -> Self {
+        Self { must: self.must | u16::from(holds) << refusal as u16, ..self.may(refusal, holds) }
+    }
+
+    pub(super) fn may(self, refusal: Refusal, holds: bool) -> Self {
+        Self { may: self.may | u16::from(holds) << refusal as u16, ..self }
+    }
+
+    pub(super) fn and(self, other: Self) -> Self {
+        Self { must: self.must | other.must, may: self.may | other.may }
+    }
+}
+
+impl Model {
+    /// Panics unless `answer` is one that `expect`, the device's limits or an injected fault allow.
+    #[track_caller]
+    pub(super) fn judge<T>(&mut self, answer: Result<T, Error>, expect: Expect) -> Option<T> {
+        let error = match answer {
+            Ok(value) => {
+                assert!(expect.must == 0, "the call should have been refused: {expect:?}");
+                return Some(value);
+            }
+            Err(error) => error,
+        };
+        self.counts.refusals += 1;
+        let struck = self.faults.struck() > self.struck_before;
+        let allows = |refusal: Refusal| expect.may & 1 << refusal as u16 != 0;
+        let allowed = match error {
+            Error::Unsubmitted => allows(Refusal::Unsubmitted),
+            Error::Mapped => allows(Refusal::Mapped),
+            Error::Failed(_) => allows(Refusal::Failed),
+            Error::Empty => allows(Refusal::Empty),
+            Error::Busy => allows(Refusal::Busy),
+            Error::BufferTooBig { .. } => allows(Refusal::TooBig),
+            Error::Capturing => allows(Refusal::Capturing),
+            Error::Storage(StorageError::Unsupported(_)) => allows(Refusal::Unsupported),
+            Error::Full(_) => allows(Refusal::Full) || struck,
+            // A lazy page meets the driver only when it is first used.
+            Error::Storage(StorageError::OutOfMemory) => {
+                struck || (self.setup.lazy && self.setup.is_cramped())
+            }
+            Error::TimedOut => struck,
+            Error::DeviceLost => self.is_lost(),
+            _ => false,
+        };
+        assert!(allowed, "the call should not have failed so: {error:?}, {expect:?}");
+        None
+    }
+}
