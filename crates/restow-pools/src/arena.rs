@@ -25,6 +25,10 @@ pub(crate) struct Arena {
 }
 
 impl Arena {
+    pub(crate) fn block_size(&self) -> u64 {
+        self.limits.block_size
+    }
+
     pub(crate) fn new(limits: ArenaLimits) -> Self {
         Self { limits, page: None, pieces: Vec::new() }
     }

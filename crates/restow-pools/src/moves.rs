@@ -266,10 +266,15 @@ impl Pool {
     pub(crate) fn scratch_wanted(&self) -> u64 {
         // Past 7 MiB a wave's bytes far outweigh its barrier. It also leaves the arena a block of
         // the 8 MiB that it may keep in reserve.
-        let unit = 2 * self.limits.alignment;
+        let unit = self.scratch_unit();
         let floor = (self.limits.min_page_size / 32).max(unit);
         let size = (self.high() / 512).max(floor).min(7 << 20).min(self.limits.max_page_size);
         size & !(unit - 1)
+    }
+
+    /// A scratch page has two aligned halves.
+    fn scratch_unit(&self) -> u64 {
+        self.page_unit().max(2 * self.limits.alignment)
     }
 
     pub(crate) fn scratch_size(&self) -> u64 {
@@ -324,7 +329,7 @@ impl Pool {
     fn replace_scratch(&mut self, at_least: u64, host: &mut dyn Host) -> Result<(), StorageError> {
         let limit = host.limit(self.reserved).min(self.scratch_ceiling());
         let room = limit.saturating_sub(self.reserved - self.scratch_size());
-        let size = self.scratch_wanted().min(room) & !(2 * self.limits.alignment - 1);
+        let size = self.scratch_wanted().min(room) & !(self.scratch_unit() - 1);
         if size > at_least.max(self.scratch_size()) {
             self.release_scratch(host);
             if self.compact.scratch.is_none()

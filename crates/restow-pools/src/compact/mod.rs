@@ -8,6 +8,7 @@ mod execute;
 mod pack;
 mod repack;
 mod thrift;
+
 mod window;
 
 use restow_storage::{ArenaLimits, StorageError, StorageRange};
@@ -38,6 +39,7 @@ pub(crate) struct Compact {
     stretch_end: u64,
     /// The host's limit when it was last asked.
     last_limit: u64,
+
     /// The size of the page that was released last.
     pub(crate) last_released: u64,
     round: Option<Round>,
@@ -61,6 +63,17 @@ impl Compact {
             thrift: Thrift::default(),
         }
     }
+}
+
+/// How much the pool may hold for one attempt.
+#[derive(Clone, Copy, Debug)]
+struct Bounds {
+    /// The peak of live bytes, with the request.
+    high: u64,
+    /// The most that it may hold afterwards.
+    ceiling: u64,
+    /// The most that it may hold on the way.
+    passing: u64,
 }
 
 /// How an attempt to place a block ended.
@@ -110,14 +123,19 @@ impl Pool {
 
     /// Whether the ceiling has no room for one more of the smallest pages.
     pub(crate) fn is_cramped(&self) -> bool {
-        let ceiling = self.ceiling_over(self.high()).min(self.compact.last_limit);
-        self.reserved + self.limits.min_page_size + self.scratch_room() > ceiling
+        self.reserved + self.limits.min_page_size
+            > self.bounds_for(self.high(), self.compact.last_limit).ceiling
     }
 
-    /// The unit of page sizes: the smallest page, or less while that would be a noticeable waste.
+    /// What every page size is a multiple of. Beside an arena that is its block.
+    pub(crate) fn page_unit(&self) -> u64 {
+        self.compact.arena.as_ref().map_or(self.limits.alignment, Arena::block_size)
+    }
+
+    /// The usual step of page sizes: the smallest page, or less while that would be a noticeable waste.
     fn granule(&self, high: u64) -> u64 {
         let fine = 1 << (high / 2048).max(1).ilog2();
-        (1 << self.limits.min_page_size.ilog2()).min(fine).max(self.limits.alignment)
+        (1 << self.limits.min_page_size.ilog2()).min(fine).max(self.page_unit())
     }
 
     /// The smallest page for `size` bytes.
@@ -148,6 +166,19 @@ impl Pool {
         }
     }
 
+    /// What the pool aims to hold with `high` bytes live, and what it may hold for a moment.
+    fn bounds_for(&self, high: u64, limit: u64) -> Bounds {
+        let aim = self.ceiling_over(high);
+        let spared = limit.saturating_sub(self.scratch_room());
+        // Trading a page needs room for its replacement. So near the limit, pages may take only
+        // half of what is left, and the other half is kept to work in.
+        let halfway = high + limit.saturating_sub(high) / 2;
+        let near = halfway < aim && self.arena_room().is_none();
+        let aim = if near { halfway } else { aim }.saturating_sub(self.scratch_room());
+        let ceiling = aim.max(self.reserved).min(spared);
+        Bounds { high, ceiling, passing: if near { spared } else { ceiling } }
+    }
+
     fn place(
         &mut self,
         fit: Fit,
@@ -156,21 +187,15 @@ impl Pool {
         host: &mut dyn Host,
     ) -> Result<Placed, StorageError> {
         let high = self.high().max(self.live + fit.size);
-        let small = self.class_of(fit.size) == Class::Small;
-        let spared = limit.saturating_sub(self.scratch_room());
-        let aim = self.ceiling_over(high).saturating_sub(self.scratch_room());
-        let ceiling = aim.max(self.reserved).min(spared);
+        let bounds = self.bounds_for(high, limit);
+        let up_to = |ceiling| Bounds { high, ceiling, passing: ceiling };
 
         // Holes in pages that a cleanup is emptying are better than new pages.
-        if self.end_round()
-            && let Some(block) = self.take_anywhere(fit)
-        {
-            return Ok(Placed::At(block));
-        }
-        if small && self.reserved + self.limits.min_page_size > ceiling {
+        let cramped = self.reserved + self.limits.min_page_size > bounds.ceiling;
+        if self.end_round() || cramped {
             attempt!(self.take_placed(fit));
         }
-        attempt!(self.grow(fit, ceiling, high, host)?);
+        attempt!(self.grow(fit, bounds, host)?);
         attempt!(self.take_placed(fit));
         if reach == Reach::Slack || self.live + fit.size > limit.max(self.reserved) {
             return Ok(Placed::Nowhere);
@@ -178,25 +203,40 @@ impl Pool {
 
         let moves = host.moves() == Moves::Now;
         if moves {
-            attempt!(self.make_room(fit, ceiling, high, Effort::Thrifty, host)?);
+            attempt!(self.make_room(fit, bounds, Effort::Thrifty, host)?);
+        }
+        let spared = limit.saturating_sub(self.scratch_room());
+        let least = self.reserved + self.tight(fit.size);
+        if moves && self.arena_room().is_none() {
+            // The ceiling has to give. Room for one moment lets ill-fitting pages be traded away,
+            // where a page added for good would only leave the next request as stuck.
+            let passing = least.min(spared);
+            if passing > bounds.passing {
+                attempt!(self.make_room(
+                    fit,
+                    Bounds { passing, ..bounds },
+                    Effort::Thrifty,
+                    host
+                )?);
+            }
         }
         if self.arena_room().is_none() {
-            self.release_towards(ceiling.saturating_sub(self.tight(fit.size)), host);
-            attempt!(self.grow(fit, ceiling, high, host)?);
+            self.release_towards(bounds.ceiling.saturating_sub(self.tight(fit.size)), host);
+            attempt!(self.grow(fit, bounds, host)?);
         }
 
+        // A little more than the request, so that the next miss is not the next allocation.
+        let least = self.reserved + self.tight(fit.size);
+        let step = least + (self.slack_over(high) / 4).min(spared.saturating_sub(least) / 4);
+        attempt!(self.grow(fit, up_to(step.min(spared)), host)?);
         // An arena's promise rests on its scratch. Other pools give theirs up to fit a request.
         let limit = if self.compact.arena.is_some() { spared } else { limit };
-        // A little more than the request, so that the next miss is not the next allocation.
-        let step = self.reserved + self.tight(fit.size) + self.slack_over(high) / 4;
-        attempt!(self.grow(fit, step.min(spared), high, host)?);
         if self.compact.arena.is_none() {
             self.release_scratch(host);
         }
-        attempt!(self.grow(fit, step.min(limit), high, host)?);
-        attempt!(self.grow(fit, limit, high, host)?);
+        attempt!(self.grow(fit, up_to(limit), host)?);
         if moves {
-            attempt!(self.make_room(fit, limit, high, Effort::Utmost, host)?);
+            attempt!(self.make_room(fit, up_to(limit), Effort::Utmost, host)?);
         }
         Ok(Placed::Nowhere)
     }
@@ -205,14 +245,14 @@ impl Pool {
         self.take_anywhere(fit).map_or(Placed::Nowhere, Placed::At)
     }
 
-    /// Places a block in new memory, if the pool then holds at most `ceiling`.
+    /// Places a block in new memory, if there is room under the ceiling.
     fn grow(
         &mut self,
         fit: Fit,
-        ceiling: u64,
-        high: u64,
+        bounds: Bounds,
         host: &mut dyn Host,
     ) -> Result<Placed, StorageError> {
+        let Bounds { high, ceiling, .. } = bounds;
         let room = ceiling.saturating_sub(self.reserved);
         if let Some(growth) = self.arena_growth_for(fit) {
             if growth > room {
@@ -224,23 +264,24 @@ impl Pool {
                 self.grow_arena(most, host)? || (most > growth && self.grow_arena(growth, host)?);
             return Ok(if grown { self.take_placed(fit) } else { Placed::Refused(growth) });
         }
-        if fit.size > room.min(self.limits.max_page_size) {
+        let room = room.min(self.limits.max_page_size) & !(self.page_unit() - 1);
+        if fit.size > room {
             return Ok(Placed::Nowhere);
         }
         let class = self.class_of(fit.size);
         let size = self.page_size(fit.size, room, high);
         let mut page = self.add_page(size, class, host)?;
-        if page.is_none() && size > fit.size {
-            page = self.add_page(fit.size, class, host)?;
+        let least = fit.size.next_multiple_of(self.page_unit());
+        if page.is_none() && size > least {
+            page = self.add_page(least, class, host)?;
         }
-        Ok(page.map_or(Placed::Refused(fit.size), |page| {
+        Ok(page.map_or(Placed::Refused(least), |page| {
             Placed::At(self.ranges.take_aligned(self.ranges.page(page).first, fit.size, fit.align))
         }))
     }
 
     /// The size of a new page for `need` bytes, which is at most `room`.
     fn page_size(&self, need: u64, room: u64, high: u64) -> u64 {
-        let room = room.min(self.limits.max_page_size) & !(self.limits.alignment - 1);
         let sizes = |class| {
             self.ranges.all_pages().filter(move |(_, p)| p.home == class).map(|(_, p)| p.size)
         };
@@ -270,15 +311,15 @@ impl Pool {
         }
     }
 
-    /// Places a block by moving others, so that the pool holds at most `ceiling` throughout.
+    /// Places a block by moving others.
     fn make_room(
         &mut self,
         fit: Fit,
-        ceiling: u64,
-        high: u64,
+        bounds: Bounds,
         effort: Effort,
         host: &mut dyn Host,
     ) -> Result<Placed, StorageError> {
+        let Bounds { high, ceiling, passing } = bounds;
         let (bytes, visits) = match effort {
             Effort::Thrifty => (self.compact.thrift.bytes(high), self.compact.thrift.visits()),
             Effort::Utmost => (u64::MAX, u64::MAX),
@@ -298,7 +339,8 @@ impl Pool {
         if self.clear_window(need, bytes.min(need.saturating_mul(4)), host)? {
             attempt!(self.take_placed(fit));
         }
-        let goal = Goal { hole: Some(need), page: fit.size, ceiling };
+        let target = ceiling.saturating_sub(fit.size);
+        let goal = Goal { hole: Some(need), target, least: target, passing };
         let Some(plan) = self.plan_repack(goal, effort).filter(|plan| plan.moved <= bytes) else {
             return Ok(Placed::Nowhere);
         };
@@ -306,7 +348,7 @@ impl Pool {
             return Ok(Placed::Refused(bytes));
         }
         attempt!(self.take_placed(fit));
-        self.grow(fit, ceiling, high, host)
+        self.grow(fit, bounds, host)
     }
 
     /// Tries to hold at most `target`.
@@ -319,12 +361,14 @@ impl Pool {
         self.release_towards(target, host);
         self.shrink_arena(target, host)?;
         if self.reserved > target && self.live <= target && host.moves() == Moves::Now {
-            let limit = host.limit(self.reserved);
-            let goal = Goal { hole: None, page: limit.saturating_sub(target), ceiling: limit };
-            match self.plan_repack(goal, Effort::Utmost).filter(|_| limit > target) {
-                Some(plan) => drop(self.execute(plan, host)?),
-                None => self.pack_whole(host)?,
+            let passing = host.limit(self.reserved).min(self.reserved);
+            let goal = Goal { hole: None, target, least: self.reserved - 1, passing };
+            if let Some(plan) = self.plan_repack(goal, Effort::Thrifty) {
+                self.execute(plan, host)?;
             }
+        }
+        if self.reserved > target && host.moves() == Moves::Now {
+            self.pack_whole(host)?;
         }
         if self.reserved > target {
             self.release_scratch(host);

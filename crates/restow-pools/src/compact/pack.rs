@@ -239,7 +239,8 @@ impl Pool {
         let limit = host.limit(self.reserved);
         for ceiling in [round.before, round.ceiling] {
             let room =
-                ceiling.min(limit).saturating_sub(self.reserved).min(self.limits.max_page_size);
+                ceiling.min(limit).saturating_sub(self.reserved).min(self.limits.max_page_size)
+                    & !(self.page_unit() - 1);
             let (mut bytes, mut released) = (0, 0);
             for &page in closed {
                 let blocks = self.ranges.blocks_of(page).filter(|(_, block)| !block.is_hole());
@@ -252,7 +253,7 @@ impl Pool {
             }
             // A pool that holds anything keeps at least the smallest page.
             let least = self.limits.min_page_size.saturating_sub(self.reserved - released);
-            let size = self.tight(bytes.max(1)).max(least).min(room & !(self.limits.alignment - 1));
+            let size = self.tight(bytes.max(least).max(1)).min(room);
             if bytes > 0 && size + self.live / NEGLIGIBLE / 2 < released {
                 let small = closed.iter().all(|&page| self.ranges.page(page).home == Class::Small);
                 let page =

@@ -25,12 +25,15 @@ pub(super) enum Effort {
     Utmost,
 }
 
-/// Either a hole, or room under the ceiling for a page.
+/// Either a hole, or fewer reserved bytes.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Goal {
     pub(super) hole: Option<u64>,
-    pub(super) page: u64,
-    pub(super) ceiling: u64,
+    /// The reserved bytes to aim for, and the most that will do.
+    pub(super) target: u64,
+    pub(super) least: u64,
+    /// The most that the pool may hold on the way.
+    pub(super) passing: u64,
 }
 
 /// Where a segment is: in a page, after a pinned block or from the start.
@@ -67,6 +70,7 @@ pub(super) struct Plan {
     pub(super) steps: Vec<Step>,
     /// An estimate of the bytes that it moves, slides included.
     pub(super) moved: u64,
+
     cost: u64,
 }
 
@@ -391,14 +395,12 @@ impl<'a> Paper<'a> {
     /// Empties pages, or swaps them for smaller ones, until the goal's page fits under its ceiling.
     /// Gives up once that costs `bound`.
     fn plan_trade(&mut self, goal: Goal, exchange: bool, bound: u64) -> Option<Plan> {
-        let target = goal.ceiling.checked_sub(goal.page)?;
-        if goal.hole.is_some()
-            && (goal.page > self.pool.limits.max_page_size || self.pool.arena_room().is_some())
-        {
+        let (target, page) = (goal.target, goal.hole.unwrap_or(0));
+        if page > self.pool.limits.max_page_size || (page > 0 && self.pool.arena_room().is_some()) {
             return None;
         }
         let start = self.mark();
-        self.totals.added = goal.hole.map_or(0, |_| goal.page);
+        self.totals.added = page;
         let mut progress = true;
         while progress && self.totals.reserved > target {
             progress = false;
@@ -416,11 +418,11 @@ impl<'a> Paper<'a> {
                         break;
                     }
                     progress |= self.rooms[page].size > 0
-                        && self.retire(page, goal.ceiling, swap, exchange);
+                        && self.retire(page, goal.passing, swap, exchange);
                 }
             }
         }
-        let plan = (self.totals.reserved <= target && self.cost() < bound).then(|| self.plan());
+        let plan = (self.totals.reserved <= goal.least && self.cost() < bound).then(|| self.plan());
         self.rewind(start);
         plan
     }
