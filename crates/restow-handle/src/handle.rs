@@ -103,10 +103,15 @@ impl Handle {
     /// Whether this is the only handle and no [`Binding`] is out, so that work may be done in place.
     #[inline]
     pub fn can_mut(&self) -> bool {
-        let sole = Arc::strong_count(&self.0) == 1;
+        self.owners() == 1
+    }
+
+    #[inline]
+    fn owners(&self) -> usize {
+        let owners = Arc::strong_count(&self.0);
         // Pairs with the release in the other owners' drops: what they did happens before this.
         fence(Ordering::Acquire);
-        sole
+        owners
     }
 }
 
@@ -135,6 +140,11 @@ struct Bound(Handle);
 impl Binding {
     pub(crate) fn new(handle: Handle) -> Self {
         Self(Arc::new(Bound(handle)))
+    }
+
+    /// Whether the allocation has just one owner besides this binding and its clones.
+    pub fn is_only_other_owner(&self) -> bool {
+        self.handle().owners() == 2
     }
 
     /// The allocation's handle.

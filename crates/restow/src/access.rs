@@ -18,7 +18,7 @@ use crate::{Error, Event, Manager};
 pub enum Access {
     /// It only reads. This is refused while the allocation is marked as failed.
     Read,
-    /// It may read and write.
+    /// It may read and write. A failure mark neither refuses this nor is cleared by it.
     Write,
     /// It writes every byte, which clears a failure mark once its batch is submitted.
     Overwrite,

@@ -28,6 +28,14 @@ pub struct Recording {
 }
 
 impl Recording {
+    /// As [`Handle::can_mut`], but not counting this recording's own hold on the allocation.
+    pub fn can_mut(&self, handle: &Handle) -> bool {
+        match self.capture.uses.get(&handle.id()) {
+            Some(used) => used.binding.is_only_other_owner(),
+            None => handle.can_mut(),
+        }
+    }
+
     /// Ends the recording. Never blocks.
     pub fn finish(self) -> Capture {
         self.capture
@@ -39,7 +47,16 @@ impl Recording {
 #[derive(Debug)]
 #[must_use = "what it touches may move or be freed once this is dropped"]
 pub struct Capture {
-    uses: BTreeMap<HandleId, (Binding, Access)>,
+    uses: BTreeMap<HandleId, Use>,
+}
+
+#[derive(Debug)]
+struct Use {
+    binding: Binding,
+    /// Whether the first access is a read, which a failure mark refuses.
+    reads_first: bool,
+    /// What all the accesses amount to.
+    access: Access,
 }
 
 impl<S: Storage> Manager<S> {
@@ -87,11 +104,17 @@ impl<S: Storage> Manager<S> {
         let resolved = state.resolved(slot)?;
         let uses = &mut recording.capture.uses;
         match uses.get_mut(&handle.id()) {
-            Some((_, known)) if access != Access::Read && *known != Access::Overwrite => {
-                *known = access
+            Some(used) if access != Access::Read && used.access != Access::Overwrite => {
+                used.access = access
             }
             Some(_) => {}
-            None => drop(uses.insert(handle.id(), (state.bind(&self.inbox, handle)?, access))),
+            None => {
+                let binding = state.bind(&self.inbox, handle)?;
+                uses.insert(
+                    handle.id(),
+                    Use { binding, reads_first: access == Access::Read, access },
+                );
+            }
         }
         Ok(resolved)
     }
@@ -104,18 +127,16 @@ impl<S: Storage> Manager<S> {
     pub fn replay(&self, batch: &mut Batch, capture: &Capture) -> Result<()> {
         let end = batch.end(&self.inbox)?;
         let state = &mut *self.current();
-        let uses = || {
-            let slot =
-                |binding: &Binding| self.slot(binding.handle()).map_err(|_| Error::ForeignStream);
-            capture
-                .uses
-                .values()
-                .map(move |(binding, access)| slot(binding).map(|slot| (slot, *access)))
-        };
-        uses().try_for_each(|used| {
-            used.and_then(|(slot, access)| state.check_stamp(&self.inbox, slot, end, access))
-        })?;
-        uses().flatten().for_each(|(slot, access)| state.stamp(slot, end, access));
+        let slot = |used: &Use| self.slot(used.binding.handle()).map_err(|_| Error::ForeignStream);
+        for used in capture.uses.values() {
+            if used.reads_first {
+                state.check_stamp(&self.inbox, slot(used)?, end, Access::Read)?;
+            }
+            state.check_stamp(&self.inbox, slot(used)?, end, used.access)?;
+        }
+        for used in capture.uses.values() {
+            state.stamp(slot(used)?, end, used.access);
+        }
         Ok(())
     }
 }

@@ -10,7 +10,8 @@ use restow_storage::{Bytes, StorageError};
 
 use crate::{Holder, PoolKind};
 
-pub(crate) type Result<T, E = Error> = core::result::Result<T, E>;
+/// The result of a call into the manager.
+pub type Result<T, E = Error> = core::result::Result<T, E>;
 
 /// Why a call failed. After any of these but [`DeviceLost`](Self::DeviceLost), every allocation has
 /// its bytes and the manager works as before.

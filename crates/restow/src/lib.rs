@@ -27,7 +27,7 @@ pub use access::{Access, PageGuard, Resolved};
 pub use batch::{Batch, Stream};
 pub use capture::{Capture, NewPages, Recording};
 pub use config::Config;
-pub use error::{Error, Shortage};
+pub use error::{Error, Result, Shortage};
 pub use event::Event;
 pub use manager::Manager;
 pub use mapping::{Mapped, MappedMut};
