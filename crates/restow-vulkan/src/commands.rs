@@ -99,6 +99,16 @@ impl CommandPool {
         self.device.check(recorded).map(|()| commands)
     }
 
+    /// Has `count` command buffers idle, for which the driver has already found memory.
+    pub(crate) fn warm(&mut self, count: usize) -> Result<(), StorageError> {
+        let device = self.device.clone();
+        // SAFETY: it is recording, and every queue has these stages.
+        let touch = |it| unsafe { barrier(device.raw(), it, Scope::DEVICE, Scope::DEVICE) };
+        let warmed = (0..count).map(|_| self.record(vk::CommandBufferUsageFlags::empty(), touch));
+        self.idle = warmed.collect::<Result<_, _>>()?;
+        Ok(())
+    }
+
     /// Takes back a command buffer that is not pending.
     pub(crate) fn recycle(&mut self, commands: vk::CommandBuffer) {
         self.idle.push(commands);

@@ -19,6 +19,7 @@ mod storage;
 mod stream;
 mod timeline;
 mod uses;
+mod waited;
 
 pub use ash;
 

@@ -1,26 +1,25 @@
 //! A runtime's own command buffers as a stream: in order, and on a timeline.
 
-use std::collections::VecDeque;
-
 use ash::vk;
 use restow_storage::{StorageError, Wait};
 
 use crate::commands::{CommandPool, Scope, barrier};
 use crate::device::require;
+use crate::waited::Waited;
 use crate::{SharedQueue, VulkanTimeline};
 
 /// Submits the runtime's command buffers so that each submission runs after all earlier work on
 /// the queue, which Vulkan does not promise by itself, and its writes reach the host's mappings.
 ///
-/// Dropping it waits for its submissions. If they have not ended after 10 s, it leaks what they use.
+/// Dropping it waits for its submissions, and may wait for the rest of the queue's work. If that has
+/// not ended after 10 s, it leaks what is in use.
 #[derive(Debug)]
 pub struct VulkanStream {
     queue: SharedQueue,
     timeline: VulkanTimeline,
     /// One full barrier, submitted before and after the runtime's commands.
     barrier: vk::CommandBuffer,
-    /// The timelines that each unfinished submission waits on, by the value that ends it.
-    waiting: VecDeque<(u64, Vec<Wait<VulkanTimeline>>)>,
+    waited: Waited,
     pool: Option<CommandPool>,
 }
 
@@ -38,8 +37,8 @@ impl VulkanStream {
             // SAFETY: it is recording, and every queue has these stages.
             unsafe { barrier(queue.device().raw(), commands, Scope::DEVICE, after) }
         })?;
-        let (queue, waiting) = (queue.clone(), VecDeque::new());
-        Ok(Self { queue, timeline, barrier, waiting, pool: Some(pool) })
+        let (queue, waited) = (queue.clone(), Waited::default());
+        Ok(Self { queue, timeline, barrier, waited, pool: Some(pool) })
     }
 
     /// The timeline that its submissions signal.
@@ -69,22 +68,21 @@ impl VulkanStream {
         signal: &Wait<VulkanTimeline>,
     ) -> Result<(), StorageError> {
         require(signal.timeline == self.timeline, "the signal is for another stream")?;
-        while self.waiting.pop_front_if(|(end, _)| self.timeline.passed(*end)).is_some() {}
         let all = [&[self.barrier], commands, &[self.barrier]].concat();
         // SAFETY: the barrier may be pending many times over, and the timelines are held below.
         unsafe { self.queue.submit(&all, waits, signal) }?;
-        if !waits.is_empty() {
-            self.waiting.push_back((signal.value, waits.to_vec()));
-        }
+        self.waited.hold(waits, signal);
         Ok(())
     }
 }
 
 impl Drop for VulkanStream {
     fn drop(&mut self) {
-        if !self.timeline.drain() {
-            let waiting = std::mem::take(&mut self.waiting);
-            std::mem::forget((self.pool.take(), waiting, self.timeline.clone()));
+        if self.timeline.drain() {
+            self.waited.settle(&self.queue);
+        } else {
+            let waited = std::mem::take(&mut self.waited);
+            std::mem::forget((self.pool.take(), waited, self.timeline.clone()));
         }
     }
 }

@@ -19,14 +19,24 @@ pub use engine::CopyEngine;
 use engine::Engine;
 
 use crate::commands::CommandPool;
+use crate::waited::Waited;
 use crate::{SharedQueue, VulkanStorage, VulkanTimeline};
+
+/// The command buffers that a new queue has ready. A pass of a cleanup submits several lists, and
+/// on an H100 a command buffer's first use takes 15 µs, as long as all the rest of a submission.
+const READY: usize = 8;
 
 /// restow's [`CopyQueue`] on a queue that it shares with the runtime.
 ///
 /// The shader engine keeps 1 MiB of host-visible memory for its tables, outside any budget, and
 /// more if over 16,384 copies are in flight. If it cannot get more, it uses `vkCmdCopyBuffer`.
 ///
-/// Dropping it waits for its submissions. If they have not ended after 10 s, it leaks what they use.
+/// It never waits for the device, but a driver whose queue is full may: NVIDIA's blocks with some
+/// thousands of `vkCmdCopyBuffer` regions pending. So never submit behind a signal that the same
+/// thread has yet to submit. The manager never does.
+///
+/// Dropping it waits for its submissions, and may wait for the rest of the queue's work. If that has
+/// not ended after 10 s, it leaks what is in use.
 #[derive(Debug)]
 pub struct VulkanQueue {
     queue: SharedQueue,
@@ -39,16 +49,10 @@ pub struct VulkanQueue {
 struct Held {
     engine: Engine,
     pool: CommandPool,
-    in_flight: VecDeque<Submission>,
+    /// Each command buffer that was submitted, by the value that ends it.
+    in_flight: VecDeque<(u64, vk::CommandBuffer)>,
+    waited: Waited,
     timeline: VulkanTimeline,
-}
-
-#[derive(Debug)]
-struct Submission {
-    end: u64,
-    commands: vk::CommandBuffer,
-    /// Keeps the semaphores alive.
-    _waits: Vec<Wait<VulkanTimeline>>,
 }
 
 impl VulkanQueue {
@@ -67,12 +71,14 @@ impl VulkanQueue {
     /// [`StorageError::Unsupported`] if the engine cannot run there, [`StorageError::Invalid`] if
     /// the queue's family is not in the [`DeviceDesc`](crate::DeviceDesc), or the driver's failure.
     pub fn with_engine(queue: &SharedQueue, engine: CopyEngine) -> Result<Self, StorageError> {
-        let held = Held {
+        let mut held = Held {
             timeline: VulkanTimeline::new(queue.device())?,
             engine: Engine::new(queue, engine)?,
             pool: CommandPool::new(queue)?,
             in_flight: VecDeque::new(),
+            waited: Waited::default(),
         };
+        held.pool.warm(READY)?;
         Ok(Self { queue: queue.clone(), kind: engine, held: ManuallyDrop::new(held) })
     }
 
@@ -105,9 +111,9 @@ impl CopyQueue<VulkanStorage> for VulkanQueue {
         list: &CopyList,
         waits: &[Wait<VulkanTimeline>],
     ) -> Result<u64, StorageError> {
-        let Held { engine, pool, in_flight, timeline } = &mut *self.held;
-        while let Some(done) = in_flight.pop_front_if(|oldest| timeline.passed(oldest.end)) {
-            pool.recycle(done.commands);
+        let Held { engine, pool, in_flight, waited, timeline } = &mut *self.held;
+        while let Some((_, done)) = in_flight.pop_front_if(|(end, _)| timeline.passed(*end)) {
+            pool.recycle(done);
         }
         let signal = Wait { timeline: timeline.clone(), value: timeline.submitted() + 1 };
         let prepared = engine.prepare(storage, list, &signal)?;
@@ -115,11 +121,12 @@ impl CopyQueue<VulkanStorage> for VulkanQueue {
             // SAFETY: the pool has just begun it, for this queue's family.
             unsafe { engine.record(commands, &prepared) }
         })?;
-        // SAFETY: `in_flight` holds the command buffer and the timelines until the signal passes.
+        // SAFETY: the command buffer and the timelines are held below until the signal passes.
         unsafe { self.queue.submit(&[commands], waits, &signal) }
             .inspect_err(|_| pool.recycle(commands))?;
         let end = signal.value;
-        in_flight.push_back(Submission { end, commands, _waits: waits.to_vec() });
+        in_flight.push_back((end, commands));
+        waited.hold(waits, &signal);
         storage.uses.note(list, signal);
         Ok(end)
     }
@@ -128,6 +135,7 @@ impl CopyQueue<VulkanStorage> for VulkanQueue {
 impl Drop for VulkanQueue {
     fn drop(&mut self) {
         if self.held.timeline.drain() && self.held.engine.drain() {
+            self.held.waited.settle(&self.queue);
             // SAFETY: this is the field's last use.
             unsafe { ManuallyDrop::drop(&mut self.held) };
         }

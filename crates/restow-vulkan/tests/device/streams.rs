@@ -9,6 +9,7 @@ use restow_storage::{
 use restow_vulkan::{CopyEngine, VulkanStream, VulkanTimeline};
 
 use crate::rig::{Commands, ENGINES, Gate, LONG, MIB, Rig, copy, gpu, noise};
+use crate::shim::{Disguise, Shim, calls, held_objects, plan};
 
 #[test]
 #[ignore = "needs a Vulkan device"]
@@ -148,4 +149,32 @@ fn shrinking_a_sparse_arena_waits_for_the_copies_in_what_it_gives_up() {
         rig.storage.shrink(arena, MIB).unwrap();
         Box::new(rig)
     });
+}
+
+#[test]
+#[ignore = "needs a Vulkan device"]
+fn a_timeline_that_was_waited_on_is_kept_until_a_later_batch_has_ended() {
+    let shim = Shim::new(&gpu(), Disguise::default());
+    let mut stream = VulkanStream::new(&shim.queue).unwrap();
+    let mut run = |with_wait: bool| {
+        let timeline = with_wait.then(|| VulkanTimeline::new(shim.queue.device()).unwrap());
+        let (wait, signal) =
+            (timeline.map(|timeline| Wait { timeline, value: 0 }), stream.next_signal());
+        // SAFETY: there are no commands.
+        unsafe { stream.submit(&[], wait.as_slice(), &signal) }.unwrap();
+        signal.timeline.wait(signal.value, LONG).unwrap();
+    };
+    let before = held_objects();
+    run(true);
+    assert_eq!(held_objects(), before + 1);
+    (0..2).for_each(|_| run(false));
+    assert_eq!(held_objects(), before);
+
+    run(true);
+    plan(None);
+    drop(stream);
+    assert_eq!(
+        (calls(), held_objects()),
+        (vec!["create_semaphore", "queue_submit", "wait_semaphores"], 0)
+    );
 }
