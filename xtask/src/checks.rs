@@ -43,7 +43,6 @@ pub(crate) fn no_std() -> Result<()> {
 }
 
 pub(crate) fn doc() -> Result<()> {
-    // Libraries only: the command's binary has the name of the manager's crate.
     cargo("doc --workspace --lib --no-deps").env("RUSTDOCFLAGS", "--deny warnings").run()
 }
 

@@ -79,7 +79,9 @@ fn run(args: &[&str]) -> Result<()> {
             peers("--no-default-features --bin peers-gpu", args)
         }
         ["soak", args @ ..] => {
-            cargo("run --release -p restow-tests --bin soak --").args(args).run()
+            cargo("run --release -p restow-tests --no-default-features --bin soak --")
+                .args(args)
+                .run()
         }
         [] | ["help" | "--help" | "-h"] => {
             println!("{USAGE}");
