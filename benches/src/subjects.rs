@@ -81,8 +81,9 @@ impl<S: Storage, Q: CopyQueue<S>> Subject for Restow<S, Q> {
     }
 
     fn restart_peak(&mut self) {
-        let mut held = self.manager.report().reserved_bytes;
-        let peak = Arc::clone(self.peak.insert(Arc::new(AtomicU64::new(held))));
+        // A new hook is first told of all that is held already.
+        let mut held = 0;
+        let peak = Arc::clone(self.peak.insert(Arc::default()));
         self.manager.set_event_hook(move |event| {
             match event {
                 Event::Backed { size, .. } => held += size,
@@ -141,5 +142,22 @@ impl Subject for Index {
 
     fn usage(&mut self) -> Usage {
         Usage { reserved: self.size, peak_reserved: self.size, ..Usage::default() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_restarted_peak_starts_from_what_is_held() {
+        let mut restow = Restow::simulated(Layout::Compact, Moves::Allowed, None);
+        let _kept = restow.allocate(8 << 20).unwrap();
+        drop(restow.allocate(1 << 30).unwrap());
+        restow.cleanup();
+        restow.restart_peak();
+        let usage = restow.usage();
+        assert!((8 << 20..1 << 30).contains(&usage.reserved), "{usage:?}");
+        assert_eq!(usage.peak_reserved, usage.reserved);
     }
 }
