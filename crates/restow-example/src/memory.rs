@@ -2,13 +2,11 @@
 //! here. An address is good only for the batch or capture that it was resolved for.
 
 use ash::vk;
-use restow::{Access, Batch, Capture, Config, Error, Handle, Manager, Memory, NewPages};
-use restow::{Recording, Request, Resolved, Stream};
+use restow::{Access, Batch, Capture, Config, Handle, Manager, Memory, NewPages};
+use restow::{Recording, Request, Resolved, Result, Stream};
 use restow_vulkan::{StorageOptions, VulkanQueue, VulkanStorage};
 
 use crate::{Device, commands::Commands};
-
-type Result<T> = std::result::Result<T, Error>;
 
 /// A stream, and its batch that is being recorded.
 pub(crate) struct Lane {
@@ -80,6 +78,10 @@ impl Glue {
             Some(recording) => manager.resolve_captured(recording, handle, access)?,
             None => manager.resolve_in(self.compute.batch(manager)?, handle, access)?,
         }))
+    }
+
+    pub(crate) fn can_mut(&self, handle: &Handle) -> bool {
+        self.recording.as_ref().map_or(handle.can_mut(), |recording| recording.can_mut(handle))
     }
 
     pub(crate) fn upload(&mut self, bytes: &[u8], label: &str) -> Result<Handle> {

@@ -5,14 +5,12 @@
 
 use std::fmt;
 
-use restow::{Access, Config, Error, Handle, Manager};
+use restow::{Access, Config, Error, Handle, Manager, Result};
 use restow_vulkan::VulkanStorage;
 
 use crate::Device;
 use crate::kernels::{Kernel, Launch};
 use crate::memory::{Glue, Graph};
-
-type Result<T> = std::result::Result<T, Error>;
 
 /// As in map.comp and sum.comp.
 const GROUP_ELEMENTS: u32 = 4096;
@@ -239,8 +237,11 @@ impl Runtime {
     fn elementwise(&mut self, op: Op, a: Tensor, scale: f32, b: Option<&Tensor>) -> Result<Tensor> {
         let b = b.unwrap_or(&a);
         assert_eq!(a.shape(), b.shape());
-        let fresh =
-            if a.handle.can_mut() { None } else { Some(self.empty(a.shape(), "elementwise")?) };
+        let fresh = if self.glue.can_mut(&a.handle) {
+            None
+        } else {
+            Some(self.empty(a.shape(), "elementwise")?)
+        };
         self.in_place += u64::from(fresh.is_none());
         self.map(op, a.count(), scale, [0, 0], [&a, b, fresh.as_ref().unwrap_or(&a)])?;
         Ok(fresh.unwrap_or(a))

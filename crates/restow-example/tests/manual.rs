@@ -1,0 +1,30 @@
+//! The manual's tutorial is a true copy of the runtime. Its other examples are doctests.
+
+const MANUAL: &str = include_str!("../../../docs/integrating.md");
+const GLUE: &str = include_str!("../src/memory.rs");
+const OTHERS: [&str; 2] = [include_str!("../src/device.rs"), include_str!("../src/tensor.rs")];
+
+/// Without indentation or blank lines.
+fn bare(code: &str) -> String {
+    code.lines().map(str::trim).filter(|line| !line.is_empty()).flat_map(|l| [l, "\n"]).collect()
+}
+
+fn quotations() -> impl Iterator<Item = String> {
+    MANUAL.split("```").filter_map(|block| block.strip_prefix("rust,ignore")).map(bare)
+}
+
+#[test]
+fn every_block_that_is_no_doctest_is_in_the_source() {
+    let sources = [GLUE, OTHERS[0], OTHERS[1]].map(bare);
+    for quotation in quotations() {
+        let found = sources.iter().any(|source| source.contains(&quotation));
+        assert!(found, "docs/integrating.md has this, and the source does not:\n{quotation}");
+    }
+}
+
+#[test]
+fn the_tutorial_shows_all_of_the_glue_after_its_imports() {
+    let glue = bare(&GLUE[GLUE.find("\n/// ").expect("the first item has docs")..]);
+    let shown: String = quotations().filter(|quotation| glue.contains(quotation)).collect();
+    assert_eq!(shown, glue);
+}
