@@ -104,4 +104,12 @@ pub trait MappingMut: DerefMut<Target = [u8]> + Debug {
     /// # Errors
     /// The driver's, if it could not flush the writes.
     fn finish(self) -> Result<(), StorageError>;
+
+    /// Writes `bytes` at `offset`, for the device to read. A back end may bypass the host's caches.
+    ///
+    /// # Panics
+    /// If they do not fit, as indexing does.
+    fn write(&mut self, offset: usize, bytes: &[u8]) {
+        self[offset..][..bytes.len()].copy_from_slice(bytes);
+    }
 }

@@ -17,6 +17,7 @@ mod options;
 mod queue;
 mod storage;
 mod stream;
+mod streaming;
 mod timeline;
 mod uses;
 mod waited;

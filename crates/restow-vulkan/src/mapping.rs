@@ -111,6 +111,10 @@ impl DerefMut for VulkanMappingMut {
 }
 
 impl MappingMut for VulkanMappingMut {
+    fn write(&mut self, offset: usize, bytes: &[u8]) {
+        crate::streaming::copy(&mut self[offset..][..bytes.len()], bytes);
+    }
+
     fn finish(mut self) -> Result<(), StorageError> {
         self.flush()?;
         self.mapping.place.memory.device().alive()

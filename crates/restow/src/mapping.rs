@@ -28,6 +28,12 @@ pub struct Mapped<S: Storage>(Held<S::Mapping>);
 pub struct MappedMut<S: Storage>(Held<S::MappingMut>);
 
 impl<S: Storage> MappedMut<S> {
+    pub(crate) fn write(&mut self, offset: usize, bytes: &[u8]) {
+        if let Some(mapping) = &mut self.0.mapping {
+            mapping.write(offset, bytes);
+        }
+    }
+
     /// Unmaps it. Dropping does the same, but cannot report a failure.
     ///
     /// # Errors

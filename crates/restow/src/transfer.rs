@@ -63,7 +63,9 @@ impl<S: Storage> Manager<S> {
                 }
                 let staging = self.staging(Memory::Upload, &chunk)?;
                 let mut mapped = self.map_mut_when_idle(&staging)?;
-                copy_overlap(&mut mapped, &chunk, bytes, &span);
+                let (start, end) = (chunk.start.max(span.start), chunk.end.min(span.end));
+                let part = &bytes[(start - span.start) as usize..(end - span.start) as usize];
+                mapped.write((start - chunk.start) as usize, part);
                 edges.iter().for_each(|(edge, kept)| copy_overlap(&mut mapped, &chunk, kept, edge));
                 mapped.finish()?;
                 self.submit_chunk(slot, &chunk, &staging, Direction::Up, queue)?;
