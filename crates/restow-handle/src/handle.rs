@@ -6,8 +6,9 @@
 use core::fmt;
 use core::sync::atomic::{AtomicU64, Ordering};
 
-use crate::inbox::{Mailbox, Notice};
-use crate::sync::{Arc, Once, fence};
+use crate::Notice;
+use crate::mailbox::Address;
+use crate::sync::{Arc, Once, owners};
 
 /// Names a handle and its clones. Never reused within a process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -47,7 +48,7 @@ pub struct Location {
 /// The manager that gave a handle its memory, and the row of its table.
 #[derive(Debug)]
 pub(crate) struct Home {
-    pub(crate) mailbox: Arc<Mailbox>,
+    pub(crate) mailbox: Address,
     pub(crate) slot: u32,
 }
 
@@ -103,15 +104,7 @@ impl Handle {
     /// Whether this is the only handle and no [`Binding`] is out, so that work may be done in place.
     #[inline]
     pub fn can_mut(&self) -> bool {
-        self.owners() == 1
-    }
-
-    #[inline]
-    fn owners(&self) -> usize {
-        let owners = Arc::strong_count(&self.0);
-        // Pairs with the release in the other owners' drops: what they did happens before this.
-        fence(Ordering::Acquire);
-        owners
+        owners(&self.0) == 1
     }
 }
 
@@ -144,7 +137,7 @@ impl Binding {
 
     /// Whether the allocation has just one owner besides this binding and its clones.
     pub fn is_only_other_owner(&self) -> bool {
-        self.handle().owners() == 2
+        owners(&self.handle().0) == 2
     }
 
     /// The allocation's handle.

@@ -1,11 +1,9 @@
 //! How a manager issues handles, and hears that they were dropped.
 
 use alloc::vec::Vec;
-use core::sync::atomic::Ordering;
-use core::{fmt, mem};
 
 use crate::handle::Home;
-use crate::sync::{Arc, AtomicBool, Mutex};
+use crate::mailbox::Address;
 use crate::{Binding, Handle};
 
 /// Says that something was dropped.
@@ -34,43 +32,21 @@ pub enum HandleError {
     Foreign,
 }
 
-pub(crate) struct Mailbox {
-    /// Held for one push or one swap, never while anything else runs.
-    notices: Mutex<Vec<Notice>>,
-    /// Lets an empty drain skip the lock. Written only under it.
-    any: AtomicBool,
-}
-
-impl Mailbox {
-    #[inline]
-    pub(crate) fn post(&self, notice: Notice) {
-        let mut notices = self.notices.lock();
-        notices.push(notice);
-        self.any.store(true, Ordering::Release);
-    }
-}
-
-impl fmt::Debug for Mailbox {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Mailbox")
-    }
-}
-
 /// A manager's end of its handles. A *slot* is the manager's own number for an allocation.
 ///
 /// Every method takes constant time and none blocks. Handles may outlive their inbox.
 #[derive(Debug)]
-pub struct Inbox(Arc<Mailbox>);
+pub struct Inbox(Address);
 
 impl Inbox {
     /// An inbox that has issued nothing.
     pub fn new() -> Self {
-        Self(Arc::new(Mailbox { notices: Mutex::new(Vec::new()), any: AtomicBool::new(false) }))
+        Self(Address::open())
     }
 
     #[inline]
     fn home(&self, slot: u32) -> Home {
-        Home { mailbox: self.0.clone(), slot }
+        Home { mailbox: self.0, slot }
     }
 
     /// A new handle to `slot`.
@@ -99,7 +75,7 @@ impl Inbox {
     #[inline]
     pub fn slot(&self, handle: &Handle) -> Result<u32, HandleError> {
         handle.0.home.read(|home| match home {
-            Some(home) if Arc::ptr_eq(&home.mailbox, &self.0) => Ok(home.slot),
+            Some(home) if home.mailbox == self.0 => Ok(home.slot),
             Some(_) => Err(HandleError::Foreign),
             None => Err(HandleError::NoMemory),
         })
@@ -116,24 +92,26 @@ impl Inbox {
 
     /// A token whose drop posts [`Notice::Returned`] with `key`.
     pub fn ticket(&self, key: u64) -> Ticket {
-        Ticket { mailbox: self.0.clone(), key }
+        Ticket { mailbox: self.0, key }
     }
 
     /// Whether this inbox made `ticket`.
     #[inline]
     pub fn owns(&self, ticket: &Ticket) -> bool {
-        Arc::ptr_eq(&ticket.mailbox, &self.0)
+        ticket.mailbox == self.0
     }
 
     /// Replaces the contents of `notices` with all that were posted since the last drain, in order.
     #[inline]
     pub fn drain(&self, notices: &mut Vec<Notice>) {
         notices.clear();
-        if self.0.any.load(Ordering::Acquire) {
-            let mut posted = self.0.notices.lock();
-            mem::swap(&mut *posted, notices);
-            self.0.any.store(false, Ordering::Relaxed);
-        }
+        self.0.collect(notices);
+    }
+}
+
+impl Drop for Inbox {
+    fn drop(&mut self) {
+        self.0.close();
     }
 }
 
@@ -146,7 +124,7 @@ impl Default for Inbox {
 /// Tells an [`Inbox`] when it is dropped. Guards and scopes of any kind are built on it.
 #[derive(Debug)]
 pub struct Ticket {
-    mailbox: Arc<Mailbox>,
+    mailbox: Address,
     key: u64,
 }
 

@@ -9,6 +9,7 @@ extern crate std;
 mod align;
 mod handle;
 mod inbox;
+mod mailbox;
 mod sync;
 
 pub use align::optimal_align;

@@ -1,14 +1,23 @@
 //! The shared-memory primitives, and their stand-ins under the loom model checker.
 
 #[cfg(loom)]
-pub(crate) use model::{Arc, AtomicBool, Mutex, Once, fence};
+pub(crate) use model::{Arc, AtomicBool, Mutex, Once, owners};
 #[cfg(not(loom))]
-pub(crate) use real::{Arc, AtomicBool, Mutex, Once, fence};
+pub(crate) use real::{Arc, AtomicBool, Mutex, Once, owners};
 
 #[cfg(not(loom))]
 mod real {
-    pub(crate) use alloc::sync::Arc;
-    pub(crate) use core::sync::atomic::{AtomicBool, fence};
+    pub(crate) use core::sync::atomic::AtomicBool;
+
+    // It has no weak count, which saves a word, and an atomic operation in every drop.
+    pub(crate) use triomphe::Arc;
+
+    /// The count of owners. Whatever the owners that are gone did happens before this returns.
+    #[inline]
+    pub(crate) fn owners<T>(shared: &Arc<T>) -> usize {
+        // An acquiring load, which pairs with the release in each drop.
+        Arc::count(shared)
+    }
 
     // Yielding lets a holder that lost its core finish, where spinning would starve it.
     #[cfg(feature = "std")]
@@ -39,7 +48,13 @@ mod real {
 #[cfg(loom)]
 mod model {
     pub(crate) use loom::sync::Arc;
-    pub(crate) use loom::sync::atomic::{AtomicBool, fence};
+    pub(crate) use loom::sync::atomic::AtomicBool;
+
+    pub(crate) fn owners<T>(shared: &Arc<T>) -> usize {
+        let owners = Arc::strong_count(shared);
+        loom::sync::atomic::fence(core::sync::atomic::Ordering::Acquire);
+        owners
+    }
 
     #[derive(Debug)]
     pub(crate) struct Mutex<T>(loom::sync::Mutex<T>);

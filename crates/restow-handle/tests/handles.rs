@@ -65,3 +65,18 @@ fn ids_are_not_reused_with_slots() {
     let first = inbox.issue(0).id();
     assert!(inbox.issue(0).id() > first);
 }
+
+#[test]
+fn a_handle_that_outlives_its_inbox_means_nothing_to_the_next() {
+    for _ in 0..100 {
+        let old = Inbox::new();
+        let (handle, ticket) = (old.issue(1), old.ticket(2));
+        drop(old.issue(3));
+        drop(old);
+        let new = Inbox::new();
+        assert_eq!(new.slot(&handle), Err(HandleError::Foreign));
+        assert!(!new.owns(&ticket));
+        drop((handle, ticket));
+        assert_eq!(drained(&new), []);
+    }
+}

@@ -74,3 +74,18 @@ fn one_of_two_racing_managers_gives_the_memory() {
         assert_ne!(here, thread.join().unwrap());
     });
 }
+
+#[test]
+fn a_late_drop_never_reaches_the_next_inbox() {
+    loom::model(|| {
+        let old = Inbox::new();
+        let handle = old.issue(1);
+        let thread = thread::spawn(move || drop(handle));
+        drop(old);
+        let new = Inbox::new();
+        thread.join().unwrap();
+        let mut all = Vec::new();
+        drain_into(&new, &mut all);
+        assert_eq!(all, []);
+    });
+}

@@ -1,8 +1,8 @@
 //! Fragments a pool of host memory, packs it, and checks that the bytes came along.
 
+use restow_pools::storage::host::HostStorage;
+use restow_pools::storage::{Storage, StorageError};
 use restow_pools::{Fit, Layout, PassLimits, Pool, Reach, StorageHost};
-use restow_storage::host::HostStorage;
-use restow_storage::{Storage, StorageError};
 
 fn main() -> Result<(), StorageError> {
     let storage = HostStorage::new();

@@ -22,5 +22,7 @@ pub use index::{BlockId, FreeRanges};
 pub use layout::{Layout, UnknownLayout};
 pub use moves::Pass;
 pub use pool::{Fit, Pool, Reach};
+pub use restow_relocation as relocation;
 pub use restow_relocation::PassLimits;
+pub use restow_storage as storage;
 pub use usage::{BucketUsage, PoolUsage};

@@ -39,6 +39,10 @@ impl Allowance {
         Self { limits, spent: Pass::default() }
     }
 
+    pub(crate) fn is_limited(&self) -> bool {
+        self.limits != PassLimits::NONE
+    }
+
     pub(crate) fn covers(&self, bytes: u64, moves: u64) -> bool {
         self.ever_covers(self.spent.moved_bytes + bytes, self.spent.moves + moves)
     }
@@ -74,7 +78,7 @@ pub(crate) struct Outstanding {
     watch: Watch,
     draft: Draft,
     scratch: Option<Scratch>,
-    guarded: Option<PageId>,
+    guarded: Vec<PageId>,
 }
 
 /// A range lent to one plan.
@@ -194,14 +198,19 @@ impl Pool {
         }
         self.compact.thrift.moved(&moves);
         let plan = with_scratch(Relocation::new(moves), scratch);
-        self.outstanding.push(Outstanding { watch: plan.watch(), draft, scratch, guarded: None });
+        self.outstanding.push(Outstanding {
+            watch: plan.watch(),
+            draft,
+            scratch,
+            guarded: Vec::new(),
+        });
         match host.relocate(plan).inspect_err(|_| self.reap())? {
             Some(landed) => self.commit(landed).map(|()| true),
             None => Ok(false),
         }
     }
 
-    /// Moves blocks down one page, each to its offset, in rising order. Returns false, with nothing
+    /// Moves blocks down their pages, each to its offset, page by page in rising order. Returns false, with nothing
     /// moved, if there is too little scratch to do that in reasonable time.
     pub(crate) fn run_slide(
         &mut self,
@@ -216,7 +225,12 @@ impl Pool {
                 )
             })
             .collect();
-        let Some(page) = moves.first().map(|step| step.source.page) else { return Ok(true) };
+        if moves.is_empty() {
+            return Ok(true);
+        }
+        let mut pages: Vec<(PageId, u32)> =
+            moves.iter().zip(steps).map(|(m, s)| (m.source.page, s.0)).collect();
+        pages.dedup_by_key(|&mut (page, _)| page);
         let direct = |step: &Move| match self.limits.copies_within_page {
             true => step.source.offset - step.target.offset,
             false => 0,
@@ -226,7 +240,11 @@ impl Pool {
         let reaches: Vec<u64> = moves.iter().map(direct).collect();
         let scratch = match slow_bytes {
             0 => None,
-            bytes => self.borrow_scratch(bytes, |other| other != page, host)?,
+            bytes => self.borrow_scratch(
+                bytes,
+                |other| pages.iter().all(|&(page, _)| page != other),
+                host,
+            )?,
         };
         let half = scratch.map_or(0, |scratch| scratch.range.size / 2);
         let waves = (moves.iter().zip(reaches)).try_fold(0, |waves, (step, reach)| {
@@ -249,8 +267,8 @@ impl Pool {
             self.return_scratch(scratch);
             return Ok(true);
         }
-        // The slide may still be running, so its page is frozen until it is known to have stopped.
-        let guarded = Some(self.guard(BlockId(steps[0].0)));
+        // The slide may still be running, so its pages are frozen until it is known to have stopped.
+        let guarded = pages.iter().map(|&(_, block)| self.guard(BlockId(block))).collect();
         self.outstanding.push(Outstanding { watch, draft: Draft::default(), scratch, guarded });
         let error = outcome.err().unwrap_or(StorageError::Invalid("the host did not land a slide"));
         self.reap();

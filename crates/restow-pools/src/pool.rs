@@ -119,8 +119,8 @@ impl Pool {
             allocations: 0,
             allocated_bytes: 0,
             next_maintenance: 0,
-            // An eighth, so that the end of a small page wastes little.
-            small_size: if has_classes { limits.min_page_size / 8 } else { 0 },
+            // Low, so that large pages get blocks small enough to fill their gaps.
+            small_size: if has_classes { limits.min_page_size / 64 } else { 0 },
             max_size: arena.map_or(0, |arena| arena.max_size).max(limits.max_page_size),
             limits,
         })
@@ -203,6 +203,18 @@ impl Pool {
             self.ranges.vacate(block.0);
             self.note_vacancy(page);
         }
+    }
+
+    /// Loads into the cache all that freeing these blocks will touch. In a pool of tens of thousands,
+    /// the misses of many blocks then overlap, where each free alone would wait for its own.
+    pub fn prefetch(&self, blocks: impl Iterator<Item = BlockId> + Clone) {
+        self.ranges.prefetch(blocks);
+    }
+
+    /// How far the live bytes are below the peak that the compact layouts go by.
+    #[inline]
+    pub fn below_peak(&self) -> u64 {
+        self.high().saturating_sub(self.live)
     }
 
     /// Where a block is now, padding included.

@@ -79,8 +79,8 @@ impl Relocation {
         Self { moves, progress: Arc::default(), copies, scratch: None, slide: false }
     }
 
-    /// Moves towards the start of one page, in rising order, whose targets may overlap their own or
-    /// earlier sources. It destroys those sources, so it runs whole or not at all.
+    /// Moves towards the starts of their pages, page by page in rising order, whose targets may
+    /// overlap their own or earlier sources. It destroys those, so it runs whole or not at all.
     pub fn slide(moves: Vec<Move>) -> Self {
         Self { slide: true, ..Self::new(moves) }
     }

@@ -23,7 +23,9 @@ pub(crate) fn schedule(
         return Err(StorageError::Invalid("a move's ranges differ in size"));
     }
     if slide && !is_ordered(copies) {
-        return Err(StorageError::Invalid("a slide's moves must rise, and go down one page"));
+        return Err(StorageError::Invalid(
+            "a slide's moves must go down their pages, page by page in rising order",
+        ));
     }
     let mut list = CopyList::new();
     let mut queue = merged(copies);
@@ -64,10 +66,15 @@ pub(crate) fn schedule(
 }
 
 fn is_ordered(copies: &[StorageCopy]) -> bool {
-    copies.iter().all(|c| c.source.page == c.target.page && c.target.offset < c.source.offset)
-        && copies.windows(2).all(|pair| {
-            pair[0].source.page == pair[1].source.page
-                && pair[0].source.end() <= pair[1].source.offset
+    let by_page = || copies.chunk_by(|a, b| a.source.page == b.source.page);
+    let mut pages: Vec<_> = by_page().map(|copies| copies[0].source.page).collect();
+    pages.sort_unstable();
+    pages.windows(2).all(|pair| pair[0] != pair[1])
+        && copies
+            .iter()
+            .all(|c| c.source.page == c.target.page && c.target.offset < c.source.offset)
+        && by_page().flat_map(|copies| copies.windows(2)).all(|pair| {
+            pair[0].source.end() <= pair[1].source.offset
                 && pair[0].target.end() <= pair[1].target.offset
         })
 }
@@ -89,9 +96,13 @@ fn merged(copies: &[StorageCopy]) -> Vec<StorageCopy> {
 
 /// Adds the pieces whose targets have been read already. Returns their bytes.
 fn push_direct(queue: &mut Vec<StorageCopy>, list: &mut CopyList) -> u64 {
-    let unread = queue.last().map_or(0, |copy| copy.source.offset);
+    let Some(unread) = queue.last().map(|copy| copy.source) else { return 0 };
+    let clear = |copy: &StorageCopy| match copy.target.page == unread.page {
+        true => unread.offset.saturating_sub(copy.target.offset),
+        false => 0,
+    };
     let mut bytes = 0;
-    while let Some(piece) = take(queue, |copy| unread.saturating_sub(copy.target.offset)) {
+    while let Some(piece) = take(queue, clear) {
         list.push(piece);
         bytes += piece.source.size;
     }

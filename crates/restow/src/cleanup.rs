@@ -31,7 +31,8 @@ impl<S: Storage> Manager<S> {
     /// then until a pass has [finished](Pass::finished). Pages go back to the driver in later
     /// passes, or when [`poll`](Self::poll) finds that their copies are done.
     ///
-    /// The locations switch at once, and later users of what moved wait for the copy.
+    /// The locations switch at once, and later users of what moved wait for the copy. A pass takes
+    /// the host about a microsecond a move. An arena's last pass also blocks while the driver unbinds.
     ///
     /// # Errors
     /// As [`cleanup`](Self::cleanup).

@@ -68,23 +68,17 @@ impl<S: Storage> Manager<S> {
         queue: Option<&mut dyn CopyQueue<S>>,
     ) -> Result<Handle> {
         let state = &mut *self.lock();
-        state.take_in(&self.inbox);
-        let blocks = request.wait || (queue.is_some() && request.stream.is_none());
-        let order = state.order(
-            &self.inbox,
-            request,
-            if blocks { Effort::Blocking } else { Effort::Prompt },
-        )?;
-        if order.size == 0 {
-            return state.admit(&self.inbox, request, &order, None, None);
+        if !state.puts_off_intake(request) {
+            state.take_in(&self.inbox);
         }
-        if state.is_quiet(order.pool)
+        let order = state.order(&self.inbox, request, Effort::Prompt)?;
+        if order.size > 0
+            && state.is_quiet(order.pool)
             && let Some(block) = state.pools.of(order.pool).reserve_at_once(order.fit)
         {
             return state.admit(&self.inbox, request, &order, Some(block), None);
         }
-        let (block, stamps) = state.place_or_explain(order, queue)?;
-        state.admit(&self.inbox, request, &order, Some(block), Some(stamps))
+        state.reserve_slowly(&self.inbox, request, queue)
     }
 }
 
@@ -142,11 +136,44 @@ impl<S: Storage> State<S> {
     }
 
     #[inline(never)]
-    fn place_or_explain(
+    fn reserve_slowly(
+        &mut self,
+        inbox: &Inbox,
+        request: &Request<'_>,
+        mut queue: Option<&mut dyn CopyQueue<S>>,
+    ) -> Result<Handle> {
+        self.take_in(inbox);
+        let blocks = request.wait || (queue.is_some() && request.stream.is_none());
+        let asked =
+            self.order(inbox, request, if blocks { Effort::Blocking } else { Effort::Prompt })?;
+        if asked.size == 0 {
+            return self.admit(inbox, request, &asked, None, None);
+        }
+        for pool in [Some(asked.pool), self.fallback_for(&asked)].into_iter().flatten() {
+            let order = Order { pool, ..asked };
+            let queue = queue.as_mut().map(|queue| &mut **queue as &mut dyn CopyQueue<S>);
+            if let Some((block, stamps)) = self.place_through(order, queue)? {
+                return self.admit(inbox, request, &order, Some(block), Some(stamps));
+            }
+        }
+        Err(Error::Full(Box::new(self.shortage(asked.pool, asked.size))))
+    }
+
+    /// Lifetimes are kept apart only by choice: the other one's pool beats a refusal.
+    fn fallback_for(&self, order: &Order) -> Option<PoolKind> {
+        let other = match order.pool {
+            PoolKind::Device => PoolKind::Persistent,
+            PoolKind::Persistent => PoolKind::Device,
+            _ => return None,
+        };
+        self.pools.get(other).filter(|pool| order.size <= pool.max_size()).map(|_| other)
+    }
+
+    fn place_through(
         &mut self,
         order: Order,
         queue: Option<&mut dyn CopyQueue<S>>,
-    ) -> Result<(BlockId, Stamps)> {
+    ) -> Result<Option<(BlockId, Stamps)>> {
         let mut placed = None;
         let outcome = match queue {
             None => self.place(order, &mut Mover::None).map(|found| placed = found),
@@ -160,16 +187,10 @@ impl<S: Storage> State<S> {
                 }
             }),
         };
-        match (outcome, placed) {
-            (Ok(()), Some(placed)) => Ok(placed),
-            (Ok(()), None) => Err(Error::Full(Box::new(self.shortage(order.pool, order.size)))),
-            (Err(error), placed) => {
-                placed
-                    .into_iter()
-                    .for_each(|(block, stamps)| self.unplace(order.pool, block, stamps));
-                Err(error)
-            }
+        if let Some((block, stamps)) = placed.take_if(|_| outcome.is_err()) {
+            self.unplace(order.pool, block, stamps);
         }
+        outcome.map(|()| placed)
     }
 
     fn unplace(&mut self, pool: PoolKind, block: BlockId, stamps: Stamps) {

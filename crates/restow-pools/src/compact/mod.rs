@@ -25,6 +25,8 @@ const DEFAULT_SLACK: f64 = 0.04;
 const DEFAULT_ARENA_SLACK: f64 = 0.018;
 /// The slack is never less than this many of the smallest pages: one for each class.
 const FLOOR_PAGES: u64 = 2;
+/// New pages aim at this fraction of the peak. Few and large pages fit more kinds of request.
+const PAGE_FRACTION: u64 = 8;
 /// A peak is forgotten after two stretches of this many allocations without it. A step of a training
 /// run makes a few thousand, and its longest inputs come back every ten steps or so.
 const STRETCH: u64 = 20_000;
@@ -123,8 +125,13 @@ impl Pool {
 
     /// Whether the ceiling has no room for one more of the smallest pages.
     pub(crate) fn is_cramped(&self) -> bool {
-        self.reserved + self.limits.min_page_size
+        self.reserved + self.smallest_page()
             > self.bounds_for(self.high(), self.compact.last_limit).ceiling
+    }
+
+    /// The smallest page made by choice. Under a small limit, the usual one would be much of it.
+    fn smallest_page(&self) -> u64 {
+        self.limits.min_page_size.min(self.compact.last_limit / 64).max(1)
     }
 
     /// What every page size is a multiple of. Beside an arena that is its block.
@@ -191,7 +198,7 @@ impl Pool {
         let up_to = |ceiling| Bounds { high, ceiling, passing: ceiling };
 
         // Holes in pages that a cleanup is emptying are better than new pages.
-        let cramped = self.reserved + self.limits.min_page_size > bounds.ceiling;
+        let cramped = self.reserved + self.smallest_page() > bounds.ceiling;
         if self.end_round() || cramped {
             attempt!(self.take_placed(fit));
         }
@@ -287,14 +294,16 @@ impl Pool {
         };
         let wanted = match self.class_of(need) {
             Class::Small => sizes(Class::Small).sum::<u64>() / 4,
-            _ => high / 16,
+            _ => high / PAGE_FRACTION,
         };
         // Requests come in runs of one size, and a whole number of them leaves no waste.
-        let run = wanted.max(self.limits.min_page_size + need - 1).min(room) / need * need;
+        let run = wanted.max(self.smallest_page() + need - 1).min(room) / need * need;
         // A page that is only just too small is the sign of a buffer that keeps growing.
-        let outgrown = |size| (need - need / 16..need).contains(&size);
+        // Headroom saves driver calls, but is hard to get back, so it is generous only far from the limit.
+        let headroom = need / if high < self.compact.last_limit / 4 { 4 } else { 32 };
+        let outgrown = |size| (need - headroom..need).contains(&size);
         let growing = sizes(Class::Large).chain([self.compact.last_released]).any(outgrown);
-        let size = if growing { run.max(need + need / 16) } else { run };
+        let size = if growing { run.max(need + headroom) } else { run };
         self.tight(size).min(room)
     }
 
@@ -348,6 +357,8 @@ impl Pool {
             return Ok(Placed::Refused(bytes));
         }
         attempt!(self.take_placed(fit));
+        // Since pages are being traded anyway, small empty ones are merged into the new one.
+        self.release_towards(ceiling.saturating_sub(high / PAGE_FRACTION), host);
         self.grow(fit, bounds, host)
     }
 

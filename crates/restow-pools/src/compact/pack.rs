@@ -16,6 +16,8 @@ use crate::{Host, Moves, PassLimits, Pool};
 /// Free bytes under this fraction of a page or of the pool are not worth a move.
 const NEGLIGIBLE: u64 = 512;
 
+const MANY_PAGES: usize = 16;
+
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Round {
     /// What the pool held when the round began.
@@ -34,8 +36,16 @@ impl Pool {
         allowance: &mut Allowance,
         host: &mut dyn Host,
     ) -> Result<bool, StorageError> {
+        let fresh = self.compact.round.is_none();
         self.begin_round(host);
         (self.compact.older_peak, self.compact.previous_peak, self.recent_peak) = (0, 0, self.live);
+        // Closing many pages is a pass's worth of the host's time in itself.
+        if fresh
+            && allowance.is_limited()
+            && self.pages_where(|page| page.draining).len() > MANY_PAGES
+        {
+            return Ok(false);
+        }
         self.pack(allowance, host)
     }
 
@@ -84,10 +94,13 @@ impl Pool {
         pages.sort_by_cached_key(|&page| {
             (!stays(self, page), u128::MAX - density(self.ranges.page(page)))
         });
+        // The kept pages fall short of the live bytes, so that there is a choice of blocks to fill
+        // their last holes with.
+        let wanted = self.live - (self.live / 8).min((held - self.live) / 4);
         let mut kept = 0;
         for page in pages {
             let size = self.ranges.page(page).size;
-            let keep = stays(self, page) || kept + size <= self.live;
+            let keep = stays(self, page) || kept + size <= wanted;
             kept += if keep { size } else { 0 };
             self.ranges.update_page(page, |page| (page.draining, page.packed) = (!keep, !worth_it));
         }
@@ -170,22 +183,39 @@ impl Pool {
         if host.moves() != Moves::Now {
             return Ok(true);
         }
-        for page in self.pages_where(|page| page.is_open() && !page.packed) {
-            // The first holes cost the most to close, as all that follows them has to move.
-            let mut spared = self.ranges.page(page).used() / NEGLIGIBLE;
-            let first = self.ranges.blocks_of(page).find(|(_, block)| {
-                block.is_hole()
-                    && spared.checked_sub(block.size).map(|left| spared = left).is_none()
-            });
-            if let Some((first, _)) = first {
-                let (steps, whole) = self.plan_slide(first, u64::MAX, allowance);
-                if self.run_slide(&steps, host)? && !whole {
-                    return Ok(false);
-                }
+        // One submission serves many pages, as long as a closed page is there to lend scratch.
+        let pages = self.pages_where(|page| page.is_open() && !page.packed);
+        let together =
+            if self.pages_where(|page| page.draining).is_empty() { 1 } else { usize::MAX };
+        for pages in pages.chunks(together) {
+            let mut steps = Vec::new();
+            let whole = pages
+                .iter()
+                .take_while(|&&page| self.plan_packing(page, allowance, &mut steps))
+                .count();
+            // A slide that is refused for want of scratch would be refused again.
+            let done = if self.run_slide(&steps, host)? { whole } else { pages.len() };
+            pages[..done].iter().for_each(|&page| self.ranges.pages[page as usize].packed = true);
+            if done < pages.len() {
+                return Ok(false);
             }
-            self.ranges.pages[page as usize].packed = true;
         }
         Ok(true)
+    }
+
+    /// Adds the steps that pack a page, and says whether the allowance covered them all.
+    fn plan_packing(
+        &self,
+        page: u32,
+        allowance: &mut Allowance,
+        steps: &mut Vec<(u32, u64)>,
+    ) -> bool {
+        // The first holes cost the most to close, as all that follows them has to move.
+        let mut spared = self.ranges.page(page).used() / NEGLIGIBLE;
+        let first = self.ranges.blocks_of(page).find(|(_, block)| {
+            block.is_hole() && spared.checked_sub(block.size).map(|left| spared = left).is_none()
+        });
+        first.is_none_or(|(first, _)| self.plan_slide(first, u64::MAX, allowance, steps))
     }
 
     /// Plans moves out of closed pages: of `whole` pages only, or of whatever fits. Reopens a page that

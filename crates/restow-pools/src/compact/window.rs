@@ -196,19 +196,20 @@ impl Pool {
         host: &mut dyn Host,
     ) -> Result<bool, StorageError> {
         let (first, end) = self.bounds(window);
-        let (steps, _) = self.plan_slide(first, end, &mut Allowance::new(PassLimits::NONE));
+        let mut steps = Vec::new();
+        self.plan_slide(first, end, &mut Allowance::new(PassLimits::NONE), &mut steps);
         self.run_slide(&steps, host)
     }
 
-    /// The new offsets that pack the blocks from `first` up to the offset `end`, around those that
-    /// cannot move. Also says whether the allowance covered them all.
+    /// Adds the new offsets that pack the blocks from `first` up to the offset `end`, around those that
+    /// cannot move. Says whether the allowance covered them all.
     pub(super) fn plan_slide(
         &self,
         first: u32,
         end: u64,
         allowance: &mut Allowance,
-    ) -> (Vec<(u32, u64)>, bool) {
-        let mut steps = Vec::new();
+        steps: &mut Vec<(u32, u64)>,
+    ) -> bool {
         let mut at = self.ranges.block(first).offset;
         let blocks = self.ranges.onward(first).take_while(|(_, block)| block.offset < end);
         for (index, block) in blocks.filter(|(_, block)| !block.is_hole()) {
@@ -221,9 +222,9 @@ impl Pool {
                 steps.push((index, offset));
                 at = offset + block.size;
             } else {
-                return (steps, false);
+                return false;
             }
         }
-        (steps, true)
+        true
     }
 }

@@ -1,8 +1,9 @@
 //! Ways through the index that change nothing.
 
+use core::hint::{black_box, select_unpredictable};
 use core::iter::successors;
 
-use super::{Bin, Block, Class, FreeRanges, NONE, Page};
+use super::{Bin, Block, BlockId, Class, FreeRanges, NONE, Page};
 
 fn some(block: u32) -> Option<u32> {
     (block != NONE).then_some(block)
@@ -45,6 +46,23 @@ impl FreeRanges {
     /// The holes of a class in the bin of `size`, the most recently freed first.
     pub(crate) fn holes_near(&self, class: Class, size: u64) -> impl Iterator<Item = u32> {
         self.chain(self.bins.head(Bin::of(class, size)))
+    }
+
+    /// Reads each block, its neighbours, and the neighbours in their bins of those that are holes.
+    /// No read of one round depends on another, and none is branched on.
+    pub(crate) fn prefetch(&self, blocks: impl Iterator<Item = BlockId> + Clone) {
+        let last = self.blocks.len().saturating_sub(1);
+        let at = |block: u32| &self.blocks[(block as usize).min(last)];
+        let own = blocks.map(|block| at(block.0));
+        let beside = own.clone().flat_map(|block| [at(block.prev), at(block.next)]);
+        let binned = beside.clone().flat_map(|block| {
+            block.links.map(|link| at(select_unpredictable(block.is_hole(), link, NONE)))
+        });
+        // A block may lie across two cache lines, so both its ends are read.
+        let read = |sum: u64, block: &Block| sum ^ block.offset ^ u64::from(block.align_log2);
+        black_box(own.fold(0, read));
+        black_box(beside.fold(0, read));
+        black_box(binned.fold(0, read));
     }
 
     /// The free bytes at the end of a page.

@@ -98,7 +98,7 @@ impl<S: Storage> Core<S> {
         plan.moves().iter().for_each(|step| uses.inherit(self.table.stamps(step.owner)));
         if !self.busy.is_empty() {
             let written = plan.moves().iter().map(|step| step.target).chain(plan.scratch());
-            written.for_each(|range| uses.inherit(&self.busy.stamps_on(range)));
+            joined(written).for_each(|range| uses.inherit(&self.busy.stamps_on(range)));
         }
         uses.retain(|point| self.streams.status(point) != Status::Passed);
         uses
@@ -146,11 +146,14 @@ impl<S: Storage> Core<S> {
         self.generations.advance();
         self.copies_unawaited |= !copy.is_empty();
         let tracked = !(copy.is_empty() && self.busy.is_empty()) || self.config.poison;
+        if tracked {
+            // A slide's targets overlap its sources, so those are all noted first.
+            joined(landed.moves().map(|step| step.source))
+                .for_each(|range| self.note_freed(range, copy.clone()));
+            joined(landed.moves().map(|step| step.target))
+                .for_each(|range| drop(self.busy.take(range)));
+        }
         for step in landed.moves() {
-            if tracked {
-                self.note_freed(step.source, copy.clone());
-                self.busy.take(step.target);
-            }
             self.table.replace_stamps(step.owner, copy.clone());
             self.note_moved(step.owner, step.target);
         }
@@ -272,4 +275,18 @@ impl<S: Storage> Host for PoolHost<'_, '_, '_, S> {
             }
         }
     }
+}
+
+/// Joins ranges that follow one another in a page.
+fn joined(ranges: impl Iterator<Item = StorageRange>) -> impl Iterator<Item = StorageRange> {
+    let mut ranges = ranges.peekable();
+    core::iter::from_fn(move || {
+        let mut run = ranges.next()?;
+        while let Some(next) =
+            ranges.next_if(|next| next.page == run.page && next.offset == run.end())
+        {
+            run.size += next.size;
+        }
+        Some(run)
+    })
 }

@@ -1,21 +1,72 @@
 //! Catching up with the world: drops that were posted, and work that the device has finished.
 
+use core::hint::select_unpredictable;
+
 use restow_handle::{Inbox, Notice};
-use restow_storage::{Storage, StorageError};
+use restow_pools::Pool;
+use restow_storage::{Memory, Storage, StorageError};
 
 use super::busy::Entry;
-use super::{Core, Loan, Record, Role, State, flag};
-use crate::Event;
+use super::{Core, Loan, Record, Role, State, Tally, flag};
+use crate::{Event, PoolKind, Request};
 
 /// The notices that the manager keeps room for between calls.
 const KEPT_NOTICES: usize = 1024;
 
+/// With this many live allocations the manager's tables outgrow a core's own cache.
+const MANY_ALLOCATIONS: u64 = 8192;
+/// How many requests may then go by between two intakes, and so how many misses overlap.
+const BATCH: usize = 32;
+
 impl<S: Storage> State<S> {
+    /// Whether a request may be tried before the drops so far are taken in. Among many allocations
+    /// each drop costs several cache misses, which are far cheaper in a batch. It is done only when
+    /// no figure and no event could show it.
+    #[inline]
+    pub(crate) fn puts_off_intake(&mut self, request: &Request<'_>) -> bool {
+        let core = &self.core;
+        if core.totals.live.count < MANY_ALLOCATIONS {
+            return false;
+        }
+        let plain = request.memory == Memory::Device
+            && request.lifetime.is_none()
+            && request.stream.is_none();
+        let below = |tally: &Tally| tally.peak - tally.bytes;
+        let pool = self.pools.get(PoolKind::Device).map_or(0, Pool::below_peak);
+        let below_peaks = below(&core.totals.live).min(below(&core.by_pool[0])).min(pool);
+        self.put_off += 1;
+        plain
+            && request.size < below_peaks
+            && self.put_off < BATCH
+            && core.events.0.is_none()
+            && self.scopes.is_empty()
+    }
+
+    /// Loads what freeing a batch of notices will touch.
+    fn prefetch(&self, notices: &[Notice]) {
+        let mut blocks = [None; BATCH];
+        for (notice, block) in notices.iter().zip(&mut blocks) {
+            if let &Notice::Freed(slot) = notice {
+                let record = self.core.table.record(slot);
+                *block = select_unpredictable(record.pool == PoolKind::Device, record.block, None);
+            }
+        }
+        if let Some(pool) = self.pools.get(PoolKind::Device) {
+            pool.prefetch(blocks.iter().flatten().copied());
+        }
+    }
     /// Acts on every drop since the last call. Never calls the driver.
     #[inline]
     pub(crate) fn take_in(&mut self, inbox: &Inbox) {
         inbox.drain(&mut self.notices);
+        self.put_off = 0;
         for index in 0..self.notices.len() {
+            if index % BATCH == 0
+                && self.notices.len() - index > 2
+                && self.core.totals.live.count >= MANY_ALLOCATIONS
+            {
+                self.prefetch(&self.notices[index..]);
+            }
             match self.notices[index] {
                 Notice::Freed(slot) => self.free(slot),
                 Notice::Unbound(slot) => self.unbind(slot),

@@ -38,6 +38,8 @@ pub(crate) use streams::{Role, Status};
 use table::Table;
 pub(crate) use table::{Record, flag};
 
+const PERSISTENT_SLACK: f64 = 0.01;
+
 /// A count of live allocations and their bytes.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Tally {
@@ -145,6 +147,8 @@ pub(crate) struct State<S: Storage> {
     pub(crate) scopes: Vec<(u64, Thread, Lifetime)>,
     /// The pools that the present cleanup has yet to finish; none if there is no cleanup.
     pub(crate) uncleaned: Vec<PoolKind>,
+    /// How many requests have gone by since the last intake.
+    put_off: usize,
     /// Kept for its capacity.
     notices: Vec<Notice>,
 }
@@ -168,8 +172,16 @@ impl<S: Storage> State<S> {
             config,
         };
         let (pools, loans, scopes, uncleaned, notices) = Default::default();
-        let mut state =
-            Self { pools: Pools(pools), core, loans, next_loan: 0, scopes, uncleaned, notices };
+        let mut state = Self {
+            pools: Pools(pools),
+            core,
+            loans,
+            next_loan: 0,
+            scopes,
+            uncleaned,
+            put_off: 0,
+            notices,
+        };
         state.make_pool(PoolKind::Device)?;
         Ok(state)
     }
@@ -192,7 +204,10 @@ impl<S: Storage> State<S> {
                 Pool::new(Layout::Exclusive, &limits)
             }
         }?;
-        if let Some(slack) = slack {
+        // What stays put leaves no holes, so slack would mostly be room that the churn cannot use.
+        if let Some(slack) =
+            if kind == PoolKind::Persistent { Some(PERSISTENT_SLACK) } else { slack }
+        {
             pool.set_slack(slack);
         }
         self.pools.0[kind as usize] = Some(pool);
