@@ -103,14 +103,6 @@ pub fn compare(
         same(run)
     };
     tight()?.print(&format!("moves, budget {budget}"), out)?;
-    match Run::of(workload, device, &config, false) {
-        Err(Error::Full(shortage)) => writeln!(out, "  no moves, budget {budget}: {shortage}")?,
-        Err(error) => return Err(error).context("without moves"),
-        Ok(_) => bail!("a budget of {} is enough without moves", Bytes(cap)),
-    }
-    let (verdict, values) = (workload.judge(&first.results)?, first.bits().count());
-    writeln!(out, "  {verdict}, with {} operations in place", first.in_place)?;
-    writeln!(out, "  all {values} values of the results are identical bit for bit")?;
 
     let mut ratios = Vec::new();
     for pair in 0..repeats {
@@ -127,5 +119,14 @@ pub fn compare(
         let (least, most) = (ratios[0], ratios[repeats - 1]);
         writeln!(out, "  tight over loose: {median:.3} at the median, {least:.3} to {most:.3}")?;
     }
+
+    match Run::of(workload, device, &config, false) {
+        Err(Error::Full(shortage)) => writeln!(out, "  no moves, budget {budget}: {shortage}")?,
+        Err(error) => return Err(error).context("without moves"),
+        Ok(_) => bail!("a budget of {} is enough without moves", Bytes(cap)),
+    }
+    let (verdict, values) = (workload.judge(&first.results)?, first.bits().count());
+    writeln!(out, "  {verdict}, with {} operations in place", first.in_place)?;
+    writeln!(out, "  all {values} values of the results are identical bit for bit")?;
     Ok(())
 }

@@ -43,15 +43,17 @@ fn run(options: &Options) -> Result<()> {
     let device = Device::open(options.device.as_deref().unwrap_or_default())?;
     let out = &mut std::io::stdout();
     writeln!(out, "{}", device.name())?;
-    // Without a budget the large workloads take about twice their live bytes at worst.
+    // Twice what the large workloads hold without a budget. A card of 12 GiB reports a little less.
     let fitting = if device.own_memory() >= 11 << 30 { Size::Large } else { Size::Small };
     let workloads: [&dyn Workload; 2] = match options.size.unwrap_or(fitting) {
         Size::Small => [&Train::small(), &Decode::small()],
         Size::Large => [&Train::large(), &Decode::large()],
     };
-    workloads.into_iter().try_for_each(|workload| {
+    // One that fails does not keep the other from showing its figures.
+    let verdicts = workloads.map(|workload| {
         compare(workload, &device, options.budget, options.repeats, out).context(workload.name())
-    })
+    });
+    verdicts.into_iter().collect()
 }
 
 fn main() -> ExitCode {

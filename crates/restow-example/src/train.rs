@@ -1,7 +1,8 @@
 //! Trains a residual network by gradient descent, with a batch size that changes at every step.
 //!
 //! Each step's activations have sizes of their own, and the next batch arrives on the second stream
-//! while they are live.
+//! while they are live. The batches grow over the run, and each step's errors are kept to its end,
+//! as for an epoch's metrics. Those few survivors among the activations are what fragments memory.
 
 use std::ops::Range;
 
@@ -29,12 +30,12 @@ pub struct Train {
 impl Train {
     /// Some megabytes, for a software driver.
     pub fn small() -> Self {
-        Self::new(64, 4, 256..1536, 12)
+        Self::new(64, 4, 128..1536, 12)
     }
 
     /// About 3 GiB.
     pub fn large() -> Self {
-        Self::new(512, 12, 4096..32_768, 12)
+        Self::new(512, 12, 4096..36_864, 12)
     }
 
     fn new(width: u32, blocks: u32, batch_sizes: Range<u32>, steps: u32) -> Self {
@@ -44,8 +45,11 @@ impl Train {
         let targets = inputs.chunks(FEATURES as usize).flat_map(|sample| {
             sample.iter().zip(sample.iter().rev()).map(|(a, b)| a / 2.0 + b / (1.0 + b.abs()))
         });
-        let batch = |_| {
-            let size = dice.within(&batch_sizes);
+        let batch = |step| {
+            // Up to a third of the range above a floor that rises through the other two.
+            let third = batch_sizes.len() as u32 / 3;
+            let size =
+                batch_sizes.start + 2 * third * step / (steps - 1) + dice.within(&(0..third));
             let start = dice.within(&(0..samples - size));
             start..start + size
         };
@@ -100,9 +104,8 @@ impl Pass<'_> {
         self.linear(state)
     }
 
-    fn backward(&mut self, error: Tensor, blocks: u32) -> Result<(), Error> {
-        let (mut gradient, _) = self.linear_back(&error)?;
-        drop(error);
+    fn backward(&mut self, error: &Tensor, blocks: u32) -> Result<(), Error> {
+        let (mut gradient, _) = self.linear_back(error)?;
         for _ in 0..blocks {
             let (branch, hidden) = self.linear_back(&gradient)?;
             let branch = self.runtime.softsign_back(branch, &hidden)?;
@@ -137,11 +140,11 @@ impl Workload for Train {
         "training"
     }
 
-    /// Returns each step's sum of squared errors, and then the weights.
+    /// Returns each step's sum of squared errors, then each step's errors, and then the weights.
     fn run(&self, runtime: &mut Runtime) -> Result<Vec<Tensor>, Error> {
         let mut weights = self.weights(runtime)?;
         weights.reverse();
-        let mut results = Vec::new();
+        let (mut losses, mut errors) = (Vec::new(), Vec::new());
         let mut next = Some(self.upload(runtime, &self.batches[0])?);
         let mut later = self.batches[1..].iter();
         while let Some([inputs, targets]) = next {
@@ -151,16 +154,16 @@ impl Workload for Train {
             let outputs = pass.forward(inputs, self.blocks)?;
             let error = pass.runtime.add(outputs, -1.0, &targets)?;
             drop(targets);
-            results.push(pass.runtime.sum_of_squares(&error)?);
+            losses.push(pass.runtime.sum_of_squares(&error)?);
             pass.runtime.submit()?;
 
             next = later.next().map(|batch| self.upload(pass.runtime, batch)).transpose()?;
-            pass.backward(error, self.blocks)?;
+            pass.backward(&error, self.blocks)?;
+            errors.push(error);
             runtime.submit()?;
             runtime.manager().mark_step();
         }
-        results.extend(weights);
-        Ok(results)
+        Ok([losses, errors, weights].concat())
     }
 
     fn judge(&self, results: &[Vec<f32>]) -> Result<String> {
