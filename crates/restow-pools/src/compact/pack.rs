@@ -96,7 +96,7 @@ impl Pool {
         });
         // The kept pages fall short of the live bytes, so that there is a choice of blocks to fill
         // their last holes with.
-        let wanted = self.live - (self.live / 8).min((held - self.live) / 4);
+        let wanted = self.live - (self.live / 4).min((held - self.live) / 4);
         let mut kept = 0;
         for page in pages {
             let size = self.ranges.page(page).size;
@@ -211,7 +211,7 @@ impl Pool {
         steps: &mut Vec<(u32, u64)>,
     ) -> bool {
         // The first holes cost the most to close, as all that follows them has to move.
-        let mut spared = self.ranges.page(page).used() / NEGLIGIBLE;
+        let mut spared = self.ranges.page(page).used() / (2 * NEGLIGIBLE);
         let first = self.ranges.blocks_of(page).find(|(_, block)| {
             block.is_hole() && spared.checked_sub(block.size).map(|left| spared = left).is_none()
         });

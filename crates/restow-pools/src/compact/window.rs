@@ -15,6 +15,8 @@ use crate::{Host, PassLimits, Pool};
 /// How many of the largest holes are looked around, and how many are passed over to find those.
 const SEEDS: usize = 12;
 const SEED_SEARCH: usize = 96;
+/// About as many blocks as a core's own cache holds.
+const CACHED_BLOCKS: usize = 8192;
 /// How many blocks are visited on each side of a seed.
 const REACH: usize = 512;
 /// How many windows are tried before a slide or another planner.
@@ -112,6 +114,8 @@ impl Pool {
         let largest = largest.map(|hole| ranges.block(hole).size).max().unwrap_or(0);
         let seeds = holes(Class::Large).chain(holes(Class::Small));
 
+        // Among many blocks each visit misses the cache, and there are holes for almost any window.
+        let enough = (SEEDS * CACHED_BLOCKS / ranges.blocks.len().max(1)).clamp(1, SEEDS);
         let (mut windows, mut slide) = (Vec::new(), None::<Window>);
         let (mut seen, mut runs, mut visits) = (Vec::<(u32, u64, u64)>::new(), Vec::new(), 0);
         for seed in seeds {
@@ -149,7 +153,7 @@ impl Pool {
                 .min();
             let [first, last] = [runs[0], runs[runs.len() - 1]].map(|run| ranges.block(run.block));
             seen.push((page, first.offset, last.end()));
-            if seen.len() == SEEDS {
+            if seen.len() == SEEDS || (seen.len() >= enough && !windows.is_empty()) {
                 break;
             }
         }
