@@ -21,7 +21,7 @@ pub use figures::Figures;
 pub use journal::Journal;
 pub use pattern::Pattern;
 pub use read::ReadOptions;
-pub use record::{Recording, record};
+pub use record::{Recorder, record};
 pub use replay::{Outcome, Replay, ReplayError};
 pub use trace::{Allocation, Event, Format, Trace};
 pub use verify::{HostVerifier, Subject, Verifier, VerifyError};

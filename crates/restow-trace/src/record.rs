@@ -15,12 +15,12 @@ use restow::storage::Storage;
 use crate::line::{Record, VERSION};
 
 /// Records all that `manager` holds and does from now on in a new file, which `restow replay`,
-/// `fit` and `map` read. See [`Recording`].
+/// `fit` and `map` read. See [`Recorder`].
 ///
 /// # Errors
 /// If the file cannot be created.
-pub fn record<S: Storage>(manager: &Manager<S>, path: impl AsRef<Path>) -> io::Result<Recording> {
-    Ok(Recording::start(manager, File::create(path)?))
+pub fn record<S: Storage>(manager: &Manager<S>, path: impl AsRef<Path>) -> io::Result<Recorder> {
+    Ok(Recorder::start(manager, File::create(path)?))
 }
 
 /// A recording in progress. It goes on if this is dropped, until the manager is dropped or given
@@ -28,9 +28,9 @@ pub fn record<S: Storage>(manager: &Manager<S>, path: impl AsRef<Path>) -> io::R
 ///
 /// Each event costs a buffered write under the manager's lock. The buffer is flushed at each step
 /// and cleanup, and at the end.
-pub struct Recording(Arc<Mutex<Sink>>);
+pub struct Recorder(Arc<Mutex<Sink>>);
 
-impl Recording {
+impl Recorder {
     /// Starts to record into `out`, in place of the manager's event hook.
     pub fn start<S: Storage>(manager: &Manager<S>, out: impl Write + Send + 'static) -> Self {
         let recording = Self::new(Box::new(out));
@@ -98,8 +98,8 @@ type Buffered = BufWriter<Box<dyn Write + Send>>;
 /// Open, finished or failed.
 type Sink = io::Result<Option<Buffered>>;
 
-impl fmt::Debug for Recording {
+impl fmt::Debug for Recorder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Recording").field("failed", &self.has_failed()).finish()
+        f.debug_struct("Recorder").field("failed", &self.has_failed()).finish()
     }
 }

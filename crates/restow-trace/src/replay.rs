@@ -14,7 +14,7 @@ use restow::{Binding, Handle, Manager, Request};
 
 use crate::line::Record;
 use crate::{
-    Allocation, Event, Figures, Pattern, Position, Recording, Subject, Trace, Verifier, VerifyError,
+    Allocation, Event, Figures, Pattern, Position, Recorder, Subject, Trace, Verifier, VerifyError,
 };
 
 /// Why a replay stopped.
@@ -242,14 +242,14 @@ fn explain(trace: &Trace, at: Option<(usize, Event<'_>)>, error: VerifyError) ->
 }
 
 struct Journalling {
-    recording: Recording,
+    recording: Recorder,
     /// The trace's id for the allocation that is being made.
     next_id: Arc<AtomicU64>,
 }
 
 impl Journalling {
     fn start<S: Storage>(manager: &Manager<S>, out: Box<dyn Write + Send>) -> Self {
-        let journal = Self { recording: Recording::new(out), next_id: Arc::default() };
+        let journal = Self { recording: Recorder::new(out), next_id: Arc::default() };
         let (recording, next_id) = (journal.recording.share(), journal.next_id.clone());
         let mut ids = HashMap::new();
         manager.set_event_hook(move |event| {

@@ -78,7 +78,14 @@ impl Listing {
         let rows = [
             driver.map(|driver| ("  driver", driver.to_owned())),
             bytes("  memory", limits.capacity),
-            bytes("  largest page", Some(limits.max_page_size)),
+            Some((
+                "  largest page",
+                format!(
+                    "{} ({} bytes)",
+                    Bytes(limits.max_page_size),
+                    output::count(limits.max_page_size)
+                ),
+            )),
             bytes("  largest binding", known(limits.max_binding_size)),
             bytes("  alignment", Some(limits.alignment)),
             known(limits.max_driver_allocations)

@@ -59,7 +59,7 @@ fn verifying_on_a_device_changes_no_placement() {
         for backend in backends() {
             let journal = |flags| {
                 folder.audited(8, &format!("--backend {backend} {flags}"));
-                folder.read("journal")
+                folder.placements()
             };
             assert!(journal("") == journal("--verify"), "{backend}");
         }

@@ -34,7 +34,7 @@ fn verifying_changes_no_placement() {
     let journal = |flags| {
         let report = folder.audited(512, &format!("--backend host --min-page-size 4KiB {flags}"));
         assert!(number(&report, "moved_bytes") > 0);
-        folder.read("journal")
+        folder.placements()
     };
     assert!(journal("") == journal("--verify"));
 }
@@ -73,9 +73,9 @@ fn a_small_block_lets_a_small_workload_reserve_little() {
 
 #[test]
 fn a_workload_over_its_budget_ends_with_status_1_and_a_journal_of_what_came_before() {
-    let folder = Folder::with("a 1 1048576\n\na 2 8388608\n");
+    let folder = Folder::with("a 1 1048576 # red\x1b[31m\n\na 2 8388608\n");
     let message = folder.fails(1, "replay in --backend sim --budget 4MiB --journal journal");
-    assert_says(&message, &["line 3", "a 2 8388608", "budget"]);
+    assert_says(&message, &["line 3", "a 2 8388608", "budget", r"red\u{1b}[31m"]);
     assert_says(&folder.read("journal"), &["\na 1 1048576 "]);
 }
 

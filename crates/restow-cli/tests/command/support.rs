@@ -1,5 +1,6 @@
 //! Runs the command in a folder of its own.
 
+use std::collections::HashMap;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output, Stdio};
@@ -52,10 +53,30 @@ impl Folder {
         std::fs::read_to_string(self.path(name)).unwrap()
     }
 
+    /// The last journal, with its pages numbered as they appear: staging takes numbers too.
+    pub(crate) fn placements(&self) -> String {
+        let mut pages = HashMap::new();
+        let renumber = |line: &str| {
+            let mut fields: Vec<_> = line.split(' ').map(String::from).collect();
+            let page = match &*fields[0] {
+                "+" | "-" => 1,
+                "m" => 2,
+                "a" if fields[2] != "0" => 3,
+                _ => return line.to_owned(),
+            };
+            let next = pages.len();
+            fields[page] = pages.entry(fields[page].clone()).or_insert(next).to_string();
+            fields.join(" ")
+        };
+        self.read("journal").lines().map(renumber).collect::<Vec<_>>().join("\n")
+    }
+
     /// The arguments are apart by spaces.
     pub(crate) fn command(&self, arguments: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_restow"));
         command.args(arguments.split_whitespace()).current_dir(&self.0).stdin(Stdio::null());
+        // Scaled-down dispatches are so small that handing them to lavapipe's threads only costs time.
+        command.env("LP_NUM_THREADS", "0");
         command.stdout(Stdio::piped()).stderr(Stdio::piped());
         command
     }
@@ -90,8 +111,8 @@ impl Folder {
         let journal = Journal::read(std::fs::File::open(self.path("journal")).unwrap()).unwrap();
         let mut limits: Limits = SimStorage::default_limits();
         limits.arena = limits.arena.filter(|_| report["layout"] == "arena");
-        // A device's own blocks may be as small as this.
-        limits.arena.iter_mut().for_each(|arena| arena.block_size = 256);
+        // The smallest block that any arena has.
+        limits.arena.iter_mut().for_each(|arena| arena.block_size = 1024);
         journal.audit(&trace, &limits).unwrap();
         let figures = journal.figures();
         let found = serde_json::json!({

@@ -54,8 +54,8 @@ impl Journal {
     /// manager's lock for time linear in its allocations, and does not wait for the device.
     ///
     /// # Errors
-    /// [`Cause::Limit`] past [`limits::EVENTS`] allocations, or [`Cause::Inconsistent`] if the
-    /// manager's state is not valid, which is a fault in restow or its back end.
+    /// [`Cause::Limit`] past [`limits::EVENTS`] allocations, or [`Cause::Inconsistent`] if an
+    /// allocation lies in a lazily carved page that has no memory behind it yet.
     pub fn of<S: Storage>(manager: &Manager<S>) -> Result<Self, ReadError> {
         let mut assembly = Assembly::default();
         let (mut result, mut line) = (Ok(()), 0);
@@ -79,14 +79,15 @@ impl Journal {
     }
 
     /// Checks that this is a journal of `trace` on a device with these limits: the events are the
-    /// same, offsets are aligned, and pages come and go whole. If `limits` has an arena, they may
-    /// also grow and shrink by its blocks. Takes linear time.
+    /// same, offsets are aligned, and pages come and go whole. If `limits` has an arena, all memory
+    /// may instead come and go in its blocks. Takes linear time.
     ///
     /// # Errors
     /// [`Cause::Inconsistent`], with the journal's line and the rule that it breaks.
     pub fn audit(&self, trace: &Trace, limits: &Limits) -> Result<(), ReadError> {
         let (mut ours, mut theirs) = (self.trace.events(), trace.events());
         let mut pages = std::collections::HashMap::new();
+        let (mut paged, mut block) = (true, limits.arena.map(|arena| arena.block_size));
         let aligned = |offset: u64| offset.is_multiple_of(limits.alignment);
         for &(entry, line) in &self.entries {
             let broken = match entry {
@@ -101,13 +102,14 @@ impl Journal {
                         Entry::Back(..) => pages.insert(place.page, size).is_none(),
                         _ => pages.remove(&place.page) == Some(size),
                     };
-                    let in_blocks = limits.arena.is_some_and(|arena| {
-                        [place.offset, size].iter().all(|n| n.is_multiple_of(arena.block_size))
+                    paged &= whole && place.offset == 0 && size <= limits.max_page_size;
+                    block = block.filter(|&block| {
+                        [place.offset, size].iter().all(|n| n.is_multiple_of(block))
                     });
-                    if in_blocks || (whole && place.offset == 0 && size <= limits.max_page_size) {
+                    if paged || block.is_some() {
                         continue;
                     }
-                    "this is neither a whole page within the largest size, nor whole blocks of an arena"
+                    "memory comes and goes neither in whole pages within the largest size, nor in whole blocks of an arena"
                 }
                 _ => continue,
             };

@@ -84,7 +84,8 @@ pub(crate) fn recognise<'a>(input: impl Read + 'a) -> Result<Content<'a>, ReadEr
     }
     let mut lines = Lines::new(source)?;
     let (mut titles, mut commented) = (0, false);
-    let mut first_title = None;
+    // The first line that may be a title, and the first that may be a mistyped record.
+    let (mut first_title, mut first_misspelt) = (None, None::<(u64, String)>);
     while let Some((number, line)) = lines.next()? {
         let here = |error: ReadError| error.at(Position::Line(number));
         if let Some(header) = Header::parse(line).map_err(here)? {
@@ -93,28 +94,22 @@ pub(crate) fn recognise<'a>(input: impl Read + 'a) -> Result<Content<'a>, ReadEr
             records::check_version(comment).map_err(here)?;
             commented = true;
         } else if records::is_record(line) {
-            if let Some((number, title)) =
-                first_title.filter(|(_, title): &(_, String)| records::is_misspelt(title))
-            {
+            if let Some((number, title)) = first_misspelt {
                 return Err(records::unknown_kind(&title).at(Position::Line(number)));
             }
             lines.put_back();
             return Ok(Content::Records(lines));
         } else if !fields::is_blank(line) {
-            // A line that may be a mistyped record is the one to report, if there is one.
-            if first_title
-                .as_ref()
-                .is_none_or(|(_, first)| !records::is_misspelt(first) && records::is_misspelt(line))
-            {
-                first_title = Some((number, line.to_owned()));
-            }
+            let first =
+                if records::is_misspelt(line) { &mut first_misspelt } else { &mut first_title };
+            first.get_or_insert_with(|| (number, line.to_owned()));
             titles += 1;
             if titles > limits::TITLE_LINES {
                 break;
             }
         }
     }
-    match first_title {
+    match first_misspelt.or(first_title) {
         Some((number, title)) => Err(ReadError::new(
             Cause::UnknownFormat,
             format!(

@@ -48,6 +48,7 @@ fn an_audit_holds_a_journal_to_its_trace_and_its_device() {
         ("+ 1 0 8192\n", &paged, "line 1: ", "whole page"),
         ("+ 1 0 2048\n- 1 0 1024\n", &paged, "line 2: ", "whole page"),
         ("+ 1 0 1024\n+ 1 1024 512\n", &sparse, "line 2: ", "whole blocks"),
+        ("+ 2 0 1536\n+ 1 0 1024\n+ 1 1024 1024\n", &sparse, "line 3: ", "whole blocks"),
         ("+ 1 0 1024\na 1 100 1 16\n", &paged, "line 2: ", "not aligned"),
         ("+ 1 0 1024\na 1 100 1 0\nm 1 1 16\n", &paged, "line 3: ", "not aligned"),
         ("+ 1 0 1024\na 1 101 1 0\n", &paged, "line 2: ", "next event"),

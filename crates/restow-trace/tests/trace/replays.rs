@@ -4,7 +4,7 @@ use restow::storage::faults::Faults;
 use restow::storage::host::{HostQueue, HostStorage};
 use restow::{Config, Manager, Request};
 use restow_trace::{
-    Event, HostVerifier, Journal, Recording, Replay, ReplayError, Subject, Trace, Verifier,
+    Event, HostVerifier, Journal, Recorder, Replay, ReplayError, Subject, Trace, Verifier,
     VerifyError, record,
 };
 
@@ -104,7 +104,7 @@ fn a_recording_begun_mid_run_starts_with_what_is_held() {
     let ((manager, mut queue), disk) = (manager(), Disk::new());
     let handle = manager.reserve(100).unwrap();
     let (binding, id) = (manager.bind(&handle).unwrap(), handle.id().get());
-    let recording = Recording::start(&manager, disk.clone());
+    let recording = Recorder::start(&manager, disk.clone());
     manager.mark_step();
     assert_eq!(records(disk.text()), format!("a {id} 100\np {id}\ns\n"), "a step flushes");
     drop((binding, handle));
@@ -119,7 +119,7 @@ fn a_recording_begun_mid_run_starts_with_what_is_held() {
 #[test]
 fn a_full_disk_ends_the_recording_and_not_the_program() {
     let (manager, _) = manager();
-    let recording = Recording::start(&manager, Disk::with_capacity(30));
+    let recording = Recorder::start(&manager, Disk::with_capacity(30));
     assert!(!recording.has_failed());
     for _ in 0..10 {
         manager.reserve(100).unwrap();
