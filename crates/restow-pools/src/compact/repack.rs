@@ -147,7 +147,8 @@ impl Pool {
         let plan = [false, true].into_iter().find_map(|exchange| {
             let gather = goal.hole.and_then(|need| paper.plan_gather(need, exchange));
             let bound = gather.as_ref().map_or(u64::MAX, |plan| plan.cost);
-            paper.plan_trade(goal, exchange, bound).or(gather)
+            let plan = paper.plan_trade(goal, exchange, bound).or(gather);
+            plan.or_else(|| paper.plan_spill(goal, exchange))
         });
         let visits = paper.visits;
         self.compact.thrift.visited(visits);
@@ -392,6 +393,47 @@ impl<'a> Paper<'a> {
         best
     }
 
+    /// As `plan_gather`, with the room that is too little for the request as one more page to
+    /// move blocks to.
+    fn plan_spill(&mut self, goal: Goal, exchange: bool) -> Option<Plan> {
+        let need = goal.hole.filter(|_| self.pool.arena_room().is_none())?;
+        let room = goal.least.saturating_add(need).checked_sub(self.totals.reserved)?;
+        let room = room.min(self.pool.limits.max_page_size) & !(self.pool.page_unit() - 1);
+        if room < self.pool.granule(self.pool.high()) {
+            return None;
+        }
+        let start = self.mark();
+        let spill = self.add_page(room);
+        let plan = self.plan_gather(need, exchange);
+        self.rewind(start);
+        let mut plan = plan?;
+        let spilled = plan.steps.iter().map(|step| match *step {
+            Step::Move { block, to } if to == spill => self.span_of(block),
+            _ => 0,
+        });
+        let size = self.pool.tight(spilled.fold(1, u64::saturating_add).min(room)).min(room);
+        plan.steps[start.steps] = Step::Add { segment: spill, size };
+        Some(plan)
+    }
+
+    fn span_of(&self, block: u32) -> u64 {
+        let block = self.pool.ranges.block(block);
+        self.pool.ranges.span(block.size, block.align())
+    }
+
+    /// A new, empty page.
+    fn add_page(&mut self, size: u64) -> usize {
+        let segment = self.rooms.len();
+        let (site, members) = (Site { page: NONE, after: NONE }, Vec::new());
+        self.segments.push(Segment { site, whole: true, small: false, read: true, members });
+        self.rooms.push(Room::default());
+        *self.room_mut(segment) = Room { size, free: size, hole: size };
+        self.steps.push(Step::Add { segment, size });
+        self.totals.reserved += size;
+        self.totals.added += size;
+        segment
+    }
+
     /// Empties pages, or swaps them for smaller ones, until the goal's page fits under its ceiling.
     /// Gives up once that costs `bound`.
     fn plan_trade(&mut self, goal: Goal, exchange: bool, bound: u64) -> Option<Plan> {
@@ -454,20 +496,7 @@ impl<'a> Paper<'a> {
                 self.rewind(mark);
                 return false;
             }
-            let segment = self.rooms.len();
-            let (site, small) = (Site { page: NONE, after: NONE }, false);
-            self.segments.push(Segment {
-                site,
-                whole: true,
-                small,
-                read: true,
-                members: Vec::new(),
-            });
-            self.rooms.push(Room::default());
-            *self.room_mut(segment) = Room { size: smaller, free: smaller, hole: smaller };
-            self.steps.push(Step::Add { segment, size: smaller });
-            self.totals.reserved += smaller;
-            self.totals.added += smaller;
+            let segment = self.add_page(smaller);
             left.into_iter().for_each(|item| self.transfer(item, segment));
         }
         *self.room_mut(page) = Room::default();
