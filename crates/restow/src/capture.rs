@@ -28,12 +28,14 @@ pub struct Recording {
 }
 
 impl Recording {
-    /// As [`Handle::can_mut`], but not counting this recording's own hold on the allocation.
+    /// Whether the capture may work on an allocation in place: it has one handle and no binding but
+    /// this recording's, and the capture began by [overwriting](Access::Overwrite) it. Anything that
+    /// the capture takes as an input must be there again for the next replay.
     pub fn can_mut(&self, handle: &Handle) -> bool {
-        match self.capture.uses.get(&handle.id()) {
-            Some(used) => used.binding.is_only_other_owner(),
-            None => handle.can_mut(),
-        }
+        let used = self.capture.uses.get(&handle.id());
+        used.is_some_and(|used| {
+            used.first == Access::Overwrite && used.binding.is_only_other_owner()
+        })
     }
 
     /// Ends the recording. Never blocks.
@@ -53,8 +55,7 @@ pub struct Capture {
 #[derive(Debug)]
 struct Use {
     binding: Binding,
-    /// Whether the first access is a read, which a failure mark refuses.
-    reads_first: bool,
+    first: Access,
     /// What all the accesses amount to.
     access: Access,
 }
@@ -110,10 +111,7 @@ impl<S: Storage> Manager<S> {
             Some(_) => {}
             None => {
                 let binding = state.bind(&self.inbox, handle)?;
-                uses.insert(
-                    handle.id(),
-                    Use { binding, reads_first: access == Access::Read, access },
-                );
+                uses.insert(handle.id(), Use { binding, first: access, access });
             }
         }
         Ok(resolved)
@@ -129,7 +127,7 @@ impl<S: Storage> Manager<S> {
         let state = &mut *self.current();
         let slot = |used: &Use| self.slot(used.binding.handle()).map_err(|_| Error::ForeignStream);
         for used in capture.uses.values() {
-            if used.reads_first {
+            if used.first == Access::Read {
                 state.check_stamp(&self.inbox, slot(used)?, end, Access::Read)?;
             }
             state.check_stamp(&self.inbox, slot(used)?, end, used.access)?;
