@@ -136,7 +136,7 @@ impl<S: Storage> State<S> {
     }
 
     #[inline(never)]
-    fn reserve_slowly(
+    pub(crate) fn reserve_slowly(
         &mut self,
         inbox: &Inbox,
         request: &Request<'_>,

@@ -32,6 +32,11 @@ mod imp {
         pub(crate) fn current() -> Self {
             Self(std::thread::current().id())
         }
+
+        /// Lets other threads get on, for about as long as a small copy takes.
+        pub(crate) fn pause() {
+            std::thread::sleep(core::time::Duration::from_micros(50));
+        }
     }
 }
 
@@ -47,6 +52,10 @@ mod imp {
     impl Thread {
         pub(crate) fn current() -> Self {
             Self
+        }
+
+        pub(crate) fn pause() {
+            core::hint::spin_loop();
         }
     }
 }

@@ -11,8 +11,9 @@ use restow_handle::Handle;
 use restow_storage::{CopyList, CopyQueue, Memory, Storage, StorageCopy, StorageRange};
 
 use crate::error::Result;
-use crate::state::{Record, Role};
-use crate::{Error, Manager, Request};
+use crate::state::{Record, Role, flag};
+use crate::sync::Thread;
+use crate::{Error, Manager, MappedMut, Request};
 
 /// Large enough that a submission costs little beside it, and small enough that the device starts
 /// on one chunk while the host fills the next.
@@ -49,7 +50,7 @@ impl<S: Storage> Manager<S> {
         if record.pool.memory() != Memory::Device {
             let mut mapped = self.map_mut_when_idle(handle)?;
             mapped[offset as usize..span.end as usize].copy_from_slice(bytes);
-            mapped.finish()?;
+            self.unmap(mapped)?;
         } else {
             for chunk in self.chunks(&span) {
                 // The device copies whole words, so the bytes around the span are read back first.
@@ -61,13 +62,13 @@ impl<S: Storage> Manager<S> {
                         edges.push((edge, kept));
                     }
                 }
-                let staging = self.staging(Memory::Upload, &chunk)?;
+                let staging = self.staging(Memory::Upload, &chunk, true)?;
                 let mut mapped = self.map_mut_when_idle(&staging)?;
                 let (start, end) = (chunk.start.max(span.start), chunk.end.min(span.end));
                 let part = &bytes[(start - span.start) as usize..(end - span.start) as usize];
                 mapped.write((start - chunk.start) as usize, part);
                 edges.iter().for_each(|(edge, kept)| copy_overlap(&mut mapped, &chunk, kept, edge));
-                mapped.finish()?;
+                self.unmap(mapped)?;
                 self.submit_chunk(slot, &chunk, &staging, Direction::Up, queue)?;
             }
         }
@@ -127,7 +128,7 @@ impl<S: Storage> Manager<S> {
         let mut chunks = self.chunks(span).peekable();
         loop {
             while let Some(chunk) = chunks.peek().filter(|_| in_flight.len() < READ_AHEAD) {
-                let staging = match self.staging(Memory::Readback, chunk) {
+                let staging = match self.staging(Memory::Readback, chunk, in_flight.is_empty()) {
                     // Collecting a chunk frees its staging.
                     Err(Error::Full(_)) if !in_flight.is_empty() => break,
                     staging => staging?,
@@ -151,8 +152,33 @@ impl<S: Storage> Manager<S> {
         (start..end).step_by(size as usize).map(move |at| at..end.min(at + size))
     }
 
-    fn staging(&self, memory: Memory, chunk: &Range<u64>) -> Result<Handle> {
-        self.reserve(Request::new(chunk.end - chunk.start).memory(memory).wait(true))
+    /// Staging for a chunk. A transfer that holds none waits for other threads' transfers to free
+    /// theirs, and one that holds some never does, so one of them can always go on.
+    fn staging(&self, memory: Memory, chunk: &Range<u64>, holds_none: bool) -> Result<Handle> {
+        let request = Request::new(chunk.end - chunk.start).memory(memory).wait(true);
+        loop {
+            let mut state = self.lock();
+            let (reserved, table) =
+                (state.reserve_slowly(&self.inbox, &request, None), &mut state.core.table);
+            match reserved {
+                Err(Error::Full(_))
+                    if holds_none && table.live().any(|(_, it)| it.has(flag::TRANSFER)) => {}
+                Err(error) => return Err(error),
+                Ok(handle) => {
+                    table.record_mut(self.slot(&handle)?).flags |= flag::TRANSFER;
+                    return Ok(handle);
+                }
+            }
+            drop(state);
+            Thread::pause();
+        }
+    }
+
+    /// Ends a mapping, which cannot itself tell the manager that the device is lost.
+    fn unmap(&self, mapped: MappedMut<S>) -> Result<()> {
+        mapped
+            .finish()
+            .inspect_err(|error| self.lock().core.streams.lost |= *error == Error::DeviceLost)
     }
 
     fn submit_chunk(

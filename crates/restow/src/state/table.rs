@@ -26,6 +26,8 @@ pub(crate) mod flag {
     pub(crate) const CANCELLED: u8 = 16;
     /// Nobody owns it. With `MOVING`, its range and row are freed when that batch closes.
     pub(crate) const FREED: u8 = 32;
+    /// It is the staging of a read or write that is under way, and so will soon be freed.
+    pub(crate) const TRANSFER: u8 = 64;
 }
 
 #[derive(Clone, Copy, Debug)]
