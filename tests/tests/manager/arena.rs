@@ -1,0 +1,76 @@
+//! The arena's promise: with no binding, guard or capture out, an allocation succeeds whenever the
+//! aligned live bytes, the request and a reserve of 8 MiB fit the budget.
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use restow::storage::sim::SimStorage;
+use restow::{Config, Layout, Lifetime, Manager, PassLimits, Request};
+use restow_tests::{Journal, Rng};
+
+use crate::rig::MIB;
+
+const RESERVE: u64 = 8 * MIB;
+
+/// Keeps an arena as full as the promise allows, and returns the moves that this took.
+fn churn(seed: u64, budget: u64, copies_within_page: bool, lasting: bool) -> u64 {
+    let mut limits = SimStorage::default_limits();
+    limits.copies_within_page = copies_within_page;
+    let (unit, storage) = (limits.alignment, SimStorage::with_limits(limits));
+    let (mut queue, probe, mut rng) = (storage.queue(), storage.probe(), Rng::new(seed));
+    let manager =
+        Manager::new(storage, Config::new().layout(Layout::Arena).budget(budget)).unwrap();
+    let (journal, mut live, mut room) = (Journal::of(&manager), Vec::new(), budget - RESERVE);
+    let usual = budget >> rng.below(8);
+    for step in 0..300 {
+        let size = if rng.one_in(4) { room / unit * unit } else { rng.size(usual) };
+        let padded = size.next_multiple_of(unit);
+        if padded <= room {
+            let own_page = lasting && rng.one_in(8) && size <= manager.limits().max_page_size;
+            let lifetime = match own_page {
+                true => rng.pick(&[Lifetime::Persistent, Lifetime::Dedicated]),
+                false => Lifetime::Transient,
+            };
+            let handle = manager.reserve_moving(Request::new(size).lifetime(lifetime), &mut queue);
+            live.push((handle.unwrap_or_else(|error| panic!("step {step}: {error}")), padded));
+            room -= padded;
+        }
+        while !live.is_empty() && (room < unit || rng.one_in(3)) {
+            room += live.swap_remove(rng.index(live.len())).1;
+        }
+        if rng.one_in(40) {
+            manager.cleanup_pass(PassLimits::bytes(rng.size(budget)), &mut queue).unwrap();
+        }
+        manager.check_invariants();
+    }
+    journal.assert_valid();
+    assert!(probe.usage().peak_bytes <= budget);
+    journal.moves()
+}
+
+fn budgets() -> impl Strategy<Value = u64> {
+    (0..13u32, 9 * MIB..18 * MIB).prop_map(|(doublings, bytes)| bytes << doublings | bytes & 0xfff)
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        max_shrink_iters: 50,
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn whatever_fits_the_budget_is_allocated(seed: u64, budget in budgets(), within_page: bool) {
+        churn(seed, budget, within_page, false);
+    }
+
+    #[test]
+    fn so_it_is_beside_persistent_and_dedicated_allocations(seed: u64, budget in budgets()) {
+        churn(seed, budget, true, true);
+    }
+}
+
+#[test]
+fn keeping_the_promise_takes_moves() {
+    assert!(churn(1, 1000 * MIB, true, false) >= 100);
+}

@@ -1,0 +1,125 @@
+//! Fails every call into the back end in turn. The model checks that no byte is lost while the
+//! device lives, that nothing is freed under running work, and that nothing leaks.
+
+use std::panic::catch_unwind;
+
+use restow::Layout;
+use restow::storage::StorageError;
+use restow::storage::faults::{Call, Fault, Faults};
+use restow::storage::reorder::ReorderStorage;
+use restow::{Config, Error, Manager};
+use restow_tests::{Kind, Model, Op, Rng, Setup};
+
+const WORKLOADS: u64 = 3;
+const STEPS: usize = 170;
+
+/// Grows, fragments, and then does a little of everything.
+fn workload(seed: u64) -> Vec<Op> {
+    let mut rng = Rng::new(seed);
+    let op = |step| {
+        let any = Op::from_bytes([0, 1, 2].map(|_| rng.any() as u8));
+        let kind = match (step % 85, any.kind) {
+            (0..20, _) => Kind::Reserve,
+            (20..26, _) => Kind::Submit,
+            (26 | 70, _) => Kind::FreeMany,
+            (27, _) => Kind::Record,
+            (45, _) => Kind::Pass,
+            (50, _) | (_, Kind::Fault) => Kind::Read,
+            (75, _) => Kind::Cleanup,
+            (_, kind) => kind,
+        };
+        Op { kind, ..any }
+    };
+    (0..STEPS).map(op).collect()
+}
+
+fn sweep(layout: Layout, unused: &[Call]) {
+    use Call::{Allocate, Flush, Grow, Map, Poll, Record, Shrink, Submit, Wait};
+    let mut missed = vec![Allocate, Grow, Shrink, Map, Flush, Submit, Record, Wait, Poll];
+    let (mut cases, mut failed) = (0, Vec::new());
+    for seed in 0..WORKLOADS {
+        let (mut setup, ops) = (Setup::new(seed).roomy(), workload(seed));
+        (setup.layout, setup.lazy, setup.poison) = (layout, seed == 1, seed == 2);
+        let mut model = Model::new(setup.clone());
+        ops.iter().for_each(|&op| model.step(op));
+        missed.retain(|&call| model.faults().calls_of(call) == 0);
+        let opening = Model::new(setup.clone()).faults().calls();
+
+        // Loss is for good by its nature.
+        let faults = [StorageError::OutOfMemory, StorageError::TimedOut]
+            .map(|error| [Fault::once(error.clone()), Fault::for_good(error)]);
+        for fault in faults.into_iter().flatten().chain([Fault::once(StorageError::DeviceLost)]) {
+            for call in 0..model.faults().calls() - opening {
+                let case = || {
+                    let mut model = Model::new(setup.clone());
+                    model.faults().inject(fault.clone().after(call));
+                    ops.iter().for_each(|&op| model.step(op));
+                    assert!(model.faults().struck() > 0);
+                    model.finish()
+                };
+                failed.extend(catch_unwind(case).err().map(|_| (seed, call, fault.clone())));
+                cases += 1;
+            }
+        }
+    }
+    println!("{layout}: {cases} cases");
+    assert!(failed.is_empty(), "{} cases failed, first {:?}", failed.len(), failed[0]);
+    assert!(missed.iter().all(|call| unused.contains(call)), "never called: {missed:?}");
+}
+
+#[test]
+fn any_call_may_fail_in_the_compact_layout() {
+    sweep(Layout::Compact, &[Call::Grow, Call::Shrink]);
+}
+
+#[test]
+fn any_call_may_fail_in_the_arena() {
+    sweep(Layout::Arena, &[]);
+}
+
+#[test]
+fn any_call_may_fail_in_the_adaptive_layout() {
+    sweep(Layout::Adaptive, &[Call::Grow, Call::Shrink]);
+}
+
+#[test]
+fn any_call_may_fail_in_the_exclusive_layout() {
+    sweep(Layout::Exclusive, &[Call::Grow, Call::Shrink, Call::Record]);
+}
+
+/// Shuts a manager down with an upload in flight. Returns how, and the bytes left with the driver.
+fn shut_down_under(fault: Fault) -> (Result<(), Error>, u64) {
+    let (storage, faults) = (ReorderStorage::new(), Faults::new());
+    let (device, mut queue) = (storage.device(), faults.queue(storage.queue()));
+    let manager = Manager::new(faults.storage(storage), Config::new()).unwrap();
+    manager.write(&manager.reserve(8).unwrap(), 0, &[1; 8], &mut queue).unwrap();
+    assert_eq!(device.pending(), 1);
+    faults.inject(fault);
+    let outcome = manager.shutdown().map(drop);
+    device.assert_clean();
+    (outcome, device.probe().usage().held_bytes)
+}
+
+#[test]
+fn shutting_down_frees_everything_unless_work_may_still_be_running() {
+    assert_eq!(shut_down_under(Fault::once(StorageError::TimedOut)), (Ok(()), 0));
+    assert_eq!(shut_down_under(Fault::once(StorageError::DeviceLost)), (Ok(()), 0));
+    let (outcome, leaked) = shut_down_under(Fault::for_good(StorageError::TimedOut));
+    assert!(outcome == Err(Error::TimedOut) && leaked > 0);
+}
+
+#[test]
+fn once_any_call_has_said_that_the_device_is_lost_all_that_need_it_say_so() {
+    for call in [Call::Allocate, Call::Map, Call::Flush, Call::Submit, Call::Wait, Call::Poll] {
+        let (storage, faults) = (ReorderStorage::new(), Faults::new());
+        let mut queue = faults.queue(storage.queue());
+        let manager = Manager::new(faults.storage(storage), Config::new()).unwrap();
+        let [handle, idle] = [8, 8].map(|size| manager.reserve(size).unwrap());
+        faults.inject(Fault::once(StorageError::DeviceLost).on(call));
+        let written = manager.write(&handle, 0, &[1; 8], &mut queue);
+        assert_eq!(written.and_then(|()| manager.wait(&handle)), Err(Error::DeviceLost));
+        assert_eq!(manager.reserve(8).err(), Some(Error::DeviceLost), "{call:?}");
+        assert_eq!(manager.resolve(&idle).err(), Some(Error::DeviceLost), "{call:?}");
+        assert_eq!(manager.poll(), Err(Error::DeviceLost), "{call:?}");
+    }
+}
