@@ -50,8 +50,8 @@ struct Sequence {
 impl Decode {
     /// Some tens of megabytes, for a software driver.
     pub fn small() -> Self {
-        let (prompts, replies) = (128..1536, 8..40);
-        Self { width: 128, layers: 3, sequences: 8, prompts, replies, growth: 16, steps: 40 }
+        let (prompts, replies) = (128..1536, 4..24);
+        Self { width: 128, layers: 4, sequences: 12, prompts, replies, growth: 16, steps: 20 }
     }
 
     /// About 4 GiB.

@@ -19,7 +19,7 @@ struct Options {
     #[arg(long)]
     size: Option<Size>,
     /// The budget, as a multiple of the peak of live bytes
-    #[arg(long, default_value_t = 1.03, value_parser = multiple)]
+    #[arg(long, default_value_t = 1.05, value_parser = multiple)]
     budget: f64,
     /// Time this many more pairs of runs, warm and in turns
     #[arg(long, default_value_t = 0, value_name = "PAIRS")]

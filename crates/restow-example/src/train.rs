@@ -30,7 +30,7 @@ pub struct Train {
 impl Train {
     /// Some megabytes, for a software driver.
     pub fn small() -> Self {
-        Self::new(64, 4, 128..1536, 12)
+        Self::new(64, 12, 128..640, 8)
     }
 
     /// About 3 GiB.
