@@ -110,8 +110,9 @@ pub fn compare(
         let early = if pair % 2 == 0 { None } else { Some(tight()?.time) };
         let loose = same(loose()?)?.time;
         let tight = early.map_or_else(|| tight().map(|run| run.time), Ok)?;
-        writeln!(out, "  again: loose {loose:.1?}, tight {tight:.1?}")?;
-        ratios.push(tight.div_duration_f64(loose));
+        let [loose, tight] = [loose, tight].map(|time| time.as_secs_f64());
+        writeln!(out, "  again: loose {loose:.3} s, tight {tight:.3} s")?;
+        ratios.push(tight / loose);
     }
     if repeats > 0 {
         ratios.sort_by(f64::total_cmp);

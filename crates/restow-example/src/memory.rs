@@ -36,7 +36,7 @@ pub(crate) struct Glue {
     pub(crate) compute: Lane,
     uploads: Lane,
     copies: VulkanQueue,
-    recording: Option<Recording>,
+    pub(crate) recording: Option<Recording>,
     may_move: bool,
 }
 

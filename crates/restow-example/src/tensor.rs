@@ -230,6 +230,7 @@ impl Runtime {
 
     /// Runs one of this runtime's captures.
     pub fn replay(&mut self, graph: &Graph) -> Result<()> {
+        assert!(self.glue.recording.is_none(), "a capture cannot replay another");
         self.glue.replay(graph)
     }
 

@@ -118,6 +118,23 @@ fn a_capture_reads_its_inputs_afresh_after_the_rest_has_moved() -> Result<()> {
     Ok(())
 }
 
+#[test]
+#[ignore = "needs a Vulkan device"]
+fn a_capture_works_in_place_on_its_own_results_and_never_on_its_inputs() -> Result<()> {
+    let runtime = &mut runtime()?;
+    let input = runtime.upload(&[1.0], 1, "test")?;
+    let (graph, output) = runtime.capture(|inner| {
+        let half = inner.softsign(input)?;
+        inner.softsign(half)
+    })?;
+    assert_eq!(runtime.in_place(), 1);
+    for _ in 0..2 {
+        runtime.replay(&graph)?;
+        assert_close(&runtime.read(&output)?, [1.0 / 3.0]);
+    }
+    Ok(())
+}
+
 /// Frees every other block and asks for one large one. Each run's seed is `drift` above the last's.
 struct Holes {
     large_rows: u32,
