@@ -4,7 +4,7 @@ use std::io::Write;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use restow::{Bytes, Config, Error, Report};
+use restow::{Bytes, Config, Error, Layout, Report};
 
 use crate::{Device, Runtime, Tensor};
 
@@ -75,14 +75,16 @@ impl Run {
 pub fn compare(
     workload: &dyn Workload,
     device: &Device,
+    layout: Layout,
     budget: f64,
     repeats: usize,
     out: &mut dyn Write,
 ) -> Result<()> {
     write!(out, "\n{:<22}  peak live  peak reserved   ratio", workload.name())?;
     writeln!(out, "  from driver       moved  moves      time")?;
+    let config = Config::new().layout(layout);
     let loose = || -> Result<Run> {
-        let run = Run::of(workload, device, &Config::new(), false).context("with no budget")?;
+        let run = Run::of(workload, device, &config, false).context("with no budget")?;
         ensure!(run.report.moves == 0, "allocations moved though moves were forbidden");
         Ok(run)
     };
@@ -95,7 +97,7 @@ pub fn compare(
     };
 
     let cap = (first.report.peak_live_bytes as f64 * budget) as u64;
-    let config = Config::new().budget(cap);
+    let config = config.clone().budget(cap);
     let tight = || -> Result<Run> {
         let run = Run::of(workload, device, &config, true).context("with moves")?;
         ensure!(run.report.moves > 0, "nothing moved under a budget of {}", Bytes(cap));

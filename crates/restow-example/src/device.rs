@@ -5,7 +5,9 @@ use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result};
 use ash::{khr, vk};
-use restow_vulkan::{DeviceDesc, SharedQueue, VulkanDevice};
+use restow::Layout;
+use restow::storage::Storage;
+use restow_vulkan::{DeviceDesc, SharedQueue, StorageOptions, VulkanDevice, VulkanStorage};
 
 use crate::instance::{Instance, offers};
 use crate::kernels::Kernels;
@@ -29,6 +31,7 @@ pub struct Device {
     pub(crate) compute: SharedQueue,
     /// The same queue as `compute`, on a device that has only one.
     pub(crate) uploads: SharedQueue,
+    pub(crate) options: StorageOptions,
     pub(crate) kernels: Arc<Kernels>,
     name: String,
     kind: vk::PhysicalDeviceType,
@@ -42,6 +45,7 @@ struct Choice {
     family: u32,
     queues: u32,
     addresses: bool,
+    sparse: bool,
     is_subset: bool,
 }
 
@@ -55,7 +59,7 @@ impl Device {
         let instance = Instance::new()?;
         // SAFETY: the instance is alive.
         let all = unsafe { instance.raw.enumerate_physical_devices() }.context("no device")?;
-        let Choice { physical, name, kind, family, queues, addresses, is_subset } = all
+        let Choice { physical, name, kind, family, queues, addresses, sparse, is_subset } = all
             .into_iter()
             .filter_map(|physical| Choice::of(&instance.raw, physical))
             .filter(|choice| choice.name.to_lowercase().contains(&name.to_lowercase()))
@@ -66,14 +70,18 @@ impl Device {
 
         let queue_infos = [vk::DeviceQueueCreateInfo::default()
             .queue_family_index(family)
-            .queue_priorities(&[1.0; 2][..queues as usize])];
+            .queue_priorities(&[1.0; 3][..queues as usize])];
         let mut extensions = vec![khr::push_descriptor::NAME.as_ptr()];
         extensions.extend(is_subset.then_some(khr::portability_subset::NAME.as_ptr()));
         // The kernels use no addresses, but restow's fastest copies do.
         let mut features = vk::PhysicalDeviceVulkan12Features::default()
             .timeline_semaphore(true)
             .buffer_device_address(addresses);
+        let arenas = vk::PhysicalDeviceFeatures::default()
+            .sparse_binding(sparse)
+            .sparse_residency_buffer(sparse);
         let info = vk::DeviceCreateInfo::default()
+            .enabled_features(&arenas)
             .queue_create_infos(&queue_infos)
             .enabled_extension_names(&extensions)
             .push_next(&mut features);
@@ -81,7 +89,10 @@ impl Device {
         let raw = unsafe { instance.raw.create_device(physical, &info, None) }?;
         let owner = Arc::new(Owner { raw, instance });
 
-        let desc = DeviceDesc::new(family).device_addresses(addresses).keep_alive(owner.clone());
+        let desc = DeviceDesc::new(family)
+            .device_addresses(addresses)
+            .sparse_residency(sparse)
+            .keep_alive(owner.clone());
         // SAFETY: the device was made as `desc` says, and `desc` keeps it alive.
         let lent = unsafe { VulkanDevice::new(&owner.instance.raw, physical, &owner.raw, desc) }?;
         // SAFETY: each queue gets one lock, and is used through nothing else.
@@ -91,8 +102,28 @@ impl Device {
         };
         let compute = share(0);
         let uploads = if queues > 1 { share(1) } else { compute.clone() };
+        // An arena grows fastest on a queue that has nothing else to do.
+        let binds = if queues > 2 { share(2) } else { uploads.clone() };
+        let options =
+            if sparse { StorageOptions::new().sparse_queue(&binds) } else { StorageOptions::new() };
 
-        Ok(Self { kernels: Arc::new(Kernels::new(owner)?), lent, compute, uploads, name, kind })
+        Ok(Self {
+            kernels: Arc::new(Kernels::new(owner)?),
+            lent,
+            compute,
+            uploads,
+            options,
+            name,
+            kind,
+        })
+    }
+
+    /// The layout with the smallest footprint that it can have.
+    ///
+    /// # Errors
+    /// The driver's.
+    pub fn best_layout(&self) -> Result<Layout> {
+        Ok(Layout::best(VulkanStorage::new(&self.lent, &self.options)?.limits()))
     }
 
     /// The bytes of a discrete card's own memory, and 0 for any other kind of device.
@@ -139,6 +170,7 @@ impl Choice {
         let mut chain = vk::PhysicalDeviceFeatures2::default().push_next(&mut features);
         // SAFETY: the device knows the structures of 1.2.
         unsafe { instance.get_physical_device_features2(physical, &mut chain) };
+        let core = chain.features;
         let family =
             families.iter().position(|one| one.queue_flags.contains(vk::QueueFlags::COMPUTE))?;
         Some(Self {
@@ -146,8 +178,10 @@ impl Choice {
             name: properties.device_name_as_c_str().ok()?.to_string_lossy().into_owned(),
             kind: properties.device_type,
             family: family as u32,
-            queues: families[family].queue_count.min(2),
+            queues: families[family].queue_count.min(3),
             addresses: features.buffer_device_address == vk::TRUE,
+            sparse: core.sparse_binding & core.sparse_residency_buffer == vk::TRUE
+                && families[family].queue_flags.contains(vk::QueueFlags::SPARSE_BINDING),
             is_subset: offers(&extensions, khr::portability_subset::NAME),
         })
     }

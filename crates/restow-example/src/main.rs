@@ -5,6 +5,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use clap::{Parser, ValueEnum};
+use restow::Layout;
 use restow_example::{Decode, Device, Train, Workload, compare};
 
 /// Trains a small network and runs a decode loop, each without moves and then with moves under a
@@ -18,6 +19,9 @@ struct Options {
     /// How large the workloads are [default: large on a discrete card of 12 GiB or more]
     #[arg(long)]
     size: Option<Size>,
+    /// The layout of every run: compact or arena [default: the best that the device has]
+    #[arg(long)]
+    layout: Option<Layout>,
     /// The budget, as a multiple of the peak of live bytes
     #[arg(long, default_value_t = 1.05, value_parser = multiple)]
     budget: f64,
@@ -42,7 +46,8 @@ fn multiple(text: &str) -> Result<f64, &'static str> {
 fn run(options: &Options) -> Result<()> {
     let device = Device::open(options.device.as_deref().unwrap_or_default())?;
     let out = &mut std::io::stdout();
-    writeln!(out, "{}", device.name())?;
+    let layout = options.layout.map_or_else(|| device.best_layout(), Ok)?;
+    writeln!(out, "{}, {layout} layout", device.name())?;
     // Twice what the large workloads hold without a budget. A card of 12 GiB reports a little less.
     let fitting = if device.own_memory() >= 11 << 30 { Size::Large } else { Size::Small };
     let workloads: [&dyn Workload; 2] = match options.size.unwrap_or(fitting) {
@@ -51,7 +56,8 @@ fn run(options: &Options) -> Result<()> {
     };
     // One that fails does not keep the other from showing its figures.
     let verdicts = workloads.map(|workload| {
-        compare(workload, &device, options.budget, options.repeats, out).context(workload.name())
+        compare(workload, &device, layout, options.budget, options.repeats, out)
+            .context(workload.name())
     });
     verdicts.into_iter().collect()
 }

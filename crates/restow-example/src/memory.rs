@@ -4,7 +4,7 @@
 use ash::vk;
 use restow::{Access, Batch, Capture, Config, Handle, Manager, Memory, NewPages};
 use restow::{Recording, Request, Resolved, Result, Stream};
-use restow_vulkan::{StorageOptions, VulkanQueue, VulkanStorage};
+use restow_vulkan::{VulkanQueue, VulkanStorage};
 
 use crate::{Device, commands::Commands};
 
@@ -42,7 +42,7 @@ pub(crate) struct Glue {
 
 impl Glue {
     pub(crate) fn new(device: &Device, config: Config, may_move: bool) -> Result<Self> {
-        let storage = VulkanStorage::new(&device.lent, &StorageOptions::new())?;
+        let storage = VulkanStorage::new(&device.lent, &device.options)?;
         let manager = Manager::new(storage, config)?;
         let compute = Lane::new(&manager, Commands::new(&device.compute, &device.kernels)?)?;
         let uploads = Lane::new(&manager, Commands::new(&device.uploads, &device.kernels)?)?;

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 
 use anyhow::Result;
-use restow::{Config, Error};
+use restow::{Config, Error, Layout};
 use restow_example::{Device, Runtime, Tensor, Workload, compare};
 
 fn runtime() -> Result<Runtime> {
@@ -165,7 +165,8 @@ fn the_comparison_passes_only_if_moves_were_needed_and_changed_nothing() -> Resu
     let device = Device::open("")?;
     let verdict = |large_rows, drift, budget| {
         let holes = Holes { large_rows, drift, seed: Cell::new(0) };
-        compare(&holes, &device, budget, 0, &mut Vec::new()).map_err(|error| format!("{error:#}"))
+        compare(&holes, &device, Layout::Compact, budget, 0, &mut Vec::new())
+            .map_err(|error| format!("{error:#}"))
     };
     assert_eq!(verdict(1536, 0, 1.05), Ok(()));
     for (verdict, reason) in [
