@@ -7,6 +7,8 @@ use crate::lab::{GIB, Lab, MIB, header, median, mixed_size, timed};
 use crate::runtime::{Runtime, Work, layouts, most_ballast};
 use crate::{Result, meter};
 
+/// Bytes bound what a pass costs the device, and moves bound what it costs the host.
+const MOVES_A_PASS: u64 = 128;
 /// The batches that each queue is kept ahead by.
 const BACKLOG: u64 = 4;
 /// The allocations that each of those batches overwrites.
@@ -53,7 +55,7 @@ fn compact(lab: &Lab, layout: Layout) -> Result<Vec<f64>> {
     let before = runtime.manager.report();
 
     runtime.ballast = most_ballast(lab);
-    let limits = PassLimits::bytes((256 * MIB / lab.scale).max(16 * MIB));
+    let limits = PassLimits::bytes((256 * MIB / lab.scale).max(16 * MIB)).moves(MOVES_A_PASS);
     let (start_waits, start_allocator) = (meter::waits(), meter::allocator_time());
     let (mut host_times, mut batches, mut idle) = (Vec::new(), 0, 0);
     let (wall, ()) = timed(|| -> Result {

@@ -63,6 +63,18 @@ impl Pool {
             .filter(|&growth| growth <= room)
     }
 
+    /// A block at the very end of the arena, if it fills most of the hole there. What is left of the
+    /// hole then lies below it, and joins the next range that is freed: a buffer that is replaced by
+    /// a larger one again and again does not need a slide each time.
+    pub(crate) fn take_arena_end(&mut self, fit: Fit) -> Option<u32> {
+        let page = self.arena_page().filter(|&page| self.ranges.page(page).is_open())?;
+        let (record, spare) =
+            (self.ranges.page(page), self.ranges.tail(page).checked_sub(fit.size)?);
+        let (hole, offset) = (record.last, record.size - fit.size);
+        (spare < fit.size && fit.align <= self.limits.alignment)
+            .then(|| self.ranges.take(hole, offset, fit.size))
+    }
+
     /// Grows by `bytes`, rounded down to blocks and to the arena's room. Returns false if refused.
     pub(crate) fn grow_arena(
         &mut self,

@@ -14,6 +14,7 @@ mod layout;
 mod moves;
 mod pages;
 mod pool;
+mod scratch;
 mod usage;
 
 pub use adaptive::OutdatedPages;

@@ -146,6 +146,7 @@ impl Pool {
     pub fn reserve_at_once(&mut self, fit: Fit) -> Option<BlockId> {
         let fit = self.padded(fit)?;
         let block = match self.policy {
+            Policy::Compact if self.would_trap(fit.size) => None,
             Policy::Compact | Policy::Adaptive(_) => {
                 let class = self.class_of(fit.size);
                 self.take_in(class, fit).or_else(|| self.take_in_other_class(class, fit))
@@ -159,8 +160,9 @@ impl Pool {
     /// A block anywhere in the pages that are held, in constant time.
     pub fn try_reserve(&mut self, fit: Fit) -> Option<BlockId> {
         self.reserve_at_once(fit).or_else(|| {
-            let fit = self.padded(fit).filter(|fit| self.class_of(fit.size) == Class::Small)?;
-            self.take_in(Class::Large, fit).map(|block| self.admit(block, fit))
+            let shares_pages = matches!(self.policy, Policy::Compact | Policy::Adaptive(_));
+            let fit = self.padded(fit).filter(|_| shares_pages)?;
+            self.take_anywhere(fit).map(|block| self.admit(block, fit))
         })
     }
 

@@ -6,27 +6,27 @@
 
 mod execute;
 mod pack;
+mod paper;
 mod repack;
+mod sizing;
 mod thrift;
 
+mod trap;
 mod window;
 
 use restow_storage::{ArenaLimits, StorageError, StorageRange};
 
 use crate::arena::Arena;
-use crate::index::Class;
+
 use crate::{Fit, Host, Moves, Pool, Reach};
 use pack::Round;
 use repack::{Effort, Goal};
+use sizing::{Bounds, PAGE_FRACTION};
 use thrift::Thrift;
 
 const DEFAULT_SLACK: f64 = 0.04;
 /// An arena loses nothing at the ends of pages.
 const DEFAULT_ARENA_SLACK: f64 = 0.018;
-/// The slack is never less than this many of the smallest pages: one for each class.
-const FLOOR_PAGES: u64 = 2;
-/// New pages aim at this fraction of the peak. Few and large pages fit more kinds of request.
-const PAGE_FRACTION: u64 = 8;
 /// A peak is forgotten after two stretches of this many allocations without it. A step of a training
 /// run makes a few thousand, and its longest inputs come back every ten steps or so.
 const STRETCH: u64 = 20_000;
@@ -67,17 +67,6 @@ impl Compact {
     }
 }
 
-/// How much the pool may hold for one attempt.
-#[derive(Clone, Copy, Debug)]
-struct Bounds {
-    /// The peak of live bytes, with the request.
-    high: u64,
-    /// The most that it may hold afterwards.
-    ceiling: u64,
-    /// The most that it may hold on the way.
-    passing: u64,
-}
-
 /// How an attempt to place a block ended.
 enum Placed {
     At(u32),
@@ -104,52 +93,6 @@ impl Pool {
         self.compact.slack = slack.max(0.0);
     }
 
-    /// The peak of live bytes since the last cleanup, unless that is long past.
-    pub(crate) fn high(&self) -> u64 {
-        self.compact.older_peak.max(self.recent_peak)
-    }
-
-    fn slack_over(&self, high: u64) -> u64 {
-        ((high as f64 * self.compact.slack) as u64).max(FLOOR_PAGES * self.limits.min_page_size)
-    }
-
-    fn ceiling_over(&self, high: u64) -> u64 {
-        high.saturating_add(self.slack_over(high))
-    }
-
-    /// The room to leave for a scratch page, where holes may not serve as one.
-    fn scratch_room(&self) -> u64 {
-        let needs_page = self.compact.arena.is_some() || !self.limits.copies_within_page;
-        if needs_page { self.scratch_wanted().saturating_sub(self.scratch_size()) } else { 0 }
-    }
-
-    /// Whether the ceiling has no room for one more of the smallest pages.
-    pub(crate) fn is_cramped(&self) -> bool {
-        self.reserved + self.smallest_page()
-            > self.bounds_for(self.high(), self.compact.last_limit).ceiling
-    }
-
-    /// The smallest page made by choice. Under a small limit, the usual one would be much of it.
-    fn smallest_page(&self) -> u64 {
-        self.limits.min_page_size.min(self.compact.last_limit / 64).max(1)
-    }
-
-    /// What every page size is a multiple of. Beside an arena that is its block.
-    pub(crate) fn page_unit(&self) -> u64 {
-        self.compact.arena.as_ref().map_or(self.limits.alignment, Arena::block_size)
-    }
-
-    /// The usual step of page sizes: the smallest page, or less while that would be a noticeable waste.
-    fn granule(&self, high: u64) -> u64 {
-        let fine = 1 << (high / 2048).max(1).ilog2();
-        (1 << self.limits.min_page_size.ilog2()).min(fine).max(self.page_unit())
-    }
-
-    /// The smallest page for `size` bytes.
-    fn tight(&self, size: u64) -> u64 {
-        size.next_multiple_of(self.granule(self.high().max(size))).min(self.limits.max_page_size)
-    }
-
     pub(crate) fn reserve_compact(
         &mut self,
         fit: Fit,
@@ -158,6 +101,15 @@ impl Pool {
     ) -> Result<Option<u32>, StorageError> {
         self.compact.thrift.settle(self.allocations, self.allocated_bytes);
         let mut limit = host.limit(self.reserved);
+        self.compact.last_limit = limit;
+        if self.would_trap(fit.size) {
+            if host.moves() == Moves::Now {
+                self.untrap(fit.size, limit, host)?;
+            }
+            if let Some(block) = self.take_anywhere(fit) {
+                return Ok(Some(block));
+            }
+        }
         let mut shortfall = 0;
         loop {
             self.compact.last_limit = limit;
@@ -171,19 +123,6 @@ impl Pool {
                 }
             }
         }
-    }
-
-    /// What the pool aims to hold with `high` bytes live, and what it may hold for a moment.
-    fn bounds_for(&self, high: u64, limit: u64) -> Bounds {
-        let aim = self.ceiling_over(high);
-        let spared = limit.saturating_sub(self.scratch_room());
-        // Trading a page needs room for its replacement. So near the limit, pages may take only
-        // half of what is left, and the other half is kept to work in.
-        let halfway = high + limit.saturating_sub(high) / 2;
-        let near = halfway < aim && self.arena_room().is_none();
-        let aim = if near { halfway } else { aim }.saturating_sub(self.scratch_room());
-        let ceiling = aim.max(self.reserved).min(spared);
-        Bounds { high, ceiling, passing: if near { spared } else { ceiling } }
     }
 
     fn place(
@@ -212,7 +151,7 @@ impl Pool {
         if moves {
             attempt!(self.make_room(fit, bounds, Effort::Thrifty, host)?);
         }
-        let spared = limit.saturating_sub(self.scratch_room());
+        let spared = limit.saturating_sub(self.scratch_room(limit));
         let least = self.reserved + self.tight(fit.size);
         if moves && self.arena_room().is_none() {
             // The ceiling has to give. Room for one moment lets ill-fitting pages be traded away,
@@ -265,8 +204,10 @@ impl Pool {
             if growth > room {
                 return Ok(Placed::Nowhere);
             }
-            // Binding is dear, so each one takes all the room that there is.
-            let most = room.min(growth + self.slack_over(high));
+            // Binding is dear, so each one takes the slack with it, within reason.
+            let extra =
+                self.slack_over(high).min(high / PAGE_FRACTION + 2 * self.limits.min_page_size);
+            let most = room.min(growth + extra);
             let grown =
                 self.grow_arena(most, host)? || (most > growth && self.grow_arena(growth, host)?);
             return Ok(if grown { self.take_placed(fit) } else { Placed::Refused(growth) });
@@ -285,26 +226,6 @@ impl Pool {
         Ok(page.map_or(Placed::Refused(least), |page| {
             Placed::At(self.ranges.take_aligned(self.ranges.page(page).first, fit.size, fit.align))
         }))
-    }
-
-    /// The size of a new page for `need` bytes, which is at most `room`.
-    fn page_size(&self, need: u64, room: u64, high: u64) -> u64 {
-        let sizes = |class| {
-            self.ranges.all_pages().filter(move |(_, p)| p.home == class).map(|(_, p)| p.size)
-        };
-        let wanted = match self.class_of(need) {
-            Class::Small => sizes(Class::Small).sum::<u64>() / 4,
-            _ => high / PAGE_FRACTION,
-        };
-        // Requests come in runs of one size, and a whole number of them leaves no waste.
-        let run = wanted.max(self.smallest_page() + need - 1).min(room) / need * need;
-        // A page that is only just too small is the sign of a buffer that keeps growing.
-        // Headroom saves driver calls, but is hard to get back, so it is generous only far from the limit.
-        let headroom = need / if high < self.compact.last_limit / 4 { 4 } else { 32 };
-        let outgrown = |size| (need - headroom..need).contains(&size);
-        let growing = sizes(Class::Large).chain([self.compact.last_released]).any(outgrown);
-        let size = if growing { run.max(need + headroom) } else { run };
-        self.tight(size).min(room)
     }
 
     /// Releases empty pages until the pool holds at most `target`, and as few bytes as that takes.
@@ -346,7 +267,7 @@ impl Pool {
 
         let need = self.ranges.span(fit.size, fit.align);
         if self.clear_window(need, bytes.min(need.saturating_mul(4)), host)? {
-            attempt!(self.take_placed(fit));
+            attempt!(self.take_arena_end(fit).map_or_else(|| self.take_placed(fit), Placed::At));
         }
         let target = ceiling.saturating_sub(fit.size);
         let goal = Goal { hole: Some(need), target, least: target, passing };

@@ -66,7 +66,7 @@ impl Pool {
         // Without room for scratch an arena could not slide at all.
         self.compact
             .round
-            .filter(|_| self.scratch_room() == 0)
+            .filter(|_| self.scratch_room(self.high()) == 0)
             .map_or(u64::MAX, |round| round.before)
     }
 
