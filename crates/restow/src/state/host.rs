@@ -106,11 +106,15 @@ impl<S: Storage> Core<S> {
 
     /// A plan in the back end's terms, with memory behind all that it writes.
     pub(super) fn located(&mut self, plan: Relocation) -> Result<Relocation, StorageError> {
-        if self.config.lazy {
+        // Backing one move's target may give another move's source bytes, so this repeats.
+        let mut changed = self.config.lazy;
+        while core::mem::take(&mut changed) {
             for step in plan.moves() {
                 if self.pages.locate(step.source.page).is_some() {
-                    let pages = [step.source, step.target].into_iter().chain(plan.scratch());
-                    pages.map(|range| range.page).try_for_each(|page| self.back(page).map(drop))?;
+                    for range in [step.source, step.target].into_iter().chain(plan.scratch()) {
+                        changed |= self.pages.locate(range.page).is_none();
+                        self.back(range.page)?;
+                    }
                 }
             }
         }

@@ -70,7 +70,8 @@ impl<S: Storage> State<S> {
         }
         let mut placed = self.place_further(order, mover)?;
         if placed.is_none() && order.effort != Effort::Held {
-            if self.relieve(order, mover)? {
+            // Each try polls, and so may leave the other pools with more to spare.
+            while placed.is_none() && self.relieve(order, mover)? {
                 placed = self.place_further(order, mover)?;
             }
             if placed.is_none()
