@@ -86,6 +86,8 @@ impl Model {
         self.live.push(allocation);
         match rng.below(4) {
             0 => {}
+            // Pages stay unbacked only if most allocations are never touched.
+            _ if self.setup.lazy && !rng.one_in(8) => {}
             1 if !streamed => self.write(self.live.len() - 1, rng),
             _ => self.use_in(lane, self.live.len() - 1, rng),
         }

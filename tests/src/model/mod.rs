@@ -195,6 +195,7 @@ impl Model {
         let chosen = self.live.len().checked_sub(1 + rng.index(among));
         let lane = rng.index(LANES);
         match (op.kind, chosen) {
+            (Kind::Use | Kind::Write, _) if self.setup.lazy && !rng.one_in(8) => {}
             (Kind::Reserve, _) => self.reserve(lane, rng),
             (Kind::Free, Some(index)) => self.free(index),
             (Kind::FreeMany, _) => {

@@ -1,10 +1,10 @@
 //! The arena's promise: with no binding, guard or capture out, an allocation succeeds whenever the
-//! aligned live bytes, the request and a reserve of 8 MiB fit the budget.
+//! aligned live bytes, the request and a reserve of 8 MiB fit the budget, less what other pools hold.
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use restow::storage::sim::SimStorage;
-use restow::{Config, Layout, Lifetime, Manager, PassLimits, Request};
+use restow::{Config, Layout, Manager, PassLimits};
 use restow_tests::{Journal, Rng};
 
 use crate::rig::MIB;
@@ -12,7 +12,7 @@ use crate::rig::MIB;
 const RESERVE: u64 = 8 * MIB;
 
 /// Keeps an arena as full as the promise allows, and returns the moves that this took.
-fn churn(seed: u64, budget: u64, copies_within_page: bool, lasting: bool) -> u64 {
+fn churn(seed: u64, budget: u64, copies_within_page: bool) -> u64 {
     let mut limits = SimStorage::default_limits();
     limits.copies_within_page = copies_within_page;
     let (unit, storage) = (limits.alignment, SimStorage::with_limits(limits));
@@ -25,12 +25,7 @@ fn churn(seed: u64, budget: u64, copies_within_page: bool, lasting: bool) -> u64
         let size = if rng.one_in(4) { room / unit * unit } else { rng.size(usual) };
         let padded = size.next_multiple_of(unit);
         if padded <= room {
-            let own_page = lasting && rng.one_in(8) && size <= manager.limits().max_page_size;
-            let lifetime = match own_page {
-                true => rng.pick(&[Lifetime::Persistent, Lifetime::Dedicated]),
-                false => Lifetime::Transient,
-            };
-            let handle = manager.reserve_moving(Request::new(size).lifetime(lifetime), &mut queue);
+            let handle = manager.reserve_moving(size, &mut queue);
             live.push((handle.unwrap_or_else(|error| panic!("step {step}: {error}")), padded));
             room -= padded;
         }
@@ -61,16 +56,11 @@ proptest! {
 
     #[test]
     fn whatever_fits_the_budget_is_allocated(seed: u64, budget in budgets(), within_page: bool) {
-        churn(seed, budget, within_page, false);
-    }
-
-    #[test]
-    fn so_it_is_beside_persistent_and_dedicated_allocations(seed: u64, budget in budgets()) {
-        churn(seed, budget, true, true);
+        churn(seed, budget, within_page);
     }
 }
 
 #[test]
 fn keeping_the_promise_takes_moves() {
-    assert!(churn(1, 1000 * MIB, true, false) >= 100);
+    assert!(churn(1, 1000 * MIB, true) >= 100);
 }

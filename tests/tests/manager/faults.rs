@@ -10,6 +10,8 @@ use restow::storage::reorder::ReorderStorage;
 use restow::{Config, Error, Manager};
 use restow_tests::{Kind, Model, Op, Rng, Setup};
 
+use crate::rig::MIB;
+
 const WORKLOADS: u64 = 3;
 const STEPS: usize = 170;
 
@@ -122,4 +124,15 @@ fn once_any_call_has_said_that_the_device_is_lost_all_that_need_it_say_so() {
         assert_eq!(manager.resolve(&idle).err(), Some(Error::DeviceLost), "{call:?}");
         assert_eq!(manager.poll(), Err(Error::DeviceLost), "{call:?}");
     }
+}
+
+#[test]
+fn a_request_whose_wait_times_out_leaves_the_range_with_the_work_that_still_uses_it() {
+    let (storage, faults) = (ReorderStorage::new(), Faults::new());
+    let mut queue = faults.queue(storage.queue());
+    let manager = Manager::new(faults.storage(storage), Config::new().budget(7 * MIB)).unwrap();
+    manager.write(&manager.reserve(4 * MIB).unwrap(), 0, &[1; 8], &mut queue).unwrap();
+    faults.inject(Fault::once(StorageError::TimedOut).on(Call::Wait));
+    assert_eq!(manager.reserve_moving(4 * MIB, &mut queue).err(), Some(Error::TimedOut));
+    assert!(matches!(manager.reserve(4 * MIB), Err(Error::Full(it)) if it.pending == 4 * MIB));
 }

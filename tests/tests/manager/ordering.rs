@@ -1,9 +1,11 @@
 //! Single waits and stamps, and what stream order lets the manager do without them.
 
 use restow::storage::reorder::Commands;
-use restow::{Access, Config, Error, Handle, Layout, Memory, NewPages, PassLimits, Request};
+use restow::{
+    Access, Config, Error, Handle, Layout, Lifetime, Memory, NewPages, PassLimits, Request,
+};
 
-use crate::rig::{KIB, MIB, Rig};
+use crate::rig::{KIB, MIB, Rig, own_bytes};
 
 /// Four allocations, each with holes beside it, on an idle device.
 fn fragmented(rig: &Rig) -> Vec<Handle> {
@@ -113,7 +115,8 @@ fn passes_compact_with_no_wait_on_the_host() {
 #[test]
 fn a_recorded_move_is_cancelled_by_whatever_needs_the_allocation_to_stay() {
     type Intrusion = fn(&mut Rig, &Handle) -> Box<dyn std::any::Any>;
-    let intrusions: [(Intrusion, bool); 6] = [
+    let intrusions: [(Intrusion, bool); 7] = [
+        (|rig, it| Box::new(rig.manager.write(it, 0, &own_bytes(it, 8), &mut rig.queue)), false),
         (|_, _| Box::new(()), true),
         (|rig, it| Box::new(rig.manager.resolve(it).unwrap()), false),
         (|rig, it| Box::new(rig.manager.bind(it).map(drop)), false),
@@ -182,4 +185,67 @@ fn poison_fills_what_a_move_vacated_and_never_fails_a_call() {
     let mut rig = Rig::on(options.limits(|limits| limits.max_driver_allocations = 1), config);
     drop(rig.manager.reserve(KIB).unwrap());
     assert!(rig.manager.cleanup(&mut rig.queue).unwrap().finished);
+}
+
+#[test]
+fn a_cleanup_that_can_release_nothing_still_waits_for_its_copies() {
+    let mut rig = Rig::new(Config::new().layout(Layout::Arena));
+    let kept = fragmented(&rig);
+    rig.manager.cleanup_pass(PassLimits::bytes(0), &mut rig.queue).unwrap();
+    let _end = rig.manager.bind(&kept[3]).unwrap();
+    assert!(rig.manager.cleanup(&mut rig.queue).unwrap().moves > 0);
+    assert_eq!(rig.device.pending(), 0);
+}
+
+#[test]
+fn a_request_with_no_stream_is_given_a_streams_freed_range_only_once_that_work_has_run() {
+    let mut rig = Rig::new(Config::new().budget(7 * MIB));
+    rig.run(&rig.lane(), &rig.manager.reserve(4 * MIB).unwrap(), Access::Overwrite);
+    let _heir = rig.manager.reserve_moving(4 * MIB, &mut rig.queue).unwrap();
+    assert_eq!(rig.device.pending(), 0);
+}
+
+#[test]
+fn a_request_that_may_wait_lets_retiring_pages_go_before_it_takes_another() {
+    let rig = Rig::new(Config::new());
+    let request = Request::new(4 * MIB).lifetime(Lifetime::Dedicated).wait(true);
+    rig.run(&rig.lane(), &rig.manager.reserve(request).unwrap(), Access::Overwrite);
+    rig.manager.reserve(request).unwrap();
+    assert_eq!(rig.manager.report().peak_reserved_bytes, 4 * MIB);
+}
+
+#[test]
+fn a_request_polls_for_the_range_that_it_would_like() {
+    let rig = Rig::new(Config::new());
+    let freed = rig.manager.reserve(KIB).unwrap();
+    let place = rig.manager.location(&freed);
+    rig.run(&rig.lane(), &freed, Access::Overwrite);
+    drop(freed);
+    assert!(rig.device.step());
+    assert_eq!(rig.manager.location(&rig.manager.reserve(KIB).unwrap()), place);
+}
+
+#[test]
+fn a_capture_works_in_place_only_on_what_it_produces_and_nobody_else_owns() {
+    let mut rig = Rig::new(Config::new());
+    let (input, produced) = (rig.filled(8), rig.manager.reserve(8).unwrap());
+    let mut recording = rig.manager.begin_capture(NewPages::Allow, &mut rig.queue).unwrap();
+    rig.manager.resolve_captured(&mut recording, &input, Access::Read).unwrap();
+    rig.manager.resolve_captured(&mut recording, &produced, Access::Overwrite).unwrap();
+    assert!(!recording.can_mut(&input) && recording.can_mut(&produced) && !produced.can_mut());
+    let binding = rig.manager.bind(&produced).unwrap();
+    assert!(!recording.can_mut(&produced));
+    drop(binding);
+    let _clone = produced.clone();
+    assert!(!recording.can_mut(&produced));
+}
+
+#[test]
+fn one_staging_pool_gets_the_others_page_even_if_its_work_ends_in_mid_request() {
+    let rig = Rig::new(Config::new().layout(Layout::Arena).staging_cap(32 * KIB));
+    let written = rig.filled(8);
+    assert!(rig.manager.reserve(Request::new(8).memory(Memory::Upload)).is_err());
+    drop(written);
+    // Shrinking the arena waits for the upload, after its page was found to be in use.
+    rig.manager.reserve(Request::new(8).memory(Memory::Readback).wait(true)).unwrap();
 }

@@ -4,7 +4,7 @@ use restow::storage::sim::SimStorage;
 use restow::{
     Access, Config, Error, Event, Handle, Layout, Lifetime, Manager, Memory, PoolKind, Request,
 };
-use restow_tests::Journal;
+use restow_tests::{Journal, Rng};
 
 use crate::rig::{KIB, MIB, Rig};
 
@@ -137,4 +137,25 @@ fn the_log_of_moves_says_when_it_no_longer_reaches_back() {
     assert!(manager.cleanup(&mut queue).unwrap().moves > 16_384);
     assert_eq!(manager.moved_since(before), None);
     assert_eq!(manager.moved_since(manager.generation()), Some(Vec::new()));
+}
+
+#[test]
+fn the_figures_stay_exact_among_so_many_allocations_that_drops_are_taken_in_late() {
+    let (manager, mut rng) = (Manager::new(SimStorage::new(), Config::new()).unwrap(), Rng::new(1));
+    let (mut all, mut live, mut peak) = (Vec::new(), 0, 0);
+    for step in 0..60_000 {
+        while all.len() > 10_000 && rng.one_in(2) {
+            live -= manager.size(&all.swap_remove(rng.index(all.len()))).unwrap();
+        }
+        let size = rng.size(MIB);
+        all.push(manager.reserve(size).unwrap());
+        live += size;
+        peak = peak.max(live);
+        if step % 997 == 0 {
+            let report = manager.report();
+            assert_eq!((report.live_bytes, report.peak_live_bytes), (live, peak));
+        }
+    }
+    manager.check_invariants();
+    Journal::of(&manager).assert_valid();
 }
