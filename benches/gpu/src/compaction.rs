@@ -8,7 +8,7 @@ use crate::runtime::{Runtime, Work, layouts, most_ballast};
 use crate::{Result, meter};
 
 /// Bytes bound what a pass costs the device, and moves bound what it costs the host.
-const MOVES_A_PASS: u64 = 128;
+const MOVES_A_PASS: [u64; 3] = [u64::MAX, 128, 64];
 /// The batches that each queue is kept ahead by.
 const BACKLOG: u64 = 4;
 /// The allocations that each of those batches overwrites.
@@ -19,6 +19,7 @@ const REWRITES: usize = 4;
 pub(crate) fn run(lab: &Lab) -> Result {
     header(&[
         "layout",
+        "most moves a pass",
         "live",
         "reserved before",
         "after",
@@ -32,7 +33,8 @@ pub(crate) fn run(lab: &Lab) -> Result {
         "of which found their queue idle",
         "wall ms",
     ]);
-    let all = layouts(lab).map(|layout| Ok((layout, compact(lab, layout)?)));
+    let cases = layouts(lab).flat_map(|layout| MOVES_A_PASS.map(|moves| (layout, moves)));
+    let all = cases.map(|(layout, moves)| Ok((layout, compact(lab, layout, moves)?)));
     for (layout, host_times) in all.collect::<Result<Vec<_>>>()? {
         println!("\nHost ms of each pass, {layout}: {host_times:.2?}");
     }
@@ -40,7 +42,7 @@ pub(crate) fn run(lab: &Lab) -> Result {
 }
 
 /// Prints a row, and gives the host's milliseconds in each pass, the driver's allocator apart.
-fn compact(lab: &Lab, layout: Layout) -> Result<Vec<f64>> {
+fn compact(lab: &Lab, layout: Layout, moves: u64) -> Result<Vec<f64>> {
     let mut runtime = Runtime::new(lab, Config::new().layout(layout))?;
     let (mut items, mut filled) = (Vec::new(), 0);
     while filled < 8 * GIB / lab.scale {
@@ -55,7 +57,7 @@ fn compact(lab: &Lab, layout: Layout) -> Result<Vec<f64>> {
     let before = runtime.manager.report();
 
     runtime.ballast = most_ballast(lab);
-    let limits = PassLimits::bytes((256 * MIB / lab.scale).max(16 * MIB)).moves(MOVES_A_PASS);
+    let limits = PassLimits::bytes((256 * MIB / lab.scale).max(16 * MIB)).moves(moves);
     let (start_waits, start_allocator) = (meter::waits(), meter::allocator_time());
     let (mut host_times, mut batches, mut idle) = (Vec::new(), 0, 0);
     let (wall, ()) = timed(|| -> Result {
@@ -96,8 +98,9 @@ fn compact(lab: &Lab, layout: Layout) -> Result<Vec<f64>> {
     ]
     .map(Bytes);
     let (passes, worst) = (host_times.len(), host_times.iter().copied().fold(0.0, f64::max));
+    let moves = if moves == u64::MAX { "any".to_owned() } else { moves.to_string() };
     println!(
-        "| {layout} | {live} | {held} | {kept} | {moved} | {passes} | {:.3} | {worst:.3} | {:.1} | {waits} | {batches} | {idle} | {:.1} |",
+        "| {layout} | {moves} | {live} | {held} | {kept} | {moved} | {passes} | {:.3} | {worst:.3} | {:.1} | {waits} | {batches} | {idle} | {:.1} |",
         median(host_times.clone()),
         1e3 * allocator,
         1e3 * wall,

@@ -75,6 +75,18 @@ impl Pool {
             .then(|| self.ranges.take(hole, offset, fit.size))
     }
 
+    /// The driver's large page, as far as the limits tell.
+    fn large_unit(&self) -> u64 {
+        (1 << self.limits.min_page_size.ilog2()).max(self.page_unit())
+    }
+
+    /// The growth of at most `most` that ends on a large page, unless that is under `least`.
+    pub(crate) fn even_growth(&self, least: u64, most: u64) -> u64 {
+        let size = self.arena_page().map_or(0, |page| self.ranges.page(page).size);
+        let even = (size.saturating_add(most) & !(self.large_unit() - 1)).saturating_sub(size);
+        if even >= least { even } else { most }
+    }
+
     /// Grows by `bytes`, rounded down to blocks and to the arena's room. Returns false if refused.
     pub(crate) fn grow_arena(
         &mut self,
@@ -83,6 +95,7 @@ impl Pool {
     ) -> Result<bool, StorageError> {
         let Some((room, block)) = self.arena_room() else { return Ok(true) };
         let bytes = bytes.min(room) & !(block - 1);
+        let large = self.large_unit();
         let Some(arena) = self.compact.arena.as_mut().filter(|_| bytes > 0) else {
             return Ok(true);
         };
@@ -98,7 +111,9 @@ impl Pool {
         while at < start + bytes {
             let most =
                 (at / PIECE_FRACTION).clamp(self.limits.min_page_size, self.limits.max_page_size);
-            let piece = (most & !(block - 1)).max(block).min(start + bytes - at);
+            // Drivers map a piece with their large pages only if it starts and ends on one.
+            let end = (at + most) & !(large - 1);
+            let piece = (end.saturating_sub(at) & !(block - 1)).max(block).min(start + bytes - at);
             pieces.push(piece);
             at += piece;
         }

@@ -44,6 +44,11 @@ impl Allowance {
         self.limits != PassLimits::NONE
     }
 
+    /// Whether this is a limited pass that has moved something.
+    pub(crate) fn has_had_its_turn(&self) -> bool {
+        self.is_limited() && self.spent.moves > 0
+    }
+
     pub(crate) fn covers(&self, bytes: u64, moves: u64) -> bool {
         self.ever_covers(self.spent.moved_bytes + bytes, self.spent.moves + moves)
     }
@@ -132,9 +137,9 @@ impl Pool {
     pub(crate) fn movable_by_size(&self, page: u32) -> Vec<u32> {
         let movable =
             self.ranges.blocks_of(page).filter(|(_, b)| b.state == State::Used && !b.is_pinned());
-        let mut blocks: Vec<u32> = movable.map(|(block, _)| block).collect();
-        blocks.sort_by_key(|&block| Reverse(self.ranges.block(block).size));
-        blocks
+        let mut blocks: Vec<_> = movable.map(|(at, block)| (Reverse(block.size), at)).collect();
+        blocks.sort_unstable();
+        blocks.into_iter().map(|(_, block)| block).collect()
     }
 
     /// Plans a move to a block that was just taken.

@@ -207,7 +207,7 @@ impl Pool {
             // Binding is dear, so each one takes the slack with it, within reason.
             let extra =
                 self.slack_over(high).min(high / PAGE_FRACTION + 2 * self.limits.min_page_size);
-            let most = room.min(growth + extra);
+            let most = self.even_growth(growth, room.min(growth + extra));
             let grown =
                 self.grow_arena(most, host)? || (most > growth && self.grow_arena(growth, host)?);
             return Ok(if grown { self.take_placed(fit) } else { Placed::Refused(growth) });
@@ -259,6 +259,7 @@ impl Pool {
         }
         // More room makes every plan cheaper, but is worth a bind only if it is needed or much.
         let room = ceiling.saturating_sub(self.reserved);
+        let room = if effort == Effort::Utmost { room } else { self.even_growth(0, room) };
         let needed =
             self.reserved - self.scratch_size() < self.live + fit.size + self.slack_over(high) / 2;
         if (needed || effort == Effort::Utmost) && !self.grow_arena(room, host)? {

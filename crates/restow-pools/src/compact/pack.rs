@@ -16,6 +16,9 @@ use crate::{Host, Moves, PassLimits, Pool};
 /// Free bytes under this fraction of a page or of the pool are not worth a move.
 const NEGLIGIBLE: u64 = 512;
 
+/// Up to this many of the smallest pages, live bytes are too few to fill holes well, and a new page
+/// for them all is cheap.
+const SMALL_POOL_PAGES: u64 = 128;
 const MANY_PAGES: usize = 16;
 
 #[derive(Clone, Copy, Debug)]
@@ -24,6 +27,8 @@ pub(super) struct Round {
     before: u64,
     /// What it may hold if that leaves no way forward: the ceiling from before the round.
     ceiling: u64,
+    /// Whether it is moving only the pages that it can empty.
+    whole_pages: bool,
 }
 
 fn density(page: &Page) -> u128 {
@@ -75,8 +80,11 @@ impl Pool {
             return;
         }
         let before = self.reserved;
-        self.compact.round =
-            Some(Round { before, ceiling: before.max(self.ceiling_over(self.high())) });
+        self.compact.round = Some(Round {
+            before,
+            ceiling: before.max(self.ceiling_over(self.high())),
+            whole_pages: true,
+        });
         self.release_empty_pages(host);
         let held = self.reserved - self.scratch_size();
         let worth_it = host.moves() != Moves::Never
@@ -96,7 +104,8 @@ impl Pool {
         });
         // The kept pages fall short of the live bytes, so that there is a choice of blocks to fill
         // their last holes with.
-        let wanted = self.live - (self.live / 4).min((held - self.live) / 4);
+        let short = (self.live / 4).max(SMALL_POOL_PAGES * self.limits.min_page_size);
+        let wanted = self.live.saturating_sub(short.min((held - self.live) / 4));
         let mut kept = 0;
         for page in pages {
             let size = self.ranges.page(page).size;
@@ -147,25 +156,28 @@ impl Pool {
         host: &mut dyn Host,
     ) -> Result<bool, StorageError> {
         loop {
-            if !self.slide_kept_pages(allowance, host)? {
+            // Each submission and each search costs the host time, so a limited pass makes one.
+            if !self.slide_kept_pages(allowance, host)? || allowance.has_had_its_turn() {
                 return Ok(false);
             }
             self.release_pages(host, |page| page.draining);
             let mut closed = self.pages_where(|page| page.draining);
             closed.sort_by_cached_key(|&page| density(self.ranges.page(page)));
             // Whole pages first: their release is what makes room for the last page.
-            let (mut draft, mut spent) = self.draft_closed(&closed, true, allowance);
-            if draft.len() == 0 && !spent {
-                (draft, spent) = self.draft_closed(&closed, false, allowance);
-            }
+            let whole = self.compact.round.is_some_and(|round| round.whole_pages);
+            let (draft, spent) = self.draft_closed(&closed, whole, allowance);
             closed.retain(|&page| self.ranges.page(page).draining);
             if draft.len() > 0 || spent {
-                if !self.run_draft(draft, host)? || spent {
+                if !self.run_draft(draft, host)? || allowance.is_limited() {
                     return Ok(false);
                 }
             } else if let Some(&densest) = closed.last() {
-                if !self.add_last_page(&closed, host)? {
+                if !whole && !self.add_last_page(&closed, host)? {
                     self.ranges.update_page(densest, |page| page.draining = false);
+                }
+                self.compact.round.iter_mut().for_each(|round| round.whole_pages = !whole);
+                if allowance.is_limited() {
+                    return Ok(false);
                 }
             } else if self.pages_where(|page| page.is_open() && !page.packed).is_empty()
                 || host.moves() != Moves::Now
@@ -267,7 +279,9 @@ impl Pool {
     fn add_last_page(&mut self, closed: &[u32], host: &mut dyn Host) -> Result<bool, StorageError> {
         let Some(round) = self.compact.round else { return Ok(false) };
         let limit = host.limit(self.reserved);
-        for ceiling in [round.before, round.ceiling] {
+        // While other pages are closed, reopening one to take their blocks holds no more than before.
+        let ceilings = [round.before, if closed.len() > 1 { round.before } else { round.ceiling }];
+        for ceiling in ceilings {
             let room =
                 ceiling.min(limit).saturating_sub(self.reserved).min(self.limits.max_page_size)
                     & !(self.page_unit() - 1);
