@@ -58,6 +58,12 @@ fn unpack(workspace: &Workspace, folder: &Path) -> Result<()> {
         let unpacked = folder.join(name);
         fs::rename(folder.join(stem), &unpacked)?;
         ensure!(unpacked.join("README.md").exists(), "the package {name} has no README.md");
+        for licence in ["LICENSE-APACHE", "LICENSE-MIT"] {
+            // Where git makes no links, a link is checked out as a file that holds its path.
+            let is_whole =
+                fs::read(unpacked.join(licence)).ok() == Some(fs::read(root().join(licence))?);
+            ensure!(is_whole, "the package {name} lacks the text of {licence}");
+        }
         patches += &format!("{name} = {{ path = {} }}\n", quoted(&unpacked));
     }
     Ok(fs::write(folder.join(".cargo/config.toml"), patches)?)
