@@ -33,7 +33,9 @@ impl StorageOptions {
     }
 
     /// Adds to every buffer's usage. They always have transfer, storage, uniform and indirect
-    /// usage, and an address if the device has addresses.
+    /// usage, and an address if the device has addresses. Add only flags whose features and
+    /// extensions are enabled. Asking for addresses that the [`DeviceDesc`](crate::DeviceDesc) does
+    /// not claim makes [`VulkanStorage::new`](crate::VulkanStorage::new) fail.
     pub fn usage(mut self, usage: vk::BufferUsageFlags) -> Self {
         self.usage |= usage;
         self
@@ -84,6 +86,10 @@ impl Setup {
     ) -> Result<Self, StorageError> {
         device.alive()?;
         let facts = device.facts();
+        // The memory would lack the flag that such a buffer must be bound to
+        // (VUID-vkBindBufferMemory-bufferDeviceAddress-03339).
+        let addressed = options.usage.contains(Usage::SHADER_DEVICE_ADDRESS);
+        require(facts.addresses || !addressed, "the usage has addresses, but not the DeviceDesc")?;
         let usage = options.usage
             | Usage::TRANSFER_SRC
             | Usage::TRANSFER_DST

@@ -28,9 +28,9 @@ const NO_PAGE: StorageError = StorageError::Invalid("no such page");
 /// An arena cannot be mapped, whatever [`Limits::maps_device_memory`] says of other pages. On
 /// non-coherent memory, mappings conflict as soon as they touch the same atom (at most 256 bytes).
 ///
-/// Releasing or shrinking under a copy that restow submitted waits for that copy.
-/// Dropping it waits for all that restow has submitted to the device, and then frees every page.
-/// If that work has not ended after 10 s, the pages are leaked instead.
+/// Releasing or shrinking under a copy that restow submitted, or mapping bytes that it writes, waits
+/// for that copy. Dropping it waits for all that restow has submitted to the device, and then frees
+/// every page. If that work has not ended after 10 s, the pages are leaked instead.
 #[derive(Debug)]
 pub struct VulkanStorage {
     pages: BTreeMap<PageId, Entry>,
@@ -112,7 +112,10 @@ impl VulkanStorage {
         require(range.end() <= entry.size(), "a mapping leaves its page")?;
         let allowed = entry.memory != Memory::Device || self.setup.limits.maps_device_memory;
         match &entry.body {
-            Body::Plain { place, .. } if allowed => Ok(place),
+            Body::Plain { place, .. } if allowed => match self.uses.drain_writers(range) {
+                true => self.device.alive().map(|()| place),
+                false => Err(StorageError::TimedOut),
+            },
             _ => Err(NOT_MAPPABLE),
         }
     }

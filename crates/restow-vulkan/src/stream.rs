@@ -56,7 +56,7 @@ impl VulkanStream {
     ///
     /// # Safety
     /// `commands` are valid to submit to this queue, and they and all that they use stay valid
-    /// until `signal` has passed.
+    /// until `signal` has passed. They write no byte that is mapped meanwhile.
     ///
     /// # Errors
     /// Nothing was submitted. [`StorageError::Invalid`] if `signal` is not a later point on this

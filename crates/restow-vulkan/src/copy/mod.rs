@@ -92,9 +92,10 @@ impl VulkanQueue {
     ///
     /// # Safety
     /// While the recorder lives, `commands` is recording, outside a render pass, and is used by
-    /// nothing else. It is of this queue's device and family, and its copies' pages outlive it. It runs at most once, and has
-    /// finished or been given up when each recording's `until` passes. Unless a
-    /// [`VulkanStream`](crate::VulkanStream) submitted it, that is before this queue is dropped.
+    /// nothing else. It is of this queue's device and family. Its copies' pages outlive it, and no
+    /// mapping covers their targets while it runs. It runs at most once, and has finished or been
+    /// given up when each recording's `until` passes. Unless a [`VulkanStream`](crate::VulkanStream)
+    /// submitted it, that is before this queue is dropped.
     pub unsafe fn recorder(&mut self, commands: vk::CommandBuffer) -> VulkanRecorder<'_> {
         VulkanRecorder { engine: &mut self.held.engine, commands }
     }

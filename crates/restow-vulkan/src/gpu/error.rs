@@ -14,6 +14,7 @@ pub enum OpenError {
     /// No driver has a device with Vulkan 1.2 and a compute queue.
     NoDevice,
     /// No device has the index or the name asked for.
+    #[non_exhaustive]
     NoMatch {
         /// What was asked for.
         wanted: String,

@@ -2,7 +2,8 @@
 
 use restow_storage::conformance::Suite;
 use restow_storage::{Memory, PageRequest, Storage, StorageError, StorageRange};
-use restow_vulkan::{CopyEngine, VulkanQueue};
+use restow_vulkan::ash::vk;
+use restow_vulkan::{CopyEngine, StorageOptions, VulkanQueue, VulkanStorage};
 
 use crate::rig::{ENGINES, MIB, Rig, copy, gpu, noise};
 use crate::shim::{Disguise, Shim};
@@ -41,6 +42,9 @@ fn without_addresses_the_transfer_engine_is_chosen_and_conforms() {
     let refused = VulkanQueue::with_engine(&shim.queue, CopyEngine::Shader);
     assert!(matches!(refused, Err(StorageError::Unsupported(_))));
     assert_eq!(CopyEngine::best(&shim.queue), CopyEngine::Transfer);
+    let addressed = StorageOptions::new().usage(vk::BufferUsageFlags::SHADER_DEVICE_ADDRESS);
+    let refused = VulkanStorage::new(shim.queue.device(), &addressed);
+    assert!(matches!(refused, Err(StorageError::Invalid(_))));
     conforms(&shim, CopyEngine::Transfer);
 }
 

@@ -4,7 +4,8 @@ use std::any::Any;
 use std::time::Duration;
 
 use restow_storage::{
-    CopyList, CopyQueue, CopyRecorder, Memory, PageId, Storage, StorageError, Timeline, Wait,
+    CopyList, CopyQueue, CopyRecorder, Memory, PageId, Storage, StorageError, StorageRange,
+    Timeline, Wait,
 };
 use restow_vulkan::{CopyEngine, VulkanStream, VulkanTimeline};
 
@@ -135,6 +136,27 @@ fn dropping_the_storage_or_the_queue_or_releasing_a_page_waits_for_the_copies_in
         rig.storage.release(page);
         Box::new(rig)
     });
+}
+
+#[test]
+#[ignore = "needs a Vulkan device"]
+fn mapping_what_a_copy_writes_waits_for_it_and_mapping_its_source_does_not() {
+    let page = |rig: &mut Rig| rig.page(2 * MIB, Memory::Readback).unwrap();
+    waits_for_the_copy(page, |mut rig, page| {
+        rig.storage.map(StorageRange::new(page, 2 * MIB - 1, 1)).unwrap();
+        Box::new(rig)
+    });
+    waits_for_the_copy(page, |mut rig, page| {
+        rig.storage.map_mut(StorageRange::new(page, 0, MIB + 1)).unwrap();
+        Box::new(rig)
+    });
+
+    let gpu = gpu();
+    let mut rig = Rig::new(&gpu, CopyEngine::Transfer);
+    let (page, gate) = (page(&mut rig), Gate::new(gpu.device()));
+    let list = [copy((page, 0), (page, MIB), MIB)].into_iter().collect();
+    rig.queue.submit(&rig.storage, &list, &gate.0).unwrap();
+    rig.storage.map(StorageRange::new(page, 0, MIB)).unwrap();
 }
 
 #[test]
