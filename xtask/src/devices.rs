@@ -26,27 +26,40 @@ pub(crate) fn browser() -> Result<()> {
     run_tests(|| cargo("test --workspace --tests --no-fail-fast -- --ignored chromium"))
 }
 
+/// The rule that a copy's sources and targets do not overlap. Older layers misplace the ranges of a
+/// sparse buffer, and report copies that keep it (Vulkan-ValidationLayers, pull request 6316).
+const OVERLAP_RULE: &str = "VUID-vkCmdCopyBuffer-pRegions-00117";
+/// The first SDK to be branched after that was mended.
+const JUDGES_SPARSE_OVERLAP: [u32; 3] = [1, 3, 268];
+
 /// The driver and layers that a run sees. `None` leaves the choice to the Vulkan loader.
 #[derive(Default)]
 pub(crate) struct Device {
     driver: Option<PathBuf>,
     layers: Option<PathBuf>,
+    /// Whether the layer is told to keep quiet about [`OVERLAP_RULE`].
+    mutes_overlap: bool,
 }
 
 impl Device {
     /// The GPU, or else the system's lavapipe.
     pub(crate) fn any() -> Result<Self> {
-        if has_gpu() {
-            install::ensure(&[VALIDATION]).map(|()| Self::default())
-        } else {
-            Self::lavapipe()
+        if !has_gpu() {
+            return Self::lavapipe();
         }
+        install::ensure(&[VALIDATION])?;
+        let mutes_overlap = install::system_layer_version()
+            .is_some_and(|version| version[..] < JUDGES_SPARSE_OVERLAP[..]);
+        if mutes_overlap {
+            eprintln!("xtask: this old layer misjudges {OVERLAP_RULE}, so that is off on the GPU");
+        }
+        Ok(Self { mutes_overlap, ..Self::default() })
     }
 
     fn lavapipe() -> Result<Self> {
         install::ensure(&[LAVAPIPE, VALIDATION])?;
         let driver = install::lavapipe_in(Path::new("/usr")).context("lavapipe has no manifest")?;
-        Ok(Self { driver: Some(driver), layers: None })
+        Ok(Self { driver: Some(driver), ..Self::default() })
     }
 
     /// Puts a command on this device, where any warning or error of the validation layer aborts it.
@@ -60,6 +73,9 @@ impl Device {
         }
         if let Some(layers) = &self.layers {
             command.env("VK_LAYER_PATH", layers);
+        }
+        if self.mutes_overlap {
+            command.env("VK_LAYER_MESSAGE_ID_FILTER", OVERLAP_RULE);
         }
         command
     }
@@ -101,7 +117,12 @@ pub(crate) fn vulkan(args: &[&str]) -> Result<()> {
     }
     // CI always uses lavapipe, so that its verdict does not depend on the machine.
     if has_gpu() && !flags.contains(&"--lavapipe") && !in_ci() {
-        return Device::any()?.test("the GPU", &packages, sparse);
+        let gpu = Device::any()?;
+        gpu.test("the GPU", &packages, sparse)?;
+        // A rule that was off there is checked on lavapipe.
+        if !gpu.mutes_overlap {
+            return Ok(());
+        }
     }
     Device::lavapipe()?.test("the system's lavapipe", &packages, false)?;
     if !sparse {
@@ -109,7 +130,8 @@ pub(crate) fn vulkan(args: &[&str]) -> Result<()> {
     }
     match install::sparse_lavapipe() {
         Ok(found) => {
-            let device = Device { driver: Some(found.driver), layers: Some(found.layers) };
+            let (driver, layers) = (Some(found.driver), Some(found.layers));
+            let device = Device { driver, layers, ..Device::default() };
             device.test("conda-forge's lavapipe", &packages, true)
         }
         Err(error) => skip(left_out, &format!("{error:#}")),

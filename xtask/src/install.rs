@@ -33,13 +33,24 @@ pub(crate) const VALIDATION: Tool = Tool {
         // Where the layer is not the system's own, the tests themselves say if it is missing.
         !cfg!(target_os = "linux")
             || env::var_os("VK_LAYER_PATH").is_some()
-            || ["/usr", "/usr/local"]
-                .iter()
-                .any(|prefix| Path::new(prefix).join(LAYER_MANIFEST).exists())
+            || system_layer().is_some()
     },
 };
 
 const LAYER_MANIFEST: &str = "share/vulkan/explicit_layer.d/VkLayer_khronos_validation.json";
+
+/// The manifest of the system's validation layer, looked for in the loader's order.
+fn system_layer() -> Option<PathBuf> {
+    let manifests = ["/usr/local", "/usr"].map(|prefix| Path::new(prefix).join(LAYER_MANIFEST));
+    manifests.into_iter().find(|manifest| manifest.exists())
+}
+
+/// The version of the system's validation layer, unless the user has chosen another layer.
+pub(crate) fn system_layer_version() -> Option<Vec<u32>> {
+    let path = system_layer().filter(|_| env::var_os("VK_LAYER_PATH").is_none())?;
+    let manifest: serde_json::Value = serde_json::from_slice(&fs::read(path).ok()?).ok()?;
+    manifest["layer"]["api_version"].as_str()?.split('.').map(|part| part.parse().ok()).collect()
+}
 
 pub(crate) fn ensure(tools: &[Tool]) -> Result<()> {
     let missing = || tools.iter().filter(|tool| !(tool.present)()).map(|tool| tool.packages);

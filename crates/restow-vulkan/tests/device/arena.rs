@@ -43,6 +43,24 @@ fn a_sparse_arena_grows_in_one_bind_and_copies_cross_its_pieces() {
 
 #[test]
 #[ignore = "needs a Vulkan device"]
+fn a_copy_within_any_piece_of_a_sparse_arena_is_exact() {
+    let (gpu, bytes) = (gpu(), noise(1, MIB / 4));
+    for engine in ENGINES {
+        let mut rig = Rig::new(&gpu, engine);
+        let arena = rig.storage.create_arena().unwrap().id;
+        rig.storage.grow(arena, &[MIB; 3]).unwrap();
+        for piece in 0..3 {
+            let (source, target) = (piece * MIB + MIB / 2, piece * MIB + 256);
+            rig.write(arena, source, &bytes).unwrap();
+            let down = copy((arena, source), (arena, target), MIB / 4);
+            rig.run(&[down].into_iter().collect()).unwrap();
+            rig.assert_holds(arena, target, &bytes);
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs a Vulkan device"]
 fn sparse_arenas_never_pass_the_devices_address_space() {
     let shim = Shim::new(&gpu(), Disguise { frugal: true, ..Default::default() });
     let mut storage = shim.storage().unwrap();
