@@ -17,6 +17,9 @@ pub enum Layout {
     /// A page for each allocation, from size buckets. Never moves.
     Exclusive,
     /// The compact policy on one page that grows and shrinks. Needs [`Limits::arena`].
+    ///
+    /// With nothing pinned or guarded, a request that may move succeeds whenever the aligned live
+    /// bytes, the request and a reserve of 8 MiB fit what other pools leave of the budget.
     Arena,
 }
 

@@ -48,6 +48,11 @@ impl<S: Storage> Manager<S> {
     /// then. All are cancelled while a capture is being recorded. These passes only move allocations
     /// into holes and never slide them, so they may pack less tightly than [`cleanup_pass`](Self::cleanup_pass).
     ///
+    /// A cancelled move's copy still runs, and what it reads is thrown away. It is ordered against
+    /// the write that cancelled it, unless that is a [mapping](Self::map_mut) still held, or work
+    /// that another thread submits while this batch is being submitted. No byte is lost then, but a
+    /// tool that looks for races, such as the reordering device, reports one.
+    ///
     /// # Errors
     /// [`Error::Capturing`], [`Error::ForeignStream`], or the back end's.
     pub fn record_pass(

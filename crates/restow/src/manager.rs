@@ -18,6 +18,9 @@ use crate::{Config, Error, Event, Leaks, Lifetime, PoolKind, Scope};
 /// Threads may share it: each call takes one lock. Only a call that is handed a copy queue or a
 /// recorder moves an allocation, and only one whose docs say so blocks on the device.
 ///
+/// Cleanups, captures and reservations that block hold the lock meanwhile, so other threads' calls
+/// wait with them. So does any call that grows or shrinks an arena, which waits for the driver's bind.
+///
 /// # Ordering device work
 /// With [streams](Self::stream), the manager orders everything: a handle may be dropped, and its
 /// allocation moved, while work on it is in flight. Without them, submit the work that uses a

@@ -19,12 +19,13 @@ struct Held<M> {
 }
 
 /// An allocation's bytes, mapped for reading. Until it is dropped the allocation stays alive and in
-/// place, and the manager lets nothing write it.
+/// place, and batches, writes and mappings that would write it are refused.
+/// [`resolve`](Manager::resolve) is not, so work with no stream must keep off it by itself.
 pub struct Mapped<S: Storage>(Held<S::Mapping>);
 
 /// An allocation's bytes, mapped for writing. Until it is dropped the allocation stays alive and in
-/// place, and the manager lets nothing else use it. Later work sees what was written, on
-/// non-coherent memory too.
+/// place, and batches, reads, writes and other mappings of it are refused. Later work sees what was
+/// written, on non-coherent memory too.
 pub struct MappedMut<S: Storage>(Held<S::MappingMut>);
 
 impl<S: Storage> MappedMut<S> {
@@ -55,7 +56,8 @@ impl<S: Storage> Manager<S> {
         self.map_locked(&mut self.current(), handle, false, S::map).map(Mapped)
     }
 
-    /// Maps an allocation for writing. That leaves any failure mark in place.
+    /// Maps an allocation for writing. That leaves any failure mark in place, and cancels a move of it
+    /// that is [recorded](Self::record_pass) but not yet submitted.
     ///
     /// # Errors
     /// As [`map`](Self::map), but any unfinished work makes it [`Error::Busy`].
