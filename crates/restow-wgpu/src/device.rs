@@ -96,10 +96,15 @@ impl WgpuDevice {
         }
         self.check_same(signal.timeline.device())?;
         signal.timeline.signal_after(signal.value, || {
-            let submitted = self.scoped(|| self.0.queue.submit(commands))?;
-            submitted
-                .map(drop)
-                .ok_or_else(|| StorageError::Driver("wgpu refused a submission".into()))
+            let mut started = false;
+            match self.scoped(|| started = self.0.queue.submit(commands).is_some()) {
+                Err(StorageError::DeviceLost) => Err(StorageError::DeviceLost),
+                // wgpu can fail after the work is on its way, in its upkeep or in a deferred mapping.
+                // An error would tell the manager that the work never runs.
+                _ if started => Ok(()),
+                Err(error) => Err(error),
+                Ok(()) => Err(StorageError::Driver("wgpu refused a submission".into())),
+            }
         })
     }
 

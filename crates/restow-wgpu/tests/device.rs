@@ -1,5 +1,6 @@
 //! The back end on a real wgpu device: conformance, wgpu's own rules, misuse and loss.
 
+use std::sync::mpsc;
 use std::time::Duration;
 
 use restow_storage::StorageError::{DeviceLost, Driver, Invalid, Unsupported};
@@ -116,6 +117,28 @@ fn a_refused_submission_signals_nothing_and_the_next_one_works() {
 
     device.submit([], &[], &at(1)).unwrap();
     timeline.wait(1, Duration::MAX).unwrap();
+}
+
+#[test]
+#[ignore = "needs a Vulkan device"]
+fn a_submission_that_started_counts_even_if_what_it_deferred_fails() {
+    let device = open();
+    let (mut storage, timeline) = (device.storage(), device.timeline());
+    let signal = Wait { timeline: timeline.clone(), value: 1 };
+    let [up, back, unmappable] =
+        [Memory::Upload, Memory::Readback, Memory::Device].map(|kind| page(&mut storage, kind));
+    storage.map_mut(up).unwrap().fill(7);
+    let mut encoder = device.raw().create_command_encoder(&Default::default());
+    encoder.record(&storage, &copy(up, back), &signal).unwrap();
+    let (buffer, (sender, mapped)) = (storage.buffer(unmappable.page).unwrap(), mpsc::channel());
+    encoder.map_buffer_on_submit(&buffer, wgpu::MapMode::Read, .., move |result| {
+        sender.send(result).unwrap();
+    });
+
+    device.submit([encoder.finish()], &[], &signal).unwrap();
+    timeline.wait(1, Duration::MAX).unwrap();
+    assert_eq!(*storage.map(back).unwrap(), [7; 256]);
+    assert!(mapped.try_recv().unwrap().is_err());
 }
 
 #[test]
