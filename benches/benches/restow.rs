@@ -15,7 +15,7 @@ fn compact(moves: Moves, slots: usize) -> Box<dyn Player> {
 
 fn reserve_and_free(criterion: &mut Criterion) {
     let mut group = criterion.benchmark_group("reserve and free");
-    for layout in Layout::ALL {
+    for &layout in Layout::ALL {
         let mut restow = Restow::simulated(layout, Moves::Forbidden, None);
         group.bench_function(layout.to_string(), |bencher| {
             bencher.iter(|| restow.allocate(black_box(64 << 10)).expect("there is no budget"));

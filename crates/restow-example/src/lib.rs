@@ -18,7 +18,31 @@ pub use memory::Graph;
 pub use tensor::{Factor, Runtime, Tensor};
 pub use train::Train;
 
-/// Runs the manual's examples as doctests.
+// The examples of the manual run as doctests.
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/integrating.md")]
 struct Manual;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../README.md")]
+struct Readme;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/layouts.md")]
+struct Layouts;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/faults.md")]
+struct Faults;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/migrating.md")]
+struct Migrating;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/back-ends.md")]
+struct BackEnds;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/formats.md")]
+struct Formats;
