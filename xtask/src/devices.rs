@@ -37,6 +37,8 @@ const JUDGES_SPARSE_OVERLAP: [u32; 3] = [1, 3, 268];
 pub(crate) struct Device {
     driver: Option<PathBuf>,
     layers: Option<PathBuf>,
+    /// A library to load before the driver can load an older one of that name.
+    preload: Option<PathBuf>,
     /// Whether the layer is told to keep quiet about [`OVERLAP_RULE`].
     mutes_overlap: bool,
 }
@@ -73,6 +75,9 @@ impl Device {
         }
         if let Some(layers) = &self.layers {
             command.env("VK_LAYER_PATH", layers);
+        }
+        if let Some(library) = &self.preload {
+            command.env("LD_PRELOAD", library);
         }
         if self.mutes_overlap {
             command.env("VK_LAYER_MESSAGE_ID_FILTER", OVERLAP_RULE);
@@ -124,16 +129,21 @@ pub(crate) fn vulkan(args: &[&str]) -> Result<()> {
             return Ok(());
         }
     }
-    Device::lavapipe()?.test("the system's lavapipe", &packages, false)?;
-    if !sparse {
-        return Ok(());
+    let mut system = Device::lavapipe()?;
+    let newer = sparse.then(install::sparse_lavapipe);
+    if let Some(Ok(found)) = &newer {
+        // Debian 12's layer now and then loses track of a timeline, and reports its own timeout as an
+        // error (Vulkan-ValidationLayers, issue 4968). The newer one also checks more.
+        (system.layers, system.preload) = (Some(found.layers.clone()), Some(found.runtime.clone()));
     }
-    match install::sparse_lavapipe() {
-        Ok(found) => {
+    system.test("the system's lavapipe", &packages, false)?;
+    match newer {
+        Some(Ok(found)) => {
             let (driver, layers) = (Some(found.driver), Some(found.layers));
             let device = Device { driver, layers, ..Device::default() };
             device.test("conda-forge's lavapipe", &packages, true)
         }
-        Err(error) => skip(left_out, &format!("{error:#}")),
+        Some(Err(error)) => skip(left_out, &format!("{error:#}")),
+        None => Ok(()),
     }
 }

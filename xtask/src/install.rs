@@ -105,6 +105,8 @@ pub(crate) fn lavapipe_in(prefix: &Path) -> Option<PathBuf> {
 pub(crate) struct SparseLavapipe {
     pub(crate) driver: PathBuf,
     pub(crate) layers: PathBuf,
+    /// The C++ library that the layer needs, which is newer than the system's.
+    pub(crate) runtime: PathBuf,
 }
 
 /// Finds it in the user's cache folder, or installs it there.
@@ -143,5 +145,6 @@ pub(crate) fn sparse_lavapipe() -> Result<SparseLavapipe> {
     Ok(SparseLavapipe {
         driver: lavapipe_in(&prefix).context("mesa-lavapipe has no driver")?,
         layers,
+        runtime: prefix.join("lib/libstdc++.so.6"),
     })
 }
