@@ -41,7 +41,8 @@ impl StorageOptions {
         self
     }
 
-    /// Uses the memory type with this index for `memory`.
+    /// Uses the memory type with this index for `memory`. If that is device memory and sparse
+    /// buffers cannot have the type, the storage has no arena.
     pub fn memory_type(mut self, memory: Memory, index: u32) -> Self {
         self.types.push((memory, index));
         self
@@ -115,7 +116,8 @@ impl Setup {
             && kind.property_flags.contains(vk::MemoryPropertyFlags::HOST_VISIBLE);
 
         let queue = options.sparse_queue.as_ref();
-        let arenas = queue.map(|queue| arenas(device, options, queue, usage, heap)).transpose()?;
+        let arenas =
+            queue.map(|queue| arenas(device, options, queue, usage, heap)).transpose()?.flatten();
         limits.arena = arenas.as_ref().map(|source| source.limits);
         Ok(Self { usage, types, limits, arenas })
     }
@@ -145,7 +147,7 @@ fn arenas(
     queue: &SharedQueue,
     usage: Usage,
     heap: u64,
-) -> Result<ArenaSource, StorageError> {
+) -> Result<Option<ArenaSource>, StorageError> {
     device.same_as(queue.device())?;
     if !device.facts().sparse {
         return Err(StorageError::Unsupported("an arena without sparse residency"));
@@ -153,12 +155,15 @@ fn arenas(
     let binds = queue.flags().contains(vk::QueueFlags::SPARSE_BINDING);
     require(binds, "the sparse queue cannot bind sparse memory")?;
     let needs = Buffer::new(device, ALIGNMENT, usage, SPARSE)?.needs;
-    let memory_type = type_for(device, options, Memory::Device, needs.memory_type_bits)?;
+    // The type suits plain pages, or this would not be reached. Sparse buffers may allow fewer.
+    let Ok(memory_type) = type_for(device, options, Memory::Device, needs.memory_type_bits) else {
+        return Ok(None);
+    };
     let block_size = needs.alignment.max(ALIGNMENT);
     let space = device.properties().limits.sparse_address_space_size;
     let size = options.arena_size.unwrap_or(heap.min(space / 2));
     let size = size.min(space).min(device.facts().max_buffer_size);
     require(size >= block_size, "an arena is smaller than its block")?;
     let limits = ArenaLimits::new(block_size, size - size % block_size);
-    Ok(ArenaSource { queue: queue.clone(), limits, memory_type })
+    Ok(Some(ArenaSource { queue: queue.clone(), limits, memory_type }))
 }
