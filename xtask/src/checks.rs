@@ -1,15 +1,21 @@
-//! The checks that need nothing but the Rust toolchain.
+//! The checks that need no device.
 
 use std::fs;
 
 use anyhow::Result;
 
+use crate::install::{self, CXX};
 use crate::shell::{Run, cargo, root};
 use crate::workspace::{CORE, Workspace, new_project, quoted};
 
+/// The workspaces of their own, which keep their dependencies out of the default build.
+const APART: [&str; 2] = ["benches/peers", "fuzz"];
+
 pub(crate) fn format() -> Result<()> {
     cargo("fmt --all --check").run()?;
-    cargo("fmt --check --manifest-path benches/peers/Cargo.toml").run()
+    APART.iter().try_for_each(|folder| {
+        cargo(&format!("fmt --check --manifest-path {folder}/Cargo.toml")).run()
+    })
 }
 
 /// As users build it: no tests, and none of the features that only tests turn on.
@@ -19,7 +25,12 @@ pub(crate) fn compile() -> Result<()> {
 }
 
 pub(crate) fn clippy() -> Result<()> {
-    cargo("clippy --workspace --all-targets -- --deny warnings").run()
+    cargo("clippy --workspace --all-targets -- --deny warnings").run()?;
+    install::ensure(&[CXX])?;
+    APART.iter().try_for_each(|folder| {
+        let manifest = format!("--locked --manifest-path {folder}/Cargo.toml");
+        cargo(&format!("clippy {manifest} --all-targets -- --deny warnings")).run()
+    })
 }
 
 pub(crate) fn no_std() -> Result<()> {
