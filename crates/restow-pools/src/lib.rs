@@ -4,26 +4,25 @@
 
 extern crate alloc;
 
-mod adaptive;
-mod arena;
-mod compact;
-mod exclusive;
+mod backing;
+mod fit;
 mod host;
-mod index;
+mod job;
 mod layout;
-mod moves;
-mod pages;
+mod pass;
+mod plan;
+mod policy;
 mod pool;
-mod scratch;
+mod space;
 mod usage;
 
-pub use adaptive::OutdatedPages;
+pub use fit::{Fit, Reach};
 pub use host::{Host, Moves, StorageHost};
-pub use index::{BlockId, FreeRanges};
 pub use layout::{Layout, UnknownLayout};
-pub use moves::Pass;
-pub use pool::{Fit, Pool, Reach};
+pub use pass::Pass;
+pub use pool::Pool;
 pub use restow_relocation as relocation;
 pub use restow_relocation::PassLimits;
 pub use restow_storage as storage;
-pub use usage::{BucketUsage, PoolUsage};
+pub use space::{BlockId, FreeRanges};
+pub use usage::{BucketUsage, OutdatedPages, PoolUsage};

@@ -1,62 +1,23 @@
-//! A pool: an index, the policy that feeds it pages, and the calls that every layout shares.
+//! A pool: the one public face of a space, its backing and its policy.
 
 use alloc::vec::Vec;
 
-use restow_relocation::PassLimits;
-use restow_storage::{Limits, StorageError, StorageRange};
+use restow_relocation::{Landed, PassLimits};
+use restow_storage::{Limits, PageId, StorageError, StorageRange};
 
-use crate::adaptive::Adaptive;
-use crate::compact::Compact;
-use crate::exclusive::Buckets;
-use crate::index::{Block, BlockId, Class, FreeRanges, State};
-use crate::moves::{Allowance, Outstanding};
-use crate::{Host, Layout, Pass};
+use crate::backing::{Backing, normalized};
+use crate::fit::{Fit, Reach};
+use crate::host::Host;
+use crate::job::Job;
+use crate::layout::Layout;
+use crate::pass::{Allowance, Pass, Progress};
+use crate::plan::trade;
+use crate::policy::{Adaptive, Compact, Exclusive, Policy};
+use crate::space::{BlockId, Space};
 
-/// What a block must be.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Fit {
-    pub(crate) size: u64,
-    pub(crate) align: u64,
-    owner: u32,
-}
-
-impl Fit {
-    /// At least `size` bytes, and at least one.
-    #[inline]
-    pub const fn new(size: u64) -> Self {
-        Self { size, align: 1, owner: 0 }
-    }
-
-    /// At an offset that is, through every move, a multiple of `align` rounded up to a power of two.
-    #[inline]
-    pub fn align(self, align: u64) -> Self {
-        Self { align: align.checked_next_power_of_two().unwrap_or(1 << 63), ..self }
-    }
-
-    /// With a number of the caller's, which its [`Move`](restow_relocation::Move)s carry.
-    #[inline]
-    pub const fn owner(self, owner: u32) -> Self {
-        Self { owner, ..self }
-    }
-}
-
-/// How far [`Pool::reserve`] may go.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Reach {
-    /// It adds a page only if the layout would do so before anything else. It moves nothing.
-    Slack,
-    /// It moves, if the host allows, and grows as far as the host's limit.
-    Limit,
-}
-
-#[derive(Debug)]
-pub(crate) enum Policy {
-    Compact,
-    Adaptive(Adaptive),
-    Exclusive(Buckets),
-    Dedicated,
-}
+/// Blocks of up to this fraction of the device's smallest page have pages of their own, in the compact
+/// and adaptive layouts. A higher limit leaves large pages with nothing small enough to fill their gaps.
+const SMALL_FRACTION: u64 = 64;
 
 /// Blocks within pages, under one [`Layout`]. The same calls give the same placements.
 ///
@@ -67,24 +28,11 @@ pub(crate) enum Policy {
 /// Every method that takes a [`BlockId`] panics if the block is not in the state that it needs.
 #[derive(Debug)]
 pub struct Pool {
-    pub(crate) ranges: FreeRanges,
-    pub(crate) limits: Limits,
+    pub(crate) space: Space,
+    pub(crate) backing: Backing,
     pub(crate) policy: Policy,
-    /// Used by the compact and arena layouts, but for its scratch page.
-    pub(crate) compact: Compact,
-    pub(crate) outstanding: Vec<Outstanding>,
-    /// The sizes of all used blocks.
-    pub(crate) live: u64,
-    /// The peak of `live` in the present stretch of allocations.
-    pub(crate) recent_peak: u64,
-    /// The sizes of all pages, scratch included.
-    pub(crate) reserved: u64,
-    pub(crate) allocations: u64,
-    pub(crate) allocated_bytes: u64,
     /// The count of allocations at which `maintain` next has work.
-    pub(crate) next_maintenance: u64,
-    /// Blocks of at most this size are of the small class.
-    small_size: u64,
+    next_maintenance: u64,
     max_size: u64,
 }
 
@@ -101,29 +49,18 @@ impl Pool {
             ));
         }
         let limits = normalized(limits)?;
-        let policy = match layout {
-            Layout::Compact | Layout::Arena => Policy::Compact,
-            Layout::Adaptive => Policy::Adaptive(Adaptive::new(&limits)),
-            Layout::Exclusive => Policy::Exclusive(Buckets::new(&limits)),
+        let (small, arena) = (limits.min_page_size / SMALL_FRACTION, limits.arena);
+        let (policy, small_size, arena) = match layout {
+            Layout::Compact => (Policy::Compact(Compact::on_pages()), small, None),
+            Layout::Arena => (Policy::Compact(Compact::on_arenas()), 0, arena),
+            Layout::Adaptive => (Policy::Adaptive(Adaptive::new(&limits)), small, None),
+            Layout::Exclusive => (Policy::Exclusive(Exclusive::with_buckets(&limits)), 0, None),
         };
-        let arena = limits.arena.filter(|_| layout == Layout::Arena);
-        let has_classes = matches!(layout, Layout::Compact | Layout::Adaptive);
-        Ok(Self {
-            ranges: FreeRanges::new(limits.alignment),
-            policy,
-            compact: Compact::new(arena),
-            outstanding: Vec::new(),
-            live: 0,
-            recent_peak: 0,
-            reserved: 0,
-            allocations: 0,
-            allocated_bytes: 0,
-            next_maintenance: 0,
-            // Low, so that large pages get blocks small enough to fill their gaps.
-            small_size: if has_classes { limits.min_page_size / 64 } else { 0 },
-            max_size: arena.map_or(0, |arena| arena.max_size).max(limits.max_page_size),
-            limits,
-        })
+        let space = Space::new(limits.alignment, small_size);
+        let mut limits = limits;
+        limits.arena = arena;
+        let backing = Backing::new(limits);
+        Ok(Self { max_size: backing.largest_block(), space, backing, policy, next_maintenance: 0 })
     }
 
     /// A pool that gives each block a page of just its size, and releases it with the block.
@@ -131,7 +68,26 @@ impl Pool {
     /// # Errors
     /// As [`new`](Self::new).
     pub fn dedicated(limits: &Limits) -> Result<Self, StorageError> {
-        Ok(Self { policy: Policy::Dedicated, ..Self::new(Layout::Exclusive, limits)? })
+        let policy = Policy::Exclusive(Exclusive::dedicated());
+        Ok(Self { policy, ..Self::new(Layout::Exclusive, limits)? })
+    }
+
+    /// A pool for memory that the host maps. It is [`Layout::Exclusive`], but for blocks of up to
+    /// 16 KiB, which share pages.
+    ///
+    /// # Errors
+    /// As [`new`](Self::new).
+    pub fn for_mapping(limits: &Limits) -> Result<Self, StorageError> {
+        let pool = Self::new(Layout::Exclusive, limits)?;
+        Ok(Self { space: Space::new(limits.alignment, Exclusive::SHARED_SIZE), ..pool })
+    }
+
+    /// Sets how much the compact and arena layouts aim to hold over the peak of live bytes, as a
+    /// fraction of it. Anything below 0, or not a number, is 0.
+    pub fn set_slack(&mut self, slack: f64) {
+        if let Policy::Compact(compact) = &mut self.policy {
+            compact.slack = slack.max(0.0);
+        }
     }
 
     /// The largest block that can ever fit.
@@ -145,24 +101,19 @@ impl Pool {
     #[inline]
     pub fn reserve_at_once(&mut self, fit: Fit) -> Option<BlockId> {
         let fit = self.padded(fit)?;
-        let block = match self.policy {
-            Policy::Compact if self.would_trap(fit.size) => None,
-            Policy::Compact | Policy::Adaptive(_) => {
-                let class = self.class_of(fit.size);
-                self.take_in(class, fit).or_else(|| self.take_in_other_class(class, fit))
-            }
-            Policy::Exclusive(_) => self.take_unused_page(fit.size),
-            Policy::Dedicated => None,
+        let block = match &self.policy {
+            Policy::Compact(compact) => compact.take(&mut self.space, fit),
+            Policy::Adaptive(_) => Adaptive::take(&mut self.space, fit),
+            Policy::Exclusive(exclusive) => exclusive.take(&mut self.space, fit),
         };
-        block.map(|block| self.admit(block, fit))
+        block.map(|block| self.space.admit(block, fit.owner))
     }
 
     /// A block anywhere in the pages that are held, in constant time.
     pub fn try_reserve(&mut self, fit: Fit) -> Option<BlockId> {
         self.reserve_at_once(fit).or_else(|| {
-            let shares_pages = matches!(self.policy, Policy::Compact | Policy::Adaptive(_));
-            let fit = self.padded(fit).filter(|_| shares_pages)?;
-            self.take_anywhere(fit).map(|block| self.admit(block, fit))
+            let fit = self.padded(fit).filter(|_| !matches!(self.policy, Policy::Exclusive(_)))?;
+            self.space.take_anywhere(fit).map(|block| self.space.admit(block, fit.owner))
         })
     }
 
@@ -181,85 +132,141 @@ impl Pool {
         let too_big = StorageError::BufferTooBig { size: fit.size, limit: self.max_size };
         let fit = self.padded(fit).ok_or(too_big)?;
         self.maintain(host)?;
-        self.reap();
+        self.space.reap();
         if let Some(block) = self.reserve_at_once(fit) {
             return Ok(Some(block));
         }
-        let block = match self.policy {
-            Policy::Compact => self.reserve_compact(fit, reach, host)?,
-            Policy::Adaptive(_) => self.reserve_adaptive(fit, reach, host)?,
-            Policy::Exclusive(_) | Policy::Dedicated => self.reserve_page(fit.size, host)?,
+        let (policy, job) = &mut self.job(host);
+        let block = match policy {
+            Policy::Compact(compact) => compact.reserve(job, fit, reach)?,
+            Policy::Adaptive(adaptive) => adaptive.reserve(job, fit, reach)?,
+            Policy::Exclusive(exclusive) => exclusive.reserve(job, fit)?,
         };
-        Ok(block.map(|block| self.admit(block, fit)))
+        Ok(block.map(|block| self.space.admit(block, fit.owner)))
+    }
+
+    /// Blocks for all of `fits` in one new page, which may be up to `spare` bytes larger than they need.
+    /// Moves nothing. `None` if the host or the device's largest page has no room for that.
+    ///
+    /// # Errors
+    /// The host's.
+    pub fn reserve_together(
+        &mut self,
+        fits: &[Fit],
+        spare: u64,
+        host: &mut dyn Host,
+    ) -> Result<Option<Vec<BlockId>>, StorageError> {
+        let Some(fits) = fits.iter().map(|&fit| self.padded(fit)).collect::<Option<Vec<_>>>()
+        else {
+            return Ok(None);
+        };
+        trade::place_together(&mut self.job(host).1, &fits, spare)
+    }
+
+    /// The blocks of the pages that fit their contents worst, for a caller that can keep their bytes
+    /// elsewhere: it frees them, [trims](Self::trim) the pool and [reserves them together](Self::reserve_together).
+    ///
+    /// That gains `gain` bytes, or as near as one new page allows. More pages are added to the trade
+    /// until the blocks come to `least` bytes. Empty if nothing can be gained.
+    pub fn worth_trading(&self, gain: u64, least: u64) -> Vec<(BlockId, Fit)> {
+        trade::choose(&self.space, &self.backing, gain, least)
     }
 
     /// Frees a block in constant time. A pinned one keeps its range until its last pin goes.
     #[inline]
     pub fn free(&mut self, block: BlockId) {
-        let record = self.allocated(block);
-        let (size, page, pinned) = (record.size, record.page, record.is_pinned());
-        self.live -= size;
-        if pinned {
-            self.ranges.blocks[block.0 as usize].state = State::Dropped;
-        } else {
-            self.ranges.vacate(block.0);
-            self.note_vacancy(page);
-        }
+        self.space.free(block);
     }
 
     /// Loads into the cache all that freeing these blocks will touch. In a pool of tens of thousands,
     /// the misses of many blocks then overlap, where each free alone would wait for its own.
     pub fn prefetch(&self, blocks: impl Iterator<Item = BlockId> + Clone) {
-        self.ranges.prefetch(blocks);
+        self.space.index.prefetch(blocks);
     }
 
     /// How far the live bytes are below the peak that the compact layouts go by.
     #[inline]
     pub fn below_peak(&self) -> u64 {
-        self.high().saturating_sub(self.live)
+        let peak = match &self.policy {
+            Policy::Compact(compact) => compact.peak(&self.space),
+            _ => self.space.peak,
+        };
+        peak.saturating_sub(self.space.live)
     }
 
     /// Where a block is now, padding included.
     #[inline]
     pub fn range(&self, block: BlockId) -> StorageRange {
-        self.range_of(self.allocated(block))
+        self.space.range_of(self.space.allocated(block))
     }
 
     /// Keeps a block where it is until as many calls to [`unpin`](Self::unpin).
     pub fn pin(&mut self, block: BlockId) {
-        self.allocated(block);
-        self.ranges.pin(block.0);
+        self.space.allocated(block);
+        self.space.pin(block);
     }
 
     /// Undoes one [`pin`](Self::pin), or frees a range that was [held](Self::hold).
     pub fn unpin(&mut self, block: BlockId) {
-        let page = self.ranges.block(block.0).page;
-        if self.ranges.unpin(block.0) {
-            self.note_vacancy(page);
-        }
+        self.space.unpin(block);
+    }
+
+    /// Freezes the page of a block until as many calls to [`unguard`](Self::unguard): nothing in it
+    /// moves or is reused, and it is not released. Takes time in proportion to its blocks.
+    pub fn guard(&mut self, block: BlockId) -> PageId {
+        self.space.guard(self.space.allocated(block).page)
+    }
+
+    /// Undoes one [`guard`](Self::guard). Ignores a page that has none.
+    pub fn unguard(&mut self, page: PageId) {
+        self.space.unguard(page);
+    }
+
+    /// Takes free ranges out of use, because unfinished work still touches them. Each stays pinned
+    /// until it is [unpinned](Self::unpin). The answer for a range that is not free is `None`.
+    ///
+    /// The ranges are aligned and in rising order. It walks each of their pages once.
+    pub fn hold(&mut self, ranges: &[StorageRange]) -> Vec<Option<BlockId>> {
+        self.space.hold_ranges(ranges)
+    }
+
+    /// Undoes the reservation of a block that has not been used, and [holds](Self::hold) ranges
+    /// that lie in the hole that it leaves. Walks no page.
+    pub fn exchange(&mut self, block: BlockId, ranges: &[StorageRange]) -> Vec<Option<BlockId>> {
+        self.space.exchange(block, ranges)
+    }
+
+    /// Switches the blocks of a plan that the host kept to their targets, and frees their sources.
+    /// A block that was freed, pinned or guarded since it was planned stays where it is.
+    ///
+    /// # Errors
+    /// [`StorageError::Invalid`] if this pool did not make the plan. Nothing changes.
+    pub fn commit(&mut self, landed: Landed) -> Result<(), StorageError> {
+        self.space.commit(&landed)
     }
 
     /// Whether [`maintain`](Self::maintain) has work.
     #[inline]
     pub fn wants_maintenance(&self) -> bool {
-        self.allocations >= self.next_maintenance
+        self.space.traffic.allocations >= self.next_maintenance || self.space.closed_page_emptied
     }
 
     /// The periodic cleanup: releases pages that are outdated and empty, or have long been unused.
-    /// [`reserve`](Self::reserve) calls it.
+    /// It moves at most one small pass. [`reserve`](Self::reserve) calls it.
     ///
     /// # Errors
     /// The host's.
     pub fn maintain(&mut self, host: &mut dyn Host) -> Result<(), StorageError> {
+        if self.space.closed_page_emptied {
+            self.job(host).1.release_closed_pages();
+        }
         if self.wants_maintenance() {
-            self.next_maintenance = u64::MAX;
-            self.reap();
-            match self.policy {
-                Policy::Compact => self.age_compact(host)?,
-                Policy::Adaptive(_) => self.age_adaptive(host),
-                Policy::Exclusive(_) => self.release_expired_pages(host),
-                Policy::Dedicated => self.release_empty_pages(host),
-            }
+            let (policy, job) = &mut self.job(host);
+            self.next_maintenance = match policy {
+                Policy::Compact(compact) => compact.maintain(job)?,
+                Policy::Adaptive(_) => Adaptive::maintain(job),
+                Policy::Exclusive(_) => Exclusive::maintain(job),
+            };
         }
         Ok(())
     }
@@ -269,10 +276,7 @@ impl Pool {
     /// # Errors
     /// The host's.
     pub fn trim(&mut self, host: &mut dyn Host) -> Result<(), StorageError> {
-        self.reap();
-        self.release_empty_pages(host);
-        self.release_scratch(host);
-        self.shrink_arena(0, host).map(drop)
+        self.job(host).1.trim().map(drop)
     }
 
     /// Tries to hold `bytes` less, so that another pool can have them. Moves if the host allows.
@@ -280,12 +284,11 @@ impl Pool {
     /// # Errors
     /// The host's.
     pub fn give_back(&mut self, bytes: u64, host: &mut dyn Host) -> Result<(), StorageError> {
-        self.reap();
-        let target = self.reserved.saturating_sub(bytes);
-        match self.policy {
-            Policy::Compact => self.shrink_compact(target, host),
-            Policy::Adaptive(_) => self.relieve_adaptive(host),
-            Policy::Exclusive(_) | Policy::Dedicated => self.trim(host),
+        let (policy, job) = &mut self.job(host);
+        match policy {
+            Policy::Compact(compact) => compact.give_back(job, bytes),
+            Policy::Adaptive(adaptive) => adaptive.give_back(job),
+            Policy::Exclusive(_) => job.trim().map(drop),
         }
     }
 
@@ -295,16 +298,16 @@ impl Pool {
     /// # Errors
     /// The host's.
     pub fn consolidate(&mut self, host: &mut dyn Host) -> Result<(), StorageError> {
-        self.reap();
-        match self.policy {
-            Policy::Compact => self.slide_all_pages(host),
-            Policy::Adaptive(_) => self.drop_outdated(host),
-            Policy::Exclusive(_) | Policy::Dedicated => Ok(()),
+        let (policy, job) = &mut self.job(host);
+        match policy {
+            Policy::Compact(_) => Compact::consolidate(job),
+            Policy::Adaptive(adaptive) => adaptive.consolidate(job),
+            Policy::Exclusive(_) => Ok(()),
         }
     }
 
     /// One pass of an explicit cleanup: moves blocks together within `limits`, if the host allows,
-    /// and then releases what is empty. Call it until a pass says that it has finished.
+    /// and releases what that empties. Call it until a pass says that it has finished.
     ///
     /// # Errors
     /// The host's. Every block keeps its bytes, and another call carries on.
@@ -313,14 +316,19 @@ impl Pool {
         limits: PassLimits,
         host: &mut dyn Host,
     ) -> Result<Pass, StorageError> {
-        self.reap();
-        let mut allowance = Allowance::new(limits);
-        let finished = match self.policy {
-            Policy::Compact => self.cleanup_compact(&mut allowance, host)?,
-            Policy::Adaptive(_) => self.cleanup_adaptive(&mut allowance, host)?,
-            Policy::Exclusive(_) | Policy::Dedicated => self.trim(host).map(|()| true)?,
+        let (mut allowance, (policy, job)) = (Allowance::new(limits), &mut self.job(host));
+        let progress = match policy {
+            Policy::Compact(compact) => compact.cleanup(job, &mut allowance)?,
+            Policy::Adaptive(adaptive) => adaptive.cleanup(job, &mut allowance)?,
+            Policy::Exclusive(_) => job.trim().map(|_| Progress::Finished)?,
         };
-        Ok(allowance.into_pass(finished))
+        Ok(allowance.into_pass(progress))
+    }
+
+    /// Frees the host memory that many more blocks than are left once took. To do that it may give
+    /// every block a new id, and then calls `renumbered` with the [owner](Fit::owner) and the id of each.
+    pub fn release_host_memory(&mut self, renumbered: impl FnMut(u32, BlockId)) {
+        self.space.release_spare_rows(renumbered);
     }
 
     /// Walks every block, for tests.
@@ -328,108 +336,18 @@ impl Pool {
     /// # Panics
     /// If an invariant is broken.
     pub fn check_invariants(&self) {
-        self.ranges.check_invariants();
-        let used = self.ranges.blocks.iter().filter(|block| block.state == State::Used);
-        assert_eq!(self.live, used.map(|block| block.size).sum::<u64>());
-        let pages: u64 = self.ranges.all_pages().map(|(_, page)| page.size).sum();
-        assert_eq!(self.reserved, pages + self.scratch_size());
+        self.space.check_invariants();
+        self.backing.check_invariants(&self.space);
     }
 
-    #[inline]
-    pub(crate) fn allocated(&self, block: BlockId) -> &Block {
-        let block = self.ranges.block(block.0);
-        assert!(block.state == State::Used, "the block is not allocated");
-        block
-    }
-
-    #[inline]
-    pub(crate) fn range_of(&self, block: &Block) -> StorageRange {
-        StorageRange::new(self.ranges.page(block.page).id, block.offset, block.size)
-    }
-
-    #[inline]
-    pub(crate) fn class_of(&self, size: u64) -> Class {
-        if size <= self.small_size { Class::Small } else { Class::Large }
-    }
-
-    #[inline]
-    pub(crate) fn take_in(&mut self, class: Class, fit: Fit) -> Option<u32> {
-        let hole = self.ranges.find_aligned(class, fit.size, fit.align)?;
-        Some(self.ranges.take_aligned(hole, fit.size, fit.align))
-    }
-
-    /// A block in a page of its own class, or else of the other.
-    pub(crate) fn take_anywhere(&mut self, fit: Fit) -> Option<u32> {
-        let class = self.class_of(fit.size);
-        self.take_in(class, fit).or_else(|| self.take_in(class.other(), fit))
-    }
-
-    /// A small block enters a large page only while the slack has no room for a small page.
-    fn take_in_other_class(&mut self, class: Class, fit: Fit) -> Option<u32> {
-        let may =
-            class == Class::Large || (matches!(self.policy, Policy::Compact) && self.is_cramped());
-        may.then(|| self.take_in(class.other(), fit))?
+    pub(crate) fn job<'a>(&'a mut self, host: &'a mut dyn Host) -> (&'a mut Policy, Job<'a>) {
+        (&mut self.policy, Job::new(&mut self.space, &mut self.backing, host))
     }
 
     #[inline]
     fn padded(&self, fit: Fit) -> Option<Fit> {
-        let mask = self.limits.alignment - 1;
+        let mask = self.backing.limits.alignment - 1;
         // `max_size` is aligned, so this cannot overflow.
         (fit.size <= self.max_size).then(|| Fit { size: (fit.size.max(1) + mask) & !mask, ..fit })
     }
-
-    #[inline]
-    fn admit(&mut self, block: u32, fit: Fit) -> BlockId {
-        self.ranges.set_owner(block, fit.owner);
-        let size = self.ranges.block(block).size;
-        self.live += size;
-        self.recent_peak = self.recent_peak.max(self.live);
-        self.allocations += 1;
-        self.allocated_bytes = self.allocated_bytes.wrapping_add(size);
-        BlockId(block)
-    }
-
-    /// Tells the policy that a page has more free bytes, in case it is now empty.
-    #[inline]
-    pub(crate) fn note_vacancy(&mut self, page: u32) {
-        if !matches!(self.policy, Policy::Compact) && self.ranges.page(page).is_releasable() {
-            self.note_empty(page);
-        }
-    }
-
-    fn note_empty(&mut self, page: u32) {
-        let record = &mut self.ranges.pages[page as usize];
-        record.unused_since = self.allocations;
-        let due = match self.policy {
-            Policy::Dedicated => 0,
-            _ if record.draining => 0,
-            _ => record.expiry(),
-        };
-        self.next_maintenance = self.next_maintenance.min(due);
-    }
-}
-
-/// The limits with every size aligned, and small enough that sums of a few cannot overflow.
-fn normalized(limits: &Limits) -> Result<Limits, StorageError> {
-    const LARGEST: u64 = 1 << 56;
-    let mut limits = limits.clone();
-    let sound = limits.alignment.is_power_of_two()
-        && limits.copy_alignment.is_power_of_two()
-        && limits.copy_alignment <= limits.alignment
-        && limits.max_page_size.min(LARGEST) >= limits.alignment
-        && limits.arena.is_none_or(|arena| {
-            arena.block_size.is_power_of_two()
-                && (limits.alignment..=limits.max_page_size).contains(&arena.block_size)
-        });
-    if !sound {
-        return Err(StorageError::Invalid("the limits contradict themselves"));
-    }
-    let align_down = |size: u64, unit: u64| size.min(LARGEST) & !(unit - 1);
-    limits.max_page_size = align_down(limits.max_page_size, limits.alignment);
-    limits.min_page_size = align_down(limits.min_page_size, limits.alignment)
-        .clamp(limits.alignment, limits.max_page_size);
-    if let Some(arena) = &mut limits.arena {
-        arena.max_size = align_down(arena.max_size, arena.block_size);
-    }
-    Ok(limits)
 }

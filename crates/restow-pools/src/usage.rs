@@ -3,11 +3,11 @@
 use alloc::vec::Vec;
 use core::fmt;
 
-use restow_storage::Bytes;
+use restow_storage::{Bytes, PageId};
 
-use crate::Pool;
-use crate::index::Page;
-use crate::pool::Policy;
+use crate::policy::{Policy, outdated_pages};
+use crate::pool::Pool;
+use crate::space::{Class, Page};
 
 /// A pool's figures at one moment.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -41,37 +41,56 @@ pub struct BucketUsage {
     pub used_pages: u64,
 }
 
+/// The outdated pages that can be emptied, those with the fewest live bytes first. It leaves out the
+/// empty, the guarded, and those with a pinned block.
+#[derive(Clone, Debug)]
+pub struct OutdatedPages(Vec<(PageId, u64)>);
+
+impl OutdatedPages {
+    /// The list for `pool` as it is now. Empty unless its layout is adaptive.
+    pub fn of(pool: &Pool) -> Self {
+        let Policy::Adaptive(_) = pool.policy else { return Self(Vec::new()) };
+        let pages = outdated_pages(&pool.space).into_iter().map(|page| pool.space.page(page));
+        Self(pages.map(|page| (page.id, page.used())).collect())
+    }
+
+    /// Each page and its live bytes, in the order in which they are emptied.
+    pub fn iter(&self) -> impl Iterator<Item = (PageId, u64)> {
+        self.0.iter().copied()
+    }
+}
+
 impl Pool {
     /// The sizes of all pages, scratch included.
     pub fn reserved_bytes(&self) -> u64 {
-        self.reserved
+        self.backing.reserved
     }
 
     /// The pool's figures. Takes time in proportion to its pages.
     pub fn usage(&self) -> PoolUsage {
         let count = |chosen: &dyn Fn(&Page) -> bool| {
-            self.ranges.all_pages().filter(|(_, page)| chosen(page)).count() as u64
+            self.space.index.all_pages().filter(|(_, page)| chosen(page)).count() as u64
         };
         let mut usage = PoolUsage {
-            pages: self.ranges.page_count() as u64,
-            used_bytes: self.live,
-            reserved_bytes: self.reserved,
-            scratch_bytes: self.scratch_size(),
+            pages: self.space.index.page_count() as u64,
+            used_bytes: self.space.live,
+            reserved_bytes: self.backing.reserved,
+            scratch_bytes: self.backing.scratch_size(),
             ..PoolUsage::default()
         };
         match &self.policy {
             Policy::Adaptive(adaptive) => {
                 usage.page_size = Some(adaptive.page_size);
-                usage.outdated_pages = count(&|page| page.draining);
+                usage.outdated_pages = count(&|page| page.class == Class::Closed);
             }
-            Policy::Exclusive(buckets) => {
-                usage.buckets.extend(buckets.0.iter().map(|&page_size| BucketUsage {
-                    page_size,
-                    pages: count(&|page| page.size == page_size),
-                    used_pages: count(&|page| page.size == page_size && page.used() > 0),
+            Policy::Exclusive(exclusive) => {
+                usage.buckets.extend(exclusive.buckets.iter().map(|&page_size| {
+                    let is_in = |page: &Page| page.class == Class::Large && page.size == page_size;
+                    let used_pages = count(&|page| is_in(page) && page.used() > 0);
+                    BucketUsage { page_size, pages: count(&is_in), used_pages }
                 }));
             }
-            Policy::Compact | Policy::Dedicated => {}
+            Policy::Compact(_) => {}
         }
         usage
     }

@@ -1,8 +1,9 @@
 //! Copies between pages, and the two ways to run them.
 
+use alloc::sync::Arc;
 use alloc::vec::Vec;
 
-use crate::{Limits, PageId, Storage, StorageError, StorageRange, Wait};
+use crate::{Limits, PageId, QueueLock, Storage, StorageError, StorageRange, Wait};
 
 /// One copy. Its ranges are the same size, not empty, aligned to [`Limits::copy_alignment`], and
 /// do not overlap.
@@ -127,6 +128,11 @@ impl FromIterator<StorageCopy> for CopyList {
 pub trait CopyQueue<S: Storage> {
     /// The timeline that this queue's submissions signal, and nothing else does.
     fn timeline(&self) -> &S::Timeline;
+
+    /// The lock that [`submit`](Self::submit) takes, if a runtime can hold it too.
+    fn queue_lock(&self) -> Option<Arc<dyn QueueLock>> {
+        None
+    }
 
     /// Submits `list`, which may be empty, to run once every one of `waits` has passed. Returns the
     /// timeline value that marks its end. Does not wait for the device.

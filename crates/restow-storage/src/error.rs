@@ -29,6 +29,10 @@ pub enum StorageError {
     /// The range overlaps a mapping that excludes this use.
     #[error("the range is mapped")]
     Mapped,
+    /// The call cannot go on without waiting, and may not wait where it is. Only a pool's host
+    /// answers this, to end the pool's call: it waits, and calls again.
+    #[error("the call would have to wait")]
+    WouldBlock,
     /// The back end or the device lacks this feature.
     #[error("not supported here: {0}")]
     Unsupported(&'static str),

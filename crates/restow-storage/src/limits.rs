@@ -27,6 +27,10 @@ pub struct Limits {
     /// Whether pages of [`Memory::Device`](crate::Memory::Device) can be mapped. All other kinds
     /// always can.
     pub maps_device_memory: bool,
+    /// Whether [`Memory::Readback`](crate::Memory::Readback) is like any other memory: a copy may read
+    /// it, and one range can be mapped while work uses another of its page. If not, each allocation
+    /// of it has a page, and parked bytes go back to the device through upload memory.
+    pub plain_readback: bool,
     /// Present if the back end has pages that grow and shrink.
     pub arena: Option<ArenaLimits>,
 }
@@ -45,6 +49,7 @@ impl Limits {
             capacity: None,
             copies_within_page: true,
             maps_device_memory: false,
+            plain_readback: false,
             arena: None,
         }
     }

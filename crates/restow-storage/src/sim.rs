@@ -32,7 +32,8 @@ impl SimStorage {
 
     /// A device that enforces `limits`, capacity included.
     pub fn with_limits(limits: Limits) -> Self {
-        let ledger = Ledger::new(Limits { maps_device_memory: false, ..limits });
+        let ledger =
+            Ledger::new(Limits { maps_device_memory: false, plain_readback: true, ..limits });
         Self { ledger, tells_headroom: false }
     }
 
@@ -46,7 +47,7 @@ impl SimStorage {
     /// There is no capacity, and an arena may reach 1 TiB.
     pub fn default_limits() -> Limits {
         let arena = Some(ArenaLimits::new(64 << 10, 1 << 40));
-        Limits { arena, ..Limits::new(256, 4_292_870_144) }
+        Limits { arena, plain_readback: true, ..Limits::new(256, 4_292_870_144) }
     }
 
     /// A new queue, with a timeline of its own.

@@ -1,9 +1,11 @@
 //! The trait through which restow gets, maps and returns memory.
 
+use alloc::sync::Arc;
 use core::fmt::Debug;
 use core::ops::{Deref, DerefMut};
+use core::time::Duration;
 
-use crate::{Limits, Page, PageId, PageRequest, StorageError, StorageRange, Timeline};
+use crate::{Limits, Page, PageId, PageRequest, QueueLock, StorageError, StorageRange, Timeline};
 
 const NO_ARENA: StorageError = StorageError::Unsupported("pages that grow and shrink");
 
@@ -47,6 +49,17 @@ pub trait Storage: Send + 'static {
     /// May call the driver.
     fn headroom(&self) -> Option<u64> {
         None
+    }
+
+    /// The lock that growing and shrinking an arena take, if a runtime can hold it too. It is the same
+    /// for the back end's life.
+    fn queue_lock(&self) -> Option<Arc<dyn QueueLock>> {
+        None
+    }
+
+    /// Sets how long any one wait within the back end may take. A manager calls it once.
+    fn set_timeout(&mut self, timeout: Duration) {
+        let _ = timeout;
     }
 
     /// Maps a range, which need not be aligned, and makes finished device writes visible in it.

@@ -5,13 +5,12 @@
 use alloc::boxed::Box;
 use core::fmt;
 
-use super::NONE;
+use super::block::BlockId;
 
 const STEP_BITS: u32 = 5;
 const STEPS: usize = 1 << STEP_BITS;
 const LEVELS: usize = 64;
 const PER_CLASS: usize = LEVELS * STEPS;
-/// One more than there are classes: a power of two lets a mask stand in for a bounds check.
 const CLASSES: usize = 4;
 
 /// Which allocations a page's holes are offered to.
@@ -20,12 +19,18 @@ pub(crate) enum Class {
     Large,
     /// Kept apart, so that a few bytes never strand or split a large page.
     Small,
-    /// None: the page is outdated, guarded or being emptied.
+    /// Any, but only as a last choice, so that the page empties as its blocks are replaced.
+    Outgrown,
+    /// None: the page is guarded, outdated, or meant for the one block that it has.
     Closed,
 }
 
 impl Class {
-    /// The other class that takes allocations.
+    pub(crate) const OPEN: [Self; 3] = [Self::Large, Self::Small, Self::Outgrown];
+    pub(crate) const ALL: [Self; CLASSES] =
+        [Self::Large, Self::Small, Self::Outgrown, Self::Closed];
+
+    /// Small for large, and large for small.
     pub(crate) fn other(self) -> Self {
         if self == Self::Small { Self::Large } else { Self::Small }
     }
@@ -70,25 +75,25 @@ impl Bin {
 
 pub(super) struct Bins {
     /// The first hole of each bin.
-    heads: Box<[u32; CLASSES * PER_CLASS]>,
+    heads: Box<[BlockId; CLASSES * PER_CLASS]>,
     steps: [[u32; LEVELS]; CLASSES],
     levels: [u64; CLASSES],
 }
 
 impl Bins {
     pub(super) fn new() -> Self {
-        let heads = Box::new([NONE; CLASSES * PER_CLASS]);
+        let heads = Box::new([BlockId::NONE; CLASSES * PER_CLASS]);
         Self { heads, steps: [[0; LEVELS]; CLASSES], levels: [0; CLASSES] }
     }
 
     #[inline]
-    pub(super) fn head(&self, bin: Bin) -> u32 {
+    pub(super) fn head(&self, bin: Bin) -> BlockId {
         self.heads[bin.index()]
     }
 
     /// Makes `hole` the first of its bin, and returns the one that was.
     #[inline]
-    pub(super) fn push(&mut self, bin: Bin, hole: u32) -> u32 {
+    pub(super) fn push(&mut self, bin: Bin, hole: BlockId) -> BlockId {
         let (class, level, step) = bin.parts();
         self.steps[class][level] |= 1 << step;
         self.levels[class] |= 1 << level;
@@ -97,12 +102,12 @@ impl Bins {
 
     /// Drops the first hole of a bin, which `next` follows.
     #[inline]
-    pub(super) fn pop(&mut self, bin: Bin, next: u32) {
+    pub(super) fn pop(&mut self, bin: Bin, next: BlockId) {
         let (class, level, step) = bin.parts();
         self.heads[bin.index()] = next;
         // Whether a bin empties is as good as random, so this does not branch.
         let steps = &mut self.steps[class][level];
-        *steps &= !(u32::from(next == NONE) << step);
+        *steps &= !(u32::from(next == BlockId::NONE) << step);
         self.levels[class] &= !(u64::from(*steps == 0) << level);
     }
 

@@ -1,0 +1,151 @@
+//! Backing: which of a pool's bytes have memory behind them, and what it takes to change that. It
+//! does not know why.
+//!
+//! A *whole page* comes from the driver and goes back in one piece. An *arena* changes at its end.
+//! Either way `reserved` is the sum of the sizes of all pages, and of the scratch page.
+
+mod arenas;
+mod scratch;
+
+use restow_storage::{Limits, StorageError, StorageRange};
+
+use crate::host::Host;
+use crate::space::{Class, Page, PageRow, Space};
+use arenas::Arenas;
+pub(crate) use arenas::{Extension, Shrunk};
+
+/// More than any device has, and small enough that sums of a few cannot overflow.
+const MOST_RESERVED: u64 = 1 << 62;
+
+/// The host's answer to a request for memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Grant<T> {
+    Granted(T),
+    Refused,
+}
+
+impl<T> Grant<T> {
+    /// A refusal is an answer. Any other error ends the pool's call.
+    fn of(answer: Result<T, StorageError>) -> Result<Self, StorageError> {
+        match answer {
+            Err(StorageError::OutOfMemory) => Ok(Self::Refused),
+            answer => answer.map(Self::Granted),
+        }
+    }
+
+    pub(crate) fn ok(self) -> Option<T> {
+        match self {
+            Self::Granted(it) => Some(it),
+            Self::Refused => None,
+        }
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Backing {
+    pub(crate) limits: Limits,
+    pub(crate) reserved: u64,
+    /// The bytes of all whole pages that it ever got. It wraps.
+    pub(crate) got: u64,
+    arenas: Arenas,
+    /// A page outside the space, which slides stage their bytes in when no hole will do.
+    scratch: Option<StorageRange>,
+}
+
+impl Backing {
+    /// It has arenas only if `limits` do.
+    pub(crate) fn new(limits: Limits) -> Self {
+        Self { limits, reserved: 0, got: 0, arenas: Arenas::default(), scratch: None }
+    }
+
+    /// The largest block that it can ever back.
+    pub(crate) fn largest_block(&self) -> u64 {
+        self.limits.arena.map_or(0, |arena| arena.max_size).max(self.limits.max_page_size)
+    }
+
+    /// What the size of every page is a multiple of.
+    pub(crate) fn unit(&self) -> u64 {
+        self.limits.arena.map_or(self.limits.alignment, |arena| arena.block_size)
+    }
+
+    /// Whether a page can only be released whole.
+    pub(crate) fn is_whole(&self, page: PageRow) -> bool {
+        self.arena(page).is_none()
+    }
+
+    /// How many driver allocations it holds.
+    fn driver_allocations(&self, space: &Space) -> u64 {
+        let whole = space.index.page_count() - self.arenas.list.len();
+        let pieces: usize = self.arenas.list.iter().map(|arena| arena.pieces.len()).sum();
+        (whole + pieces + usize::from(self.scratch.is_some())) as u64
+    }
+
+    /// The least that the next driver allocation should be, so that the device's count of them
+    /// lasts until the pool holds `limit`.
+    pub(crate) fn least_allocation(&self, space: &Space, limit: u64) -> u64 {
+        self.share_of_count(self.reserved, self.driver_allocations(space), limit)
+    }
+
+    /// The same, when the pool holds `bytes` in `count` driver allocations.
+    fn share_of_count(&self, bytes: u64, count: u64, limit: u64) -> u64 {
+        // An eighth of the count is left to other pools. Looking ahead only as far as five times the
+        // present bytes keeps a small pool's allocations small, and still never uses the count up.
+        let allowed = self.limits.max_driver_allocations - self.limits.max_driver_allocations / 8;
+        limit.saturating_sub(bytes).min(bytes.saturating_mul(4))
+            / allowed.saturating_sub(count).max(1)
+    }
+
+    pub(crate) fn add_page(
+        &mut self,
+        space: &mut Space,
+        host: &mut dyn Host,
+        size: u64,
+        class: Class,
+    ) -> Result<Grant<PageRow>, StorageError> {
+        if self.reserved.saturating_add(size) > MOST_RESERVED {
+            return Ok(Grant::Refused);
+        }
+        let Grant::Granted(id) = Grant::of(host.allocate(size))? else { return Ok(Grant::Refused) };
+        self.reserved += size;
+        self.got = self.got.wrapping_add(size);
+        Ok(Grant::Granted(space.add_page(id, size, class)))
+    }
+
+    /// Releases an empty page that is whole, or an arena that has no pieces.
+    pub(crate) fn release_page(&mut self, space: &mut Space, host: &mut dyn Host, page: PageRow) {
+        let Page { id, size, .. } = *space.page(page);
+        space.remove_page(page);
+        self.reserved -= size;
+        host.release(id, size);
+    }
+
+    pub(crate) fn check_invariants(&self, space: &Space) {
+        let pages: u64 = space.index.all_pages().map(|(_, page)| page.size).sum();
+        assert_eq!(self.reserved, pages + self.scratch_size());
+    }
+}
+
+/// The limits with every size aligned, and small enough that sums of a few cannot overflow.
+pub(crate) fn normalized(limits: &Limits) -> Result<Limits, StorageError> {
+    const LARGEST: u64 = 1 << 56;
+    let mut limits = limits.clone();
+    let sound = limits.alignment.is_power_of_two()
+        && limits.copy_alignment.is_power_of_two()
+        && limits.copy_alignment <= limits.alignment
+        && limits.max_page_size.min(LARGEST) >= limits.alignment
+        && limits.arena.is_none_or(|arena| {
+            arena.block_size.is_power_of_two()
+                && (limits.alignment..=limits.max_page_size).contains(&arena.block_size)
+        });
+    if !sound {
+        return Err(StorageError::Invalid("the limits contradict themselves"));
+    }
+    let align_down = |size: u64, unit: u64| size.min(LARGEST) & !(unit - 1);
+    limits.max_page_size = align_down(limits.max_page_size, limits.alignment);
+    limits.min_page_size = align_down(limits.min_page_size, limits.alignment)
+        .clamp(limits.alignment, limits.max_page_size);
+    if let Some(arena) = &mut limits.arena {
+        arena.max_size = align_down(arena.max_size, arena.block_size);
+    }
+    Ok(limits)
+}

@@ -1,0 +1,343 @@
+//! A model of a pool, in which moves can be tried and taken back.
+//!
+//! A slide can always join the holes of a *segment*, a stretch of a page with no pinned block. So
+//! here a segment is only a size and a count of free bytes, and its blocks are read only if some
+//! are to leave it.
+
+use alloc::vec::Vec;
+use core::cmp::Reverse;
+
+use crate::backing::Backing;
+use crate::job::Work;
+use crate::space::{Block, BlockId, Class, PageRow, Space};
+
+/// A byte from the driver counts as this many moved. It costs more time than that, but a plan
+/// that reshapes the pages serves later steps too, and moves recur.
+const DRIVER_WEIGHT: u64 = 4;
+/// How many of the largest holes are read for each page. Those further down are too small to matter.
+const HOLES_PER_PAGE: usize = 8;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct SegmentId(pub(super) usize);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct ItemId(usize);
+
+/// Where a segment is: in a page, after a pinned block or from the start.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Site {
+    pub(super) page: PageRow,
+    pub(super) after: BlockId,
+}
+
+impl Site {
+    pub(super) fn blocks(self, space: &Space) -> impl Iterator<Item = (BlockId, &Block)> {
+        let first = space.index.get(self.after).map_or(space.page(self.page).first, |it| it.next);
+        space.index.onward(first).take_while(|(_, block)| !block.is_pinned())
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Step {
+    Move {
+        block: BlockId,
+        to: SegmentId,
+    },
+    /// Makes the page of a segment that has none yet.
+    Add {
+        segment: SegmentId,
+        size: u64,
+    },
+    Release {
+        segment: SegmentId,
+    },
+    /// Joins enough of a segment's holes.
+    Gather {
+        segment: SegmentId,
+        size: u64,
+    },
+}
+
+/// The steps of a dry run that reached its goal.
+#[derive(Debug)]
+pub(crate) struct Plan {
+    /// By segment. `None` for a page that the plan adds.
+    pub(super) sites: Vec<Option<Site>>,
+    pub(super) steps: Vec<Step>,
+    pub(super) totals: Totals,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Totals {
+    pub(super) reserved: u64,
+    /// An estimate, where slides are part of it.
+    pub(super) moved: u64,
+    /// The bytes got from the driver.
+    pub(super) added: u64,
+}
+
+impl Totals {
+    pub(super) fn cost(self) -> u64 {
+        self.moved.saturating_add(self.added.saturating_mul(DRIVER_WEIGHT))
+    }
+}
+
+/// What changes about a segment.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Room {
+    /// 0 once it is released.
+    pub(super) size: u64,
+    pub(super) free: u64,
+    /// The largest hole, as far as it is known without a slide.
+    hole: u64,
+}
+
+#[derive(Debug)]
+struct Segment {
+    site: Option<Site>,
+    /// Whether it is a whole page that could be released.
+    is_whole_page: bool,
+    class: Class,
+    /// Every item that has ever been in it: those known at the last read, if any, and those since.
+    own: Option<Vec<ItemId>>,
+    arrivals: Vec<ItemId>,
+}
+
+/// A block.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Item {
+    block: BlockId,
+    pub(super) size: u64,
+    /// The room that it needs elsewhere, with its alignment.
+    pub(super) span: u64,
+    segment: SegmentId,
+}
+
+enum Undo {
+    Room(SegmentId, Room),
+    Item(ItemId, SegmentId),
+}
+
+/// A moment to rewind to.
+#[derive(Clone, Copy)]
+pub(super) struct Mark {
+    undo: usize,
+    steps: usize,
+    totals: Totals,
+}
+
+pub(super) struct DryRun<'a> {
+    space: &'a Space,
+    segments: Vec<Segment>,
+    rooms: Vec<Room>,
+    items: Vec<Item>,
+    steps: Vec<Step>,
+    undo: Vec<Undo>,
+    pub(super) totals: Totals,
+    pub(super) visits: u64,
+    most: Work,
+}
+
+impl<'a> DryRun<'a> {
+    pub(super) fn new(space: &'a Space, backing: &Backing, most: Work) -> Self {
+        let totals = Totals { reserved: backing.reserved, moved: 0, added: 0 };
+        let (segments, rooms, items, steps, undo) = Default::default();
+        let mut run = Self { space, segments, rooms, items, steps, undo, totals, visits: 0, most };
+        let mut largest = alloc::vec![0; space.index.page_rows()];
+        for class in Class::OPEN {
+            let holes = space.index.holes_by_size(class);
+            for hole in holes.take(HOLES_PER_PAGE * space.index.page_count()) {
+                let hole = space.block(hole);
+                largest[hole.page.row()] = hole.size.max(largest[hole.page.row()]);
+                run.visits += 1;
+            }
+        }
+        for (page, record) in space.index.all_pages().filter(|(_, page)| page.is_open()) {
+            if record.pinned == 0 {
+                let room = Room { size: record.size, free: record.free, hole: largest[page.row()] };
+                run.add_segment(Site { page, after: BlockId::NONE }, backing.is_whole(page), room);
+            } else {
+                run.add_segments_between_pins(page);
+            }
+        }
+        run
+    }
+
+    fn add_segments_between_pins(&mut self, page: PageRow) {
+        let (mut site, mut room) = (Site { page, after: BlockId::NONE }, Room::default());
+        for (id, block) in self.space.index.blocks_of(page) {
+            self.visits += 1;
+            if block.is_pinned() {
+                self.add_segment(site, false, core::mem::take(&mut room));
+                site.after = id;
+            } else {
+                let free = if block.is_hole() { block.size } else { 0 };
+                room.size += block.size;
+                room.free += free;
+                room.hole = room.hole.max(free);
+            }
+        }
+        self.add_segment(site, false, room);
+    }
+
+    fn add_segment(&mut self, site: Site, is_whole_page: bool, room: Room) {
+        if room.size > 0 {
+            let (class, arrivals) = (self.space.page(site.page).class, Vec::new());
+            self.segments.push(Segment {
+                site: Some(site),
+                is_whole_page,
+                class,
+                own: None,
+                arrivals,
+            });
+            self.rooms.push(room);
+        }
+    }
+
+    pub(super) fn room(&self, segment: SegmentId) -> Room {
+        self.rooms[segment.0]
+    }
+
+    pub(super) fn item(&self, item: ItemId) -> Item {
+        self.items[item.0]
+    }
+
+    /// The segments of at least `size` bytes, those with the most free bytes first.
+    pub(super) fn roomiest(&mut self, size: u64) -> Vec<SegmentId> {
+        let mut segments = self.segments_where(|room, _| room.size >= size);
+        segments.sort_by_key(|&segment| Reverse(self.room(segment).free));
+        segments
+    }
+
+    /// The whole pages with free bytes. The sparsest come first, as they cost the least to empty for
+    /// what they return.
+    pub(super) fn sparsest_pages(&mut self) -> Vec<SegmentId> {
+        let mut pages = self.segments_where(|room, it| it.is_whole_page && room.free > 0);
+        pages.sort_by_cached_key(|&page| {
+            let Room { size, free, .. } = self.room(page);
+            ((u128::from(size.saturating_sub(free)) << 16) / u128::from(size), size)
+        });
+        pages
+    }
+
+    fn segments_where(&mut self, chosen: impl Fn(&Room, &Segment) -> bool) -> Vec<SegmentId> {
+        self.visits += self.rooms.len() as u64;
+        let all = self.rooms.iter().zip(&self.segments).enumerate();
+        all.filter(|(_, (room, segment))| chosen(room, segment))
+            .map(|(id, _)| SegmentId(id))
+            .collect()
+    }
+
+    pub(super) fn mark(&self) -> Mark {
+        Mark { undo: self.undo.len(), steps: self.steps.len(), totals: self.totals }
+    }
+
+    pub(super) fn rewind(&mut self, mark: Mark) {
+        for undo in self.undo.drain(mark.undo..).rev() {
+            match undo {
+                Undo::Room(segment, room) => self.rooms[segment.0] = room,
+                Undo::Item(item, segment) => self.items[item.0].segment = segment,
+            }
+        }
+        self.steps.truncate(mark.steps);
+        self.totals = mark.totals;
+    }
+
+    fn room_mut(&mut self, segment: SegmentId) -> &mut Room {
+        self.undo.push(Undo::Room(segment, self.room(segment)));
+        &mut self.rooms[segment.0]
+    }
+
+    pub(super) fn is_out_of_time(&self) -> bool {
+        self.visits > self.most.visits
+    }
+
+    pub(super) fn moves_too_much(&self) -> bool {
+        self.totals.moved > self.most.moved_bytes
+    }
+
+    pub(super) fn plan(&self) -> Plan {
+        let sites = self.segments.iter().map(|segment| segment.site).collect();
+        Plan { sites, steps: self.steps.clone(), totals: self.totals }
+    }
+
+    /// The items now in a segment, largest first.
+    pub(super) fn contents(&mut self, segment: SegmentId) -> Vec<ItemId> {
+        let Self { space, segments, items, .. } = self;
+        let Segment { site, own, arrivals, .. } = &mut segments[segment.0];
+        let members = own.get_or_insert_with(|| {
+            let blocks = site.iter().flat_map(|site| site.blocks(space));
+            let read = |(block, record): (BlockId, &Block)| {
+                let span = space.index.span(record.size, record.align());
+                items.push(Item { block, size: record.size, span, segment });
+                ItemId(items.len() - 1)
+            };
+            blocks.filter(|(_, block)| !block.is_hole()).map(read).collect()
+        });
+        members.append(arrivals);
+        members.sort_by_key(|&item| (Reverse(items[item.0].size), item));
+        members.dedup();
+        self.visits += members.len() as u64;
+        members.iter().copied().filter(|&item| items[item.0].segment == segment).collect()
+    }
+
+    /// The other segment that suits an item best: one where no slide is needed, of its class, and tight.
+    pub(super) fn home_for(&mut self, item: ItemId) -> Option<SegmentId> {
+        let Item { span, segment: from, .. } = self.item(item);
+        let class = self.space.class_of(span);
+        self.visits += 1 + self.rooms.len() as u64 / 8;
+        (self.rooms.iter().enumerate())
+            .filter(|&(to, room)| room.free >= span && to != from.0)
+            .min_by_key(|&(to, room)| {
+                (room.hole < span, self.segments[to].class != class, room.free)
+            })
+            .map(|(to, _)| SegmentId(to))
+    }
+
+    pub(super) fn transfer(&mut self, item: ItemId, to: SegmentId) {
+        let Item { block, size, span, segment: from } = self.item(item);
+        if self.room(to).hole < span {
+            self.slide(to, span);
+        }
+        let target = self.room_mut(to);
+        (target.free, target.hole) = (target.free - span, target.hole - span);
+        let source = self.room_mut(from);
+        (source.free, source.hole) = (source.free + size, source.hole.max(size));
+        self.undo.push(Undo::Item(item, from));
+        self.items[item.0].segment = to;
+        self.segments[to.0].arrivals.push(item);
+        self.steps.push(Step::Move { block, to });
+        self.totals.moved += size;
+    }
+
+    /// Joins `size` of a segment's free bytes.
+    pub(super) fn gather(&mut self, segment: SegmentId, size: u64) {
+        self.slide(segment, size);
+        self.steps.push(Step::Gather { segment, size });
+    }
+
+    /// Counts the slide that opens `need` bytes, as if the holes were spread evenly.
+    fn slide(&mut self, segment: SegmentId, need: u64) {
+        let Room { size, free, .. } = self.room(segment);
+        self.totals.moved += (size.saturating_sub(free) as f64 * need as f64 / free as f64) as u64;
+        self.room_mut(segment).hole = need;
+    }
+
+    pub(super) fn add_page(&mut self, size: u64) -> SegmentId {
+        let segment = SegmentId(self.rooms.len());
+        let (class, arrivals) = (Class::Large, Vec::new());
+        self.segments.push(Segment { site: None, is_whole_page: true, class, own: None, arrivals });
+        self.rooms.push(Room::default());
+        *self.room_mut(segment) = Room { size, free: size, hole: size };
+        self.steps.push(Step::Add { segment, size });
+        self.totals.reserved += size;
+        self.totals.added += size;
+        segment
+    }
+
+    /// Releases a page that has no items.
+    pub(super) fn release(&mut self, segment: SegmentId) {
+        self.totals.reserved -= core::mem::take(self.room_mut(segment)).size;
+        self.steps.push(Step::Release { segment });
+    }
+}

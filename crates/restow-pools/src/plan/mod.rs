@@ -1,0 +1,18 @@
+//! The planners, which choose what to move. A policy decides when each is worth its cost.
+//!
+//! | planner | opens | looks at |
+//! |---|---|---|
+//! | [`window`] | one hole | a few runs of neighbouring blocks |
+//! | [`repack`] | one hole, or room for a new page | all pages, by their counts of free bytes |
+//! | [`sweep`] | nothing: it empties pages and the ends of arenas | every block once, over many passes |
+//! | [`trade`] | room for a new page, through memory outside the pool | the pages with the most free bytes |
+
+pub(crate) mod cursor;
+mod dry_run;
+mod execute;
+pub(crate) mod repack;
+pub(crate) mod slide;
+mod supply;
+pub(crate) mod sweep;
+pub(crate) mod trade;
+pub(crate) mod window;

@@ -1,0 +1,77 @@
+//! Trading pages for one that fits, when there is no room for both.
+//!
+//! The pool only chooses the pages and lays out the new one. Its caller keeps the bytes meanwhile.
+
+use alloc::vec::Vec;
+use core::cmp::Reverse;
+
+use restow_storage::StorageError;
+
+use crate::backing::Backing;
+use crate::fit::Fit;
+use crate::job::Job;
+use crate::space::{BlockId, Class, Space};
+
+/// The blocks of the sparsest whole pages, which fit one page together and then take less room.
+pub(crate) fn choose(
+    space: &Space,
+    backing: &Backing,
+    gain: u64,
+    least: u64,
+) -> Vec<(BlockId, Fit)> {
+    let mut pages =
+        space.pages_where(|row, page| backing.is_whole(row) && page.is_loose() && page.is_open());
+    pages.sort_by_key(|&page| (space.page(page).density(), space.page(page).size));
+    let (mut chosen, mut before, mut after) = (Vec::new(), 0u64, 0u64);
+    let gained =
+        |before: u64, after: u64| before.saturating_sub(after.next_multiple_of(backing.unit()));
+    for page in pages {
+        if gained(before, after) >= gain && after >= least {
+            break;
+        }
+        let blocks = space.index.blocks_of(page).filter(|(_, block)| !block.is_hole());
+        let blocks: Vec<_> = blocks.map(|(id, _)| (id, space.fit_of(id))).collect();
+        let needed = blocks.iter().map(|(_, fit)| fit.stride()).fold(0, u64::saturating_add);
+        let size = space.page(page).size;
+        if needed <= size && after + needed <= backing.limits.max_page_size {
+            (before, after) = (before + size, after + needed);
+            chosen.extend(blocks);
+        }
+    }
+    if gained(before, after) > 0 { chosen } else { Vec::new() }
+}
+
+pub(crate) fn place_together(
+    job: &mut Job<'_>,
+    fits: &[Fit],
+    spare: u64,
+) -> Result<Option<Vec<BlockId>>, StorageError> {
+    // With the strictest alignments first, no block needs more than its stride.
+    let mut order: Vec<usize> = (0..fits.len()).collect();
+    order.sort_by_key(|&index| Reverse(fits[index].align));
+    let end = order.iter().try_fold(0u64, |end, &index| {
+        end.checked_next_multiple_of(fits[index].align)?.checked_add(fits[index].size)
+    });
+    let (limit, unit) = (job.host.limit(job.reserved()), job.backing.unit());
+    let within = |limit: u64| {
+        limit.saturating_sub(job.reserved()).min(job.backing.limits.max_page_size) & !(unit - 1)
+    };
+    let Some(least) = end.filter(|end| (1..=within(limit)).contains(end)) else { return Ok(None) };
+    let least = least.next_multiple_of(unit);
+    let most = within(limit.saturating_sub(job.backing.scratch_reserve(limit)));
+    let roomy = (least.saturating_add(spare) & !(unit - 1)).min(most);
+    let mut page = None;
+    for size in [roomy].into_iter().filter(|&size| size > least).chain([least]) {
+        if page.is_none() {
+            page = job.add_page(size, Class::Large)?.ok();
+        }
+    }
+    Ok(page.map(|page| {
+        let mut blocks = alloc::vec![BlockId::NONE; fits.len()];
+        for index in order {
+            let block = job.space.take_from(job.space.page(page).last, fits[index]);
+            blocks[index] = job.space.admit(block, fits[index].owner);
+        }
+        blocks
+    }))
+}

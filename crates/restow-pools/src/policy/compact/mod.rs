@@ -1,0 +1,199 @@
+//! The compact policy: it moves blocks rather than hold more than a slack over the peak of live bytes.
+//!
+//! | file | says |
+//! |---|---|
+//! | [`remedies`] | what is tried when no hole fits, in order. Start there |
+//! | [`tuning`] | every constant, and why it is there |
+//! | [`bounds`], [`page_size`] | how much the pool may hold, and how large a page is |
+//! | [`credit`] | how much may be moved |
+//! | [`growth`] | how blocks that keep growing are placed |
+//!
+//! This file keeps the peak, and gives memory back.
+
+mod bounds;
+mod credit;
+mod growth;
+mod miss;
+mod page_size;
+mod remedies;
+mod tuning;
+
+use alloc::boxed::Box;
+
+use restow_relocation::PassLimits;
+use restow_storage::StorageError;
+
+use crate::fit::{Fit, Reach};
+use crate::host::Moves;
+use crate::job::Job;
+use crate::pass::{Allowance, Progress};
+use crate::plan::cursor::NEGLIGIBLE;
+use crate::plan::slide::pack_every_page;
+use crate::plan::sweep::{Aim, Sweep};
+use crate::space::{BlockId, Class, Space};
+use bounds::Bounds;
+use credit::Credit;
+use miss::{Miss, Remedy};
+use page_size::PageSize;
+use remedies::{ON_ARENAS, ON_PAGES};
+use tuning::{
+    AGEING_INTERVAL, AGEING_MARGIN, AGEING_PASS_BYTES, AGEING_PASS_MOVES, ARENA_SLACK, PAGE_SLACK,
+    STRETCH, WORKING_SHARE, share,
+};
+
+#[derive(Debug)]
+pub(crate) struct Compact {
+    remedies: &'static [Remedy],
+    pub(crate) slack: f64,
+    working_share: f64,
+    /// The peak of live bytes since the last cleanup, before the present stretch.
+    older_peak: u64,
+    /// The peak of live bytes in the stretch before the present one.
+    previous_peak: u64,
+    stretch_end: u64,
+    credit: Credit,
+    /// The sizes of all blocks that were freed before the last miss. It wraps.
+    freed_by_last_miss: u64,
+    /// Whether the ceiling had no room for a small page at the last miss.
+    is_cramped: bool,
+    /// The sweep of the explicit cleanup that is under way, and the one that ageing began.
+    cleanup: Option<Box<Sweep>>,
+    ageing: Option<Box<Sweep>>,
+}
+
+impl Compact {
+    pub(crate) fn on_pages() -> Self {
+        Self::new(ON_PAGES, PAGE_SLACK, WORKING_SHARE)
+    }
+
+    pub(crate) fn on_arenas() -> Self {
+        Self::new(ON_ARENAS, ARENA_SLACK, 0.0)
+    }
+
+    fn new(remedies: &'static [Remedy], slack: f64, working_share: f64) -> Self {
+        Self {
+            remedies,
+            slack,
+            working_share,
+            older_peak: 0,
+            previous_peak: 0,
+            stretch_end: STRETCH,
+            credit: Credit::default(),
+            freed_by_last_miss: 0,
+            is_cramped: false,
+            cleanup: None,
+            ageing: None,
+        }
+    }
+
+    /// The peak of live bytes since the last cleanup, unless that is long past.
+    #[inline]
+    pub(crate) fn peak(&self, space: &Space) -> u64 {
+        self.older_peak.max(space.peak)
+    }
+
+    /// A small block enters a large page only while there is no room for a small page.
+    #[inline]
+    pub(crate) fn take(&self, space: &mut Space, fit: Fit) -> Option<BlockId> {
+        let class = space.class_of(fit.size);
+        space.take_in(class, fit).or_else(|| {
+            (class == Class::Large || self.is_cramped).then(|| space.take_in(class.other(), fit))?
+        })
+    }
+
+    pub(crate) fn reserve(
+        &mut self,
+        job: &mut Job<'_>,
+        fit: Fit,
+        reach: Reach,
+    ) -> Result<Option<BlockId>, StorageError> {
+        let peak = self.peak(job.space).max(job.space.live + fit.size);
+        self.credit.earn(job.space.traffic);
+        let limit = job.host.limit(job.reserved());
+        let bounds = self.bounds(job, peak, limit);
+        let (page, got_before) = (PageSize::for_request(job, &bounds, fit), job.backing.got);
+        let by_choice = self.credit.for_request(fit);
+        let total_freed = job.space.traffic.bytes.wrapping_sub(job.space.live);
+        let freed =
+            total_freed.wrapping_sub(core::mem::replace(&mut self.freed_by_last_miss, total_freed));
+        let mut miss = Miss { job, fit, reach, bounds, page, by_choice, freed };
+        let placed = miss.place(self.remedies);
+        self.is_cramped = miss.is_cramped();
+        self.credit.spend(job.done, job.backing.got.wrapping_sub(got_before));
+        placed
+    }
+
+    fn bounds(&self, job: &Job<'_>, peak: u64, limit: u64) -> Bounds {
+        let slack = self.slack * self.credit.widening(peak);
+        Bounds::new(job.backing, peak, slack, self.working_share, limit)
+    }
+
+    /// Tries to hold `bytes` less.
+    pub(crate) fn give_back(&mut self, job: &mut Job<'_>, bytes: u64) -> Result<(), StorageError> {
+        let target = job.reserved().saturating_sub(bytes);
+        job.release_towards(target)?;
+        if job.reserved() > target {
+            let aim = Aim { target, ceiling: u64::MAX };
+            Sweep::new(job, aim).pass(job, &mut Allowance::unlimited())?;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn consolidate(job: &mut Job<'_>) -> Result<(), StorageError> {
+        if job.host.moves() == Moves::Now { pack_every_page(job, NEGLIGIBLE) } else { Ok(()) }
+    }
+
+    pub(crate) fn cleanup(
+        &mut self,
+        job: &mut Job<'_>,
+        allowance: &mut Allowance,
+    ) -> Result<Progress, StorageError> {
+        // A pass with no limit does the whole job, so what earlier ones went past is looked at again.
+        let begun = self
+            .cleanup
+            .take()
+            .filter(|_| allowance.is_limited() || job.host.moves() != Moves::Now);
+        let sweep = begun.unwrap_or_else(|| {
+            let ceiling = self.bounds(job, self.peak(job.space), u64::MAX).aim();
+            Box::new(Sweep::new(job, Aim { target: 0, ceiling }))
+        });
+        (self.older_peak, self.previous_peak, self.ageing) = (0, 0, None);
+        self.credit.forget_driver_bytes();
+        job.space.restart_peak();
+        let progress = self.cleanup.insert(sweep).pass(job, allowance)?;
+        self.cleanup.take_if(|_| progress == Progress::Finished);
+        Ok(progress)
+    }
+
+    /// Gives back what the last two stretches did not need, a small pass at a time. Returns the count
+    /// of allocations at which it next has work.
+    pub(crate) fn maintain(&mut self, job: &mut Job<'_>) -> Result<u64, StorageError> {
+        let now = job.space.traffic.allocations;
+        if now >= self.stretch_end {
+            self.stretch_end = now + STRETCH;
+            self.end_stretch(job);
+        }
+        if let Some(sweep) = &mut self.ageing {
+            let limits = PassLimits::bytes(AGEING_PASS_BYTES).moves(AGEING_PASS_MOVES);
+            if sweep.pass(job, &mut Allowance::new(limits))? == Progress::Unfinished {
+                return Ok(now + AGEING_INTERVAL);
+            }
+            self.ageing = None;
+        }
+        Ok(self.stretch_end)
+    }
+
+    fn end_stretch(&mut self, job: &mut Job<'_>) {
+        self.older_peak = self.peak(job.space);
+        let last = job.space.restart_peak();
+        let peak = core::mem::replace(&mut self.previous_peak, last).max(last);
+        let target = self.bounds(job, peak, u64::MAX).aim();
+        if job.reserved() > target.saturating_add(share(target, AGEING_MARGIN))
+            && self.ageing.is_none()
+        {
+            self.older_peak = peak;
+            self.credit.forget_driver_bytes();
+            self.ageing = Some(Box::new(Sweep::new(job, Aim { target, ceiling: job.reserved() })));
+        }
+    }
+}

@@ -1,0 +1,89 @@
+//! How large the compact policy makes a whole page.
+//!
+//! Requests come in runs of one size, so a page holds a whole number of the request, and leaves no waste.
+
+use super::bounds::Bounds;
+use super::tuning::{
+    GRANULES_IN_A_PEAK, LEAST_PAGE_SHARE, LEAST_SHARE_PER_PAGE, PAGE_SHARE, PAGES_IN_A_LIMIT,
+    SMALL_PAGE_SHARE, share,
+};
+use crate::backing::Backing;
+use crate::fit::Fit;
+use crate::job::Job;
+use crate::space::{Class, Cut, Slots};
+
+/// The page that one request would like.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct PageSize {
+    pub(super) class: Class,
+    pub(super) cut: Cut,
+    /// The page is a multiple of this, before rounding.
+    each: u64,
+    /// The smallest page that it takes by choice, and the one that it takes if there is room.
+    pub(super) least: u64,
+    pub(super) wanted: u64,
+    granule: u64,
+    largest: u64,
+}
+
+/// The smallest page that is worth a call to the driver.
+pub(super) fn smallest_page(backing: &Backing, bounds: &Bounds) -> u64 {
+    backing.limits.min_page_size.min(bounds.limit / PAGES_IN_A_LIMIT).max(1)
+}
+
+impl PageSize {
+    pub(super) fn for_request(job: &Job<'_>, bounds: &Bounds, fit: Fit) -> Self {
+        let (backing, limits) = (&*job.backing, &job.backing.limits);
+        let largest = limits.max_page_size & !(backing.unit() - 1);
+        let fine = 1 << (bounds.peak / GRANULES_IN_A_PEAK).max(1).ilog2();
+        let granule = (1 << limits.min_page_size.ilog2()).min(fine).max(backing.unit());
+        let (class, each) = (job.space.class_of(fit.size), fit.stride().min(largest));
+
+        let smallest =
+            smallest_page(backing, bounds).max(backing.least_allocation(job.space, bounds.limit));
+        let (cut, least, wanted) = if class == Class::Small {
+            let pages = job.space.index.all_pages().filter(|(_, page)| page.class == Class::Small);
+            (
+                Cut::Unknown,
+                smallest,
+                share(pages.map(|(_, page)| page.size).sum(), SMALL_PAGE_SHARE),
+            )
+        } else {
+            let by_count = job.space.index.page_count() as f64 * LEAST_SHARE_PER_PAGE;
+            let least =
+                share(bounds.slack.min(bounds.peak), by_count.min(LEAST_PAGE_SHARE)).max(smallest);
+            (Cut::For(each), least, share(bounds.peak, PAGE_SHARE))
+        };
+        let size = Self { class, cut, each, least: 0, wanted: 0, granule, largest };
+        let (least, wanted) =
+            (size.run_within(least), size.run_within(wanted.max(smallest + each - 1)));
+        Self { least, wanted: wanted.max(least), ..size }
+    }
+
+    /// A page of slots, as many as fit `wanted`. It is not rounded, since nothing could use the rest.
+    pub(super) fn of_slots(self, slots: Slots, wanted: u64) -> Self {
+        let size = Self {
+            cut: Cut::Slots(slots),
+            each: slots.size,
+            least: slots.size,
+            granule: 1,
+            ..self
+        };
+        Self { wanted: size.run_within(wanted), ..size }
+    }
+
+    /// The size of the page when there is `room`. It may be too small for the request.
+    pub(super) fn within(&self, room: u64) -> u64 {
+        self.run_within(room).clamp(self.least, self.wanted).min(room)
+    }
+
+    /// The smallest page for `bytes`, or the largest page.
+    pub(super) fn rounded(&self, bytes: u64) -> u64 {
+        bytes.min(self.largest).next_multiple_of(self.granule).min(self.largest)
+    }
+
+    /// A page for as many requests as fit `bytes`, and at least one.
+    fn run_within(&self, bytes: u64) -> u64 {
+        self.rounded((bytes.min(self.largest) / self.each).max(1) * self.each)
+    }
+}

@@ -1,0 +1,197 @@
+//! The index's records: a block, a page, and the numbers that name them.
+
+use restow_storage::PageId;
+
+use super::bins::{Bin, Class};
+
+/// Names an allocated block until it is freed, wherever it moves. The number is then used again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct BlockId(pub(super) u32);
+
+impl BlockId {
+    /// Ends a list.
+    pub(crate) const NONE: Self = Self(u32::MAX);
+
+    #[inline]
+    pub(super) fn row(self) -> usize {
+        self.0 as usize
+    }
+
+    #[inline]
+    pub(crate) fn some(self) -> Option<Self> {
+        (self != Self::NONE).then_some(self)
+    }
+
+    /// Breaks ties in a sort, so that the same calls give the same placements.
+    pub(crate) fn rank(self) -> u32 {
+        self.0
+    }
+}
+
+/// A page's row in the index. The host's name for the page is its [`PageId`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct PageRow(pub(super) u32);
+
+impl PageRow {
+    #[inline]
+    pub(crate) fn row(self) -> usize {
+        self.0 as usize
+    }
+}
+
+/// What a block is at the moment.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Role {
+    /// Free, and linked to the other holes of its bin.
+    Hole { bin: Bin, bin_prev: BlockId, bin_next: BlockId },
+    /// Not free. Its offset must stay a multiple of `1 << align_log2`.
+    Taken { owned: bool, align_log2: u8, pins: u32, owner: u32 },
+    /// In no page. Its `next` is the next spare block.
+    Spare,
+}
+
+impl Role {
+    pub(super) const NEWLY_TAKEN: Self =
+        Self::Taken { owned: true, align_log2: 0, pins: 0, owner: 0 };
+}
+
+/// A range of a page. One that is taken but not owned is pinned, and becomes a hole with its last
+/// pin: it is the target of a move, was freed while pinned, or is not yet safe to reuse.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Block {
+    pub(crate) offset: u64,
+    pub(crate) size: u64,
+    pub(crate) page: PageRow,
+    /// Its neighbours in the page.
+    pub(crate) prev: BlockId,
+    pub(crate) next: BlockId,
+    pub(super) role: Role,
+}
+
+impl Block {
+    #[inline]
+    pub(crate) fn end(&self) -> u64 {
+        self.offset + self.size
+    }
+
+    #[inline]
+    pub(crate) fn is_hole(&self) -> bool {
+        matches!(self.role, Role::Hole { .. })
+    }
+
+    #[inline]
+    pub(crate) fn is_owned(&self) -> bool {
+        matches!(self.role, Role::Taken { owned: true, .. })
+    }
+
+    #[inline]
+    pub(crate) fn is_pinned(&self) -> bool {
+        matches!(self.role, Role::Taken { pins: 1.., .. })
+    }
+
+    pub(crate) fn is_movable(&self) -> bool {
+        matches!(self.role, Role::Taken { pins: 0, .. })
+    }
+
+    pub(crate) fn owner(&self) -> u32 {
+        if let Role::Taken { owner, .. } = self.role { owner } else { 0 }
+    }
+
+    pub(crate) fn align(&self) -> u64 {
+        if let Role::Taken { align_log2, .. } = self.role { 1 << align_log2 } else { 1 }
+    }
+
+    /// Whether its range has room for `size` bytes at a multiple of `align`.
+    pub(crate) fn holds(&self, size: u64, align: u64) -> bool {
+        let start = self.offset.checked_next_multiple_of(align);
+        start.and_then(|start| start.checked_add(size)).is_some_and(|end| end <= self.end())
+    }
+
+    /// The next hole in the bin of a hole.
+    #[inline]
+    pub(super) fn bin_next(&self) -> BlockId {
+        if let Role::Hole { bin_next, .. } = self.role { bin_next } else { BlockId::NONE }
+    }
+
+    #[inline]
+    pub(super) fn bin_prev(&self) -> BlockId {
+        if let Role::Hole { bin_prev, .. } = self.role { bin_prev } else { BlockId::NONE }
+    }
+}
+
+/// What a page's size was chosen for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Cut {
+    Unknown,
+    /// A whole number of blocks of this size.
+    For(u64),
+    /// A whole number of slots. A block that suits them starts where one does, so the hole that it
+    /// leaves holds any other such block.
+    Slots(Slots),
+}
+
+/// Places of one size, for blocks from `least` bytes up to that size.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Slots {
+    pub(crate) size: u64,
+    pub(crate) least: u64,
+}
+
+impl Slots {
+    pub(crate) fn suit(self, size: u64) -> bool {
+        (self.least..=self.size).contains(&size)
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Page {
+    pub(crate) id: PageId,
+    pub(crate) size: u64,
+    /// The sum of its holes.
+    pub(crate) free: u64,
+    pub(crate) first: BlockId,
+    pub(crate) last: BlockId,
+    /// How many of its blocks are pinned.
+    pub(crate) pinned: u32,
+    pub(crate) guards: u32,
+    /// The blocks that it is meant for. [`Class::Closed`] takes no new ones.
+    pub(crate) class: Class,
+    pub(crate) cut: Cut,
+    /// The count of allocations at which it last became empty.
+    pub(crate) empty_since: u64,
+    /// Whether it is on the list of pages that may be empty.
+    pub(in crate::space) listed: bool,
+    pub(super) exists: bool,
+}
+
+impl Page {
+    /// The class of the bins that its holes are in.
+    #[inline]
+    pub(super) fn offered_to(&self) -> Class {
+        if self.guards == 0 { self.class } else { Class::Closed }
+    }
+
+    pub(crate) fn used(&self) -> u64 {
+        self.size - self.free
+    }
+
+    /// Whether it takes new blocks.
+    pub(crate) fn is_open(&self) -> bool {
+        self.offered_to() != Class::Closed
+    }
+
+    /// Whether everything in it may move.
+    pub(crate) fn is_loose(&self) -> bool {
+        self.pinned == 0 && self.guards == 0
+    }
+
+    #[inline]
+    pub(crate) fn is_releasable(&self) -> bool {
+        self.free == self.size && self.guards == 0
+    }
+
+    /// The share of it that is used, as a key to sort by.
+    pub(crate) fn density(&self) -> u64 {
+        ((u128::from(self.used()) << 32) / u128::from(self.size.max(1))) as u64
+    }
+}

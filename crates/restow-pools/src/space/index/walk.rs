@@ -1,0 +1,94 @@
+//! Ways through the index that change nothing.
+
+use core::hint::black_box;
+use core::iter::successors;
+
+use super::FreeRanges;
+use super::bins::{Bin, Class};
+use super::block::{Block, BlockId, Page, PageRow, Role};
+
+impl FreeRanges {
+    pub(crate) fn all_pages(&self) -> impl Iterator<Item = (PageRow, &Page)> {
+        (0..).map(PageRow).zip(&self.pages).filter(|(_, page)| page.exists)
+    }
+
+    pub(crate) fn page_count(&self) -> usize {
+        self.pages.len() - self.spare_pages.len()
+    }
+
+    /// One more than the highest row that a page has had.
+    pub(crate) fn page_rows(&self) -> usize {
+        self.pages.len()
+    }
+
+    /// How many blocks and holes there is host memory for.
+    pub(crate) fn block_rows(&self) -> usize {
+        self.blocks.len()
+    }
+
+    /// A block and those after it in its page.
+    pub(crate) fn onward(&self, first: BlockId) -> impl Iterator<Item = (BlockId, &Block)> {
+        successors(first.some(), |&at| self.block(at).next.some()).map(|at| (at, self.block(at)))
+    }
+
+    /// A block and those before it in its page.
+    pub(crate) fn backward(&self, last: BlockId) -> impl Iterator<Item = (BlockId, &Block)> {
+        successors(last.some(), |&at| self.block(at).prev.some()).map(|at| (at, self.block(at)))
+    }
+
+    pub(crate) fn blocks_of(&self, page: PageRow) -> impl Iterator<Item = (BlockId, &Block)> {
+        self.onward(self.page(page).first)
+    }
+
+    /// The block of a page that holds the byte at `offset`. The walk starts from `hint` if that
+    /// still names a block of the page, and else from the page's start.
+    pub(crate) fn block_at(&self, page: PageRow, offset: u64, hint: BlockId) -> Option<BlockId> {
+        let near = self.get(hint).filter(|block| block.role != Role::Spare && block.page == page);
+        let found = match near {
+            Some(block) if block.offset > offset => {
+                self.backward(hint).find(|(_, block)| block.offset <= offset)
+            }
+            Some(_) => self.onward(hint).find(|(_, block)| block.end() > offset),
+            None => self.blocks_of(page).find(|(_, block)| block.end() > offset),
+        };
+        found.map(|(id, _)| id)
+    }
+
+    /// A hole and those after it in its bin.
+    pub(super) fn chain(&self, first: BlockId) -> impl Iterator<Item = BlockId> {
+        successors(first.some(), |&hole| self.block(hole).bin_next().some())
+    }
+
+    /// The holes of a class, from the largest bin down.
+    pub(crate) fn holes_by_size(&self, class: Class) -> impl Iterator<Item = BlockId> {
+        successors(self.bins.top(class), |&bin| self.bins.below(bin))
+            .flat_map(|bin| self.chain(self.bins.head(bin)))
+    }
+
+    /// The holes of a class in the bin of `size`, the most recently freed first.
+    pub(crate) fn holes_near(&self, class: Class, size: u64) -> impl Iterator<Item = BlockId> {
+        self.chain(self.bins.head(Bin::of(class, size)))
+    }
+
+    /// Reads each block, its neighbours, and the neighbours in their bins of those that are holes.
+    /// No read of one round depends on another, so their cache misses overlap.
+    pub(crate) fn prefetch(&self, blocks: impl Iterator<Item = BlockId> + Clone) {
+        let last = self.blocks.len().saturating_sub(1);
+        let at = |block: BlockId| &self.blocks[block.row().min(last)];
+        let own = blocks.map(at);
+        let beside = own.clone().flat_map(|block| [at(block.prev), at(block.next)]);
+        let binned = beside.clone().flat_map(|block| [at(block.bin_prev()), at(block.bin_next())]);
+        // A block may lie across two cache lines, so both its ends are read.
+        let read = |sum: u64, block: &Block| {
+            sum ^ block.offset ^ u64::from(block.next.0) ^ u64::from(block.is_hole())
+        };
+        black_box(own.fold(0, read));
+        black_box(beside.fold(0, read));
+        black_box(binned.fold(0, read));
+    }
+
+    /// The free bytes at the end of a page.
+    pub(crate) fn tail(&self, page: PageRow) -> u64 {
+        self.get(self.page(page).last).filter(|block| block.is_hole()).map_or(0, |hole| hole.size)
+    }
+}

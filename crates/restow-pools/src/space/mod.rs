@@ -1,0 +1,278 @@
+//! Space: a pool's ranges, holes, pins and moves. It knows nothing of the driver or of any policy.
+//!
+//! Beyond the index's invariants:
+//! - `live` is the sum of the sizes of the owned blocks, and `count` is how many there are;
+//! - every page that could be released is on the list of those that may be empty.
+
+mod holds;
+mod index;
+mod moves;
+
+use alloc::collections::BTreeMap;
+use alloc::vec::Vec;
+
+use restow_storage::{PageId, StorageRange};
+
+pub(crate) use index::{Block, Class, Cut, Page, PageRow, Slots};
+pub use index::{BlockId, FreeRanges};
+pub(crate) use moves::{Draft, Scratch, Slide};
+
+use crate::fit::Fit;
+use moves::Outstanding;
+
+/// Running totals of the blocks that were given to owners.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Traffic {
+    pub(crate) allocations: u64,
+    /// It wraps, so only a difference of two has meaning.
+    pub(crate) bytes: u64,
+}
+
+#[derive(Debug)]
+pub(crate) struct Space {
+    /// Anyone may read it. Only this module can change it.
+    pub(crate) index: FreeRanges,
+    pub(crate) live: u64,
+    count: usize,
+    /// The most that `live` has been since [`restart_peak`](Self::restart_peak).
+    pub(crate) peak: u64,
+    pub(crate) traffic: Traffic,
+    /// Blocks of at most this size are of the small class.
+    small_size: u64,
+    rows: BTreeMap<PageId, PageRow>,
+    /// Each was empty once since the list was last read. So a free costs no search, and finding the
+    /// empty pages costs no walk of the full ones.
+    maybe_empty: Vec<PageRow>,
+    /// Whether a closed page has become empty since that list was last read.
+    pub(crate) closed_page_emptied: bool,
+    outstanding: Vec<Outstanding>,
+}
+
+impl Space {
+    pub(crate) fn new(alignment: u64, small_size: u64) -> Self {
+        Self {
+            index: FreeRanges::new(alignment),
+            live: 0,
+            count: 0,
+            peak: 0,
+            traffic: Traffic::default(),
+            small_size,
+            rows: BTreeMap::new(),
+            maybe_empty: Vec::new(),
+            closed_page_emptied: false,
+            outstanding: Vec::new(),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn block(&self, block: BlockId) -> &Block {
+        self.index.block(block)
+    }
+
+    /// A block that has an owner.
+    #[inline]
+    pub(crate) fn allocated(&self, block: BlockId) -> &Block {
+        let block = self.block(block);
+        assert!(block.is_owned(), "the block is not allocated");
+        block
+    }
+
+    #[inline]
+    pub(crate) fn page(&self, page: PageRow) -> &Page {
+        self.index.page(page)
+    }
+
+    #[inline]
+    pub(crate) fn range_of(&self, block: &Block) -> StorageRange {
+        StorageRange::new(self.page(block.page).id, block.offset, block.size)
+    }
+
+    /// What a block needs of any other place.
+    pub(crate) fn fit_of(&self, block: BlockId) -> Fit {
+        let block = self.block(block);
+        Fit::new(block.size).align(block.align()).owner(block.owner())
+    }
+
+    /// The bytes of hole that are sure to hold `fit`.
+    pub(crate) fn span(&self, fit: Fit) -> u64 {
+        self.index.span(fit.size, fit.align)
+    }
+
+    #[inline]
+    pub(crate) fn class_of(&self, size: u64) -> Class {
+        if size <= self.small_size { Class::Small } else { Class::Large }
+    }
+
+    pub(crate) fn pages_where(&self, chosen: impl Fn(PageRow, &Page) -> bool) -> Vec<PageRow> {
+        self.index
+            .all_pages()
+            .filter(|&(row, page)| chosen(row, page))
+            .map(|(row, _)| row)
+            .collect()
+    }
+
+    /// The pages that could be released, in order of row.
+    pub(crate) fn empty_pages(&mut self) -> Vec<PageRow> {
+        let index = &mut self.index;
+        self.maybe_empty.retain(|&row| {
+            let empty = index.get_page(row).is_some_and(Page::is_releasable);
+            index.page_mut(row).listed = empty;
+            empty
+        });
+        self.maybe_empty.sort_unstable();
+        self.maybe_empty.clone()
+    }
+
+    /// The closed pages that could be released. Nothing will ever use them again.
+    pub(crate) fn empty_closed_pages(&mut self) -> Vec<PageRow> {
+        self.closed_page_emptied = false;
+        let mut pages = self.empty_pages();
+        pages.retain(|&page| !self.page(page).is_open());
+        pages
+    }
+
+    pub(crate) fn add_page(&mut self, id: PageId, size: u64, class: Class) -> PageRow {
+        let page = self.index.insert_page(id, size, class);
+        self.rows.insert(id, page);
+        self.note_vacancy(page);
+        page
+    }
+
+    pub(crate) fn remove_page(&mut self, page: PageRow) {
+        self.rows.remove(&self.index.page(page).id);
+        self.index.delete_page(page);
+    }
+
+    /// Moves the end of a page. The bytes that it loses must be free.
+    pub(crate) fn resize_page(&mut self, page: PageRow, size: u64) {
+        match size.checked_sub(self.page(page).size) {
+            Some(more) => self.index.extend_page(page, more),
+            None => self.index.truncate_page(page, size),
+        }
+    }
+
+    /// Changes which blocks a page takes. Takes time in proportion to its blocks.
+    pub(crate) fn set_class(&mut self, page: PageRow, class: Class) {
+        self.index.update_page(page, |page| page.class = class);
+        self.note_vacancy(page);
+    }
+
+    pub(crate) fn set_cut(&mut self, page: PageRow, cut: Cut) {
+        self.index.page_mut(page).cut = cut;
+    }
+
+    /// Takes a block from a hole that holds it. The block has no owner until it is admitted.
+    #[inline]
+    pub(crate) fn take_from(&mut self, hole: BlockId, fit: Fit) -> BlockId {
+        self.index.take_aligned(hole, fit.size, fit.align)
+    }
+
+    /// Takes a block from the very end of a page, if it fills most of the hole there.
+    pub(crate) fn take_end_of(&mut self, page: PageRow, fit: Fit) -> Option<BlockId> {
+        let (record, rest) = (self.page(page), self.index.tail(page).checked_sub(fit.size)?);
+        let suits = record.is_open() && rest < fit.size && self.span(fit) == fit.size;
+        let (hole, offset) = (record.last, record.size - fit.size);
+        suits.then(|| self.index.take(hole, offset, fit.size))
+    }
+
+    /// Takes a block from the pages of one class.
+    #[inline]
+    pub(crate) fn take_in(&mut self, class: Class, fit: Fit) -> Option<BlockId> {
+        let hole = self.index.find_aligned(class, fit.size, fit.align)?;
+        if let Cut::Slots(slots) = self.page(self.block(hole).page).cut
+            && let Some(block) = self.take_slot(hole, fit, slots)
+        {
+            return Some(block);
+        }
+        Some(self.take_from(hole, fit))
+    }
+
+    /// Takes a block from a page of its own class, or else from any that is open.
+    pub(crate) fn take_anywhere(&mut self, fit: Fit) -> Option<BlockId> {
+        let class = self.class_of(fit.size);
+        [class, class.other(), Class::Outgrown]
+            .into_iter()
+            .find_map(|class| self.take_in(class, fit))
+    }
+
+    /// Takes a block from the start of a slot, if it suits them and the hole has one.
+    fn take_slot(&mut self, hole: BlockId, fit: Fit, slots: Slots) -> Option<BlockId> {
+        let range = self.block(hole);
+        let offset = range.offset.next_multiple_of(slots.size);
+        let suits = slots.suit(fit.size) && self.span(fit) == fit.size;
+        (suits && offset + fit.size <= range.end()).then(|| self.index.take(hole, offset, fit.size))
+    }
+
+    /// Gives a block that was just taken to its owner.
+    #[inline]
+    pub(crate) fn admit(&mut self, block: BlockId, owner: u32) -> BlockId {
+        self.index.set_owner(block, owner);
+        let size = self.block(block).size;
+        self.live += size;
+        self.count += 1;
+        self.peak = self.peak.max(self.live);
+        self.traffic.allocations += 1;
+        self.traffic.bytes = self.traffic.bytes.wrapping_add(size);
+        block
+    }
+
+    /// Frees an owned block. A pinned one keeps its range until its last pin goes.
+    #[inline]
+    pub(crate) fn free(&mut self, id: BlockId) {
+        let block = *self.allocated(id);
+        self.live -= block.size;
+        self.count -= 1;
+        if block.is_pinned() {
+            self.index.disown(id);
+        } else {
+            self.index.vacate(id);
+            self.note_vacancy(block.page);
+        }
+    }
+
+    /// Returns the peak so far, and starts a new one from the live bytes.
+    pub(crate) fn restart_peak(&mut self) -> u64 {
+        core::mem::replace(&mut self.peak, self.live)
+    }
+
+    /// Frees the host memory of spare rows, if they are most of it. That renumbers every block, so
+    /// it is not done while anything but an owner may know a block's number.
+    pub(crate) fn release_spare_rows(&mut self, renumbered: impl FnMut(u32, BlockId)) {
+        // A block has at most one hole after it, and a page one more at its start.
+        let in_use = 2 * self.count + self.index.page_count();
+        let only_owners = || {
+            let pinned = self.index.all_pages().filter(|(_, page)| page.pinned > 0);
+            let mut blocks = pinned.flat_map(|(page, _)| self.index.blocks_of(page));
+            self.outstanding.is_empty() && blocks.all(|(_, it)| it.is_hole() || it.is_owned())
+        };
+        if self.index.block_rows() > 2 * in_use + 1024 && only_owners() {
+            self.index.renumber(renumbered);
+        }
+    }
+
+    /// Lists a page that has more free bytes or fewer guards, if it could now be released.
+    #[inline]
+    fn note_vacancy(&mut self, row: PageRow) {
+        let page = self.index.page_mut(row);
+        if page.is_releasable() {
+            page.empty_since = self.traffic.allocations;
+            self.closed_page_emptied |= !page.is_open();
+            if !core::mem::replace(&mut page.listed, true) {
+                self.maybe_empty.push(row);
+            }
+        }
+    }
+
+    pub(crate) fn check_invariants(&self) {
+        self.index.check_invariants();
+        let (mut live, mut count) = (0, 0);
+        for (row, page) in self.index.all_pages() {
+            for (_, block) in self.index.blocks_of(row).filter(|(_, block)| block.is_owned()) {
+                (live, count) = (live + block.size, count + 1);
+            }
+            assert!(page.listed || !page.is_releasable(), "an empty page is listed");
+            assert_eq!(self.rows.get(&page.id), Some(&row));
+        }
+        assert_eq!((self.live, self.count), (live, count));
+    }
+}
