@@ -118,7 +118,8 @@ pub trait MappingMut: DerefMut<Target = [u8]> + Debug {
     /// The driver's, if it could not flush the writes.
     fn finish(self) -> Result<(), StorageError>;
 
-    /// Writes `bytes` at `offset`, for the device to read. A back end may bypass the host's caches.
+    /// Writes `bytes` at `offset`, for the device to read. A back end may bypass the host's caches,
+    /// and need not fetch the range's other bytes, so this can be much faster than indexing.
     ///
     /// # Panics
     /// If they do not fit, as indexing does.

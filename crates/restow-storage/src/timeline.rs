@@ -7,6 +7,9 @@ use crate::StorageError;
 
 /// A counter that only rises, as the work of one stream finishes. Clones are the same counter, and
 /// compare equal.
+///
+/// No work signals `u64::MAX`. After a GPU reset on Windows every counter reads that value and every
+/// wait succeeds, so a back end that sees it reports [`StorageError::DeviceLost`].
 pub trait Timeline: Clone + PartialEq + Debug + Send + Sync + 'static {
     /// The highest value reached so far. Never blocks.
     ///

@@ -91,3 +91,18 @@ fn a_corruption_flips_one_byte_of_one_submission() {
     let results = [(); 3].map(|()| script(&faults, ReorderStorage::new()).unwrap());
     assert_eq!(results, [[1, 2, 3, 4], [!1, 2, 3, 4], [1, 2, 3, 4]]);
 }
+
+#[test]
+fn after_a_reset_no_call_fails_and_no_copy_runs() {
+    let submit = CALLS.iter().position(|&call| call == Call::Submit).unwrap() as u64;
+    for (after, arrives) in [(submit, false), (submit + 1, true)] {
+        let (faults, inner) = (Faults::new(), ReorderStorage::new());
+        let (device, timeline) = (inner.device(), faults.timeline(inner.device().timeline()));
+        faults.reset_device(after);
+        assert_eq!(script(&faults, inner).unwrap() == [1, 2, 3, 4], arrives);
+        faults.heal();
+        assert_eq!((timeline.reached(), faults.struck()), (Ok(u64::MAX), 1));
+        assert_eq!(timeline.wait(7, Duration::MAX), Ok(()));
+        device.assert_clean();
+    }
+}

@@ -74,6 +74,27 @@ pub(super) fn writes_reach_the_device<S: Storage>(rig: &mut Rig<S>) -> Outcome {
     Ok(())
 }
 
+pub(super) fn plain_readback_is_copied_from_and_mapped_beside_work<S: Storage>(
+    rig: &mut Rig<S>,
+) -> Outcome {
+    if !rig.limits.plain_readback {
+        return Ok(());
+    }
+    let unit = rig.limits.alignment;
+    let (device, back) = (rig.filled(2 * unit)?, rig.page(3 * unit, Memory::Readback)?);
+    rig.fill(back, 0, 3 * unit)?;
+    rig.run(&CopyList::from_iter([copy((back, 0), (device, 0), unit)]))?;
+
+    // Nothing waits for these copies before the first unit is mapped.
+    let (into, out_of) = (copy((device, 0), (back, unit), unit), (back, 2 * unit));
+    rig.submit(0, &CopyList::from_iter([into, copy(out_of, (device, unit), unit)]), &[])?;
+    if rig.has_bytes {
+        let mapping = rig.storage.map(StorageRange::new(back, 0, unit))?;
+        same_bytes(&mapping, &rig.model[&back][..unit as usize], "a mapping beside work")?;
+    }
+    rig.verify(0)
+}
+
 pub(super) fn conflicting_uses_are_refused<S: Storage>(rig: &mut Rig<S>) -> Outcome {
     if !rig.has_bytes {
         return Ok(());

@@ -1,5 +1,6 @@
 //! Checks of timelines, and of the order of submissions.
 
+use alloc::vec::Vec;
 use core::time::Duration;
 
 use super::rig::{Outcome, Rig, copy};
@@ -58,4 +59,18 @@ fn relay<S: Storage>(rig: &mut Rig<S>, two_queues: bool) -> Outcome {
         last = Some(rig.submit(queue, &CopyList::from_iter([hop]), waits)?);
     }
     rig.verify(queue)
+}
+
+pub(super) fn a_queues_lock_can_be_taken_again<S: Storage>(rig: &mut Rig<S>) -> Outcome {
+    // In the manager's order. A lock that is not re-entrant hangs here.
+    let locks = [rig.queues[0].queue_lock(), rig.storage.queue_lock()];
+    let hold = |index: usize, work: &mut dyn FnMut()| match &locks[index] {
+        Some(lock) => lock.hold(work),
+        None => work(),
+    };
+    let mut results = Vec::new();
+    let mut submit = || results.push(rig.queues[0].submit(rig.storage, &CopyList::new(), &[]));
+    hold(0, &mut || hold(1, &mut || hold(0, &mut || hold(1, &mut submit))));
+    ensure!(matches!(results[..], [Ok(_)]), "one submission under the locks gave {results:?}");
+    Ok(())
 }

@@ -72,6 +72,9 @@ struct Plan {
     faults: Vec<Fault>,
     /// The submissions of copies to spare before one is corrupted.
     corruption: Option<u64>,
+    /// The calls to spare before the device is reset.
+    coming_reset: Option<u64>,
+    was_reset: bool,
     calls: BTreeMap<Call, u64>,
     struck: u64,
     lost: bool,
@@ -100,11 +103,19 @@ impl Faults {
         self.0.lock().corruption = Some(after);
     }
 
-    /// Removes every fault. A lost device stays lost.
+    /// Lets `after` calls through, and then plays a GPU reset as Windows reports it: no call fails,
+    /// but every timeline reads `u64::MAX`, every wait succeeds at once, and no later copy runs.
+    /// What was given to [`on_loss`](Self::on_loss) runs first.
+    pub fn reset_device(&self, after: u64) {
+        self.0.lock().coming_reset = Some(after);
+    }
+
+    /// Removes every fault. A device that was lost or reset stays so.
     pub fn heal(&self) {
         let mut plan = self.0.lock();
         plan.faults.clear();
         plan.corruption = None;
+        plan.coming_reset = None;
     }
 
     /// Runs `stop` when device loss is injected, before any caller learns of it.
@@ -135,6 +146,11 @@ impl Faults {
     pub(super) fn pass(&self, kind: Call) -> Result<(), StorageError> {
         let mut plan = self.0.lock();
         *plan.calls.entry(kind).or_default() += 1;
+        if plan.coming_reset.take_if(|spared| !spare(spared)).is_some() {
+            plan.was_reset = true;
+            plan.struck += 1;
+            plan.on_loss.drain(..).for_each(|stop| stop());
+        }
         let mut error = plan.lost.then_some(StorageError::DeviceLost);
         plan.faults.retain_mut(|fault| {
             if fault.kind.is_some_and(|only| only != kind) || spare(&mut fault.spared) {
@@ -151,6 +167,10 @@ impl Faults {
             plan.on_loss.drain(..).for_each(|stop| stop());
         }
         Err(error)
+    }
+
+    pub(super) fn was_reset(&self) -> bool {
+        self.0.lock().was_reset
     }
 
     /// Counts a submission of copies, and says whether to corrupt it.

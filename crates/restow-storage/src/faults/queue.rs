@@ -9,7 +9,8 @@ use super::{Call, Faults, FaultyStorage};
 use crate::lock::Lock;
 use crate::transfer::{PATIENCE, download, upload};
 use crate::{
-    CopyList, CopyQueue, CopyRecorder, Storage, StorageError, StorageRange, Timeline, Wait,
+    CopyList, CopyQueue, CopyRecorder, QueueLock, Storage, StorageError, StorageRange, Timeline,
+    Wait,
 };
 
 impl Faults {
@@ -63,12 +64,12 @@ impl<T: PartialEq> PartialEq for FaultyTimeline<T> {
 impl<T: Timeline> Timeline for FaultyTimeline<T> {
     fn reached(&self) -> Result<u64, StorageError> {
         self.faults.pass(Call::Poll)?;
-        self.inner.reached()
+        if self.faults.was_reset() { Ok(u64::MAX) } else { self.inner.reached() }
     }
 
     fn wait(&self, value: u64, timeout: Duration) -> Result<(), StorageError> {
         self.faults.pass(Call::Wait)?;
-        self.inner.wait(value, timeout)
+        if self.faults.was_reset() { Ok(()) } else { self.inner.wait(value, timeout) }
     }
 }
 
@@ -92,6 +93,10 @@ impl<S: Storage, Q: CopyQueue<S>> CopyQueue<FaultyStorage<S>> for FaultyQueue<S,
         &self.timeline
     }
 
+    fn queue_lock(&self) -> Option<Arc<dyn QueueLock>> {
+        self.inner.queue_lock()
+    }
+
     fn submit(
         &mut self,
         storage: &FaultyStorage<S>,
@@ -99,6 +104,11 @@ impl<S: Storage, Q: CopyQueue<S>> CopyQueue<FaultyStorage<S>> for FaultyQueue<S,
         waits: &[Wait<FaultyTimeline<S::Timeline>>],
     ) -> Result<u64, StorageError> {
         self.timeline.faults.pass(Call::Submit)?;
+        if self.timeline.faults.was_reset() {
+            let mut submitted = self.submitted.lock();
+            *submitted += 1;
+            return Ok(*submitted);
+        }
         let storage = &mut *storage.inner.borrow_mut();
         let waits: Vec<_> = waits.iter().map(FaultyTimeline::inner_wait).collect();
         let mut value = self.inner.submit(storage, list, &waits)?;

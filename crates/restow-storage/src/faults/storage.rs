@@ -1,10 +1,14 @@
 //! The wrappers of a storage and of its mappings.
 
+use alloc::sync::Arc;
 use core::cell::RefCell;
 use core::ops::{Deref, DerefMut};
+use core::time::Duration;
 
 use super::{Call, Faults, FaultyTimeline};
-use crate::{Limits, MappingMut, Page, PageId, PageRequest, Storage, StorageError, StorageRange};
+use crate::{
+    Limits, MappingMut, Page, PageId, PageRequest, QueueLock, Storage, StorageError, StorageRange,
+};
 
 /// A storage whose calls may fail on cue. It costs one short lock a call.
 #[derive(Debug)]
@@ -64,6 +68,14 @@ impl<S: Storage> Storage for FaultyStorage<S> {
         self.inner.borrow().headroom()
     }
 
+    fn queue_lock(&self) -> Option<Arc<dyn QueueLock>> {
+        self.inner.borrow().queue_lock()
+    }
+
+    fn set_timeout(&mut self, timeout: Duration) {
+        self.inner_mut().set_timeout(timeout);
+    }
+
     fn map(&mut self, range: StorageRange) -> Result<S::Mapping, StorageError> {
         self.pass(Call::Map)?.map(range)
     }
@@ -111,5 +123,9 @@ impl<M: MappingMut> MappingMut for FaultyMappingMut<M> {
     fn finish(self) -> Result<(), StorageError> {
         self.faults.pass(Call::Flush)?;
         self.inner.finish()
+    }
+
+    fn write(&mut self, offset: usize, bytes: &[u8]) {
+        self.inner.write(offset, bytes);
     }
 }
