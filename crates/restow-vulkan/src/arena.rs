@@ -4,6 +4,9 @@
 //! still have them bound, so each is freed only once an unbind of it has been seen to finish. Every
 //! change starts by clearing them, which also means that two binds are never in flight at once.
 
+use std::sync::Arc;
+use std::time::Duration;
+
 use ash::vk;
 use restow_storage::{ArenaLimits, StorageError, Timeline, Wait};
 
@@ -21,7 +24,7 @@ pub(crate) const SPARSE: vk::BufferCreateFlags = vk::BufferCreateFlags::from_raw
 /// What every arena of one storage has in common.
 #[derive(Clone, Debug)]
 pub(crate) struct ArenaSource {
-    pub(crate) queue: SharedQueue,
+    pub(crate) queue: Arc<SharedQueue>,
     pub(crate) limits: ArenaLimits,
     pub(crate) memory_type: u32,
 }
@@ -60,11 +63,16 @@ impl Arena {
     }
 
     /// Whether no bind can still be running. Waits for one that is.
-    pub(crate) fn is_quiet(&self) -> bool {
-        self.binds.drain()
+    pub(crate) fn is_quiet(&self, timeout: Duration) -> bool {
+        self.binds.drain_to(self.binds.submitted(), timeout)
     }
 
-    pub(crate) fn grow(&mut self, buffer: vk::Buffer, sizes: &[u64]) -> Result<(), StorageError> {
+    pub(crate) fn grow(
+        &mut self,
+        buffer: vk::Buffer,
+        sizes: &[u64],
+        timeout: Duration,
+    ) -> Result<(), StorageError> {
         let ArenaLimits { block_size, max_size, .. } = self.source.limits;
         let device = self.binds.device().clone();
         let grown = sizes.iter().fold(self.size, |sum, &size| sum.saturating_add(size));
@@ -76,7 +84,7 @@ impl Arena {
         if sizes.is_empty() {
             return Ok(());
         }
-        self.clear_strays(buffer)?;
+        self.clear_strays(buffer, timeout)?;
 
         let (mut pieces, mut binds, mut end) = (Vec::new(), Vec::new(), self.size);
         for &size in sizes {
@@ -88,7 +96,7 @@ impl Arena {
             end += size;
         }
         self.bind(buffer, &binds)?;
-        if let Err(error) = self.finish() {
+        if let Err(error) = self.finish(timeout) {
             self.strays = pieces;
             return Err(error);
         }
@@ -97,14 +105,19 @@ impl Arena {
         Ok(())
     }
 
-    pub(crate) fn shrink(&mut self, buffer: vk::Buffer, size: u64) -> Result<(), StorageError> {
+    pub(crate) fn shrink(
+        &mut self,
+        buffer: vk::Buffer,
+        size: u64,
+        timeout: Duration,
+    ) -> Result<(), StorageError> {
         let (mut kept, mut end) = (self.pieces.len(), self.size);
         while end > size {
             kept -= 1;
             end -= self.pieces[kept].size();
         }
         require(end == size, "no piece of the arena starts there")?;
-        self.clear_strays(buffer)?;
+        self.clear_strays(buffer, timeout)?;
         if size == self.size {
             return Ok(());
         }
@@ -113,19 +126,19 @@ impl Arena {
         // pieces have to wait for the next call to be freed.
         self.strays = self.pieces.split_off(kept);
         self.size = size;
-        match self.clear_strays(buffer) {
+        match self.clear_strays(buffer, timeout) {
             Err(StorageError::DeviceLost) => Err(StorageError::DeviceLost),
             _ => Ok(()),
         }
     }
 
-    fn clear_strays(&mut self, buffer: vk::Buffer) -> Result<(), StorageError> {
+    fn clear_strays(&mut self, buffer: vk::Buffer, timeout: Duration) -> Result<(), StorageError> {
         if !self.strays.is_empty() {
             if !self.unbinding {
-                self.finish()?;
+                self.finish(timeout)?;
                 self.unbind(buffer, self.size, self.strays.iter().map(DriverMemory::size).sum())?;
             }
-            self.finish()?;
+            self.finish(timeout)?;
             self.strays.clear();
         }
         Ok(())
@@ -162,9 +175,12 @@ impl Arena {
     }
 
     /// Waits for the last bind.
-    fn finish(&self) -> Result<(), StorageError> {
-        self.binds.drain();
-        self.binds.wait(self.binds.submitted(), std::time::Duration::ZERO)
+    fn finish(&self, timeout: Duration) -> Result<(), StorageError> {
+        if self.is_quiet(timeout) {
+            return self.binds.device().alive();
+        }
+        // One more look gives the reason.
+        self.binds.wait(self.binds.submitted(), Duration::ZERO)
     }
 }
 

@@ -4,6 +4,7 @@ use ash::vk;
 use restow_storage::StorageError;
 
 use crate::VulkanDevice;
+use crate::device::require;
 use crate::memory::DriverMemory;
 
 #[derive(Debug)]
@@ -18,7 +19,6 @@ pub(crate) struct Buffer {
 }
 
 impl Buffer {
-    /// `size` is neither 0 nor over `maxBufferSize`.
     pub(crate) fn new(
         device: &VulkanDevice,
         size: u64,
@@ -26,6 +26,7 @@ impl Buffer {
         flags: vk::BufferCreateFlags,
     ) -> Result<Self, StorageError> {
         let facts = device.facts();
+        require((1..=facts.max_buffer_size).contains(&size), "a buffer has an illegal size")?;
         if facts.addresses {
             usage |= vk::BufferUsageFlags::SHADER_DEVICE_ADDRESS;
         }
@@ -47,10 +48,14 @@ impl Buffer {
         Ok(Self { raw, needs, needs_dedicated, address: None, device: device.clone() })
     }
 
-    /// Binds it, once, to a range that meets `needs`.
+    /// Binds it to a range, which must meet `needs`.
     pub(crate) fn bind(&mut self, memory: &DriverMemory, offset: u64) -> Result<(), StorageError> {
-        let device = &self.device;
-        // SAFETY: callers take the type, alignment and size from `needs`.
+        let (device, needs) = (&self.device, self.needs);
+        let suits = needs.memory_type_bits >> memory.memory_type() & 1 == 1
+            && offset.is_multiple_of(needs.alignment)
+            && offset.saturating_add(needs.size) <= memory.size();
+        require(suits, "a buffer does not suit its memory")?;
+        // SAFETY: the type, alignment and size were just checked, and each buffer is bound once.
         device.check(unsafe { device.raw().bind_buffer_memory(self.raw, memory.raw(), offset) })?;
         self.find_address();
         Ok(())

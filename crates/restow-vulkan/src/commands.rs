@@ -109,8 +109,11 @@ impl CommandPool {
         Ok(())
     }
 
-    /// Takes back a command buffer that is not pending.
-    pub(crate) fn recycle(&mut self, commands: vk::CommandBuffer) {
+    /// Takes back a command buffer.
+    ///
+    /// # Safety
+    /// [`record`](Self::record) gave it, and it is not pending.
+    pub(crate) unsafe fn recycle(&mut self, commands: vk::CommandBuffer) {
         self.idle.push(commands);
     }
 }

@@ -1,7 +1,9 @@
 //! The caller's device, and what is known of it.
 //!
 //! Every object of this crate holds a [`VulkanDevice`], and every driver error passes through
-//! [`VulkanDevice::error`], so a loss seen by one object is reported by all from then on.
+//! [`VulkanDevice::failed`], so a loss seen by one object is reported by all from then on.
+//!
+//! A loss is never taken as proof that work has ended. Only the driver's own wait is.
 
 use std::any::Any;
 use std::ffi::CStr;
@@ -13,7 +15,11 @@ use ash::vk;
 use restow_storage::StorageError;
 
 use crate::memory::Ledger;
+use crate::queue_lock::LockOrder;
 use crate::timeline::Timelines;
+
+/// Apple's PCI vendor id.
+const APPLE: u32 = 0x106b;
 
 /// What the caller enabled on its device. The default claims nothing optional.
 #[derive(Clone, Debug, Default)]
@@ -77,7 +83,11 @@ pub(crate) struct Shared {
     pub(crate) facts: Facts,
     pub(crate) ledger: Ledger,
     pub(crate) timelines: Timelines,
+    pub(crate) lock_order: LockOrder,
+    /// Whether the driver told restow of a loss.
     lost: AtomicBool,
+    /// Whether the caller did. Safe code can say so of a device that is still running.
+    said_lost: AtomicBool,
     /// Last, so that it outlives the other fields.
     _owner: Option<Arc<dyn Any + Send + Sync>>,
 }
@@ -95,6 +105,8 @@ pub(crate) struct Facts {
     pub(crate) max_allocation_size: u64,
     pub(crate) max_buffer_size: u64,
     pub(crate) max_timeline_difference: u64,
+    /// Copies are slow unless their offsets and size are multiples of this.
+    pub(crate) copy_alignment: u64,
     has_budget: bool,
 }
 
@@ -126,7 +138,9 @@ impl VulkanDevice {
             raw: device.clone(),
             facts,
             timelines: Timelines::default(),
+            lock_order: LockOrder::default(),
             lost: AtomicBool::new(false),
+            said_lost: AtomicBool::new(false),
             _owner: desc.owner,
         })))
     }
@@ -153,12 +167,29 @@ impl VulkanDevice {
 
     /// Whether any call has reported the device lost.
     pub fn is_lost(&self) -> bool {
-        self.0.lost.load(Ordering::Acquire)
+        self.0.lost.load(Ordering::Acquire) || self.0.said_lost.load(Ordering::Acquire)
     }
 
     /// Translates a driver's error, and remembers a device loss. Pass the errors of your own calls
     /// through it: on a lost device a wait may succeed, so restow might not find out by itself.
+    ///
+    /// restow cannot check such a loss. So a storage then keeps its released pages until it is
+    /// dropped, and every drop still waits for the work that restow submitted.
     pub fn error(&self, result: vk::Result) -> StorageError {
+        let error = translate(result);
+        if error == StorageError::DeviceLost {
+            self.0.said_lost.store(true, Ordering::Release);
+        }
+        error
+    }
+
+    /// Whether the device counts as lost on the caller's word alone.
+    pub(crate) fn is_only_said_lost(&self) -> bool {
+        self.0.said_lost.load(Ordering::Acquire) && !self.0.lost.load(Ordering::Acquire)
+    }
+
+    /// Translates the failure of one of restow's own calls, and remembers a device loss.
+    pub(crate) fn failed(&self, result: vk::Result) -> StorageError {
         let error = translate(result);
         if error == StorageError::DeviceLost {
             self.0.lost.store(true, Ordering::Release);
@@ -171,7 +202,7 @@ impl VulkanDevice {
     }
 
     pub(crate) fn check<T>(&self, result: Result<T, vk::Result>) -> Result<T, StorageError> {
-        result.map_err(|result| self.error(result))
+        result.map_err(|result| self.failed(result))
     }
 
     pub(crate) fn alive(&self) -> Result<(), StorageError> {
@@ -229,18 +260,26 @@ impl Facts {
 
         let mut allocation = vk::PhysicalDeviceMaintenance3Properties::default();
         let mut timeline = vk::PhysicalDeviceTimelineSemaphoreProperties::default();
-        // Without the extension, the driver states no limit on a buffer.
+        let mut driver = vk::PhysicalDeviceDriverProperties::default();
+        // Before Vulkan 1.3 and without the extension, the driver states no limit on a buffer.
         let mut buffer =
             vk::PhysicalDeviceMaintenance4Properties::default().max_buffer_size(u64::MAX);
         let mut chain = vk::PhysicalDeviceProperties2::default()
             .push_next(&mut allocation)
-            .push_next(&mut timeline);
-        if lists(&extensions, ash::khr::maintenance4::NAME) {
+            .push_next(&mut timeline)
+            .push_next(&mut driver);
+        if properties.api_version >= vk::API_VERSION_1_3
+            || lists(&extensions, ash::khr::maintenance4::NAME)
+        {
             chain = chain.push_next(&mut buffer);
         }
-        // SAFETY: each structure in the chain is core in 1.2, or its extension is supported.
+        // SAFETY: each structure in the chain is core on this device, or its extension is supported.
         unsafe { instance.get_physical_device_properties2(physical, &mut chain) };
 
+        // Metal copies only whole words on Intel's and AMD's GPUs. MoltenVK gives any other copy to
+        // a shader with one thread, which is slow enough to trip the system's watchdog.
+        let whole_words =
+            driver.driver_id == vk::DriverId::MOLTENVK && properties.vendor_id != APPLE;
         let allocations = properties.limits.max_memory_allocation_count;
         Ok(Self {
             properties,
@@ -253,8 +292,14 @@ impl Facts {
             max_allocation_size: allocation.max_memory_allocation_size,
             max_buffer_size: buffer.max_buffer_size,
             max_timeline_difference: timeline.max_timeline_semaphore_value_difference,
+            copy_alignment: if whole_words { 4 } else { 1 },
             has_budget: lists(&extensions, ash::ext::memory_budget::NAME),
         })
+    }
+
+    /// The size of the heap behind a memory type.
+    pub(crate) fn heap_size(&self, memory_type: u32) -> u64 {
+        self.memory.memory_heaps[self.memory_type(memory_type).heap_index as usize].size
     }
 
     pub(crate) fn memory_type(&self, index: u32) -> vk::MemoryType {

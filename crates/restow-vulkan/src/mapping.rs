@@ -35,8 +35,10 @@ unsafe impl Send for VulkanMapping {}
 unsafe impl Sync for VulkanMapping {}
 
 impl VulkanMapping {
-    /// `range` lies in the page at `place`.
-    pub(crate) fn new(
+    /// # Safety
+    /// `range` lies in the page at `place`, and no unfinished copy writes it. `lease` takes its
+    /// lease from the one table that all of that page's mappings and copies go through.
+    pub(crate) unsafe fn new(
         place: &Arc<Place>,
         range: StorageRange,
         lease: impl FnOnce(StorageRange) -> Result<Lease, StorageError>,
@@ -74,22 +76,41 @@ impl Deref for VulkanMapping {
 #[derive(Debug)]
 pub struct VulkanMappingMut {
     mapping: VulkanMapping,
+    /// What is lent in place of bytes that a recorded copy may read at any moment, since a `&mut [u8]`
+    /// must be the only way to its bytes. It is written back when the mapping ends.
+    stand_in: Option<Vec<u8>>,
     flushed: bool,
 }
 
 impl VulkanMappingMut {
-    pub(crate) fn new(
+    /// # Safety
+    /// As [`VulkanMapping::new`], with `leases` as the table. No unfinished copy reads `range`
+    /// either, unless `may_be_read`.
+    pub(crate) unsafe fn new(
         place: &Arc<Place>,
         range: StorageRange,
         leases: &Leases,
+        may_be_read: bool,
     ) -> Result<Self, StorageError> {
-        let mapping = VulkanMapping::new(place, range, |range| leases.write(range))?;
-        Ok(Self { mapping, flushed: false })
+        // SAFETY: the caller's promise.
+        let mapping = unsafe { VulkanMapping::new(place, range, |range| leases.write(range)) }?;
+        let mut stand_in = may_be_read.then(Vec::new);
+        if let Some(bytes) = &mut stand_in {
+            bytes.try_reserve_exact(mapping.len()).map_err(|_| StorageError::OutOfMemory)?;
+            bytes.extend_from_slice(&mapping);
+        }
+        Ok(Self { mapping, stand_in, flushed: false })
     }
 
     fn flush(&mut self) -> Result<(), StorageError> {
         if std::mem::replace(&mut self.flushed, true) {
             return Ok(());
+        }
+        if let Some(bytes) = &self.stand_in {
+            let target = self.mapping.bytes.cast::<u8>().as_ptr();
+            // SAFETY: both are as long, and the lease keeps the host's other uses away. The device may
+            // be reading, so no reference is made.
+            unsafe { target.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
         }
         self.mapping.place.memory.flush(self.mapping.offset, self.len() as u64)
     }
@@ -99,14 +120,18 @@ impl Deref for VulkanMappingMut {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        &self.mapping
+        self.stand_in.as_deref().unwrap_or_else(|| &self.mapping)
     }
 }
 
 impl DerefMut for VulkanMappingMut {
     fn deref_mut(&mut self) -> &mut [u8] {
-        // SAFETY: `place` keeps the bytes mapped, and a lease for writing excludes every other.
-        unsafe { self.mapping.bytes.as_mut() }
+        match &mut self.stand_in {
+            Some(bytes) => bytes,
+            // SAFETY: `place` keeps the bytes mapped, no copy was using them, and a lease for writing
+            // excludes every other mapping and every later copy.
+            None => unsafe { self.mapping.bytes.as_mut() },
+        }
     }
 }
 

@@ -46,6 +46,7 @@ impl Ledger {
 /// One `VkDeviceMemory`, mapped for life if the host can see it.
 pub(crate) struct DriverMemory {
     allocation: Allocation,
+    memory_type: u32,
     device: VulkanDevice,
 }
 
@@ -58,9 +59,10 @@ impl DriverMemory {
         dedicated_to: vk::Buffer,
     ) -> Result<Self, StorageError> {
         let (allocator, count) = &mut *lock(&device.0.ledger.allocator);
-        // Past either limit a driver need not fail cleanly, so it is never asked.
+        // Past any of these limits a driver need not fail cleanly, so it is never asked.
         let facts = device.facts();
-        if *count >= facts.max_allocations || size > facts.max_allocation_size {
+        let largest = facts.max_allocation_size.min(facts.heap_size(memory_type));
+        if *count >= facts.max_allocations || size > largest {
             return Err(StorageError::OutOfMemory);
         }
         // One type bit leaves gpu-allocator no choice of type, and the dedicated scheme keeps it
@@ -75,11 +77,11 @@ impl DriverMemory {
                 allocation_scheme: AllocationScheme::DedicatedBuffer(dedicated_to),
             })
             .map_err(|error| match driver_result(&error) {
-                Some(result) => device.error(result),
+                Some(result) => device.failed(result),
                 None => StorageError::Driver(error.to_string()),
             })?;
         *count += 1;
-        Ok(Self { allocation, device: device.clone() })
+        Ok(Self { allocation, memory_type, device: device.clone() })
     }
 
     pub(crate) fn raw(&self) -> vk::DeviceMemory {
@@ -89,6 +91,10 @@ impl DriverMemory {
 
     pub(crate) fn size(&self) -> u64 {
         self.allocation.size()
+    }
+
+    pub(crate) fn memory_type(&self) -> u32 {
+        self.memory_type
     }
 
     pub(crate) fn device(&self) -> &VulkanDevice {

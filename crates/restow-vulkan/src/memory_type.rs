@@ -18,17 +18,27 @@ const SPECIAL: Flags = Flags::from_raw(
 /// The best of the types in `allowed` for `memory`.
 pub(crate) fn choose(
     properties: &vk::PhysicalDeviceMemoryProperties,
+    device: vk::PhysicalDeviceType,
     allowed: u32,
     memory: Memory,
 ) -> Option<u32> {
     let needed = if memory == Memory::Device { Flags::empty() } else { Flags::HOST_VISIBLE };
+    // All of an integrated GPU's heaps are the same chips. What AMD's call local is only the part that
+    // the firmware set aside, which can be as little as 256 MiB.
+    let largest = properties.memory_heaps_as_slice().iter().map(|heap| heap.size).max();
+    let is_roomy = |heap| match device {
+        vk::PhysicalDeviceType::INTEGRATED_GPU => Some(heap) == largest,
+        _ => heap > WINDOW,
+    };
     best(properties, allowed, needed, |flags, heap| {
+        let hidden = !flags.contains(Flags::HOST_VISIBLE);
         let local = flags.contains(Flags::DEVICE_LOCAL);
         let coherent = flags.contains(Flags::HOST_COHERENT);
         let cached = flags.contains(Flags::HOST_CACHED);
         // Earlier wishes outrank later ones.
         match memory {
-            Memory::Device => [local, heap > WINDOW, !flags.contains(Flags::HOST_VISIBLE), cached],
+            // A GPU reaches host memory faster when it need not snoop the host's caches.
+            Memory::Device => [is_roomy(heap), local, hidden, cached == local],
             Memory::Readback => [cached, !local, coherent, heap > WINDOW],
             Memory::Uniform => [heap > WINDOW, local, coherent, !cached],
             _ => [!local, heap > WINDOW, coherent, !cached],
@@ -101,7 +111,17 @@ mod tests {
 
     fn choices(card: &vk::PhysicalDeviceMemoryProperties, allowed: u32) -> [Option<u32>; 4] {
         [Memory::Device, Memory::Upload, Memory::Readback, Memory::Uniform]
-            .map(|memory| choose(card, allowed, memory))
+            .map(|memory| choose(card, vk::PhysicalDeviceType::DISCRETE_GPU, allowed, memory))
+    }
+
+    #[test]
+    fn an_integrated_gpu_uses_its_largest_heap() {
+        let types = [(0, LOCAL), (1, VISIBLE | COHERENT | CACHED), (1, VISIBLE | COHERENT)];
+        for (set_aside, chosen) in [(WINDOW, 2), (2 * GIB, 2), (14 * GIB, 0), (64 * GIB, 0)] {
+            let card = card(&[set_aside, 14 * GIB], &types);
+            let integrated = vk::PhysicalDeviceType::INTEGRATED_GPU;
+            assert_eq!(choose(&card, integrated, !0, Memory::Device), Some(chosen));
+        }
     }
 
     #[test]

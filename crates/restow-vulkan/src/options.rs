@@ -1,5 +1,7 @@
 //! A storage's options, and the memory types and limits that follow from them on a device.
 
+use std::sync::Arc;
+
 use ash::vk::{self, BufferUsageFlags as Usage};
 use restow_storage::{ArenaLimits, Limits, Memory, StorageError};
 
@@ -105,12 +107,14 @@ impl Setup {
         }
 
         let kind = facts.memory_type(types[0]);
-        let heap = facts.memory.memory_heaps[kind.heap_index as usize].size;
+        let heap = facts.heap_size(types[0]);
         let largest = heap.min(facts.max_allocation_size).min(facts.max_buffer_size);
         let granule = needs.alignment.max(ALIGNMENT);
         let mut limits = Limits::new(ALIGNMENT, largest - largest % granule);
         limits.max_driver_allocations = facts.max_allocations;
         limits.max_binding_size = facts.properties.limits.max_storage_buffer_range.into();
+        limits.copy_alignment = facts.copy_alignment;
+        limits.plain_readback = true;
         limits.capacity = Some(heap);
         limits.maps_device_memory = !options.hide_device_memory
             && kind.property_flags.contains(vk::MemoryPropertyFlags::HOST_VISIBLE);
@@ -130,13 +134,14 @@ fn type_for(
     allowed: u32,
 ) -> Result<u32, StorageError> {
     let properties = &device.facts().memory;
+    let kind = device.properties().device_type;
     match options.types.iter().rfind(|(kind, _)| *kind == memory) {
         Some(&(_, index)) => {
             let only = 1u32.checked_shl(index).unwrap_or(0) & allowed;
-            memory_type::choose(properties, only, memory)
+            memory_type::choose(properties, kind, only, memory)
                 .ok_or(StorageError::Invalid("the memory type asked for does not suit its use"))
         }
-        None => memory_type::choose(properties, allowed, memory)
+        None => memory_type::choose(properties, kind, allowed, memory)
             .ok_or(StorageError::Unsupported("a memory type for buffers of this usage")),
     }
 }
@@ -165,5 +170,5 @@ fn arenas(
     let size = size.min(space).min(device.facts().max_buffer_size);
     require(size >= block_size, "an arena is smaller than its block")?;
     let limits = ArenaLimits::new(block_size, size - size % block_size);
-    Ok(Some(ArenaSource { queue: queue.clone(), limits, memory_type }))
+    Ok(Some(ArenaSource { queue: Arc::new(queue.clone()), limits, memory_type }))
 }

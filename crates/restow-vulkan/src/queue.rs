@@ -1,27 +1,25 @@
 //! The caller's queue behind the caller's lock. Every submission of this crate goes through here.
 
 use std::fmt;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use ash::vk;
 use restow_storage::{StorageError, Wait};
 
-use crate::device::{lock, require};
-use crate::{VulkanDevice, VulkanTimeline};
-
-/// The lock that a runtime keeps around a `VkQueue`. `Mutex<vk::Queue>` is one.
-pub trait QueueLock: Send + Sync + 'static {
-    /// Calls `use_queue` once, while nobody else can use the queue.
-    fn with_queue(&self, use_queue: &mut dyn FnMut(vk::Queue));
-}
-
-impl QueueLock for Mutex<vk::Queue> {
-    fn with_queue(&self, use_queue: &mut dyn FnMut(vk::Queue)) {
-        use_queue(*lock(self));
-    }
-}
+use crate::device::require;
+use crate::{QueueLock, VulkanDevice, VulkanTimeline, queue_lock};
 
 /// A device queue that restow shares with the runtime. Clones are cheap, and are the same queue.
+///
+/// A manager takes the queue's lock before its own, in every call that may submit or bind. So a thread
+/// may call the manager while it holds that lock:
+///
+/// - Within [`with`](Self::with), which is re-entrant, it may make any call.
+/// - If it took the lock directly, it may make only calls that cannot reach this queue, such as
+///   `resolve`. Any other would wait for the lock that its own thread holds.
+///
+/// A manager takes a copy queue's lock before the sparse queue's, and so must a thread that holds
+/// both. A debug build panics once the locks of two queues have been taken in both orders.
 #[derive(Clone)]
 pub struct SharedQueue {
     lock: Arc<dyn QueueLock>,
@@ -30,7 +28,7 @@ pub struct SharedQueue {
 }
 
 impl SharedQueue {
-    /// Borrows a queue. restow holds the lock only for the length of one submission.
+    /// Borrows a queue.
     ///
     /// # Safety
     /// `lock` gives a queue of `device` in `family`, always the same, and every other user of that
@@ -49,13 +47,13 @@ impl SharedQueue {
         self.family
     }
 
-    /// Runs `use_queue` under the lock.
+    /// Runs `use_queue` under the lock. Calls may nest on one thread.
     ///
     /// # Errors
     /// [`StorageError::Invalid`] if the [`QueueLock`] did not call it.
     pub fn with<T>(&self, use_queue: impl FnOnce(vk::Queue) -> T) -> Result<T, StorageError> {
         let (mut pending, mut result) = (Some(use_queue), None);
-        self.lock.with_queue(&mut |queue| {
+        self.with_queue(&mut |queue| {
             if let Some(use_queue) = pending.take() {
                 result = Some(use_queue(queue));
             }
@@ -79,6 +77,7 @@ impl SharedQueue {
         waits: &[Wait<VulkanTimeline>],
         signal: &Wait<VulkanTimeline>,
     ) -> Result<(), StorageError> {
+        self.device.alive()?;
         for point in waits.iter().chain([signal]) {
             self.device.same_as(point.timeline.device())?;
             point.timeline.check_range(point.value)?;
@@ -114,8 +113,7 @@ impl SharedQueue {
     ) -> Result<(), StorageError> {
         self.device.alive()?;
         self.with(|queue| {
-            let rises = *value > timeline.submitted().max(timeline.seen());
-            require(rises, "a signal does not raise its timeline")?;
+            timeline.check_signal(*value)?;
             self.device.check(call(queue))?;
             timeline.note_submitted(*value);
             Ok(())
@@ -125,7 +123,16 @@ impl SharedQueue {
 
 impl QueueLock for SharedQueue {
     fn with_queue(&self, use_queue: &mut dyn FnMut(vk::Queue)) {
-        self.lock.with_queue(use_queue);
+        queue_lock::with_queue(&self.device, &self.lock, use_queue);
+    }
+}
+
+impl restow_storage::QueueLock for SharedQueue {
+    fn hold(&self, work: &mut dyn FnMut()) {
+        // If the lock gives no queue, it is the submission within `work` that reports it.
+        if self.with(|_| work()).is_err() {
+            work();
+        }
     }
 }
 

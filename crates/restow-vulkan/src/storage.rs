@@ -4,11 +4,12 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use ash::vk;
 use restow_storage::{
-    Backing, CopyList, Leases, Limits, Memory, Page, PageId, PageRequest, Storage, StorageError,
-    StorageRange,
+    Backing, CopyList, Leases, Limits, Memory, Page, PageId, PageRequest, QueueLock, Storage,
+    StorageError, StorageRange, Wait,
 };
 
 use crate::arena::Arena;
@@ -18,6 +19,7 @@ use crate::device::require;
 use crate::mapping::{NOT_MAPPABLE, Place};
 use crate::memory::DriverMemory;
 use crate::options::{KINDS, Setup};
+use crate::timeline::PATIENCE;
 use crate::uses::Uses;
 use crate::{StorageOptions, VulkanDevice, VulkanMapping, VulkanMappingMut, VulkanTimeline};
 
@@ -28,17 +30,23 @@ const NO_PAGE: StorageError = StorageError::Invalid("no such page");
 /// An arena cannot be mapped, whatever [`Limits::maps_device_memory`] says of other pages. On
 /// non-coherent memory, mappings conflict as soon as they touch the same atom (at most 256 bytes).
 ///
-/// Releasing or shrinking under a copy that restow submitted, or mapping bytes that it writes, waits
-/// for that copy. Dropping it waits for all that restow has submitted to the device, and then frees
-/// every page. If that work has not ended after 10 s, the pages are leaked instead.
+/// Releasing or shrinking under a copy that restow submitted, or mapping bytes that it uses, waits
+/// for that copy. Those waits and an arena's binds end after [`Storage::set_timeout`], or else 10 s.
+/// Bytes that a recorded copy reads are mapped for writing through a copy on the host.
+///
+/// Dropping it waits for all that restow has submitted to the device, and then frees every page. If
+/// that work has not ended after 10 s, the pages are leaked instead.
 #[derive(Debug)]
 pub struct VulkanStorage {
     pages: BTreeMap<PageId, Entry>,
+    /// Released pages that work may still have been using. They go with the storage.
+    in_doubt: Vec<Entry>,
     blocks: [Blocks; KINDS.len()],
     leases: Leases,
     pub(crate) uses: Uses,
     /// The last id given to a page or a block.
     last_id: u64,
+    timeout: Duration,
     setup: Setup,
     device: VulkanDevice,
 }
@@ -76,6 +84,8 @@ impl VulkanStorage {
         Ok(Self {
             setup: Setup::new(device, options)?,
             pages: BTreeMap::new(),
+            in_doubt: Vec::new(),
+            timeout: PATIENCE,
             blocks: Default::default(),
             leases: Leases::new(),
             uses: Uses::default(),
@@ -106,18 +116,31 @@ impl VulkanStorage {
         self.leases.check(list)
     }
 
-    fn place(&self, range: StorageRange) -> Result<&Arc<Place>, StorageError> {
+    /// Notes a list that will have run, or been given up, once `until` has passed.
+    pub(crate) fn note_recorded(&self, list: &CopyList, until: &Wait<VulkanTimeline>) {
+        let mappable = |page| self.entry(page).is_ok_and(|entry| self.mappable(entry).is_some());
+        let sources = list.copies().iter().map(|copy| copy.source);
+        self.uses.note_recorded(sources.filter(|source| mappable(source.page)).collect(), until);
+    }
+
+    fn mappable<'a>(&self, entry: &'a Entry) -> Option<&'a Arc<Place>> {
+        let allowed = entry.memory != Memory::Device || self.setup.limits.maps_device_memory;
+        match &entry.body {
+            Body::Plain { place, .. } if allowed => Some(place),
+            _ => None,
+        }
+    }
+
+    /// Checks that `range` lies in a page that can be mapped, and waits for the submitted copies
+    /// that conflict with mapping it.
+    fn place(&self, range: StorageRange, writes: bool) -> Result<&Arc<Place>, StorageError> {
         self.device.alive()?;
         let entry = self.entry(range.page)?;
         require(range.end() <= entry.size(), "a mapping leaves its page")?;
-        let allowed = entry.memory != Memory::Device || self.setup.limits.maps_device_memory;
-        match &entry.body {
-            Body::Plain { place, .. } if allowed => match self.uses.drain_writers(range) {
-                true => self.device.alive().map(|()| place),
-                false => Err(StorageError::TimedOut),
-            },
-            _ => Err(NOT_MAPPABLE),
-        }
+        let place = self.mappable(entry).ok_or(NOT_MAPPABLE)?;
+        let quiet = self.uses.drain_for_mapping(range, writes, self.timeout);
+        self.device.alive()?;
+        if quiet { Ok(place) } else { Err(StorageError::TimedOut) }
     }
 
     fn arena(&mut self, page: PageId) -> Result<(vk::Buffer, &mut Arena), StorageError> {
@@ -188,12 +211,16 @@ impl Storage for VulkanStorage {
 
     fn release(&mut self, page: PageId) {
         let Some(entry) = self.pages.remove(&page) else { return };
-        // Work on a lost device lets go of its memory only when it has been waited for.
-        let quiet = (!self.device.is_lost() || self.device.0.timelines.drain())
-            && self.uses.drain(page, 0)
-            && !matches!(&entry.body, Body::Sparse(arena) if !arena.is_quiet());
+        self.uses.forget_recorded(page);
+        // After a loss, callers release pages that they have not seen work finish with. Work on a lost
+        // device lets go of its memory only when it has been waited for, and if the device may be
+        // alive after all, the runtime's own work may still be running.
+        let quiet = (!self.device.is_lost()
+            || !self.device.is_only_said_lost() && self.device.0.timelines.drain())
+            && self.uses.drain(page, 0, self.timeout)
+            && !matches!(&entry.body, Body::Sparse(arena) if !arena.is_quiet(self.timeout));
         if !quiet {
-            return std::mem::forget(entry);
+            return self.in_doubt.push(entry);
         }
         let Entry { buffer, memory, body } = entry;
         drop(buffer);
@@ -215,12 +242,25 @@ impl Storage for VulkanStorage {
         self.device.headroom(heap as usize)
     }
 
+    fn queue_lock(&self) -> Option<Arc<dyn QueueLock>> {
+        Some(self.setup.arenas.as_ref()?.queue.clone())
+    }
+
+    fn set_timeout(&mut self, timeout: Duration) {
+        self.timeout = timeout;
+    }
+
     fn map(&mut self, range: StorageRange) -> Result<VulkanMapping, StorageError> {
-        VulkanMapping::new(self.place(range)?, range, |range| self.leases.read(range))
+        let place = self.place(range, false)?;
+        // SAFETY: `place` checked the range and waited for its writers, and these are the pages' leases.
+        unsafe { VulkanMapping::new(place, range, |range| self.leases.read(range)) }
     }
 
     fn map_mut(&mut self, range: StorageRange) -> Result<VulkanMappingMut, StorageError> {
-        VulkanMappingMut::new(self.place(range)?, range, &self.leases)
+        let (place, may_be_read) =
+            (self.place(range, true)?, self.uses.is_read_by_a_recording(range));
+        // SAFETY: as in `map`, and `place` also waited for the submitted copies that read the range.
+        unsafe { VulkanMappingMut::new(place, range, &self.leases, may_be_read) }
     }
 
     fn create_arena(&mut self) -> Result<Page, StorageError> {
@@ -233,27 +273,30 @@ impl Storage for VulkanStorage {
     }
 
     fn grow(&mut self, arena: PageId, pieces: &[u64]) -> Result<(), StorageError> {
-        let limit = self.setup.limits.max_page_size;
+        let (limit, timeout) = (self.setup.limits.max_page_size, self.timeout);
         let (buffer, arena) = self.arena(arena)?;
         match pieces.iter().find(|&&size| size > limit) {
             Some(&size) => Err(StorageError::BufferTooBig { size, limit }),
-            None => arena.grow(buffer, pieces),
+            None => arena.grow(buffer, pieces, timeout),
         }
     }
 
     fn shrink(&mut self, arena: PageId, size: u64) -> Result<(), StorageError> {
-        if !self.uses.drain(arena, size) {
+        let timeout = self.timeout;
+        self.device.alive()?;
+        if !self.uses.drain(arena, size, timeout) {
             return Err(StorageError::TimedOut);
         }
         let (buffer, arena) = self.arena(arena)?;
-        arena.shrink(buffer, size)
+        arena.shrink(buffer, size, timeout)
     }
 }
 
 impl Drop for VulkanStorage {
     fn drop(&mut self) {
-        if !self.pages.is_empty() && !self.device.0.timelines.drain() {
-            std::mem::forget(std::mem::take(&mut self.pages));
+        let holds_pages = !self.pages.is_empty() || !self.in_doubt.is_empty();
+        if holds_pages && !self.device.0.timelines.drain() {
+            std::mem::forget((std::mem::take(&mut self.pages), std::mem::take(&mut self.in_doubt)));
         }
     }
 }

@@ -13,8 +13,8 @@ pub(crate) fn copy(to: &mut [u8], from: &[u8]) {
 
 const LINE: usize = 64;
 
-/// Copies as much as suits it of two slices of one length, and says how much that was. `to` starts
-/// on a cache line, or is empty.
+/// Copies as much as suits it from the start of `from`, and says how much that was. That is nothing
+/// unless `to` starts on a cache line.
 #[cfg(target_arch = "x86_64")]
 fn stream(to: &mut [u8], from: &[u8]) -> usize {
     use std::arch::x86_64::{_mm_loadu_si128, _mm_sfence, _mm_stream_si128};
@@ -23,10 +23,13 @@ fn stream(to: &mut [u8], from: &[u8]) -> usize {
     // a Xeon that was 17% faster than going in order.
     const PAGE: usize = 4096;
     const BLOCK: usize = 4 * PAGE;
-    let size = to.len() - to.len() % BLOCK;
+    if !to.as_ptr().addr().is_multiple_of(LINE) {
+        return 0;
+    }
+    let size = to.len().min(from.len()) / BLOCK * BLOCK;
     let (to, from) = (to.as_mut_ptr(), from.as_ptr());
-    // SAFETY: every offset is a multiple of 16 below `size`, and x86-64 always has SSE2. The fence
-    // orders the stores before anything else touches those bytes.
+    // SAFETY: `to` is aligned, both slices hold `size` bytes, and every offset is a multiple of 16
+    // below that. x86-64 always has SSE2. The fence orders the stores before any other use of them.
     unsafe {
         for block in (0..size).step_by(BLOCK) {
             for line in (block..block + PAGE).step_by(LINE) {
@@ -51,6 +54,15 @@ fn stream(_: &mut [u8], _: &[u8]) -> usize {
 
 #[cfg(test)]
 mod tests {
+    #[test]
+    fn nothing_is_streamed_off_a_cache_line_or_past_the_source() {
+        let (mut to, from) = (vec![0; 70_000], vec![1; 70_000]);
+        let line = to.as_ptr().align_offset(super::LINE);
+        assert_eq!(super::stream(&mut to[line + 1..], &from), 0);
+        assert_eq!(super::stream(&mut to[line..], &from[..100]), 0);
+        assert!(!to.contains(&1));
+    }
+
     #[test]
     fn every_length_and_alignment_is_copied_exactly() {
         let from: Vec<_> = (0..60_000u32).map(|at| (at % 251) as u8 + 1).collect();

@@ -15,7 +15,10 @@ use crate::device::{lock, require};
 
 /// How long a drop waits for the device before it leaks instead. Several times the 2 s after which
 /// Windows resets a stuck GPU, and enough for a software driver to copy its whole heap.
-const PATIENCE: Duration = Duration::from_secs(10);
+pub(crate) const PATIENCE: Duration = Duration::from_secs(10);
+
+/// What every counter reads after Windows has reset the GPU. The driver may report nothing else.
+const AFTER_RESET: u64 = u64::MAX;
 
 /// A timeline semaphore. Clones are cheap, and are the same semaphore.
 #[derive(Clone, Debug)]
@@ -83,6 +86,12 @@ impl VulkanTimeline {
         self.0.submitted.fetch_max(value, Ordering::AcqRel);
     }
 
+    /// Refuses a signal that would not raise the counter, or that would pass for a reset.
+    pub(crate) fn check_signal(&self, value: u64) -> Result<(), StorageError> {
+        require(value != AFTER_RESET, "a signal of u64::MAX would pass for a GPU reset")?;
+        require(value > self.submitted().max(self.seen()), "a signal does not raise its timeline")
+    }
+
     pub(crate) fn seen(&self) -> u64 {
         self.0.seen.load(Ordering::Acquire)
     }
@@ -98,22 +107,27 @@ impl VulkanTimeline {
         require(near(self.seen()) || near(self.reached()?), "a timeline value is too far ahead")
     }
 
-    /// Waits for all that restow submitted, through passing failures. True if none of it can still
-    /// be running, which also holds on a lost device.
+    /// Waits for all that restow submitted, through passing failures. True if the driver has said
+    /// that none of it is still running, which it does at once on a device that is really lost.
     pub(crate) fn drain(&self) -> bool {
-        self.drain_to(self.submitted())
+        self.drain_to(self.submitted(), PATIENCE)
     }
 
-    /// [`drain`](Self::drain), as far as a value that was submitted.
-    pub(crate) fn drain_to(&self, value: u64) -> bool {
+    /// [`drain`](Self::drain), as far as a value that was submitted, and for at most `timeout`.
+    pub(crate) fn drain_to(&self, value: u64, timeout: Duration) -> bool {
         let start = Instant::now();
         while self.seen() < value {
-            let left = PATIENCE.saturating_sub(start.elapsed());
+            let left = timeout.saturating_sub(start.elapsed());
             // Not `wait`: after a loss, it is the driver's own wait that ends the work's use of
             // its resources.
             match self.wait_in_driver(value, left) {
-                Ok(()) | Err(StorageError::DeviceLost) => break,
-                Err(_) if self.passed(value) || self.device().is_lost() => break,
+                // The work is over, whatever the counter says. Reading it notes a reset.
+                Ok(()) => {
+                    let _ = self.counter();
+                    break;
+                }
+                Err(StorageError::DeviceLost) => break,
+                Err(_) if self.counter().is_ok_and(|reached| reached >= value) => break,
                 Err(_) if left.is_zero() => return false,
                 Err(_) => std::thread::sleep(Duration::from_millis(1)),
             }
@@ -121,31 +135,37 @@ impl VulkanTimeline {
         true
     }
 
+    /// Asks the driver for the counter, even on a device that counts as lost.
+    fn counter(&self) -> Result<u64, StorageError> {
+        let device = self.device();
+        // SAFETY: the semaphore is a live timeline of this device.
+        match device.check(unsafe { device.raw().get_semaphore_counter_value(self.raw()) })? {
+            AFTER_RESET => Err(device.failed(vk::Result::ERROR_DEVICE_LOST)),
+            value => Ok(value.max(self.0.seen.fetch_max(value, Ordering::AcqRel))),
+        }
+    }
+
+    /// A wait that ends well does not show that the work ran: only the counter tells that from a reset.
     fn wait_in_driver(&self, value: u64, timeout: Duration) -> Result<(), StorageError> {
         let (semaphores, values) = ([self.raw()], [value]);
         let info = vk::SemaphoreWaitInfo::default().semaphores(&semaphores).values(&values);
         let nanoseconds = u64::try_from(timeout.as_nanos()).unwrap_or(u64::MAX);
         // SAFETY: the semaphore is a live timeline of this device.
-        self.device().check(unsafe { self.device().raw().wait_semaphores(&info, nanoseconds) })?;
-        self.0.seen.fetch_max(value, Ordering::AcqRel);
-        Ok(())
+        self.device().check(unsafe { self.device().raw().wait_semaphores(&info, nanoseconds) })
     }
 }
 
 impl Timeline for VulkanTimeline {
     fn reached(&self) -> Result<u64, StorageError> {
-        let device = self.device();
-        device.alive()?;
-        // SAFETY: the semaphore is a live timeline of this device.
-        let value =
-            device.check(unsafe { device.raw().get_semaphore_counter_value(self.raw()) })?;
-        Ok(value.max(self.0.seen.fetch_max(value, Ordering::AcqRel)))
+        self.device().alive()?;
+        self.counter()
     }
 
     fn wait(&self, value: u64, timeout: Duration) -> Result<(), StorageError> {
         if self.seen() < value && !self.device().is_lost() {
             self.check_range(value)?;
             self.wait_in_driver(value, timeout)?;
+            self.counter()?;
         }
         self.device().alive()
     }

@@ -11,9 +11,10 @@ mod table;
 
 use std::collections::VecDeque;
 use std::mem::ManuallyDrop;
+use std::sync::Arc;
 
 use ash::vk;
-use restow_storage::{CopyList, CopyQueue, CopyRecorder, StorageError, Wait};
+use restow_storage::{CopyList, CopyQueue, CopyRecorder, QueueLock, StorageError, Wait};
 
 pub use engine::CopyEngine;
 use engine::Engine;
@@ -39,7 +40,7 @@ const READY: usize = 8;
 /// not ended after 10 s, it leaks what is in use.
 #[derive(Debug)]
 pub struct VulkanQueue {
-    queue: SharedQueue,
+    queue: Arc<SharedQueue>,
     kind: CopyEngine,
     held: ManuallyDrop<Held>,
 }
@@ -79,7 +80,7 @@ impl VulkanQueue {
             waited: Waited::default(),
         };
         held.pool.warm(READY)?;
-        Ok(Self { queue: queue.clone(), kind: engine, held: ManuallyDrop::new(held) })
+        Ok(Self { queue: Arc::new(queue.clone()), kind: engine, held: ManuallyDrop::new(held) })
     }
 
     /// Its engine.
@@ -106,6 +107,10 @@ impl CopyQueue<VulkanStorage> for VulkanQueue {
         &self.held.timeline
     }
 
+    fn queue_lock(&self) -> Option<Arc<dyn QueueLock>> {
+        Some(self.queue.clone())
+    }
+
     fn submit(
         &mut self,
         storage: &VulkanStorage,
@@ -114,7 +119,8 @@ impl CopyQueue<VulkanStorage> for VulkanQueue {
     ) -> Result<u64, StorageError> {
         let Held { engine, pool, in_flight, waited, timeline } = &mut *self.held;
         while let Some((_, done)) = in_flight.pop_front_if(|(end, _)| timeline.passed(*end)) {
-            pool.recycle(done);
+            // SAFETY: it is of this pool, and its submission has ended.
+            unsafe { pool.recycle(done) };
         }
         let signal = Wait { timeline: timeline.clone(), value: timeline.submitted() + 1 };
         let prepared = engine.prepare(storage, list, &signal)?;
@@ -123,12 +129,18 @@ impl CopyQueue<VulkanStorage> for VulkanQueue {
             unsafe { engine.record(commands, &prepared) }
         })?;
         // SAFETY: the command buffer and the timelines are held below until the signal passes.
-        unsafe { self.queue.submit(&[commands], waits, &signal) }
-            .inspect_err(|_| pool.recycle(commands))?;
+        if let Err(error) = unsafe { self.queue.submit(&[commands], waits, &signal) } {
+            // After a loss, the submission may have begun. Nothing is submitted again then.
+            if error != StorageError::DeviceLost {
+                // SAFETY: it is of this pool, and was not submitted.
+                unsafe { pool.recycle(commands) };
+            }
+            return Err(error);
+        }
         let end = signal.value;
         in_flight.push_back((end, commands));
         waited.hold(waits, &signal);
-        storage.uses.note(list, signal);
+        storage.uses.note_submitted(list, signal);
         Ok(end)
     }
 }
@@ -160,6 +172,7 @@ impl CopyRecorder<VulkanStorage> for VulkanRecorder<'_> {
         let prepared = self.engine.prepare(storage, list, until)?;
         // SAFETY: promised to `VulkanQueue::recorder`.
         unsafe { self.engine.record(self.commands, &prepared) };
+        storage.note_recorded(list, until);
         Ok(())
     }
 }

@@ -6,6 +6,7 @@ use ash::vk;
 use restow_storage::{StorageError, Wait};
 
 use crate::buffer::Buffer;
+use crate::device::require;
 use crate::memory::DriverMemory;
 use crate::{VulkanDevice, VulkanTimeline, memory_type};
 
@@ -94,7 +95,8 @@ impl Shelf {
         let (offset, size) = (self.used, size_of_val(table));
         let (start, address) = (self.memory.pointer().zip(self.buffer.address))
             .ok_or(StorageError::Unsupported("tables that both host and shader can reach"))?;
-        // SAFETY: the table fits from `used` on, where no unfinished work reads.
+        require(offset + size as u64 <= self.size, "a table does not fit its shelf")?;
+        // SAFETY: the table fits from `used` on, as just checked, where no unfinished work reads.
         unsafe {
             start
                 .add(offset as usize)

@@ -1,12 +1,14 @@
 //! The sparse arena, counted beneath the back end.
 
+use std::time::Duration;
+
 use restow_storage::{PageId, Storage, StorageError};
 use restow_vulkan::{CopyEngine, StorageOptions, VulkanQueue, VulkanStorage};
 
-use crate::rig::{ENGINES, MIB, Rig, copy, gpu, noise};
-use crate::shim::{Disguise, Shim, calls, held_bytes, plan, set_deaf};
+use crate::rig::{ENGINES, LONG, MIB, Rig, copy, gpu, noise};
+use crate::shim::{Disguise, Shim, calls, held_bytes, longest_wait, plan, set_deaf};
 
-const BIND: [&str; 2] = ["queue_bind_sparse", "wait_semaphores"];
+const BIND: [&str; 3] = ["queue_bind_sparse", "wait_semaphores", "get_semaphore_counter_value"];
 
 #[test]
 #[ignore = "needs a Vulkan device"]
@@ -79,8 +81,8 @@ fn a_storage_that_was_given_no_queue_for_binds_has_no_arena() {
     assert!(matches!(storage.grow(PageId(1), &[MIB]), Err(StorageError::Unsupported(_))));
 }
 
-/// Makes a change to an arena of two pieces while its bind cannot be seen to end, which takes the
-/// back end's 10 s of patience. The pieces in doubt must be kept until the next change.
+/// Makes a change to an arena of two pieces while its bind cannot be seen to end. The pieces in
+/// doubt must be kept until the next change.
 fn unheard(change: fn(&mut VulkanStorage, PageId), held: u64, size: u64) {
     let shim = Shim::new(&gpu(), Disguise::default());
     let queue = VulkanQueue::with_engine(&shim.queue, CopyEngine::Transfer).unwrap();
@@ -89,8 +91,10 @@ fn unheard(change: fn(&mut VulkanStorage, PageId), held: u64, size: u64) {
     rig.storage.grow(arena, &[MIB, MIB]).unwrap();
     rig.write(arena, 0, &bytes).unwrap();
     set_deaf(true);
+    rig.storage.set_timeout(Duration::from_millis(20));
     change(&mut rig.storage, arena);
     set_deaf(false);
+    rig.storage.set_timeout(LONG);
     assert_eq!(held_bytes(), held);
     rig.storage.grow(arena, &[MIB]).unwrap();
     assert_eq!(held_bytes(), size + MIB);
@@ -111,4 +115,20 @@ fn a_sparse_growth_whose_end_is_never_heard_fails_and_frees_its_pieces_later() {
 #[ignore = "needs a Vulkan device"]
 fn a_sparse_shrink_whose_end_is_never_heard_stands_and_frees_its_pieces_later() {
     unheard(|storage, arena| storage.shrink(arena, MIB).unwrap(), 2 * MIB, MIB);
+}
+
+#[test]
+#[ignore = "needs a Vulkan device"]
+fn a_sparse_bind_is_waited_for_as_long_as_the_timeout_says() {
+    let shim = Shim::new(&gpu(), Disguise::default());
+    let mut storage = shim.storage().unwrap();
+    let arena = storage.create_arena().unwrap().id;
+    // Each is further from the default of 10 s than any delay on the way to the driver.
+    for timeout in [8, 600].map(Duration::from_secs) {
+        storage.set_timeout(timeout);
+        plan(None);
+        storage.grow(arena, &[MIB]).unwrap();
+        storage.shrink(arena, 0).unwrap();
+        assert!((timeout / 2..=timeout).contains(&longest_wait()), "{:?}", longest_wait());
+    }
 }

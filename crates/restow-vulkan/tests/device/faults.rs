@@ -152,5 +152,6 @@ fn a_loss_that_was_reported_once_is_reported_by_every_later_call() {
     }
     // The runtime's work may be using the page until it has been waited for.
     rig.storage.release(page);
-    assert_eq!((held_bytes(), calls()), (0, vec!["create_buffer", "wait_semaphores"]));
+    let waited = vec!["create_buffer", "wait_semaphores", "get_semaphore_counter_value"];
+    assert_eq!((held_bytes(), calls()), (0, waited));
 }

@@ -6,6 +6,8 @@ mod copies;
 mod faults;
 mod helper;
 mod limits;
+mod locks;
+mod loss;
 mod pages;
 mod rig;
 mod shim;

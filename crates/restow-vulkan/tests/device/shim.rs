@@ -5,6 +5,7 @@ use std::cell::RefCell;
 use std::collections::HashMap;
 use std::ffi::c_void;
 use std::sync::Arc;
+use std::time::Duration;
 
 use restow_storage::StorageError;
 use restow_vulkan::ash::vk::{self, Handle};
@@ -39,6 +40,8 @@ struct State {
     fault: Option<Fault>,
     calls: Vec<&'static str>,
     deaf: bool,
+    was_reset: bool,
+    longest_wait: Duration,
     objects: i64,
     memories: HashMap<u64, u64>,
     /// For each mapped allocation, the device's bytes and the host's view of them.
@@ -57,7 +60,20 @@ pub(crate) fn calls() -> Vec<&'static str> {
 }
 
 pub(crate) fn plan(fault: Option<Fault>) {
-    state(|state| (state.fault, state.calls) = (fault, Vec::new()));
+    state(|state| {
+        (state.fault, state.calls, state.longest_wait) = (fault, Vec::new(), Duration::ZERO)
+    });
+}
+
+/// The longest timeout that the driver was given, since the last [`plan`].
+pub(crate) fn longest_wait() -> Duration {
+    state(|state| state.longest_wait)
+}
+
+/// Plays a GPU reset on Windows, on a device that is idle. From now on submissions are dropped,
+/// counters read `u64::MAX`, and no call fails.
+pub(crate) fn reset() {
+    state(|state| state.was_reset = true);
 }
 
 /// While it is deaf, every way to hear from a timeline fails.
@@ -74,10 +90,15 @@ pub(crate) fn held_objects() -> i64 {
     state(|state| state.objects)
 }
 
-/// Notes a call, and gives its failure if it is to fail.
+/// Notes a call, and gives its result if it is not to reach the driver.
 fn failure(name: &'static str) -> Option<vk::Result> {
     state(|state| {
         state.calls.push(name);
+        if state.was_reset
+            && matches!(name, "queue_submit" | "queue_bind_sparse" | "wait_semaphores")
+        {
+            return Some(vk::Result::SUCCESS);
+        }
         if state.deaf && matches!(name, "wait_semaphores" | "get_semaphore_counter_value") {
             return Some(vk::Result::ERROR_OUT_OF_HOST_MEMORY);
         }
@@ -138,7 +159,8 @@ type Ranges<'a> = *const vk::MappedMemoryRange<'a>;
 /// Copies a range between the host's view and the device's bytes.
 fn exchange(range: &vk::MappedMemoryRange<'_>, flush: bool) {
     state(|state| {
-        let (device, view) = state.views.get_mut(&range.memory.as_raw()).unwrap();
+        // Without the disguise, it is the real device whose memory is not coherent.
+        let Some((device, view)) = state.views.get_mut(&range.memory.as_raw()) else { return };
         let end = range.offset + range.size;
         assert!(range.offset.is_multiple_of(ATOM));
         assert!(end.is_multiple_of(ATOM) || end == view.len() as u64);
@@ -192,12 +214,16 @@ fn wrap_device(real: &ash::Device) -> ash::Device {
     fallible!(old.fp_v1_0, queue_submit(q: vk::Queue, n: u32, i: *const vk::SubmitInfo<'_>, f: vk::Fence));
     fallible!(old.fp_v1_0, queue_bind_sparse(q: vk::Queue, n: u32, i: *const vk::BindSparseInfo<'_>,
         f: vk::Fence));
-    fallible!(new.fp_v1_2, get_semaphore_counter_value(d: vk::Device, s: vk::Semaphore, out: *mut u64));
+    fallible!(new.fp_v1_2, get_semaphore_counter_value(d: vk::Device, s: vk::Semaphore, out: *mut u64),
+        if state(|state| state.was_reset) { *out = u64::MAX });
     wrap!(new, raw.fp_v1_2, wait_semaphores(d: vk::Device, i: *const vk::SemaphoreWaitInfo<'_>,
-        timeout: u64) -> vk::Result, |real| match failure("wait_semaphores") {
-        // A wait that reports a loss promises that the work is over.
-        Some(lost @ vk::Result::ERROR_DEVICE_LOST) => (real(d, i, timeout), lost).1,
-        other => other.unwrap_or_else(|| real(d, i, timeout)),
+        timeout: u64) -> vk::Result, |real| {
+        state(|state| state.longest_wait = state.longest_wait.max(Duration::from_nanos(timeout)));
+        match failure("wait_semaphores") {
+            // A wait that reports a loss promises that the work is over.
+            Some(lost @ vk::Result::ERROR_DEVICE_LOST) => (real(d, i, timeout), lost).1,
+            other => other.unwrap_or_else(|| real(d, i, timeout)),
+        }
     });
     let (handle, middle, last) = (real.handle(), real.fp_v1_1().clone(), real.fp_v1_3().clone());
     ash::Device::from_parts_1_3(handle, old, middle, new, last)
@@ -256,6 +282,8 @@ impl Shim {
             fault,
             calls,
             deaf,
+            was_reset: false,
+            longest_wait: Duration::ZERO,
             objects,
             memories,
             views,

@@ -140,14 +140,18 @@ fn dropping_the_storage_or_the_queue_or_releasing_a_page_waits_for_the_copies_in
 
 #[test]
 #[ignore = "needs a Vulkan device"]
-fn mapping_what_a_copy_writes_waits_for_it_and_mapping_its_source_does_not() {
+fn every_mapping_waits_for_a_copy_of_its_bytes_except_one_that_reads_the_source() {
     let page = |rig: &mut Rig| rig.page(2 * MIB, Memory::Readback).unwrap();
     waits_for_the_copy(page, |mut rig, page| {
         rig.storage.map(StorageRange::new(page, 2 * MIB - 1, 1)).unwrap();
         Box::new(rig)
     });
     waits_for_the_copy(page, |mut rig, page| {
-        rig.storage.map_mut(StorageRange::new(page, 0, MIB + 1)).unwrap();
+        rig.storage.map_mut(StorageRange::new(page, MIB, 1)).unwrap();
+        Box::new(rig)
+    });
+    waits_for_the_copy(page, |mut rig, page| {
+        rig.storage.map_mut(StorageRange::new(page, MIB - 1, 1)).unwrap();
         Box::new(rig)
     });
 
@@ -157,6 +161,40 @@ fn mapping_what_a_copy_writes_waits_for_it_and_mapping_its_source_does_not() {
     let list = [copy((page, 0), (page, MIB), MIB)].into_iter().collect();
     rig.queue.submit(&rig.storage, &list, &gate.0).unwrap();
     rig.storage.map(StorageRange::new(page, 0, MIB)).unwrap();
+    rig.storage.set_timeout(Duration::ZERO);
+    let source = rig.storage.map_mut(StorageRange::new(page, 0, MIB));
+    assert_eq!(source.err(), Some(StorageError::TimedOut));
+}
+
+#[test]
+#[ignore = "needs a Vulkan device"]
+fn a_recorded_copy_never_reads_a_slice_that_is_lent_for_writing() {
+    let gpu = gpu();
+    let mut rig = Rig::new(&gpu, CopyEngine::Transfer);
+    let (page, target) = (rig.page(512, Memory::Readback).unwrap(), rig.filled(&[0; 256]));
+    let [source, beside] = [0, 256].map(|offset| StorageRange::new(page, offset, 256));
+    rig.storage.map_mut(source).unwrap().fill(1);
+    let start = rig.storage.map(source).unwrap().as_ptr();
+
+    let mut stream = VulkanStream::new(gpu.queue(0)).unwrap();
+    let (mut pool, signal) = (Commands::new(gpu.queue(0)), stream.next_signal());
+    let list = [copy((page, 0), (target, 0), 256)].into_iter().collect();
+    let (commands, ()) = pool.record(|commands| {
+        // SAFETY: it is recording, and is submitted once, with `signal`.
+        unsafe { rig.queue.recorder(commands) }.record(&rig.storage, &list, &signal).unwrap();
+    });
+    assert_eq!(rig.storage.map_mut(beside).unwrap().as_ptr(), start.wrapping_add(256));
+    let mut lent = rig.storage.map_mut(source).unwrap();
+    assert_eq!(*lent, [1; 256]);
+    lent.fill(2);
+    // SAFETY: the pool and the pages outlive the work, which writes no mapped byte.
+    unsafe { stream.submit(&[commands], &[], &signal) }.unwrap();
+    signal.timeline.wait(signal.value, LONG).unwrap();
+    rig.assert_holds(target, 0, &[1; 256]);
+
+    drop(lent);
+    let direct = rig.storage.map_mut(source).unwrap();
+    assert_eq!((direct.as_ptr(), &*direct), (start, &[2; 256][..]));
 }
 
 #[test]
@@ -197,6 +235,14 @@ fn a_timeline_that_was_waited_on_is_kept_until_a_later_batch_has_ended() {
     drop(stream);
     assert_eq!(
         (calls(), held_objects()),
-        (vec!["create_semaphore", "queue_submit", "wait_semaphores"], 0)
+        (
+            vec![
+                "create_semaphore",
+                "queue_submit",
+                "wait_semaphores",
+                "get_semaphore_counter_value"
+            ],
+            0
+        )
     );
 }
