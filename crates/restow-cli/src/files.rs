@@ -53,10 +53,11 @@ impl Workload {
 
     fn accept(&self, read: Result<Trace, ReadError>) -> Result<Trace, Failure> {
         let trace = read.map_err(|error| self.refused(error))?;
-        if self.snapshot_device.is_some() && trace.format() != Format::Snapshot {
+        let from_pytorch = matches!(trace.format(), Format::Snapshot | Format::Profile);
+        if self.snapshot_device.is_some() && !from_pytorch {
             let name = self.name();
             return Err(Failure::input(format!(
-                "--snapshot-device is for a PyTorch snapshot, and {name} is none"
+                "--snapshot-device is for a PyTorch snapshot or profiler trace, and {name} is none"
             )));
         }
         trace.notes().iter().for_each(note);

@@ -10,7 +10,7 @@ pub enum Position {
     Line(u64),
     /// A byte of a pickle, counted from 0.
     Byte(u64),
-    /// An entry of a snapshot's history, counted from 1.
+    /// An entry of a snapshot's history, or of a profiler trace's events, counted from 1.
     Entry(u64),
 }
 
@@ -40,7 +40,7 @@ pub enum Cause {
     Inconsistent,
     /// It passes one of the [`limits`](crate::limits).
     Limit,
-    /// A snapshot has no history, or none for the device asked for.
+    /// A snapshot or profiler trace shows no device memory, or none of the device asked for.
     NoHistory,
     /// A journal was wanted, and this workload does not say where its allocations lay.
     NotAJournal,

@@ -23,5 +23,5 @@ pub use pattern::Pattern;
 pub use read::ReadOptions;
 pub use record::{Recorder, record};
 pub use replay::{Outcome, Replay, ReplayError};
-pub use trace::{Allocation, Event, Format, Trace};
+pub use trace::{Allocation, Event, FailedRequest, Format, Trace};
 pub use verify::{HostVerifier, Subject, Verifier, VerifyError};

@@ -25,6 +25,22 @@ pub enum Format {
     Snapshot,
     /// A table of `id,lower,upper,size`.
     Table,
+    /// A trace of PyTorch's profiler.
+    Profile,
+}
+
+/// A request that PyTorch could not meet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct FailedRequest {
+    /// The bytes asked for.
+    pub size: u64,
+    /// Those and the bytes that were live.
+    pub needed_bytes: u64,
+    /// What PyTorch held from the driver at that moment.
+    pub reserved_bytes: u64,
+    /// What the device had free besides, if the file says.
+    pub device_free_bytes: Option<u64>,
 }
 
 /// One allocation of a [`Trace`].
@@ -105,6 +121,8 @@ pub struct Trace {
     pub(crate) format: Format,
     pub(crate) notes: Vec<String>,
     pub(crate) recorded_reserved_bytes: Option<u64>,
+    pub(crate) failed_request: Option<FailedRequest>,
+    pub(crate) lacks_history: bool,
 }
 
 impl Trace {
@@ -144,8 +162,10 @@ impl Trace {
     /// Where the event of this number, from 0, stood in the file.
     pub(crate) fn position(&self, event: usize) -> Option<Position> {
         let number = u64::from(self.ops.get(event)?.1);
-        let position =
-            if self.format == Format::Snapshot { Position::Entry } else { Position::Line };
+        let position = match self.format {
+            Format::Snapshot | Format::Profile => Position::Entry,
+            _ => Position::Line,
+        };
         (number > 0).then(|| position(number))
     }
 
@@ -169,9 +189,21 @@ impl Trace {
         self.peak_live_bytes
     }
 
-    /// For a snapshot, the most that PyTorch itself held from the driver.
+    /// For a snapshot or a profiler trace, the most that PyTorch itself held from the driver.
     pub fn recorded_reserved_bytes(&self) -> Option<u64> {
         self.recorded_reserved_bytes
+    }
+
+    /// The last request for which PyTorch ran out of memory. The events include it, as an
+    /// allocation that is freed at once.
+    pub fn failed_request(&self) -> Option<FailedRequest> {
+        self.failed_request
+    }
+
+    /// Whether the file shows a state and little or nothing of what led to it. A replay then starts
+    /// afresh where PyTorch could not, so their reserved bytes are not to be compared.
+    pub fn lacks_history(&self) -> bool {
+        self.lacks_history
     }
 
     /// The kind of file that it came from.
@@ -180,7 +212,7 @@ impl Trace {
     }
 
     /// What the reader chose or inferred, as sentences for the user: which device of a snapshot it
-    /// took, and how much was live when the recording began.
+    /// took, how much was live when the recording began, and what it left out.
     pub fn notes(&self) -> &[String] {
         &self.notes
     }
@@ -191,6 +223,12 @@ impl Trace {
         let scale = |size: u64| size.div_ceil(divisor.get());
         self.stored.iter_mut().for_each(|stored| stored.size = scale(stored.size));
         self.recorded_reserved_bytes = self.recorded_reserved_bytes.map(scale);
+        self.failed_request = self.failed_request.map(|request| FailedRequest {
+            size: scale(request.size),
+            needed_bytes: scale(request.needed_bytes),
+            reserved_bytes: scale(request.reserved_bytes),
+            device_free_bytes: request.device_free_bytes.map(scale),
+        });
         self.measure();
         self
     }

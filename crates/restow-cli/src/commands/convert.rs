@@ -19,6 +19,7 @@ pub(crate) fn run(arguments: &args::Convert) -> Result<(), Failure> {
         "format": match trace.format() {
             Format::Journal => "journal",
             Format::Snapshot => "snapshot",
+            Format::Profile => "profile",
             Format::Table => "table",
             _ => "trace",
         },

@@ -1,8 +1,15 @@
 //! Recognises a file by its content, never its name, and hands it to its reader. The input is read
 //! once, from start to end, so it may be a pipe.
 
+mod cells;
 mod fields;
+mod frames;
+mod header;
+mod history;
 mod pickle;
+mod private_pools;
+mod profile;
+mod profile_json;
 pub(crate) mod records;
 mod snapshot;
 mod source;
@@ -16,8 +23,8 @@ use std::path::Path;
 use crate::error::quote;
 use crate::trace::Builder;
 use crate::{Cause, Position, ReadError, Trace, limits};
+use header::Header;
 use source::Source;
-use table::Header;
 use text::Lines;
 
 /// Choices for reading a [`Trace`].
@@ -32,7 +39,8 @@ impl ReadOptions {
         Self::default()
     }
 
-    /// Takes this device of a PyTorch snapshot, not the one with the longest history.
+    /// Takes this device of a PyTorch snapshot or profiler trace. The default is one that ran out
+    /// of memory, or else the one with the longest history.
     #[must_use]
     pub fn device(mut self, device: usize) -> Self {
         self.device = Some(device);
@@ -51,14 +59,15 @@ impl ReadOptions {
         self.read(file)
     }
 
-    /// Reads a restow trace or journal, a PyTorch snapshot or a lifetime table, gzipped or not.
-    /// Buffers `input` and blocks on it. Time and memory are linear, but for the sort of a table.
+    /// Reads a restow trace or journal, a PyTorch snapshot or profiler trace, or a lifetime table,
+    /// gzipped or not. Buffers `input` and blocks on it. Time and memory are linear, but for sorting.
     ///
     /// # Errors
     /// A [`ReadError`] that names the cause, and the line where there is one.
     pub fn read(&self, input: impl Read) -> Result<Trace, ReadError> {
         match recognise(input)? {
             Content::Pickle(source) => snapshot::read(&pickle::load(source)?, self.device),
+            Content::Profile(source) => profile::read(profile_json::load(source)?, self.device),
             Content::Table(lines, header) => table::read(lines, &header),
             Content::Records(lines) => {
                 let mut builder = Builder::default();
@@ -71,6 +80,7 @@ impl ReadOptions {
 
 pub(crate) enum Content<'a> {
     Pickle(Source<'a>),
+    Profile(Source<'a>),
     /// The lines below the header.
     Table(Lines<'a>, Header),
     /// The lines from the first record on.
@@ -81,8 +91,10 @@ pub(crate) fn recognise<'a>(input: impl Read + 'a) -> Result<Content<'a>, ReadEr
     let source = Source::open(input)?;
     if pickle::starts(source.head()) {
         return Ok(Content::Pickle(source));
+    } else if profile_json::starts(source.head()) {
+        return Ok(Content::Profile(source));
     }
-    let mut lines = Lines::new(source)?;
+    let mut lines = Lines::new(source);
     let (mut titles, mut commented) = (0, false);
     // The first line that may be a title, and the first that may be a mistyped record.
     let (mut first_title, mut first_misspelt) = (None, None::<(u64, String)>);
@@ -114,7 +126,7 @@ pub(crate) fn recognise<'a>(input: impl Read + 'a) -> Result<Content<'a>, ReadEr
             Cause::UnknownFormat,
             format!(
                 "{} is neither a record such as `a ID BYTES` nor the header `id,lower,upper,size`, \
-                 and this is no PyTorch snapshot",
+                 and this is no PyTorch snapshot or profiler trace",
                 quote(&title)
             ),
         )

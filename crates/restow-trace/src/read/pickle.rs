@@ -65,6 +65,16 @@ impl Pickle {
         let mut pairs = self.containers[index as usize].chunks_exact(2).take(KEYS);
         pairs.find(|pair| self.text(pair[0]) == Some(key.as_bytes())).map(|pair| pair[1])
     }
+
+    /// The whole number that a dict must have under `key`.
+    pub(super) fn field(&self, dict: Value, key: &str) -> Result<u64, ReadError> {
+        let value = self.get(dict, key);
+        value.and_then(|value| self.number(value)).ok_or_else(|| {
+            let fault =
+                if value.is_some() { "is negative, or no whole number" } else { "is missing" };
+            ReadError::malformed(format!("`{key}` {fault}"))
+        })
+    }
 }
 
 /// Whether a file that starts so is a pickle. Protocols 0 and 1 have no signature, but start a dict

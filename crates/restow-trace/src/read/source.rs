@@ -1,13 +1,15 @@
-//! The bytes of a file: unzipped, counted against the limit, and with their start in view.
+//! The bytes of a file: unzipped, counted against the limit, in UTF-8 if a byte-order mark names
+//! another encoding, and with their start in view.
 
 use std::io::{self, BufRead, BufReader, Cursor, Read};
 
+use encoding_rs_io::DecodeReaderBytesBuilder;
 use flate2::read::MultiGzDecoder;
 
 use crate::{Cause, ReadError, limits};
 
-/// Enough for every signature below, and to tell UTF-16 from UTF-8.
-const HEAD_BYTES: u64 = 16;
+/// Enough for every signature below, and for the first keys of a profiler trace.
+const HEAD_BYTES: u64 = 4096;
 
 /// Files that people pass by mistake, by their first bytes, and what to do about each.
 const FOREIGN: [(&[u8], &str); 5] = [
@@ -27,10 +29,12 @@ impl<'a> Source<'a> {
     pub(super) fn open(input: impl Read + 'a) -> Result<Self, ReadError> {
         let mut bytes: Box<dyn Read + 'a> = Box::new(input);
         for _ in 0..=limits::GZIP_LAYERS {
-            let mut capped = Capped { inner: bytes, left: limits::CONTENT_BYTES };
+            let capped = Capped { inner: bytes, left: limits::CONTENT_BYTES };
+            // Bytes with no mark, as those of a gzip or a pickle, pass through unchanged.
+            let mut decoded = DecodeReaderBytesBuilder::new().build(capped);
             let mut head = Vec::new();
-            capped.by_ref().take(HEAD_BYTES).read_to_end(&mut head)?;
-            bytes = Box::new(Cursor::new(head.clone()).chain(capped));
+            decoded.by_ref().take(HEAD_BYTES).read_to_end(&mut head)?;
+            bytes = Box::new(Cursor::new(head.clone()).chain(decoded));
             if let Some((_, what)) = FOREIGN.iter().find(|(magic, _)| head.starts_with(magic)) {
                 return Err(ReadError::new(Cause::UnknownFormat, format!("the file is {what}")));
             }

@@ -5,75 +5,29 @@
 
 use std::collections::HashMap;
 
-use super::fields::{self, Cells, OpenQuote, SEPARATORS};
+use super::cells::{Cells, OpenQuote};
+use super::fields;
+use super::header::{Column, Header, column_name};
 use super::text::Lines;
 use crate::error::quote;
 use crate::line::Record;
 use crate::trace::Builder;
 use crate::{Format, Position, ReadError, Trace, limits};
 
-const COLUMNS: [&str; 5] = ["lower", "upper", "size", "id", "label"];
-
-/// The first three of [`COLUMNS`] must be there.
-const REQUIRED: usize = 3;
-
-#[derive(PartialEq)]
-pub(crate) struct Header {
-    separator: Option<char>,
-    /// Where each of [`COLUMNS`] is.
-    columns: [Option<usize>; COLUMNS.len()],
-    width: usize,
-}
-
-impl Header {
-    /// The header that this line is, if it is one.
-    pub(super) fn parse(line: &str) -> Result<Option<Self>, ReadError> {
-        // NumPy writes its header as a comment. Only one that is all names counts, since a trace's
-        // comment may well speak of lower and upper sizes.
-        let comment =
-            line.trim_start().strip_prefix('#').filter(|rest| !rest.starts_with(SEPARATORS));
-        let line = comment.unwrap_or(line);
-        for separator in SEPARATORS.map(Some).into_iter().chain([None]) {
-            let names: Vec<_> = Cells::new(line, separator).flatten().map(column_name).collect();
-            let find = |column: &str| names.iter().position(|name| name == column);
-            let columns = COLUMNS.map(find);
-            let found = columns.iter().flatten().count();
-            let missing = COLUMNS[..REQUIRED].iter().find(|column| find(column).is_none());
-            // Words apart by spaces may be a title that mentions the columns.
-            let prose = comment.is_some() || separator.is_none();
-            if found < REQUIRED
-                || (prose && names.len() > found + usize::from(comment.is_none()) * 2)
-            {
-                continue;
-            }
-            if let Some(column) = missing {
-                let message =
-                    format!("the header has no `{column}`: it needs `id,lower,upper,size`");
-                return Err(ReadError::malformed(message));
-            }
-            let twice = |column: &&&str| names.iter().filter(|name| name == *column).count() > 1;
-            if let Some(column) = COLUMNS.iter().find(twice) {
-                return Err(ReadError::malformed(format!("the header has `{column}` twice")));
-            }
-            return Ok(Some(Self { separator, columns, width: names.len() }));
-        }
-        Ok(None)
-    }
-}
-
-/// A unit other than bytes stays in the name, so that such a column is not found.
-fn column_name(cell: &str) -> String {
-    let name: String = cell.to_lowercase().chars().filter(|c| c.is_alphanumeric()).collect();
-    if matches!(&*name, "sizebytes" | "sizeinbytes" | "sizeb") { "size".into() } else { name }
-}
-
 struct Row {
     line: u64,
     id: Id,
+    size: u64,
+    /// The times at which it holds memory: one span, unless it has gaps.
+    spans: Vec<Span>,
+    label: Option<Box<str>>,
+}
+
+#[derive(Clone, Copy)]
+struct Span {
     lower: i128,
     upper: i128,
     size: u64,
-    label: Option<Box<str>>,
 }
 
 #[derive(PartialEq, Eq, Hash)]
@@ -83,8 +37,9 @@ enum Id {
 }
 
 pub(super) fn read(mut lines: Lines<'_>, header: &Header) -> Result<Trace, ReadError> {
-    let mut rows = Vec::new();
-    let (mut text, mut notes, mut sum) = (String::new(), Vec::new(), 0);
+    let (mut rows, mut spans) = (Vec::new(), 0);
+    let (mut text, mut splitter) = (String::new(), Cells::default());
+    let (mut sum, mut total_line) = (0, None);
     while let Some((number, line)) = lines.next()? {
         if fields::is_blank(line) {
             continue;
@@ -92,20 +47,24 @@ pub(super) fn read(mut lines: Lines<'_>, header: &Header) -> Result<Trace, ReadE
         line.clone_into(&mut text);
         let here = |error: ReadError| error.at(Position::Line(number));
         let is_comment = fields::comment(line).is_some();
-        if !is_comment {
-            close_quotes(&mut text, &mut lines, header).map_err(here)?;
+        if !is_comment && text.contains('"') && splitter.split(&text, header.separator).is_err() {
+            close_quote(&mut text, &mut lines).map_err(here)?;
         }
-        if is_total(&text, header, sum) {
-            notes = vec![format!(
-                "line {number} is taken for the total of the rows above, and left out"
-            )];
+        let cells: Vec<_> = match splitter.split(&text, header.separator) {
+            Ok(cells) => cells.collect(),
+            Err(_) if is_comment => continue,
+            Err(open) => return Err(here(open.into())),
+        };
+        if is_total(&cells, header, sum) {
+            total_line = Some(number);
             continue;
         }
-        match parse_row(&text, header, number) {
+        match parse_row(&cells, header, number) {
             // `#7` may be an id, but `# 7,0,1,64` is a row commented out.
             Ok(_) if text.trim_start().starts_with("# ") => {}
             Ok(row) => {
                 sum += u128::from(row.size);
+                spans += row.spans.len().max(1);
                 rows.push(row);
             }
             Err(_) if is_comment => {}
@@ -113,95 +72,116 @@ pub(super) fn read(mut lines: Lines<'_>, header: &Header) -> Result<Trace, ReadE
             Err(_) if Header::parse(&text).map_err(here)?.as_ref() == Some(header) => {}
             Err(error) => return Err(here(error)),
         }
-        if rows.len() > limits::EVENTS / 2 {
+        if spans > limits::EVENTS / 2 {
             return Err(here(ReadError::limit(limits::EVENTS, "events")));
         }
     }
     let mut trace = order(&rows)?;
-    trace.notes = notes;
+    trace.notes = header.notes();
+    trace.notes.extend(total_line.map(|number| {
+        format!("line {number} is taken for the total of the rows above, and left out")
+    }));
     Ok(trace)
 }
 
 /// Whether a row calls itself a total, and its size is the sum of those above it.
-fn is_total(text: &str, header: &Header, sum: u128) -> bool {
-    let cells = || Cells::new(text, header.separator).flatten();
-    let size = header.columns[2].and_then(|at| cells().nth(at));
+fn is_total(cells: &[&str], header: &Header, sum: u128) -> bool {
+    let size = header.position(Column::Size).and_then(|at| cells.get(at));
     let size = size.and_then(|size| fields::unsigned(size, "", header.separator).ok());
     size.is_some_and(|size| u128::from(size) == sum)
-        && cells()
+        && cells
+            .iter()
             .any(|cell| matches!(&*column_name(cell), "total" | "totals" | "grandtotal" | "sum"))
 }
 
 /// Appends lines to a row whose quoted cell holds line breaks.
-fn close_quotes(
-    text: &mut String,
-    lines: &mut Lines<'_>,
-    header: &Header,
-) -> Result<(), ReadError> {
-    let mut open =
-        text.contains('"') && Cells::new(text, header.separator).any(|cell| cell.is_err());
-    while open {
+fn close_quote(text: &mut String, lines: &mut Lines<'_>) -> Result<(), ReadError> {
+    while text.len() <= limits::LINE_BYTES {
         let (_, line) = lines.next()?.ok_or(OpenQuote)?;
-        open ^= line.matches('"').count() % 2 == 1;
         text.extend(["\n", line]);
-        if text.len() > limits::LINE_BYTES {
-            return Err(OpenQuote.into());
+        if line.matches('"').count() % 2 == 1 {
+            return Ok(());
         }
     }
-    Ok(())
+    Err(OpenQuote.into())
 }
 
-fn parse_row(text: &str, header: &Header, line: u64) -> Result<Row, ReadError> {
-    let mut cells = [None; COLUMNS.len()];
-    let mut width = 0;
-    for cell in Cells::new(text, header.separator) {
-        let cell = cell?;
-        if let Some(column) = header.columns.iter().position(|&at| at == Some(width)) {
-            cells[column] = Some(cell);
-        } else if width >= header.width && !cell.is_empty() {
-            return Err(ReadError::malformed(format!(
-                "the row has more cells than the header's {}: {} is in no column",
-                header.width,
-                quote(cell)
-            )));
-        }
-        width += 1;
-    }
-    // With no separator to keep their places, the cells after an empty one would shift.
-    let shifted = header.separator.is_none() && width < header.width;
-    let [Some(lower), Some(upper), Some(size), id, label] = cells else {
-        return Err(cut_off(width, header));
-    };
-    if shifted || (id.is_none() && header.columns[REQUIRED].is_some()) {
-        return Err(cut_off(width, header));
-    }
-    let lower = fields::integer(lower, "lower", header.separator)?;
-    let upper = fields::integer(upper, "upper", header.separator)?;
-    let size = fields::unsigned(size, "the size", header.separator)?;
-    if upper <= lower {
+fn parse_row(cells: &[&str], header: &Header, line: u64) -> Result<Row, ReadError> {
+    if let Some(cell) = cells.iter().skip(header.width()).find(|cell| !cell.is_empty()) {
         return Err(ReadError::malformed(format!(
-            "upper {upper} is not above lower {lower}: a buffer lives from lower up to, but not at, upper"
+            "the row has more cells than the header's {}: {} is in no column",
+            header.width(),
+            quote(cell)
         )));
     }
-    let text = |cell: &str| cell.replace("\"\"", "\"").into_boxed_str();
+    let cut_off = || {
+        let (width, whole) = (cells.len(), header.width());
+        ReadError::malformed(format!("the row is cut off: it has {width} of {whole} cells"))
+    };
+    // With no separator to keep their places, the cells after an empty one would shift.
+    if header.separator.is_none() && cells.len() < header.width() {
+        return Err(cut_off());
+    }
+    let cell = |column| header.position(column).and_then(|at| cells.get(at).copied());
+    let required = |column| cell(column).ok_or_else(cut_off);
+    let (lower, upper) = (required(Column::Lower)?, required(Column::Upper)?);
+    let size = required(Column::Size)?;
+    let id = header.position(Column::Id).map(|_| required(Column::Id)).transpose()?;
+
+    let lower = fields::integer(lower, header.name(Column::Lower), header.separator)?;
+    let upper = fields::integer(upper, header.name(Column::Upper), header.separator)?;
+    let size = fields::unsigned(size, "the size", header.separator)?;
+    let life = Span { lower, upper: upper + i128::from(header.includes_end()), size };
+    if life.upper <= life.lower {
+        return Err(ReadError::malformed(match header.includes_end() {
+            true => format!("end {upper} is before {} {lower}", header.name(Column::Lower)),
+            false => format!(
+                "upper {upper} is not above lower {lower}: a buffer lives from lower up to, but not at, upper"
+            ),
+        }));
+    }
     let id = match id {
         None => Id::Number(line),
         Some("") => return Err(ReadError::malformed("the id is missing")),
         Some(id) => fields::unsigned(id, "the id", header.separator)
-            .map_or_else(|_| Id::Name(text(id)), Id::Number),
+            .map_or_else(|_| Id::Name(id.into()), Id::Number),
     };
-    Ok(Row {
-        line,
-        id,
-        lower,
-        upper,
-        size,
-        label: label.filter(|label| !label.is_empty()).map(text),
-    })
+    let spans = cut_gaps(life, cell(Column::Gaps).unwrap_or_default(), header)?;
+    let label = cell(Column::Label).filter(|label| !label.is_empty()).map(Box::from);
+    Ok(Row { line, id, size, spans, label })
 }
 
-fn cut_off(width: usize, header: &Header) -> ReadError {
-    ReadError::malformed(format!("the row is cut off: it has {width} of {} cells", header.width))
+/// What is left of a buffer's life without its gaps.
+fn cut_gaps(life: Span, gaps: &str, header: &Header) -> Result<Vec<Span>, ReadError> {
+    let (mut spans, mut lower) = (Vec::with_capacity(1), life.lower);
+    for text in gaps.split_whitespace() {
+        let refuse = |why| ReadError::malformed(format!("the gap {} {why}", quote(text)));
+        let mut gap =
+            parse_gap(text).ok_or_else(|| refuse("is not `FROM-TO` or `FROM-TO@LOW:HIGH`"))?;
+        gap.upper += i128::from(header.includes_end());
+        if gap.lower < lower || gap.upper < gap.lower || gap.upper > life.upper {
+            return Err(refuse("is out of order, or outside the buffer's life"));
+        } else if gap.size > life.size {
+            return Err(refuse("keeps more bytes than the buffer has"));
+        }
+        spans.push(Span { lower, upper: gap.lower, ..life });
+        spans.extend(Some(gap).filter(|gap| gap.size > 0));
+        lower = gap.upper;
+    }
+    spans.push(Span { lower, ..life });
+    spans.retain(|span| span.lower < span.upper);
+    Ok(spans)
+}
+
+/// `3-5` holds nothing from time 3 to 5, and `3-5@0:64` holds only the bytes from 0 to 64.
+fn parse_gap(text: &str) -> Option<Span> {
+    let pair = |text: &str, mark| {
+        let (first, second) = text.split_once(mark)?;
+        Some((first.parse::<u64>().ok()?, second.parse::<u64>().ok()?))
+    };
+    let (times, window) = text.split_once('@').unwrap_or((text, "0:0"));
+    let ((lower, upper), (low, high)) = (pair(times, '-')?, pair(window, ':')?);
+    Some(Span { lower: lower.into(), upper: upper.into(), size: high.checked_sub(low)? })
 }
 
 fn order(rows: &[Row]) -> Result<Trace, ReadError> {
@@ -215,16 +195,19 @@ fn order(rows: &[Row]) -> Result<Trace, ReadError> {
             Id::Number(id) if !named => id,
             _ => *numbers.entry(&row.id).or_insert(next),
         };
-        events.extend([(row.lower, true, id, index as u32), (row.upper, false, id, index as u32)]);
+        for &Span { lower, upper, size } in &row.spans {
+            events.push((lower, true, id, index as u32, size));
+            events.push((upper, false, id, index as u32, size));
+        }
     }
     events.sort_unstable();
     let mut builder = Builder::default();
-    for (_, allocates, id, index) in events {
+    for (_, allocates, id, index, size) in events {
         let row = &rows[index as usize];
         let name = if let Id::Name(name) = &row.id { Some(&**name) } else { None };
         let label = row.label.as_deref().or(name);
         let record = match allocates {
-            true => Record::Allocate { id, size: row.size, place: None, label },
+            true => Record::Allocate { id, size, place: None, label },
             false => Record::Free(id),
         };
         builder.push(record, row.line).map_err(|error| {

@@ -1,7 +1,7 @@
-//! Lines of text, in whichever encoding and with whichever line ends a file was saved. No more than
-//! one line, of bounded length, is ever held.
+//! Lines of text, with whichever line ends a file was saved. No more than one line, of bounded
+//! length, is ever held.
 
-use std::io::{self, BufRead, BufReader, Read};
+use std::io::BufRead;
 
 use super::source::Source;
 use crate::{Cause, Position, ReadError, limits};
@@ -17,24 +17,9 @@ pub(crate) struct Lines<'a> {
 }
 
 impl<'a> Lines<'a> {
-    pub(super) fn new(source: Source<'a>) -> Result<Self, ReadError> {
-        // Without a byte-order mark, the zero halves of ASCII characters give UTF-16 away.
-        let unit: Option<fn([u8; 2]) -> u16> = match *source.head() {
-            [0xff, 0xfe, 0, 0, ..] | [0, 0, 0xfe, 0xff, ..] => {
-                let message = "the file is in UTF-32: save it as UTF-8 or UTF-16";
-                return Err(ReadError::new(Cause::UnknownFormat, message));
-            }
-            [0xff, 0xfe, ..] | [1..=0x7f, 0, 1..=0x7f, 0, ..] => Some(u16::from_le_bytes),
-            [0xfe, 0xff, ..] | [0, 1..=0x7f, 0, 1..=0x7f, ..] => Some(u16::from_be_bytes),
-            _ => None,
-        };
-        let inner = source.into_reader();
-        let bytes: Box<dyn BufRead> = match unit {
-            Some(unit) => Box::new(BufReader::new(Utf16 { inner, unit })),
-            None => Box::new(inner),
-        };
-        let (raw, line) = Default::default();
-        Ok(Self { bytes, raw, line, number: 0, after_cr: false, put_back: false })
+    pub(super) fn new(source: Source<'a>) -> Self {
+        let (bytes, (raw, line)) = (Box::new(source.into_reader()), Default::default());
+        Self { bytes, raw, line, number: 0, after_cr: false, put_back: false }
     }
 
     /// Makes [`next`](Self::next) give the same line again.
@@ -42,8 +27,8 @@ impl<'a> Lines<'a> {
         self.put_back = true;
     }
 
-    /// The next line and its number. Bytes that are not UTF-8 can only matter in a label, and are
-    /// read as Latin-1.
+    /// The next line and its number. Bytes that are not UTF-8 can only matter in a label, and show
+    /// there as U+FFFD.
     pub(super) fn next(&mut self) -> Result<Option<(u64, &str)>, ReadError> {
         if !std::mem::take(&mut self.put_back) {
             self.number += 1;
@@ -52,10 +37,7 @@ impl<'a> Lines<'a> {
                 return Ok(None);
             }
             self.line.clear();
-            match str::from_utf8(&self.raw) {
-                Ok(line) => self.line.push_str(line),
-                Err(_) => self.line.extend(self.raw.iter().copied().map(char::from)),
-            }
+            self.line.push_str(&String::from_utf8_lossy(&self.raw));
         }
         // Files that were joined have a mark at each seam, and DOS ends a file with Ctrl-Z.
         let line = self.line.trim_start_matches('\u{feff}').trim_end_matches('\x1a');
@@ -80,7 +62,8 @@ impl<'a> Lines<'a> {
             match end.map(|end| bytes[end]) {
                 None => self.bytes.consume(taken),
                 Some(0) => {
-                    let message = "a zero byte: this is not text, and not a PyTorch snapshot";
+                    let message = "a zero byte: this is no PyTorch snapshot, and not text in \
+                                   UTF-8, or in UTF-16 with a byte-order mark";
                     return Err(ReadError::new(Cause::UnknownFormat, message));
                 }
                 Some(byte) => {
@@ -90,47 +73,5 @@ impl<'a> Lines<'a> {
                 }
             }
         }
-    }
-}
-
-/// Turns UTF-16 into UTF-8, for a buffer of at least 4 bytes.
-struct Utf16<R> {
-    inner: R,
-    unit: fn([u8; 2]) -> u16,
-}
-
-impl<R: BufRead> Utf16<R> {
-    fn next_unit(&mut self) -> io::Result<Option<u16>> {
-        if self.inner.fill_buf()?.is_empty() {
-            return Ok(None);
-        }
-        let mut bytes = [0; 2];
-        self.inner.read_exact(&mut bytes).map_err(|error| match error.kind() {
-            io::ErrorKind::UnexpectedEof => broken_utf16(),
-            _ => error,
-        })?;
-        Ok(Some((self.unit)(bytes)))
-    }
-}
-
-fn broken_utf16() -> io::Error {
-    io::Error::other(ReadError::malformed("a UTF-16 character is cut off"))
-}
-
-impl<R: BufRead> Read for Utf16<R> {
-    /// Stops at the end of a line, so that an error is reported on its own line.
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let mut filled = 0;
-        while filled + char::MAX.len_utf8() <= buffer.len() {
-            let Some(first) = self.next_unit()? else { break };
-            let second = if (0xd800..0xdc00).contains(&first) { self.next_unit()? } else { None };
-            let decoded = char::decode_utf16([first].into_iter().chain(second)).next();
-            let c = decoded.and_then(Result::ok).ok_or_else(broken_utf16)?;
-            filled += c.encode_utf8(&mut buffer[filled..]).len();
-            if matches!(c, '\n' | '\r') {
-                break;
-            }
-        }
-        Ok(filled)
     }
 }

@@ -6,7 +6,7 @@ use restow::storage::host::HostStorage;
 use restow::{Config, Layout, Manager};
 use restow_trace::{Event, HostVerifier, Journal, Replay, Trace};
 
-use crate::support::{Disk, real, records, written};
+use crate::support::{Disk, input, real, records, written};
 
 /// A consistent trace made of arbitrary choices. Its few ids are reused often.
 fn any_trace() -> impl Strategy<Value = String> {
@@ -33,7 +33,12 @@ fn samples() -> Vec<Vec<u8>> {
     let snapshot = std::fs::read(real("transformer-snapshot.pickle")).unwrap();
     let journal = "# restow journal 1\n+ 1 0 4096\na 1 100 1 0 # \\u{a}é\np 1\nu 1\nm 1 1 256\nf 1\n- 1 0 4096\n";
     let table = "Title\nid;lower;upper;size;label\nx;0;5;1.048.576;\"é\n\"\"\"\n2;-1;3;7;\n";
-    vec![snapshot[..3000].to_vec(), journal.into(), table.into()]
+    let gaps = "buffer,start,end,size,gaps\n1,0,9,64,2-3 5-6@0:8\n";
+    let profile = r#"[{"ph":"i","name":"[memory]","ts":1,"args":{"Device Type":1,"Device Id":0,"Addr":8,"Bytes":-5,"Total Allocated":9}}]"#;
+    let [pool, failed] = ["graph-pool.pickle", "out-of-memory.pickle"]
+        .map(|name| std::fs::read(input(name)).unwrap());
+    let texts = [journal, table, gaps, profile].map(Vec::from);
+    [snapshot[..3000].to_vec(), pool, failed].into_iter().chain(texts).collect()
 }
 
 proptest! {

@@ -2,7 +2,9 @@
 
 use restow_trace::{Cause, Format, ReadOptions, Trace, limits};
 
-use crate::support::{assert_error, assert_refused, gzip, real, records, written};
+use crate::support::{assert_error, assert_refused, gzip, input, real, records, written};
+
+const MIB: u64 = 1 << 20;
 
 type Pickled = Vec<u8>;
 
@@ -76,7 +78,6 @@ fn an_allocation_lives_until_its_free_completes_on_any_stream() {
         entry("alloc", 1, 10),
         entry("free_requested", 1, 10),
         entry("alloc", 2, 20),
-        dict(&[("action", text("oom")), ("device_free", number(0))]),
         entry("free_completed", 1, 10),
         entry("alloc", 1, 30),
     ];
@@ -103,7 +104,7 @@ fn what_was_live_before_the_history_began_is_live_from_the_start() {
             .unwrap();
     assert_eq!(written(&trace), "a 1 11\na 2 33\na 3 44\nf 1\na 4 22\n");
     assert_eq!(trace.recorded_reserved_bytes(), Some(2048 + 50 + 700));
-    assert!(trace.notes()[0].contains("3 allocations already live"));
+    assert!(trace.notes()[1].contains("3 allocations already live"));
 }
 
 #[test]
@@ -125,15 +126,108 @@ fn of_several_devices_the_longest_history_is_taken_unless_another_is_asked_for()
 }
 
 #[test]
-fn a_snapshot_with_no_history_says_how_to_record_one() {
-    let segments = [segment(0, 0, &[(512, 1, "active_allocated")])];
+fn a_graphs_private_pool_stays_in_use() {
+    let trace = Trace::open(input("graph-pool.pickle")).unwrap();
+    assert_eq!(trace.peak_live_bytes(), 1028 * MIB + 16);
+    assert_eq!(trace.recorded_reserved_bytes(), Some(1042 * MIB));
+    assert!(trace.notes()[0].contains("520.00 MiB in private pools"), "{:?}", trace.notes());
+}
+
+#[test]
+fn a_private_pool_counts_from_when_its_memory_was_taken_and_its_contents_do_not() {
+    let pool = |address, size| {
+        let id = list(&[number(0), number(3)]);
+        dict(&[("address", number(address)), ("total_size", number(size)), ("segment_pool_id", id)])
+    };
+    let history = [
+        // The same addresses first serve the ordinary pool.
+        entry("segment_alloc", 1000, 200),
+        entry("alloc", 1000, 11),
+        entry("free_completed", 1000, 11),
+        entry("segment_free", 1000, 200),
+        entry("segment_map", 1000, 100),
+        entry("alloc", 1000, 22),
+        entry("segment_map", 1100, 60),
+        entry("free_completed", 1000, 22),
+        entry("free_completed", 5010, 33),
+        entry("alloc", 1160, 44),
+    ];
+    let records = records(snapshot(&[pool(1000, 160), pool(5000, 70)], &[&history]));
+    assert_eq!(
+        records.replace("private pool (CUDA graph or MemPool)", "pool"),
+        "a 1 70 # pool\np 1\na 2 11\nf 2\na 3 100 # pool\np 3\na 4 60 # pool\np 4\na 5 44\n"
+    );
+}
+
+#[test]
+fn the_request_that_failed_is_part_of_the_workload() {
+    let trace = Trace::open(input("out-of-memory.pickle")).unwrap();
+    let request = trace.failed_request().unwrap();
+    assert_eq!((request.size, request.needed_bytes), (900 * MIB, 1000 * MIB));
+    assert_eq!((request.reserved_bytes, trace.peak_live_bytes()), (100 * MIB, 1000 * MIB));
+    assert_eq!(request.device_free_bytes, Some(84_360_232_960));
+    assert!(trace.notes()[0].starts_with("PyTorch ran out of memory"));
+    let scaled = trace.scaled(100.try_into().unwrap()).failed_request().unwrap();
+    assert_eq!((scaled.size, scaled.needed_bytes), (9 * MIB, 10 * MIB));
+}
+
+#[test]
+fn the_device_that_failed_is_preferred_and_only_its_last_failure_counts() {
+    let long = [1, 2, 3, 4, 5, 6].map(|address| entry("alloc", address, 1));
+    let failed = [
+        entry("oom", 0, 9000),
+        entry("segment_alloc", 0, 64),
+        entry("alloc", 1, 10),
+        entry("oom", 0, 70),
+        entry("segment_free", 0, 64),
+    ];
+    let trace = Trace::read(&snapshot(&[], &[&long, &failed])[..]).unwrap();
+    assert_eq!(written(&trace), "a 1 10\na 2 70 # failed request\nf 2\n");
+    assert_eq!(trace.failed_request().unwrap().reserved_bytes, 64);
+    assert!(trace.notes()[0].contains("the last of 2"));
+    assert!(trace.notes()[1].contains("device 1, which ran out of memory"));
+}
+
+#[test]
+fn a_history_with_no_completed_frees_goes_by_their_requests() {
+    let trace = Trace::open(input("no-free-completed.pickle")).unwrap();
+    assert_eq!((trace.allocations(), trace.peak_live_bytes()), (4, 10 * MIB));
+}
+
+#[test]
+fn a_snapshot_with_no_history_gives_its_state_and_says_how_to_record_one() {
+    let trace = Trace::open(input("no-history.pickle")).unwrap();
+    assert_eq!(trace.peak_live_bytes(), 400 * MIB);
+    assert_eq!(trace.recorded_reserved_bytes(), Some(842 * MIB));
+    assert!(trace.notes()[0].contains("no history: it ends with 400.00 MiB live in 842.00 MiB"));
+
+    let active = "active_allocated";
+    let segments = [segment(0, 0, &[(512, 1, active)]), segment(1, 0, &[(1024, 2, active)])];
     for file in [
         snapshot(&segments, &[&[], &[entry("snapshot", 0, 0)]]),
         file(dict(&[("segments", list(&segments))])),
         file(list(&segments)),
     ] {
-        assert_refused(file, Cause::NoHistory, "", "torch.cuda.memory._record_memory_history()");
+        let trace = Trace::read(&file[..]).unwrap();
+        assert_eq!((written(&trace), trace.lacks_history()), ("a 1 2\n".into(), true));
+        assert!(trace.notes()[1].contains("torch.cuda.memory._record_memory_history()"));
     }
+}
+
+#[test]
+fn a_few_entries_from_the_middle_of_a_run_are_no_history() {
+    let lacks_history = |earlier: usize, made: i64| {
+        let segment = segment(0, 1000, &vec![(512, 1, "active_allocated"); earlier]);
+        let history: Vec<_> = (0..made).map(|address| entry("alloc", address, 1)).collect();
+        Trace::read(&snapshot(&[segment], &[&history])[..]).unwrap().lacks_history()
+    };
+    assert!(lacks_history(1, 3) && lacks_history(200, 100));
+    assert!(!lacks_history(0, 3) && !lacks_history(1, 100));
+}
+
+#[test]
+fn a_pickle_that_shows_no_memory_is_refused() {
+    assert_refused(snapshot(&[], &[&[]]), Cause::NoHistory, "", "_record_memory_history()");
     assert_refused(
         file(dict(&[("weights", number(1))])),
         Cause::UnknownFormat,

@@ -10,6 +10,11 @@ pub(crate) fn real(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../../benches/traces").join(name)
 }
 
+/// A file that PyTorch 2.11 wrote on an H100.
+pub(crate) fn input(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/inputs").join(name)
+}
+
 /// The trace's records as it writes them, without the comments above them.
 pub(crate) fn written(trace: &Trace) -> String {
     let mut bytes = Vec::new();
@@ -63,8 +68,7 @@ pub(crate) fn saved(text: &str) -> Vec<Vec<u8>> {
     vec![
         utf16(&marked, u16::to_le_bytes),
         utf16(&marked, u16::to_be_bytes),
-        utf16(&windows, u16::to_le_bytes),
-        utf16(text, u16::to_be_bytes),
+        utf16(&format!("\u{feff}{windows}"), u16::to_le_bytes),
         gzip(text),
         gzip(gzip(utf16(&marked, u16::to_le_bytes))),
         [gzip(start), gzip(end)].concat(),

@@ -1,6 +1,6 @@
 //! Lifetime tables, as they are written and as people save them.
 
-use restow_trace::Cause;
+use restow_trace::{Cause, Trace};
 
 use crate::support::{assert_refused, records, saved};
 
@@ -39,6 +39,48 @@ fn a_table_is_the_same_however_a_spreadsheet_lays_it_out() {
     ] {
         assert_eq!(records(file), TRACE);
     }
+}
+
+#[test]
+fn minimallocs_other_names_are_read_and_its_end_is_the_last_live_time() {
+    let ending = "7,0,9,1024\n3,10,19,2048\n5,0,10,64\n";
+    for file in [
+        format!("buffer_id,start,end,size\n{ending}"),
+        format!("# id start end\nbuffer,begin,end,size\n{ending}"),
+        CLEAN.replace("lower", "begin"),
+        "start,end,id,lower,upper,size\n1,2,7,0,10,1024\n1,2,3,10,20,2048\n1,2,5,0,11,64\n".into(),
+    ] {
+        assert_eq!(records(file), TRACE);
+    }
+    assert_eq!(records("id,start,end,size\n1,4,4,8\n"), "a 1 8\nf 1\n");
+    assert_refused("id,start,end,size\n1,4,3,8\n", Cause::Malformed, "line 2: ", "before start 4");
+}
+
+#[test]
+fn a_buffer_holds_nothing_in_a_gap_but_its_window() {
+    let expected = "a 1 100\nf 1\na 2 90\nf 2\na 1 100\nf 1\na 1 16\nf 1\n";
+    assert_eq!(records("id,lower,upper,size,gaps\n1,0,9,100,2-4 6-9@8:24\n2,2,4,90,\n"), expected);
+    assert_eq!(records("id,start,end,size,gaps\n1,0,8,100,2-3 6-8@8:24\n2,2,3,90,\n"), expected);
+    for (gaps, words) in [
+        ("2", "is not `FROM-TO`"),
+        ("2-4@9:8", "is not `FROM-TO`"),
+        ("2-10", "outside"),
+        ("2-5 4-6", "out of order"),
+        ("2-4@0:101", "more bytes"),
+    ] {
+        let table = format!("id,lower,upper,size,gaps\n1,0,9,100,{gaps}\n");
+        assert_refused(table, Cause::Malformed, "line 2: ", words);
+    }
+}
+
+#[test]
+fn what_is_assumed_or_left_out_is_said() {
+    let notes = |table: &str| Trace::read(table.as_bytes()).unwrap().notes().join("\n");
+    let said = notes("id,start,end,size,alignment,offset\n1,0,1,8,4096,0\n");
+    for words in ["still live at `end`", "left out: `alignment`, `offset`", "own alignment"] {
+        assert!(said.contains(words), "{said}");
+    }
+    assert_eq!(notes(CLEAN), "");
 }
 
 #[test]

@@ -69,7 +69,7 @@ fn a_label_is_the_comment_of_its_allocation() {
         |event| if let Event::Allocate(allocation) = event { allocation.label } else { None };
     assert_eq!(
         trace.events().map(label).collect::<Vec<_>>(),
-        [Some("C:\\new #2\n\\u{zz}"), Some("café"), None]
+        [Some("C:\\new #2\n\\u{zz}"), Some("caf\u{fffd}"), None]
     );
 }
 
@@ -140,6 +140,7 @@ fn another_kind_of_file_is_refused_with_what_it_is() {
         (b"\n \n", "empty"),
         (b"{\"a\": 1}\n", "neither a record"),
         (b"\x7fELF\x02\x01\x01\0", "not text"),
+        (b"s\0\n\0", "UTF-16 with a byte-order mark"),
         (b"PK\x03\x04....", "zip"),
         (b"\x28\xb5\x2f\xfd....", "zstd"),
     ] {
@@ -151,7 +152,7 @@ fn another_kind_of_file_is_refused_with_what_it_is() {
 fn a_file_that_is_cut_off_in_its_gzip_or_its_utf16_is_refused() {
     let zipped = gzip(CLEAN);
     assert_refused(&zipped[..zipped.len() - 3], Cause::Io, "", "gzip data is cut off");
-    assert_refused(b"\xff\xfes\0\n\0c", Cause::Malformed, "line 2: ", "UTF-16");
+    assert_refused(b"\xff\xfes\0\n\0c", Cause::Malformed, "line 2: ", "`\u{fffd}` is not a record");
 }
 
 #[test]
