@@ -3,12 +3,14 @@
 //! A workload is a list of [`Op`]s made ahead of time, so a timed run draws no random number and
 //! looks up no id. The criterion benchmarks here and the comparison in `benches/peers` share them.
 
+mod families;
 mod player;
 mod resolve;
 mod subjects;
 mod synthetic;
 mod workload;
 
+pub use families::Family;
 pub use player::{Player, Refused, Subject, Usage, player};
 pub use resolve::Resolver;
 pub use subjects::{Index, Moves, Restow};

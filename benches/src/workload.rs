@@ -106,7 +106,7 @@ impl Workload {
         Self::new(name, ops.collect())
     }
 
-    fn new(name: &str, ops: Vec<Op>) -> Self {
+    pub(crate) fn new(name: &str, ops: Vec<Op>) -> Self {
         let mut sizes = HashMap::new();
         let (mut slots, mut live, mut peak_live, mut allocated) = (0, 0, 0, 0);
         for &op in &ops {

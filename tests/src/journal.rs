@@ -8,6 +8,9 @@ use restow::{Event, HandleId, Manager};
 
 use crate::Rng;
 
+/// The page and offset of what is on the host.
+const PARKED: (u64, u64) = (u64::MAX, 0);
+
 #[derive(Clone, Copy, Debug)]
 struct Entry {
     size: u64,
@@ -86,6 +89,18 @@ impl Ledger {
                 self.entry(id)?.at = (page, offset);
                 self.moves += 1;
                 self.slides += u64::from(at.0 == page && at.1.abs_diff(offset) < size);
+                self.occupy((page, offset), size)
+            }
+            Event::Evicted { id, .. } => {
+                let Entry { at, bindings, .. } = *self.entry(id)?;
+                ensure(bindings == 0 && !self.guarded.contains(&at.0), "it must stay")?;
+                ensure(self.taken.remove(&at).is_some(), "it is not on the device")?;
+                self.entry(id).map(|entry| entry.at = PARKED)
+            }
+            Event::Fetched { id, page, offset, .. } => {
+                let Entry { size, at, .. } = *self.entry(id)?;
+                ensure(at == PARKED, "it is not parked")?;
+                self.entry(id)?.at = (page, offset);
                 self.occupy((page, offset), size)
             }
             Event::Backed { page, offset, size, .. } => {

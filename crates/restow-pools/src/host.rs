@@ -23,7 +23,8 @@ pub enum Moves {
 /// with memory until it is first used.
 ///
 /// It answers [`StorageError::OutOfMemory`] to refuse a page, and the pool then looks for another
-/// way. Any other error ends the pool's call.
+/// way. Any other error ends the pool's call. After [`StorageError::WouldBlock`], the same call again
+/// carries on.
 pub trait Host {
     /// The most that the pool may hold, given that it holds `held` bytes now.
     fn limit(&mut self, held: u64) -> u64;

@@ -217,6 +217,13 @@ impl Pool {
         self.space.guard(self.space.allocated(block).page)
     }
 
+    /// The [owners](Fit::owner) of the blocks in a page.
+    pub fn owners_in(&self, page: PageId) -> impl Iterator<Item = u32> {
+        let blocks =
+            self.space.row_of(page).into_iter().flat_map(|page| self.space.index.blocks_of(page));
+        blocks.filter(|(_, block)| block.is_owned()).map(|(_, block)| block.owner())
+    }
+
     /// Undoes one [`guard`](Self::guard). Ignores a page that has none.
     pub fn unguard(&mut self, page: PageId) {
         self.space.unguard(page);
@@ -237,7 +244,7 @@ impl Pool {
     }
 
     /// Switches the blocks of a plan that the host kept to their targets, and frees their sources.
-    /// A block that was freed, pinned or guarded since it was planned stays where it is.
+    /// A block stays where it is if it was freed or pinned since it was planned, or either page guarded.
     ///
     /// # Errors
     /// [`StorageError::Invalid`] if this pool did not make the plan. Nothing changes.
@@ -322,6 +329,9 @@ impl Pool {
             Policy::Adaptive(adaptive) => adaptive.cleanup(job, &mut allowance)?,
             Policy::Exclusive(_) => job.trim().map(|_| Progress::Finished)?,
         };
+        if matches!(&self.policy, Policy::Compact(compact) if compact.is_shrinking()) {
+            self.next_maintenance = 0;
+        }
         Ok(allowance.into_pass(progress))
     }
 

@@ -66,6 +66,11 @@ impl Pool {
         self.backing.reserved
     }
 
+    /// How many arenas it has.
+    pub fn arenas(&self) -> u64 {
+        self.backing.arena_pages().count() as u64
+    }
+
     /// The pool's figures. Takes time in proportion to its pages.
     pub fn usage(&self) -> PoolUsage {
         let count = |chosen: &dyn Fn(&Page) -> bool| {

@@ -52,6 +52,10 @@ impl<T: Timeline> InFlight<T> {
     /// The timeline's. The plan is then dropped.
     pub fn wait(self, timeout: Duration) -> Result<Landed, StorageError> {
         self.until.timeline.wait(self.until.value, timeout)?;
+        // After a reset, some drivers let every wait succeed, with the timeline at its largest value.
+        if self.until.timeline.reached()? == u64::MAX {
+            return Err(StorageError::DeviceLost);
+        }
         Ok(self.landed)
     }
 

@@ -9,8 +9,8 @@ use restow_storage::{PageId, Storage};
 
 use crate::error::Result;
 use crate::manager::Locked;
-use crate::state::{Loan, State, Status, flag};
-use crate::{Error, Event, Manager};
+use crate::state::{Loan, Slot, State, Status, flag};
+use crate::{Error, Event, Manager, PoolKind};
 
 /// What device work does with an allocation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -44,7 +44,7 @@ pub struct Resolved<B> {
 
 /// Freezes a page: nothing in it moves, no byte of it is handed out again, and it is not released,
 /// even if every allocation in it is freed. In an arena that is the whole arena, and new
-/// allocations go to plain pages meanwhile. Dropping it never blocks.
+/// allocations go to another meanwhile. Dropping it never blocks.
 #[derive(Debug)]
 #[must_use = "the page is guarded only until this is dropped"]
 pub struct PageGuard {
@@ -58,14 +58,16 @@ impl<S: Storage> Manager<S> {
     /// the allocation: a batch, a [`write`](Self::write), or a move that did not block.
     ///
     /// # Errors
-    /// [`Error::ForeignHandle`], [`Error::NoMemory`], [`Error::Empty`], [`Error::Unsubmitted`], or
-    /// the back end's.
+    /// [`Error::ForeignHandle`], [`Error::NoMemory`], [`Error::Empty`], [`Error::Unsubmitted`],
+    /// [`Error::Parked`], or the back end's.
     #[inline]
     pub fn resolve(&self, handle: &Handle) -> Result<Resolved<S::Buffer>> {
         let slot = self.slot(handle)?;
-        let state = &mut *self.idle(slot, true)?;
-        state.core.table.record_mut(slot).cancel_move();
-        state.resolved(slot)
+        self.backing(|| {
+            let state = &mut *self.idle(slot, true)?;
+            state.core.table.record_mut(slot).cancel_move();
+            state.resolved(slot)
+        })
     }
 
     /// Blocks until no submitted work uses the allocation.
@@ -92,10 +94,9 @@ impl<S: Storage> Manager<S> {
     pub fn guard_page(&self, handle: &Handle) -> Result<PageGuard> {
         let slot = self.slot(handle)?;
         let state = &mut *self.current();
-        let record = state.core.table.record(slot);
-        let block = record.block.ok_or(Error::Empty)?;
-        let page = state.pools.of(record.pool).guard(block);
-        state.core.pages.get_mut(page).guards += 1;
+        let (page, record) = (state.range_on_device(slot)?.page, *state.core.table.record(slot));
+        record.block.map(|block| state.pools.of(record.pool).guard(block));
+        state.count_guards(page, |guards| guards + 1);
         Ok(PageGuard { _ticket: state.lend(&self.inbox, Loan::Guard(page)) })
     }
 
@@ -105,8 +106,8 @@ impl<S: Storage> Manager<S> {
     /// [`Error::ForeignHandle`], [`Error::NoMemory`] or [`Error::Empty`].
     pub fn location(&self, handle: &Handle) -> Result<Location> {
         let (slot, state) = (self.slot(handle)?, self.lock());
-        let (page, offset) = state.core.position(state.range(slot)?);
-        Ok(Location { pool: state.core.table.record(slot).pool as usize, page, offset })
+        let (page, offset) = state.core.position(state.range_on_device(slot)?);
+        Ok(Location { pool: state.core.table.record(slot).kind as usize, page, offset })
     }
 
     /// The size that was asked for.
@@ -157,13 +158,13 @@ impl<S: Storage> Manager<S> {
 
     /// The state, locked at a moment when the host or unstamped work may read or write the slot.
     #[inline]
-    pub(crate) fn idle(&self, slot: u32, write: bool) -> Result<Locked<'_, S>> {
+    pub(crate) fn idle(&self, slot: Slot, write: bool) -> Result<Locked<'_, S>> {
         let state = self.lock();
         let core = &state.core;
         let settled = || {
             core.table.stamps(slot).before(write).all(|p| core.streams.status(p) == Status::Passed)
         };
-        if !core.streams.lost && (!core.table.record(slot).has(flag::STAMPED) || settled()) {
+        if !core.streams.lost && (!core.table.record(slot).has(flag::ORDERED) || settled()) {
             return Ok(state);
         }
         drop(state);
@@ -171,7 +172,7 @@ impl<S: Storage> Manager<S> {
     }
 
     #[cold]
-    fn wait_until_idle(&self, slot: u32, write: bool) -> Result<Locked<'_, S>> {
+    fn wait_until_idle(&self, slot: Slot, write: bool) -> Result<Locked<'_, S>> {
         loop {
             let state = self.current();
             state.check_device()?;
@@ -188,8 +189,8 @@ impl<S: Storage> Manager<S> {
 
 impl<S: Storage> State<S> {
     #[inline]
-    pub(crate) fn resolved(&mut self, slot: u32) -> Result<Resolved<S::Buffer>> {
-        let range = self.range(slot)?;
+    pub(crate) fn resolved(&mut self, slot: Slot) -> Result<Resolved<S::Buffer>> {
+        let range = self.range_on_device(slot)?;
         loop {
             if let Some(page) = self.core.pages.backed(range.page) {
                 let record = self.core.table.record(slot);
@@ -206,20 +207,38 @@ impl<S: Storage> State<S> {
         }
     }
 
+    /// Changes the count of a page's guards, and marks its allocations if that starts or ends them.
+    pub(crate) fn count_guards(&mut self, page: PageId, change: impl FnOnce(u32) -> u32) {
+        let record = self.core.pages.get_mut(page);
+        let (before, pool) = (record.guards, record.pool);
+        record.guards = change(before);
+        if (before == 0) != (record.guards == 0) {
+            let flag = if before == 0 { flag::GUARDED } else { 0 };
+            for slot in self.pools.of(pool).owners_in(page).map(Slot) {
+                if !self.core.table.record(slot).has(flag::FREED) {
+                    self.core.set_fixed(slot, |it| it.flags = it.flags & !flag::GUARDED | flag);
+                }
+            }
+        }
+    }
+
     pub(crate) fn bind(&mut self, inbox: &Inbox, handle: &Handle) -> Result<Binding> {
-        let slot = inbox.slot(handle).map_err(Error::of_handle)?;
-        let record = self.core.table.record_mut(slot);
+        let slot = Slot(inbox.slot(handle).map_err(Error::of_handle)?);
+        let record = *self.core.table.record(slot);
+        if record.pool == PoolKind::Host {
+            return Err(Error::Parked);
+        }
         // Moves pin it too, so the count stops well short of its type's limit.
         if record.bindings >= u32::MAX / 2 {
             return Err(Error::Invalid("an allocation has too many bindings"));
         }
         let binding = inbox.bind(handle).map_err(Error::of_handle)?;
-        record.bindings += 1;
-        record.cancel_move();
+        self.core.set_fixed(slot, |record| record.bindings += 1);
+        self.core.table.record_mut(slot).cancel_move();
         if let Some(block) = record.block {
             self.pools.of(record.pool).pin(block);
         }
-        self.core.events.emit(record.pool, || Event::Bound { id: record.id });
+        self.core.events.emit(record.kind, || Event::Bound { id: record.id });
         Ok(binding)
     }
 }

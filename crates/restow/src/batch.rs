@@ -6,7 +6,7 @@ use restow_handle::{Handle, Inbox, Ticket};
 use restow_storage::{Storage, StorageError, Wait};
 
 use crate::error::Result;
-use crate::state::{Loan, Point, Role, State, Status, StreamId};
+use crate::state::{Loan, Point, Role, Slot, State, Status, StreamId};
 use crate::{Access, Error, Manager, Resolved};
 
 /// A timeline, and the runtime's promise that the work which signals it runs in order: each command
@@ -100,7 +100,8 @@ impl<S: Storage> Manager<S> {
     ///
     /// # Errors
     /// [`Error::Unsubmitted`] if the use conflicts with another stream's open batch,
-    /// [`Error::Mapped`], [`Error::Failed`], [`Error::Empty`], or an error of the handle or batch.
+    /// [`Error::Mapped`], [`Error::Failed`], [`Error::Empty`], [`Error::Parked`], or an error of the
+    /// handle or batch.
     #[inline]
     pub fn resolve_in(
         &self,
@@ -109,11 +110,13 @@ impl<S: Storage> Manager<S> {
         access: Access,
     ) -> Result<Resolved<S::Buffer>> {
         let (end, slot) = (batch.end(&self.inbox)?, self.slot(handle)?);
-        let state = &mut *self.lock();
-        state.check_stamp(&self.inbox, slot, end, access)?;
-        let resolved = state.resolved(slot)?;
-        state.stamp(slot, end, access);
-        Ok(resolved)
+        self.backing(|| {
+            let state = &mut *self.lock();
+            state.check_stamp(&self.inbox, slot, end, access)?;
+            let resolved = state.resolved(slot)?;
+            state.stamp(slot, end, access);
+            Ok(resolved)
+        })
     }
 
     /// Closes a batch. `submit` is given the waits that its work must run after and the point that it
@@ -149,7 +152,7 @@ impl<S: Storage> State<S> {
     pub(crate) fn check_stamp(
         &mut self,
         inbox: &Inbox,
-        slot: u32,
+        slot: Slot,
         end: Point,
         access: Access,
     ) -> Result<()> {
@@ -178,7 +181,7 @@ impl<S: Storage> State<S> {
 
     /// Notes a use by the open batch that ends at `end`, which then waits for the uses before it.
     #[inline]
-    pub(crate) fn stamp(&mut self, slot: u32, end: Point, access: Access) {
+    pub(crate) fn stamp(&mut self, slot: Slot, end: Point, access: Access) {
         let (core, write) = (&mut self.core, access != Access::Read);
         if write {
             core.table.record_mut(slot).cancel_move();

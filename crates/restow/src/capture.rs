@@ -6,7 +6,7 @@ use restow_handle::{Binding, Handle, HandleId, Ticket};
 use restow_storage::{CopyQueue, Storage};
 
 use crate::error::Result;
-use crate::state::{Loan, Mover, Patience};
+use crate::state::{Loan, Mover, Patience, Slot, State};
 use crate::{Access, Batch, Error, Manager, Resolved};
 
 /// Whether device memory may grow while a capture is being recorded.
@@ -71,19 +71,23 @@ impl<S: Storage> Manager<S> {
         new_pages: NewPages,
         queue: &mut dyn CopyQueue<S>,
     ) -> Result<Recording> {
-        let state = &mut *self.current();
-        state.with_queue(queue, |state, mover| {
-            let &mut Mover::Queue(_, copies) = mover else { return Ok(()) };
-            for kind in state.pools.kinds() {
-                state
-                    .with_host(kind, mover, Patience::Wait, |pool, host| pool.consolidate(host))?;
-            }
-            state.finish_copies(copies, None)
-        })?;
         let forbids_pages = new_pages == NewPages::Forbid;
-        state.core.recordings += 1;
-        state.core.pages_forbidden += u32::from(forbids_pages);
-        let ticket = state.lend(&self.inbox, Loan::Recording { forbids_pages });
+        let ticket = self.blocking(Some(queue), |state, queue| {
+            state.with_queue(queue.expect("it was handed one"), |state, mover| {
+                let &mut Mover::Queue(_, copies) = mover else { return Ok(()) };
+                state.bring_back_parked(mover)?;
+                for kind in state.pools.kinds() {
+                    state.with_host(kind, mover, Patience::Wait, |pool, host| {
+                        pool.consolidate(host)
+                    })?;
+                }
+                state.core.await_copies(copies);
+                Ok(())
+            })?;
+            state.core.recordings += 1;
+            state.core.pages_forbidden += u32::from(forbids_pages);
+            Ok(state.lend(&self.inbox, Loan::Recording { forbids_pages }))
+        })?;
         Ok(Recording { capture: Capture { uses: BTreeMap::new() }, ticket })
     }
 
@@ -100,7 +104,17 @@ impl<S: Storage> Manager<S> {
         if !self.inbox.owns(&recording.ticket) {
             return Err(Error::ForeignStream);
         }
-        let (slot, mut state) = (self.slot(handle)?, self.current());
+        let slot = self.slot(handle)?;
+        self.backing(|| self.capture_use(&mut self.current(), recording, (handle, slot), access))
+    }
+
+    fn capture_use(
+        &self,
+        state: &mut State<S>,
+        recording: &mut Recording,
+        (handle, slot): (&Handle, Slot),
+        access: Access,
+    ) -> Result<Resolved<S::Buffer>> {
         state.check_device()?;
         let resolved = state.resolved(slot)?;
         let uses = &mut recording.capture.uses;

@@ -4,7 +4,7 @@ use restow_pools::{Pass, PassLimits};
 use restow_storage::{CopyQueue, CopyRecorder, Storage};
 
 use crate::error::Result;
-use crate::state::{Mover, Patience, Stamps, State, StreamId};
+use crate::state::{Core, Mover, Patience, Slot, State};
 use crate::{Batch, Error, Event, Manager, PoolKind};
 
 impl<S: Storage> Manager<S> {
@@ -16,28 +16,44 @@ impl<S: Storage> Manager<S> {
     /// # Errors
     /// [`Error::Capturing`], or the back end's. Every allocation keeps its bytes, and a retry carries on.
     pub fn cleanup(&self, queue: &mut dyn CopyQueue<S>) -> Result<Pass> {
-        let state = &mut *self.current();
-        state.uncleaned.clear();
-        state.with_queue(queue, |state, mover| {
-            let pass = state.pass(PassLimits::NONE, mover, Patience::Wait)?;
-            if let Mover::Queue(_, copies) = mover {
-                state.finish_copies(*copies, None)?;
+        let mut total = Pass::default();
+        self.blocking(Some(queue), |state, queue| {
+            if state.core.retries == 0 {
+                state.uncleaned.clear();
             }
-            state.wait_for_retiring().map(|()| pass)
-        })
+            state.with_queue(queue.expect("it was handed one"), |state, mover| {
+                state.bring_back_parked(mover)?;
+                state.pass(PassLimits::NONE, mover, Patience::Wait, &mut total)?;
+                if let Mover::Queue(_, copies) = mover {
+                    state.core.await_copies(*copies);
+                }
+                let retiring = state.core.pages.retiring_stamps();
+                state.core.await_later(&retiring);
+                Ok(())
+            })
+        })?;
+        Ok(total)
     }
 
     /// Submits one pass of a cleanup, within `limits`, and does not wait for it. Call it now and
-    /// then until a pass has [finished](Pass::finished). Pages go back to the driver in later
-    /// passes, or when [`poll`](Self::poll) finds that their copies are done.
+    /// then until a pass has [finished](Pass::finished), which comes whatever is allocated between
+    /// passes and however late the device runs. Memory goes back to the driver in later passes, or
+    /// when [`poll`](Self::poll) finds that the copies out of it are done.
     ///
     /// The locations switch at once, and later users of what moved wait for the copy. A pass takes
-    /// the host about a microsecond a move. An arena's last pass also blocks while the driver unbinds.
+    /// the host about a microsecond a move. A pass that shrinks an arena also blocks while the driver unbinds.
     ///
     /// # Errors
     /// As [`cleanup`](Self::cleanup).
     pub fn cleanup_pass(&self, limits: PassLimits, queue: &mut dyn CopyQueue<S>) -> Result<Pass> {
-        self.current().with_queue(queue, |state, mover| state.pass(limits, mover, Patience::Later))
+        let mut total = Pass::default();
+        self.blocking(Some(queue), |state, queue| {
+            let queue = queue.expect("it was handed one");
+            state.with_queue(queue, |state, mover| {
+                state.pass_without_waiting(limits, mover, &mut total)
+            })
+        })?;
+        Ok(total)
     }
 
     /// Records one pass of a cleanup into the runtime's own command buffer, which `batch` stands for.
@@ -49,9 +65,9 @@ impl<S: Storage> Manager<S> {
     /// into holes and never slide them, so they may pack less tightly than [`cleanup_pass`](Self::cleanup_pass).
     ///
     /// A cancelled move's copy still runs, and what it reads is thrown away. It is ordered against
-    /// the write that cancelled it, unless that is a [mapping](Self::map_mut) still held, or work
-    /// that another thread submits while this batch is being submitted. No byte is lost then, but a
-    /// tool that looks for races, such as the reordering device, reports one.
+    /// the write that cancelled it, unless that is work that another thread submits while this batch
+    /// is being submitted. No byte is lost then, but a tool that looks for races, such as the
+    /// reordering device, reports one.
     ///
     /// # Errors
     /// [`Error::Capturing`], [`Error::ForeignStream`], or the back end's.
@@ -62,19 +78,39 @@ impl<S: Storage> Manager<S> {
         recorder: &mut dyn CopyRecorder<S>,
     ) -> Result<Pass> {
         let end = batch.end(&self.inbox)?;
-        let mut state = self.current();
-        state.check_device()?;
-        state.pass(limits, &mut Mover::Recorder(recorder, end), Patience::Later)
+        let mut total = Pass::default();
+        self.blocking(None, |state, _| {
+            state.check_device()?;
+            state.pass_without_waiting(limits, &mut Mover::Recorder(recorder, end), &mut total)
+        })?;
+        Ok(total)
     }
 }
 
+/// A pass that wants a page first lets the ones that it released go back, so that the pool holds no
+/// more than before. After this many passes have ended for that, the cleanup stops waiting.
+const MOST_IDLE_PASSES: u32 = 64;
+
 impl<S: Storage> State<S> {
+    fn pass_without_waiting(
+        &mut self,
+        limits: PassLimits,
+        mover: &mut Mover<'_, '_, S>,
+        total: &mut Pass,
+    ) -> Result<()> {
+        let patience =
+            if self.idle_passes < MOST_IDLE_PASSES { Patience::Later } else { Patience::None };
+        self.pass(limits, mover, patience, total)
+    }
+
+    /// Adds what it moves to `total`, also if it then has to wait.
     fn pass(
         &mut self,
         limits: PassLimits,
         mover: &mut Mover<'_, '_, S>,
         patience: Patience,
-    ) -> Result<Pass> {
+        total: &mut Pass,
+    ) -> Result<()> {
         if self.core.recordings > 0 {
             return Err(Error::Capturing);
         }
@@ -83,50 +119,38 @@ impl<S: Storage> State<S> {
             self.uncleaned = self.pools.kinds().collect();
         }
         self.catch_up()?;
-        let mut total = Pass::default();
         // A pool that has finished is left alone, or it would start again while another carries on.
         while let Some(&kind) = self.uncleaned.first() {
-            if total.moves > 0
-                && limits != PassLimits::NONE
-                && self.core.by_pool[kind as usize].count > 0
-            {
+            let has_blocks = self.core.tallies.by_pool[kind as usize].count > 0;
+            if total.moves > 0 && limits != PassLimits::NONE && has_blocks {
                 // With less than a whole pass, a pool would take a large allocation to be immovable.
-                return Ok(total);
+                return Ok(());
             }
             let before = self.core.planned;
             let pass =
-                self.with_host(kind, mover, patience, |pool, host| pool.cleanup(limits, host))?;
+                self.with_host(kind, mover, patience, |pool, host| pool.cleanup(limits, host));
             total.moved_bytes += self.core.planned.0.wrapping_sub(before.0);
             total.moves += self.core.planned.1 - before.1;
+            let pass = pass?;
+            self.idle_passes += u32::from(pass.is_none());
             if !pass.is_some_and(|pass| pass.finished) {
-                return Ok(total);
+                return Ok(());
             }
             self.uncleaned.remove(0);
         }
-        total.finished = true;
-        Ok(total)
-    }
-
-    /// Blocks until a copy queue's work has passed, and the stamps that a new allocation inherited.
-    pub(crate) fn finish_copies(
-        &mut self,
-        copies: StreamId,
-        inherited: Option<&Stamps>,
-    ) -> Result<()> {
-        let streams = &mut self.core.streams;
-        if core::mem::take(&mut self.core.copies_unawaited) {
-            streams.wait_for([streams.end(copies)].into_iter())?;
-        } else if inherited.is_none_or(|stamps| streams.have_passed(stamps)) {
-            return Ok(());
-        }
-        streams.wait_for(inherited.into_iter().flat_map(Stamps::uses))?;
-        Ok(self.catch_up()?)
-    }
-
-    fn wait_for_retiring(&mut self) -> Result<()> {
-        let core = &mut self.core;
-        core.streams.wait_for(core.pages.retiring.iter().flat_map(|(_, stamps)| stamps.uses()))?;
-        core.release_retired();
+        (self.idle_passes, self.traded_bytes, total.finished) = (0, 0, true);
+        self.release_host_memory();
         Ok(())
+    }
+
+    /// Frees the rows of the tables that many more allocations than are left once took.
+    fn release_host_memory(&mut self) {
+        let Core { table, tallies, .. } = &mut self.core;
+        for kind in self.pools.kinds() {
+            let renumbered = |owner, block| table.record_mut(Slot(owner)).block = Some(block);
+            self.pools.of(kind).release_host_memory(renumbered);
+        }
+        table.release_spare_rows();
+        tallies.release_spare_rows();
     }
 }

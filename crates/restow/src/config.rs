@@ -15,6 +15,7 @@ pub struct Config {
     pub(crate) timeout: Duration,
     pub(crate) lazy: bool,
     pub(crate) poison: bool,
+    pub(crate) park: bool,
 }
 
 impl Config {
@@ -28,6 +29,7 @@ impl Config {
             timeout: Duration::from_secs(60),
             lazy: false,
             poison: false,
+            park: false,
         }
     }
 
@@ -37,12 +39,25 @@ impl Config {
     }
 
     /// A cap on the reserved bytes: all pages and scratch, staging apart. It is never passed.
+    ///
+    /// Without one, the driver's estimate of its free memory is the cap. With one, that estimate is
+    /// passed as a last resort, so `u64::MAX` leaves the refusing to the driver.
     pub fn budget(self, bytes: u64) -> Self {
         Self { budget: Some(bytes), ..self }
     }
 
+    /// Lets [`reserve_moving`](crate::Manager::reserve_moving) *park* allocations in host memory while it
+    /// trades their pages for one that fits, where it would otherwise fail. With that, the compact
+    /// layout places whatever fits: the aligned live bytes, the request and 8 MiB.
+    ///
+    /// Parking is slow, and holds the manager's lock. The allocations are back when the call returns,
+    /// unless the back end fails meanwhile: see [`Error::Parked`](crate::Error::Parked).
+    pub fn park(self, park: bool) -> Self {
+        Self { park, ..self }
+    }
+
     /// How much the compact and arena layouts aim to hold over the peak of live bytes, as a fraction
-    /// of it: 0.04 and 0.018 by default, and never less than two of the device's smallest pages.
+    /// of it: 0.04 and 0.0175 by default, and never less than two of the device's smallest pages.
     pub fn slack(self, fraction: f64) -> Self {
         Self { slack: Some(fraction), ..self }
     }

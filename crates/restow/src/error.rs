@@ -86,6 +86,10 @@ pub enum Error {
     /// The allocation [was marked](crate::Manager::mark_failed), for this reason.
     #[error("the work that was to fill this allocation failed: {0}")]
     Failed(Arc<str>),
+    /// A failure left the allocation [parked](crate::Config::park) on the host, where it can be read
+    /// and written. The next blocking call that may move brings it back, if there is room.
+    #[error("the allocation is parked on the host: a cleanup brings it back once there is room")]
+    Parked,
 }
 
 impl From<StorageError> for Error {
@@ -129,6 +133,11 @@ pub struct Shortage {
     pub pending: u64,
     /// The cap in force, if there is one. The driver may have refused below it.
     pub budget: Option<u64>,
+    /// What the layout may need of the budget beyond the live bytes, for scratch and the ends of
+    /// pages. A request that leaves less may be refused. 0 for a layout that promises nothing.
+    pub reserve: u64,
+    /// The live bytes that are [parked](crate::Config::park), and so not among those reserved.
+    pub parked: u64,
     /// Whether a capture forbade new pages.
     pub new_pages_forbidden: bool,
     /// The labels that hold the most, largest first.
@@ -144,6 +153,17 @@ impl fmt::Display for Shortage {
         match self.budget {
             Some(budget) => write!(f, " of a budget of {}", Bytes(budget))?,
             None => f.write_str(", under no budget but the driver's")?,
+        }
+        let on_device = (self.live - self.parked).saturating_add(self.asked);
+        if self
+            .budget
+            .and_then(|budget| budget.checked_sub(on_device))
+            .is_some_and(|left| left < self.reserve)
+        {
+            write!(f, ", of which the layout may keep a reserve of {}", Bytes(self.reserve))?;
+        }
+        if self.parked > 0 {
+            write!(f, "; {} are parked on the host", Bytes(self.parked))?;
         }
         if self.pending > 0 {
             write!(f, "; {} will be free once the device catches up", Bytes(self.pending))?;

@@ -26,6 +26,15 @@ pub enum Event<'a> {
     /// It now lies here.
     #[non_exhaustive]
     Moved { id: HandleId, page: u64, offset: u64 },
+    /// Its bytes were copied to the host.
+    #[non_exhaustive]
+    CopiedToHost { id: HandleId },
+    /// It left the device, and the host has its bytes.
+    #[non_exhaustive]
+    Evicted { id: HandleId },
+    /// It came back from the host, and now lies here.
+    #[non_exhaustive]
+    Fetched { id: HandleId, page: u64, offset: u64 },
     /// Driver memory now backs this range: all of a plain page, or one piece of an arena.
     #[non_exhaustive]
     Backed { page: u64, offset: u64, size: u64 },

@@ -1,6 +1,7 @@
 //! Gathering reports.
 
 use alloc::collections::BTreeMap;
+use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::cmp::Reverse;
 
@@ -8,14 +9,55 @@ use restow_pools::Pool;
 use restow_storage::Storage;
 
 use crate::error::Result;
-use crate::state::{Record, Role, Stamps, State, Status, StreamId};
+use crate::pool_kind::Cap;
+use crate::state::{Order, Record, Role, Stamps, State, Status, StreamId, flag};
 use crate::{
-    Event, Holder, Manager, PoolKind, PoolReport, Report, Shortage, StagingReport, Stream,
-    StreamReport,
+    Event, HandleId, Holder, Layout, Manager, PoolKind, PoolReport, Report, Shortage,
+    StagingReport, Stream, StreamReport,
 };
 
 /// How many holders an error names.
 const LARGEST_HOLDERS: usize = 5;
+/// What the promise leaves to the layout, for the compact layout and for each arena.
+const RESERVE: u64 = 8 << 20;
+
+/// A manager's state at one moment, to be told as events once its lock is released.
+pub(crate) struct Description {
+    pages: Vec<(u64, u64)>,
+    allocations: Vec<Described>,
+}
+
+struct Described {
+    id: HandleId,
+    size: u64,
+    position: (u64, u64),
+    bindings: u32,
+    label: Option<Arc<str>>,
+    is_parked: bool,
+}
+
+impl Description {
+    pub(crate) fn replay(self, hook: &mut dyn FnMut(&Event<'_>)) {
+        // No event says that an allocation began on the host. So each that is parked is told as
+        // made in a page that comes and goes before the others.
+        let (parked, on_device): (Vec<_>, Vec<_>) =
+            self.allocations.into_iter().partition(|it| it.is_parked);
+        for Described { id, size, position: (page, _), label, .. } in parked {
+            hook(&Event::Backed { page, offset: 0, size });
+            hook(&Event::Allocated { id, size, page, offset: 0, label: label.as_deref() });
+            hook(&Event::CopiedToHost { id });
+            hook(&Event::Evicted { id });
+            hook(&Event::Unbacked { page, offset: 0, size });
+        }
+        for (page, size) in self.pages.into_iter().filter(|&(_, size)| size > 0) {
+            hook(&Event::Backed { page, offset: 0, size });
+        }
+        for Described { id, size, position: (page, offset), bindings, label, .. } in on_device {
+            hook(&Event::Allocated { id, size, page, offset, label: label.as_deref() });
+            (0..bindings).for_each(|_| hook(&Event::Bound { id }));
+        }
+    }
+}
 
 impl<S: Storage> Manager<S> {
     /// The figures of every pool and stream. Takes time in proportion to the pages, and does not poll.
@@ -27,25 +69,33 @@ impl<S: Storage> Manager<S> {
         Report {
             layout: core.config.layout,
             budget: budget.cap,
-            live_bytes: core.totals.live.bytes,
-            peak_live_bytes: core.totals.live.peak,
+            may_park: core.config.park,
+            live_bytes: core.tallies.live().bytes,
+            peak_live_bytes: core.tallies.live().peak,
             reserved_bytes: budget.reserved,
             peak_reserved_bytes: budget.peak,
             pending_bytes: state.pending_bytes(PoolKind::Device, None),
             unbacked_bytes: core.pages.unbacked_bytes(),
-            allocations: core.totals.allocations,
-            allocated_bytes: core.totals.allocated_bytes,
-            moves: core.totals.moves,
-            moved_bytes: core.totals.moved_bytes,
+            allocations: core.tallies.allocations,
+            allocated_bytes: core.tallies.allocated_bytes,
+            moves: core.tallies.moves,
+            moved_bytes: core.tallies.moved_bytes,
+            spilled_bytes: core.tallies.spilled_bytes,
+            fetched_bytes: core.tallies.fetched_bytes,
+            parked_bytes: core.tallies.by_pool[PoolKind::Host as usize].bytes,
+            host_bytes: core.pages.account(PoolKind::Host).reserved,
+            peak_host_bytes: core.pages.account(PoolKind::Host).peak,
             driver_allocations: budget.allocations,
             driver_bytes: budget.bytes,
             staging: StagingReport {
                 cap: core.config.staging_cap,
-                live_bytes: state.live_beside(PoolKind::Upload),
+                live_bytes: core.tallies.by_cap[Cap::Staging as usize].bytes,
                 reserved_bytes: staging.reserved,
                 peak_reserved_bytes: staging.peak,
             },
-            pools: PoolKind::ALL.map(|kind| state.pool_report(kind)).into(),
+            pools: (PoolKind::ALL.into_iter().filter(|&kind| kind != PoolKind::Host))
+                .map(|kind| state.pool_report(kind))
+                .collect(),
             streams: (core.streams.all())
                 .filter_map(|(row, clock)| match clock.role {
                     Role::Stream(id) => Some(state.stream_report(row, id)),
@@ -65,34 +115,32 @@ impl<S: Storage> Manager<S> {
 
     /// The live allocations by label, largest first. Walks them all.
     pub fn holders(&self) -> Vec<Holder> {
-        self.current().holders(|_| true)
+        self.current().holders()
     }
 
     /// Calls `hook` with events that would rebuild the present state: each driver allocation, then
-    /// each allocation with its bindings. It runs under the manager's lock, like the event hook.
+    /// each allocation with its bindings. It runs once the manager's lock is released.
     pub fn describe(&self, mut hook: impl FnMut(&Event<'_>)) {
-        self.current().describe(&mut hook);
+        let description = self.current().describe();
+        description.replay(&mut hook);
     }
 }
 
 impl<S: Storage> State<S> {
-    pub(crate) fn describe(&self, hook: &mut dyn FnMut(&Event<'_>)) {
-        for (page, size) in self.core.pages.budgeted().into_iter().filter(|&(_, size)| size > 0) {
-            hook(&Event::Backed { page, offset: 0, size });
-        }
-        let mut live: Vec<_> =
-            self.core.table.live().filter(|(_, r)| !r.pool.is_staging()).collect();
-        live.sort_unstable_by_key(|(_, record)| record.id);
-        for (slot, &Record { id, size, bindings, .. }) in live {
-            let ((page, offset), label) = (self.position(slot), self.core.table.label(slot));
-            hook(&Event::Allocated { id, size, page, offset, label: label.as_deref() });
-            (0..bindings).for_each(|_| hook(&Event::Bound { id }));
-        }
+    pub(crate) fn describe(&self) -> Description {
+        let live = self.core.table.live().filter(|(_, record)| !record.kind.is_staging());
+        let describe = |(slot, &Record { id, size, bindings, pool, .. })| {
+            let (position, label) = (self.position(slot), self.core.table.label(slot).cloned());
+            Described { id, size, position, bindings, label, is_parked: pool == PoolKind::Host }
+        };
+        let mut allocations: Vec<_> = live.map(describe).collect();
+        allocations.sort_unstable_by_key(|it| it.id);
+        Description { pages: self.core.pages.budgeted(), allocations }
     }
 
     fn pool_report(&self, kind: PoolKind) -> PoolReport {
         let usage = self.pools.get(kind).map(Pool::usage).unwrap_or_default();
-        let live = self.core.by_pool[kind as usize];
+        let live = self.core.tallies.by_pool[kind as usize];
         let (reserved_bytes, peak_reserved_bytes) = self.core.pages.by_pool[kind as usize];
         PoolReport {
             kind,
@@ -100,7 +148,7 @@ impl<S: Storage> State<S> {
             live_allocations: live.count,
             live_bytes: live.bytes,
             peak_live_bytes: live.peak,
-            padding_bytes: usage.used_bytes - live.bytes,
+            padding_bytes: usage.used_bytes.saturating_sub(self.bytes_in(kind)),
             reserved_bytes,
             peak_reserved_bytes,
             page_size: usage.page_size,
@@ -112,31 +160,33 @@ impl<S: Storage> State<S> {
     fn stream_report(&self, row: StreamId, id: u64) -> StreamReport {
         let clock = self.core.streams.clock(row);
         let (submitted, reached) = clock.progress();
+        let tally = self.core.tallies.by_stream.get(&id).copied().unwrap_or_default();
         StreamReport {
             id,
-            live_allocations: clock.tally.count,
-            live_bytes: clock.tally.bytes,
-            peak_live_bytes: clock.tally.peak,
+            live_allocations: tally.count,
+            live_bytes: tally.bytes,
+            peak_live_bytes: tally.peak,
             pending_bytes: self.pending_bytes(PoolKind::Device, Some(row)),
             submitted,
             reached,
         }
     }
 
-    /// The live bytes under the same cap as `pool`.
-    fn live_beside(&self, pool: PoolKind) -> u64 {
-        let beside =
-            PoolKind::ALL.into_iter().filter(|kind| kind.is_staging() == pool.is_staging());
-        beside.map(|kind| self.core.by_pool[kind as usize].bytes).sum()
+    /// The live bytes that lie in a pool's pages.
+    fn bytes_in(&self, pool: PoolKind) -> u64 {
+        let bytes = |kind: PoolKind| self.core.tallies.by_pool[kind as usize].bytes;
+        let shares_arena = pool == PoolKind::Device && self.core.config.layout == Layout::Arena;
+        let parked = self.parked.iter().filter(|(_, parked)| parked.pool == pool);
+        let parked: u64 = parked.map(|(&slot, _)| self.core.table.record(slot).size).sum();
+        (bytes(pool) + if shares_arena { bytes(PoolKind::Persistent) } else { 0 })
+            .saturating_sub(parked)
     }
 
     /// The freed bytes under the same cap as `pool` that work still holds: any, or one stream's.
     fn pending_bytes(&self, pool: PoolKind, stream: Option<StreamId>) -> u64 {
         let core = &self.core;
-        let beside = core
-            .busy
-            .all()
-            .filter(|e| core.pages.get(e.range.page).pool.is_staging() == pool.is_staging());
+        let beside =
+            core.busy.all().filter(|e| core.pages.get(e.range.page).pool.cap() == pool.cap());
         let holds = |stamps: &Stamps| {
             let mut own =
                 stamps.uses().filter(|point| stream.is_none_or(|stream| stream == point.stream));
@@ -148,10 +198,11 @@ impl<S: Storage> State<S> {
         freed.filter(|(_, stamps)| holds(stamps)).map(|(size, _)| size).sum()
     }
 
-    fn holders(&self, chosen: impl Fn(&Record) -> bool) -> Vec<Holder> {
+    fn holders(&self) -> Vec<Holder> {
         let mut by_label = BTreeMap::<_, (u64, u64)>::new();
-        for (slot, record) in self.core.table.live().filter(|(_, record)| chosen(record)) {
-            let (allocations, bytes) = by_label.entry(self.core.table.label(slot)).or_default();
+        for (slot, record) in self.core.table.live() {
+            let (allocations, bytes) =
+                by_label.entry(self.core.table.label(slot).cloned()).or_default();
             (*allocations, *bytes) = (*allocations + 1, *bytes + record.size);
         }
         let holder = |(label, (allocations, bytes))| Holder { label, allocations, bytes };
@@ -160,32 +211,42 @@ impl<S: Storage> State<S> {
         holders
     }
 
-    pub(crate) fn shortage(&self, pool: PoolKind, asked: u64) -> Shortage {
-        let core = &self.core;
-        let beside = |record: &Record| record.pool.is_staging() == pool.is_staging();
-        let pinned = core.table.live().filter(|&(slot, record)| {
-            let guarded = self.range(slot).is_ok_and(|range| core.pages.get(range.page).guards > 0);
-            beside(record)
-                && (record.bindings > 0
-                    || guarded
-                    || core.streams.any_open(core.table.stamps(slot)))
+    /// Takes time in proportion to the pending frees and to what open batches use, but not to what is live.
+    pub(crate) fn shortage(&self, order: &Order) -> Shortage {
+        let (core, pool, cap) = (&self.core, order.kind, order.kind.cap() as usize);
+        let batches = core.streams.all().filter_map(|(_, clock)| clock.batch.as_ref());
+        let mut in_batches: Vec<_> =
+            batches.flat_map(|batch| batch.touched.iter().copied()).collect();
+        in_batches.sort_unstable();
+        in_batches.dedup();
+        let in_batches =
+            in_batches.into_iter().filter(|&slot| core.streams.any_open(core.table.stamps(slot)));
+        let in_batches = in_batches.map(|slot| core.table.record(slot)).filter(|record| {
+            record.kind.cap() == pool.cap() && !record.has(flag::FREED) && !record.is_fixed()
         });
-        let mut holders = self.holders(beside);
-        holders.truncate(if holders.iter().any(|holder| holder.label.is_some()) {
-            LARGEST_HOLDERS
-        } else {
-            0
-        });
+        let arenas = self.pools.get(PoolKind::Device).map_or(0, Pool::arenas);
+        let reserves = match core.config.layout {
+            _ if pool.cap() != Cap::Budget => 0,
+            Layout::Arena => arenas.max(1),
+            layout => u64::from(layout == Layout::Compact && core.config.park),
+        };
+        let live = core.tallies.by_cap[cap];
         Shortage {
             pool,
-            asked,
-            live: self.live_beside(pool),
+            asked: order.size,
+            live: live.bytes,
             reserved: core.pages.account(pool).reserved,
-            pinned: pinned.map(|(_, record)| record.size).sum(),
+            pinned: core.tallies.fixed[cap] + in_batches.map(|record| record.size).sum::<u64>(),
             pending: self.pending_bytes(pool, None),
             budget: core.pages.account(pool).cap,
+            reserve: reserves * RESERVE,
+            parked: if pool.is_staging() {
+                0
+            } else {
+                core.tallies.by_pool[PoolKind::Host as usize].bytes
+            },
             new_pages_forbidden: core.pages_forbidden > 0,
-            holders,
+            holders: core.tallies.labels[cap].largest(LARGEST_HOLDERS, live),
         }
     }
 }

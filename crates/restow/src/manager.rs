@@ -6,20 +6,23 @@ use core::fmt;
 use core::sync::atomic::AtomicU64;
 
 use restow_handle::{Handle, Inbox};
-use restow_storage::{CopyQueue, Limits, Storage, Timeline, Wait};
+use restow_storage::{CopyQueue, Limits, QueueLock, Storage, StorageError};
 
 use crate::error::Result;
-use crate::state::{Loan, Mover, Patience, Role, State};
-use crate::sync::{Guard, Mutex, Thread};
-use crate::{Config, Error, Event, Leaks, Lifetime, PoolKind, Scope};
+use crate::staging::Transfers;
+use crate::state::{Loan, Mover, Patience, Role, Slot, State};
+use crate::sync::{Guard, Mutex, Signal, Thread};
+use crate::{Config, Error, Event, Layout, Leaks, Lifetime, PoolKind, Scope};
 
 /// Manages the memory of one device.
 ///
 /// Threads may share it: each call takes one lock. Only a call that is handed a copy queue or a
 /// recorder moves an allocation, and only one whose docs say so blocks on the device.
 ///
-/// Cleanups, captures and reservations that block hold the lock meanwhile, so other threads' calls
-/// wait with them. So does any call that grows or shrinks an arena, which waits for the driver's bind.
+/// A call waits for the device with the lock released, so other threads carry on. Only the driver's
+/// bind, when an arena grows or shrinks, and [parking](Config::park) are waited for under it.
+///
+/// A thread may call the manager while it holds its [queue's lock](restow_storage::QueueLock).
 ///
 /// # Ordering device work
 /// With [streams](Self::stream), the manager orders everything: a handle may be dropped, and its
@@ -33,6 +36,9 @@ pub struct Manager<S: Storage> {
     pub(crate) generation: Arc<AtomicU64>,
     pub(crate) config: Config,
     limits: Limits,
+    /// The lock that growing and shrinking an arena take.
+    pub(crate) arena_lock: Option<Arc<dyn QueueLock>>,
+    pub(crate) transfers: Signal<Transfers>,
 }
 
 /// The manager's state, locked.
@@ -60,7 +66,7 @@ impl<S: Storage> Manager<S> {
     /// # Errors
     /// [`Error::Invalid`] for a slack that is negative or not a number, or a staging cap under the
     /// device's alignment. [`Error::Storage`] if the device cannot have the layout.
-    pub fn new(storage: S, config: Config) -> Result<Self> {
+    pub fn new(mut storage: S, config: Config) -> Result<Self> {
         let limits = storage.limits().clone();
         if config.slack.is_some_and(|slack| !(0.0..).contains(&slack)) {
             return Err(Error::Invalid("the slack must be a fraction of 0 or more"));
@@ -68,9 +74,19 @@ impl<S: Storage> Manager<S> {
         if config.staging_cap < limits.alignment {
             return Err(Error::Invalid("the staging cap must be at least the device's alignment"));
         }
+        storage.set_timeout(config.timeout);
+        let arena_lock = storage.queue_lock().filter(|_| config.layout == Layout::Arena);
         let state = State::new(storage, config.clone())?;
         let generation = state.core.generations.shared.clone();
-        Ok(Self { state: Mutex::new(Some(state)), inbox: Inbox::new(), generation, config, limits })
+        Ok(Self {
+            state: Mutex::new(Some(state)),
+            inbox: Inbox::new(),
+            generation,
+            config,
+            limits,
+            arena_lock,
+            transfers: Signal::default(),
+        })
     }
 
     /// The device's limits.
@@ -84,18 +100,17 @@ impl<S: Storage> Manager<S> {
     /// # Errors
     /// The back end's, from releasing. The budget has changed all the same.
     pub fn set_budget(&self, budget: Option<u64>) -> Result<()> {
-        let mut state = self.current();
-        let account = state.core.pages.account_mut(PoolKind::Device);
-        account.cap = budget;
-        if budget.is_some_and(|budget| account.reserved > budget) {
-            state.catch_up()?;
-            for kind in state.pools.kinds().filter(|kind| !kind.is_staging()) {
-                state.with_host(kind, &mut Mover::None, Patience::Overlap, |pool, host| {
-                    pool.trim(host)
-                })?;
+        self.blocking(None, |state, _| {
+            let account = state.core.pages.account_mut(PoolKind::Device);
+            account.cap = budget;
+            if budget.is_some_and(|budget| account.reserved > budget) {
+                state.catch_up()?;
+                for kind in state.pools.kinds().filter(|kind| !kind.is_staging()) {
+                    state.trim(kind, Patience::Overlap)?;
+                }
             }
-        }
-        Ok(())
+            Ok(())
+        })
     }
 
     /// Gives `lifetime` to this thread's requests that name none, until the scope is dropped. The
@@ -112,7 +127,7 @@ impl<S: Storage> Manager<S> {
     /// manager. It runs under the manager's lock, so it must not call the manager or panic.
     pub fn set_event_hook(&self, mut hook: impl FnMut(&Event<'_>) + Send + 'static) {
         let mut state = self.current();
-        state.describe(&mut hook);
+        state.describe().replay(&mut hook);
         let old = state.core.events.0.replace(Box::new(hook));
         drop(state);
         drop(old);
@@ -135,10 +150,11 @@ impl<S: Storage> Manager<S> {
     /// # Errors
     /// The back end's.
     pub fn poll(&self) -> Result<()> {
-        let mut state = self.current();
-        state.catch_up()?;
-        state.maintain(PoolKind::Device, &mut Mover::None, Patience::Overlap)?;
-        state.check_device()
+        self.blocking(None, |state, _| {
+            state.catch_up()?;
+            state.maintain(PoolKind::Device, &mut Mover::None)?;
+            state.check_device()
+        })
     }
 
     /// Blocks until all that has been submitted is finished, and then [polls](Self::poll).
@@ -148,7 +164,7 @@ impl<S: Storage> Manager<S> {
     pub fn synchronize(&self) -> Result<()> {
         let waits = {
             let streams = &self.lock().core.streams;
-            streams.waits(streams.ends().into_iter(), None)?
+            streams.waits(streams.all_submitted().uses(), None)?
         };
         self.wait_unlocked(&waits)?;
         self.poll()
@@ -177,10 +193,9 @@ impl<S: Storage> Manager<S> {
     fn release_all(&mut self) -> Result<()> {
         let Some(mut state) = self.state.get_mut().take() else { return Ok(()) };
         let streams = &mut state.core.streams;
-        let ends = streams.ends();
+        let ends = streams.all_submitted();
         // One failed wait may be a passing fault, and giving up leaks the device.
-        let waited =
-            streams.wait_for(ends.iter().copied()).or_else(|_| streams.wait_for(ends.into_iter()));
+        let waited = streams.wait_for(ends.uses()).or_else(|_| streams.wait_for(ends.uses()));
         match waited {
             Err(error) if !streams.lost => {
                 core::mem::forget(state.core.storage);
@@ -207,19 +222,8 @@ impl<S: Storage> Manager<S> {
     }
 
     #[inline]
-    pub(crate) fn slot(&self, handle: &Handle) -> Result<u32> {
-        self.inbox.slot(handle).map_err(Error::of_handle)
-    }
-
-    /// Blocks with the lock released, so that other threads carry on.
-    pub(crate) fn wait_unlocked(&self, waits: &[Wait<S::Timeline>]) -> Result<()> {
-        for wait in waits {
-            let waited = wait.timeline.wait(wait.value, self.config.timeout);
-            let streams = &mut self.lock().core.streams;
-            streams.note(waited)?;
-            streams.passed(wait);
-        }
-        Ok(())
+    pub(crate) fn slot(&self, handle: &Handle) -> Result<Slot> {
+        self.inbox.slot(handle).map(Slot).map_err(Error::of_handle)
     }
 }
 
@@ -235,12 +239,16 @@ impl<S: Storage> State<S> {
             return call(self, &mut Mover::None);
         }
         self.poison_if_asked(queue)?;
+        if self.core.has_waits() {
+            // The call can then have the ranges that were just filled.
+            return Err(StorageError::WouldBlock.into());
+        }
         let stream = self.core.streams.enrol(queue.timeline(), Role::CopyQueue)?;
         let outcome = call(self, &mut Mover::Queue(queue, stream))?;
         self.poison_if_asked(queue).map(|()| outcome)
     }
 
-    pub(crate) fn poison_if_asked(&mut self, queue: &mut dyn CopyQueue<S>) -> Result<()> {
+    fn poison_if_asked(&mut self, queue: &mut dyn CopyQueue<S>) -> Result<()> {
         if self.core.config.poison { self.core.poison(queue) } else { Ok(()) }
     }
 }

@@ -7,11 +7,11 @@ use restow_handle::{Binding, Handle, Ticket};
 use restow_storage::{MappingMut, Storage, StorageError, StorageRange};
 
 use crate::error::Result;
-use crate::state::{Loan, State};
+use crate::state::{Loan, State, flag};
 use crate::{Error, Manager};
 
 /// A mapping, and what keeps its bytes still. The fields drop in this order: unmap, then let go.
-struct Held<M> {
+struct View<M> {
     /// `None` for an allocation of size 0.
     mapping: Option<M>,
     _ticket: Ticket,
@@ -21,12 +21,12 @@ struct Held<M> {
 /// An allocation's bytes, mapped for reading. Until it is dropped the allocation stays alive and in
 /// place, and batches, writes and mappings that would write it are refused.
 /// [`resolve`](Manager::resolve) is not, so work with no stream must keep off it by itself.
-pub struct Mapped<S: Storage>(Held<S::Mapping>);
+pub struct Mapped<S: Storage>(View<S::Mapping>);
 
 /// An allocation's bytes, mapped for writing. Until it is dropped the allocation stays alive and in
 /// place, and batches, reads, writes and other mappings of it are refused. Later work sees what was
 /// written, on non-coherent memory too.
-pub struct MappedMut<S: Storage>(Held<S::MappingMut>);
+pub struct MappedMut<S: Storage>(View<S::MappingMut>);
 
 impl<S: Storage> MappedMut<S> {
     pub(crate) fn write(&mut self, offset: usize, bytes: &[u8]) {
@@ -53,16 +53,17 @@ impl<S: Storage> Manager<S> {
     /// [`Error::Busy`] while unfinished work writes it, [`Error::Unsubmitted`], [`Error::Mapped`],
     /// [`Error::Failed`], an error of the handle, or the back end's.
     pub fn map(&self, handle: &Handle) -> Result<Mapped<S>> {
-        self.map_locked(&mut self.current(), handle, false, S::map).map(Mapped)
+        self.backing(|| self.map_locked(&mut self.current(), handle, false, S::map)).map(Mapped)
     }
 
-    /// Maps an allocation for writing. That leaves any failure mark in place, and cancels a move of it
-    /// that is [recorded](Self::record_pass) but not yet submitted.
+    /// Maps an allocation for writing. That leaves any failure mark in place.
     ///
     /// # Errors
-    /// As [`map`](Self::map), but any unfinished work makes it [`Error::Busy`].
+    /// As [`map`](Self::map), but any unfinished work makes it [`Error::Busy`], and a move of it that is
+    /// [recorded](Self::record_pass) but not yet submitted makes it [`Error::Unsubmitted`].
     pub fn map_mut(&self, handle: &Handle) -> Result<MappedMut<S>> {
-        self.map_locked(&mut self.current(), handle, true, S::map_mut).map(MappedMut)
+        self.backing(|| self.map_locked(&mut self.current(), handle, true, S::map_mut))
+            .map(MappedMut)
     }
 
     pub(crate) fn map_when_idle(&self, handle: &Handle) -> Result<Mapped<S>> {
@@ -81,30 +82,35 @@ impl<S: Storage> Manager<S> {
         handle: &Handle,
         write: bool,
         map: impl FnOnce(&mut S, StorageRange) -> Result<M, StorageError>,
-    ) -> Result<Held<M>> {
+    ) -> Result<View<M>> {
         let slot = self.slot(handle)?;
         state.take_in(&self.inbox);
         state.check_device()?;
         state.check_use(&self.inbox, slot, write)?;
         let core = &mut state.core;
+        // Even a cancelled move's copy runs, and would read the bytes while the host writes them.
+        if write && core.table.record(slot).has(flag::MOVING) {
+            return Err(Error::Unsubmitted);
+        }
         core.streams.poll_for(core.table.stamps(slot).before(write))?;
         if !core.streams.waits(core.table.stamps(slot).before(write), None)?.is_empty() {
             return Err(Error::Busy);
         }
         let size = core.table.record(slot).size;
-        let mapping = match state.range(slot) {
+        let mapping = match state.range_on_device(slot) {
             Ok(range) => {
                 let range = state.core.backed_range(StorageRange { size, ..range })?;
                 Some(state.core.streams.note(map(&mut state.core.storage, range))?)
             }
-            Err(_) => None,
+            Err(Error::Empty) => None,
+            Err(error) => return Err(error),
         };
         let binding = state.bind(&self.inbox, handle)?;
         state.core.table.update_extras(slot, |extras| {
             extras.mappings += 1;
             extras.mapped_mut = write;
         });
-        Ok(Held {
+        Ok(View {
             mapping,
             _ticket: state.lend(&self.inbox, Loan::Mapping(slot)),
             _binding: binding,

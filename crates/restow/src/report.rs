@@ -5,59 +5,9 @@ use alloc::vec::Vec;
 use core::fmt;
 
 use restow_pools::{BucketUsage, Layout};
-use restow_storage::{Bytes, Memory};
+use restow_storage::Bytes;
 
-/// One of a manager's pools.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum PoolKind {
-    /// Device memory for [transient](crate::Lifetime::Transient) allocations.
-    Device,
-    /// Device memory for [persistent](crate::Lifetime::Persistent) allocations.
-    Persistent,
-    /// Device memory for [dedicated](crate::Lifetime::Dedicated) allocations.
-    Dedicated,
-    /// [`Memory::Uniform`].
-    Uniform,
-    /// [`Memory::Upload`], which is staging.
-    Upload,
-    /// [`Memory::Readback`], which is staging.
-    Readback,
-}
-
-impl PoolKind {
-    pub(crate) const ALL: [Self; 6] = [
-        Self::Device,
-        Self::Persistent,
-        Self::Dedicated,
-        Self::Uniform,
-        Self::Upload,
-        Self::Readback,
-    ];
-
-    /// Whether it counts against the staging cap, and not against the budget.
-    #[inline]
-    pub fn is_staging(self) -> bool {
-        matches!(self, Self::Upload | Self::Readback)
-    }
-
-    pub(crate) fn memory(self) -> Memory {
-        match self {
-            Self::Device | Self::Persistent | Self::Dedicated => Memory::Device,
-            Self::Uniform => Memory::Uniform,
-            Self::Upload => Memory::Upload,
-            Self::Readback => Memory::Readback,
-        }
-    }
-}
-
-impl fmt::Display for PoolKind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(
-            ["device", "persistent", "dedicated", "uniform", "upload", "read-back"][*self as usize],
-        )
-    }
-}
+use crate::PoolKind;
 
 /// A manager's figures. The totals leave out staging, and count allocations at the sizes asked for.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -67,6 +17,8 @@ pub struct Report {
     pub layout: Layout,
     /// The cap on the reserved bytes, if there is one.
     pub budget: Option<u64>,
+    /// Whether the manager [may park](crate::Config::park).
+    pub may_park: bool,
     /// The bytes of all live allocations.
     pub live_bytes: u64,
     /// The most that were ever live.
@@ -87,13 +39,24 @@ pub struct Report {
     pub moves: u64,
     /// The sum of their sizes.
     pub moved_bytes: u64,
+    /// The sizes of all allocations that were copied to the host, and of those fetched back.
+    pub spilled_bytes: u64,
+    /// See [`spilled_bytes`](Self::spilled_bytes).
+    pub fetched_bytes: u64,
+    /// The live bytes that a failure has left [parked](crate::Config::park).
+    pub parked_bytes: u64,
+    /// The host memory that is held for parking.
+    pub host_bytes: u64,
+    /// The most that ever was.
+    pub peak_host_bytes: u64,
     /// How many driver allocations were ever made.
     pub driver_allocations: u64,
     /// The sum of their sizes.
     pub driver_bytes: u64,
     /// Upload and read-back memory.
     pub staging: StagingReport,
-    /// Every pool, used or not. The first is [`PoolKind::Device`].
+    /// Every pool, used or not, but [`PoolKind::Host`]. The first is [`PoolKind::Device`]. In the arena
+    /// layout, persistent allocations lie in that pool's pages.
     pub pools: Vec<PoolReport>,
     /// Every stream that has not been dropped.
     pub streams: Vec<StreamReport>,
@@ -138,7 +101,7 @@ pub struct PoolReport {
     pub page_size: Option<u64>,
     /// How many pages are of an older size, in the adaptive layout.
     pub outdated_pages: u64,
-    /// Its buckets, if it gives each allocation a page.
+    /// Its buckets, if it gives allocations pages of their own.
     pub buckets: Vec<BucketUsage>,
 }
 
@@ -201,6 +164,10 @@ impl fmt::Display for Report {
         let [moved, driver] = [self.moved_bytes, self.driver_bytes].map(Bytes);
         write!(f, "\n{moved} moved in {} moves; ", self.moves)?;
         write!(f, "{driver} from the driver in {} allocations", self.driver_allocations)?;
+        if self.spilled_bytes > 0 {
+            let [spilled, parked] = [self.spilled_bytes, self.parked_bytes].map(Bytes);
+            write!(f, "\n{spilled} parked on the host to make room; {parked} still there")?;
+        }
         self.streams.iter().try_for_each(|stream| write!(f, "\n{stream}"))
     }
 }

@@ -13,7 +13,8 @@ pub enum Lifetime {
     #[default]
     Transient,
     /// It stays, as weights do. These are packed in pages of their own, apart from the churn.
-    /// Only when memory is full does either kind take room in the other's pages.
+    /// Only when memory is full does either kind take room in the other's pages. In the arena layout
+    /// both share the arena.
     Persistent,
     /// It has a driver allocation to itself, never moves, and is released when it is freed.
     Dedicated,
@@ -55,8 +56,8 @@ impl<'a> Request<'a> {
         Self { align, ..self }
     }
 
-    /// What the memory is for. All kinds but device memory get a page each, can be mapped, and
-    /// never move.
+    /// What the memory is for. All kinds but device memory can be mapped, and never move. Those of
+    /// up to 16 KiB share pages.
     pub const fn memory(self, memory: Memory) -> Self {
         Self { memory, ..self }
     }

@@ -3,13 +3,21 @@
 use alloc::boxed::Box;
 
 use restow_handle::{Handle, Inbox};
-use restow_pools::{BlockId, Fit};
+use restow_pools::{BlockId, Fit, Layout};
 use restow_storage::{CopyQueue, Memory, Storage};
 
+use crate::blocking::Queue;
 use crate::error::Result;
-use crate::state::{Effort, Mover, Order, Record, Stamps, State};
+use crate::state::{Effort, Order, Placed, Record, Slot, Stamps, State};
 use crate::sync::Thread;
 use crate::{Error, Event, Lifetime, Manager, PoolKind, Request};
+
+/// How far a request got under the lock.
+enum Reserved {
+    Done(Handle),
+    /// It has its place, and is given a handle once the work on that has passed.
+    Waiting(Order),
+}
 
 impl<S: Storage> Manager<S> {
     /// Allocates without moving anything.
@@ -25,12 +33,13 @@ impl<S: Storage> Manager<S> {
         self.reserve_with(&request.into(), None)
     }
 
-    /// Allocates, and moves other allocations through `queue` where that beats growing.
+    /// Allocates, and moves other allocations through `queue` where that beats growing. It moves at
+    /// most its own size and 8 GiB, unless it would otherwise fail.
     ///
     /// It takes constant time when a hole fits. Otherwise, a request with no stream blocks until
     /// the copies are done. One [for a stream](Request::stream) leaves that to the waits of later
-    /// batches, and blocks only if it [may wait](Request::wait). While a capture is being recorded
-    /// nothing moves.
+    /// batches, and blocks only if it [may wait](Request::wait), or would otherwise fail and the
+    /// manager [may park](crate::Config::park). While a capture is being recorded nothing moves.
     ///
     /// # Errors
     /// As [`reserve`](Self::reserve). Some allocations may have moved, with all their bytes.
@@ -54,20 +63,18 @@ impl<S: Storage> Manager<S> {
         let request = request.into();
         let state = &mut *self.current();
         let order = state.order(&self.inbox, &request, Effort::Held)?;
-        if order.size == 0 {
-            return state.admit(&self.inbox, &request, &order, None, None).map(Some);
-        }
-        let Some((block, stamps)) = state.place(order, &mut Mover::None)? else { return Ok(None) };
-        state.admit(&self.inbox, &request, &order, Some(block), Some(stamps)).map(Some)
+        let placed = state.place_without_driver(order);
+        state.admit_or_cancel(&self.inbox, &request, &order, placed)
     }
 
     #[inline]
-    fn reserve_with(
+    pub(crate) fn reserve_with(
         &self,
         request: &Request<'_>,
-        queue: Option<&mut dyn CopyQueue<S>>,
+        queue: Queue<'_, '_, S>,
     ) -> Result<Handle> {
-        let state = &mut *self.lock();
+        let mut locked = self.lock();
+        let state = &mut *locked;
         if !state.puts_off_intake(request) {
             state.take_in(&self.inbox);
         }
@@ -78,12 +85,36 @@ impl<S: Storage> Manager<S> {
         {
             return state.admit(&self.inbox, request, &order, Some(block), None);
         }
-        state.reserve_slowly(&self.inbox, request, queue)
+        if let Some(handle) =
+            state.reserve_in_a_hole(&self.inbox, request, order, queue.is_some())?
+        {
+            return Ok(handle);
+        }
+        drop(locked);
+        self.reserve_slowly(request, queue)
+    }
+
+    #[inline(never)]
+    fn reserve_slowly(&self, request: &Request<'_>, queue: Queue<'_, '_, S>) -> Result<Handle> {
+        let (reserved, waits) = self
+            .retrying(queue, |state, queue| state.reserve_somehow(&self.inbox, request, queue))?;
+        let order = match reserved {
+            Reserved::Done(handle) => return Ok(handle),
+            Reserved::Waiting(order) => order,
+        };
+        let waited = self.wait_unlocked(&waits);
+        let state = &mut *self.current();
+        let placed = state.stop_waiting(&order);
+        if let Err(error) = waited.and_then(|()| Ok(state.catch_up()?)) {
+            state.cancel(&order, Some(placed));
+            return Err(error);
+        }
+        state.admit(&self.inbox, request, &order, Some(placed.block), Some(placed.stamps))
     }
 }
 
 impl<S: Storage> State<S> {
-    /// Checks a request, and picks its pool.
+    /// Checks a request, picks its pool, and reserves its slot. It must then be admitted or cancelled.
     #[inline]
     fn order(&mut self, inbox: &Inbox, request: &Request<'_>, effort: Effort) -> Result<Order> {
         self.check_device()?;
@@ -95,7 +126,7 @@ impl<S: Storage> State<S> {
             return Err(Error::HasMemory);
         }
         let stream = request.stream.map(|stream| stream.row(inbox)).transpose()?;
-        let pool = match request.memory {
+        let kind = match request.memory {
             Memory::Device => {
                 match request.lifetime.or_else(|| self.scoped_lifetime()).unwrap_or_default() {
                     Lifetime::Transient => PoolKind::Device,
@@ -108,6 +139,10 @@ impl<S: Storage> State<S> {
             Memory::Uniform => PoolKind::Uniform,
             _ => return Err(Error::Invalid("this manager has no pool for that kind of memory")),
         };
+        // Two arenas would each strand the end of their last piece, and break the promise. In one,
+        // slides take what stays to the bottom, apart from the churn.
+        let shares_arena = kind == PoolKind::Persistent && self.core.config.layout == Layout::Arena;
+        let pool = if shares_arena { PoolKind::Device } else { kind };
         if self.pools.get(pool).is_none() {
             self.make_pool(pool)?;
         }
@@ -115,8 +150,9 @@ impl<S: Storage> State<S> {
         if size > limit {
             return Err(Error::BufferTooBig { size, limit });
         }
-        let fit = Fit::new(size).align(align).owner(self.core.table.next_slot());
-        Ok(Order { pool, size, fit, stream, effort })
+        let slot = self.core.table.reserve();
+        let fit = Fit::new(size).align(align).owner(slot.0);
+        Ok(Order { slot, pool, kind, size, fit, stream, effort })
     }
 
     #[inline]
@@ -128,75 +164,100 @@ impl<S: Storage> State<S> {
     /// Whether any hole of the pool may be handed out with no further thought.
     #[inline]
     fn is_quiet(&self, pool: PoolKind) -> bool {
-        let due = |kind| self.pools.get(kind).is_some_and(restow_pools::Pool::wants_maintenance);
-        self.core.busy.is_empty()
-            && self.core.pages.retiring.is_empty()
-            && !due(pool)
-            && !due(PoolKind::Dedicated)
+        self.core.busy.is_empty() && self.core.pages.retiring.is_empty() && !self.has_chores(pool)
     }
 
+    /// Whether a request should first do what needs the driver or a queue.
+    #[inline]
+    fn has_chores(&self, pool: PoolKind) -> bool {
+        let due = |kind| self.pools.get(kind).is_some_and(restow_pools::Pool::wants_maintenance);
+        due(pool) || due(PoolKind::Dedicated) || !self.parked.is_empty()
+    }
+
+    /// Takes a hole whose stamps allow it, if that needs no queue and so none of their locks.
     #[inline(never)]
-    pub(crate) fn reserve_slowly(
+    fn reserve_in_a_hole(
         &mut self,
         inbox: &Inbox,
         request: &Request<'_>,
-        mut queue: Option<&mut dyn CopyQueue<S>>,
-    ) -> Result<Handle> {
+        order: Order,
+        has_queue: bool,
+    ) -> Result<Option<Handle>> {
         self.take_in(inbox);
+        let needs_queue = self.has_chores(order.pool) || (has_queue && self.core.config.poison);
+        let placed = if needs_queue { Ok(None) } else { self.place_in_a_hole(order) };
+        self.admit_or_cancel(inbox, request, &order, placed)
+    }
+
+    fn reserve_somehow(
+        &mut self,
+        inbox: &Inbox,
+        request: &Request<'_>,
+        queue: Queue<'_, '_, S>,
+    ) -> Result<Reserved> {
         let blocks = request.wait || (queue.is_some() && request.stream.is_none());
-        let asked =
+        let order =
             self.order(inbox, request, if blocks { Effort::Blocking } else { Effort::Prompt })?;
-        if asked.size == 0 {
-            return self.admit(inbox, request, &asked, None, None);
+        let placed = match self.place_through(order, queue) {
+            Ok(Some(placed)) => placed,
+            refused => {
+                self.cancel(&order, None);
+                return Err(refused
+                    .err()
+                    .unwrap_or_else(|| Error::Full(Box::new(self.shortage(&order)))));
+            }
+        };
+        // Lifetimes are kept apart only by choice, so it may have been placed in the other's pool.
+        let kind = if placed.pool == order.pool { order.kind } else { placed.pool };
+        let order = Order { pool: placed.pool, kind, ..order };
+        if self.core.has_waits() {
+            self.start_waiting(&order, placed);
+            return Ok(Reserved::Waiting(order));
         }
-        for pool in [Some(asked.pool), self.fallback_for(&asked)].into_iter().flatten() {
-            let order = Order { pool, ..asked };
-            let queue = queue.as_mut().map(|queue| &mut **queue as &mut dyn CopyQueue<S>);
-            if let Some((block, stamps)) = self.place_through(order, queue)? {
-                return self.admit(inbox, request, &order, Some(block), Some(stamps));
+        self.admit(inbox, request, &order, Some(placed.block), Some(placed.stamps))
+            .map(Reserved::Done)
+    }
+
+    /// Keeps a request's place while the lock is released. It is pinned, as it has no handle to move.
+    fn start_waiting(&mut self, order: &Order, placed: Placed) {
+        self.pools.of(placed.pool).pin(placed.block);
+        self.core.table.record_mut(order.slot).block = Some(placed.block);
+        self.core.table.replace_stamps(order.slot, placed.stamps);
+        self.waiting_requests += 1;
+    }
+
+    fn stop_waiting(&mut self, order: &Order) -> Placed {
+        let block =
+            self.core.table.record(order.slot).block.expect("a waiting request has a block");
+        self.pools.of(order.pool).unpin(block);
+        self.waiting_requests -= 1;
+        let stamps = self.core.table.replace_stamps(order.slot, Stamps::default());
+        Placed { pool: order.pool, block, stamps }
+    }
+
+    /// Admits a request that was placed or is empty, and cancels any other.
+    fn admit_or_cancel(
+        &mut self,
+        inbox: &Inbox,
+        request: &Request<'_>,
+        order: &Order,
+        placed: Result<Option<Placed>>,
+    ) -> Result<Option<Handle>> {
+        match placed {
+            Ok(Some(Placed { block, stamps, .. })) => {
+                self.admit(inbox, request, order, Some(block), Some(stamps)).map(Some)
+            }
+            Ok(None) if order.size == 0 => self.admit(inbox, request, order, None, None).map(Some),
+            refused => {
+                self.cancel(order, None);
+                refused.map(|_| None)
             }
         }
-        Err(Error::Full(Box::new(self.shortage(asked.pool, asked.size))))
     }
 
-    /// Lifetimes are kept apart only by choice: the other one's pool beats a refusal.
-    fn fallback_for(&self, order: &Order) -> Option<PoolKind> {
-        let other = match order.pool {
-            PoolKind::Device => PoolKind::Persistent,
-            PoolKind::Persistent => PoolKind::Device,
-            _ => return None,
-        };
-        self.pools.get(other).filter(|pool| order.size <= pool.max_size()).map(|_| other)
-    }
-
-    fn place_through(
-        &mut self,
-        order: Order,
-        queue: Option<&mut dyn CopyQueue<S>>,
-    ) -> Result<Option<(BlockId, Stamps)>> {
-        let mut placed = None;
-        let outcome = match queue {
-            None => self.place(order, &mut Mover::None).map(|found| placed = found),
-            Some(queue) => self.with_queue(queue, |state, mover| {
-                placed = state.place(order, mover)?;
-                match (order.stream, mover) {
-                    (None, Mover::Queue(_, copies)) => {
-                        state.finish_copies(*copies, placed.as_ref().map(|p| &p.1))
-                    }
-                    _ => Ok(()),
-                }
-            }),
-        };
-        if let Some((block, stamps)) = placed.take_if(|_| outcome.is_err()) {
-            self.unplace(order.pool, block, stamps);
-        }
-        outcome.map(|()| placed)
-    }
-
-    fn unplace(&mut self, pool: PoolKind, block: BlockId, stamps: Stamps) {
-        let pool = self.pools.of(pool);
-        self.core.note_freed(pool.range(block), stamps);
-        pool.free(block);
+    fn cancel(&mut self, order: &Order, placed: Option<Placed>) {
+        placed.into_iter().for_each(|placed| self.unplace(placed));
+        self.core.table.remove(order.slot);
     }
 
     /// Gives a block to a handle.
@@ -209,56 +270,55 @@ impl<S: Storage> State<S> {
         block: Option<BlockId>,
         stamps: Option<Stamps>,
     ) -> Result<Handle> {
-        let Order { pool, size, stream, .. } = *order;
-        let slot = self.core.table.next_slot();
+        let Order { slot, pool, kind, size, .. } = *order;
         let handle = match request.handle {
-            None => inbox.issue(slot),
-            Some(handle) if inbox.assign(handle, slot).is_ok() => handle.clone(),
-            // Another manager won a race for it.
+            None => inbox.issue(slot.0),
+            Some(handle) if inbox.assign(handle, slot.0).is_ok() => handle.clone(),
+            // Another thread won a race for it.
             Some(_) => {
-                block.into_iter().for_each(|block| {
-                    self.unplace(pool, block, stamps.clone().unwrap_or_default())
-                });
+                let stamps = stamps.unwrap_or_default();
+                self.cancel(order, block.map(|block| Placed { pool, block, stamps }));
                 return Err(Error::HasMemory);
             }
         };
         let (core, id) = (&mut self.core, handle.id());
         let generation = core.generations.current();
-        core.table.insert(Record {
-            id,
-            size,
-            generation,
-            block,
-            bindings: 0,
-            stream,
-            pool,
-            flags: 0,
-        });
-        core.by_pool[pool as usize].add(size);
-        if !pool.is_staging() {
-            core.totals.live.add(size);
-            core.totals.allocations += 1;
-            core.totals.allocated_bytes = core.totals.allocated_bytes.saturating_add(size);
+        *core.table.record_mut(slot) =
+            Record { id, size, generation, block, bindings: 0, pool, kind, flags: 0 };
+        core.tallies.add(kind, size);
+        if stamps.is_some()
+            || request.stream.is_some()
+            || request.label.is_some()
+            || core.events.0.is_some()
+        {
+            self.note_particulars(slot, request, stamps);
         }
-        if let Some(stream) = stream {
-            core.streams.clock_mut(stream).tally.add(size);
+        Ok(handle)
+    }
+
+    /// All that a plain request on a manager with no hook does without.
+    #[inline(never)]
+    fn note_particulars(&mut self, slot: Slot, request: &Request<'_>, stamps: Option<Stamps>) {
+        let core = &mut self.core;
+        let Record { id, size, kind, .. } = *core.table.record(slot);
+        if let Some(stream) = request.stream {
+            core.tallies.by_stream.entry(stream.id()).or_default().add(size);
+            core.table.ordering_mut(slot).tally = Some(stream.id());
         }
         if let Some(stamps) = stamps {
             core.inherit(slot, stamps);
         }
         if let Some(label) = request.label {
-            core.table.update_extras(slot, |extras| extras.label = Some(label.into()));
+            let label = core.tallies.labels[kind.cap() as usize].add(label, size);
+            core.table.update_extras(slot, |extras| extras.label = Some(label));
         }
         if core.events.0.is_some() {
-            let (page, offset) = self.position(slot);
-            self.core.events.emit(pool, || Event::Allocated {
-                id,
-                size,
-                page,
-                offset,
-                label: request.label,
-            });
+            let ((page, offset), label) = (self.position(slot), request.label);
+            self.core.events.emit(kind, || Event::Allocated { id, size, page, offset, label });
         }
-        Ok(handle)
+        // Another thread may have guarded its page while it waited.
+        if self.range(slot).is_ok_and(|range| self.core.pages.get(range.page).guards > 0) {
+            self.core.set_fixed(slot, |record| record.flags |= crate::state::flag::GUARDED);
+        }
     }
 }

@@ -1,6 +1,6 @@
-//! The manager's lock, and the name of the calling thread, with and without `std`.
+//! The manager's lock, a signal between threads, and the name of the calling thread, with and without `std`.
 
-pub(crate) use imp::{Guard, Mutex, Thread};
+pub(crate) use imp::{Guard, Mutex, Signal, Thread};
 
 #[cfg(feature = "std")]
 mod imp {
@@ -25,6 +25,31 @@ mod imp {
         }
     }
 
+    /// A small value that threads change, and wait on until it suits them.
+    #[derive(Default)]
+    pub(crate) struct Signal<T>(std::sync::Mutex<T>, std::sync::Condvar);
+
+    impl<T> Signal<T> {
+        pub(crate) fn change<R>(&self, change: impl FnOnce(&mut T) -> R) -> R {
+            let result =
+                change(&mut self.0.lock().unwrap_or_else(std::sync::PoisonError::into_inner));
+            self.1.notify_all();
+            result
+        }
+
+        /// Calls `ready` until it agrees. `None` if `timeout` passes first.
+        pub(crate) fn wait_until(
+            &self,
+            timeout: core::time::Duration,
+            mut ready: impl FnMut(&mut T) -> bool,
+        ) -> Option<()> {
+            let value = self.0.lock().ok()?;
+            let (_value, waited) =
+                self.1.wait_timeout_while(value, timeout, |it| !ready(it)).ok()?;
+            (!waited.timed_out()).then_some(())
+        }
+    }
+
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
     pub(crate) struct Thread(std::thread::ThreadId);
 
@@ -44,6 +69,27 @@ mod imp {
 mod imp {
     pub(crate) type Guard<'a, T> = spin::mutex::SpinMutexGuard<'a, T>;
     pub(crate) type Mutex<T> = spin::mutex::SpinMutex<T>;
+
+    #[derive(Default)]
+    pub(crate) struct Signal<T>(Mutex<T>);
+
+    impl<T> Signal<T> {
+        pub(crate) fn change<R>(&self, change: impl FnOnce(&mut T) -> R) -> R {
+            change(&mut self.0.lock())
+        }
+
+        /// There is no clock here, so it never times out.
+        pub(crate) fn wait_until(
+            &self,
+            _: core::time::Duration,
+            mut ready: impl FnMut(&mut T) -> bool,
+        ) -> Option<()> {
+            while !ready(&mut self.0.lock()) {
+                core::hint::spin_loop();
+            }
+            Some(())
+        }
+    }
 
     /// Threads cannot be told apart here.
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -10,10 +10,11 @@ use core::ops::Range;
 use restow_handle::Handle;
 use restow_storage::{CopyList, CopyQueue, Memory, Storage, StorageCopy, StorageRange};
 
+use crate::blocking::holding;
 use crate::error::Result;
-use crate::state::{Record, Role, flag};
-use crate::sync::Thread;
-use crate::{Error, Manager, MappedMut, Request};
+use crate::staging::Staging;
+use crate::state::{Record, Role, Slot, State};
+use crate::{Error, Manager, MappedMut, PoolKind};
 
 /// Large enough that a submission costs little beside it, and small enough that the device starts
 /// on one chunk while the host fills the next.
@@ -47,22 +48,25 @@ impl<S: Storage> Manager<S> {
         queue: &mut dyn CopyQueue<S>,
     ) -> Result<()> {
         let (slot, record, span) = self.open_transfer(handle, offset, bytes.len(), true, queue)?;
-        if record.pool.memory() != Memory::Device {
+        if record.kind.memory() != Memory::Device {
             let mut mapped = self.map_mut_when_idle(handle)?;
             mapped[offset as usize..span.end as usize].copy_from_slice(bytes);
             self.unmap(mapped)?;
         } else {
             for chunk in self.chunks(&span) {
                 // The device copies whole words, so the bytes around the span are read back first.
+                let around = [chunk.start..span.start, span.end..chunk.end.min(record.size)];
+                let is_partial = around.iter().any(|edge| !edge.is_empty());
+                let _claim = is_partial.then(|| self.claim_words(slot)).transpose()?;
                 let mut edges = vec![];
-                for edge in [chunk.start..span.start, span.end..chunk.end.min(record.size)] {
+                for edge in around {
                     if !edge.is_empty() {
                         let mut kept = vec![0; (edge.end - edge.start) as usize];
                         self.download(slot, &edge, &mut kept, queue)?;
                         edges.push((edge, kept));
                     }
                 }
-                let staging = self.staging(Memory::Upload, &chunk, true)?;
+                let staging = self.staging(Memory::Upload, chunk.end - chunk.start, true)?;
                 let mut mapped = self.map_mut_when_idle(&staging)?;
                 let (start, end) = (chunk.start.max(span.start), chunk.end.min(span.end));
                 let part = &bytes[(start - span.start) as usize..(end - span.start) as usize];
@@ -92,7 +96,7 @@ impl<S: Storage> Manager<S> {
         queue: &mut dyn CopyQueue<S>,
     ) -> Result<()> {
         let (slot, record, span) = self.open_transfer(handle, offset, bytes.len(), false, queue)?;
-        if record.pool.memory() == Memory::Device {
+        if record.kind.memory() == Memory::Device {
             return self.download(slot, &span, bytes, queue);
         }
         bytes.copy_from_slice(&self.map_when_idle(handle)?[offset as usize..span.end as usize]);
@@ -106,29 +110,55 @@ impl<S: Storage> Manager<S> {
         len: usize,
         write: bool,
         queue: &mut dyn CopyQueue<S>,
-    ) -> Result<(u32, Record, Range<u64>)> {
+    ) -> Result<(Slot, Record, Range<u64>)> {
         let (slot, len, mut state) = (self.slot(handle)?, len as u64, self.current());
         state.check_device()?;
         let record = *state.core.table.record(slot);
         let end = offset.checked_add(len).filter(|&end| end <= record.size);
         let end = end.ok_or(Error::OutOfRange { offset, len, size: record.size })?;
         state.check_use(&self.inbox, slot, write)?;
-        state.poison_if_asked(queue)?;
+        drop(state);
+        if self.config.poison {
+            self.blocking(Some(queue), |state, queue| {
+                queue.map_or(Ok(()), |it| state.core.poison(it))
+            })?;
+        }
         Ok((slot, record, offset..end))
     }
 
     fn download(
         &self,
-        slot: u32,
+        slot: Slot,
         span: &Range<u64>,
         bytes: &mut [u8],
         queue: &mut dyn CopyQueue<S>,
     ) -> Result<()> {
-        let mut in_flight = VecDeque::<(Range<u64>, Handle)>::new();
+        // Another thread's call may park it or bring it back at any moment.
+        while self.read_parked(slot, span, bytes)?.is_none() {
+            match self.download_chunks(slot, span, bytes, queue) {
+                Err(Error::Parked) => {}
+                downloaded => return downloaded,
+            }
+        }
+        Ok(())
+    }
+
+    fn download_chunks(
+        &self,
+        slot: Slot,
+        span: &Range<u64>,
+        bytes: &mut [u8],
+        queue: &mut dyn CopyQueue<S>,
+    ) -> Result<()> {
+        let mut in_flight = VecDeque::<(Range<u64>, Staging<'_>)>::new();
         let mut chunks = self.chunks(span).peekable();
         loop {
             while let Some(chunk) = chunks.peek().filter(|_| in_flight.len() < READ_AHEAD) {
-                let staging = match self.staging(Memory::Readback, chunk, in_flight.is_empty()) {
+                let staging = match self.staging(
+                    Memory::Readback,
+                    chunk.end - chunk.start,
+                    in_flight.is_empty(),
+                ) {
                     // Collecting a chunk frees its staging.
                     Err(Error::Full(_)) if !in_flight.is_empty() => break,
                     staging => staging?,
@@ -152,26 +182,20 @@ impl<S: Storage> Manager<S> {
         (start..end).step_by(size as usize).map(move |at| at..end.min(at + size))
     }
 
-    /// Staging for a chunk. A transfer that holds none waits for other threads' transfers to free
-    /// theirs, and one that holds some never does, so one of them can always go on.
-    fn staging(&self, memory: Memory, chunk: &Range<u64>, holds_none: bool) -> Result<Handle> {
-        let request = Request::new(chunk.end - chunk.start).memory(memory).wait(true);
-        loop {
-            let mut state = self.lock();
-            let (reserved, table) =
-                (state.reserve_slowly(&self.inbox, &request, None), &mut state.core.table);
-            match reserved {
-                Err(Error::Full(_))
-                    if holds_none && table.live().any(|(_, it)| it.has(flag::TRANSFER)) => {}
-                Err(error) => return Err(error),
-                Ok(handle) => {
-                    table.record_mut(self.slot(&handle)?).flags |= flag::TRANSFER;
-                    return Ok(handle);
-                }
-            }
-            drop(state);
-            Thread::pause();
+    /// Reads a span straight from the host pool. `None` if the allocation is not parked.
+    fn read_parked(&self, slot: Slot, span: &Range<u64>, bytes: &mut [u8]) -> Result<Option<()>> {
+        if self.lock().core.table.record(slot).pool != PoolKind::Host {
+            return Ok(None);
         }
+        let state = &mut *self.idle(slot, false)?;
+        if state.core.table.record(slot).pool != PoolKind::Host {
+            return Ok(None);
+        }
+        let (whole, core) = (state.range(slot)?, &mut state.core);
+        let range = StorageRange::new(whole.page, whole.offset + span.start, span.end - span.start);
+        let range = core.backed_range(range)?;
+        bytes.copy_from_slice(&core.streams.note(core.storage.map(range))?);
+        Ok(Some(()))
     }
 
     /// Ends a mapping, which cannot itself tell the manager that the device is lost.
@@ -183,21 +207,40 @@ impl<S: Storage> Manager<S> {
 
     fn submit_chunk(
         &self,
-        slot: u32,
+        slot: Slot,
         chunk: &Range<u64>,
         staging: &Handle,
         direction: Direction,
         queue: &mut dyn CopyQueue<S>,
     ) -> Result<()> {
-        let (staging, up) = (self.slot(staging)?, direction == Direction::Up);
-        let state = &mut *self.current();
-        let stream = state.core.streams.enrol(queue.timeline(), Role::CopyQueue)?;
+        let staging = self.slot(staging)?;
+        let lock = queue.queue_lock();
+        holding(lock.as_ref(), || {
+            self.backing(|| self.current().submit_chunk(slot, chunk, staging, direction, queue))
+        })
+    }
+}
+
+impl<S: Storage> State<S> {
+    fn submit_chunk(
+        &mut self,
+        slot: Slot,
+        chunk: &Range<u64>,
+        staging: Slot,
+        direction: Direction,
+        queue: &mut dyn CopyQueue<S>,
+    ) -> Result<()> {
+        let up = direction == Direction::Up;
+        if !up && self.core.table.record(slot).pool == PoolKind::Host {
+            return Err(Error::Parked);
+        }
+        let stream = self.core.streams.enrol(queue.timeline(), Role::CopyQueue)?;
         let waits =
-            state.core.streams.waits(state.core.table.stamps(slot).before(up), Some(stream))?;
+            self.core.streams.waits(self.core.table.stamps(slot).before(up), Some(stream))?;
 
         let (size, device, host) =
-            (chunk.end - chunk.start, state.range(slot)?, state.range(staging)?);
-        let core = &mut state.core;
+            (chunk.end - chunk.start, self.range(slot)?, self.range(staging)?);
+        let core = &mut self.core;
         let device =
             core.backed_range(StorageRange::new(device.page, device.offset + chunk.start, size))?;
         let host = core.backed_range(StorageRange { size, ..host })?;

@@ -11,7 +11,11 @@ impl Model {
         self.journal.assert_valid();
         let report = self.manager.report();
         let held = report.reserved_bytes + report.staging.reserved_bytes - report.unbacked_bytes;
-        assert_eq!(held, self.probe.usage().held_bytes, "the driver counts otherwise");
+        assert_eq!(
+            held + report.host_bytes,
+            self.probe.usage().held_bytes,
+            "the driver counts otherwise"
+        );
         assert_eq!(report.reserved_bytes, self.journal.reserved());
         assert_eq!(report.moves, self.journal.moves());
         assert!(report.staging.peak_reserved_bytes <= self.setup.staging_cap);
@@ -65,6 +69,7 @@ impl Model {
             self.check();
             assert_eq!(self.probe.usage().held_bytes, 0, "{}", self.manager.report());
         }
+        let parked_bytes = self.manager.report().spilled_bytes;
         let Self { manager, device, probe, journal, counts, .. } = self;
         assert_eq!(manager.shutdown().unwrap().holders, []);
         assert_eq!(probe.usage().held_allocations, 0);
@@ -74,6 +79,7 @@ impl Model {
             moves: journal.moves(),
             slides: journal.slides(),
             digest: journal.digest(),
+            parked_bytes,
             ..counts
         }
     }

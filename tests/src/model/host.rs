@@ -92,7 +92,9 @@ impl Model {
         let hidden = it.memory == Memory::Device && !self.setup.limits.maps_device_memory;
         let expect = (it.bars(None, write).and(it.conflicts(None, write)))
             .must(Refusal::Unsupported, hidden && it.size > 0)
-            .may(Refusal::Busy, true);
+            .may(Refusal::Busy, true)
+            // An open batch may have recorded a move of it.
+            .may(Refusal::Unsubmitted, write && self.lanes.iter().any(|lane| lane.is_open()));
         if write {
             let Some(mut mapped) = self.judge(self.manager.map_mut(&it.handle), expect) else {
                 return;

@@ -42,7 +42,8 @@ impl Model {
             0 => self.manager.try_reserve(request),
             1 => self.manager.reserve(request).map(Some),
             _ => {
-                (self.may_move, self.may_block) = (!self.is_recording(), !streamed);
+                (self.may_move, self.may_block) =
+                    (!self.is_recording(), !streamed || self.setup.park);
                 let queue = self.copy_queue(rng);
                 self.manager.reserve_moving(request, &mut self.copies[queue]).map(Some)
             }
@@ -51,7 +52,8 @@ impl Model {
 
         let staging = matches!(memory, Memory::Upload | Memory::Readback);
         let in_arena = self.setup.layout == Layout::Arena
-            && (memory, lifetime) == (Memory::Device, Lifetime::Transient);
+            && memory == Memory::Device
+            && lifetime != Lifetime::Dedicated;
         let largest = match self.setup.limits.max_page_size {
             _ if in_arena => u64::MAX,
             largest if staging => largest.min(self.setup.staging_cap),
@@ -59,8 +61,6 @@ impl Model {
         };
         let short =
             staging || self.budget.is_some() || self.setup.is_cramped() || self.is_recording();
-        // Beside a guarded or full arena there are only plain pages.
-        let short = short || size > self.setup.limits.max_page_size;
         let expect = Expect::SUCCESS.must(Refusal::TooBig, size > largest);
         let Some(Some(handle)) = self.judge(answer, expect.may(Refusal::Full, short && form > 0))
         else {
@@ -109,9 +109,10 @@ impl Model {
         if rng.one_in(2) {
             self.live.iter_mut().for_each(|allocation| drop(allocation.bindings.pop()));
         } else {
+            let binding = self.judge(self.manager.bind(&self.live[index].handle), Expect::SUCCESS);
             let allocation = &mut self.live[index];
-            allocation.bindings.push(self.manager.bind(&allocation.handle).unwrap());
-            assert!(!allocation.handle.can_mut());
+            assert!(binding.is_none() || !allocation.handle.can_mut());
+            allocation.bindings.extend(binding);
         }
     }
 

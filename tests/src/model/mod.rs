@@ -107,6 +107,8 @@ pub struct Counts {
     pub recorded_moves: u64,
     /// Allocations that were read back whole at the end.
     pub verified: u64,
+    /// The bytes that went to the host to make room.
+    pub parked_bytes: u64,
     /// A hash of every placement.
     pub digest: u64,
 }

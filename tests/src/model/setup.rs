@@ -22,6 +22,8 @@ pub struct Setup {
     pub lazy: bool,
     /// Whether freed memory is poisoned.
     pub poison: bool,
+    /// Whether allocations may be parked.
+    pub park: bool,
     pub(super) staging_cap: u64,
     pub(super) largest_request: u64,
     pub(super) most_live: usize,
@@ -46,12 +48,14 @@ impl Setup {
             // As wgpu has it.
             (limits.copies_within_page, limits.copy_alignment) = (false, 4);
         }
+        limits.plain_readback = limits.copies_within_page;
         let mut setup = Self {
             layout,
             budget: None,
             limits,
             lazy: rng.one_in(5),
             poison: rng.one_in(6),
+            park: seed % 8 < 4,
             staging_cap: rng.pick(&[8, 256, 4096]) * KIB,
             largest_request: rng.pick(&[2, 8, 12]) * KIB,
             most_live: rng.pick(&[12, 40, 80]),
@@ -100,6 +104,11 @@ impl Setup {
 
     pub(super) fn config(&self) -> Config {
         let config = Config::new().layout(self.layout).staging_cap(self.staging_cap);
-        self.budget.into_iter().fold(config, Config::budget).lazy(self.lazy).poison(self.poison)
+        self.budget
+            .into_iter()
+            .fold(config, Config::budget)
+            .lazy(self.lazy)
+            .poison(self.poison)
+            .park(self.park)
     }
 }

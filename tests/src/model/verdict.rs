@@ -67,9 +67,10 @@ impl Model {
             Error::Full(_) => allows(Refusal::Full) || struck,
             // A lazy page meets the driver only when it is first used.
             Error::Storage(StorageError::OutOfMemory) => {
-                struck || (self.setup.lazy && self.setup.is_cramped())
+                struck || ((self.setup.lazy || self.setup.park) && self.setup.is_cramped())
             }
             Error::TimedOut => struck,
+            Error::Parked => self.manager.report().parked_bytes > 0,
             Error::DeviceLost => self.is_lost(),
             _ => false,
         };

@@ -3,8 +3,8 @@
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use restow::storage::sim::SimStorage;
-use restow::{Config, Layout, Manager, PassLimits};
+use restow::storage::sim::{SimQueue, SimStorage};
+use restow::{Config, Error, Layout, Manager, PassLimits};
 use restow_tests::{Journal, Rng};
 
 use crate::rig::MIB;
@@ -63,4 +63,36 @@ proptest! {
 #[test]
 fn keeping_the_promise_takes_moves() {
     assert!(churn(1, 1000 * MIB, true) >= 100);
+}
+
+fn arena(budget: u64) -> (Manager<SimStorage>, SimQueue) {
+    let storage = SimStorage::new();
+    let queue = storage.queue();
+    (Manager::new(storage, Config::new().layout(Layout::Arena).budget(budget)).unwrap(), queue)
+}
+
+#[test]
+fn what_was_allocated_beside_a_guarded_arena_does_not_break_the_promise() {
+    for keeps_one in [false, true] {
+        let (manager, mut queue) = arena(1100 * MIB);
+        let mut reserve = |size| manager.reserve_moving(size * MIB, &mut queue).unwrap();
+        let first = reserve(1);
+        let guard = manager.guard_page(&first).unwrap();
+        let (large, kept) = (reserve(1000), reserve(80));
+        drop((guard, large, first));
+        let _kept = keeps_one.then_some(kept);
+        let _both = [reserve(500), reserve(512)];
+    }
+}
+
+#[test]
+fn a_refused_request_gives_back_what_it_grew_and_names_the_reserve() {
+    let (manager, mut queue) = arena(1000 * MIB);
+    let _first = manager.reserve_moving(100 * MIB, &mut queue).unwrap();
+    let before = manager.report().reserved_bytes;
+    let Err(Error::Full(shortage)) = manager.reserve_moving(899 * MIB + 1, &mut queue) else {
+        panic!("it leaves no room for scratch");
+    };
+    assert!(manager.report().reserved_bytes <= before && shortage.reserve == RESERVE);
+    assert!(shortage.to_string().contains("a reserve of 8.00 MiB"), "{shortage}");
 }

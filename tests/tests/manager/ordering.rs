@@ -244,8 +244,8 @@ fn a_capture_works_in_place_only_on_what_it_produces_and_nobody_else_owns() {
 fn one_staging_pool_gets_the_others_page_even_if_its_work_ends_in_mid_request() {
     let rig = Rig::new(Config::new().layout(Layout::Arena).staging_cap(32 * KIB));
     let written = rig.filled(8);
-    assert!(rig.manager.reserve(Request::new(8).memory(Memory::Upload)).is_err());
+    assert!(rig.manager.reserve(Request::new(20 << 10).memory(Memory::Upload)).is_err());
     drop(written);
     // Shrinking the arena waits for the upload, after its page was found to be in use.
-    rig.manager.reserve(Request::new(8).memory(Memory::Readback).wait(true)).unwrap();
+    rig.manager.reserve(Request::new(20 << 10).memory(Memory::Readback).wait(true)).unwrap();
 }

@@ -3,6 +3,8 @@
 use restow::storage::reorder::{
     Commands, Options, ReorderDevice, ReorderQueue, ReorderStorage, ReorderTimeline,
 };
+use restow::storage::sim::{NoMapping, SimStorage};
+use restow::storage::{Limits, Page, PageId, PageRequest, Storage, StorageError, StorageRange};
 use restow::{Access, Batch, Config, Handle, Manager, Request, Stream};
 use restow_tests::{Journal, pattern};
 
@@ -93,5 +95,60 @@ impl Drop for Rig {
             self.device.finish();
             self.device.assert_clean();
         }
+    }
+}
+
+/// A simulated device whose estimate of its free memory is lower than what it gives.
+pub(crate) struct Understating {
+    inner: SimStorage,
+    estimate: u64,
+}
+
+impl Understating {
+    pub(crate) fn new(estimate: u64) -> Self {
+        Self { inner: SimStorage::new(), estimate }
+    }
+}
+
+impl Storage for Understating {
+    type Buffer = PageId;
+    type Timeline = <SimStorage as Storage>::Timeline;
+    type Mapping = NoMapping;
+    type MappingMut = NoMapping;
+
+    fn limits(&self) -> &Limits {
+        self.inner.limits()
+    }
+
+    fn headroom(&self) -> Option<u64> {
+        Some(self.estimate.saturating_sub(self.inner.probe().usage().held_bytes))
+    }
+
+    fn allocate(&mut self, request: &PageRequest) -> Result<Page, StorageError> {
+        self.inner.allocate(request)
+    }
+
+    fn release(&mut self, page: PageId) {
+        self.inner.release(page);
+    }
+
+    fn buffer(&self, page: PageId) -> Option<PageId> {
+        self.inner.buffer(page)
+    }
+
+    fn map(&mut self, range: StorageRange) -> Result<NoMapping, StorageError> {
+        self.inner.map(range)
+    }
+
+    fn map_mut(&mut self, range: StorageRange) -> Result<NoMapping, StorageError> {
+        self.inner.map_mut(range)
+    }
+
+    fn create_arena(&mut self) -> Result<Page, StorageError> {
+        self.inner.create_arena()
+    }
+
+    fn grow(&mut self, arena: PageId, pieces: &[u64]) -> Result<(), StorageError> {
+        self.inner.grow(arena, pieces)
     }
 }

@@ -16,7 +16,7 @@ use restow_storage::StorageError;
 
 use super::cursor::{Cursor, NEGLIGIBLE, Stepped};
 use super::supply::can_move;
-use crate::backing::{Grant, Shrunk};
+use crate::backing::Grant;
 use crate::host::Moves;
 use crate::job::Job;
 use crate::pass::{Allowance, Progress};
@@ -39,11 +39,13 @@ pub(crate) struct Aim {
     pub(crate) target: u64,
     /// The most that the pool may hold, if it cannot get on without more than it began with.
     pub(crate) ceiling: u64,
+    /// Whether it is one pass with no limit, which no request comes between.
+    pub(crate) is_whole: bool,
 }
 
 #[derive(Debug)]
 pub(crate) struct Sweep {
-    aim: Aim,
+    pub(crate) aim: Aim,
     held_before: u64,
     cursor: Option<Cursor>,
     /// The pages that the cursor has yet to reach, and the donors. The next of each is the last.
@@ -102,16 +104,12 @@ impl Sweep {
             if stepped == Stepped::Finished && job.reserved() > self.aim.target {
                 job.release_scratch();
             }
-            let shrunk = job.release_towards(self.aim.target)?;
+            job.release_towards(self.aim.target)?;
             submissions += u32::from(stepped == Stepped::Submitted && allowance.is_limited());
-            if job.reserved() <= self.aim.target
-                || (stepped, shrunk) == (Stepped::Finished, Shrunk::Fully)
-            {
+            if job.reserved() <= self.aim.target || stepped == Stepped::Finished {
                 return Ok(Progress::Finished);
             }
-            if matches!(stepped, Stepped::Paused | Stepped::Finished)
-                || submissions == PASS_SUBMISSIONS
-            {
+            if stepped == Stepped::Paused || submissions == PASS_SUBMISSIONS {
                 return Ok(Progress::Unfinished);
             }
             stepped = match job.host.moves() {

@@ -26,7 +26,7 @@ impl Space {
 
     /// Ignores a page that has no guard.
     pub(crate) fn unguard(&mut self, page: PageId) {
-        if let Some(&page) = self.rows.get(&page).filter(|&&page| self.page(page).guards > 0) {
+        if let Some(page) = self.row_of(page).filter(|&page| self.page(page).guards > 0) {
             self.index.update_page(page, |page| page.guards -= 1);
             self.note_vacancy(page);
         }
@@ -49,8 +49,8 @@ impl Space {
     pub(crate) fn hold_ranges(&mut self, ranges: &[StorageRange]) -> Vec<Option<BlockId>> {
         let mut held = Vec::with_capacity(ranges.len());
         for ranges in ranges.chunk_by(|a, b| a.page == b.page) {
-            let page = self.rows.get(&ranges[0].page);
-            let first = page.map_or(BlockId::NONE, |&page| self.page(page).first);
+            let page = self.row_of(ranges[0].page);
+            let first = page.map_or(BlockId::NONE, |page| self.page(page).first);
             self.hold_from(first, ranges, &mut held);
         }
         held

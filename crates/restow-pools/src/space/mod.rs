@@ -82,6 +82,10 @@ impl Space {
         self.index.page(page)
     }
 
+    pub(crate) fn row_of(&self, page: PageId) -> Option<PageRow> {
+        self.rows.get(&page).copied()
+    }
+
     #[inline]
     pub(crate) fn range_of(&self, block: &Block) -> StorageRange {
         StorageRange::new(self.page(block.page).id, block.offset, block.size)

@@ -127,7 +127,8 @@ impl Space {
             let owned = self.block(source).is_owned();
             self.unpin(source);
             let block = self.block(source);
-            if lands && owned && !block.is_pinned() && self.page(block.page).guards == 0 {
+            let is_guarded = |block: BlockId| self.page(self.block(block).page).guards > 0;
+            if lands && owned && !block.is_pinned() && !is_guarded(source) && !is_guarded(target) {
                 self.index.swap_places(source, target);
             }
             self.unpin(target);

@@ -44,7 +44,7 @@ impl Busy {
 
     /// Adds a range that overlaps no entry.
     pub(crate) fn insert(&mut self, range: StorageRange, stamps: Stamps, stale: bool) {
-        debug_assert!(self.within(range).next().is_none(), "a range was freed twice");
+        assert!(self.within(range).next().is_none(), "a range was freed twice");
         if stale || !stamps.is_empty() {
             self.put(Entry { range, stamps, held: None, stale });
         }
@@ -80,7 +80,7 @@ impl Busy {
         let mut stamps = Stamps::default();
         while let Some(whole) = { self.within(range).next().map(|entry| entry.range) } {
             let Some(entry) = self.entries.remove(&(whole.page, whole.end())) else { break };
-            debug_assert!(entry.held.is_none(), "a held range was handed out");
+            assert!(entry.held.is_none(), "a held range was handed out");
             stamps.inherit(&entry.stamps);
             for (start, end) in [(whole.offset, range.offset), (range.end(), whole.end())] {
                 if start < end {

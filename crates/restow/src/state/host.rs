@@ -9,7 +9,7 @@ use restow_storage::{
 };
 
 use super::stamps::{Point, Stamps, StreamId};
-use super::{Core, State, Status, flag};
+use super::{Core, Slot, State, Status, flag};
 use crate::PoolKind;
 use crate::error::Result;
 
@@ -24,12 +24,14 @@ pub(crate) enum Mover<'a, 'q, S: Storage> {
 /// What a call does about pages that are retiring, when it wants a new one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Patience {
-    /// It blocks until they are gone.
+    /// It waits until they are gone, with the lock released, and starts again.
     Wait,
     /// It goes ahead if the cap has room for both, and else gives up.
     Overlap,
     /// It gives up, to try again later.
     Later,
+    /// It goes ahead if the cap has room for both, and else takes that as a refusal.
+    None,
 }
 
 pub(crate) struct PoolHost<'h, 'a, 'q, S: Storage> {
@@ -37,8 +39,11 @@ pub(crate) struct PoolHost<'h, 'a, 'q, S: Storage> {
     pool: PoolKind,
     mover: &'h mut Mover<'a, 'q, S>,
     patience: Patience,
-    /// Whether the error that ended the pool's call means only that it gave up.
-    gave_up: bool,
+    /// Whether the pool has released a page, and whether it has moved anything, during this call.
+    /// A call that waits then starts again before it takes or shrinks memory, even if the device is
+    /// done already. So placements are the same on every device, however fast.
+    has_released: bool,
+    has_moved: bool,
 }
 
 impl<S: Storage> State<S> {
@@ -55,18 +60,27 @@ impl<S: Storage> State<S> {
     ) -> Result<Option<R>> {
         let pinned =
             if matches!(mover, Mover::None) { Vec::new() } else { self.pin_open_work(kind) };
-        let mut host =
-            PoolHost { core: &mut self.core, pool: kind, mover, patience, gave_up: false };
+        let forbids_pages = self.core.pages_forbidden > 0 && kind.memory() == Memory::Device;
+        let mut host = PoolHost {
+            core: &mut self.core,
+            pool: kind,
+            mover,
+            patience,
+            has_released: false,
+            has_moved: false,
+        };
         let pool = self.pools.of(kind);
         let outcome = call(pool, &mut host);
         pinned.into_iter().for_each(|block| pool.unpin(block));
         match outcome {
-            Err(_) if host.gave_up => Ok(None),
+            Err(StorageError::WouldBlock) if patience != Patience::Wait || forbids_pages => {
+                Ok(None)
+            }
             outcome => Ok(Some(outcome?)),
         }
     }
 
-    fn pin_open_work(&mut self, kind: PoolKind) -> Vec<BlockId> {
+    pub(super) fn pin_open_work(&mut self, kind: PoolKind) -> Vec<BlockId> {
         self.let_go(|core, entry| !core.streams.any_open(&entry.stamps));
         let Core { busy, streams, pages, table, .. } = &mut self.core;
         let pool = self.pools.of(kind);
@@ -95,7 +109,7 @@ impl<S: Storage> Core<S> {
     /// The points that a plan's copies must come after: every use of its sources, targets and scratch.
     pub(super) fn uses_of(&self, plan: &Relocation) -> Stamps {
         let mut uses = Stamps::default();
-        plan.moves().iter().for_each(|step| uses.inherit(self.table.stamps(step.owner)));
+        plan.moves().iter().for_each(|step| uses.inherit(self.table.stamps(Slot(step.owner))));
         if !self.busy.is_empty() {
             let written = plan.moves().iter().map(|step| step.target).chain(plan.scratch());
             joined(written).for_each(|range| uses.inherit(&self.busy.stamps_on(range)));
@@ -158,8 +172,8 @@ impl<S: Storage> Core<S> {
                 .for_each(|range| drop(self.busy.take(range)));
         }
         for step in landed.moves() {
-            self.table.replace_stamps(step.owner, copy.clone());
-            self.note_moved(step.owner, step.target);
+            self.table.replace_stamps(Slot(step.owner), copy.clone());
+            self.note_moved(Slot(step.owner), step.target);
         }
         if let Some(scratch) = scratch {
             self.busy.take(scratch);
@@ -188,28 +202,31 @@ impl<S: Storage> PoolHost<'_, '_, '_, S> {
         take: impl FnOnce(&mut Core<S>) -> Result<R, StorageError>,
     ) -> Result<R, StorageError> {
         if self.core.pages_forbidden > 0 && self.pool.memory() == Memory::Device {
-            return Err(self.give_up());
+            return Err(StorageError::WouldBlock);
         }
         let (_, awaited) = self.awaited();
-        match self.patience {
-            Patience::Wait => self.core.streams.wait_for(awaited.uses())?,
-            Patience::Overlap | Patience::Later => self.core.streams.poll_for(awaited.uses())?,
+        if self.patience == Patience::Wait && self.core.is_patient() {
+            self.core.await_now(&awaited)?;
+            if self.has_released {
+                return Err(StorageError::WouldBlock);
+            }
         }
+        self.core.streams.poll_for(awaited.uses())?;
         self.core.release_retired();
-        let retiring = self.awaited().0 > 0;
-        if retiring && self.patience == Patience::Later {
-            return Err(self.give_up());
+        let (retiring, awaited) = self.awaited();
+        if retiring > 0 && self.patience == Patience::Later {
+            return Err(StorageError::WouldBlock);
         }
         match take(self.core) {
             // A refusal would make the pool release still more, when all it lacks is time.
-            Err(StorageError::OutOfMemory) if retiring => Err(self.give_up()),
+            Err(StorageError::OutOfMemory) if retiring > 0 && self.patience != Patience::None => {
+                if self.patience == Patience::Wait {
+                    self.core.await_later(&awaited);
+                }
+                Err(StorageError::WouldBlock)
+            }
             outcome => outcome,
         }
-    }
-
-    fn give_up(&mut self) -> StorageError {
-        self.gave_up = true;
-        StorageError::TimedOut
     }
 }
 
@@ -219,8 +236,7 @@ impl<S: Storage> Host for PoolHost<'_, '_, '_, S> {
         let awaited = self.awaited().0;
         let others = account.reserved.saturating_sub(held + awaited);
         let budget = account.cap.map_or(u64::MAX, |cap| cap.saturating_sub(others));
-        let headroom = if self.core.config.lazy { None } else { self.core.storage.headroom() };
-        let driver = headroom.map_or(u64::MAX, |room| room.saturating_add(held + awaited));
+        let driver = self.core.estimate_for(self.pool).saturating_add(held + awaited);
         budget.min(driver).min(if self.core.pages_forbidden > 0 { held } else { u64::MAX })
     }
 
@@ -230,6 +246,7 @@ impl<S: Storage> Host for PoolHost<'_, '_, '_, S> {
     }
 
     fn release(&mut self, page: PageId, _: u64) {
+        self.has_released = true;
         self.core.retire_page(page);
     }
 
@@ -244,10 +261,13 @@ impl<S: Storage> Host for PoolHost<'_, '_, '_, S> {
     fn shrink(&mut self, arena: PageId, old: u64, new: u64) -> Result<bool, StorageError> {
         let end = StorageRange::new(arena, new, old - new);
         let stamps = self.core.busy.stamps_on(end);
-        match self.patience {
-            Patience::Wait => self.core.streams.wait_for(stamps.uses())?,
-            Patience::Overlap | Patience::Later => self.core.streams.poll_for(stamps.uses())?,
+        if self.patience == Patience::Wait {
+            self.core.await_now(&stamps)?;
+            if self.has_moved && self.core.is_patient() {
+                return Err(StorageError::WouldBlock);
+            }
         }
+        self.core.streams.poll_for(stamps.uses())?;
         let passed = self.core.streams.have_passed(&stamps);
         if passed {
             self.core.shrink_arena(arena, new)?;
@@ -265,6 +285,7 @@ impl<S: Storage> Host for PoolHost<'_, '_, '_, S> {
     }
 
     fn relocate(&mut self, plan: Relocation) -> Result<Option<Landed>, StorageError> {
+        self.has_moved = true;
         let (bytes, moves) = &mut self.core.planned;
         *bytes =
             plan.moves().iter().fold(*bytes, |bytes, step| bytes.wrapping_add(step.source.size));

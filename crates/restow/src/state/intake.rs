@@ -7,7 +7,7 @@ use restow_pools::Pool;
 use restow_storage::{Memory, Storage, StorageError};
 
 use super::busy::Entry;
-use super::{Core, Loan, Record, Role, State, Tally, flag};
+use super::{Core, Loan, Record, Role, Slot, State, Tally, flag};
 use crate::{Event, PoolKind, Request};
 
 /// The notices that the manager keeps room for between calls.
@@ -25,7 +25,7 @@ impl<S: Storage> State<S> {
     #[inline]
     pub(crate) fn puts_off_intake(&mut self, request: &Request<'_>) -> bool {
         let core = &self.core;
-        if core.totals.live.count < MANY_ALLOCATIONS {
+        if core.tallies.live().count < MANY_ALLOCATIONS {
             return false;
         }
         let plain = request.memory == Memory::Device
@@ -33,7 +33,7 @@ impl<S: Storage> State<S> {
             && request.stream.is_none();
         let below = |tally: &Tally| tally.peak - tally.bytes;
         let pool = self.pools.get(PoolKind::Device).map_or(0, Pool::below_peak);
-        let below_peaks = below(&core.totals.live).min(below(&core.by_pool[0])).min(pool);
+        let below_peaks = below(core.tallies.live()).min(below(&core.tallies.by_pool[0])).min(pool);
         self.put_off += 1;
         plain
             && request.size < below_peaks
@@ -47,7 +47,7 @@ impl<S: Storage> State<S> {
         let mut blocks = [None; BATCH];
         for (notice, block) in notices.iter().zip(&mut blocks) {
             if let &Notice::Freed(slot) = notice {
-                let record = self.core.table.record(slot);
+                let record = self.core.table.record(Slot(slot));
                 *block = select_unpredictable(record.pool == PoolKind::Device, record.block, None);
             }
         }
@@ -63,13 +63,13 @@ impl<S: Storage> State<S> {
         for index in 0..self.notices.len() {
             if index % BATCH == 0
                 && self.notices.len() - index > 2
-                && self.core.totals.live.count >= MANY_ALLOCATIONS
+                && self.core.tallies.live().count >= MANY_ALLOCATIONS
             {
                 self.prefetch(&self.notices[index..]);
             }
             match self.notices[index] {
-                Notice::Freed(slot) => self.free(slot),
-                Notice::Unbound(slot) => self.unbind(slot),
+                Notice::Freed(slot) => self.free(Slot(slot)),
+                Notice::Unbound(slot) => self.unbind(Slot(slot)),
                 Notice::Returned(key) => self.end_loan(key),
             }
         }
@@ -79,17 +79,14 @@ impl<S: Storage> State<S> {
     }
 
     #[inline]
-    fn free(&mut self, slot: u32) {
+    fn free(&mut self, slot: Slot) {
         let core = &mut self.core;
-        let Record { id, size, pool, stream, flags, .. } = *core.table.record(slot);
-        core.by_pool[pool as usize].remove(size);
-        if !pool.is_staging() {
-            core.totals.live.remove(size);
+        let Record { id, size, kind, flags, .. } = *core.table.record(slot);
+        core.tallies.remove(kind, size);
+        if flags & (flag::ORDERED | flag::EXTRAS | flag::GUARDED) != 0 {
+            core.forget_particulars(slot);
         }
-        if let Some(stream) = stream {
-            core.streams.clock_mut(stream).tally.remove(size);
-        }
-        core.events.emit(pool, || Event::Freed { id });
+        core.events.emit(kind, || Event::Freed { id });
         if flags & flag::MOVING == 0 {
             self.discard(slot);
         } else {
@@ -99,40 +96,45 @@ impl<S: Storage> State<S> {
 
     /// Frees the row and the range of an allocation that nobody owns.
     #[inline]
-    pub(super) fn discard(&mut self, slot: u32) {
+    pub(super) fn discard(&mut self, slot: Slot) {
         let Record { pool, block, .. } = *self.core.table.record(slot);
-        let stamps = self.core.table.remove(slot);
+        if pool == PoolKind::Host {
+            self.forget_parked(slot);
+        }
+        let ordering = self.core.table.remove(slot);
         if let Some(block) = block {
             let pool = self.pools.of(pool);
-            if stamps.is_some() || self.core.config.poison {
-                self.core.note_freed(pool.range(block), stamps.unwrap_or_default());
+            if ordering.is_some() || self.core.config.poison {
+                self.core.note_freed(pool.range(block), ordering.unwrap_or_default().stamps);
             }
             pool.free(block);
         }
     }
 
-    fn unbind(&mut self, slot: u32) {
-        let record = self.core.table.record_mut(slot);
-        record.bindings -= 1;
+    fn unbind(&mut self, slot: Slot) {
+        self.core.set_fixed(slot, |record| record.bindings -= 1);
+        let record = self.core.table.record(slot);
         if let Some(block) = record.block {
             self.pools.of(record.pool).unpin(block);
         }
-        self.core.events.emit(record.pool, || Event::Unbound { id: record.id });
+        self.core.events.emit(record.kind, || Event::Unbound { id: record.id });
     }
 
     #[cold]
     fn end_loan(&mut self, key: u64) {
         let core = &mut self.core;
         match self.loans.remove(&key) {
-            Some(Loan::Stream(stream)) => core.streams.clock_mut(stream).role = Role::Dropped,
+            Some(Loan::Stream(stream)) => {
+                core.streams.clock_mut(stream).role = Role::Dropped;
+                core.tallies.by_stream.remove(&key);
+            }
             // A batch that was submitted has been closed already, and another may be open.
             Some(Loan::Batch(stream)) if core.streams.is_open(stream, key) => {
                 self.close_batch(stream, false)
             }
             Some(Loan::Guard(page)) => {
-                let record = core.pages.get_mut(page);
-                record.guards -= 1;
-                self.pools.of(record.pool).unguard(page);
+                self.pools.of(core.pages.get(page).pool).unguard(page);
+                self.count_guards(page, |guards| guards - 1);
             }
             Some(Loan::Mapping(slot)) => {
                 core.table.update_extras(slot, |extras| extras.mappings -= 1)
@@ -149,9 +151,12 @@ impl<S: Storage> State<S> {
     /// Polls the streams, and frees all that their finished work held. Never blocks.
     pub(crate) fn catch_up(&mut self) -> Result<(), StorageError> {
         let polled = self.core.streams.poll();
-        self.let_go(|core, entry| core.streams.have_passed(&entry.stamps));
-        let Core { busy, streams, .. } = &mut self.core;
-        busy.sweep(|entry| entry.stale || !streams.have_passed(&entry.stamps));
+        // Unless some work has passed, no range can have become free.
+        if self.core.streams.take_progress() || self.core.busy.wants_sweep() {
+            self.let_go(|core, entry| core.streams.have_passed(&entry.stamps));
+            let Core { busy, streams, .. } = &mut self.core;
+            busy.sweep(|entry| entry.stale || !streams.have_passed(&entry.stamps));
+        }
         self.core.release_retired();
         polled
     }
@@ -166,5 +171,20 @@ impl<S: Storage> State<S> {
             entry.held.take().into_iter().for_each(|block| pool.unpin(block));
         }
         self.core.busy = busy;
+    }
+}
+
+impl<S: Storage> Core<S> {
+    /// Takes an allocation that was freed out of the tallies of its stream, its label and its guard.
+    fn forget_particulars(&mut self, slot: Slot) {
+        let Record { size, kind, .. } = *self.table.record(slot);
+        let stream = self.table.ordering(slot).tally;
+        if let Some(tally) = stream.and_then(|stream| self.tallies.by_stream.get_mut(&stream)) {
+            tally.remove(size);
+        }
+        if let Some(label) = self.table.label(slot) {
+            self.tallies.labels[kind.cap() as usize].remove(label, size);
+        }
+        self.set_fixed(slot, |record| record.flags &= !flag::GUARDED);
     }
 }

@@ -4,18 +4,23 @@
 //! lent the core as its host.
 
 mod busy;
+mod carrying;
 mod generations;
 mod host;
 mod intake;
 mod pages;
+mod parking;
 mod placing;
 mod poison;
 mod recorded;
 mod stamps;
 mod streams;
 mod table;
+mod tallies;
+mod waiting;
 
 use alloc::boxed::Box;
+use alloc::collections::BTreeMap;
 use alloc::vec::Vec;
 
 use hashbrown::HashMap;
@@ -24,54 +29,24 @@ use restow_pools::{Layout, Pool};
 use restow_storage::{PageId, Storage, StorageRange};
 
 use crate::error::Result;
+use crate::pool_kind::Cap;
 use crate::sync::Thread;
 use crate::{Config, Error, Event, Lifetime, PoolKind};
 use busy::Busy;
 use generations::Generations;
 pub(crate) use host::{Mover, Patience};
 use pages::Pages;
-pub(crate) use placing::{Effort, Order};
+use parking::Parked;
+pub(crate) use placing::{Effort, Order, Placed};
 pub use poison::POISON;
 pub(crate) use stamps::{Point, Stamps, StreamId};
 use streams::Streams;
 pub(crate) use streams::{Role, Status};
 use table::Table;
-pub(crate) use table::{Record, flag};
+pub(crate) use table::{Record, Slot, flag};
+use tallies::{Tallies, Tally};
 
 const PERSISTENT_SLACK: f64 = 0.01;
-
-/// A count of live allocations and their bytes.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Tally {
-    pub(crate) count: u64,
-    pub(crate) bytes: u64,
-    pub(crate) peak: u64,
-}
-
-impl Tally {
-    #[inline]
-    pub(crate) fn add(&mut self, bytes: u64) {
-        self.count += 1;
-        self.bytes += bytes;
-        self.peak = self.peak.max(self.bytes);
-    }
-
-    #[inline]
-    fn remove(&mut self, bytes: u64) {
-        self.count -= 1;
-        self.bytes -= bytes;
-    }
-}
-
-/// The running figures of everything but staging.
-#[derive(Debug, Default)]
-pub(crate) struct Totals {
-    pub(crate) live: Tally,
-    pub(crate) allocations: u64,
-    pub(crate) allocated_bytes: u64,
-    pub(crate) moves: u64,
-    pub(crate) moved_bytes: u64,
-}
 
 pub(crate) type Hook = Box<dyn FnMut(&Event<'_>) + Send>;
 
@@ -81,7 +56,7 @@ pub(crate) struct Events(pub(crate) Option<Hook>);
 impl Events {
     #[inline]
     pub(crate) fn emit<'a>(&mut self, pool: PoolKind, event: impl FnOnce() -> Event<'a>) {
-        if let Some(hook) = self.0.as_mut().filter(|_| !pool.is_staging()) {
+        if let Some(hook) = self.0.as_mut().filter(|_| pool.cap() == Cap::Budget) {
             hook(&event());
         }
     }
@@ -93,7 +68,7 @@ pub(crate) enum Loan {
     Stream(StreamId),
     Batch(StreamId),
     Guard(PageId),
-    Mapping(u32),
+    Mapping(Slot),
     Recording { forbids_pages: bool },
     Scope,
 }
@@ -107,12 +82,16 @@ pub(crate) struct Core<S: Storage> {
     pub(crate) busy: Busy,
     pub(crate) generations: Generations,
     pub(crate) events: Events,
-    pub(crate) totals: Totals,
-    pub(crate) by_pool: [Tally; PoolKind::ALL.len()],
+    pub(crate) tallies: Tallies,
     /// Running totals of the padded bytes and the moves that were submitted or recorded.
     pub(crate) planned: (u64, u64),
     /// Whether moves were submitted that no blocking call has waited for.
     pub(crate) copies_unawaited: bool,
+    /// What the present call must wait for, and how often it has done so and started again.
+    awaited: Stamps,
+    pub(crate) retries: u32,
+    /// Whether the present call may pass the driver's estimate of its free memory.
+    ignores_estimate: bool,
     /// How many captures are being recorded, and how many of those forbid new pages.
     pub(crate) recordings: u32,
     pub(crate) pages_forbidden: u32,
@@ -147,6 +126,13 @@ pub(crate) struct State<S: Storage> {
     pub(crate) scopes: Vec<(u64, Thread, Lifetime)>,
     /// The pools that the present cleanup has yet to finish; none if there is no cleanup.
     pub(crate) uncleaned: Vec<PoolKind>,
+    /// How many of its passes have ended to let released pages go back.
+    pub(crate) idle_passes: u32,
+    /// How many requests have a place, and are waiting for the work on it with the lock released.
+    pub(crate) waiting_requests: u32,
+    pub(crate) parked: BTreeMap<Slot, Parked>,
+    /// The bytes that were parked since the last cleanup.
+    pub(crate) traded_bytes: u64,
     /// How many requests have gone by since the last intake.
     put_off: usize,
     /// Kept for its capacity.
@@ -156,14 +142,16 @@ pub(crate) struct State<S: Storage> {
 impl<S: Storage> State<S> {
     pub(crate) fn new(storage: S, config: Config) -> Result<Self> {
         let core = Core {
-            table: Table::default(),
+            table: Table::new(),
             pages: Pages::new(config.budget, config.staging_cap),
             streams: Streams::new(config.timeout),
             busy: Busy::default(),
             generations: Generations::default(),
             events: Events::default(),
-            totals: Totals::default(),
-            by_pool: Default::default(),
+            tallies: Tallies::default(),
+            awaited: Stamps::default(),
+            retries: 0,
+            ignores_estimate: false,
             planned: (0, 0),
             copies_unawaited: false,
             recordings: 0,
@@ -179,6 +167,10 @@ impl<S: Storage> State<S> {
             next_loan: 0,
             scopes,
             uncleaned,
+            idle_passes: 0,
+            waiting_requests: 0,
+            parked: BTreeMap::new(),
+            traded_bytes: 0,
             put_off: 0,
             notices,
         };
@@ -199,10 +191,9 @@ impl<S: Storage> State<S> {
             PoolKind::Persistent if layout != Layout::Exclusive => {
                 Pool::new(Layout::Compact, &limits)
             }
-            PoolKind::Persistent | PoolKind::Dedicated => Pool::dedicated(&limits),
-            PoolKind::Uniform | PoolKind::Upload | PoolKind::Readback => {
-                Pool::new(Layout::Exclusive, &limits)
-            }
+            PoolKind::Persistent | PoolKind::Dedicated | PoolKind::Host => Pool::dedicated(&limits),
+            PoolKind::Readback if !limits.plain_readback => Pool::new(Layout::Exclusive, &limits),
+            PoolKind::Uniform | PoolKind::Upload | PoolKind::Readback => Pool::for_mapping(&limits),
         }?;
         // What stays put leaves no holes, so slack would mostly be room that the churn cannot use.
         if let Some(slack) =
@@ -233,7 +224,7 @@ impl<S: Storage> State<S> {
 
     /// An allocation's padded range, in its pool's terms.
     #[inline]
-    pub(crate) fn range(&self, slot: u32) -> Result<StorageRange> {
+    pub(crate) fn range(&self, slot: Slot) -> Result<StorageRange> {
         let record = self.core.table.record(slot);
         match (self.pools.get(record.pool), record.block) {
             (Some(pool), Some(block)) => Ok(pool.range(block)),
@@ -241,15 +232,25 @@ impl<S: Storage> State<S> {
         }
     }
 
+    /// The same, unless it is parked.
+    #[inline]
+    pub(crate) fn range_on_device(&self, slot: Slot) -> Result<StorageRange> {
+        if self.core.table.record(slot).pool == PoolKind::Host {
+            Err(Error::Parked)
+        } else {
+            self.range(slot)
+        }
+    }
+
     /// An allocation's driver allocation and its offset there, or zeros if it is empty.
-    pub(crate) fn position(&self, slot: u32) -> (u64, u64) {
+    pub(crate) fn position(&self, slot: Slot) -> (u64, u64) {
         self.range(slot).map_or((0, 0), |range| self.core.position(range))
     }
 
     /// Refuses a use that a mapping excludes, or a read of what failed.
     #[inline]
-    pub(crate) fn check_use(&mut self, inbox: &Inbox, slot: u32, write: bool) -> Result<()> {
-        if !self.core.table.record(slot).has(flag::GUARDED) {
+    pub(crate) fn check_use(&mut self, inbox: &Inbox, slot: Slot, write: bool) -> Result<()> {
+        if !self.core.table.record(slot).has(flag::RESTRICTED) {
             return Ok(());
         }
         self.take_in(inbox);
@@ -264,21 +265,25 @@ impl<S: Storage> State<S> {
     /// Walks every allocation and every pool.
     pub(crate) fn check_invariants(&self) {
         self.pools.0.iter().flatten().for_each(Pool::check_invariants);
-        let mut live = 0;
+        let (mut live, mut fixed, mut parked) = (0, 0, 0);
         for (slot, record) in self.core.table.live() {
-            live += if record.pool.is_staging() { 0 } else { record.size };
+            live += if record.kind.is_staging() { 0 } else { record.size };
+            fixed += if record.is_fixed() { record.size } else { 0 };
+            parked += usize::from(record.pool == PoolKind::Host);
             if let Ok(range) = self.range(slot) {
                 assert!(
                     range.size >= record.size
                         && self.core.pages.get(range.page).pool == record.pool
                 );
+                assert_eq!(record.has(flag::GUARDED), self.core.pages.get(range.page).guards > 0);
                 assert!(
                     self.core.busy.within(range).next().is_none(),
                     "a live range is also freed"
                 );
             }
         }
-        assert_eq!(live, self.core.totals.live.bytes);
+        assert_eq!(live, self.core.tallies.live().bytes);
+        assert_eq!((fixed, parked), (self.core.tallies.fixed.iter().sum(), self.parked.len()));
         let held: u64 = self.core.pages.budgeted().iter().map(|(_, size)| size).sum();
         assert_eq!(held, self.core.pages.account(PoolKind::Device).reserved);
     }
@@ -290,6 +295,15 @@ impl<S: Storage> Core<S> {
         (page.number, page.base + range.offset)
     }
 
+    /// Changes an allocation's bindings or guard, and keeps the count of the bytes that those fix.
+    pub(crate) fn set_fixed(&mut self, slot: Slot, change: impl FnOnce(&mut Record)) {
+        let record = self.table.record_mut(slot);
+        let fixed = &mut self.tallies.fixed[record.kind.cap() as usize];
+        *fixed -= if record.is_fixed() { record.size } else { 0 };
+        change(record);
+        *fixed += if record.is_fixed() { record.size } else { 0 };
+    }
+
     /// Remembers a range that has just lost its owner, if work may still touch it.
     pub(crate) fn note_freed(&mut self, range: StorageRange, mut stamps: Stamps) {
         stamps.retain(|point| self.streams.status(point) != Status::Passed);
@@ -299,7 +313,7 @@ impl<S: Storage> Core<S> {
     }
 
     /// Gives a new allocation the stamps of the range that it took.
-    pub(crate) fn inherit(&mut self, slot: u32, mut stamps: Stamps) {
+    pub(crate) fn inherit(&mut self, slot: Slot, mut stamps: Stamps) {
         stamps.retain(|point| self.streams.status(point) != Status::Passed);
         for point in stamps.uses() {
             // An open batch has used these bytes, so they are pinned like all else that it touched.
@@ -315,13 +329,13 @@ impl<S: Storage> Core<S> {
     }
 
     /// Counts a move that has taken effect in the present generation.
-    pub(crate) fn note_moved(&mut self, slot: u32, target: StorageRange) {
+    pub(crate) fn note_moved(&mut self, slot: Slot, target: StorageRange) {
         let (page, offset) = self.position(target);
         let record = self.table.record_mut(slot);
         record.generation = self.generations.current();
         self.generations.log(record.id);
-        self.totals.moves += 1;
-        self.totals.moved_bytes = self.totals.moved_bytes.saturating_add(record.size);
-        self.events.emit(record.pool, || Event::Moved { id: record.id, page, offset });
+        self.tallies.moves += 1;
+        self.tallies.moved_bytes = self.tallies.moved_bytes.saturating_add(record.size);
+        self.events.emit(record.kind, || Event::Moved { id: record.id, page, offset });
     }
 }

@@ -11,7 +11,8 @@ use restow_storage::{Memory, PageId, PageRequest, Storage, StorageError, Storage
 
 use super::stamps::Stamps;
 use super::{Core, Events};
-use crate::{Event, PoolKind};
+use crate::Event;
+use crate::pool_kind::{Cap, PoolKind};
 
 /// A page with memory behind it.
 #[derive(Debug)]
@@ -71,8 +72,7 @@ pub(crate) struct Pages<B> {
     next_number: u64,
     /// Pages that no pool has any more, with the stamps that keep each from the driver.
     pub(crate) retiring: Vec<(PageId, Stamps)>,
-    /// The budget's and staging's.
-    accounts: [Account; 2],
+    accounts: [Account; Cap::COUNT],
     /// The sizes of each pool's pages, now and at most.
     pub(crate) by_pool: [(u64, u64); PoolKind::ALL.len()],
 }
@@ -80,7 +80,8 @@ pub(crate) struct Pages<B> {
 impl<B> Pages<B> {
     pub(crate) fn new(budget: Option<u64>, staging_cap: u64) -> Self {
         let (rows, spare, drivers, numbers, retiring, by_pool) = Default::default();
-        let accounts = [budget, Some(staging_cap)].map(|cap| Account { cap, ..Account::default() });
+        let accounts =
+            [budget, Some(staging_cap), None].map(|cap| Account { cap, ..Account::default() });
         Self { rows, spare, drivers, numbers, next_number: 0, retiring, accounts, by_pool }
     }
 
@@ -106,19 +107,24 @@ impl<B> Pages<B> {
     }
 
     pub(crate) fn account(&self, pool: PoolKind) -> &Account {
-        &self.accounts[usize::from(pool.is_staging())]
+        &self.accounts[pool.cap() as usize]
     }
 
     pub(crate) fn account_mut(&mut self, pool: PoolKind) -> &mut Account {
-        &mut self.accounts[usize::from(pool.is_staging())]
+        &mut self.accounts[pool.cap() as usize]
     }
 
     /// The retiring pages that count against the same cap as `pool`.
     pub(crate) fn retiring_beside(&self, pool: PoolKind) -> impl Iterator<Item = (u64, &Stamps)> {
         let pages = self.retiring.iter().map(|(page, stamps)| (self.get(*page), stamps));
-        pages
-            .filter(move |(page, _)| page.pool.is_staging() == pool.is_staging())
-            .map(|(p, s)| (p.size, s))
+        pages.filter(move |(page, _)| page.pool.cap() == pool.cap()).map(|(p, s)| (p.size, s))
+    }
+
+    /// All the work that keeps retiring pages from the driver.
+    pub(crate) fn retiring_stamps(&self) -> Stamps {
+        let mut all = Stamps::default();
+        self.retiring.iter().for_each(|(_, stamps)| all.inherit(stamps));
+        all
     }
 
     pub(crate) fn unbacked_bytes(&self) -> u64 {
@@ -137,7 +143,7 @@ impl<B> Pages<B> {
 
     /// The number and size of each driver allocation under the budget, oldest first.
     pub(crate) fn budgeted(&self) -> Vec<(u64, u64)> {
-        let budgeted = self.drivers.iter().filter(|(_, driver)| !driver.pool.is_staging());
+        let budgeted = self.drivers.iter().filter(|(_, driver)| driver.pool.cap() == Cap::Budget);
         let mut all: Vec<_> = budgeted.map(|(&number, driver)| (number, driver.size)).collect();
         all.sort_unstable();
         all
@@ -223,12 +229,39 @@ impl<S: Storage> Core<S> {
         Ok(())
     }
 
+    /// The driver's estimate of how much more a pool may take, where that limits it.
+    pub(super) fn estimate_for(&self, pool: PoolKind) -> u64 {
+        let applies =
+            pool.memory() == Memory::Device && !self.config.lazy && !self.ignores_estimate;
+        applies.then(|| self.storage.headroom()).flatten().unwrap_or(u64::MAX)
+    }
+
+    /// Whether a budget was set that leaves more room than the driver says it has.
+    pub(super) fn budget_passes_estimate(&self, pool: PoolKind) -> bool {
+        let account = self.pages.account(pool);
+        account.cap.is_some() && self.estimate_for(pool) < account.room()
+    }
+
+    /// How much more device memory can be had, as far as is known.
+    pub(super) fn room_on_device(&self) -> u64 {
+        self.pages.account(PoolKind::Device).room().min(self.estimate_for(PoolKind::Device))
+    }
+
     /// A page within the pool's cap.
     pub(crate) fn add_page(&mut self, pool: PoolKind, size: u64) -> Result<PageId, StorageError> {
-        let mut request = PageRequest::new(size, pool.memory());
-        request.room = self.pages.account(pool).room();
+        self.add_page_of(pool, pool.memory(), size)
+    }
+
+    pub(super) fn add_page_of(
+        &mut self,
+        pool: PoolKind,
+        memory: Memory,
+        size: u64,
+    ) -> Result<PageId, StorageError> {
+        let mut request = PageRequest::new(size, memory);
+        request.room = self.pages.account(pool).room().min(self.estimate_for(pool));
         let exclusive = pool == PoolKind::Device && self.config.layout == Layout::Exclusive;
-        request.may_share = exclusive || pool.memory() != Memory::Device;
+        request.may_share = exclusive || memory != Memory::Device;
         let lazy = self.is_lazy(pool);
         if size > request.room && (lazy || !request.may_share) {
             return Err(StorageError::OutOfMemory);
@@ -348,6 +381,13 @@ impl<S: Storage> Core<S> {
         for (page, _) in passed.collect::<Vec<_>>() {
             self.release_page(page);
         }
+    }
+
+    /// Blocks, with the lock held, until the retiring pages that no open batch holds are released.
+    pub(super) fn wait_for_retiring(&mut self) -> Result<(), StorageError> {
+        self.streams.wait_for(self.pages.retiring_stamps().uses())?;
+        self.release_retired();
+        Ok(())
     }
 
     fn release_page(&mut self, page: PageId) {

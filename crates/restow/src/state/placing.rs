@@ -1,17 +1,24 @@
 //! Finding a range for a request, when the quick way has failed or streams are involved.
 //!
-//! In order: held room; what polling frees; a page within the slack; moves; growth within the
-//! budget; what other pools can spare; and pending frees, if the caller will wait.
+//! A request tries these in order:
+//! 1. a hole whose stamps allow it, before and after polling;
+//! 2. its pool's own remedies;
+//! 3. those again, once the other pools have given what they can spare;
+//! 4. those again, once pending frees have passed, if the caller will wait;
+//! 5. all of that in the pool of the other lifetime;
+//! 6. all of that past the driver's estimate of its memory, if a budget allows more;
+//! 7. [parking](super::parking), if the manager may.
 
 use alloc::vec::Vec;
 
-use restow_pools::{BlockId, Fit, Reach};
-use restow_storage::{Storage, StorageRange};
+use restow_pools::{BlockId, Fit, Host, Pool, Reach};
+use restow_storage::{Memory, Storage, StorageError, StorageRange};
 
 use super::stamps::{Stamps, StreamId};
-use super::{Core, Mover, Patience, Role, State, Status};
-use crate::PoolKind;
+use super::{Core, Mover, Patience, Role, Slot, State, Status};
+use crate::blocking::Queue;
 use crate::error::Result;
+use crate::pool_kind::{Cap, PoolKind};
 
 /// How far a request may go.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,7 +34,10 @@ pub(crate) enum Effort {
 /// A request, as placing needs it.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Order {
+    pub(crate) slot: Slot,
+    /// The pool to place it in, and the one to count it in.
     pub(crate) pool: PoolKind,
+    pub(crate) kind: PoolKind,
     pub(crate) size: u64,
     pub(crate) fit: Fit,
     pub(crate) stream: Option<StreamId>,
@@ -41,15 +51,27 @@ impl Order {
 }
 
 /// A block, and the stamps that it inherits.
-type Placed = Option<(BlockId, Stamps)>;
+#[derive(Debug)]
+pub(crate) struct Placed {
+    pub(crate) pool: PoolKind,
+    pub(crate) block: BlockId,
+    pub(crate) stamps: Stamps,
+}
+
+/// What asking the other pools for memory came to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Relief {
+    Some,
+    None,
+}
 
 impl<S: Storage> Core<S> {
     /// Whether work on `stream` may take a range with these stamps now. Its own work is kept in order
     /// for it. A copy is soon over and is waited for on the device, so that where an allocation lands
     /// on a single stream does not depend on timing.
-    fn may_inherit(&self, stamps: &Stamps, stream: Option<StreamId>, pool: PoolKind) -> bool {
+    fn may_inherit(&self, stamps: &Stamps, order: Order) -> bool {
         // The host writes the other kinds of memory itself, and no stream keeps it in order.
-        let stream = stream.filter(|_| pool.memory() == restow_storage::Memory::Device);
+        let stream = order.stream.filter(|_| order.pool.memory() == Memory::Device);
         stamps.uses().all(|point| {
             let copy = stream.is_some() && self.streams.clock(point.stream).role == Role::CopyQueue;
             Some(point.stream) == stream || copy || self.streams.status(point) == Status::Passed
@@ -58,83 +80,184 @@ impl<S: Storage> Core<S> {
 }
 
 impl<S: Storage> State<S> {
-    pub(crate) fn place(&mut self, order: Order, mover: &mut Mover<'_, '_, S>) -> Result<Placed> {
-        if order.effort != Effort::Held {
-            self.maintain(order.pool, mover, order.patience())?;
+    /// A hole, with no poll but of the stamps in its way. `None` also for an empty request.
+    pub(crate) fn place_in_a_hole(&mut self, order: Order) -> Result<Option<Placed>> {
+        if order.size == 0 {
+            return Ok(None);
         }
         if self.core.busy.wants_sweep() {
             self.catch_up()?;
         }
-        if let Some(placed) = self.place_held(order)? {
-            return Ok(Some(placed));
+        self.first_usable(order, |state| {
+            let pool = state.pools.of(order.pool);
+            Ok(match order.effort {
+                Effort::Held => pool.try_reserve(order.fit),
+                Effort::Prompt | Effort::Blocking => pool.reserve_at_once(order.fit),
+            })
+        })
+    }
+
+    /// A hole, after polling if need be.
+    pub(crate) fn place_without_driver(&mut self, order: Order) -> Result<Option<Placed>> {
+        match self.place_in_a_hole(order)? {
+            None if order.size > 0 => {
+                self.free_what_has_passed(order)?;
+                self.place_in_a_hole(order)
+            }
+            placed => Ok(placed),
         }
-        let mut placed = self.place_further(order, mover)?;
-        if placed.is_none() && order.effort != Effort::Held {
-            // Each try polls, and so may leave the other pools with more to spare.
-            while placed.is_none() && self.relieve(order, mover)? {
-                placed = self.place_further(order, mover)?;
+    }
+
+    /// Every remedy. Notes what a request with no stream must wait for before it returns.
+    pub(crate) fn place_through(
+        &mut self,
+        order: Order,
+        queue: Queue<'_, '_, S>,
+    ) -> Result<Option<Placed>> {
+        let Some(queue) = queue else { return self.place_anywhere(order, &mut Mover::None) };
+        let mut placed = None;
+        let outcome = self.with_queue(queue, |state, mover| {
+            if order.effort == Effort::Blocking {
+                state.bring_back_parked(mover)?;
             }
-            if placed.is_none()
-                && order.effort == Effort::Blocking
-                && self.wait_for_frees(order.pool)?
-            {
-                self.relieve(order, mover)?;
-                placed = self.place_further(order, mover)?;
+            placed = state.place_or_park(order, mover)?;
+            if let (None, Mover::Queue(_, copies)) = (order.stream, mover) {
+                state.core.await_copies(*copies);
+                placed.iter().for_each(|placed| state.core.await_later(&placed.stamps));
             }
+            Ok(())
+        });
+        if let Some(placed) = placed.take_if(|_| outcome.is_err()) {
+            self.unplace(placed);
+        }
+        outcome.map(|()| placed)
+    }
+
+    pub(super) fn place_or_park(
+        &mut self,
+        mut order: Order,
+        mover: &mut Mover<'_, '_, S>,
+    ) -> Result<Option<Placed>> {
+        let mut placed = self.place_anywhere(order, mover)?;
+        if placed.is_some() || !self.may_park_for(&order, mover) {
+            return Ok(placed);
+        }
+        // Waiting is far cheaper than parking.
+        if core::mem::replace(&mut order.effort, Effort::Blocking) != Effort::Blocking {
+            placed = self.place_anywhere(order, mover)?;
+        }
+        while placed.is_none()
+            && let Some(trade) = self.choose_trade(&order)
+        {
+            let before = self.core.pages.account(order.pool).reserved;
+            placed = self.trade(trade, &order, mover)?;
+            let is_stuck = self.core.pages.account(order.pool).reserved >= before;
+            if placed.is_some() || is_stuck || !self.parked.is_empty() {
+                break;
+            }
+            placed = self.place_anywhere(order, mover)?;
         }
         Ok(placed)
     }
 
-    /// The periodic cleanup of every pool that has one due. Only `own` may move.
-    pub(crate) fn maintain(
+    pub(crate) fn unplace(&mut self, placed: Placed) {
+        let pool = self.pools.of(placed.pool);
+        self.core.note_freed(pool.range(placed.block), placed.stamps);
+        pool.free(placed.block);
+    }
+
+    /// Places a request in its own pool or the other lifetime's, and past the driver's estimate if need be.
+    fn place_anywhere(
         &mut self,
-        own: PoolKind,
+        order: Order,
         mover: &mut Mover<'_, '_, S>,
-        patience: Patience,
-    ) -> Result<()> {
-        for kind in self.pools.kinds() {
-            if self.core.recordings == 0 && self.pools.of(kind).wants_maintenance() {
-                if kind == own {
-                    self.with_host(kind, mover, patience, |pool, host| pool.maintain(host))?;
-                } else {
-                    self.with_host(kind, &mut Mover::None, patience, |pool, host| {
-                        pool.maintain(host)
-                    })?;
+    ) -> Result<Option<Placed>> {
+        let fits =
+            |pool: &PoolKind| self.pools.get(*pool).is_some_and(|it| order.size <= it.max_size());
+        let pools = [Some(order.pool), order.pool.sibling().filter(fits)];
+        for past_estimate in [false, true] {
+            if past_estimate && !self.core.budget_passes_estimate(order.pool) {
+                break;
+            }
+            for pool in pools.into_iter().flatten() {
+                self.core.ignores_estimate = past_estimate;
+                let placed = self.place(Order { pool, ..order }, mover);
+                self.core.ignores_estimate = false;
+                if let Some(placed) = placed? {
+                    return Ok(Some(placed));
                 }
+            }
+        }
+        let may_wait = order.effort == Effort::Blocking && self.core.is_patient();
+        if may_wait && self.waiting_requests > 0 && self.core.could_fit_budget(&order) {
+            // Their blocks are pinned only until their work has passed and they have their handles.
+            self.core.await_later(&self.core.streams.all_submitted());
+            return Err(StorageError::WouldBlock.into());
+        }
+        Ok(None)
+    }
+
+    fn place(&mut self, order: Order, mover: &mut Mover<'_, '_, S>) -> Result<Option<Placed>> {
+        self.maintain(order.pool, mover)?;
+        let mut placed = self.place_in_a_hole(order)?;
+        if placed.is_none() {
+            placed = self.ask_pool(order, mover)?;
+        }
+        // Each try polls, and so may leave the other pools with more to spare.
+        while placed.is_none() && self.relieve(order, mover)? == Relief::Some {
+            placed = self.ask_pool(order, mover)?;
+        }
+        if placed.is_none() && order.effort == Effort::Blocking && self.core.is_patient() {
+            let pending = self.core.pending_frees(order.pool);
+            self.core.await_now(&pending)?;
+        }
+        Ok(placed)
+    }
+
+    /// The periodic cleanup of every pool that has one due. Only `own` may move. It never waits.
+    pub(crate) fn maintain(&mut self, own: PoolKind, mover: &mut Mover<'_, '_, S>) -> Result<()> {
+        for kind in self.pools.kinds() {
+            let pool = self.pools.of(kind);
+            if self.core.recordings > 0 {
+                break;
+            } else if kind == PoolKind::Host && pool.reserved_bytes() > 0 {
+                self.trim(kind, Patience::Overlap)?;
+            } else if pool.wants_maintenance() {
+                let maintain = |pool: &mut Pool, host: &mut dyn Host| pool.maintain(host);
+                match kind == own {
+                    true => self.with_host(kind, mover, Patience::Overlap, maintain)?,
+                    false => self.with_host(kind, &mut Mover::None, Patience::Overlap, maintain)?,
+                };
             }
         }
         Ok(())
     }
 
-    fn place_held(&mut self, order: Order) -> Result<Placed> {
-        self.first_usable(order, |state| {
-            let pool = state.pools.of(order.pool);
-            Ok(if order.effort == Effort::Held {
-                pool.try_reserve(order.fit)
-            } else {
-                pool.reserve_at_once(order.fit)
-            })
-        })
+    pub(crate) fn trim(&mut self, kind: PoolKind, patience: Patience) -> Result<()> {
+        self.with_host(kind, &mut Mover::None, patience, |pool, host| pool.trim(host)).map(drop)
     }
 
-    fn place_further(&mut self, order: Order, mover: &mut Mover<'_, '_, S>) -> Result<Placed> {
-        let quiet = self.core.busy.is_empty() && self.core.pages.retiring.is_empty();
-        if !quiet {
+    fn free_what_has_passed(&mut self, order: Order) -> Result<()> {
+        if !(self.core.busy.is_empty() && self.core.pages.retiring.is_empty()) {
             self.catch_up()?;
-            self.let_go(|core, entry| core.may_inherit(&entry.stamps, order.stream, order.pool));
+            self.let_go(|core, entry| core.may_inherit(&entry.stamps, order));
         }
-        if order.effort == Effort::Held {
-            return self.place_held(order);
-        }
+        Ok(())
+    }
+
+    /// Lets the pool try its own remedies.
+    fn ask_pool(&mut self, order: Order, mover: &mut Mover<'_, '_, S>) -> Result<Option<Placed>> {
+        let quiet = self.core.busy.is_empty() && self.core.pages.retiring.is_empty();
+        self.free_what_has_passed(order)?;
         let reserve = |state: &mut Self, reach, mover: &mut Mover<'_, '_, S>| {
-            let reserve = |pool: &mut restow_pools::Pool, host: &mut dyn restow_pools::Host| {
-                pool.reserve(order.fit, reach, host)
-            };
+            let reserve =
+                |pool: &mut Pool, host: &mut dyn Host| pool.reserve(order.fit, reach, host);
             Ok(state.with_host(order.pool, mover, order.patience(), reserve)?.flatten())
         };
-        let moves =
-            !matches!(mover, Mover::None) && order.pool.memory() == restow_storage::Memory::Device;
-        if !moves || !quiet {
+        let moves = !matches!(mover, Mover::None) && order.pool.memory() == Memory::Device;
+        // A request with no stream will wait for its range anyway, if it has to move.
+        let prefers_free_range = !quiet && (order.stream.is_some() || !self.core.busy.is_empty());
+        if !moves || prefers_free_range {
             let reach = if moves { Reach::Slack } else { Reach::Limit };
             let placed =
                 self.first_usable(order, |state| reserve(state, reach, &mut Mover::None))?;
@@ -143,12 +266,12 @@ impl<S: Storage> State<S> {
             }
         }
         // Like a copy, the request may now take any range that it can wait for on the device.
-        let block = reserve(self, Reach::Limit, mover);
-        let placed = block.map(|block| {
-            block.map(|b| (b, self.core.busy.take(self.pools.of(order.pool).range(b))))
+        let placed = reserve(self, Reach::Limit, mover).map(|block| {
+            let range = self.pools.of(order.pool).range(block?);
+            Some(Placed { pool: order.pool, block: block?, stamps: self.core.busy.take(range) })
         });
         // What was held for the planner's sake goes back to its own stream.
-        self.let_go(|core, entry| core.may_inherit(&entry.stamps, order.stream, order.pool));
+        self.let_go(|core, entry| core.may_inherit(&entry.stamps, order));
         match placed? {
             // Growth may have joined new bytes to a range that only this stream can use.
             None if !self.core.busy.is_empty() => {
@@ -164,15 +287,15 @@ impl<S: Storage> State<S> {
         &mut self,
         order: Order,
         mut next: impl FnMut(&mut Self) -> Result<Option<BlockId>>,
-    ) -> Result<Placed> {
+    ) -> Result<Option<Placed>> {
         while let Some(block) = next(self)? {
             let (pool, core) = (self.pools.of(order.pool), &mut self.core);
             let range = pool.range(block);
             let blocked = |core: &Core<S>| -> Vec<StorageRange> {
                 let entries = core.busy.within(range);
                 entries
-                    .filter(|e| !core.may_inherit(&e.stamps, order.stream, order.pool))
-                    .map(|e| e.range)
+                    .filter(|it| !core.may_inherit(&it.stamps, order))
+                    .map(|it| it.range)
                     .collect()
             };
             let mut in_the_way = blocked(core);
@@ -183,7 +306,7 @@ impl<S: Storage> State<S> {
                 in_the_way = blocked(core);
             }
             if in_the_way.is_empty() {
-                return Ok(Some((block, core.busy.take(range))));
+                return Ok(Some(Placed { pool: order.pool, block, stamps: core.busy.take(range) }));
             }
             let held = pool.exchange(block, &in_the_way);
             assert!(held.iter().all(Option::is_some), "a freed range lies within one hole");
@@ -192,64 +315,62 @@ impl<S: Storage> State<S> {
         Ok(None)
     }
 
-    /// Asks the other pools for what they can spare. Returns whether they gave anything.
-    fn relieve(&mut self, order: Order, mover: &mut Mover<'_, '_, S>) -> Result<bool> {
+    /// Asks the other pools for what they can spare.
+    fn relieve(&mut self, order: Order, mover: &mut Mover<'_, '_, S>) -> Result<Relief> {
         // A page of device memory that is given up now could not be had back.
-        let is_frozen = |kind: PoolKind| {
-            self.core.pages_forbidden > 0 && kind.memory() == restow_storage::Memory::Device
-        };
+        let is_frozen =
+            |kind: PoolKind| self.core.pages_forbidden > 0 && kind.memory() == Memory::Device;
         if is_frozen(order.pool) {
-            return Ok(false);
+            return Ok(Relief::None);
         }
         let others = self.pools.kinds().filter(|&kind| kind != order.pool && !is_frozen(kind));
         let others: Vec<_> = others.collect();
         let held = |state: &Self| {
-            state
-                .pools
-                .kinds()
-                .filter_map(|k| state.pools.get(k))
-                .map(|p| p.reserved_bytes())
+            others
+                .iter()
+                .filter_map(|&kind| state.pools.get(kind))
+                .map(Pool::reserved_bytes)
                 .sum::<u64>()
         };
         let before = held(self);
         // Whatever their cap: the refusal may have been the driver's, whose heap they can share.
         for &kind in &others {
-            self.with_host(kind, &mut Mover::None, order.patience(), |pool, host| pool.trim(host))?;
+            self.trim(kind, order.patience())?;
         }
-        let account = self.core.pages.account(order.pool);
-        let fits = account
-            .cap
-            .is_none_or(|cap| self.core.totals.live.bytes.saturating_add(order.size) <= cap);
-        if fits && !order.pool.is_staging() && !matches!(mover, Mover::None) {
+        let may_move = !matches!(mover, Mover::None) && order.pool.cap() == Cap::Budget;
+        if held(self) == before && may_move && self.core.could_fit_budget(&order) {
             // Rounding to a page or a bucket may need some more than the request.
-            let wanted = order
-                .size
-                .saturating_mul(2)
-                .saturating_add(self.core.storage.limits().min_page_size);
-            for &kind in others.iter().filter(|kind| !kind.is_staging()) {
+            let smallest = self.core.storage.limits().min_page_size;
+            let wanted = order.size.saturating_mul(2).saturating_add(smallest);
+            for &kind in others.iter().filter(|kind| kind.cap() == Cap::Budget) {
                 self.with_host(kind, mover, order.patience(), |pool, host| {
                     pool.give_back(wanted, host)
                 })?;
             }
         }
-        Ok(held(self) < before)
+        Ok(if held(self) < before { Relief::Some } else { Relief::None })
+    }
+}
+
+impl<S: Storage> Core<S> {
+    /// Whether the bytes on the device leave the budget room for a request.
+    pub(super) fn could_fit_budget(&self, order: &Order) -> bool {
+        let parked = self.tallies.by_pool[PoolKind::Host as usize].bytes;
+        let needed = (self.tallies.live().bytes - parked).saturating_add(order.size);
+        self.pages.account(order.pool).cap.is_none_or(|cap| needed <= cap)
     }
 
-    /// Blocks until the freed memory that submitted work holds is free. Returns whether there was any.
-    fn wait_for_frees(&mut self, pool: PoolKind) -> Result<bool> {
-        let Core { busy, pages, streams, .. } = &mut self.core;
-        let beside =
-            busy.all().filter(|e| pages.get(e.range.page).pool.is_staging() == pool.is_staging());
+    /// The submitted work that holds freed memory under the same cap as `pool`.
+    fn pending_frees(&self, pool: PoolKind) -> Stamps {
+        let freed =
+            self.busy.all().filter(|it| self.pages.get(it.range.page).pool.cap() == pool.cap());
+        let retiring = self.pages.retiring_beside(pool).map(|(_, stamps)| stamps);
         let mut all = Stamps::default();
-        for stamps in
-            beside.map(|entry| &entry.stamps).chain(pages.retiring_beside(pool).map(|(_, s)| s))
-        {
-            if !streams.any_open(stamps) {
+        for stamps in freed.map(|entry| &entry.stamps).chain(retiring) {
+            if !self.streams.any_open(stamps) {
                 all.inherit(stamps);
             }
         }
-        streams.wait_for(all.uses())?;
-        self.catch_up()?;
-        Ok(!all.is_empty())
+        all
     }
 }

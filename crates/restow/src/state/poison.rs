@@ -19,8 +19,8 @@ pub const POISON: u8 = 0xFF;
 const SOURCE_SIZE: u64 = 4 << 20;
 
 impl<S: Storage> Core<S> {
-    /// Fills the stale ranges that no open batch or guard protects, if staging has room. Blocks
-    /// until that is done.
+    /// Fills the stale ranges that no open batch or guard protects, if staging has room. The call
+    /// then waits until that is done.
     #[cold]
     pub(crate) fn poison(&mut self, queue: &mut dyn CopyQueue<S>) -> Result<()> {
         let due = self.busy.all().filter(|entry| {
@@ -58,8 +58,7 @@ impl<S: Storage> Core<S> {
                 (entry.stale, entry.stamps) = (false, copy.clone());
             }
         }
-        self.streams.wait_for(copy.uses())?;
-        self.release_retired();
+        self.await_later(&copy);
         Ok(())
     }
 

@@ -10,7 +10,7 @@ use restow_relocation::{InFlight, Move, Relocation};
 use restow_storage::{CopyRecorder, Storage, StorageError, StorageRange};
 
 use super::stamps::{Point, Stamps, StreamId};
-use super::{Core, State, Status, flag};
+use super::{Core, Slot, State, Status, flag};
 use crate::PoolKind;
 
 #[derive(Debug)]
@@ -36,7 +36,7 @@ impl<S: Storage> Core<S> {
         flight
             .moves()
             .iter()
-            .for_each(|step| self.table.record_mut(step.owner).flags |= flag::MOVING);
+            .for_each(|step| self.table.record_mut(Slot(step.owner)).flags |= flag::MOVING);
         let written = flight.moves().iter().map(|step| step.target).chain(scratch);
         let written = written.map(|range| (range, self.busy.take(range))).collect();
         let batch =
@@ -51,7 +51,7 @@ impl<S: Storage> Core<S> {
         let Some(batch) = &self.streams.clock(stream).batch else { return Stamps::default() };
         let mut after = batch.after.clone();
         let moves = batch.recorded.iter().flat_map(|recorded| recorded.flight.moves());
-        for write in moves.flat_map(|step| self.table.stamps(step.owner).before(false)) {
+        for write in moves.flat_map(|step| self.table.stamps(Slot(step.owner)).before(false)) {
             // An open batch waits for the copy instead, but its stamp may hide an earlier write.
             let is_open = self.streams.status(write) == Status::Open;
             after.add(if is_open { self.streams.end(write.stream) } else { write }, true);
@@ -60,7 +60,7 @@ impl<S: Storage> Core<S> {
     }
 
     /// Notes that a submitted copy reads an allocation, which open batches may be about to write.
-    fn note_copied(&mut self, slot: u32, copy: Point) {
+    fn note_copied(&mut self, slot: Slot, copy: Point) {
         let stamps = self.table.stamps_mut(slot);
         stamps.add(copy, false);
         for write in stamps.before(false) {
@@ -92,8 +92,8 @@ impl<S: Storage> State<S> {
         let Recorded { pool, mut flight, written } = recorded;
         let Core { table, streams, recordings, .. } = &self.core;
         flight.cancel(|step| {
-            let is_fixed = *recordings > 0 || streams.any_open(table.stamps(step.owner));
-            copy.is_none() || is_fixed || table.record(step.owner).has(flag::CANCELLED)
+            let is_fixed = *recordings > 0 || streams.any_open(table.stamps(Slot(step.owner)));
+            copy.is_none() || is_fixed || table.record(Slot(step.owner)).has(flag::CANCELLED)
         });
         let moves: Vec<Move> = flight.moves().to_vec();
         self.pools.of(pool).commit(flight.ordered()).expect("the pool made this plan");
@@ -101,10 +101,11 @@ impl<S: Storage> State<S> {
         let generation = self.core.generations.current();
         for (index, (range, mut stamps)) in written.into_iter().enumerate() {
             copy.map(|copy| stamps.add(copy, true));
-            let Some(&Move { owner: slot, source, target }) = moves.get(index) else {
+            let Some(&Move { owner, source, target }) = moves.get(index) else {
                 self.core.note_freed(range, stamps);
                 continue;
             };
+            let slot = Slot(owner);
             copy.into_iter().for_each(|copy| self.core.note_copied(slot, copy));
             if self.range(slot) == Ok(target) {
                 if self.core.generations.current() == generation {

@@ -42,6 +42,15 @@ impl Stamps {
         Self::One(Stamp { stream: point.stream, used: point.value, written: point.value })
     }
 
+    /// The points are on different streams.
+    pub(crate) fn written_at_each(points: impl Iterator<Item = Point>) -> Self {
+        Self::Many(
+            points
+                .map(|it| Stamp { stream: it.stream, used: it.value, written: it.value })
+                .collect(),
+        )
+    }
+
     #[inline]
     fn all(&self) -> &[Stamp] {
         match self {

@@ -12,7 +12,7 @@ use core::time::Duration;
 
 use restow_storage::{StorageError, Timeline, Wait};
 
-use super::Tally;
+use super::Slot;
 use super::recorded::Recorded;
 use super::stamps::{Point, Stamps, StreamId};
 use crate::Error;
@@ -44,9 +44,9 @@ pub(crate) struct OpenBatch<T> {
     /// The points that it must run after.
     pub(crate) after: Stamps,
     /// The slots that it has stamped. Some may have been freed since.
-    pub(crate) touched: Vec<u32>,
+    pub(crate) touched: Vec<Slot>,
     /// The slots whose failure marks it clears.
-    pub(crate) overwritten: Vec<u32>,
+    pub(crate) overwritten: Vec<Slot>,
     pub(crate) recorded: Vec<Recorded<T>>,
 }
 
@@ -60,7 +60,6 @@ pub(crate) struct Clock<T> {
     submitted: u64,
     reached: u64,
     pub(crate) batch: Option<OpenBatch<T>>,
-    pub(crate) tally: Tally,
 }
 
 impl<T> Clock<T> {
@@ -77,7 +76,7 @@ impl<T> Clock<T> {
 
     fn is_vacant(&self) -> bool {
         let unowned = matches!(self.role, Role::Dropped | Role::CopyQueue);
-        unowned && self.batch.is_none() && self.reached == self.submitted && self.tally.count == 0
+        unowned && self.batch.is_none() && self.reached == self.submitted
     }
 }
 
@@ -87,11 +86,13 @@ pub(crate) struct Streams<T> {
     timeout: Duration,
     /// Once the device is lost nothing is running, so every submitted point has passed.
     pub(crate) lost: bool,
+    /// Whether any point may have passed since [`take_progress`](Self::take_progress).
+    progressed: bool,
 }
 
 impl<T: Timeline> Streams<T> {
     pub(crate) fn new(timeout: Duration) -> Self {
-        Self { clocks: Vec::new(), timeout, lost: false }
+        Self { clocks: Vec::new(), timeout, lost: false, progressed: false }
     }
 
     #[inline]
@@ -119,7 +120,7 @@ impl<T: Timeline> Streams<T> {
             }
         }
         self.poll()?;
-        let now = self.note(timeline.reached())?;
+        let now = self.note_value(timeline.reached())?;
         let same = self.all().find(|(_, clock)| clock.timeline == *timeline);
         if let Some((stream, _)) = same {
             // Its owner may have signalled it further in the meantime.
@@ -142,7 +143,6 @@ impl<T: Timeline> Streams<T> {
             submitted: start,
             reached: start,
             batch: None,
-            tally: Tally::default(),
         };
         match self.clocks.get_mut(row) {
             Some(vacant) => *vacant = clock,
@@ -171,6 +171,7 @@ impl<T: Timeline> Streams<T> {
         stream: StreamId,
         submitted: bool,
     ) -> Option<(OpenBatch<T>, Point)> {
+        self.progressed |= !submitted;
         let clock = self.clock_mut(stream);
         let batch = clock.batch.take()?;
         if submitted {
@@ -237,6 +238,19 @@ impl<T: Timeline> Streams<T> {
         answer.inspect_err(|error| self.lost |= *error == StorageError::DeviceLost)
     }
 
+    /// The same for a timeline's value. After a reset, Windows shows every timeline at the largest one.
+    fn note_value(&mut self, value: Result<u64, StorageError>) -> Result<u64, StorageError> {
+        self.note(
+            value.and_then(|value| {
+                (value < u64::MAX).then_some(value).ok_or(StorageError::DeviceLost)
+            }),
+        )
+    }
+
+    pub(crate) fn take_progress(&mut self) -> bool {
+        core::mem::take(&mut self.progressed) || self.lost
+    }
+
     /// Asks every timeline with unfinished work how far it has got.
     pub(crate) fn poll(&mut self) -> Result<(), StorageError> {
         (0..self.clocks.len()).try_for_each(|row| self.poll_row(row))
@@ -255,13 +269,14 @@ impl<T: Timeline> Streams<T> {
     fn poll_row(&mut self, row: usize) -> Result<(), StorageError> {
         let clock = &self.clocks[row];
         if clock.reached < clock.submitted {
-            let value = self.note(clock.timeline.reached())?;
+            let (before, value) = (clock.reached, self.note_value(clock.timeline.reached())?);
             self.clocks[row].advance(value);
+            self.progressed |= self.clocks[row].reached > before;
         }
         Ok(())
     }
 
-    /// Blocks until those of `points` that are submitted have passed.
+    /// Blocks until those of `points` that are submitted have passed, with the manager's lock held.
     pub(crate) fn wait_for(
         &mut self,
         points: impl Iterator<Item = Point>,
@@ -269,18 +284,26 @@ impl<T: Timeline> Streams<T> {
         for point in points {
             if let Status::Submitted(value) = self.status(point) {
                 let wait = self.wait_at(Point { value, ..point });
-                self.note(wait.timeline.wait(wait.value, self.timeout))?;
-                self.clock_mut(point.stream).reached = value;
+                let waited = wait.timeline.wait(wait.value, self.timeout);
+                self.note_wait(&wait, waited.and_then(|()| wait.timeline.reached()))?;
             }
         }
         Ok(())
     }
 
-    /// Notes a wait that succeeded outside the lock.
-    pub(crate) fn passed(&mut self, wait: &Wait<T>) {
+    /// Notes how a wait ended, given the timeline's value afterwards. The clock goes only as far as
+    /// the wait, so that what is known does not depend on timing.
+    pub(crate) fn note_wait(
+        &mut self,
+        wait: &Wait<T>,
+        reached: Result<u64, StorageError>,
+    ) -> Result<(), StorageError> {
+        self.note_value(reached)?;
         if let Some(clock) = self.clocks.iter_mut().find(|clock| clock.timeline == wait.timeline) {
             clock.advance(wait.value);
+            self.progressed = true;
         }
+        Ok(())
     }
 
     /// The last submitted point of a stream.
@@ -288,7 +311,9 @@ impl<T: Timeline> Streams<T> {
         Point { stream, value: self.clock(stream).submitted }
     }
 
-    pub(crate) fn ends(&self) -> Vec<Point> {
-        self.all().map(|(stream, _)| self.end(stream)).collect()
+    /// The last submitted point of every stream that has unfinished work.
+    pub(crate) fn all_submitted(&self) -> Stamps {
+        let unfinished = self.all().filter(|(_, clock)| clock.reached < clock.submitted);
+        Stamps::written_at_each(unfinished.map(|(stream, _)| self.end(stream)))
     }
 }

@@ -6,28 +6,40 @@ use alloc::sync::Arc;
 use alloc::vec::Vec;
 
 use hashbrown::HashMap;
-use restow_handle::HandleId;
+use restow_handle::{Handle, HandleId};
 use restow_pools::BlockId;
 
-use super::stamps::{Point, Stamps, StreamId};
+use super::stamps::{Point, Stamps};
+use super::tallies::TallyId;
 use crate::PoolKind;
 
 /// Bits of [`Record::flags`].
 pub(crate) mod flag {
-    /// Its row of the stamps may not be empty.
-    pub(crate) const STAMPED: u8 = 1;
+    /// Its [`Ordering`](super::Ordering) may not be empty.
+    pub(crate) const ORDERED: u8 = 1;
     /// It has [`Extras`](super::Extras).
     pub(crate) const EXTRAS: u8 = 2;
     /// Its extras have a failure or a mapping, which a use must check.
-    pub(crate) const GUARDED: u8 = 4;
+    pub(crate) const RESTRICTED: u8 = 4;
     /// A batch that is still open has recorded a move of it.
     pub(crate) const MOVING: u8 = 8;
     /// That move must not take effect.
     pub(crate) const CANCELLED: u8 = 16;
     /// Nobody owns it. With `MOVING`, its range and row are freed when that batch closes.
     pub(crate) const FREED: u8 = 32;
-    /// It is the staging of a read or write that is under way, and so will soon be freed.
-    pub(crate) const TRANSFER: u8 = 64;
+    /// Its page is guarded.
+    pub(crate) const GUARDED: u8 = 64;
+}
+
+/// A row of the table. Handles and pools carry it as a plain number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct Slot(pub(crate) u32);
+
+impl Slot {
+    #[inline]
+    fn row(self) -> usize {
+        self.0 as usize
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -38,9 +50,11 @@ pub(crate) struct Record {
     /// `None` for size 0.
     pub(crate) block: Option<BlockId>,
     pub(crate) bindings: u32,
-    /// The stream that it was requested for.
-    pub(crate) stream: Option<StreamId>,
+    /// The pool that has its block.
     pub(crate) pool: PoolKind,
+    /// The pool that reports count it in. It differs while it is parked, and for persistent memory in
+    /// an arena.
+    pub(crate) kind: PoolKind,
     pub(crate) flags: u8,
 }
 
@@ -50,6 +64,12 @@ impl Record {
         self.flags & flags != 0
     }
 
+    /// Whether a binding or a guard keeps it where it is.
+    #[inline]
+    pub(crate) fn is_fixed(&self) -> bool {
+        self.bindings > 0 || self.has(flag::GUARDED)
+    }
+
     /// Call before anyone may write it or keep its address: a copy already recorded would be stale.
     #[inline]
     pub(crate) fn cancel_move(&mut self) {
@@ -57,6 +77,14 @@ impl Record {
             self.flags |= flag::CANCELLED;
         }
     }
+}
+
+/// What an allocation has to do with streams.
+#[derive(Debug, Default)]
+pub(crate) struct Ordering {
+    pub(crate) stamps: Stamps,
+    /// The tally of the stream that it was requested for.
+    pub(crate) tally: Option<TallyId>,
 }
 
 #[derive(Debug, Default)]
@@ -70,14 +98,18 @@ pub(crate) struct Extras {
     pub(crate) mapped_mut: bool,
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub(crate) struct Table {
     records: Vec<Record>,
-    /// Grows only when something is stamped.
-    stamps: Vec<Stamps>,
-    no_stamps: Stamps,
-    extras: HashMap<u32, Extras>,
-    spare: Vec<u32>,
+    /// Grows only when streams are used.
+    orderings: Vec<Ordering>,
+    /// The rows past the end of `records`. Handles keep their slots for life, so these are the few
+    /// that were left up there when the table last shrank.
+    strays: HashMap<Slot, (Record, Ordering)>,
+    extras: HashMap<Slot, Extras>,
+    spare: Vec<Slot>,
+    /// What a row with no allocation reads as.
+    vacant: (Record, Ordering),
 }
 
 /// Doubling would waste up to as much host memory as the rows use.
@@ -88,87 +120,168 @@ fn make_room<T>(rows: &mut Vec<T>, len: usize) {
 }
 
 impl Table {
-    /// The slot that the next `insert` fills.
-    #[inline]
-    pub(crate) fn next_slot(&self) -> u32 {
-        // Four billion allocations take over 600 GiB of host memory, so that runs out first.
-        let end = || u32::try_from(self.records.len()).expect("too many live allocations");
-        self.spare.last().copied().unwrap_or_else(end)
+    pub(crate) fn new() -> Self {
+        let (records, orderings, strays, extras, spare) = Default::default();
+        let vacant = Record {
+            id: Handle::new().id(),
+            size: 0,
+            generation: 0,
+            block: None,
+            bindings: 0,
+            pool: PoolKind::Device,
+            kind: PoolKind::Device,
+            flags: flag::FREED,
+        };
+        Self { records, orderings, strays, extras, spare, vacant: (vacant, Ordering::default()) }
     }
 
+    /// A vacant slot, which is the caller's until it [removes](Self::remove) it.
     #[inline]
-    pub(crate) fn insert(&mut self, record: Record) {
-        match self.spare.pop() {
-            Some(slot) => self.records[slot as usize] = record,
-            None => {
-                let len = self.records.len() + 1;
-                make_room(&mut self.records, len);
-                self.records.push(record);
-            }
+    pub(crate) fn reserve(&mut self) -> Slot {
+        self.spare.pop().unwrap_or_else(|| self.append())
+    }
+
+    #[cold]
+    fn append(&mut self) -> Slot {
+        loop {
+            // Four billion allocations take over 600 GiB of host memory, so that runs out first.
+            let slot = Slot(u32::try_from(self.records.len()).expect("too many live allocations"));
+            make_room(&mut self.records, slot.row() + 1);
+            let stray = if self.strays.is_empty() { None } else { self.strays.remove(&slot) };
+            let Some((record, ordering)) = stray else {
+                self.records.push(self.vacant.0);
+                return slot;
+            };
+            self.records.push(record);
+            *self.ordering_mut(slot) = ordering;
         }
     }
 
-    /// Empties a row, and returns its stamps if it had any.
+    /// Empties a row, and returns what lay beside it.
     #[inline]
-    pub(crate) fn remove(&mut self, slot: u32) -> Option<Stamps> {
-        let flags = core::mem::replace(&mut self.records[slot as usize].flags, flag::FREED);
-        self.spare.push(slot);
+    pub(crate) fn remove(&mut self, slot: Slot) -> Option<Ordering> {
+        let flags = core::mem::replace(&mut self.record_mut(slot).flags, flag::FREED);
         if flags & flag::EXTRAS != 0 {
             self.extras.remove(&slot);
         }
-        (flags & flag::STAMPED != 0).then(|| core::mem::take(&mut self.stamps[slot as usize]))
-    }
-
-    #[inline]
-    pub(crate) fn record(&self, slot: u32) -> &Record {
-        &self.records[slot as usize]
-    }
-
-    #[inline]
-    pub(crate) fn record_mut(&mut self, slot: u32) -> &mut Record {
-        &mut self.records[slot as usize]
-    }
-
-    pub(crate) fn live(&self) -> impl Iterator<Item = (u32, &Record)> {
-        (0..).zip(&self.records).filter(|(_, record)| !record.has(flag::FREED))
-    }
-
-    #[inline]
-    pub(crate) fn stamps(&self, slot: u32) -> &Stamps {
-        self.stamps.get(slot as usize).unwrap_or(&self.no_stamps)
-    }
-
-    #[inline]
-    pub(crate) fn stamps_mut(&mut self, slot: u32) -> &mut Stamps {
-        if slot as usize >= self.stamps.len() {
-            make_room(&mut self.stamps, self.records.len());
-            self.stamps.resize_with(self.records.len(), Stamps::default);
+        if slot.row() >= self.records.len() {
+            return self.strays.remove(&slot).map(|(_, ordering)| ordering);
         }
-        self.record_mut(slot).flags |= flag::STAMPED;
-        &mut self.stamps[slot as usize]
+        self.spare.push(slot);
+        (flags & flag::ORDERED != 0).then(|| core::mem::take(&mut self.orderings[slot.row()]))
     }
 
-    pub(crate) fn replace_stamps(&mut self, slot: u32, stamps: Stamps) -> Stamps {
-        if stamps.is_empty() && !self.record(slot).has(flag::STAMPED) {
+    /// Frees the host memory of vacant rows, if they are most of it.
+    pub(crate) fn release_spare_rows(&mut self) {
+        let in_use = self.records.len() - self.spare.len();
+        if self.spare.len() <= 3 * in_use + 1024 {
+            return;
+        }
+        let mut is_spare = alloc::vec![false; self.records.len()];
+        self.spare.iter().for_each(|slot| is_spare[slot.row()] = true);
+        let len = 2 * in_use;
+        for row in (len..self.records.len()).filter(|&row| !is_spare[row]) {
+            let ordering = self.orderings.get_mut(row).map(core::mem::take).unwrap_or_default();
+            self.strays.insert(Slot(row as u32), (self.records[row], ordering));
+        }
+        self.records.truncate(len);
+        self.orderings.truncate(len);
+        self.spare.retain(|slot| slot.row() < len);
+        self.records.shrink_to_fit();
+        self.orderings.shrink_to_fit();
+        self.spare.shrink_to_fit();
+        self.strays.shrink_to_fit();
+        self.extras.shrink_to_fit();
+    }
+
+    #[inline]
+    pub(crate) fn record(&self, slot: Slot) -> &Record {
+        self.records.get(slot.row()).unwrap_or_else(|| &self.stray(slot).0)
+    }
+
+    #[inline]
+    pub(crate) fn record_mut(&mut self, slot: Slot) -> &mut Record {
+        match self.records.get_mut(slot.row()) {
+            Some(record) => record,
+            None => &mut stray_mut(&mut self.strays, slot).0,
+        }
+    }
+
+    #[cold]
+    fn stray(&self, slot: Slot) -> &(Record, Ordering) {
+        self.strays.get(&slot).unwrap_or(&self.vacant)
+    }
+
+    /// The live allocations, in no order.
+    pub(crate) fn live(&self) -> impl Iterator<Item = (Slot, &Record)> {
+        let strays = self.strays.iter().map(|(&slot, (record, _))| (slot, record));
+        let all = (0..).map(Slot).zip(&self.records).chain(strays);
+        all.filter(|(_, record)| !record.has(flag::FREED))
+    }
+
+    #[inline]
+    pub(crate) fn ordering(&self, slot: Slot) -> &Ordering {
+        match self.orderings.get(slot.row()) {
+            Some(ordering) => ordering,
+            None if slot.row() < self.records.len() => &self.vacant.1,
+            None => &self.stray(slot).1,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn ordering_mut(&mut self, slot: Slot) -> &mut Ordering {
+        self.record_mut(slot).flags |= flag::ORDERED;
+        if slot.row() >= self.orderings.len() {
+            if slot.row() >= self.records.len() {
+                return &mut stray_mut(&mut self.strays, slot).1;
+            }
+            make_room(&mut self.orderings, self.records.len());
+            self.orderings.resize_with(self.records.len(), Ordering::default);
+        }
+        &mut self.orderings[slot.row()]
+    }
+
+    #[inline]
+    pub(crate) fn stamps(&self, slot: Slot) -> &Stamps {
+        &self.ordering(slot).stamps
+    }
+
+    #[inline]
+    pub(crate) fn stamps_mut(&mut self, slot: Slot) -> &mut Stamps {
+        &mut self.ordering_mut(slot).stamps
+    }
+
+    pub(crate) fn replace_stamps(&mut self, slot: Slot, stamps: Stamps) -> Stamps {
+        if stamps.is_empty() && !self.record(slot).has(flag::ORDERED) {
             return stamps;
         }
         core::mem::replace(self.stamps_mut(slot), stamps)
     }
 
-    pub(crate) fn extras(&self, slot: u32) -> Option<&Extras> {
+    #[inline]
+    pub(crate) fn extras(&self, slot: Slot) -> Option<&Extras> {
         self.record(slot).has(flag::EXTRAS).then(|| self.extras.get(&slot))?
     }
 
-    pub(crate) fn label(&self, slot: u32) -> Option<Arc<str>> {
-        self.extras(slot)?.label.clone()
+    #[inline]
+    pub(crate) fn label(&self, slot: Slot) -> Option<&Arc<str>> {
+        self.extras(slot)?.label.as_ref()
     }
 
-    pub(crate) fn update_extras(&mut self, slot: u32, change: impl FnOnce(&mut Extras)) {
+    pub(crate) fn update_extras(&mut self, slot: Slot, change: impl FnOnce(&mut Extras)) {
         let extras = self.extras.entry(slot).or_default();
         change(extras);
-        let guarded =
-            if extras.failure.is_some() || extras.mappings > 0 { flag::GUARDED } else { 0 };
+        let restricted =
+            if extras.failure.is_some() || extras.mappings > 0 { flag::RESTRICTED } else { 0 };
         let record = self.record_mut(slot);
-        record.flags = record.flags & !flag::GUARDED | flag::EXTRAS | guarded;
+        record.flags = record.flags & !flag::RESTRICTED | flag::EXTRAS | restricted;
     }
+}
+
+#[cold]
+fn stray_mut(
+    strays: &mut HashMap<Slot, (Record, Ordering)>,
+    slot: Slot,
+) -> &mut (Record, Ordering) {
+    strays.get_mut(&slot).expect("only a row that is in use is changed")
 }

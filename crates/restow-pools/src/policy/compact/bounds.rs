@@ -1,7 +1,7 @@
 //! How much the compact policy may hold.
 //!
 //! `peak <= ceiling <= top <= usable <= limit`, except that neither the ceiling nor the top is ever
-//! below what the pool holds already.
+//! below what the pool held to begin with.
 
 use super::tuning::{LEAST_SLACK_PAGES, share};
 use crate::backing::Backing;
@@ -15,7 +15,9 @@ pub(super) struct Bounds {
     pub(super) slack: u64,
     pub(super) least_slack: u64,
     /// The share of the slack that is kept free to work in.
-    working_share: f64,
+    pub(super) working_share: f64,
+    /// What the pool held when the request began.
+    pub(super) held: u64,
     /// The most that the host will give.
     pub(super) limit: u64,
 }
@@ -29,7 +31,15 @@ impl Bounds {
         limit: u64,
     ) -> Self {
         let least_slack = LEAST_SLACK_PAGES * backing.limits.min_page_size;
-        let bounds = Self { peak, slack_share, slack: 0, least_slack, working_share, limit };
+        let bounds = Self {
+            peak,
+            slack_share,
+            slack: 0,
+            least_slack,
+            working_share,
+            held: backing.reserved,
+            limit,
+        };
         Self { slack: bounds.slack_without_headroom(), ..bounds }
     }
 
@@ -63,6 +73,6 @@ impl Bounds {
 
     fn adjusted(&self, backing: &Backing, bytes: u64) -> u64 {
         let beside_scratch = bytes.saturating_sub(backing.scratch_to_come(bytes));
-        beside_scratch.max(backing.reserved).min(self.usable(backing))
+        beside_scratch.max(self.held.max(backing.reserved)).min(self.usable(backing))
     }
 }

@@ -54,7 +54,7 @@ pub(super) struct Miss<'j, 'a> {
 impl Miss<'_, '_> {
     /// Tries each remedy in turn. If none helps, gives back what they grew.
     pub(super) fn place(&mut self, remedies: &[Remedy]) -> Result<Option<BlockId>, StorageError> {
-        let (held, mut shortfall) = (self.job.reserved(), 0);
+        let (held, mut shortfall) = (self.bounds.held, 0);
         let mut to_try = remedies.iter();
         while let Some(Remedy(needs, remedy)) = to_try.next() {
             self.job.most = self.by_choice;

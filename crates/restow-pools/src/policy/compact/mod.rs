@@ -23,9 +23,10 @@ use alloc::boxed::Box;
 use restow_relocation::PassLimits;
 use restow_storage::StorageError;
 
+use crate::backing::Shrunk;
 use crate::fit::{Fit, Reach};
 use crate::host::Moves;
-use crate::job::Job;
+use crate::job::{Job, Work};
 use crate::pass::{Allowance, Progress};
 use crate::plan::cursor::NEGLIGIBLE;
 use crate::plan::slide::pack_every_page;
@@ -54,11 +55,25 @@ pub(crate) struct Compact {
     credit: Credit,
     /// The sizes of all blocks that were freed before the last miss. It wraps.
     freed_by_last_miss: u64,
+    /// The last request, if it is to be made again, and the count of allocations before it.
+    interrupted: Option<Box<(Request, u64)>>,
+    /// What a finished cleanup still has to shrink to, once its copies are done.
+    shrink_to: Option<u64>,
     /// Whether the ceiling had no room for a small page at the last miss.
     is_cramped: bool,
     /// The sweep of the explicit cleanup that is under way, and the one that ageing began.
     cleanup: Option<Box<Sweep>>,
     ageing: Option<Box<Sweep>>,
+}
+
+/// What a [`Miss`] keeps when it has to start again: the pages that showed what it needs may be gone.
+#[derive(Clone, Copy, Debug)]
+struct Request {
+    size: u64,
+    bounds: Bounds,
+    page: PageSize,
+    by_choice: Work,
+    freed: u64,
 }
 
 impl Compact {
@@ -80,6 +95,8 @@ impl Compact {
             stretch_end: STRETCH,
             credit: Credit::default(),
             freed_by_last_miss: 0,
+            interrupted: None,
+            shrink_to: None,
             is_cramped: false,
             cleanup: None,
             ageing: None,
@@ -107,20 +124,42 @@ impl Compact {
         fit: Fit,
         reach: Reach,
     ) -> Result<Option<BlockId>, StorageError> {
-        let peak = self.peak(job.space).max(job.space.live + fit.size);
+        self.shrink_to = None;
         self.credit.earn(job.space.traffic);
+        let (allocations, got_before) = (job.space.traffic.allocations, job.backing.got);
         let limit = job.host.limit(job.reserved());
-        let bounds = self.bounds(job, peak, limit);
-        let (page, got_before) = (PageSize::for_request(job, &bounds, fit), job.backing.got);
-        let by_choice = self.credit.for_request(fit);
-        let total_freed = job.space.traffic.bytes.wrapping_sub(job.space.live);
-        let freed =
-            total_freed.wrapping_sub(core::mem::replace(&mut self.freed_by_last_miss, total_freed));
-        let mut miss = Miss { job, fit, reach, bounds, page, by_choice, freed };
+        let request = match self.interrupted.take().map(|it| *it) {
+            Some((request, at)) if at == allocations && request.size == fit.size => request,
+            _ => self.new_request(job, fit, limit),
+        };
+        let Request { bounds, page, by_choice, freed, .. } = request;
+        let mut miss =
+            Miss { job, fit, reach, bounds: Bounds { limit, ..bounds }, page, by_choice, freed };
         let placed = miss.place(self.remedies);
         self.is_cramped = miss.is_cramped();
+        let Miss { bounds, page, .. } = miss;
         self.credit.spend(job.done, job.backing.got.wrapping_sub(got_before));
+        if placed == Err(StorageError::WouldBlock) || (placed == Ok(None) && reach == Reach::Slack)
+        {
+            job.most = by_choice;
+            self.interrupted = Some(Box::new((
+                Request { bounds, page, by_choice: job.left(), ..request },
+                allocations,
+            )));
+        }
         placed
+    }
+
+    fn new_request(&mut self, job: &Job<'_>, fit: Fit, limit: u64) -> Request {
+        let bounds = self.bounds(job, self.peak(job.space).max(job.space.live + fit.size), limit);
+        let total = job.space.traffic.bytes.wrapping_sub(job.space.live);
+        Request {
+            size: fit.size,
+            bounds,
+            page: PageSize::for_request(job, &bounds, fit),
+            by_choice: self.credit.for_request(fit),
+            freed: total.wrapping_sub(core::mem::replace(&mut self.freed_by_last_miss, total)),
+        }
     }
 
     fn bounds(&self, job: &Job<'_>, peak: u64, limit: u64) -> Bounds {
@@ -133,7 +172,7 @@ impl Compact {
         let target = job.reserved().saturating_sub(bytes);
         job.release_towards(target)?;
         if job.reserved() > target {
-            let aim = Aim { target, ceiling: u64::MAX };
+            let aim = Aim { target, ceiling: u64::MAX, is_whole: true };
             Sweep::new(job, aim).pass(job, &mut Allowance::unlimited())?;
         }
         Ok(())
@@ -148,21 +187,41 @@ impl Compact {
         job: &mut Job<'_>,
         allowance: &mut Allowance,
     ) -> Result<Progress, StorageError> {
-        // A pass with no limit does the whole job, so what earlier ones went past is looked at again.
-        let begun = self
-            .cleanup
-            .take()
-            .filter(|_| allowance.is_limited() || job.host.moves() != Moves::Now);
+        // A pass with no limit does the whole job, so what limited ones went past is looked at again.
+        let is_whole = !allowance.is_limited() && job.host.moves() == Moves::Now;
+        let begun = self.cleanup.take().filter(|sweep| sweep.aim.is_whole || !is_whole);
         let sweep = begun.unwrap_or_else(|| {
             let ceiling = self.bounds(job, self.peak(job.space), u64::MAX).aim();
-            Box::new(Sweep::new(job, Aim { target: 0, ceiling }))
+            Box::new(Sweep::new(job, Aim { target: 0, ceiling, is_whole }))
         });
         (self.older_peak, self.previous_peak, self.ageing) = (0, 0, None);
         self.credit.forget_driver_bytes();
         job.space.restart_peak();
-        let progress = self.cleanup.insert(sweep).pass(job, allowance)?;
-        self.cleanup.take_if(|_| progress == Progress::Finished);
-        Ok(progress)
+        let progress = self.cleanup.insert(sweep).pass(job, allowance);
+        if progress == Ok(Progress::Finished) {
+            (self.cleanup, self.shrink_to) = (None, Some(0));
+            self.finish_shrinking(job)?;
+        } else if is_whole
+            && progress.as_ref().is_err_and(|error| *error != StorageError::WouldBlock)
+        {
+            // Much may have changed by the time that it is tried again.
+            self.cleanup = None;
+        }
+        progress
+    }
+
+    /// Whether memory is waiting to go back, so that maintenance is due.
+    pub(crate) fn is_shrinking(&self) -> bool {
+        self.shrink_to.is_some()
+    }
+
+    fn finish_shrinking(&mut self, job: &mut Job<'_>) -> Result<(), StorageError> {
+        if let Some(target) = self.shrink_to
+            && job.release_towards(target)? == Shrunk::Fully
+        {
+            self.shrink_to = None;
+        }
+        Ok(())
     }
 
     /// Gives back what the last two stretches did not need, a small pass at a time. Returns the count
@@ -178,9 +237,10 @@ impl Compact {
             if sweep.pass(job, &mut Allowance::new(limits))? == Progress::Unfinished {
                 return Ok(now + AGEING_INTERVAL);
             }
-            self.ageing = None;
+            self.shrink_to = self.ageing.take().map(|sweep| sweep.aim.target);
         }
-        Ok(self.stretch_end)
+        self.finish_shrinking(job)?;
+        Ok(if self.is_shrinking() { now } else { self.stretch_end })
     }
 
     fn end_stretch(&mut self, job: &mut Job<'_>) {
@@ -193,7 +253,10 @@ impl Compact {
         {
             self.older_peak = peak;
             self.credit.forget_driver_bytes();
-            self.ageing = Some(Box::new(Sweep::new(job, Aim { target, ceiling: job.reserved() })));
+            self.ageing = Some(Box::new(Sweep::new(
+                job,
+                Aim { target, ceiling: job.reserved(), is_whole: false },
+            )));
         }
     }
 }

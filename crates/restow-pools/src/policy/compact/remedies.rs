@@ -11,7 +11,7 @@ use super::tuning::{
 use crate::job::{Job, Ran, Work};
 use crate::plan::slide::pack_every_page;
 use crate::plan::window::open_hole;
-use crate::space::Class;
+use crate::space::{Class, Cut};
 
 /// The remedies of the compact layout.
 pub(super) const ON_PAGES: &[Remedy] = &[
@@ -46,13 +46,17 @@ fn add_page_of_slots(miss: &mut Miss<'_, '_>) -> Tried {
         miss.page.class == Class::Large && miss.job.space.span(miss.fit) == miss.fit.size;
     let growth =
         is_large.then(|| Growth::of(miss.job, &miss.bounds, miss.fit.size, miss.freed)).flatten();
-    let Some(growth) = growth else { return Ok(Outcome::NoHelp) };
-    // A page of slots is no larger than the slack, so that there is always room to replace it.
-    let (bounds, slack) = (miss.bounds, miss.bounds.slack_without_headroom());
-    let wanted = share(bounds.peak, bounds.slack_share.min(PAGE_SHARE)).max(bounds.least_slack / 2);
-    miss.page = miss.page.of_slots(growth.slots, wanted);
-    miss.bounds.slack = slack.max(share(slack, SLACK_BESIDE_HEADROOM) + growth.headroom);
-    growth.retire_outgrown_pages(miss.job);
+    if let Some(growth) = growth {
+        // A page of slots is no larger than the slack, so that there is always room to replace it.
+        let (bounds, slack) = (miss.bounds, miss.bounds.slack_without_headroom());
+        let wanted =
+            share(bounds.peak, bounds.slack_share.min(PAGE_SHARE)).max(bounds.least_slack / 2);
+        miss.page = miss.page.of_slots(growth.slots, wanted);
+        miss.bounds.slack = bounds.slack.max(share(slack, SLACK_BESIDE_HEADROOM) + growth.headroom);
+        growth.retire_outgrown_pages(miss.job);
+    } else if !matches!(miss.page.cut, Cut::Slots(_)) {
+        return Ok(Outcome::NoHelp);
+    }
     if miss.allowed() == Needs::Moves {
         let target = miss.top().saturating_sub(miss.page.wanted);
         empty_stragglers(miss.job, target)?;

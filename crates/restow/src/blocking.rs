@@ -1,0 +1,92 @@
+//! How a call waits, and in which order it takes its locks.
+//!
+//! A call that would have to wait for the device gives up the manager's lock first. It notes what it
+//! waits for, unwinds with [`StorageError::WouldBlock`], waits, and starts again.
+//!
+//! Locks are taken in this order: the copy queue's, the back end's, the manager's. A runtime that
+//! calls the manager while it holds its queue's lock keeps that order too.
+
+use alloc::sync::Arc;
+use alloc::vec::Vec;
+
+use restow_storage::{CopyQueue, QueueLock, Storage, StorageError, Timeline, Wait};
+
+use crate::error::Result;
+use crate::state::State;
+use crate::sync::Thread;
+use crate::{Error, Manager};
+
+/// Runs `work` with a queue's lock held, if there is one.
+#[inline]
+pub(crate) fn holding<R>(lock: Option<&Arc<dyn QueueLock>>, work: impl FnOnce() -> R) -> R {
+    let Some(lock) = lock else { return work() };
+    let (mut work, mut result) = (Some(work), None);
+    lock.hold(&mut || result = work.take().map(|work| work()));
+    result.expect("a queue's lock runs the work once")
+}
+
+/// The copy queue of a call, if it was handed one.
+pub(crate) type Queue<'a, 'q, S> = Option<&'a mut (dyn CopyQueue<S> + 'q)>;
+
+impl<S: Storage> Manager<S> {
+    /// Runs `attempt` under the locks until it no longer has to wait. Also returns the waits that
+    /// must pass before the call returns.
+    pub(crate) fn retrying<'q, R>(
+        &self,
+        mut queue: Queue<'_, 'q, S>,
+        mut attempt: impl FnMut(&mut State<S>, Queue<'_, 'q, S>) -> Result<R>,
+    ) -> Result<(R, Vec<Wait<S::Timeline>>)> {
+        let queue_lock = queue.as_ref().and_then(|queue| queue.queue_lock());
+        let mut retries = 0;
+        loop {
+            let (outcome, waits, is_crowded) = holding(queue_lock.as_ref(), || {
+                holding(self.arena_lock.as_ref(), || {
+                    let state = &mut *self.current();
+                    state.core.retries = retries;
+                    let outcome = attempt(state, queue.as_deref_mut());
+                    (outcome, state.core.take_waits(), state.waiting_requests > 0)
+                })
+            });
+            match outcome {
+                Err(Error::Storage(StorageError::WouldBlock)) => self.wait_unlocked(&waits)?,
+                outcome => return outcome.map(|value| (value, waits)),
+            }
+            if waits.is_empty() && is_crowded {
+                Thread::pause();
+            }
+            retries += 1;
+        }
+    }
+
+    /// As [`retrying`](Self::retrying), and then waits as the call must.
+    pub(crate) fn blocking<'q, R>(
+        &self,
+        queue: Queue<'_, 'q, S>,
+        attempt: impl FnMut(&mut State<S>, Queue<'_, 'q, S>) -> Result<R>,
+    ) -> Result<R> {
+        let (value, waits) = self.retrying(queue, attempt)?;
+        if !waits.is_empty() {
+            self.wait_unlocked(&waits)?;
+            self.lock().catch_up()?;
+        }
+        Ok(value)
+    }
+
+    /// Runs `work`, which may put memory behind a lazy arena, with the lock that this takes.
+    #[inline]
+    pub(crate) fn backing<R>(&self, work: impl FnOnce() -> R) -> R {
+        holding(self.arena_lock.as_ref().filter(|_| self.config.lazy), work)
+    }
+
+    /// Blocks with the lock released, so that other threads carry on.
+    pub(crate) fn wait_unlocked(&self, waits: &[Wait<S::Timeline>]) -> Result<()> {
+        for wait in waits {
+            let timeline = &wait.timeline;
+            // After a reset, some drivers let every wait succeed. Only the value shows it.
+            let reached =
+                timeline.wait(wait.value, self.config.timeout).and_then(|()| timeline.reached());
+            self.lock().core.streams.note_wait(wait, reached)?;
+        }
+        Ok(())
+    }
+}

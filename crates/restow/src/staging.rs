@@ -1,0 +1,106 @@
+//! What transfers on different threads share: the staging memory, and the words that they write in part.
+
+use alloc::vec::Vec;
+use core::ops::Deref;
+
+use restow_handle::Handle;
+use restow_storage::{Memory, Storage};
+
+use crate::error::Result;
+use crate::state::Slot;
+use crate::sync::Signal;
+use crate::{Error, Manager, Request};
+
+#[derive(Default)]
+pub(crate) struct Transfers {
+    /// How many pieces of staging were ever asked for, given up as refused, and used and freed.
+    asked: u64,
+    refused: u64,
+    freed: u64,
+    /// The allocations in which a write is completing a word.
+    merging: Vec<Slot>,
+}
+
+/// The staging of one chunk. Dropping it wakes the transfers that wait for some.
+pub(crate) struct Staging<'a> {
+    /// Dropped before they wake.
+    handle: Handle,
+    _freed: Finally<'a>,
+}
+
+impl Deref for Staging<'_> {
+    type Target = Handle;
+
+    fn deref(&self) -> &Handle {
+        &self.handle
+    }
+}
+
+/// Ends a transfer's claim when it is dropped.
+pub(crate) struct Finally<'a>(&'a Signal<Transfers>, Claim);
+
+enum Claim {
+    Staging,
+    Words(Slot),
+}
+
+impl Drop for Finally<'_> {
+    fn drop(&mut self) {
+        self.0.change(|transfers| match self.1 {
+            Claim::Staging => transfers.freed += 1,
+            Claim::Words(slot) => transfers.merging.retain(|&other| other != slot),
+        });
+    }
+}
+
+impl<S: Storage> Manager<S> {
+    /// Staging for a chunk. A transfer that holds none waits for other threads' transfers to free
+    /// theirs, and one that holds some never does, so one of them can always go on.
+    pub(crate) fn staging(
+        &self,
+        memory: Memory,
+        size: u64,
+        holds_none: bool,
+    ) -> Result<Staging<'_>> {
+        let request = Request::new(size).memory(memory).wait(true);
+        loop {
+            let freed = self.transfers.change(|transfers| {
+                transfers.asked += 1;
+                transfers.freed
+            });
+            let error = match self.reserve_with(&request, None) {
+                Ok(handle) => {
+                    return Ok(Staging {
+                        handle,
+                        _freed: Finally(&self.transfers, Claim::Staging),
+                    });
+                }
+                Err(error) => error,
+            };
+            self.transfers.change(|transfers| transfers.refused += 1);
+            if !(holds_none && matches!(error, Error::Full(_))) {
+                return Err(error);
+            }
+            let mut some_was_freed = false;
+            let waited = self.transfers.wait_until(self.config.timeout, |transfers| {
+                some_was_freed = transfers.freed > freed;
+                some_was_freed || transfers.asked == transfers.refused + transfers.freed
+            });
+            waited.ok_or(Error::TimedOut)?;
+            if !some_was_freed {
+                return Err(error);
+            }
+        }
+    }
+
+    /// Waits until no other write is completing a word of the allocation, and keeps others waiting
+    /// meanwhile. Two that read the same word and wrote it back would each undo the other's bytes.
+    pub(crate) fn claim_words(&self, slot: Slot) -> Result<Finally<'_>> {
+        let claimed = self.transfers.wait_until(self.config.timeout, |transfers| {
+            let is_free = !transfers.merging.contains(&slot);
+            transfers.merging.extend(is_free.then_some(slot));
+            is_free
+        });
+        claimed.map(|()| Finally(&self.transfers, Claim::Words(slot))).ok_or(Error::TimedOut)
+    }
+}

@@ -1,0 +1,53 @@
+//! What a call has to wait for once it has released the lock. See [`blocking`](crate::blocking).
+
+use alloc::vec::Vec;
+
+use restow_storage::{Storage, StorageError, Wait};
+
+use super::stamps::{Stamps, StreamId};
+use super::{Core, Status};
+
+/// Other threads may keep making more to wait for. So after this many tries, a call no longer waits for
+/// what would only perhaps help.
+const MOST_RETRIES: u32 = 256;
+
+impl<S: Storage> Core<S> {
+    pub(super) fn is_patient(&self) -> bool {
+        self.retries < MOST_RETRIES
+    }
+
+    /// Ends the attempt, unless the submitted work among `stamps` is known to have passed.
+    pub(crate) fn await_now(&mut self, stamps: &Stamps) -> Result<(), StorageError> {
+        let is_running = |point| matches!(self.streams.status(point), Status::Submitted(_));
+        if !stamps.uses().any(is_running) {
+            return Ok(());
+        }
+        self.await_later(stamps);
+        Err(StorageError::WouldBlock)
+    }
+
+    /// Makes the call wait for the submitted work among `stamps`, before it returns or tries again.
+    pub(crate) fn await_later(&mut self, stamps: &Stamps) {
+        for point in stamps.uses() {
+            if let Status::Submitted(_) = self.streams.status(point) {
+                self.awaited.add(point, true);
+            }
+        }
+    }
+
+    /// The same for the moves that a copy queue has submitted, if no call has waited for them.
+    pub(crate) fn await_copies(&mut self, copies: StreamId) {
+        if core::mem::take(&mut self.copies_unawaited) {
+            self.await_later(&Stamps::written_at(self.streams.end(copies)));
+        }
+    }
+
+    pub(crate) fn has_waits(&self) -> bool {
+        !self.awaited.is_empty()
+    }
+
+    pub(crate) fn take_waits(&mut self) -> Vec<Wait<S::Timeline>> {
+        let awaited = core::mem::take(&mut self.awaited);
+        self.streams.waits(awaited.uses(), None).expect("only submitted work is awaited")
+    }
+}
