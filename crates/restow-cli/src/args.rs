@@ -95,6 +95,9 @@ pub(crate) struct Policy {
     /// How much to hold over the peak of live bytes, such as `5%`
     #[arg(long, value_name = "P", value_parser = units::share, allow_hyphen_values = true)]
     pub(crate) slack: Option<f64>,
+    /// Never park allocations on the host to meet a budget
+    #[arg(long)]
+    pub(crate) no_park: bool,
     /// With `sim`: the arena's block, and the floor of page sizes and of the slack
     #[arg(long, value_name = "B", value_parser = units::block_size)]
     pub(crate) block_size: Option<u64>,

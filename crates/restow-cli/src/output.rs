@@ -67,6 +67,8 @@ pub(crate) fn figures_json(figures: &Figures, mut more: Value) -> Value {
         ("moved_bytes", figures.moved_bytes),
         ("driver_allocations", figures.driver_allocations),
         ("driver_bytes", figures.driver_bytes),
+        ("spilled_bytes", figures.spilled_bytes),
+        ("fetched_bytes", figures.fetched_bytes),
     ] {
         more[key] = json!(figure);
     }

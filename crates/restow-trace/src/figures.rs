@@ -23,4 +23,8 @@ pub struct Figures {
     pub driver_allocations: u64,
     /// The sum of what it gave.
     pub driver_bytes: u64,
+    /// The sum of the sizes that were copied to the host.
+    pub spilled_bytes: u64,
+    /// The sum of the sizes that were fetched back.
+    pub fetched_bytes: u64,
 }

@@ -8,8 +8,10 @@ use restow::Event;
 
 use crate::limits;
 
-/// The version of the format that this crate writes, and the latest that it reads.
+/// The version of the format that a file is written in, unless it may have records of parking.
 pub(crate) const VERSION: u64 = 1;
+/// The version that has those, and the latest that this crate reads.
+pub(crate) const LATEST_VERSION: u64 = 2;
 
 /// Where an allocation lies in a driver allocation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,6 +31,9 @@ pub(crate) enum Record<'a> {
     Move(u64, Place),
     Back(Place, u64),
     Unback(Place, u64),
+    CopyToHost(u64),
+    Evict(u64),
+    Fetch(u64, Place),
 }
 
 impl<'a> Record<'a> {
@@ -45,6 +50,9 @@ impl<'a> Record<'a> {
             Event::Moved { id, page, offset, .. } => Self::Move(id.get(), at(page, offset)),
             Event::Backed { page, offset, size, .. } => Self::Back(at(page, offset), size),
             Event::Unbacked { page, offset, size, .. } => Self::Unback(at(page, offset), size),
+            Event::CopiedToHost { id, .. } => Self::CopyToHost(id.get()),
+            Event::Evicted { id, .. } => Self::Evict(id.get()),
+            Event::Fetched { id, page, offset, .. } => Self::Fetch(id.get(), at(page, offset)),
             Event::Step => Self::Step,
             Event::Cleanup => Self::Cleanup,
             _ => return None,
@@ -79,6 +87,9 @@ impl fmt::Display for Record<'_> {
             Self::Move(id, place) => write!(f, "m {id} {place}"),
             Self::Back(place, size) => write!(f, "+ {place} {size}"),
             Self::Unback(place, size) => write!(f, "- {place} {size}"),
+            Self::CopyToHost(id) => write!(f, "h {id}"),
+            Self::Evict(id) => write!(f, "e {id}"),
+            Self::Fetch(id, place) => write!(f, "i {id} {place}"),
         }
     }
 }

@@ -12,7 +12,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use restow::Manager;
 use restow::storage::Storage;
 
-use crate::line::{Record, VERSION};
+use crate::line::{LATEST_VERSION, Record, VERSION};
 
 /// Records all that `manager` holds and does from now on in a new file, which `restow replay`,
 /// `fit` and `map` read. See [`Recorder`].
@@ -33,7 +33,7 @@ pub struct Recorder(Arc<Mutex<Sink>>);
 impl Recorder {
     /// Starts to record into `out`, in place of the manager's event hook.
     pub fn start<S: Storage>(manager: &Manager<S>, out: impl Write + Send + 'static) -> Self {
-        let recording = Self::new(Box::new(out));
+        let recording = Self::new(Box::new(out), manager.report().may_park);
         let hook = recording.share();
         manager.set_event_hook(move |event| {
             if let Some(record) = Record::of(event) {
@@ -43,9 +43,10 @@ impl Recorder {
         recording
     }
 
-    pub(crate) fn new(out: Box<dyn Write + Send>) -> Self {
+    pub(crate) fn new(out: Box<dyn Write + Send>, may_park: bool) -> Self {
+        let version = if may_park { LATEST_VERSION } else { VERSION };
         let mut out = BufWriter::new(out);
-        let open = writeln!(out, "# restow journal {VERSION}").map(|()| Some(out));
+        let open = writeln!(out, "# restow journal {version}").map(|()| Some(out));
         Self(Arc::new(Mutex::new(open)))
     }
 

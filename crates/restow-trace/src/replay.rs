@@ -56,6 +56,8 @@ pub struct Outcome {
     pub figures: Figures,
     /// How many bytes were checked and found right.
     pub verified_bytes: u64,
+    /// The most host memory that was held for parking.
+    pub peak_host_bytes: u64,
 }
 
 /// A replay to be run. Each allocation may move others, and each `c` is a [`Manager::cleanup`].
@@ -215,8 +217,10 @@ impl<S: Storage> Run<'_, '_, S> {
             moved_bytes: report.moved_bytes,
             driver_allocations: report.driver_allocations,
             driver_bytes: report.driver_bytes,
+            spilled_bytes: report.spilled_bytes,
+            fetched_bytes: report.fetched_bytes,
         };
-        Ok(Outcome { figures, verified_bytes })
+        Ok(Outcome { figures, verified_bytes, peak_host_bytes: report.peak_host_bytes })
     }
 }
 
@@ -249,7 +253,10 @@ struct Journalling {
 
 impl Journalling {
     fn start<S: Storage>(manager: &Manager<S>, out: Box<dyn Write + Send>) -> Self {
-        let journal = Self { recording: Recorder::new(out), next_id: Arc::default() };
+        // A replay's budget stays as it is, so with no limit at all nothing will be parked.
+        let report = manager.report();
+        let may_park = report.may_park && report.budget.or(manager.limits().capacity).is_some();
+        let journal = Self { recording: Recorder::new(out, may_park), next_id: Arc::default() };
         let (recording, next_id) = (journal.recording.share(), journal.next_id.clone());
         let mut ids = HashMap::new();
         manager.set_event_hook(move |event| {
@@ -259,7 +266,12 @@ impl Journalling {
                     *id = *ids.entry(*id).or_insert(next_id.load(Ordering::Relaxed))
                 }
                 Record::Free(id) => *id = ids.remove(id).unwrap_or(*id),
-                Record::Bind(id) | Record::Unbind(id) | Record::Move(id, _) => {
+                Record::Bind(id)
+                | Record::Unbind(id)
+                | Record::Move(id, _)
+                | Record::CopyToHost(id)
+                | Record::Evict(id)
+                | Record::Fetch(id, _) => {
                     *id = ids.get(id).copied().unwrap_or(*id);
                 }
                 _ => {}

@@ -306,7 +306,12 @@ impl Builder {
             }
             Record::Step => Op::Step,
             Record::Cleanup => Op::Cleanup,
-            Record::Move(..) | Record::Back(..) | Record::Unback(..) => return Ok(()),
+            Record::Move(..)
+            | Record::Back(..)
+            | Record::Unback(..)
+            | Record::CopyToHost(_)
+            | Record::Evict(_)
+            | Record::Fetch(..) => return Ok(()),
         };
         self.trace.ops.push((op, u32::try_from(number).unwrap_or(0)));
         Ok(())

@@ -1,7 +1,7 @@
 //! `restow fit`: what each layout needs for a workload, from replays on the simulated back end.
 //!
-//! A layout need not pass under every budget above one that passed, so the search may miss a
-//! smaller one. The budget that it reports has always been run.
+//! Without parking, whole pages need not pass under every budget above one that passed, so the search
+//! may miss a smaller one. The budget that it reports has always been run.
 
 use restow::storage::Limits;
 use restow::{Bytes, Layout};
@@ -52,7 +52,7 @@ pub(crate) fn run(arguments: &args::Fit) -> Result<(), Failure> {
     let mut rows = vec![
         ["layout", "peak reserved", "smallest budget", "moved", "driver calls"].map(String::from),
     ];
-    let (mut entries, mut misses) = (Vec::new(), String::new());
+    let (mut entries, mut notes) = (Vec::new(), String::new());
     for (layout, fit) in layouts.iter().map(Layout::to_string).zip(&fits) {
         match fit {
             Ok(Fit { free, budget, tight }) => {
@@ -60,6 +60,12 @@ pub(crate) fn run(arguments: &args::Fit) -> Result<(), Failure> {
                     (Bytes(free.moved_bytes).to_string(), count(free.driver_allocations));
                 let at_budget = output::figures_json(tight, json!({}));
                 let more = json!({ "layout": layout, "smallest_budget_bytes": budget, "at_smallest_budget": at_budget });
+                if tight.spilled_bytes > 0 {
+                    let parked = Bytes(tight.spilled_bytes);
+                    notes += &format!(
+                        "{layout} parks {parked} on the host to meet that budget, which is slow: see --no-park.\n"
+                    );
+                }
                 entries.push(output::figures_json(free, more));
                 rows.push([
                     layout,
@@ -71,7 +77,7 @@ pub(crate) fn run(arguments: &args::Fit) -> Result<(), Failure> {
             }
             Err(error) => {
                 entries.push(json!({ "layout": layout, "error": error.to_string() }));
-                misses += &format!("{layout} cannot run it: {error}\n");
+                notes += &format!("{layout} cannot run it: {error}\n");
             }
         }
     }
@@ -79,7 +85,7 @@ pub(crate) fn run(arguments: &args::Fit) -> Result<(), Failure> {
         rows.push(["PyTorch itself", &over(bytes, live), "", "", ""].map(String::from));
     }
     let text = format!(
-        "{}: {} allocations, {} live at the peak\n\n{}\n{misses}Peak reserved, moved and driver calls are with no budget.",
+        "{}: {} allocations, {} live at the peak\n\n{}\n{notes}Peak reserved, moved and driver calls are with no budget.",
         workload.name(),
         count(trace.allocations() as u64),
         Bytes(live),

@@ -43,7 +43,7 @@ impl Task for Replaying<'_> {
         let (outcome, _) = execute(&trace, device, config, journal.as_deref(), &[])?;
         let seconds = started.elapsed().as_secs_f64();
 
-        let Outcome { figures, verified_bytes, .. } = outcome;
+        let Outcome { figures, verified_bytes, peak_host_bytes, .. } = outcome;
         let (live, allocated) = (figures.peak_live_bytes, figures.allocated_bytes);
         let moved_share = 100.0 * figures.moved_bytes as f64 / allocated.max(1) as f64;
         let rows = [
@@ -72,6 +72,13 @@ impl Task for Replaying<'_> {
                     Bytes(figures.driver_bytes)
                 ),
             )),
+            (figures.spilled_bytes > 0).then(|| {
+                let [parked, most] = [figures.spilled_bytes, peak_host_bytes].map(Bytes);
+                (
+                    "parked",
+                    format!("{parked} went to the host and back to fit, {most} at most at once"),
+                )
+            }),
             verify.then(|| ("verified", format!("{}, every byte right", Bytes(verified_bytes)))),
             Some(("time", format!("{seconds:.2} s"))),
         ];
@@ -82,6 +89,7 @@ impl Task for Replaying<'_> {
             "layout": layout.to_string(),
             "budget_bytes": budget,
             "verified_bytes": verified_bytes,
+            "peak_host_bytes": peak_host_bytes,
         });
         output::report(
             *json,

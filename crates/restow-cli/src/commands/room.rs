@@ -24,8 +24,8 @@ impl Room<'_> {
     pub(super) fn check(&self, trace: &Trace, scale: NonZeroU64) -> Result<(), Failure> {
         let arena =
             self.limits.arena.filter(|_| self.layout == Layout::Arena).map(|arena| arena.max_size);
-        let largest = arena.unwrap_or(self.limits.max_page_size).max(1);
-        let room = self.bytes.into_iter().chain(arena).min().unwrap_or(u64::MAX).max(1);
+        let largest = arena.unwrap_or(0).max(self.limits.max_page_size).max(1);
+        let room = self.bytes.unwrap_or(u64::MAX).max(1);
         let (peak, needed) = (trace.peak_live_bytes(), trace.largest_bytes());
         let reason = if peak > room {
             format!("its peak is {} live, and there is room for {}", Bytes(peak), Bytes(room))

@@ -27,13 +27,21 @@ impl Ranges {
     }
 }
 
+#[derive(Clone, Copy)]
+struct Allocation {
+    size: u64,
+    /// `None` while it is parked.
+    place: Option<Place>,
+    has_host_copy: bool,
+}
+
 #[derive(Default)]
 pub(super) struct Ledger {
     /// Neighbours are merged.
     backed: Ranges,
     used: Ranges,
-    /// The place and size of each allocation, by index.
-    placed: Vec<(Place, u64)>,
+    /// By index.
+    allocations: Vec<Allocation>,
     pub(super) figures: Figures,
 }
 
@@ -53,7 +61,7 @@ impl Ledger {
     /// The trace's builder has already checked that the sum of all sizes fits.
     pub(super) fn allocate(&mut self, place: Place, size: u64) -> Result<(), ReadError> {
         self.occupy(place, size)?;
-        self.placed.push((place, size));
+        self.allocations.push(Allocation { size, place: Some(place), has_host_copy: false });
         let figures = &mut self.figures;
         figures.allocations += 1;
         figures.allocated_bytes += size;
@@ -67,10 +75,44 @@ impl Ledger {
     }
 
     pub(super) fn relocate(&mut self, index: usize, place: Place) -> Result<(), ReadError> {
+        self.check_on_device(index)?;
         let size = self.vacate(index);
         self.occupy(place, size)?;
-        self.placed[index].0 = place;
+        self.allocations[index].place = Some(place);
         self.figures.moved_bytes = add(self.figures.moved_bytes, size)?;
+        Ok(())
+    }
+
+    pub(super) fn check_on_device(&self, index: usize) -> Result<(), ReadError> {
+        let place = self.allocations[index].place;
+        place
+            .map(drop)
+            .ok_or_else(|| ReadError::inconsistent("this allocation is not on the device"))
+    }
+
+    pub(super) fn copy_to_host(&mut self, index: usize) -> Result<(), ReadError> {
+        self.check_on_device(index)?;
+        self.allocations[index].has_host_copy = true;
+        self.figures.spilled_bytes = add(self.figures.spilled_bytes, self.allocations[index].size)?;
+        Ok(())
+    }
+
+    pub(super) fn evict(&mut self, index: usize) -> Result<(), ReadError> {
+        self.check_on_device(index)?;
+        if !self.allocations[index].has_host_copy {
+            return Err(ReadError::inconsistent("the host has no copy of this allocation"));
+        }
+        self.vacate(index);
+        Ok(())
+    }
+
+    pub(super) fn fetch(&mut self, index: usize, place: Place) -> Result<(), ReadError> {
+        let Allocation { size, place: None, .. } = self.allocations[index] else {
+            return Err(ReadError::inconsistent("this allocation is on the device already"));
+        };
+        self.occupy(place, size)?;
+        self.allocations[index].place = Some(place);
+        self.figures.fetched_bytes = add(self.figures.fetched_bytes, size)?;
         Ok(())
     }
 
@@ -87,8 +129,8 @@ impl Ledger {
     }
 
     fn vacate(&mut self, index: usize) -> u64 {
-        let (place, size) = self.placed[index];
-        if size > 0 {
+        let Allocation { size, ref mut place, .. } = self.allocations[index];
+        if let Some(place) = place.take().filter(|_| size > 0) {
             self.used.0.remove(&(place.page, place.offset));
         }
         size

@@ -25,6 +25,9 @@ pub(crate) enum Entry {
     Move(u32, Place),
     Back(Place, u64),
     Unback(Place, u64),
+    /// The allocation of this index left the device, or came back to there.
+    Evict(u32),
+    Fetch(u32, Place),
 }
 
 /// A journal that has been read and checked, with figures worked out from its records alone.
@@ -94,7 +97,9 @@ impl Journal {
                 Entry::Event(_) if ours.next().map(unlabelled) != theirs.next().map(unlabelled) => {
                     "this is not the trace's next event"
                 }
-                Entry::Event(Some(place)) | Entry::Move(_, place) if !aligned(place.offset) => {
+                Entry::Event(Some(place)) | Entry::Move(_, place) | Entry::Fetch(_, place)
+                    if !aligned(place.offset) =>
+                {
                     "the offset is not aligned"
                 }
                 Entry::Back(place, size) | Entry::Unback(place, size) => {
@@ -165,14 +170,26 @@ impl Assembly {
                 Entry::Event(place)
             }
             Record::Move(id, place) => {
-                let live = self.builder.live(id)?;
-                if live.bindings > 0 {
-                    return Err(ReadError::inconsistent(format!(
-                        "id {id} moves while it is bound"
-                    )));
-                }
-                self.ledger.relocate(live.index as usize, place)?;
-                Entry::Move(live.index, place)
+                let index = self.unbound(id)?;
+                self.ledger.relocate(index as usize, place)?;
+                Entry::Move(index, place)
+            }
+            Record::CopyToHost(id) => {
+                return self.ledger.copy_to_host(self.builder.live(id)?.index as usize);
+            }
+            Record::Evict(id) => {
+                let index = self.unbound(id)?;
+                self.ledger.evict(index as usize)?;
+                Entry::Evict(index)
+            }
+            Record::Fetch(id, place) => {
+                let index = self.builder.live(id)?.index;
+                self.ledger.fetch(index as usize, place)?;
+                Entry::Fetch(index, place)
+            }
+            Record::Bind(id) => {
+                self.ledger.check_on_device(self.builder.live(id)?.index as usize)?;
+                Entry::Event(None)
             }
             Record::Back(place, size) => {
                 self.ledger.back(place, size)?;
@@ -189,6 +206,15 @@ impl Assembly {
         };
         self.entries.push((entry, line));
         Ok(())
+    }
+
+    /// The index of an allocation that is about to move.
+    fn unbound(&mut self, id: u64) -> Result<u32, ReadError> {
+        let live = self.builder.live(id)?;
+        if live.bindings > 0 {
+            return Err(ReadError::inconsistent(format!("id {id} moves while it is bound")));
+        }
+        Ok(live.index)
     }
 
     fn finish(self) -> Journal {

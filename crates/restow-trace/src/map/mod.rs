@@ -46,6 +46,8 @@ fn write_records<'a>(journal: &'a Journal, out: &mut impl Write) -> io::Result<V
         }
         match entry {
             Entry::Move(index, place) => write!(out, "\"m\",{index},{}", Where(place))?,
+            Entry::Evict(index) => write!(out, "\"e\",{index}")?,
+            Entry::Fetch(index, place) => write!(out, "\"i\",{index},{}", Where(place))?,
             Entry::Back(place, size) => write!(out, "\"+\",{},{size}", Where(place))?,
             Entry::Unback(place, size) => write!(out, "\"-\",{},{size}", Where(place))?,
             Entry::Event(place) => match events.next().expect("each entry has its event") {

@@ -57,8 +57,12 @@ class Model {
         live += of.size;
       } else if (kind === "f") {
         const of = this.allocations[next()];
-        of.stay.to = now;
+        of.stay.to = Math.min(of.stay.to, now);
         live -= of.size;
+      } else if (kind === "e") {
+        this.allocations[next()].stay.to = now;
+      } else if (kind === "i") {
+        this.settle(this.allocations[next()], next(), next(), now);
       } else if (kind === "p" || kind === "u") {
         const of = this.allocations[next()];
         const before = depths.get(of) ?? 0;

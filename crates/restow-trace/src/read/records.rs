@@ -3,11 +3,11 @@
 use super::fields::{self, Cells, SEPARATORS};
 use super::text::Lines;
 use crate::error::quote;
-use crate::line::{Place, Record, VERSION, unescape};
+use crate::line::{LATEST_VERSION, Place, Record, VERSION, unescape};
 use crate::{Cause, Format, Position, ReadError};
 
 /// Each kind of record, its form, and the names of its numbers.
-const KINDS: [(&str, &str, &[&str]); 9] = [
+const KINDS: [(&str, &str, &[&str]); 12] = [
     ("a", "a ID BYTES", &["the id", "the size", "the page", "the offset"]),
     ("f", "f ID", &["the id"]),
     ("p", "p ID", &["the id"]),
@@ -17,6 +17,9 @@ const KINDS: [(&str, &str, &[&str]); 9] = [
     ("m", "m ID PAGE OFFSET", &["the id", "the page", "the offset"]),
     ("+", "+ PAGE OFFSET BYTES", &["the page", "the offset", "the size"]),
     ("-", "- PAGE OFFSET BYTES", &["the page", "the offset", "the size"]),
+    ("h", "h ID", &["the id"]),
+    ("e", "e ID", &["the id"]),
+    ("i", "i ID PAGE OFFSET", &["the id", "the page", "the offset"]),
 ];
 
 /// Hands each record and its line number to `sink`, and says whether they made a journal.
@@ -122,13 +125,16 @@ fn parse<'a>(text: &str, label: Option<&'a str>) -> Result<Record<'a>, ReadError
         ("m", &[id, page, offset]) => Record::Move(id, place(page, offset)),
         ("+", &[page, offset, size]) => Record::Back(place(page, offset), size),
         ("-", &[page, offset, size]) => Record::Unback(place(page, offset), size),
+        ("h", &[id]) => Record::CopyToHost(id),
+        ("e", &[id]) => Record::Evict(id),
+        ("i", &[id, page, offset]) => Record::Fetch(id, place(page, offset)),
         _ => return Err(ReadError::malformed(format!("the record is cut off: it is `{form}`"))),
     })
 }
 
 pub(super) fn unknown_kind(line: &str) -> ReadError {
     ReadError::malformed(format!(
-        "{} is not a record: one starts with a, f, p, u, s, c, m, + or -",
+        "{} is not a record: one starts with a, f, p, u, s, c, m, h, e, i, + or -",
         quote(line.trim())
     ))
 }
@@ -153,7 +159,7 @@ fn is_numeric(cell: &str) -> bool {
     cell.trim_start_matches(['-', '+']).starts_with(|c: char| c.is_ascii_digit())
 }
 
-/// Refuses a version line, such as `restow trace 2`, from a later format.
+/// Refuses a version line, such as `restow trace 3`, from a later format.
 pub(super) fn check_version(comment: &str) -> Result<(), ReadError> {
     let words = comment.split(|c: char| !c.is_alphanumeric()).filter(|word| !word.is_empty());
     let words: Vec<_> = words.take(5).map(str::to_ascii_lowercase).collect();
@@ -161,12 +167,12 @@ pub(super) fn check_version(comment: &str) -> Result<(), ReadError> {
     if let ["restow", "trace" | "journal", version]
     | ["restow", "trace" | "journal", "version", version] = words[..]
         && let Ok(version) = version.trim_start_matches('v').parse::<u64>()
-        && version != VERSION
+        && !(VERSION..=LATEST_VERSION).contains(&version)
     {
         return Err(ReadError::new(
             Cause::Version,
             format!(
-                "the file is in version {version} of the format, and this restow reads version {VERSION}"
+                "the file is in version {version} of the format, and this restow reads up to version {LATEST_VERSION}"
             ),
         ));
     }
