@@ -6,15 +6,19 @@
 mod families;
 mod player;
 mod resolve;
+mod slow;
 mod subjects;
 mod synthetic;
+mod waits;
 mod workload;
 
 pub use families::Family;
 pub use player::{Player, Refused, Subject, Usage, player};
 pub use resolve::Resolver;
+pub use slow::{SlowQueue, SlowStorage, SlowTimeline};
 pub use subjects::{Index, Moves, Restow};
 pub use synthetic::{CHURN_COUNTS, Churn, Recovery};
+pub use waits::{Waiting, WaitingCall};
 pub use workload::{Op, Workload};
 
 /// The alignment that every allocator is asked for: the largest that Vulkan lets a device demand of

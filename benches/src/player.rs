@@ -13,6 +13,8 @@ pub struct Usage {
     pub peak_reserved: u64,
     /// All that was ever got from the driver.
     pub from_driver: u64,
+    /// How often the driver gave memory.
+    pub driver_calls: u64,
     /// The sizes of the allocations moved.
     pub moved: u64,
 }

@@ -103,6 +103,7 @@ impl<S: Storage, Q: CopyQueue<S>> Subject for Restow<S, Q> {
                 .as_ref()
                 .map_or(report.peak_reserved_bytes, |p| p.load(Relaxed)),
             from_driver: report.driver_bytes,
+            driver_calls: report.driver_allocations,
             moved: report.moved_bytes,
         }
     }

@@ -25,6 +25,7 @@ impl<Name: Eq + Hash> Ledger<Name> {
         self.sizes.insert(name, size);
         self.usage.reserved += size;
         self.usage.from_driver += size;
+        self.usage.driver_calls += 1;
         self.usage.peak_reserved = self.usage.peak_reserved.max(self.usage.reserved);
     }
 

@@ -12,7 +12,7 @@ use alloc::vec::Vec;
 use restow_storage::{CopyQueue, QueueLock, Storage, StorageError, Timeline, Wait};
 
 use crate::error::Result;
-use crate::state::State;
+use crate::state::{ArenaLock, State};
 use crate::sync::Thread;
 use crate::{Error, Manager};
 
@@ -37,13 +37,16 @@ impl<S: Storage> Manager<S> {
         mut attempt: impl FnMut(&mut State<S>, Queue<'_, 'q, S>) -> Result<R>,
     ) -> Result<(R, Vec<Wait<S::Timeline>>)> {
         let queue_lock = queue.as_ref().and_then(|queue| queue.queue_lock());
-        let mut retries = 0;
+        // A call with no queue takes the back end's lock only once it has found that it must bind.
+        let (mut retries, mut may_bind) = (0, queue.is_some() || self.arena_lock.is_none());
         loop {
             let (outcome, waits, is_crowded) = holding(queue_lock.as_ref(), || {
-                holding(self.arena_lock.as_ref(), || {
+                holding(self.arena_lock.as_ref().filter(|_| may_bind), || {
                     let state = &mut *self.current();
-                    state.core.retries = retries;
+                    (state.core.retries, state.core.arena_lock) =
+                        (retries, if may_bind { ArenaLock::Held } else { ArenaLock::NotHeld });
                     let outcome = attempt(state, queue.as_deref_mut());
+                    may_bind |= state.core.arena_lock == ArenaLock::Wanted;
                     (outcome, state.core.take_waits(), state.waiting_requests > 0)
                 })
             });

@@ -10,3 +10,4 @@ mod promise;
 mod reports;
 mod rig;
 mod threads;
+mod waits;

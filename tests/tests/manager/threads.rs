@@ -73,8 +73,10 @@ fn eight_threads_pass_handles_around_and_no_byte_is_lost() {
                 limits.arena.iter_mut().for_each(|arena| arena.block_size = KIB);
             });
         let budget = if layout == Layout::Exclusive { 4 * MIB } else { 256 * KIB };
-        let (mut rig, shared) =
-            (Rig::on(options, Config::new().layout(layout).budget(budget)), Mutex::default());
+        let (mut rig, shared) = (
+            Rig::on(options, Config::new().layout(layout).budget(budget).park(true)),
+            Mutex::default(),
+        );
         std::thread::scope(|scope| {
             for thread in 0..THREADS {
                 let (rig, shared) = (&rig, &shared);

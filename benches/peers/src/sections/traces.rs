@@ -8,7 +8,7 @@ use crate::targets::Target::{AtLeast, AtMost};
 use crate::targets::Targets;
 use crate::timing::{Course, race};
 
-const ALL: [Contender; 6] = [Compact, Arena, Cubecl, Vma, GpuAllocator, Offset];
+pub(super) const ALL: [Contender; 6] = [Compact, Arena, Cubecl, Vma, GpuAllocator, Offset];
 
 /// Traces that are summed up together.
 pub(super) struct Set<'a> {
@@ -16,7 +16,7 @@ pub(super) struct Set<'a> {
     pub(super) traces: &'a [Workload],
 }
 
-fn replay(contender: Contender, trace: &Workload, budget: Option<u64>) -> Option<Usage> {
+pub(super) fn replay(contender: Contender, trace: &Workload, budget: Option<u64>) -> Option<Usage> {
     let mut player = contender.simulated(budget, trace.slots);
     player.play(&trace.ops).ok()?;
     Some(player.usage())
@@ -129,7 +129,7 @@ impl Set<'_> {
         grid.print_summed_up(&format!("The {}: ns for an allocate and a free", self.name), 0);
         for peer in Contender::built(&[Vma, Cubecl]) {
             let measure = format!("restow compact: speed over {}, {}", peer.name(), self.name);
-            let target = AtLeast(if peer == Vma { 1.5 } else { 8.0 });
+            let target = AtLeast(if peer == Vma { 3.0 } else { 8.0 });
             targets.check(measure, grid.mean(peer) / grid.mean(Compact), target);
         }
         let measure = format!("the index: time over offset-allocator's, {}", self.name);

@@ -9,7 +9,7 @@ use restow_storage::{
 };
 
 use super::stamps::{Point, Stamps, StreamId};
-use super::{Core, Slot, State, Status, flag};
+use super::{ArenaLock, Core, Slot, State, Status, flag};
 use crate::PoolKind;
 use crate::error::Result;
 
@@ -61,6 +61,7 @@ impl<S: Storage> State<S> {
         let pinned =
             if matches!(mover, Mover::None) { Vec::new() } else { self.pin_open_work(kind) };
         let forbids_pages = self.core.pages_forbidden > 0 && kind.memory() == Memory::Device;
+        let gives_up = patience != Patience::Wait || forbids_pages;
         let mut host = PoolHost {
             core: &mut self.core,
             pool: kind,
@@ -73,7 +74,9 @@ impl<S: Storage> State<S> {
         let outcome = call(pool, &mut host);
         pinned.into_iter().for_each(|block| pool.unpin(block));
         match outcome {
-            Err(StorageError::WouldBlock) if patience != Patience::Wait || forbids_pages => {
+            Err(StorageError::WouldBlock)
+                if gives_up && self.core.arena_lock != ArenaLock::Wanted =>
+            {
                 Ok(None)
             }
             outcome => Ok(Some(outcome?)),
@@ -255,6 +258,7 @@ impl<S: Storage> Host for PoolHost<'_, '_, '_, S> {
     }
 
     fn grow(&mut self, arena: PageId, pieces: &[u64]) -> Result<(), StorageError> {
+        self.core.need_arena_lock()?;
         self.take(|core| core.grow_arena(arena, pieces))
     }
 
@@ -270,6 +274,7 @@ impl<S: Storage> Host for PoolHost<'_, '_, '_, S> {
         self.core.streams.poll_for(stamps.uses())?;
         let passed = self.core.streams.have_passed(&stamps);
         if passed {
+            self.core.need_arena_lock()?;
             self.core.shrink_arena(arena, new)?;
             self.core.busy.take(end);
         }

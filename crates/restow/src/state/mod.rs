@@ -45,6 +45,7 @@ pub(crate) use streams::{Role, Status};
 use table::Table;
 pub(crate) use table::{Record, Slot, flag};
 use tallies::{Tallies, Tally};
+pub(crate) use waiting::ArenaLock;
 
 const PERSISTENT_SLACK: f64 = 0.01;
 
@@ -90,6 +91,7 @@ pub(crate) struct Core<S: Storage> {
     /// What the present call must wait for, and how often it has done so and started again.
     awaited: Stamps,
     pub(crate) retries: u32,
+    pub(crate) arena_lock: ArenaLock,
     /// Whether the present call may pass the driver's estimate of its free memory.
     ignores_estimate: bool,
     /// How many captures are being recorded, and how many of those forbid new pages.
@@ -151,6 +153,7 @@ impl<S: Storage> State<S> {
             tallies: Tallies::default(),
             awaited: Stamps::default(),
             retries: 0,
+            arena_lock: ArenaLock::NotHeld,
             ignores_estimate: false,
             planned: (0, 0),
             copies_unawaited: false,

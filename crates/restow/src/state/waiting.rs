@@ -11,7 +11,25 @@ use super::{Core, Status};
 /// what would only perhaps help.
 const MOST_RETRIES: u32 = 256;
 
+/// Whether the present call has the back end's lock, which growing and shrinking an arena take.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum ArenaLock {
+    Held,
+    NotHeld,
+    /// It is to start again with it.
+    Wanted,
+}
+
 impl<S: Storage> Core<S> {
+    /// Ends the attempt, unless it has the lock that a bind takes.
+    pub(super) fn need_arena_lock(&mut self) -> Result<(), StorageError> {
+        if self.arena_lock == ArenaLock::Held {
+            return Ok(());
+        }
+        self.arena_lock = ArenaLock::Wanted;
+        Err(StorageError::WouldBlock)
+    }
+
     pub(super) fn is_patient(&self) -> bool {
         self.retries < MOST_RETRIES
     }

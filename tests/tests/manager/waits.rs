@@ -1,0 +1,185 @@
+//! Waiting for the device, and for locks, holds up no other thread. None of these is timed: each
+//! would hang, and its timeout only turns that into a failure.
+
+use std::sync::mpsc::channel;
+use std::sync::{Arc, Barrier, Mutex};
+use std::time::Duration;
+
+use restow::storage::faults::Faults;
+use restow::storage::host::{HostQueue, HostStorage, HostTimeline};
+use restow::storage::reorder::{Commands, Options, ReorderStorage};
+use restow::storage::{CopyList, CopyQueue, QueueLock, StorageError, Wait};
+use restow::{Config, Error, Manager, PassLimits, Request};
+use restow_bench::Waiting;
+
+use crate::rig::{KIB, MIB, Rig};
+
+const HANG: Duration = Duration::from_secs(20);
+
+#[test]
+fn other_threads_carry_on_while_any_call_waits_for_the_device() {
+    for (name, call) in Waiting::CALLS {
+        let (waiting, mut queue) = Waiting::new();
+        let (timeline, (done, is_done)) = (queue.timeline().clone(), channel());
+        std::thread::scope(|scope| {
+            let waiter = scope.spawn(|| call(&waiting, &mut queue));
+            while !timeline.is_awaited() {
+                assert!(!waiter.is_finished(), "{name} never waited");
+                std::thread::yield_now();
+            }
+            scope.spawn(|| {
+                waiting.manager.resolve(&waiting.idle).unwrap();
+                waiting.manager.try_reserve(256).unwrap();
+                waiting.manager.check_invariants();
+                done.send(()).unwrap();
+            });
+            let carried_on = is_done.recv_timeout(HANG);
+            timeline.hold(false);
+            assert!(carried_on.is_ok(), "{name} waits under the lock");
+            assert_eq!(waiter.join().unwrap(), Ok(()), "{name}");
+        });
+    }
+}
+
+/// A queue's lock, which tells when a thread comes to take it.
+struct Lock {
+    held: Mutex<()>,
+    wanted: Barrier,
+}
+
+impl QueueLock for Lock {
+    fn hold(&self, work: &mut dyn FnMut()) {
+        let _held = self.held.try_lock().unwrap_or_else(|_| {
+            self.wanted.wait();
+            self.held.lock().unwrap()
+        });
+        work();
+    }
+}
+
+struct LockedQueue(HostQueue, Arc<Lock>);
+
+impl CopyQueue<HostStorage> for LockedQueue {
+    fn timeline(&self) -> &HostTimeline {
+        self.0.timeline()
+    }
+
+    fn queue_lock(&self) -> Option<Arc<dyn QueueLock>> {
+        Some(self.1.clone())
+    }
+
+    fn submit(
+        &mut self,
+        storage: &HostStorage,
+        list: &CopyList,
+        waits: &[Wait<HostTimeline>],
+    ) -> Result<u64, StorageError> {
+        assert!(self.1.held.try_lock().is_err(), "the manager holds the queue's lock already");
+        self.0.submit(storage, list, waits)
+    }
+}
+
+#[test]
+fn a_thread_may_resolve_under_its_queues_lock_while_another_wants_the_queue() {
+    for call in 0..4 {
+        let (storage, lock) =
+            (HostStorage::new(), Arc::new(Lock { held: Mutex::new(()), wanted: Barrier::new(2) }));
+        let mut queue = LockedQueue(storage.queue(), lock.clone());
+        let manager = &Manager::new(storage, Config::new()).unwrap();
+        let handle = &manager.reserve(MIB).unwrap();
+        let (held, (done, is_done)) = (lock.held.lock().unwrap(), channel());
+        std::thread::scope(|scope| {
+            let other = scope.spawn(|| match call {
+                0 => manager.write(handle, 0, &[1; 8], &mut queue),
+                1 => manager.read(handle, 0, &mut [0; 8], &mut queue),
+                2 => manager.reserve_moving(8 * MIB, &mut queue).map(drop),
+                _ => manager.cleanup(&mut queue).map(drop),
+            });
+            lock.wanted.wait();
+            scope.spawn(move || done.send(manager.resolve(handle).is_ok()));
+            let resolved = is_done.recv_timeout(HANG);
+            drop(held);
+            assert_eq!((resolved, other.join().unwrap()), (Ok(true), Ok(())), "call {call}");
+        });
+    }
+}
+
+#[test]
+fn two_threads_that_write_parts_of_one_word_both_keep_their_bytes() {
+    let rig = Rig::on(Options::new().limits(|limits| limits.copy_alignment = 4), Config::new());
+    let (handle, start) = (rig.filled(64), Barrier::new(2));
+    let lost = std::thread::scope(|scope| {
+        let write_half = |offset: u64| {
+            let (manager, mut queue, mut bytes) = (&rig.manager, rig.device.queue(), [0; 2]);
+            let lost = (0..2000u16).filter(|round| {
+                start.wait();
+                manager.write(&handle, offset, &round.to_le_bytes(), &mut queue).unwrap();
+                start.wait();
+                manager.read(&handle, offset, &mut bytes, &mut queue).unwrap();
+                bytes != round.to_le_bytes()
+            });
+            lost.count()
+        };
+        [0, 2].map(|offset| scope.spawn(move || write_half(offset))).map(|it| it.join().unwrap())
+    });
+    assert_eq!(lost, [0, 0]);
+}
+
+#[test]
+fn a_reset_that_only_the_timelines_show_is_a_lost_device() {
+    for after in 0.. {
+        let (storage, faults) = (ReorderStorage::new(), Faults::new());
+        let (device, mut queue) = (storage.device(), faults.queue(storage.queue()));
+        faults.on_loss(move || device.lose());
+        let manager = Manager::new(faults.storage(storage), Config::new()).unwrap();
+        let (handle, mut bytes) = (manager.reserve(8).unwrap(), [0; 8]);
+        faults.reset_device(after);
+        let written = manager.write(&handle, 0, &[7; 8], &mut queue);
+        let Err(error) = written.and_then(|()| manager.read(&handle, 0, &mut bytes, &mut queue))
+        else {
+            assert!(bytes == [7; 8] && after > 5, "{bytes:?} after {after} calls");
+            break;
+        };
+        assert_eq!((error, manager.reserve(8).err()), (Error::DeviceLost, Some(Error::DeviceLost)));
+    }
+}
+
+#[test]
+fn dropped_streams_do_not_count_against_the_limit_while_their_allocations_live() {
+    let rig = Rig::new(Config::new());
+    let reserve = |_| {
+        let stream = rig.manager.stream(rig.device.timeline()).unwrap();
+        rig.manager.reserve(Request::new(8).stream(&stream)).unwrap()
+    };
+    let live: Vec<_> = (0..70_000).map(reserve).collect();
+    let lane = rig.lane();
+    let _own = rig.manager.reserve(Request::new(24).stream(&lane.stream)).unwrap();
+    drop(live);
+    let report = rig.manager.stream_report(&lane.stream).unwrap();
+    assert_eq!((report.live_allocations, report.live_bytes), (1, 24));
+}
+
+#[test]
+fn a_panic_while_describing_leaves_the_manager_working() {
+    let rig = Rig::new(Config::new());
+    let handle = rig.filled(8);
+    let describe = std::panic::AssertUnwindSafe(|| rig.manager.describe(|_| panic!("on purpose")));
+    assert!(std::panic::catch_unwind(describe).is_err());
+    rig.assert_intact(&handle);
+}
+
+#[test]
+fn what_an_open_batch_has_recorded_a_move_of_cannot_be_mapped_for_writing() {
+    let rig = Rig::new(Config::new());
+    let all: Vec<_> = (0..64).map(|_| rig.filled(100 * KIB)).collect();
+    let kept: Vec<_> = all.into_iter().step_by(4).collect();
+    rig.manager.synchronize().unwrap();
+    let (lane, mut commands) = (rig.lane(), Commands::new());
+    let mut batch = rig.manager.begin(&lane.stream).unwrap();
+    let pass = rig.manager.record_pass(PassLimits::NONE, &mut batch, &mut commands).unwrap();
+    let refused =
+        kept.iter().filter(|it| rig.manager.map_mut(it).err() == Some(Error::Unsubmitted));
+    assert!(pass.moves > 0 && refused.count() as u64 == pass.moves);
+    rig.submit(&lane, batch, commands);
+    kept.iter().for_each(|handle| rig.assert_intact(handle));
+}
