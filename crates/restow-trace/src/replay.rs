@@ -253,9 +253,7 @@ struct Journalling {
 
 impl Journalling {
     fn start<S: Storage>(manager: &Manager<S>, out: Box<dyn Write + Send>) -> Self {
-        // A replay's budget stays as it is, so with no limit at all nothing will be parked.
-        let report = manager.report();
-        let may_park = report.may_park && report.budget.or(manager.limits().capacity).is_some();
+        let may_park = manager.report().may_park;
         let journal = Self { recording: Recorder::new(out, may_park), next_id: Arc::default() };
         let (recording, next_id) = (journal.recording.share(), journal.next_id.clone());
         let mut ids = HashMap::new();

@@ -29,9 +29,9 @@ fn layout_on(
 }
 
 fn config(layout: Layout, policy: &Policy, budget: Option<u64>) -> Config {
-    let config = policy
-        .slack
-        .into_iter()
-        .fold(Config::new().layout(layout).park(!policy.no_park), Config::slack);
+    let config = policy.slack.into_iter().fold(
+        Config::new().layout(layout).park(budget.is_some() && !policy.no_park),
+        Config::slack,
+    );
     budget.into_iter().fold(config, Config::budget)
 }
