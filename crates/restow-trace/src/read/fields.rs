@@ -1,4 +1,4 @@
-//! Cells and numbers, as people and spreadsheets write them. What could be read in two ways is
+//! Lines and numbers, as people and spreadsheets write them. What could be read in two ways is
 //! refused, never guessed.
 
 use crate::ReadError;
@@ -21,55 +21,6 @@ pub(super) fn is_blank(line: &str) -> bool {
 /// The text of a line that is all comment.
 pub(super) fn comment(line: &str) -> Option<&str> {
     line.trim_start().trim_start_matches('"').strip_prefix('#')
-}
-
-/// The cells of a line, trimmed and without their quotes. A doubled quote inside one stays doubled.
-pub(super) struct Cells<'a> {
-    rest: Option<&'a str>,
-    /// `None` stands for any run of white space.
-    separator: Option<char>,
-}
-
-impl<'a> Cells<'a> {
-    pub(super) fn new(line: &'a str, separator: Option<char>) -> Self {
-        Self { rest: Some(line), separator }
-    }
-
-    fn separates(&self, c: char) -> bool {
-        self.separator.map_or(c.is_whitespace(), |separator| c == separator)
-    }
-}
-
-/// A cell opened a quote that its line does not close.
-#[derive(Debug)]
-pub(super) struct OpenQuote;
-
-impl From<OpenQuote> for ReadError {
-    fn from(_: OpenQuote) -> Self {
-        Self::malformed("a quote is not closed")
-    }
-}
-
-impl<'a> Iterator for Cells<'a> {
-    type Item = Result<&'a str, OpenQuote>;
-
-    fn next(&mut self) -> Option<Self::Item> {
-        let padding = |c: char| c.is_whitespace() && Some(c) != self.separator;
-        let text = self.rest.take()?.trim_start_matches(padding);
-        if text.is_empty() && self.separator.is_none() {
-            return None;
-        }
-        let mut quoted_to = 0;
-        while text[quoted_to..].starts_with('"') {
-            let Some(length) = text[quoted_to + 1..].find('"') else { return Some(Err(OpenQuote)) };
-            quoted_to += length + 2;
-        }
-        let end = text[quoted_to..].char_indices().find(|&(_, c)| self.separates(c));
-        self.rest = end.map(|(at, c)| &text[quoted_to + at + c.len_utf8()..]);
-        let cell = text[..end.map_or(text.len(), |(at, _)| quoted_to + at)].trim_end();
-        let inside = |mark| cell.strip_prefix(mark)?.strip_suffix(mark);
-        Some(Ok(inside('"').or_else(|| inside('\'')).map_or(cell, str::trim)))
-    }
 }
 
 fn digits(text: &str) -> bool {
@@ -186,13 +137,5 @@ mod tests {
             let error = unsigned(cell, "it", Some(';')).unwrap_err().to_string();
             assert!(error.contains(reason), "{cell}: {error}");
         }
-    }
-
-    #[test]
-    fn quotes_protect_separators() {
-        let cells = |line, separator| Cells::new(line, separator).flatten().collect::<Vec<_>>();
-        assert_eq!(cells(r#" a , "b,""c""" ,,'d'"#, Some(',')), ["a", r#"b,""c"""#, "", "d"]);
-        assert_eq!(cells("\ta \t \"b c\" ", None), ["a", "b c"]);
-        assert_eq!(cells("\ta\t\tb", Some('\t')), ["", "a", "", "b"]);
     }
 }

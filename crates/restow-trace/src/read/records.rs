@@ -1,6 +1,7 @@
 //! The reader of restow traces and journals, a record a line.
 
-use super::fields::{self, Cells, SEPARATORS};
+use super::cells::Cells;
+use super::fields::{self, SEPARATORS};
 use super::text::Lines;
 use crate::error::quote;
 use crate::line::{LATEST_VERSION, Place, Record, VERSION, unescape};
@@ -27,7 +28,7 @@ pub(crate) fn read(
     mut lines: Lines<'_>,
     mut sink: impl FnMut(Record<'_>, u64) -> Result<(), ReadError>,
 ) -> Result<Format, ReadError> {
-    let mut format = None;
+    let (mut format, mut splitter) = (None, Cells::default());
     while let Some((number, line)) = lines.next()? {
         let mut take = || {
             if let Some(comment) = fields::comment(line) {
@@ -37,7 +38,7 @@ pub(crate) fn read(
             }
             let (text, label) = split_comment(line);
             let label = label.map(unescape);
-            let record = parse(text, label.as_deref())?;
+            let record = parse(&mut splitter, text, label.as_deref())?;
             if let Record::Allocate { place, .. } = record {
                 let this = if place.is_some() { Format::Journal } else { Format::Trace };
                 check_same(*format.get_or_insert(this), this)?;
@@ -73,9 +74,9 @@ fn split_comment(line: &str) -> (&str, Option<&str>) {
     }
 }
 
-/// The cells of a record. What follows its letter separates them all, so that `a 1 1,048,576` is
-/// never taken for four numbers.
-fn cells(text: &str) -> (Option<char>, impl Iterator<Item = Result<&str, fields::OpenQuote>>) {
+/// A record without its padding, and its separator. What follows its letter separates all its
+/// cells, so that `a 1 1,048,576` is never taken for four numbers.
+fn unpadded(text: &str) -> (&str, Option<char>) {
     let mut text = text.trim();
     // A spreadsheet that took the whole line for one cell may have quoted it, and padded the row.
     let padding = |c: char| c.is_whitespace() || SEPARATORS.contains(&c);
@@ -87,22 +88,35 @@ fn cells(text: &str) -> (Option<char>, impl Iterator<Item = Result<&str, fields:
     }
     let after_kind = text.trim_start_matches(|c| !padding(c)).trim_start();
     let separator = after_kind.chars().next().filter(|c| SEPARATORS.contains(c));
-    (separator, Cells::new(text, separator))
+    (text, separator)
+}
+
+/// The cells of a line that may be a title. Its quotes are dropped first, since they need not pair.
+fn words(line: &str) -> Vec<String> {
+    let (text, separator) = unpadded(split_comment(line).0);
+    let mut splitter = Cells::default();
+    let cells = splitter.split(&text.replace('"', ""), separator).expect("no quote is left");
+    cells.map(String::from).collect()
 }
 
 fn kind(word: &str) -> Option<&'static (&'static str, &'static str, &'static [&'static str])> {
     KINDS.iter().find(|(letter, ..)| word.eq_ignore_ascii_case(letter))
 }
 
-fn parse<'a>(text: &str, label: Option<&'a str>) -> Result<Record<'a>, ReadError> {
-    let (separator, mut cells) = cells(text);
-    let word = cells.next().transpose()?.unwrap_or_default();
+fn parse<'a>(
+    splitter: &mut Cells,
+    text: &str,
+    label: Option<&'a str>,
+) -> Result<Record<'a>, ReadError> {
+    let (row, separator) = unpadded(text);
+    let mut cells = splitter.split(row, separator)?;
+    let word = cells.next().unwrap_or_default();
     let &(letter, form, names) = kind(word).ok_or_else(|| unknown_kind(text))?;
     let (mut numbers, mut count) = ([0; 4], 0);
     for cell in cells {
         let too_many = || ReadError::malformed(format!("too many fields: the record is `{form}`"));
         let name = names.get(count).ok_or_else(too_many)?;
-        numbers[count] = fields::unsigned(cell?, name, separator)?;
+        numbers[count] = fields::unsigned(cell, name, separator)?;
         count += 1;
     }
     let place = |page, offset| Place { page, offset };
@@ -141,7 +155,8 @@ pub(super) fn unknown_kind(line: &str) -> ReadError {
 
 /// Whether the line is meant as a record, rightly or not. "A trace of my model" is not.
 pub(super) fn is_record(line: &str) -> bool {
-    let mut cells = cells(split_comment(line).0).1.flatten();
+    let words = words(line);
+    let mut cells = words.iter().map(String::as_str);
     cells.next().and_then(kind).is_some() && {
         let first_two: Vec<_> = cells.take(2).collect();
         first_two.is_empty() || first_two.iter().any(|cell| is_numeric(cell))
@@ -151,7 +166,7 @@ pub(super) fn is_record(line: &str) -> bool {
 /// Whether the line is a word and numbers, as `alloc 1 100` is. To skip it as a title would lose
 /// an event in silence.
 pub(super) fn is_misspelt(line: &str) -> bool {
-    let cells: Vec<_> = cells(split_comment(line).0).1.flatten().collect();
+    let cells = words(line);
     cells.len() > 1 && cells[1..].iter().all(|cell| cell.parse::<i128>().is_ok())
 }
 
