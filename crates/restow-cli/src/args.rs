@@ -11,8 +11,8 @@ use crate::units::{self, Budget};
 
 /// Shows what a GPU workload's memory costs under restow, and where it goes.
 ///
-/// A workload is a restow trace or journal, a PyTorch memory snapshot or a table of
-/// `id,lower,upper,size`, gzipped or not. `-` is standard input.
+/// A workload is a restow trace or journal, a PyTorch memory snapshot or profiler trace, or a table
+/// of `id,lower,upper,size`, gzipped or not. `-` is standard input.
 #[derive(Parser)]
 #[command(
     name = "restow",
@@ -77,12 +77,12 @@ Examples:
 
 #[derive(Args)]
 pub(crate) struct Workload {
-    /// A trace, journal, PyTorch snapshot or lifetime table; `-` is standard input
+    /// A trace, journal, PyTorch snapshot or profiler trace, or lifetime table; `-` is standard input
     pub(crate) file: PathBuf,
     /// Divide each size by N, rounding up, to fit a small device
     #[arg(long, value_name = "N", default_value = "1")]
     pub(crate) scale: NonZeroU64,
-    /// Which device of a PyTorch snapshot to take [default: the one with the longest history]
+    /// Which device of a PyTorch file to take [default: one that ran out of memory, or else the busiest]
     #[arg(long, value_name = "N")]
     pub(crate) snapshot_device: Option<usize>,
 }

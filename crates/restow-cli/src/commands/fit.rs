@@ -8,10 +8,12 @@ use restow::{Bytes, Layout};
 use restow_trace::{Figures, Replay, ReplayError, Trace};
 use serde_json::json;
 
+use super::room::Room;
+use super::verdict::{self, Need, multiple};
 use crate::args::{self, LayoutChoice, Policy};
 use crate::backend::sim;
 use crate::failure::Failure;
-use crate::output::{self, count, over};
+use crate::output::{self, count};
 
 /// The search stops within this fraction of the peak live bytes, the last digit of the table.
 const RESOLUTION: u64 = 1000;
@@ -45,6 +47,8 @@ pub(crate) fn run(arguments: &args::Fit) -> Result<(), Failure> {
     })?;
     drop(bar);
     if let (false, Some(Err(error))) = (fits.iter().any(Result::is_ok), fits.last()) {
+        let layout = layouts[layouts.len() - 1];
+        Room { limits: &limits, bytes: None, layout, policy }.check(&trace, workload.scale)?;
         return Err(Failure::run(error));
     }
 
@@ -53,7 +57,9 @@ pub(crate) fn run(arguments: &args::Fit) -> Result<(), Failure> {
         ["layout", "peak reserved", "smallest budget", "moved", "driver calls"].map(String::from),
     ];
     let (mut entries, mut notes) = (Vec::new(), String::new());
-    for (layout, fit) in layouts.iter().map(Layout::to_string).zip(&fits) {
+    let mut needs = Vec::new();
+    for (&kind, fit) in layouts.iter().zip(&fits) {
+        let layout = kind.to_string();
         match fit {
             Ok(Fit { free, budget, tight }) => {
                 let (moved, calls) =
@@ -66,11 +72,17 @@ pub(crate) fn run(arguments: &args::Fit) -> Result<(), Failure> {
                         "{layout} parks {parked} on the host to meet that budget, which is slow: see --no-park.\n"
                     );
                 }
+                needs.push(Need {
+                    layout: kind,
+                    peak_reserved_bytes: free.peak_reserved_bytes,
+                    smallest_budget: *budget,
+                    parks: tight.spilled_bytes > 0,
+                });
                 entries.push(output::figures_json(free, more));
                 rows.push([
                     layout,
-                    over(free.peak_reserved_bytes, live),
-                    over(*budget, live),
+                    multiple(free.peak_reserved_bytes, &trace),
+                    multiple(*budget, &trace),
                     moved,
                     calls,
                 ]);
@@ -81,11 +93,13 @@ pub(crate) fn run(arguments: &args::Fit) -> Result<(), Failure> {
             }
         }
     }
-    if let Some(bytes) = trace.recorded_reserved_bytes() {
-        rows.push(["PyTorch itself", &over(bytes, live), "", "", ""].map(String::from));
+    if let Some(reserved) = verdict::recorded(&trace) {
+        rows.push(["PyTorch itself", &reserved, "", "", ""].map(String::from));
     }
+    notes += &verdict::pytorch_did_better(&trace, &needs);
     let text = format!(
-        "{}: {} allocations, {} live at the peak\n\n{}\n{notes}Peak reserved, moved and driver calls are with no budget.",
+        "{}{}: {} allocations, {} live at the peak\n\n{}\n{notes}Peak reserved, moved and driver calls are with no budget.",
+        verdict::lead(&trace, &needs),
         workload.name(),
         count(trace.allocations() as u64),
         Bytes(live),
@@ -95,6 +109,8 @@ pub(crate) fn run(arguments: &args::Fit) -> Result<(), Failure> {
         "allocations": trace.allocations(),
         "peak_live_bytes": live,
         "pytorch_reserved_bytes": trace.recorded_reserved_bytes(),
+        "failed_request": verdict::failure_json(&trace, &needs),
+        "lacks_history": trace.lacks_history(),
         "layouts": entries,
     });
     output::report(*json, &report, &text)

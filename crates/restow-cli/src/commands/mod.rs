@@ -7,6 +7,7 @@ pub(crate) mod fit;
 pub(crate) mod map;
 pub(crate) mod replay;
 mod room;
+mod verdict;
 
 use restow::storage::Limits;
 use restow::{Config, Layout};

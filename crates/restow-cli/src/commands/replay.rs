@@ -57,7 +57,7 @@ impl Task for Replaying<'_> {
             )),
             Some(("peak live", Bytes(live).to_string())),
             Some(("peak reserved", over(figures.peak_reserved_bytes, live))),
-            trace.recorded_reserved_bytes().map(|bytes| ("PyTorch reserved", over(bytes, live))),
+            super::verdict::recorded(&trace).map(|text| ("PyTorch reserved", text)),
             Some(("final live", Bytes(figures.final_live_bytes).to_string())),
             Some(("final reserved", Bytes(figures.final_reserved_bytes).to_string())),
             Some((

@@ -1,5 +1,5 @@
 //! Refuses a workload that is too large for its device before any memory is taken, and finds the
-//! scale at which it would fit.
+//! layout or the scale at which it would fit.
 
 use std::num::NonZeroU64;
 
@@ -43,23 +43,30 @@ impl Room<'_> {
             self.divisor(trace, least, room).and_then(|divisor| divisor.checked_mul(scale));
         let advice = advice
             .map_or("No scale would fit".into(), |scale| format!("--scale {scale} would fit"));
-        Err(Failure::run(format!("the workload is too large for this device: {reason}. {advice}")))
+        let arena_fits = peak <= room && self.stays_within(trace, Layout::Arena, room);
+        let arena = if arena_fits { "--layout arena would fit it whole. " } else { "" };
+        Err(Failure::run(format!(
+            "the workload is too large for this device: {reason}. {arena}{advice}"
+        )))
     }
 
-    /// The first divisor from `least` on at which the layout stays within `room` with no budget,
-    /// found by replaying on a simulated device with the same limits.
-    fn divisor(&self, trace: &Trace, least: u64, room: u64) -> Option<NonZeroU64> {
+    /// Whether a replay with no budget stays within `room`, on a simulated device with the same limits.
+    fn stays_within(&self, trace: &Trace, layout: Layout, room: u64) -> bool {
         // Free memory changes from one moment to the next, and staging takes some.
         let room = room - room / 16;
         let mut limits = self.limits.clone();
         limits.capacity = None;
+        let run =
+            sim::replay(Replay::new(trace), &limits, super::config(layout, self.policy, None));
+        matches!(run, Ok(Ok(figures)) if figures.peak_reserved_bytes <= room)
+    }
+
+    /// The first divisor from `least` on at which the layout stays within `room`.
+    fn divisor(&self, trace: &Trace, least: u64, room: u64) -> Option<NonZeroU64> {
         let next = |&divisor: &u64| divisor.checked_add(divisor.div_ceil(4));
         let mut divisors =
             std::iter::successors(Some(least), next).take(32).filter_map(NonZeroU64::new);
-        divisors.find(|&divisor| {
-            let config = super::config(self.layout, self.policy, None);
-            let run = sim::replay(Replay::new(&trace.clone().scaled(divisor)), &limits, config);
-            matches!(run, Ok(Ok(figures)) if figures.peak_reserved_bytes <= room)
-        })
+        divisors
+            .find(|&divisor| self.stays_within(&trace.clone().scaled(divisor), self.layout, room))
     }
 }

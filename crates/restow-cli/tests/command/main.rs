@@ -3,6 +3,7 @@
 mod browser;
 mod devices;
 mod files;
+mod pytorch;
 mod replay;
 mod reports;
 mod support;

@@ -40,6 +40,15 @@ fn fit_says_which_layouts_cannot_run_a_workload() {
 }
 
 #[test]
+fn the_arena_is_advised_before_a_scale_for_an_allocation_larger_than_a_page() {
+    let folder = Folder::with("a 1 6000000000\n");
+    for command in ["fit in --layout compact", "replay in --backend sim", "map in -o out"] {
+        assert_says(&folder.fails(1, command), &["--layout arena would fit it whole. --scale 2"]);
+    }
+    folder.text("replay in --backend sim --layout arena");
+}
+
+#[test]
 fn a_workload_with_nothing_in_it_has_a_report() {
     for trace in ["# restow trace 1\n", "a 1 0\ns\n"] {
         let folder = Folder::with(trace);
