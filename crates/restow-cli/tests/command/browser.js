@@ -1,6 +1,9 @@
 // What the tests in browser.rs do to a map: the user's own events, with frames drawn at once.
 
-window.requestAnimationFrame = (draw) => draw();
+window.requestAnimationFrame = (draw) => {
+  draw(0);
+  return 0;
+};
 
 /** @param {string} id */
 const text = (id) => element(id).textContent;
@@ -8,48 +11,105 @@ const text = (id) => element(id).textContent;
 /** @param {string} id */
 const press = (id) => element(id).click();
 
-const holders = () => [...element("holders").rows].map((row) => [...row.cells].map((cell) => cell.textContent));
+/** @param {string} id */
+const rows = (id) => [...typed(id, HTMLTableSectionElement).rows];
+
+/** @param {string} id */
+const cells = (id) => rows(id).map((row) => [...row.cells].map((cell) => cell.textContent));
+
+/** Presses a row as a keyboard does: it takes the focus, and then a click. @param {string} id @param {number} index */
+function choose(id, index) {
+  const button = rows(id).at(index)?.querySelector("button");
+  button?.focus();
+  if (!button || document.activeElement !== button) throw new Error(`row ${index} of #${id} takes no focus`);
+  button.click();
+}
+
+/** @param {string} key */
+const type = (key) => document.activeElement?.dispatchEvent(new KeyboardEvent("keydown", { key, bubbles: true }));
 
 /** @param {number} t */
 function slide(t) {
-  slider.value = t;
+  slider.valueAsNumber = t;
   slider.dispatchEvent(new Event("input"));
+}
+
+/** @param {number} zoom */
+function zoomTo(zoom) {
+  zoomMenu.value = String(zoom);
+  zoomMenu.dispatchEvent(new Event("change"));
+}
+
+/** @param {HTMLCanvasElement} canvas @param {string} kind @param {number} x @param {number} y */
+function send(canvas, kind, x, y) {
+  const box = canvas.getBoundingClientRect();
+  const buttons = kind === "pointerdown" ? 1 : 0;
+  canvas.dispatchEvent(new PointerEvent(kind, { clientX: box.x + x, clientY: box.y + y, buttons, bubbles: true }));
+}
+
+/** Touches a point with a finger. @param {HTMLCanvasElement} canvas @param {number} x @param {number} y */
+function tap(canvas, x, y) {
+  for (const kind of ["pointerdown", "pointerup", "pointerleave", "click"]) send(canvas, kind, x, y);
+}
+
+/** @param {HTMLCanvasElement} canvas @param {number} x @param {number} y */
+function colourAt(canvas, x, y) {
+  const [red, green, blue] = canvas.getContext("2d")?.getImageData(x, y, 1, 1).data ?? [];
+  const hex = `#${((red << 16) | (green << 8) | blue).toString(16).padStart(6, "0")}`;
+  return [...Pages.COLOURS, "hole", "released", "parked"].find((name) => colour(name) === hex) ?? hex;
+}
+
+/** Where a byte is on the canvas. @param {number} page @param {number} offset @returns {[number, number]} */
+function spot(page, offset) {
+  const [x, top] = pages.point(Math.floor(ribbon.position(page, offset)));
+  return [x, top + 2];
 }
 
 /** Points at a byte, and gives the tip and the name of the colour there.
  * @param {number} page @param {number} offset */
 function hover(page, offset) {
-  const [x, top] = pages.point(Math.floor(pages.position(pages.strips.get(page), offset)));
-  const [y, box] = [top + 2, pages.canvas.getBoundingClientRect()];
-  pages.canvas.dispatchEvent(new PointerEvent("pointermove", { clientX: box.x + x, clientY: box.y + y }));
-  const [red, green, blue] = pages.canvas.getContext("2d").getImageData(x, y, 1, 1).data;
-  const hex = `#${((red << 16) | (green << 8) | blue).toString(16).padStart(6, "0")}`;
-  return { tip: text("tip"), colour: [...Pages.COLOURS, "hole"].find((name) => colour(name) === hex) ?? hex };
+  send(pages.canvas, "pointermove", ...spot(page, offset));
+  return { tip: text("tip"), colour: colourAt(pages.canvas, ...spot(page, offset)) };
 }
 
-/** How many rectangles `act` has drawn. @param {() => void} act */
-function shapesIn(act) {
-  const { fillRect } = CanvasRenderingContext2D.prototype;
+/** Whether a byte is inside both the scroller and the window. @param {number} page @param {number} offset */
+function isOnScreen(page, offset) {
+  const [[, y], top] = [spot(page, offset), pages.scroller.getBoundingClientRect().y];
+  return y >= 0 && y < pages.scroller.clientHeight && top + y >= 0 && top + y < innerHeight;
+}
+
+/** How often `act` calls a method of drawing. @param {"fillRect" | "stroke"} method @param {() => void} act */
+function callsOf(method, act) {
+  const { prototype } = CanvasRenderingContext2D;
+  const original = prototype[method];
   let count = 0;
-  CanvasRenderingContext2D.prototype.fillRect = function (...box) {
-    count += 1;
-    fillRect.apply(this, box);
-  };
+  const counting = new Proxy(original, {
+    apply(...call) {
+      count += 1;
+      return Reflect.apply(...call);
+    },
+  });
+  Reflect.set(prototype, method, counting);
   act();
-  CanvasRenderingContext2D.prototype.fillRect = fillRect;
+  Reflect.set(prototype, method, original);
   return count;
 }
 
-/** Leaves what `script` returns in the page, as JSON that HTML will not escape.
- * @param {() => object} script */
-function play(script) {
-  let seen;
-  window.onerror = (error) => (window.failure = error);
-  try {
-    seen = { ...script(), error: window.failure };
-  } catch (error) {
-    seen = { error: error.stack };
-  }
-  const escape = (/** @type {string} */ c) => `\\u${c.charCodeAt(0).toString(16).padStart(4, "0")}`;
-  append(document.body, "samp", JSON.stringify(seen).replace(/[<>&\u00a0]/g, escape));
+/** Goes back or forward, and waits for the page to learn of it. @param {number} steps */
+function go(steps) {
+  history.go(steps);
+  return new Promise((resolve) => addEventListener("hashchange", resolve, { once: true }));
+}
+
+/** @param {number} milliseconds */
+const wait = (milliseconds) => new Promise((resolve) => setTimeout(resolve, milliseconds));
+
+/** Logs what `script` returns, as JSON after a mark. @param {() => Promise<object>} script */
+async function play(script) {
+  let failure;
+  addEventListener("error", (event) => {
+    failure = event.message;
+  });
+  const seen = await script().catch((error) => ({ error: error.stack }));
+  console.log(`<seen>${JSON.stringify({ error: failure, ...seen })}</seen>`);
 }

@@ -127,7 +127,8 @@ impl Journal {
     }
 
     /// Writes one HTML page that shows the memory over time, and needs no other file and no
-    /// network. Its size is linear in the journal's. Buffers and flushes `out`.
+    /// network. Its size is linear in the journal's. Any lines of `title` after the first are shown
+    /// as notes below it. Buffers and flushes `out`.
     ///
     /// # Errors
     /// Those of `out`.

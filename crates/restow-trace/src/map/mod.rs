@@ -1,10 +1,10 @@
 //! Writes a journal as one HTML page.
 //!
-//! Text from outside reaches the page only inside one JSON value, with every character that means
-//! something to HTML escaped, and the scripts show it only through `textContent`.
+//! Text from outside reaches the page only inside one JSON value, which cannot end its element, and
+//! the scripts show it only through `textContent`.
 
 use std::collections::HashMap;
-use std::fmt::{self, Write as _};
+use std::fmt;
 use std::io::{self, BufWriter, Write};
 
 use crate::journal::Entry;
@@ -13,32 +13,38 @@ use crate::{Event, Journal};
 
 const PAGE: &str = include_str!("page.html");
 const STYLE: &str = include_str!("style.css");
-const SCRIPTS: [&str; 4] = [
+const SCRIPTS: [&str; 9] = [
+    include_str!("dom.js"),
     include_str!("model.js"),
+    include_str!("words.js"),
     include_str!("timeline.js"),
+    include_str!("ribbon.js"),
     include_str!("pages.js"),
+    include_str!("address.js"),
+    include_str!("table.js"),
     include_str!("main.js"),
 ];
 
 pub(crate) fn write(journal: &Journal, title: &str, out: impl Write) -> io::Result<()> {
     let mut out = BufWriter::new(out);
-    write!(out, "{PAGE}<style>\n{STYLE}</style>\n")?;
+    let (head, rest) = PAGE.split_once("<!-- style -->").expect("the page has a mark for it");
+    let (body, end) = rest.split_once("<!-- scripts -->").expect("the page has a mark for them");
+    write!(out, "{head}<style>\n{STYLE}</style>{body}")?;
     write!(
         out,
         "<script type=\"application/json\" id=\"data\">{{\"title\":{},\"records\":[",
-        Json(title)
+        script_json(title)?
     )?;
     let labels = write_records(journal, &mut out)?;
-    write!(out, "],\"labels\":[\"\"")?;
-    labels.iter().try_for_each(|label| write!(out, ",{}", Json(label)))?;
-    writeln!(out, "]}}</script>\n<script>\n\"use strict\";\n{}</script>", SCRIPTS.join("\n"))?;
+    write!(out, "],\"labels\":{}", script_json(labels)?)?;
+    write!(out, "}}</script>\n<script>\n\"use strict\";\n{}</script>{end}", SCRIPTS.join("\n"))?;
     out.flush()
 }
 
 /// Writes each record as its letter and its numbers, all in one flat array, and gives the labels
-/// that they number from 1. Allocations go by index.
+/// that they number, of which the first is empty. Allocations go by index.
 fn write_records<'a>(journal: &'a Journal, out: &mut impl Write) -> io::Result<Vec<&'a str>> {
-    let (mut labels, mut numbers) = (Vec::new(), HashMap::new());
+    let (mut labels, mut numbers) = (vec![""], HashMap::new());
     let mut events = journal.trace.events();
     for (nth, &(entry, _)) in journal.entries.iter().enumerate() {
         if nth > 0 {
@@ -55,7 +61,7 @@ fn write_records<'a>(journal: &'a Journal, out: &mut impl Write) -> io::Result<V
                     let label = allocation.label.map_or(0, |label| {
                         *numbers.entry(label).or_insert_with(|| {
                             labels.push(label);
-                            labels.len()
+                            labels.len() - 1
                         })
                     });
                     let place = Where(place.expect("a journal places each allocation"));
@@ -94,19 +100,7 @@ impl fmt::Display for Where {
     }
 }
 
-/// A JSON string that is safe inside a script element.
-struct Json<'a>(&'a str);
-
-impl fmt::Display for Json<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_char('"')?;
-        for c in self.0.chars() {
-            if c.is_control() || matches!(c, '"' | '\\' | '<' | '>' | '&') {
-                write!(f, "\\u{:04x}", u32::from(c))?;
-            } else {
-                f.write_char(c)?;
-            }
-        }
-        f.write_char('"')
-    }
+/// JSON that is safe inside a script element, which only a `<` can end.
+fn script_json(value: impl serde::Serialize) -> io::Result<String> {
+    Ok(serde_json::to_string(&value)?.replace('<', "\\u003c"))
 }

@@ -2,22 +2,19 @@
 // after the first `t` records, and what begins at `from` and ends at `to` is there if from <= t < to.
 
 /** @typedef {number | string} Name An id. One too large for a number is a string. */
-/** @typedef {{id: Name, size: number, label: number, stay: Stay, bindings: number[]}} Allocation
+/** @typedef {{title: string, records: Name[], labels: string[]}} Data What mod.rs writes. */
+/** @typedef {{index: number, id: Name, size: number, label: string, stays: Stay[], bindings: number[]}} Allocation
  * `bindings` has the moments at which it became bound and unbound, in turn. */
-/** @typedef {{of: Allocation, page: Name, offset: number, from: number, to: number, before: Stay | null}} Stay
- * The time that an allocation spends in one place. `before` is where it moved from. */
+/** @typedef {{of: Allocation, page: Name | null, offset: number, from: number, to: number, before: Stay | null}} Stay
+ * The time that an allocation spends in one place. With no page, it is parked on the host. `before`
+ * is where it moved from. */
 /** @typedef {{at: number, page: Name, offset: number, size: number, backs: boolean}} Backing */
-/** @typedef {{label: number, of: Allocation, count: number, bytes: number}} Holder */
+/** @typedef {{from: number, to: number, stays: Stay[], moved: number, parked: number, fetched: number}} Run
+ * Moves with one cause, up to the last page that they free: the stays that they begin, and their bytes. */
+/** @typedef {{of: Allocation, count: number, bytes: number}} Holder `of` is one of its allocations. */
 
-/** @param {number} bytes */
-function human(bytes) {
-  const power = Math.min(6, Math.floor(Math.log2(Math.max(1, bytes)) / 10));
-  const unit = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"][power];
-  return `${(bytes / 1024 ** power).toFixed(power ? 2 : 0)} ${unit}`;
-}
-
-/** @param {number} count */
-const grouped = (count) => count.toLocaleString("en");
+/** Past any moment, and still a small integer, which keeps the stays compact. */
+const FOREVER = 2 ** 30 - 1;
 
 /** The first index at which `holds` is true, given that it stays true from there on.
  * @param {number} length @param {(index: number) => boolean} holds */
@@ -31,60 +28,76 @@ function firstWhere(length, holds) {
   return low;
 }
 
+/** @param {Allocation} of @param {number} t */
+const stayAt = (of, t) => of.stays.find(({ from, to }) => from <= t && t < to);
+
+/** @param {Allocation} of @param {number} t */
+const isBound = ({ bindings }, t) => firstWhere(bindings.length, (index) => bindings[index] > t) % 2 === 1;
+
+/** Allocations have one holder if they have one label, or else one size. @param {Allocation} of */
+const holderKey = (of) => of.label || of.size;
+
 class Model {
   /** @type {Allocation[]} */ allocations = [];
   /** @type {Stay[]} In the order that they begin. */ stays = [];
   /** @type {Backing[]} */ backings = [];
   /** @type {number[]} The moments at which a step ends. */ steps = [];
-  /** @type {{from: number, to: number, bytes: number}[]} Runs of moves with one cause. */ bursts = [];
+  /** @type {Run[]} */ runs = [];
+  /** The bytes at each moment. What is parked is also live. */
   live = [0];
+  parked = [0];
   reserved = [0];
 
-  /** @param {{records: any[], labels: string[]}} data */
+  /** @param {Data} data */
   constructor({ records, labels }) {
-    this.labels = labels;
-    let [at, live, reserved, moving] = [0, 0, 0, false];
-    const next = () => records[at++];
+    let [at, live, parked, reserved] = [0, 0, 0, 0];
+    const name = () => records[at++];
+    const number = () => Number(records[at++]);
     /** @type {Map<Allocation, number>} */
     const depths = new Map();
+    /** @type {Run | undefined} The run that the last record was part of. */
+    let run;
     while (at < records.length) {
-      const [kind, now] = [next(), this.live.length];
+      const [kind, now] = [String(name()), this.live.length];
+      if (!"mhei+-".includes(kind)) run = undefined;
       if (kind === "a") {
-        const of = { id: next(), size: next(), label: 0, stay: null, bindings: [] };
-        this.settle(of, next(), next(), now);
-        of.label = next();
+        /** @type {Allocation} */
+        const of = { index: this.allocations.length, id: name(), size: number(), label: "", stays: [], bindings: [] };
+        this.settle(of, name(), number(), now);
+        of.label = labels[number()];
         this.allocations.push(of);
         live += of.size;
       } else if (kind === "f") {
-        const of = this.allocations[next()];
-        of.stay.to = Math.min(of.stay.to, now);
-        live -= of.size;
-      } else if (kind === "e") {
-        this.allocations[next()].stay.to = now;
-      } else if (kind === "i") {
-        this.settle(this.allocations[next()], next(), next(), now);
+        const { size, stays } = this.allocations[number()];
+        const last = stays[stays.length - 1];
+        last.to = now;
+        live -= size;
+        if (last.page === null) parked -= size;
       } else if (kind === "p" || kind === "u") {
-        const of = this.allocations[next()];
+        const of = this.allocations[number()];
         const before = depths.get(of) ?? 0;
         depths.set(of, before + (kind === "p" ? 1 : -1));
         if (before === 0 || depths.get(of) === 0) of.bindings.push(now);
-      } else if (kind === "m") {
-        const of = this.allocations[next()];
-        of.stay.to = now;
-        this.settle(of, next(), next(), now);
-        if (!moving) this.bursts.push({ from: now, to: now, bytes: 0 });
-        const burst = this.bursts.at(-1);
-        burst.to = now;
-        burst.bytes += of.size;
+      } else if (kind === "m" || kind === "e" || kind === "i") {
+        const of = this.allocations[number()];
+        if (!run) {
+          run = { from: now, to: now, stays: [], moved: 0, parked: 0, fetched: 0 };
+          this.runs.push(run);
+        }
+        run.stays.push(kind === "e" ? this.settle(of, null, 0, now) : this.settle(of, name(), number(), now));
+        run[/** @type {const} */ ({ m: "moved", e: "parked", i: "fetched" })[kind]] += of.size;
+        parked += { m: 0, e: of.size, i: -of.size }[kind];
+        run.to = now;
       } else if (kind === "+" || kind === "-") {
-        const backing = { at: now, page: next(), offset: next(), size: next(), backs: kind === "+" };
+        const backing = { at: now, page: name(), offset: number(), size: number(), backs: kind === "+" };
         this.backings.push(backing);
         reserved += backing.backs ? backing.size : -backing.size;
+        if (run && !backing.backs) run.to = now;
       } else if (kind === "s") {
         this.steps.push(now);
       }
-      moving = kind === "m" || (moving && (kind === "+" || kind === "-"));
       this.live.push(live);
+      this.parked.push(parked);
       this.reserved.push(reserved);
     }
     this.end = this.live.length - 1;
@@ -92,18 +105,21 @@ class Model {
     const peak = (series) => series.reduce((best, value, t) => (value > series[best] ? t : best), 0);
     this.peakLive = peak(this.live);
     this.peakReserved = peak(this.reserved);
+    this.mostParked = this.parked[peak(this.parked)];
     // A manager's present state only ever grows, and has its bindings last.
     if (this.live[this.end] === this.live[this.peakLive]) this.peakLive = this.end;
   }
 
-  /** @param {Allocation} of @param {Name} page @param {number} offset @param {number} from */
+  /** Ends an allocation's stay, if it has one, and begins the next.
+   * @param {Allocation} of @param {Name | null} page @param {number} offset @param {number} from */
   settle(of, page, offset, from) {
-    of.stay = { of, page, offset, from, to: this.FOREVER, before: of.stay };
-    this.stays.push(of.stay);
+    const before = of.stays.at(-1) ?? null;
+    if (before) before.to = from;
+    const stay = { of, page, offset, from, to: FOREVER, before };
+    of.stays.push(stay);
+    this.stays.push(stay);
+    return stay;
   }
-
-  /** Past any moment, and still a small integer, which keeps the stays compact. */
-  FOREVER = 2 ** 30 - 1;
 
   /** @param {number} t */
   staysAt(t) {
@@ -131,27 +147,21 @@ class Model {
     return new Map([...pages].map(([page, edges]) => [page, [...edges].sort((a, b) => a - b)]));
   }
 
-  /** @param {Allocation} of @param {number} t */
-  isBound({ bindings }, t) {
-    return bindings.length > 0 && firstWhere(bindings.length, (index) => bindings[index] > t) % 2 === 1;
+  /** The last run to have begun, if it is near. @param {number} t @returns {Run | undefined} */
+  recentRun(t) {
+    const run = this.runs[firstWhere(this.runs.length, (index) => this.runs[index].from > t) - 1];
+    return run && t - run.to <= Math.max(2, this.end / 500) ? run : undefined;
   }
 
-  /** The moment from which moves count as recent: the start of the last run, if it is near.
-   * @param {number} t */
-  recentFrom(t) {
-    const burst = this.bursts[firstWhere(this.bursts.length, (index) => this.bursts[index].from > t) - 1];
-    return burst && t - burst.to <= Math.max(2, this.end / 500) ? burst.from : Infinity;
-  }
-
-  /** Who holds most, by label. Allocations with no label go by size.
-   * @param {number} t @returns {Holder[]} */
+  /** Who holds memory, the largest first. @param {number} t @returns {Holder[]} */
   holdersAt(t) {
+    /** @type {Map<Name, Holder>} */
     const holders = new Map();
     for (const { of } of this.staysAt(t)) {
-      const key = of.label ? -of.label : of.size;
-      if (!holders.has(key)) holders.set(key, { label: of.label, of, count: 0, bytes: 0 });
-      holders.get(key).count += 1;
-      holders.get(key).bytes += of.size;
+      const holder = holders.get(holderKey(of)) ?? { of, count: 0, bytes: 0 };
+      holder.count += 1;
+      holder.bytes += of.size;
+      holders.set(holderKey(of), holder);
     }
     return [...holders.values()].sort((a, b) => b.bytes - a.bytes);
   }

@@ -153,7 +153,7 @@ fn a_live_manager_is_a_journal_with_its_figures_labels_and_bindings() {
     journal.write_map("</title>", &mut page).unwrap();
     let page = String::from_utf8(page).unwrap();
     assert!(
-        page.contains(r"two\u000alines \u003c/script\u003e ")
+        page.contains(r"two\nlines \u003c/script> ")
             && page.matches("</title>").count() == 1
     );
 }
