@@ -3,6 +3,7 @@
 mod checks;
 mod devices;
 mod install;
+mod javascript;
 mod layers;
 mod package;
 mod shaders;
@@ -20,7 +21,7 @@ const USAGE: &str = "\
 usage: cargo xtask TASK
 
   test [CHECK...]      every check, or those named:
-                       fmt layers shaders check clippy no-std doc tests loom browser vulkan
+                       fmt layers shaders javascript check clippy no-std doc tests loom browser vulkan
   test-vulkan [ARG...] the device tests under the validation layer, on the GPU or else on lavapipe
                        --lavapipe   use lavapipe even if there is a GPU
                        --no-sparse  leave out the tests that need sparse residency
@@ -35,10 +36,11 @@ usage: cargo xtask TASK
 type Check = (&'static str, fn() -> Result<()>);
 
 /// The quick ones come first, so that a slip shows at once.
-const CHECKS: [Check; 11] = [
+const CHECKS: [Check; 12] = [
     ("fmt", checks::format),
     ("layers", layers::check),
     ("shaders", shaders::check),
+    ("javascript", javascript::check),
     ("check", checks::compile),
     ("clippy", checks::clippy),
     ("no-std", checks::no_std),
