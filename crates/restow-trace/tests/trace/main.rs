@@ -3,6 +3,7 @@
 mod journals;
 mod profiles;
 mod properties;
+mod released;
 mod replays;
 mod snapshots;
 mod support;
