@@ -13,6 +13,9 @@ pub(crate) const VERSION: u64 = 1;
 /// The version that has those, and the latest that this crate reads.
 pub(crate) const LATEST_VERSION: u64 = 2;
 
+/// What starts a comment that is for whoever looks at a journal's map.
+pub(crate) const NOTE: &str = "note: ";
+
 /// Where an allocation lies in a driver allocation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Place {

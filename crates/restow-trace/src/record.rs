@@ -12,7 +12,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use restow::Manager;
 use restow::storage::Storage;
 
-use crate::line::{LATEST_VERSION, Record, VERSION};
+use crate::line::{Escaped, LATEST_VERSION, NOTE, Record, VERSION};
 
 /// Records all that `manager` holds and does from now on in a new file, which `restow replay`,
 /// `fit` and `map` read. See [`Recorder`].
@@ -56,6 +56,11 @@ impl Recorder {
 
     fn sink(&self) -> MutexGuard<'_, Sink> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Only a note that comes before the first record is read back.
+    pub(crate) fn write_note(&self, note: &str) {
+        self.attempt(|out| writeln!(out, "# {NOTE}{}", Escaped(note)));
     }
 
     pub(crate) fn write(&self, record: Record<'_>) {

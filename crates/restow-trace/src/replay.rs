@@ -64,6 +64,7 @@ pub struct Outcome {
 pub struct Replay<'a, S: Storage> {
     trace: &'a Trace,
     journal: Option<Box<dyn Write + Send>>,
+    notes: Vec<String>,
     verifier: Option<&'a mut dyn Verifier<S>>,
     progress: Option<&'a mut dyn FnMut(usize)>,
 }
@@ -71,7 +72,7 @@ pub struct Replay<'a, S: Storage> {
 impl<'a, S: Storage> Replay<'a, S> {
     /// A replay with no journal and no checking of bytes.
     pub fn new(trace: &'a Trace) -> Self {
-        Self { trace, journal: None, verifier: None, progress: None }
+        Self { trace, journal: None, notes: Vec::new(), verifier: None, progress: None }
     }
 
     /// Writes a journal to `out`, which it buffers. This replaces the manager's event hook. After a
@@ -79,6 +80,14 @@ impl<'a, S: Storage> Replay<'a, S> {
     #[must_use]
     pub fn journal(mut self, out: impl Write + Send + 'static) -> Self {
         self.journal = Some(Box::new(out));
+        self
+    }
+
+    /// Adds a sentence to the head of the journal, such as how the replay was set up. The journal's
+    /// map shows it, and then the [trace's own notes](Trace::notes).
+    #[must_use]
+    pub fn note(mut self, note: impl Into<String>) -> Self {
+        self.notes.push(note.into());
         self
     }
 
@@ -107,6 +116,9 @@ impl<'a, S: Storage> Replay<'a, S> {
         queue: &mut dyn CopyQueue<S>,
     ) -> Result<Outcome, ReplayError> {
         let journal = self.journal.map(|out| Journalling::start(manager, out));
+        if let Some(Journalling { recording, .. }) = &journal {
+            self.notes.iter().chain(self.trace.notes()).for_each(|note| recording.write_note(note));
+        }
         let mut held = Vec::new();
         held.resize_with(self.trace.allocations(), || None);
         let (trace, verifier) = (self.trace, self.verifier);

@@ -47,8 +47,9 @@ impl Task for &args::Demo {
         let layout = super::layout_on(self.layout, device.storage.limits(), &description.device)?;
         let (trace, pauses) = workload();
         let config = super::config(layout, &Policy::default(), None);
-        let (outcome, reports) =
-            super::replay::execute(&trace, device, config, self.journal.as_deref(), &pauses)?;
+        let note = format!("the demo, with the {layout} layout");
+        let journal = self.journal.as_deref().map(|path| (path, note));
+        let (outcome, reports) = super::replay::execute(&trace, device, config, journal, &pauses)?;
 
         let stages = [
             ("filled", format!("allocate {} buffers", count(ALLOCATIONS))),

@@ -49,24 +49,17 @@ pub(crate) fn run(arguments: &args::Map) -> Result<(), Failure> {
     output::report(*json, &output::figures_json(&figures, json!({})), &text)
 }
 
-/// Adds to the title how these places were simulated, and the reader's notes, a line each.
+/// Adds to the title how these places were simulated.
 fn replay(trace: &Trace, arguments: &args::Map, title: &mut String) -> Result<Journal, Failure> {
     let (policy, limits) = (&arguments.policy, &sim::limits(arguments.policy.block_size));
     let layout = super::layout_on(policy.layout, limits, "sim")?;
     Room { limits, bytes: None, layout, policy }.check(trace, arguments.workload.scale)?;
     output::note(format_args!("drawing a replay on `sim` with the {layout} layout"));
     let budget = arguments.cap.budget.map(|budget| budget.bytes(trace.peak_live_bytes()));
-    let scale = arguments.workload.scale.get();
-    let settings = [
-        Some(format!("simulated with the {layout} layout")),
-        (scale > 1).then(|| format!("sizes divided by {scale}")),
-        budget.map(|bytes| format!("under a budget of {}", Bytes(bytes))),
-        policy.slack.map(|share| format!("a slack of {}%", (share * 100.0) as f32)),
-        policy.block_size.map(|bytes| format!("blocks of {}", Bytes(bytes))),
-        policy.no_park.then(|| "no parking".into()),
-    ];
-    title.extend(settings.iter().flatten().flat_map(|setting| [", ", setting]));
-    title.extend(trace.notes().iter().flat_map(|note| ["\n", note]));
+    *title += &format!(
+        ", simulated {}",
+        super::settings(layout, policy, budget, arguments.workload.scale)
+    );
 
     let spilling = |error| Failure::writing("a temporary file", &error);
     let mut file = tempfile::tempfile().map_err(spilling)?;

@@ -9,8 +9,10 @@ pub(crate) mod replay;
 mod room;
 mod verdict;
 
+use std::num::NonZeroU64;
+
 use restow::storage::Limits;
-use restow::{Config, Layout};
+use restow::{Bytes, Config, Layout};
 
 use crate::args::{LayoutChoice, Policy};
 use crate::failure::Failure;
@@ -35,4 +37,17 @@ fn config(layout: Layout, policy: &Policy, budget: Option<u64>) -> Config {
         Config::slack,
     );
     budget.into_iter().fold(config, Config::budget)
+}
+
+/// How a replay is set up, in words that follow a verb: "with the arena layout, sizes divided by 4".
+fn settings(layout: Layout, policy: &Policy, budget: Option<u64>, scale: NonZeroU64) -> String {
+    let settings = [
+        Some(format!("with the {layout} layout")),
+        (scale.get() > 1).then(|| format!("sizes divided by {scale}")),
+        budget.map(|bytes| format!("under a budget of {}", Bytes(bytes))),
+        policy.slack.map(|share| format!("a slack of {}%", (share * 100.0) as f32)),
+        policy.block_size.map(|bytes| format!("blocks of {}", Bytes(bytes))),
+        policy.no_park.then(|| "no parking".into()),
+    ];
+    settings.into_iter().flatten().collect::<Vec<_>>().join(", ")
 }

@@ -40,7 +40,9 @@ impl Task for Replaying<'_> {
 
         let started = Instant::now();
         let config = super::config(layout, policy, budget);
-        let (outcome, _) = execute(&trace, device, config, journal.as_deref(), &[])?;
+        let note = format!("replayed {}", super::settings(layout, policy, budget, workload.scale));
+        let journal = journal.as_deref().map(|path| (path, note));
+        let (outcome, _) = execute(&trace, device, config, journal, &[])?;
         let seconds = started.elapsed().as_secs_f64();
 
         let Outcome { figures, verified_bytes, peak_host_bytes, .. } = outcome;
@@ -99,12 +101,13 @@ impl Task for Replaying<'_> {
     }
 }
 
-/// Replays with a progress bar, and takes a report after each count of events in `pauses`.
+/// Replays with a progress bar, and takes a report after each count of events in `pauses`. `journal`
+/// is a file to write, and a note for its head.
 pub(super) fn execute<S: Storage>(
     trace: &Trace,
     device: Device<S>,
     config: Config,
-    journal: Option<&Path>,
+    journal: Option<(&Path, String)>,
     pauses: &[usize],
 ) -> Result<(Outcome, Vec<Report>), Failure> {
     /// To read the clock for the bar at every event would cost more than the event does.
@@ -123,8 +126,8 @@ pub(super) fn execute<S: Storage>(
         }
     };
     let mut replay = Replay::new(trace).progress(&mut progress);
-    if let Some(path) = journal {
-        replay = replay.journal(files::create_journal(path)?);
+    if let Some((path, note)) = journal {
+        replay = replay.journal(files::create_journal(path)?).note(note);
     }
     if let Some(verifier) = &mut verifier {
         replay = replay.verifier(verifier.as_mut());

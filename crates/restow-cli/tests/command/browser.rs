@@ -294,6 +294,10 @@ fn chromium_says_that_a_map_is_scaled_or_under_a_budget() {
     let script = "return { header: document.querySelector('header').innerText };";
     let seen = browse_at(&folder, "--scale 4 --budget 32MiB --slack 5%", "", script);
     says(&seen["header"], &["divided by 4", "budget of 32.00 MiB", "slack of 5%", "live at `end`"]);
+
+    folder.text("replay in --backend sim --scale 8 --budget 16MiB --journal journal");
+    let seen = browse(&Folder::with(folder.read("journal")), script);
+    says(&seen["header"], &["divided by 8", "budget of 16.00 MiB", "live at `end`"]);
 }
 
 #[test]

@@ -47,10 +47,14 @@ impl Journal {
     /// As [`Trace::read`]. Any other workload gives [`Cause::NotAJournal`], no later than at its
     /// first allocation.
     pub fn read(input: impl Read) -> Result<Self, ReadError> {
-        let Content::Records(lines) = recognise(input)? else { return Err(not_a_journal()) };
+        let Content::Records { lines, notes } = recognise(input)? else {
+            return Err(not_a_journal());
+        };
         let mut assembly = Assembly::default();
         records::read(lines, |record, line| assembly.push(record, line))?;
-        Ok(assembly.finish())
+        let mut journal = assembly.finish();
+        journal.trace.notes = notes;
+        Ok(journal)
     }
 
     /// The present state of a manager, as a journal that would lead straight to it. Holds the
@@ -127,8 +131,8 @@ impl Journal {
     }
 
     /// Writes one HTML page that shows the memory over time, and needs no other file and no
-    /// network. Its size is linear in the journal's. Any lines of `title` after the first are shown
-    /// as notes below it. Buffers and flushes `out`.
+    /// network. Its size is linear in the journal's. The journal's notes stand below `title`.
+    /// Buffers and flushes `out`.
     ///
     /// # Errors
     /// Those of `out`.

@@ -182,7 +182,7 @@ function stepThroughAllocations(event) {
 }
 
 function fillHeader() {
-  const [title, ...notes] = data.title.split("\n");
+  const { title, notes } = data;
   setText("title", title);
   document.title = `${title}: restow map`;
   for (const note of notes) append(element("notes"), "li", note);

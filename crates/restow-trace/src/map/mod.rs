@@ -32,8 +32,9 @@ pub(crate) fn write(journal: &Journal, title: &str, out: impl Write) -> io::Resu
     write!(out, "{head}<style>\n{STYLE}</style>{body}")?;
     write!(
         out,
-        "<script type=\"application/json\" id=\"data\">{{\"title\":{},\"records\":[",
-        script_json(title)?
+        "<script type=\"application/json\" id=\"data\">{{\"title\":{},\"notes\":{},\"records\":[",
+        script_json(title)?,
+        script_json(journal.trace.notes())?
     )?;
     let labels = write_records(journal, &mut out)?;
     write!(out, "],\"labels\":{}", script_json(labels)?)?;

@@ -2,7 +2,7 @@
 // after the first `t` records, and what begins at `from` and ends at `to` is there if from <= t < to.
 
 /** @typedef {number | string} Name An id. One too large for a number is a string. */
-/** @typedef {{title: string, records: Name[], labels: string[]}} Data What mod.rs writes. */
+/** @typedef {{title: string, notes: string[], records: Name[], labels: string[]}} Data What mod.rs writes. */
 /** @typedef {{index: number, id: Name, size: number, label: string, stays: Stay[], bindings: number[]}} Allocation
  * `bindings` has the moments at which it became bound and unbound, in turn. */
 /** @typedef {{of: Allocation, page: Name | null, offset: number, from: number, to: number, before: Stay | null}} Stay

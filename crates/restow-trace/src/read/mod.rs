@@ -21,6 +21,7 @@ use std::io::Read;
 use std::path::Path;
 
 use crate::error::quote;
+use crate::line::{NOTE, unescape};
 use crate::trace::Builder;
 use crate::{Cause, Position, ReadError, Trace, limits};
 use header::Header;
@@ -69,7 +70,7 @@ impl ReadOptions {
             Content::Pickle(source) => snapshot::read(&pickle::load(source)?, self.device),
             Content::Profile(source) => profile::read(profile_json::load(source)?, self.device),
             Content::Table(lines, header) => table::read(lines, &header),
-            Content::Records(lines) => {
+            Content::Records { lines, .. } => {
                 let mut builder = Builder::default();
                 let format = records::read(lines, |record, line| builder.push(record, line))?;
                 Ok(builder.finish(format))
@@ -83,8 +84,11 @@ pub(crate) enum Content<'a> {
     Profile(Source<'a>),
     /// The lines below the header.
     Table(Lines<'a>, Header),
-    /// The lines from the first record on.
-    Records(Lines<'a>),
+    /// The lines from the first record on, and the notes above it.
+    Records {
+        lines: Lines<'a>,
+        notes: Vec<String>,
+    },
 }
 
 pub(crate) fn recognise<'a>(input: impl Read + 'a) -> Result<Content<'a>, ReadError> {
@@ -95,7 +99,7 @@ pub(crate) fn recognise<'a>(input: impl Read + 'a) -> Result<Content<'a>, ReadEr
         return Ok(Content::Profile(source));
     }
     let mut lines = Lines::new(source);
-    let (mut titles, mut commented) = (0, false);
+    let (mut titles, mut commented, mut notes) = (0, false, Vec::new());
     // The first line that may be a title, and the first that may be a mistyped record.
     let (mut first_title, mut first_misspelt) = (None, None::<(u64, String)>);
     while let Some((number, line)) = lines.next()? {
@@ -105,12 +109,15 @@ pub(crate) fn recognise<'a>(input: impl Read + 'a) -> Result<Content<'a>, ReadEr
         } else if let Some(comment) = fields::comment(line) {
             records::check_version(comment).map_err(here)?;
             commented = true;
+            let note =
+                comment.trim().strip_prefix(NOTE).filter(|_| notes.len() < limits::TITLE_LINES);
+            notes.extend(note.map(|note| unescape(note).into_owned()));
         } else if records::is_record(line) {
             if let Some((number, title)) = first_misspelt {
                 return Err(records::unknown_kind(&title).at(Position::Line(number)));
             }
             lines.put_back();
-            return Ok(Content::Records(lines));
+            return Ok(Content::Records { lines, notes });
         } else if !fields::is_blank(line) {
             let first =
                 if records::is_misspelt(line) { &mut first_misspelt } else { &mut first_title };
@@ -132,7 +139,7 @@ pub(crate) fn recognise<'a>(input: impl Read + 'a) -> Result<Content<'a>, ReadEr
         )
         .at(Position::Line(number))),
         // What a recording of a program that allocated nothing looks like.
-        None if commented => Ok(Content::Records(lines)),
+        None if commented => Ok(Content::Records { lines, notes }),
         None => Err(ReadError::new(Cause::UnknownFormat, "the file is empty")),
     }
 }

@@ -152,8 +152,17 @@ fn a_live_manager_is_a_journal_with_its_figures_labels_and_bindings() {
     let mut page = Vec::new();
     journal.write_map("</title>", &mut page).unwrap();
     let page = String::from_utf8(page).unwrap();
-    assert!(
-        page.contains(r"two\nlines \u003c/script> ")
-            && page.matches("</title>").count() == 1
-    );
+    assert!(page.contains(r"two\nlines \u003c/script> ") && page.matches("</title>").count() == 1);
+}
+
+#[test]
+fn a_journal_keeps_the_notes_of_its_replay_and_of_its_trace() {
+    let trace = Trace::read("id,start,end,size\n1,0,1,64\n".as_bytes()).unwrap();
+    let ((manager, mut queue), disk) = (manager(), Disk::new());
+    let note = "lower,upper,size\na 9 9 # restow trace 9 ";
+    Replay::new(&trace).journal(disk.clone()).note(note).run(&manager, &mut queue).unwrap();
+    assert!(disk.text().starts_with("# restow journal 1\n"));
+    let journal = Journal::read(disk.text().as_bytes()).unwrap();
+    assert_eq!(journal.trace().notes(), [note, &trace.notes()[0]]);
+    assert_eq!(journal.figures().allocations, 1);
 }
