@@ -11,11 +11,14 @@ use std::time::Duration;
 use restow_storage::{StorageError, Wait};
 use wgpu::{ErrorFilter, PollError, wgc, wgt};
 
-use crate::{WgpuQueue, WgpuStorage, WgpuTimeline};
+use crate::{WgpuQueue, WgpuStorage, WgpuTimeline, reset};
+
+/// The smallest block that wgpu's own allocator can be asked to carve buffers from.
+pub(crate) const SMALLEST_BLOCK: u64 = 4 << 20;
 
 /// A wgpu device with its queue. Clones are the same device.
 ///
-/// It sets none of the device's callbacks. Its polls and submissions may run those that the caller has
+/// It sets none of the device's callbacks. Any of its calls may run those that the caller has
 /// set, which therefore must not call into restow.
 #[derive(Clone)]
 pub struct WgpuDevice(Arc<Parts>);
@@ -28,6 +31,15 @@ struct Parts {
 }
 
 impl WgpuDevice {
+    /// The hints to request a device with, so that the driver holds what restow reports.
+    ///
+    /// On Vulkan and Direct3D 12, wgpu carves buffers out of blocks of its own, which restow cannot
+    /// count. These make the blocks as small as they can be, so that a page over 4 MiB gets exactly
+    /// its size from the driver, and gives it back when it is released.
+    pub const MEMORY_HINTS: wgpu::MemoryHints = wgpu::MemoryHints::Manual {
+        suballocated_device_memory_block_size: SMALLEST_BLOCK..SMALLEST_BLOCK,
+    };
+
     /// Shares the caller's device and queue. It needs no feature and no limit beyond the defaults.
     ///
     /// # Errors
@@ -88,6 +100,8 @@ impl WgpuDevice {
         waits: &[Wait<WgpuTimeline>],
         signal: &Wait<WgpuTimeline>,
     ) -> Result<(), StorageError> {
+        // The iterator is the runtime's code, and may call the manager. So it runs before any lock.
+        let commands: Vec<_> = commands.into_iter().collect();
         for wait in waits {
             self.check_same(wait.timeline.device())?;
             if wait.value > wait.timeline.submitted() {
@@ -144,7 +158,11 @@ impl WgpuDevice {
         self.0.core_queue.on_submitted_work_done(Box::new(done))
     }
 
+    /// Asks the driver too, so call it after learning that work has ended and before relying on that.
     pub(crate) fn check_alive(&self) -> Result<(), StorageError> {
+        if self.0.core_device.is_valid() {
+            reset::lose_if_reset(&self.0.core_device);
+        }
         self.0.core_device.check_is_valid().map_err(|_| StorageError::DeviceLost)
     }
 

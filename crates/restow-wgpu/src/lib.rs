@@ -1,11 +1,13 @@
 #![doc = include_str!("../README.md")]
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
 mod copies;
 mod device;
 mod mapping;
 #[cfg(feature = "open")]
 mod open;
+mod read_back;
+mod reset;
 mod storage;
 mod timeline;
 

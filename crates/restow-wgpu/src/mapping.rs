@@ -1,18 +1,22 @@
-//! Mappings, as bytes on the host: a page's shadow, or a copy of a read-back range.
+//! Mappings, as bytes on the host.
 //!
 //! wgpu moves whole words, so a mapping leases, reads and writes the words around its range.
+//!
+//! The runtime's own commands can write any page unseen, so reading always asks the device. Writing
+//! must not destroy such bytes either, yet should not wait for them. So `write` sends only the words
+//! that it touches, and a mapping fetches the others only if someone looks at them.
 
 use std::ops::{Deref, DerefMut, Range};
-use std::sync::{Weak, mpsc};
+use std::sync::{OnceLock, Weak};
 use std::time::Duration;
 
-use restow_storage::host::{HostMapping, HostMappingMut};
+use restow_storage::host::HostMappingMut;
 use restow_storage::{Lease, MappingMut, StorageError, StorageRange};
 
 use crate::WgpuDevice;
+use crate::read_back::read_back;
 
-/// Longer than any driver's watchdog lets work run, so it ends only a wait that would never end.
-const MAP_TIMEOUT: Duration = Duration::from_secs(60);
+const WORD: usize = wgpu::COPY_BUFFER_ALIGNMENT as usize;
 
 /// The whole words around a range, and where the range lies in them.
 #[derive(Debug)]
@@ -34,69 +38,17 @@ impl Words {
     }
 }
 
-#[derive(Debug)]
-pub(crate) enum View<M> {
-    Shadow(M),
-    Copy(Vec<u8>),
-}
-
-impl<M: Deref<Target = [u8]>> View<M> {
-    fn bytes(&self) -> &[u8] {
-        match self {
-            Self::Shadow(mapping) => mapping,
-            Self::Copy(bytes) => bytes,
-        }
-    }
-}
-
-/// Copies whole words out of a read-back buffer, and leaves it unmapped.
-pub(crate) fn read_back(
-    device: &WgpuDevice,
-    buffer: &wgpu::Buffer,
-    words: StorageRange,
-) -> Result<Vec<u8>, StorageError> {
-    let mut bytes = Vec::new();
-    let size = usize::try_from(words.size).map_err(|_| StorageError::OutOfMemory)?;
-    bytes.try_reserve_exact(size).map_err(|_| StorageError::OutOfMemory)?;
-    if size == 0 {
-        return Ok(bytes);
-    }
-    let skip = words.offset % wgpu::MAP_ALIGNMENT;
-    let slice = buffer.slice(words.offset - skip..words.end());
-    let mut read = || {
-        let (sender, mapped) = mpsc::channel();
-        slice.map_async(wgpu::MapMode::Read, move |result| drop(sender.send(result)));
-        // If no work touches the buffer, a poll maps it, with no wait for unrelated work.
-        device.poll()?;
-        let result = mapped.try_recv().or_else(|_| {
-            device.wait(None, MAP_TIMEOUT)?;
-            mapped.recv_timeout(MAP_TIMEOUT).map_err(|_| StorageError::TimedOut)
-        })?;
-        result.map_err(|error| StorageError::Driver(error.to_string()))?;
-        let view =
-            slice.get_mapped_range().map_err(|error| StorageError::Driver(error.to_string()))?;
-        bytes.extend_from_slice(&view[skip as usize..]);
-        Ok(())
-    };
-    device.scoped(|| {
-        let result = read();
-        buffer.unmap();
-        result
-    })??;
-    Ok(bytes)
-}
-
 /// Bytes of a page, for reading.
 #[derive(Debug)]
 pub struct WgpuMapping {
-    view: View<HostMapping>,
+    bytes: Vec<u8>,
     words: Words,
     _lease: Lease,
 }
 
 impl WgpuMapping {
-    pub(crate) fn new(view: View<HostMapping>, words: Words, lease: Lease) -> Self {
-        Self { view, words, _lease: lease }
+    pub(crate) fn new(bytes: Vec<u8>, words: Words, lease: Lease) -> Self {
+        Self { bytes, words, _lease: lease }
     }
 }
 
@@ -104,38 +56,111 @@ impl Deref for WgpuMapping {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        &self.view.bytes()[self.words.shown.clone()]
+        &self.bytes[self.words.shown.clone()]
     }
 }
 
-/// Bytes of a page, which are sent to the device when the mapping ends. That never waits for it.
+/// The host's copy of a mapping's words.
+#[derive(Debug)]
+pub(crate) enum View {
+    Shadow(HostMappingMut),
+    Fetched(Vec<u8>),
+}
+
+impl View {
+    fn bytes(&self) -> &[u8] {
+        match self {
+            Self::Shadow(mapping) => mapping,
+            Self::Fetched(bytes) => bytes,
+        }
+    }
+
+    fn bytes_mut(&mut self) -> &mut [u8] {
+        match self {
+            Self::Shadow(mapping) => mapping,
+            Self::Fetched(bytes) => bytes,
+        }
+    }
+}
+
+/// Bytes of a page, which are with the device's queue by the time that the mapping ends.
+///
+/// [`write`](MappingMut::write) of whole words never waits. In uniform memory, any other access first
+/// waits for the queue, to fetch the present bytes. If that fails they read as 0, nothing more is sent,
+/// and [`finish`](MappingMut::finish) gives the error.
 #[derive(Debug)]
 pub struct WgpuMappingMut {
-    view: View<HostMappingMut>,
+    /// Empty until the bytes are needed.
+    view: OnceLock<View>,
+    /// Whether the view was lent as a slice, so that any of it may have changed.
+    is_dirty: bool,
+    /// The first failure to fetch or send.
+    failure: OnceLock<StorageError>,
     words: Words,
     device: WgpuDevice,
-    /// Empty once the bytes are sent, or the page is released.
+    /// Empty once the page is released.
     buffer: Weak<wgpu::Buffer>,
+    timeout: Duration,
     _lease: Lease,
 }
 
 impl WgpuMappingMut {
     pub(crate) fn new(
-        view: View<HostMappingMut>,
+        view: Option<View>,
         words: Words,
         lease: Lease,
         device: &WgpuDevice,
         buffer: Weak<wgpu::Buffer>,
+        timeout: Duration,
     ) -> Self {
-        Self { view, words, device: device.clone(), buffer, _lease: lease }
+        Self {
+            view: view.map(OnceLock::from).unwrap_or_default(),
+            is_dirty: false,
+            failure: OnceLock::new(),
+            words,
+            device: device.clone(),
+            buffer,
+            timeout,
+            _lease: lease,
+        }
     }
 
-    fn send(&mut self) -> Result<(), StorageError> {
-        let buffer = std::mem::take(&mut self.buffer).upgrade();
-        let Some(buffer) = buffer.filter(|_| self.words.range.size > 0) else { return Ok(()) };
-        let queue = self.device.raw_queue();
-        self.device
-            .scoped(|| queue.write_buffer(&buffer, self.words.range.offset, self.view.bytes()))
+    fn fail(&self, error: StorageError) {
+        self.failure.get_or_init(|| error);
+    }
+
+    fn view(&self) -> &View {
+        self.view.get_or_init(|| {
+            let range = self.words.range;
+            let fetched = self.buffer.upgrade().and_then(|buffer| {
+                let bytes = read_back(&self.device, &buffer, range, self.timeout);
+                bytes.map_err(|error| self.fail(error)).ok()
+            });
+            View::Fetched(fetched.unwrap_or_else(|| vec![0; range.size as usize]))
+        })
+    }
+
+    fn view_mut(&mut self) -> &mut [u8] {
+        self.view();
+        self.view.get_mut().expect("it was just fetched").bytes_mut()
+    }
+
+    /// Sends whole words, from `offset` in the mapping's words.
+    fn send(&self, offset: usize, words: &[u8]) {
+        let Some(buffer) = self.buffer.upgrade() else { return };
+        if words.is_empty() || self.failure.get().is_some() {
+            return;
+        }
+        let (queue, offset) = (self.device.raw_queue(), self.words.range.offset + offset as u64);
+        if let Err(error) = self.device.scoped(|| queue.write_buffer(&buffer, offset, words)) {
+            self.fail(error);
+        }
+    }
+
+    fn send_if_dirty(&mut self) {
+        if std::mem::take(&mut self.is_dirty) {
+            self.send(0, self.view().bytes());
+        }
     }
 }
 
@@ -143,29 +168,47 @@ impl Deref for WgpuMappingMut {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        &self.view.bytes()[self.words.shown.clone()]
+        &self.view().bytes()[self.words.shown.clone()]
     }
 }
 
 impl DerefMut for WgpuMappingMut {
     fn deref_mut(&mut self) -> &mut [u8] {
-        let bytes: &mut [u8] = match &mut self.view {
-            View::Shadow(mapping) => mapping,
-            View::Copy(bytes) => bytes,
-        };
-        &mut bytes[self.words.shown.clone()]
+        self.is_dirty = true;
+        let shown = self.words.shown.clone();
+        &mut self.view_mut()[shown]
     }
 }
 
 impl MappingMut for WgpuMappingMut {
+    fn write(&mut self, offset: usize, bytes: &[u8]) {
+        let size = self.words.shown.len();
+        assert!(offset <= size && bytes.len() <= size - offset, "a write leaves its mapping");
+        if bytes.is_empty() {
+            return;
+        }
+        let start = self.words.shown.start + offset;
+        let end = start + bytes.len();
+        let around = start - start % WORD..end.next_multiple_of(WORD);
+        if self.view.get().is_none() && around == (start..end) {
+            return self.send(start, bytes);
+        }
+        self.view_mut()[start..end].copy_from_slice(bytes);
+        if !self.is_dirty {
+            self.send(around.start, &self.view().bytes()[around]);
+        }
+    }
+
     fn finish(mut self) -> Result<(), StorageError> {
-        self.send()
+        self.send_if_dirty();
+        self.device.check_alive()?;
+        self.failure.take().map_or(Ok(()), Err)
     }
 }
 
 impl Drop for WgpuMappingMut {
     fn drop(&mut self) {
         // Only `finish` can report a failure.
-        let _ = self.send();
+        self.send_if_dirty();
     }
 }

@@ -24,7 +24,8 @@ pub enum OpenError {
 
 impl WgpuDevice {
     /// Opens the fastest adapter, with wgpu's default limits but the adapter's largest buffer and
-    /// binding. Blocks. `WGPU_BACKEND` chooses the graphics API.
+    /// binding, and with [`MEMORY_HINTS`](Self::MEMORY_HINTS). Blocks.
+    /// `WGPU_BACKEND` chooses the graphics API.
     ///
     /// If `RESTOW_VALIDATE` is set to anything but `0`, it runs on Vulkan under the Khronos validation
     /// layer, sets the `log` crate's logger, and aborts at any warning or error, or if the layer is missing.
@@ -63,8 +64,7 @@ impl WgpuDevice {
         let (device, queue) =
             pollster::block_on(adapter.request_device(&wgpu::DeviceDescriptor {
                 required_limits: choose(&adapter.limits()),
-                // Smaller blocks in wgpu's own allocator, so that more of what is released is returned.
-                memory_hints: wgpu::MemoryHints::MemoryUsage,
+                memory_hints: Self::MEMORY_HINTS,
                 ..Default::default()
             }))?;
         Ok(Self::new(&device, &queue)?)

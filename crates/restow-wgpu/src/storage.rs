@@ -5,6 +5,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use restow_storage::host::HostStorage;
 use restow_storage::{
@@ -13,17 +14,22 @@ use restow_storage::{
 };
 use wgpu::BufferUsages;
 
-use crate::mapping::{View, Words, read_back};
+use crate::device::SMALLEST_BLOCK;
+use crate::mapping::{View, Words};
+use crate::read_back::read_back;
 use crate::{WgpuDevice, WgpuMapping, WgpuMappingMut, WgpuTimeline};
+
+/// Longer than any driver's watchdog lets work run, so it ends only a wait that would never end.
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Debug)]
 pub(crate) struct PageBuffer {
     /// The only strong reference, so that a mapping can tell when its page is gone.
     pub(crate) buffer: Arc<wgpu::Buffer>,
     memory: Memory,
-    /// The host's copy of an upload or uniform page.
+    /// What the host last wrote to an upload page, which spares each upload a wait for the device.
     shadow: Option<PageId>,
-    /// Whether the buffer may hold bytes that the shadow lacks.
+    /// Whether one of restow's copies has had it as a target. Its shadow is then no longer used.
     copied_into: AtomicBool,
 }
 
@@ -36,11 +42,12 @@ impl PageBuffer {
 /// A back end whose pages are wgpu buffers. It has no arena, no device addresses and no headroom.
 ///
 /// A page counts as its buffer's size. Releasing it destroys the buffer, whoever holds a clone, but
-/// wgpu may keep the memory for its next buffers.
+/// wgpu may keep the memory for its next buffers: see [`WgpuDevice::MEMORY_HINTS`].
 ///
-/// Device memory cannot be mapped. Mapping read-back memory copies the range to the host, and blocks
-/// if unfinished work touches any part of its page. Upload and uniform pages have a copy on the host,
-/// which a mapping for writing sends with `Queue::write_buffer` when it ends.
+/// Device memory cannot be mapped. A mapping for reading copies its range to the host. In read-back
+/// memory that blocks while work touches any part of the page, and elsewhere until the queue is idle.
+/// A [`WgpuMappingMut`] sends its bytes with `Queue::write_buffer`. In upload memory it starts with
+/// what the host last wrote, so your own commands should only read that kind.
 #[derive(Debug)]
 pub struct WgpuStorage {
     device: WgpuDevice,
@@ -50,6 +57,7 @@ pub struct WgpuStorage {
     last_id: u64,
     shadows: HostStorage,
     leases: Leases,
+    timeout: Duration,
 }
 
 fn limits_of(device: &wgpu::Limits) -> Limits {
@@ -61,6 +69,7 @@ fn limits_of(device: &wgpu::Limits) -> Limits {
     limits.copies_within_page = false;
     limits.max_binding_size = device.max_storage_buffer_binding_size;
     limits.min_page_size = limits.min_page_size.min(limits.max_page_size);
+    limits.hidden_block_size = SMALLEST_BLOCK;
     limits
 }
 
@@ -74,6 +83,7 @@ impl WgpuStorage {
             last_id: 0,
             shadows: HostStorage::with_limits(limits.clone()),
             leases: Leases::new(),
+            timeout: DEFAULT_TIMEOUT,
             limits,
         }
     }
@@ -146,7 +156,7 @@ impl Storage for WgpuStorage {
             wgpu::BufferDescriptor { label: Some(label), size, usage, mapped_at_creation: false };
         let buffer = Arc::new(self.device.scoped(|| self.device.raw().create_buffer(&descriptor))?);
         let shadow = match memory {
-            Memory::Upload | Memory::Uniform => Some(self.shadows.allocate(request)?.id),
+            Memory::Upload => Some(self.shadows.allocate(request)?.id),
             _ => None,
         };
         self.last_id += 1;
@@ -169,29 +179,34 @@ impl Storage for WgpuStorage {
         self.pages.get(&page).map(|page| wgpu::Buffer::clone(&page.buffer))
     }
 
+    fn set_timeout(&mut self, timeout: Duration) {
+        self.timeout = timeout;
+    }
+
     fn map(&mut self, range: StorageRange) -> Result<WgpuMapping, StorageError> {
         let (page, words) = (self.mappable(range)?, Words::around(range));
         let lease = self.leases.read(words.range)?;
-        let view = match page.shadow {
-            None => View::Copy(read_back(&self.device, &page.buffer, words.range)?),
-            Some(_) if page.copied_into.load(Ordering::Relaxed) => {
-                return Err(StorageError::Unsupported(
-                    "reading upload or uniform memory that a copy wrote",
-                ));
-            }
-            Some(page) => View::Shadow(self.shadows.map(StorageRange { page, ..words.range })?),
-        };
-        Ok(WgpuMapping::new(view, words, lease))
+        let bytes = read_back(&self.device, &page.buffer, words.range, self.timeout)?;
+        Ok(WgpuMapping::new(bytes, words, lease))
     }
 
     fn map_mut(&mut self, range: StorageRange) -> Result<WgpuMappingMut, StorageError> {
         let (page, words) = (self.mappable(range)?, Words::around(range));
         let (lease, buffer) = (self.leases.write(words.range)?, Arc::downgrade(&page.buffer));
-        let view = match page.shadow {
-            None => View::Copy(read_back(&self.device, &page.buffer, words.range)?),
-            Some(page) => View::Shadow(self.shadows.map_mut(StorageRange { page, ..words.range })?),
+        let view = match page.shadow.filter(|_| !page.copied_into.load(Ordering::Relaxed)) {
+            Some(page) => {
+                Some(View::Shadow(self.shadows.map_mut(StorageRange { page, ..words.range })?))
+            }
+            // It is mapped to be looked at, and here a failure can still be returned.
+            None if page.memory == Memory::Readback => Some(View::Fetched(read_back(
+                &self.device,
+                &page.buffer,
+                words.range,
+                self.timeout,
+            )?)),
+            None => None,
         };
-        Ok(WgpuMappingMut::new(view, words, lease, &self.device, buffer))
+        Ok(WgpuMappingMut::new(view, words, lease, &self.device, buffer, self.timeout))
     }
 }
 

@@ -63,6 +63,9 @@ impl WgpuTimeline {
         if value <= self.submitted() {
             return Err(StorageError::Invalid("a signal does not raise its timeline"));
         }
+        if value == u64::MAX {
+            return Err(StorageError::Invalid("a signal of u64::MAX would pass for a GPU reset"));
+        }
         submit()?;
         self.counter.submitted.store(value, Ordering::Release);
         let counter = self.counter.clone();

@@ -89,7 +89,7 @@ fn what_wgpu_cannot_do_is_refused_and_never_answered_with_stale_bytes() {
     storage.map_mut(up).unwrap().fill(7);
     queue.submit(&storage, &copy(up, uniform), &[]).unwrap();
     assert_eq!(*storage.map(up).unwrap(), [7; 256]);
-    assert!(matches!(storage.map(uniform), Err(Unsupported(_))));
+    assert_eq!(*storage.map(uniform).unwrap(), [7; 256]);
 
     let mut storage = storage.with_usage(wgpu::BufferUsages::MAP_READ);
     assert!(matches!(storage.allocate(&PageRequest::new(256, Memory::Device)), Err(Driver(_))));
@@ -110,6 +110,7 @@ fn a_refused_submission_signals_nothing_and_the_next_one_works() {
     assert!(matches!(device.submit([commands], &[], &at(1)), Err(Driver(_))));
     assert!(matches!(device.submit([], &[at(1)], &at(2)), Err(Invalid(_))));
     assert!(matches!(device.submit([], &[], &at(0)), Err(Invalid(_))));
+    assert!(matches!(device.submit([], &[], &at(u64::MAX)), Err(Invalid(_))));
     assert!(matches!(other.submit([], &[], &at(1)), Err(Invalid(_))));
     assert!(matches!(other.copy_queue().submit(&storage, &CopyList::new(), &[]), Err(Invalid(_))));
     assert!(matches!(WgpuDevice::new(device.raw(), other.raw_queue()), Err(Invalid(_))));
@@ -162,4 +163,82 @@ fn every_call_reports_a_lost_device_and_mappings_stay_valid() {
     assert_eq!(storage.allocate(&PageRequest::new(256, Memory::Device)), Err(DeviceLost));
     assert_eq!(storage.map(back).err(), Some(DeviceLost));
     storage.release(back.page);
+}
+
+/// A new page that holds 7s, put there by the runtime's own encoder or by one of restow's copies.
+fn copied_into(
+    device: &WgpuDevice,
+    storage: &mut WgpuStorage,
+    memory: Memory,
+    own: bool,
+) -> StorageRange {
+    let [source, target] = [Memory::Upload, memory].map(|kind| page(storage, kind));
+    storage.map_mut(source).unwrap().fill(7);
+    storage.map_mut(target).unwrap().fill(1);
+    if own {
+        let [from, to] = [source, target].map(|range| storage.buffer(range.page).unwrap());
+        let mut encoder = device.raw().create_command_encoder(&Default::default());
+        encoder.copy_buffer_to_buffer(&from, 0, &to, 0, 256);
+        device.raw_queue().submit([encoder.finish()]);
+    } else {
+        device.copy_queue().submit(storage, &copy(source, target), &[]).unwrap();
+    }
+    target
+}
+
+#[test]
+#[ignore = "needs a Vulkan device"]
+fn what_a_copy_put_in_a_page_is_read_and_survives_every_kind_of_partial_write() {
+    let device = open();
+    let mut storage = device.storage();
+    for (memory, own) in
+        [(Memory::Uniform, true), (Memory::Uniform, false), (Memory::Upload, false)]
+    {
+        for (at, size, by_index) in [(8, 4, false), (19, 2, false), (8, 4, true)] {
+            let range = copied_into(&device, &mut storage, memory, own);
+            let mut expected = [7; 256];
+            assert_eq!(*storage.map(range).unwrap(), expected);
+            // What the host wrote there before, so no comparison with an old copy would find it.
+            expected[at..][..size].fill(1);
+            let mut mapping = storage.map_mut(range).unwrap();
+            match by_index {
+                true => mapping[at..][..size].fill(1),
+                false => mapping.write(at, &expected[at..][..size]),
+            }
+            mapping.finish().unwrap();
+            assert_eq!(*storage.map(range).unwrap(), expected, "{memory:?} {own} {at} {by_index}");
+        }
+    }
+
+    let range = copied_into(&device, &mut storage, Memory::Upload, true);
+    storage.map_mut(range).unwrap().write(0, &[1; 8]);
+    assert_eq!(storage.map(range).unwrap()[4..12], [1, 1, 1, 1, 7, 7, 7, 7]);
+}
+
+#[test]
+#[ignore = "needs a Vulkan device"]
+fn writing_whole_words_or_any_upload_submits_nothing_and_so_waits_for_nothing() {
+    let device = open();
+    let mut storage = device.storage();
+    let [uniform, up] = [Memory::Uniform, Memory::Upload].map(|kind| page(&mut storage, kind));
+    let submit = || device.raw_queue().as_core().unwrap().submit(&[]).unwrap();
+    let before = submit();
+    storage.map_mut(uniform).unwrap().write(8, &[1; 8]);
+    storage.map_mut(up).unwrap().write(3, &[1; 2]);
+    storage.map_mut(up).unwrap()[0] = 1;
+    assert_eq!(submit(), before + 1);
+}
+
+#[test]
+#[ignore = "needs a Vulkan device"]
+fn a_runtime_may_use_a_timeline_while_its_command_buffers_are_collected() {
+    let device = open();
+    let signal = Wait { timeline: device.timeline(), value: 1 };
+    let mut waited = None;
+    let commands = std::iter::from_fn(|| {
+        waited = Some(signal.timeline.wait(0, Duration::ZERO));
+        None
+    });
+    device.submit(commands, &[], &signal).unwrap();
+    assert_eq!(waited, Some(Ok(())));
 }

@@ -50,7 +50,7 @@ impl<S: Storage> Manager<S> {
         let (slot, record, span) = self.open_transfer(handle, offset, bytes.len(), true, queue)?;
         if record.kind.memory() != Memory::Device {
             let mut mapped = self.map_mut_when_idle(handle)?;
-            mapped[offset as usize..span.end as usize].copy_from_slice(bytes);
+            mapped.write(offset as usize, bytes);
             self.unmap(mapped)?;
         } else {
             for chunk in self.chunks(&span) {
@@ -96,7 +96,9 @@ impl<S: Storage> Manager<S> {
         queue: &mut dyn CopyQueue<S>,
     ) -> Result<()> {
         let (slot, record, span) = self.open_transfer(handle, offset, bytes.len(), false, queue)?;
-        if record.kind.memory() == Memory::Device {
+        // A back end like wgpu maps uniform memory by waiting for a copy, which would be under the lock.
+        let is_copied = record.kind.memory() == Memory::Uniform && !self.limits().plain_readback;
+        if record.kind.memory() == Memory::Device || is_copied {
             return self.download(slot, &span, bytes, queue);
         }
         bytes.copy_from_slice(&self.map_when_idle(handle)?[offset as usize..span.end as usize]);

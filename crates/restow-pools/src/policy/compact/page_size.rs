@@ -23,12 +23,25 @@ pub(super) struct PageSize {
     pub(super) least: u64,
     pub(super) wanted: u64,
     granule: u64,
+    /// No page is rounded to less.
+    floor: u64,
     largest: u64,
+}
+
+/// Under a limit of fewer hidden blocks than this, whole blocks are too coarse to fill it.
+const HIDDEN_BLOCKS_IN_A_LIMIT: u64 = 16;
+
+/// The size under which a page would strand the rest of a block in an allocator beneath the back
+/// end, or 0.
+fn hidden_block(backing: &Backing, bounds: &Bounds) -> u64 {
+    let block = backing.limits.hidden_block_size & !(backing.unit() - 1);
+    if bounds.limit / HIDDEN_BLOCKS_IN_A_LIMIT >= block { block } else { 0 }
 }
 
 /// The smallest page that is worth a call to the driver.
 pub(super) fn smallest_page(backing: &Backing, bounds: &Bounds) -> u64 {
-    backing.limits.min_page_size.min(bounds.limit / PAGES_IN_A_LIMIT).max(1)
+    let usual = backing.limits.min_page_size.min(bounds.limit / PAGES_IN_A_LIMIT);
+    usual.max(hidden_block(backing, bounds)).max(1)
 }
 
 impl PageSize {
@@ -54,7 +67,8 @@ impl PageSize {
                 share(bounds.slack.min(bounds.peak), by_count.min(LEAST_PAGE_SHARE)).max(smallest);
             (Cut::For(each), least, share(bounds.peak, PAGE_SHARE))
         };
-        let size = Self { class, cut, each, least: 0, wanted: 0, granule, largest };
+        let floor = hidden_block(backing, bounds);
+        let size = Self { class, cut, each, least: 0, wanted: 0, granule, floor, largest };
         let (least, wanted) =
             (size.run_within(least), size.run_within(wanted.max(smallest + each - 1)));
         Self { least, wanted: wanted.max(least), ..size }
@@ -79,7 +93,7 @@ impl PageSize {
 
     /// The smallest page for `bytes`, or the largest page.
     pub(super) fn rounded(&self, bytes: u64) -> u64 {
-        bytes.min(self.largest).next_multiple_of(self.granule).min(self.largest)
+        bytes.min(self.largest).next_multiple_of(self.granule).max(self.floor).min(self.largest)
     }
 
     /// A page for as many requests as fit `bytes`, and at least one.
