@@ -1,14 +1,17 @@
 //! Runs the tests that a plain `cargo test` ignores, since they need a Vulkan device or a browser.
 //!
 //! Those that need sparse residency have `sparse` in their name, and those for the browser `chromium`.
+//! The back ends' tests also run behind a profile of each vendor's device, which lavapipe plays.
 
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
+use serde_json::Value;
 
 use crate::install::{self, CHROMIUM, LAVAPIPE, VALIDATION};
-use crate::shell::{Run, cargo, in_ci, skip};
+use crate::shell::{Run, cargo, command, in_ci, skip};
 
 /// Runs a `cargo test ... --` command, which must select a test: cargo is content with none.
 pub(crate) fn run_tests(tests: impl Fn() -> Command) -> Result<()> {
@@ -31,6 +34,24 @@ pub(crate) fn browser() -> Result<()> {
 const OVERLAP_RULE: &str = "VUID-vkCmdCopyBuffer-pRegions-00117";
 /// The first SDK to be branched after that was mended.
 const JUDGES_SPARSE_OVERLAP: [u32; 3] = [1, 3, 268];
+
+/// The profiles of `crates/restow-vulkan/tests/profiles`. Each has the folders whose tests run behind
+/// it, and the tests that cannot.
+const PROFILES: [(&str, &[&str], &[&str]); 5] = [
+    ("amd-discrete-linux", BOTH_BACK_ENDS, &[]),
+    // One expects device memory to be local. For the other, wgpu itself chooses the heap of 256 MiB.
+    (
+        "amd-integrated-windows",
+        BOTH_BACK_ENDS,
+        &["each_use_gets_a_memory_type_that_suits_it", "no_layout_passes_the_largest_buffer"],
+    ),
+    ("intel-integrated-windows", BOTH_BACK_ENDS, &[]),
+    // On a Mac, wgpu uses Metal, and MoltenVK has no sparse residency.
+    ("apple-silicon", VULKAN_ONLY, &["sparse", "wgpu"]),
+    ("amd-discrete-mac", VULKAN_ONLY, &["sparse", "wgpu"]),
+];
+const BOTH_BACK_ENDS: &[&str] = &["restow-vulkan", "restow-wgpu", "tests"];
+const VULKAN_ONLY: &[&str] = &["restow-vulkan", "tests"];
 
 /// The driver and layers that a run sees. `None` leaves the choice to the Vulkan loader.
 #[derive(Default)]
@@ -104,6 +125,48 @@ impl Device {
         }
         Ok(())
     }
+
+    /// Runs the device tests behind each profile, with this device's lavapipe beneath it.
+    fn test_profiles(self, packages: &[&str]) -> Result<()> {
+        // The tests are run without cargo, since choosing other packages would make it build anew.
+        let mut build = cargo("build --profile test --tests --example profiles");
+        build.args(if packages.is_empty() { &["--workspace"] } else { packages });
+        let messages = build.arg("--message-format=json-render-diagnostics").read()?;
+        let built: Vec<Value> =
+            messages.lines().map(serde_json::from_str).collect::<Result<_, _>>()?;
+        let library = built.iter().find(|it| it["target"]["name"] == "profiles");
+        let library = library.and_then(|it| it["filenames"][0].as_str());
+        let library = library.context("the profiles were not built")?;
+        let programs =
+            built.iter().filter(|it| it["target"]["kind"][0] == "test").filter_map(|it| {
+                Some((
+                    Path::new(it["manifest_path"].as_str()?).parent()?,
+                    it["executable"].as_str()?,
+                ))
+            });
+
+        let real: Value =
+            serde_json::from_slice(&fs::read(self.driver.as_ref().context("no driver")?)?)?;
+        let lavapipe = real["ICD"]["library_path"].as_str().context("lavapipe has no library")?;
+        let (mut manifest, path) = (real.clone(), Path::new(library).with_extension("json"));
+        manifest["ICD"]["library_path"] = library.into();
+        fs::write(&path, manifest.to_string())?;
+        let device = Self { driver: Some(path), ..self };
+
+        for (profile, folders, left_out) in PROFILES {
+            eprintln!("xtask: device tests behind the profile {profile}");
+            for (folder, program) in programs.clone() {
+                if folders.iter().any(|name| folder.ends_with(name)) {
+                    let mut tests = device.validating(command(program));
+                    tests.env("RESTOW_PROFILE", profile).env("RESTOW_PROFILE_DRIVER", lavapipe);
+                    tests.args(left_out.iter().flat_map(|name| ["--skip", name]));
+                    tests.args(["--ignored", "--quiet"]).current_dir(folder);
+                    tests.run().with_context(|| format!("behind the profile {profile}"))?;
+                }
+            }
+        }
+        Ok(())
+    }
 }
 
 fn has_gpu() -> bool {
@@ -116,7 +179,7 @@ pub(crate) fn vulkan(args: &[&str]) -> Result<()> {
         args.iter().partition(|arg| matches!(**arg, "--lavapipe" | "--no-sparse"));
     // No Apple GPU has sparse residency under Vulkan.
     let sparse = !flags.contains(&"--no-sparse") && !cfg!(target_vendor = "apple");
-    let left_out = "the tests that need sparse residency";
+    let left_out = "the tests that need sparse residency, and the vendors' profiles";
     if !sparse {
         skip(left_out, "they are turned off, or the platform lacks it")?;
     }
@@ -141,7 +204,12 @@ pub(crate) fn vulkan(args: &[&str]) -> Result<()> {
         Some(Ok(found)) => {
             let (driver, layers) = (Some(found.driver), Some(found.layers));
             let device = Device { driver, layers, ..Device::default() };
-            device.test("conda-forge's lavapipe", &packages, true)
+            device.test("conda-forge's lavapipe", &packages, true)?;
+            // The profiles are a part of that package.
+            if packages.is_empty() || packages.contains(&"restow-vulkan") {
+                device.test_profiles(&packages)?;
+            }
+            Ok(())
         }
         Some(Err(error)) => skip(left_out, &format!("{error:#}")),
         None => Ok(()),

@@ -12,6 +12,8 @@ mod noise;
 mod pages;
 mod runtime;
 mod upload;
+mod wgpu_memory;
+mod wgpu_speed;
 
 use std::process::ExitCode;
 
@@ -27,6 +29,8 @@ const TABLES: &[Table] = &[
     ("large", "an allocation of 6 GiB moved within an arena", compaction::large),
     ("upload", "uploads beside a bare mapped copy", upload::run),
     ("churn", "allocations made, moved and checked on two streams", churn::run),
+    ("wgpu", "uploads, read-backs and a cleanup through wgpu", wgpu_speed::run),
+    ("wgpu-memory", "what the driver holds beneath wgpu, beside restow's figure", wgpu_memory::run),
 ];
 
 fn usage() -> String {
@@ -34,7 +38,7 @@ fn usage() -> String {
         TABLES.iter().map(|(name, what, _)| format!("  {name:12}{what}\n")).collect();
     format!(
         "usage: restow-gpu-bench [TABLE...] [--scale N] [--seconds N]\n\n{tables}\n\
-         With no table it runs them all. RESTOW_DEVICE chooses the device.\n  \
+         With no table it runs them all. RESTOW_DEVICE chooses the device, except for wgpu.\n  \
          --scale N   divide the sizes by N, a power of two up to 256 (default: to suit the device)\n  \
          --seconds N how long the churn runs (default: 5)"
     )

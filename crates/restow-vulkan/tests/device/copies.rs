@@ -7,6 +7,20 @@ use restow_storage::{CopyList, CopyQueue, PageId, StorageCopy, Timeline};
 
 use crate::rig::{ENGINES, Gate, LONG, MIB, Rig, copy, gpu, noise};
 
+/// The same list, less what a device that copies only whole words cannot do.
+fn in_words(list: &CopyList, word: u64) -> CopyList {
+    let mut rounded = CopyList::new();
+    for wave in list.waves() {
+        for StorageCopy { source, target } in wave.iter().filter(|it| it.source.size >= word) {
+            let [from, to, size] =
+                [source.offset, target.offset, source.size].map(|n| n - n % word);
+            rounded.push(copy((source.page, from), (target.page, to), size));
+        }
+        rounded.barrier();
+    }
+    rounded
+}
+
 /// Runs the lists that `build` makes for two pages of `size` bytes. They are held back, so
 /// that all are in flight at once.
 fn check(size: u64, build: impl Fn(PageId, PageId) -> Vec<CopyList>) {
@@ -26,6 +40,7 @@ fn check(size: u64, build: impl Fn(PageId, PageId) -> Vec<CopyList>) {
             blocked
         });
         for list in build(pages[0], pages[1]) {
+            let list = in_words(&list, rig.whole_words(1));
             end = rig.queue.submit(&rig.storage, &list, &waits).unwrap();
             for StorageCopy { source, target } in list.copies() {
                 let [from, to] = [source, target].map(|range| usize::from(range.page == pages[1]));

@@ -34,7 +34,7 @@ fn pages_and_copies(shim: &Shim) -> Result<(), StorageError> {
     let b = twice(|| rig.storage.allocate(&request))?.id;
     twice(|| rig.write(a, 0, &bytes))?;
 
-    let list = CopyList::from_iter([copy((a, 0), (b, 256), SIZE)]);
+    let list = CopyList::from_iter([copy((a, 0), (b, 256), rig.whole_words(SIZE))]);
     let mut stream = twice(|| VulkanStream::new(&shim.queue))?;
     let signal = stream.next_signal();
     // SAFETY: there are no commands.

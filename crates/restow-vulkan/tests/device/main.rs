@@ -4,6 +4,7 @@ mod arena;
 mod conformance;
 mod copies;
 mod faults;
+mod hardware;
 mod helper;
 mod limits;
 mod locks;

@@ -52,6 +52,11 @@ impl Rig {
         page
     }
 
+    /// `size`, rounded up to what the device can copy.
+    pub(crate) fn whole_words(&self, size: u64) -> u64 {
+        size.next_multiple_of(self.storage.limits().copy_alignment)
+    }
+
     pub(crate) fn run(&mut self, list: &CopyList) -> Result<(), StorageError> {
         let end = self.queue.submit(&self.storage, list, &[])?;
         self.queue.timeline().wait(end, LONG)
@@ -68,7 +73,7 @@ impl Rig {
         let mut mapping = self.storage.map_mut(StorageRange::new(staging, 0, size))?;
         mapping.copy_from_slice(bytes);
         mapping.finish()?;
-        self.run(&CopyList::from_iter([copy((staging, 0), (page, at), size)]))?;
+        self.run(&CopyList::from_iter([copy((staging, 0), (page, at), self.whole_words(size))]))?;
         self.storage.release(staging);
         Ok(())
     }
@@ -80,7 +85,7 @@ impl Rig {
         size: u64,
     ) -> Result<Vec<u8>, StorageError> {
         let staging = self.page(size, Memory::Readback)?;
-        self.run(&CopyList::from_iter([copy((page, at), (staging, 0), size)]))?;
+        self.run(&CopyList::from_iter([copy((page, at), (staging, 0), self.whole_words(size))]))?;
         let bytes = self.storage.map(StorageRange::new(staging, 0, size))?.to_vec();
         self.storage.release(staging);
         Ok(bytes)
