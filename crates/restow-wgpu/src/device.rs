@@ -6,7 +6,7 @@
 
 use std::fmt;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use restow_storage::{StorageError, Wait};
 use wgpu::{ErrorFilter, PollError, wgc, wgt};
@@ -15,6 +15,10 @@ use crate::{WgpuQueue, WgpuStorage, WgpuTimeline, reset};
 
 /// The smallest block that wgpu's own allocator can be asked to carve buffers from.
 pub(crate) const SMALLEST_BLOCK: u64 = 4 << 20;
+
+/// wgpu waits under a lock that destroying a buffer needs, and a manager releases pages under its own
+/// lock. So one long wait would hold up every thread, and it is cut into waits of this length.
+const LONGEST_WAIT: Duration = Duration::from_millis(1);
 
 /// A wgpu device with its queue. Clones are the same device.
 ///
@@ -150,7 +154,15 @@ impl WgpuDevice {
         submission_index: Option<u64>,
         timeout: Duration,
     ) -> Result<(), StorageError> {
-        self.maintain(wgt::PollType::Wait { submission_index, timeout: Some(timeout) })
+        let start = Instant::now();
+        loop {
+            let left = timeout.saturating_sub(start.elapsed());
+            let timeout = Some(left.min(LONGEST_WAIT));
+            match self.maintain(wgt::PollType::Wait { submission_index, timeout }) {
+                Err(StorageError::TimedOut) if left > LONGEST_WAIT => {}
+                ended => return ended,
+            }
+        }
     }
 
     /// Calls `done` once all work so far has finished. Returns the last submission, unless it has.
