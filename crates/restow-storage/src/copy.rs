@@ -129,7 +129,8 @@ pub trait CopyQueue<S: Storage> {
     /// The timeline that this queue's submissions signal, and nothing else does.
     fn timeline(&self) -> &S::Timeline;
 
-    /// The lock that [`submit`](Self::submit) takes, if a runtime can hold it too.
+    /// The lock that [`submit`](Self::submit) takes, if a runtime can hold it too. A lock that is not
+    /// offered here is taken under the manager's, so no thread may call the manager while it holds it.
     fn queue_lock(&self) -> Option<Arc<dyn QueueLock>> {
         None
     }

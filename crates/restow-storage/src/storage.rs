@@ -57,6 +57,13 @@ pub trait Storage: Send + 'static {
         None
     }
 
+    /// Whether growing or shrinking an arena may have to wait for the work that signals `timeline`,
+    /// as when they share a queue. A manager then waits for that work first, without its lock.
+    fn binds_after(&self, timeline: &Self::Timeline) -> bool {
+        let _ = timeline;
+        false
+    }
+
     /// Sets how long any one wait within the back end may take. A manager calls it once.
     fn set_timeout(&mut self, timeout: Duration) {
         let _ = timeout;

@@ -115,7 +115,7 @@ impl SharedQueue {
         self.with(|queue| {
             timeline.check_signal(*value)?;
             self.device.check(call(queue))?;
-            timeline.note_submitted(*value);
+            timeline.note_submitted(*value, queue);
             Ok(())
         })?
     }

@@ -246,6 +246,11 @@ impl Storage for VulkanStorage {
         Some(self.setup.arenas.as_ref()?.queue.clone())
     }
 
+    fn binds_after(&self, timeline: &VulkanTimeline) -> bool {
+        let Some(arenas) = &self.setup.arenas else { return false };
+        arenas.queue.with(|queue| timeline.was_submitted_to(queue)) == Ok(true)
+    }
+
     fn set_timeout(&mut self, timeout: Duration) {
         self.timeout = timeout;
     }

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
-use ash::vk;
+use ash::vk::{self, Handle};
 use restow_storage::{StorageError, Timeline};
 
 use crate::VulkanDevice;
@@ -31,6 +31,8 @@ struct Semaphore {
     /// A value that the counter is known to have reached.
     seen: AtomicU64,
     submitted: AtomicU64,
+    /// The handle of the queue that the last of those signals went to, or 0.
+    queue: AtomicU64,
     device: VulkanDevice,
 }
 
@@ -64,8 +66,9 @@ impl VulkanTimeline {
     }
 
     fn register(device: &VulkanDevice, raw: vk::Semaphore, owned: bool) -> Self {
-        let (seen, submitted) = Default::default();
-        let semaphore = Arc::new(Semaphore { raw, owned, seen, submitted, device: device.clone() });
+        let (seen, submitted, queue) = Default::default();
+        let semaphore =
+            Arc::new(Semaphore { raw, owned, seen, submitted, queue, device: device.clone() });
         let mut all = lock(&device.0.timelines.0);
         all.retain(|timeline| timeline.strong_count() > 0);
         all.push(Arc::downgrade(&semaphore));
@@ -82,8 +85,13 @@ impl VulkanTimeline {
         self.0.submitted.load(Ordering::Acquire)
     }
 
-    pub(crate) fn note_submitted(&self, value: u64) {
+    pub(crate) fn note_submitted(&self, value: u64, queue: vk::Queue) {
         self.0.submitted.fetch_max(value, Ordering::AcqRel);
+        self.0.queue.store(queue.as_raw(), Ordering::Release);
+    }
+
+    pub(crate) fn was_submitted_to(&self, queue: vk::Queue) -> bool {
+        self.0.queue.load(Ordering::Acquire) == queue.as_raw()
     }
 
     /// Refuses a signal that would not raise the counter, or that would pass for a reset.

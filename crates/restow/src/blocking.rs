@@ -25,6 +25,10 @@ pub(crate) fn holding<R>(lock: Option<&Arc<dyn QueueLock>>, work: impl FnOnce() 
     result.expect("a queue's lock runs the work once")
 }
 
+fn is_unwinding<R>(outcome: &Result<R>) -> bool {
+    matches!(outcome, Err(Error::Storage(StorageError::WouldBlock)))
+}
+
 /// The copy queue of a call, if it was handed one.
 pub(crate) type Queue<'a, 'q, S> = Option<&'a mut (dyn CopyQueue<S> + 'q)>;
 
@@ -42,18 +46,28 @@ impl<S: Storage> Manager<S> {
         loop {
             let (outcome, waits, is_crowded) = holding(queue_lock.as_ref(), || {
                 holding(self.arena_lock.as_ref().filter(|_| may_bind), || {
-                    let state = &mut *self.current();
-                    (state.core.retries, state.core.arena_lock) =
-                        (retries, if may_bind { ArenaLock::Held } else { ArenaLock::NotHeld });
-                    let outcome = attempt(state, queue.as_deref_mut());
-                    may_bind |= state.core.arena_lock == ArenaLock::Wanted;
-                    (outcome, state.core.take_waits(), state.waiting_requests > 0)
+                    loop {
+                        let mut state = self.current();
+                        (state.core.retries, state.core.arena_lock) =
+                            (retries, if may_bind { ArenaLock::Held } else { ArenaLock::NotHeld });
+                        let outcome = attempt(&mut state, queue.as_deref_mut());
+                        let waits = state.core.take_waits();
+                        let must_bind = state.core.arena_lock == ArenaLock::Wanted;
+                        if !(must_bind && may_bind && is_unwinding(&outcome)) {
+                            may_bind |= must_bind;
+                            return Ok::<_, Error>((outcome, waits, state.waiting_requests > 0));
+                        }
+                        // The queue's lock is kept, so that no more work gets ahead of the bind.
+                        drop(state);
+                        self.wait_unlocked(&waits)?;
+                        retries += 1;
+                    }
                 })
-            });
-            match outcome {
-                Err(Error::Storage(StorageError::WouldBlock)) => self.wait_unlocked(&waits)?,
-                outcome => return outcome.map(|value| (value, waits)),
+            })?;
+            if !is_unwinding(&outcome) {
+                return outcome.map(|value| (value, waits));
             }
+            self.wait_unlocked(&waits)?;
             if waits.is_empty() && is_crowded {
                 Thread::pause();
             }

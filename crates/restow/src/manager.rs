@@ -22,7 +22,10 @@ use crate::{Config, Error, Event, Layout, Leaks, Lifetime, PoolKind, Scope};
 /// A call waits for the device with the lock released, so other threads carry on. Only the driver's
 /// bind, when an arena grows or shrinks, and [parking](Config::park) are waited for under it.
 ///
-/// A thread may call the manager while it holds its [queue's lock](restow_storage::QueueLock).
+/// A thread may call the manager while it holds its [queue's lock](restow_storage::QueueLock), if the
+/// back end offers that lock. If it does not, the manager's lock comes first: never call the manager
+/// under the queue's. A debug build turns that deadlock into a panic, once twice the
+/// [timeout](Config::timeout) has passed.
 ///
 /// # Ordering device work
 /// With [streams](Self::stream), the manager orders everything: a handle may be dropped, and its
@@ -210,6 +213,10 @@ impl<S: Storage> Manager<S> {
 
     #[inline]
     pub(crate) fn lock(&self) -> Locked<'_, S> {
+        #[cfg(feature = "std")]
+        if cfg!(debug_assertions) {
+            return Locked(self.state.lock_unless_stuck(self.config.timeout));
+        }
         Locked(self.state.lock())
     }
 

@@ -1,4 +1,4 @@
-//! What transfers on different threads share: the staging memory, and the words that they write in part.
+//! What transfers on different threads share: the staging memory, and turns at one allocation.
 
 use alloc::vec::Vec;
 use core::ops::Deref;
@@ -17,8 +17,8 @@ pub(crate) struct Transfers {
     asked: u64,
     refused: u64,
     freed: u64,
-    /// The allocations in which a write is completing a word.
-    merging: Vec<Slot>,
+    /// The allocations that a transfer has to itself, to map one or to complete a word of it.
+    turns: Vec<Slot>,
 }
 
 /// The staging of one chunk. Dropping it wakes the transfers that wait for some.
@@ -41,14 +41,14 @@ pub(crate) struct Finally<'a>(&'a Signal<Transfers>, Claim);
 
 enum Claim {
     Staging,
-    Words(Slot),
+    Turn(Slot),
 }
 
 impl Drop for Finally<'_> {
     fn drop(&mut self) {
         self.0.change(|transfers| match self.1 {
             Claim::Staging => transfers.freed += 1,
-            Claim::Words(slot) => transfers.merging.retain(|&other| other != slot),
+            Claim::Turn(slot) => transfers.turns.retain(|&other| other != slot),
         });
     }
 }
@@ -93,14 +93,13 @@ impl<S: Storage> Manager<S> {
         }
     }
 
-    /// Waits until no other write is completing a word of the allocation, and keeps others waiting
-    /// meanwhile. Two that read the same word and wrote it back would each undo the other's bytes.
-    pub(crate) fn claim_words(&self, slot: Slot) -> Result<Finally<'_>> {
+    /// Waits until no other transfer has its turn at the allocation, and keeps others waiting meanwhile.
+    pub(crate) fn take_turn(&self, slot: Slot) -> Result<Finally<'_>> {
         let claimed = self.transfers.wait_until(self.config.timeout, |transfers| {
-            let is_free = !transfers.merging.contains(&slot);
-            transfers.merging.extend(is_free.then_some(slot));
+            let is_free = !transfers.turns.contains(&slot);
+            transfers.turns.extend(is_free.then_some(slot));
             is_free
         });
-        claimed.map(|()| Finally(&self.transfers, Claim::Words(slot))).ok_or(Error::TimedOut)
+        claimed.map(|()| Finally(&self.transfers, Claim::Turn(slot))).ok_or(Error::TimedOut)
     }
 }

@@ -4,6 +4,14 @@ pub(crate) use imp::{Guard, Mutex, Signal, Thread};
 
 #[cfg(feature = "std")]
 mod imp {
+    use core::time::Duration;
+    use std::sync::TryLockError;
+    use std::time::Instant;
+
+    const PANICKED: &str = "an earlier call into this manager panicked";
+    /// However short the timeout, a lock that is only busy is not held for this long.
+    const SURELY_STUCK: Duration = Duration::from_secs(5);
+
     pub(crate) type Guard<'a, T> = std::sync::MutexGuard<'a, T>;
 
     pub(crate) struct Mutex<T>(std::sync::Mutex<T>);
@@ -16,7 +24,26 @@ mod imp {
         /// Carrying on after a panic in mid-update could hand one range to two owners.
         #[inline]
         pub(crate) fn lock(&self) -> Guard<'_, T> {
-            self.0.lock().expect("an earlier call into this manager panicked")
+            self.0.lock().expect(PANICKED)
+        }
+
+        /// As [`lock`](Self::lock), but panics once the holder has taken far longer than any wait for
+        /// the device may. One try counts for a second at most, since a debugger may stop the program.
+        pub(crate) fn lock_unless_stuck(&self, timeout: Duration) -> Guard<'_, T> {
+            let mut left = timeout.saturating_mul(2).max(SURELY_STUCK);
+            loop {
+                match self.0.try_lock() {
+                    Err(TryLockError::WouldBlock) => {}
+                    locked => return locked.expect(PANICKED),
+                }
+                let start = Instant::now();
+                Thread::pause();
+                left = left.checked_sub(start.elapsed().min(Duration::from_secs(1))).expect(
+                    "deadlock on the manager's lock. Either this thread holds a lock that the back \
+                     end takes but does not offer through `queue_lock`, or it called the manager \
+                     from an event hook",
+                );
+            }
         }
 
         /// For shutting down, which is right whatever state the value is in.
@@ -40,7 +67,7 @@ mod imp {
         /// Calls `ready` until it agrees. `None` if `timeout` passes first.
         pub(crate) fn wait_until(
             &self,
-            timeout: core::time::Duration,
+            timeout: Duration,
             mut ready: impl FnMut(&mut T) -> bool,
         ) -> Option<()> {
             let value = self.0.lock().ok()?;
@@ -60,7 +87,7 @@ mod imp {
 
         /// Lets other threads get on, for about as long as a small copy takes.
         pub(crate) fn pause() {
-            std::thread::sleep(core::time::Duration::from_micros(50));
+            std::thread::sleep(Duration::from_micros(50));
         }
     }
 }

@@ -12,7 +12,7 @@ use restow_storage::{CopyList, CopyQueue, Memory, Storage, StorageCopy, StorageR
 
 use crate::blocking::holding;
 use crate::error::Result;
-use crate::staging::Staging;
+use crate::staging::{Finally, Staging};
 use crate::state::{Record, Role, Slot, State};
 use crate::{Error, Manager, MappedMut, PoolKind};
 
@@ -37,6 +37,9 @@ impl<S: Storage> Manager<S> {
     /// at its cap, or to complete a word that the device cannot copy in part. For the other kinds it
     /// waits until no work uses the allocation, and writes it directly.
     ///
+    /// Threads may write different bytes of one allocation at once, even of one
+    /// [word](restow_storage::Limits::copy_alignment). Batches and mappings must keep off such a word.
+    ///
     /// # Errors
     /// [`Error::OutOfRange`], [`Error::Unsubmitted`], [`Error::Mapped`], [`Error::Full`] if staging has
     /// no room, an error of the handle, or the back end's. Some of the bytes may have been written.
@@ -47,6 +50,7 @@ impl<S: Storage> Manager<S> {
         bytes: &[u8],
         queue: &mut dyn CopyQueue<S>,
     ) -> Result<()> {
+        let _turn = self.turn_to_map(handle)?;
         let (slot, record, span) = self.open_transfer(handle, offset, bytes.len(), true, queue)?;
         if record.kind.memory() != Memory::Device {
             let mut mapped = self.map_mut_when_idle(handle)?;
@@ -57,7 +61,8 @@ impl<S: Storage> Manager<S> {
                 // The device copies whole words, so the bytes around the span are read back first.
                 let around = [chunk.start..span.start, span.end..chunk.end.min(record.size)];
                 let is_partial = around.iter().any(|edge| !edge.is_empty());
-                let _claim = is_partial.then(|| self.claim_words(slot)).transpose()?;
+                // Two writes that did so at once would each undo the other's bytes.
+                let _turn = is_partial.then(|| self.take_turn(slot)).transpose()?;
                 let mut edges = vec![];
                 for edge in around {
                     if !edge.is_empty() {
@@ -95,6 +100,7 @@ impl<S: Storage> Manager<S> {
         bytes: &mut [u8],
         queue: &mut dyn CopyQueue<S>,
     ) -> Result<()> {
+        let _turn = self.turn_to_map(handle)?;
         let (slot, record, span) = self.open_transfer(handle, offset, bytes.len(), false, queue)?;
         // A back end like wgpu maps uniform memory by waiting for a copy, which would be under the lock.
         let is_copied = record.kind.memory() == Memory::Uniform && !self.limits().plain_readback;
@@ -103,6 +109,14 @@ impl<S: Storage> Manager<S> {
         }
         bytes.copy_from_slice(&self.map_when_idle(handle)?[offset as usize..span.end as usize]);
         Ok(())
+    }
+
+    /// Waits for other threads' transfers of an allocation that a transfer maps, since each would
+    /// find it [mapped](Error::Mapped) by the other.
+    fn turn_to_map(&self, handle: &Handle) -> Result<Option<Finally<'_>>> {
+        let slot = self.slot(handle)?;
+        let is_mapped = self.lock().core.table.record(slot).kind.memory() != Memory::Device;
+        is_mapped.then(|| self.take_turn(slot)).transpose()
     }
 
     fn open_transfer(

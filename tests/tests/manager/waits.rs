@@ -9,7 +9,7 @@ use restow::storage::faults::Faults;
 use restow::storage::host::{HostQueue, HostStorage, HostTimeline};
 use restow::storage::reorder::{Commands, Options, ReorderStorage};
 use restow::storage::{CopyList, CopyQueue, QueueLock, StorageError, Wait};
-use restow::{Config, Error, Manager, PassLimits, Request};
+use restow::{Config, Error, Manager, Memory, PassLimits, Request};
 use restow_bench::Waiting;
 
 use crate::rig::{KIB, MIB, Rig};
@@ -182,4 +182,63 @@ fn what_an_open_batch_has_recorded_a_move_of_cannot_be_mapped_for_writing() {
     assert!(pass.moves > 0 && refused.count() as u64 == pass.moves);
     rig.submit(&lane, batch, commands);
     kept.iter().for_each(|handle| rig.assert_intact(handle));
+}
+
+/// A queue that takes the runtime's lock, and does not tell the manager.
+struct SecretiveQueue(HostQueue, Arc<Lock>);
+
+impl CopyQueue<HostStorage> for SecretiveQueue {
+    fn timeline(&self) -> &HostTimeline {
+        self.0.timeline()
+    }
+
+    fn submit(
+        &mut self,
+        storage: &HostStorage,
+        list: &CopyList,
+        waits: &[Wait<HostTimeline>],
+    ) -> Result<u64, StorageError> {
+        self.1.hold(&mut || ());
+        self.0.submit(storage, list, waits)
+    }
+}
+
+#[test]
+#[cfg(debug_assertions)]
+fn a_call_under_a_lock_that_the_queue_does_not_offer_panics_rather_than_hang() {
+    let (storage, lock) =
+        (HostStorage::new(), Arc::new(Lock { held: Mutex::new(()), wanted: Barrier::new(2) }));
+    let mut queue = SecretiveQueue(storage.queue(), lock.clone());
+    let manager = &Manager::new(storage, Config::new().timeout(Duration::ZERO)).unwrap();
+    let handle = &manager.reserve(MIB).unwrap();
+    let (held, (ended, has_ended)) = (lock.held.lock().unwrap(), channel::<()>());
+    std::thread::scope(|scope| {
+        let writer = scope.spawn(|| manager.write(handle, 0, &[1; 8], &mut queue));
+        lock.wanted.wait();
+        let resolver = scope.spawn(move || (manager.resolve(handle).is_ok(), ended));
+        let _ = has_ended.recv_timeout(10 * HANG);
+        drop(held);
+        let message = resolver.join().unwrap_err().downcast::<String>().unwrap();
+        assert!(message.contains("queue_lock"), "{message}");
+        assert_eq!(writer.join().unwrap(), Ok(()));
+    });
+}
+
+#[test]
+fn threads_that_write_and_read_parts_of_one_mapped_allocation_take_turns() {
+    let rig = Rig::new(Config::new());
+    let handle = rig.filled(Request::new(2 * MIB).memory(Memory::Uniform));
+    std::thread::scope(|scope| {
+        for offset in [0, MIB] {
+            let (manager, handle, mut queue) = (&rig.manager, &handle, rig.device.queue());
+            scope.spawn(move || {
+                for round in 0..200 {
+                    let (bytes, mut back) = (vec![round; MIB as usize], vec![0; MIB as usize]);
+                    manager.write(handle, offset, &bytes, &mut queue).unwrap();
+                    manager.read(handle, offset, &mut back, &mut queue).unwrap();
+                    assert!(back == bytes);
+                }
+            });
+        }
+    });
 }

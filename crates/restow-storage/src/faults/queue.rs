@@ -38,7 +38,7 @@ impl Faults {
 /// A timeline whose polls and waits may fail on cue. [`Borrow`] gives the one within.
 #[derive(Clone, Debug)]
 pub struct FaultyTimeline<T> {
-    inner: T,
+    pub(super) inner: T,
     faults: Faults,
 }
 

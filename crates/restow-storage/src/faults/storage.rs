@@ -72,6 +72,10 @@ impl<S: Storage> Storage for FaultyStorage<S> {
         self.inner.borrow().queue_lock()
     }
 
+    fn binds_after(&self, timeline: &Self::Timeline) -> bool {
+        self.inner.borrow().binds_after(&timeline.inner)
+    }
+
     fn set_timeout(&mut self, timeout: Duration) {
         self.inner_mut().set_timeout(timeout);
     }

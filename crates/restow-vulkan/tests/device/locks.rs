@@ -1,13 +1,16 @@
 //! The queue's lock, as a runtime and a manager share it.
 
+use std::sync::mpsc::channel;
 use std::sync::{Arc, Mutex, TryLockError};
+use std::time::Duration;
 
+use restow::{Config, Layout, Manager};
 use restow_storage::faults::Faults;
 use restow_storage::{CopyList, CopyQueue, QueueLock, Storage};
 use restow_vulkan::ash::vk;
-use restow_vulkan::{Gpu, SharedQueue, StorageOptions, VulkanQueue, VulkanStorage};
+use restow_vulkan::{Gpu, SharedQueue, StorageOptions, VulkanQueue, VulkanStorage, VulkanStream};
 
-use crate::rig::gpu;
+use crate::rig::{Gate, MIB, gpu};
 
 /// A queue behind a lock that the test can see. Nothing else may use the GPU's own queue meanwhile.
 fn share(gpu: &Gpu, queue: &SharedQueue) -> (SharedQueue, Arc<Mutex<vk::Queue>>) {
@@ -67,4 +70,34 @@ fn taking_two_queues_locks_in_both_orders_is_caught() {
     });
     let _ = one.with(|_| other.with(|_| ()));
     let _ = other.with(|_| one.with(|_| ()));
+}
+
+#[test]
+#[ignore = "needs a Vulkan device"]
+fn other_threads_carry_on_while_a_sparse_bind_waits_behind_its_queues_work() {
+    let gpu = gpu();
+    let (shared, mutex) = share(&gpu, gpu.sparse_queue().unwrap());
+    let options = StorageOptions::new().sparse_queue(&shared);
+    let storage = VulkanStorage::new(gpu.device(), &options).unwrap();
+    let manager = &Manager::new(storage, Config::new().layout(Layout::Arena)).unwrap();
+    let idle = &manager.reserve(256).unwrap();
+
+    let (mut work, gate) = (VulkanStream::new(&shared).unwrap(), Gate::new(gpu.device()));
+    let batch = manager.begin(&manager.stream(work.timeline().clone()).unwrap()).unwrap();
+    // SAFETY: there are no commands.
+    manager.submit(batch, |_, signal| unsafe { work.submit(&[], &gate.0, signal) }).unwrap();
+
+    std::thread::scope(|scope| {
+        let grower = scope.spawn(|| manager.reserve(64 * MIB).map(drop));
+        while mutex.try_lock().is_ok() && !grower.is_finished() {
+            std::thread::yield_now();
+        }
+        // Time for it to get from the queue's lock to its wait. Less would only make the test lenient.
+        std::thread::sleep(Duration::from_millis(200));
+        let (done, is_done) = channel();
+        scope.spawn(move || done.send(manager.resolve(idle).is_ok()));
+        let resolved = is_done.recv_timeout(Duration::from_secs(20));
+        drop(gate);
+        assert_eq!((resolved, grower.join().unwrap()), (Ok(true), Ok(())));
+    });
 }

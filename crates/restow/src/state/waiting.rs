@@ -16,18 +16,25 @@ const MOST_RETRIES: u32 = 256;
 pub(crate) enum ArenaLock {
     Held,
     NotHeld,
-    /// It is to start again with it.
+    /// It is to start again with it, and to keep it while it waits for the work ahead of a bind.
     Wanted,
 }
 
 impl<S: Storage> Core<S> {
-    /// Ends the attempt, unless it has the lock that a bind takes.
+    /// Ends the attempt, unless it has the lock that a bind takes and no work is ahead of the bind.
     pub(super) fn need_arena_lock(&mut self) -> Result<(), StorageError> {
-        if self.arena_lock == ArenaLock::Held {
-            return Ok(());
-        }
-        self.arena_lock = ArenaLock::Wanted;
-        Err(StorageError::WouldBlock)
+        let outcome = match self.arena_lock {
+            ArenaLock::Held if self.is_patient() => self.await_now(&self.work_before_binds()),
+            ArenaLock::Held => Ok(()),
+            ArenaLock::NotHeld | ArenaLock::Wanted => Err(StorageError::WouldBlock),
+        };
+        outcome.inspect_err(|_| self.arena_lock = ArenaLock::Wanted)
+    }
+
+    fn work_before_binds(&self) -> Stamps {
+        let mut work = self.streams.all_submitted();
+        work.retain(|end| self.storage.binds_after(&self.streams.wait_at(end).timeline));
+        work
     }
 
     pub(super) fn is_patient(&self) -> bool {
