@@ -1,11 +1,13 @@
 //! The chores of the workspace, as `cargo xtask`. Each task installs the tools that it lacks.
 
 mod checks;
+mod cuda;
 mod devices;
 mod install;
 mod javascript;
 mod layers;
 mod package;
+mod ptx;
 mod shaders;
 mod shell;
 mod workspace;
@@ -21,13 +23,14 @@ const USAGE: &str = "\
 usage: cargo xtask TASK
 
   test [CHECK...]      every check, or those named:
-                       fmt layers shaders javascript check clippy no-std doc tests loom browser vulkan
+                       fmt layers shaders javascript check clippy no-std doc tests loom cuda browser vulkan
   test-vulkan [ARG...] the device tests under the validation layer, on the GPU or else on lavapipe
                        --lavapipe   use lavapipe even if there is a GPU
                        --no-sparse  leave out the tests that need sparse residency
                        other arguments choose the packages, as in `-p restow-wgpu`
+  test-cuda [ARG...]   the CUDA tests on the real driver; the arguments go to the test programs
   loom                 explore the interleavings of handles and bindings
-  shaders              rebuild the committed SPIR-V
+  shaders              rebuild the committed SPIR-V and PTX
   package              install and use the packages and the git repository from outside the checkout
   bench [ARG...]       the criterion benchmarks, unless there are arguments, then the table of peers
   bench-gpu [ARG...]   the copy benchmarks on a Vulkan device, then the table of peers on it
@@ -36,7 +39,7 @@ usage: cargo xtask TASK
 type Check = (&'static str, fn() -> Result<()>);
 
 /// The quick ones come first, so that a slip shows at once.
-const CHECKS: [Check; 12] = [
+const CHECKS: [Check; 13] = [
     ("fmt", checks::format),
     ("layers", layers::check),
     ("shaders", shaders::check),
@@ -47,6 +50,7 @@ const CHECKS: [Check; 12] = [
     ("doc", checks::doc),
     ("tests", checks::tests),
     ("loom", checks::loom),
+    ("cuda", cuda::on_stand_in),
     ("browser", devices::browser),
     ("vulkan", || devices::vulkan(&[])),
 ];
@@ -67,6 +71,7 @@ fn run(args: &[&str]) -> Result<()> {
     match args {
         ["test", names @ ..] => test(names),
         ["test-vulkan", args @ ..] => devices::vulkan(args),
+        ["test-cuda", args @ ..] => cuda::on_device(args),
         ["loom"] => checks::loom(),
         ["shaders"] => shaders::rebuild(),
         ["package"] => package::check(),

@@ -1,6 +1,7 @@
-//! Builds the committed SPIR-V, which spares users a shader compiler, and checks it against its source.
+//! Builds the committed SPIR-V and PTX, which spare users a compiler, and checks them against their
+//! source.
 //!
-//! Each `NAME.comp` in the workspace has its `NAME.spv` beside it.
+//! Each `NAME.comp` in the workspace has its `NAME.spv` beside it, and each `NAME.cu` its `NAME.ptx`.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -9,6 +10,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 
 use crate::install::{self, GLSLANG, SPIRV_TOOLS};
+use crate::ptx::Nvrtc;
 use crate::shell::{Run, command, skip};
 use crate::workspace::Workspace;
 
@@ -18,16 +20,40 @@ const TARGET: [&str; 2] = ["--target-env", "vulkan1.2"];
 
 pub(crate) fn rebuild() -> Result<()> {
     install::ensure(&[GLSLANG])?;
-    sources()?.iter().try_for_each(|source| compile(source, &source.with_extension("spv")))
+    for source in sources("comp", "spv")? {
+        compile(&source, &source.with_extension("spv"))?;
+    }
+    let nvrtc = Nvrtc::get()?;
+    for source in sources("cu", "ptx")? {
+        fs::write(source.with_extension("ptx"), nvrtc.compile(&source)?)?;
+    }
+    Ok(())
 }
 
 pub(crate) fn check() -> Result<()> {
+    check_spirv().and_then(|()| check_ptx())
+}
+
+fn check_ptx() -> Result<()> {
+    let nvrtc = match Nvrtc::get() {
+        Ok(nvrtc) => nvrtc,
+        Err(error) => return skip("the check of the PTX", &format!("{error:#}")),
+    };
+    for source in sources("cu", "ptx")? {
+        let committed = source.with_extension("ptx");
+        let is_fresh = fs::read(&committed).ok() == Some(nvrtc.compile(&source)?);
+        ensure!(is_fresh, "{} is stale; run `cargo xtask shaders`", committed.display());
+    }
+    Ok(())
+}
+
+fn check_spirv() -> Result<()> {
     install::ensure(&[GLSLANG, SPIRV_TOOLS])?;
     let same_compiler =
         command("glslangValidator").arg("--version").read()?.contains(GLSLANG_VERSION);
     let scratch = tempfile::tempdir()?;
     let fresh = scratch.path().join("fresh.spv");
-    for source in sources()? {
+    for source in sources("comp", "spv")? {
         let committed = source.with_extension("spv");
         command("spirv-val").args(TARGET).arg(&committed).run()?;
         compile(&source, &fresh)?;
@@ -46,8 +72,8 @@ fn compile(source: &Path, output: &Path) -> Result<()> {
     command("glslangValidator").arg("--quiet").args(TARGET).arg("-o").args([output, source]).run()
 }
 
-/// The source of every shader, including those of which only the SPIR-V exists.
-fn sources() -> Result<BTreeSet<PathBuf>> {
+/// The source of every shader of one kind, including those of which only the built file exists.
+fn sources(source: &str, built: &str) -> Result<BTreeSet<PathBuf>> {
     let mut folders: Vec<_> =
         Workspace::read()?.packages.into_iter().map(|package| package.folder).collect();
     let mut sources = BTreeSet::new();
@@ -60,12 +86,12 @@ fn sources() -> Result<BTreeSet<PathBuf>> {
                 folders.push(path);
             } else if path
                 .extension()
-                .is_some_and(|extension| extension == "comp" || extension == "spv")
+                .is_some_and(|extension| extension == source || extension == built)
             {
-                sources.insert(path.with_extension("comp"));
+                sources.insert(path.with_extension(source));
             }
         }
     }
-    ensure!(!sources.is_empty(), "no shader was found");
+    ensure!(!sources.is_empty(), "no .{source} file was found");
     Ok(sources)
 }

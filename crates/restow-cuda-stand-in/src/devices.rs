@@ -1,0 +1,137 @@
+//! The devices, their primary contexts, and each thread's stack of current ones.
+
+use std::cell::RefCell;
+use std::ffi::CStr;
+
+use crate::faults;
+use crate::state::{Handle, call, lock};
+use crate::status::{INVALID_CONTEXT, INVALID_DEVICE, INVALID_VALUE, Outcome, Status, status};
+
+pub(crate) struct Device {
+    name: &'static CStr,
+    pub(crate) capacity: usize,
+    /// The unit of virtual memory, if it has that.
+    pub(crate) granularity: Option<usize>,
+}
+
+pub(crate) const DEVICES: [Device; 3] = [
+    Device { name: c"stand-in", capacity: 2 << 30, granularity: Some(2 << 20) },
+    Device { name: c"stand-in without virtual memory", capacity: 2 << 30, granularity: None },
+    // Small allocations fill many pages here, so that a short test moves a great deal.
+    Device { name: c"stand-in with small pieces", capacity: 1 << 30, granularity: Some(64 << 10) },
+];
+
+#[derive(Default)]
+pub(crate) struct Context {
+    pub(crate) retains: usize,
+    /// The error of work that faulted. Every later call gives it, until the process ends.
+    pub(crate) sticky: Option<Status>,
+}
+
+impl Context {
+    pub(crate) fn health(&self) -> Outcome {
+        self.sticky.map_or(Ok(()), Err)
+    }
+}
+
+thread_local!(static CURRENT: RefCell<Vec<usize>> = const { RefCell::new(Vec::new()) });
+
+/// The device of this thread's context. A context's handle is that number plus one.
+pub(crate) fn current() -> Outcome<usize> {
+    CURRENT.with_borrow(|stack| stack.last().copied().ok_or(INVALID_CONTEXT))
+}
+
+fn device(number: i32) -> Outcome<&'static Device> {
+    DEVICES.get(number as usize).ok_or(INVALID_DEVICE)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuInit(_flags: u32) -> Status {
+    status(faults::strike("cuInit"))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuDriverGetVersion(version: &mut i32) -> Status {
+    *version = 13_000;
+    0
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuDeviceGetCount(count: &mut i32) -> Status {
+    *count = DEVICES.len() as i32;
+    0
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuDeviceGet(id: &mut i32, number: i32) -> Status {
+    status(device(number).map(|_| *id = number))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cuDeviceGetName(name: *mut u8, room: i32, id: i32) -> Status {
+    status(device(id).map(|device| {
+        let text = device.name.to_bytes_with_nul();
+        // SAFETY: the caller has `room` bytes there.
+        unsafe { name.copy_from(text.as_ptr(), text.len().min(room as usize)) };
+    }))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuDeviceGetAttribute(value: &mut i32, attribute: u32, id: i32) -> Status {
+    const UNIFIED_ADDRESSING: u32 = 41;
+    const VIRTUAL_MEMORY: u32 = 102;
+    status(device(id).and_then(|device| {
+        *value = match attribute {
+            UNIFIED_ADDRESSING => 1,
+            VIRTUAL_MEMORY => device.granularity.is_some().into(),
+            _ => return Err(INVALID_VALUE),
+        };
+        Ok(())
+    }))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuDevicePrimaryCtxRetain(context: &mut Handle, id: i32) -> Status {
+    status(faults::strike("cuDevicePrimaryCtxRetain").and(device(id)).map(|_| {
+        lock().contexts[id as usize].retains += 1;
+        *context = id as usize + 1;
+    }))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuDevicePrimaryCtxRelease_v2(id: i32) -> Status {
+    status(device(id).and_then(|_| {
+        let retains = &mut lock().contexts[id as usize].retains;
+        retains.checked_sub(1).map(|fewer| *retains = fewer).ok_or(INVALID_CONTEXT)
+    }))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuCtxPushCurrent_v2(context: Handle) -> Status {
+    let device = context.wrapping_sub(1);
+    if lock().contexts.get(device).is_none_or(|context| context.retains == 0) {
+        return INVALID_CONTEXT;
+    }
+    CURRENT.with_borrow_mut(|stack| stack.push(device));
+    0
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuCtxPopCurrent_v2(context: &mut Handle) -> Status {
+    let popped = CURRENT.with_borrow_mut(Vec::pop);
+    status(popped.map(|device| *context = device + 1).ok_or(INVALID_CONTEXT))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuCtxGetCurrent(context: &mut Handle) -> Status {
+    *context = current().map_or(0, |device| device + 1);
+    0
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuCtxGetDevice(id: &mut i32) -> Status {
+    call("cuCtxGetDevice", |_, device| {
+        *id = device as i32;
+        Ok(())
+    })
+}

@@ -1,0 +1,223 @@
+//! Modules and launches. Each of restow's kernels is done here as its source says, and a launch that
+//! breaks a rule of that source faults.
+
+use std::ffi::{CStr, c_char, c_void};
+
+use crate::memory::Memory;
+use crate::state::{Handle, call};
+use crate::status::{
+    ILLEGAL_ADDRESS, INVALID_HANDLE, INVALID_PTX, INVALID_VALUE, LAUNCH_FAILED, NOT_FOUND, Outcome,
+    Status, require,
+};
+use crate::streams::Command;
+
+const THREADS: u32 = 256;
+const REGIONS: usize = 168;
+const WAVE_TILE: u32 = 16 << 10;
+const SLIDE_TILE: u32 = 32 << 10;
+const PATTERN_TILE: u32 = 16 << 10;
+
+#[derive(Clone, Copy)]
+pub(crate) enum Kernel {
+    Wave,
+    Slide,
+    Pattern,
+}
+
+/// The parameter of restow-cuda's kernels/copy.cu.
+#[repr(C)]
+struct Table {
+    progress: usize,
+    launch: u64,
+    count: usize,
+    source: [usize; REGIONS],
+    target: [usize; REGIONS],
+    size: [u32; REGIONS],
+    first_tile: [u32; REGIONS],
+}
+
+/// The parameter of restow-cli's shaders/pattern.cu.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(crate) struct Piece {
+    words: usize,
+    verdict: usize,
+    keys: [u32; 2],
+    first_word: u32,
+    bytes: u32,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Region {
+    source: usize,
+    target: usize,
+    size: usize,
+}
+
+#[derive(Clone)]
+pub(crate) enum Job {
+    Fill {
+        target: usize,
+        byte: u8,
+        size: usize,
+    },
+    /// In this order.
+    Copy(Vec<Region>),
+    Pattern(Piece),
+    /// A launch that would hang or race.
+    Broken,
+}
+
+impl Job {
+    pub(crate) fn copy(source: usize, target: usize, size: usize) -> Self {
+        Self::Copy(vec![Region { source, target, size }])
+    }
+
+    pub(crate) fn run(self, memory: &Memory) -> Outcome {
+        let reach = |start: usize, size| {
+            require(memory.is_usable(start, size), ILLEGAL_ADDRESS).map(|()| start as *mut u8)
+        };
+        // SAFETY: `reach` has checked every range, and the lock keeps them mapped.
+        unsafe {
+            match self {
+                Self::Fill { target, byte, size } => reach(target, size)?.write_bytes(byte, size),
+                Self::Copy(regions) => {
+                    for Region { source, target, size } in regions {
+                        reach(target, size)?.copy_from(reach(source, size)?, size);
+                    }
+                }
+                Self::Pattern(piece) => {
+                    let count = piece.bytes.div_ceil(4) as usize;
+                    let words = reach(piece.words, 4 * count)?.cast();
+                    let words = std::slice::from_raw_parts_mut(words, count);
+                    match piece.verdict {
+                        0 => (0..).zip(words).for_each(|(index, word)| *word = piece.word(index)),
+                        verdict => *reach(verdict, 8)?.cast() = piece.check(words),
+                    }
+                }
+                Self::Broken => return Err(LAUNCH_FAILED),
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Piece {
+    fn word(&self, index: u32) -> u32 {
+        let x = (self.first_word + index).wrapping_mul(0x9e37_79b1).wrapping_add(self.keys[0]);
+        let x = (x ^ (x >> 15)).wrapping_mul(0x85eb_ca77).wrapping_add(self.keys[1]);
+        x ^ (x >> 13)
+    }
+
+    fn check(&self, words: &[u32]) -> [u32; 2] {
+        let wrong = (0..).zip(words).find(|&(index, &word)| word != self.word(index));
+        let offset = wrong.map(|(at, word)| 4 * at + (word ^ self.word(at)).trailing_zeros() / 8);
+        [offset.map_or(0, |offset| self.bytes.saturating_sub(offset)), self.bytes]
+    }
+}
+
+impl Table {
+    /// The regions, if the launch has one block for each of their tiles.
+    fn regions(&self, tile: u32, blocks: u32) -> Option<Vec<Region>> {
+        let (mut regions, mut tiles) = (Vec::new(), 0);
+        for row in 0..self.count {
+            (*self.first_tile.get(row)? == tiles && self.size[row] > 0).then_some(())?;
+            tiles += self.size[row].div_ceil(tile);
+            let (source, target) = (self.source[row], self.target[row]);
+            regions.push(Region { source, target, size: self.size[row] as usize });
+        }
+        (tiles == blocks).then_some(regions)
+    }
+
+    /// Backwards, since a wave may run in any order.
+    fn wave(&self, blocks: u32) -> Option<Job> {
+        let regions = self.regions(WAVE_TILE, blocks)?;
+        let races = |it: &Region| it.source.abs_diff(it.target) < it.size;
+        (!regions.iter().any(races)).then(|| Job::Copy(regions.into_iter().rev().collect()))
+    }
+
+    fn slide(&self, blocks: u32, memory: &Memory) -> Option<Job> {
+        let regions = self.regions(SLIDE_TILE, blocks)?;
+        let suits =
+            |it: &Region| it.target < it.source && (it.source | it.target | it.size) & 15 == 0;
+        let rises = regions.windows(2).all(|pair| pair[0].source + pair[0].size <= pair[1].source);
+        let has_progress = memory.is_usable(self.progress, 8 * (1 + blocks as usize));
+        (rises && regions.iter().all(suits) && has_progress && self.launch > 0)
+            .then_some(Job::Copy(regions))
+    }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cuModuleLoadData(module: &mut Handle, text: *const c_char) -> Status {
+    call("cuModuleLoadData", |state, _| {
+        // SAFETY: PTX ends with a NUL.
+        let text = unsafe { CStr::from_ptr(text) }.to_string_lossy();
+        require(text.contains(".version"), INVALID_PTX)?;
+        *module = state.new_handle();
+        state.modules.insert(*module, text.into_owned());
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuModuleUnload(module: Handle) -> Status {
+    call("cuModuleUnload", |state, _| {
+        state.functions.retain(|_, (owner, _)| *owner != module);
+        state.modules.remove(&module).map(drop).ok_or(INVALID_HANDLE)
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cuModuleGetFunction(
+    function: &mut Handle,
+    module: Handle,
+    name: *const c_char,
+) -> Status {
+    call("cuModuleGetFunction", |state, _| {
+        // SAFETY: the name ends with a NUL.
+        let name = unsafe { CStr::from_ptr(name) }.to_string_lossy();
+        let (kernel, parameter) = match &*name {
+            "restow_wave" => (Kernel::Wave, size_of::<Table>()),
+            "restow_slide" => (Kernel::Slide, size_of::<Table>()),
+            "restow_pattern" => (Kernel::Pattern, size_of::<Piece>()),
+            _ => return Err(NOT_FOUND),
+        };
+        let text = state.modules.get(&module).ok_or(INVALID_HANDLE)?;
+        require(text.contains(&format!("{name}_param_0[{parameter}]")), NOT_FOUND)?;
+        *function = state.new_handle();
+        state.functions.insert(*function, (module, kernel));
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cuLaunchKernel(
+    function: Handle,
+    blocks: u32,
+    grid_y: u32,
+    grid_z: u32,
+    threads: u32,
+    block_y: u32,
+    block_z: u32,
+    _shared_bytes: u32,
+    stream: Handle,
+    parameter: &*const c_void,
+    _extra: usize,
+) -> Status {
+    call("cuLaunchKernel", |state, device| {
+        let &(_, kernel) = state.functions.get(&function).ok_or(INVALID_HANDLE)?;
+        let shape = [grid_y, grid_z, threads, block_y, block_z];
+        require(blocks > 0 && shape == [1, 1, THREADS, 1, 1], INVALID_VALUE)?;
+        // SAFETY: the caller gives the kernel's parameter, whose size its PTX was checked to have.
+        let job = unsafe {
+            match kernel {
+                Kernel::Wave => (*parameter.cast::<Table>()).wave(blocks),
+                Kernel::Slide => (*parameter.cast::<Table>()).slide(blocks, &state.memory),
+                Kernel::Pattern => Some(*parameter.cast::<Piece>())
+                    .filter(|piece| blocks == piece.bytes.div_ceil(PATTERN_TILE))
+                    .map(Job::Pattern),
+            }
+        };
+        state.push(device, stream, Command::Run(job.unwrap_or(Job::Broken)))
+    })
+}

@@ -1,0 +1,77 @@
+//! All that the driver holds, behind one lock, and the checks that every call starts with.
+
+use std::collections::BTreeMap;
+use std::sync::{LazyLock, Mutex, MutexGuard};
+use std::time::Duration;
+
+use crate::devices::{self, Context, DEVICES};
+use crate::faults;
+use crate::kernels::Kernel;
+use crate::memory::Memory;
+use crate::status::{Outcome, Status, status};
+use crate::streams::{Command, Event, Stream};
+
+/// A stream, event, piece, module, function or graph.
+pub(crate) type Handle = usize;
+
+#[derive(Default)]
+pub(crate) struct State {
+    pub(crate) contexts: [Context; DEVICES.len()],
+    pub(crate) memory: Memory,
+    pub(crate) streams: BTreeMap<Handle, Stream>,
+    pub(crate) events: BTreeMap<Handle, Event>,
+    pub(crate) modules: BTreeMap<Handle, String>,
+    /// Each with its module.
+    pub(crate) functions: BTreeMap<Handle, (Handle, Kernel)>,
+    pub(crate) graphs: BTreeMap<Handle, Vec<Command>>,
+    handles: usize,
+}
+
+impl State {
+    /// Far from the small numbers, which name contexts and default streams.
+    pub(crate) fn new_handle(&mut self) -> Handle {
+        self.handles += 1;
+        0x1000 + self.handles
+    }
+}
+
+pub(crate) fn lock() -> MutexGuard<'static, State> {
+    static STATE: LazyLock<Mutex<State>> = LazyLock::new(Mutex::default);
+    STATE.lock().expect("a panic in an exported function aborts")
+}
+
+/// Runs a call that needs a current context with no sticky error. It is given the device's number.
+pub(crate) fn call(name: &str, body: impl FnOnce(&mut State, usize) -> Outcome) -> Status {
+    status(faults::strike(name).and_then(|()| in_context(body)))
+}
+
+/// Runs a call that blocks, by trying `body` until it returns true. Other threads go on meanwhile.
+pub(crate) fn blocking_call(
+    name: &str,
+    mut body: impl FnMut(&mut State, usize) -> Outcome<bool>,
+) -> Status {
+    status(faults::strike(name).and_then(|()| {
+        while !in_context(&mut body)? {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        Ok(())
+    }))
+}
+
+fn in_context<T>(body: impl FnOnce(&mut State, usize) -> Outcome<T>) -> Outcome<T> {
+    let (device, state) = (devices::current()?, &mut *lock());
+    state.contexts[device].health()?;
+    let outcome = body(state, device);
+    // The call may have run work that faulted.
+    state.contexts[device].health().and(outcome)
+}
+
+/// How many things have been made and not given back.
+#[unsafe(no_mangle)]
+extern "C" fn stand_in_objects() -> usize {
+    let state = lock();
+    let streams = state.streams.values().filter(|stream| stream.is_owned).count();
+    let contexts: usize = state.contexts.iter().map(|context| context.retains).sum();
+    let others = state.events.len() + state.modules.len() + state.graphs.len();
+    contexts + streams + others + state.memory.objects()
+}

@@ -1,0 +1,220 @@
+//! Streams and events. Work runs only when the host waits for it or keeps asking, and then only the
+//! work that this needs.
+
+use std::collections::VecDeque;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use crate::captures::Capture;
+use crate::kernels::Job;
+use crate::state::{Handle, State, blocking_call, call};
+use crate::status::{
+    ILLEGAL_ADDRESS, INVALID_HANDLE, INVALID_VALUE, NOT_READY, Outcome, Status, require,
+};
+
+/// An event's work runs when it has been asked about this often.
+const POLLS: u32 = 12;
+
+/// The end of a stream's first `count` commands.
+#[derive(Clone, Copy)]
+pub(crate) struct Point {
+    stream: Handle,
+    count: usize,
+}
+
+#[derive(Clone)]
+pub(crate) enum Command {
+    Run(Job),
+    Wait(Point),
+    /// Holds the stream until the word at an address is at least a value.
+    Gate(usize, u32),
+}
+
+#[derive(Default)]
+pub(crate) struct Stream {
+    device: usize,
+    waiting: VecDeque<Command>,
+    finished: usize,
+    pub(crate) capture: Option<Capture>,
+    /// False for a default stream, and once it is destroyed. Its work still runs then.
+    pub(crate) is_owned: bool,
+}
+
+#[derive(Default)]
+pub(crate) struct Event {
+    recorded: Option<Point>,
+    polls: u32,
+}
+
+impl State {
+    /// The stream that a handle names on a device. Null is that device's default stream.
+    pub(crate) fn stream(&mut self, device: usize, handle: Handle) -> Outcome<&mut Stream> {
+        if handle == 0 {
+            return Ok(self
+                .streams
+                .entry(device)
+                .or_insert(Stream { device, ..Stream::default() }));
+        }
+        let stream = self.streams.get_mut(&handle);
+        stream.filter(|it| it.is_owned && it.device == device).ok_or(INVALID_HANDLE)
+    }
+
+    pub(crate) fn push(&mut self, device: usize, handle: Handle, command: Command) -> Outcome {
+        let stream = self.stream(device, handle)?;
+        match &mut stream.capture {
+            Some(capture) => capture.push(command)?,
+            None => stream.waiting.push_back(command),
+        }
+        Ok(())
+    }
+
+    fn end_of(&mut self, device: usize, handle: Handle) -> Outcome<Point> {
+        let stream = self.stream(device, handle)?;
+        if let Some(capture) = &mut stream.capture {
+            return Err(capture.ruin());
+        }
+        let count = stream.finished + stream.waiting.len();
+        Ok(Point { stream: if handle == 0 { device } else { handle }, count })
+    }
+
+    fn has_passed(&self, point: Point) -> bool {
+        self.streams[&point.stream].finished >= point.count
+    }
+
+    /// Runs what `point` needs. False if a closed gate holds some of that.
+    fn run_to(&mut self, point: Point) -> bool {
+        while !self.has_passed(point) {
+            let stream = &self.streams[&point.stream];
+            let (device, command) = (stream.device, stream.waiting[0].clone());
+            let outcome = match command {
+                _ if self.contexts[device].sticky.is_some() => Ok(true),
+                Command::Run(job) => job.run(&self.memory).map(|()| true),
+                Command::Wait(other) => Ok(self.run_to(other)),
+                Command::Gate(word, _) if !self.memory.is_usable(word, 4) => Err(ILLEGAL_ADDRESS),
+                // SAFETY: the word is mapped, and was checked to be aligned.
+                Command::Gate(word, value) => Ok(value
+                    <= unsafe { AtomicU32::from_ptr(word as *mut u32).load(Ordering::Acquire) }),
+            };
+            match outcome {
+                Ok(true) => {}
+                Ok(false) => return false,
+                Err(error) => self.contexts[device].sticky = Some(error),
+            }
+            let stream = self.streams.get_mut(&point.stream).expect("streams are never removed");
+            stream.waiting.pop_front();
+            stream.finished += 1;
+        }
+        true
+    }
+
+    /// Runs all of a device's work, newest stream first. False if a closed gate holds some.
+    pub(crate) fn run_everything(&mut self, device: usize) -> bool {
+        let busy =
+            self.streams.iter().filter(|(_, it)| it.device == device && !it.waiting.is_empty());
+        let ends =
+            busy.map(|(&stream, it)| Point { stream, count: it.finished + it.waiting.len() });
+        ends.rev().collect::<Vec<_>>().into_iter().all(|end| self.run_to(end))
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuStreamCreate(handle: &mut Handle, _flags: u32) -> Status {
+    call("cuStreamCreate", |state, device| {
+        *handle = state.new_handle();
+        state.streams.insert(*handle, Stream { device, is_owned: true, ..Stream::default() });
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuStreamDestroy_v2(handle: Handle) -> Status {
+    call("cuStreamDestroy", |state, device| {
+        require(handle != 0, INVALID_HANDLE)?;
+        state.stream(device, handle).map(|stream| stream.is_owned = false)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuStreamSynchronize(stream: Handle) -> Status {
+    blocking_call("cuStreamSynchronize", |state, device| {
+        state.refuse_while_capturing()?;
+        state.end_of(device, stream).map(|end| state.run_to(end))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuCtxSynchronize() -> Status {
+    blocking_call("cuCtxSynchronize", |state, device| {
+        state.refuse_while_capturing().map(|()| state.run_everything(device))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuStreamWaitEvent(stream: Handle, event: Handle, _flags: u32) -> Status {
+    call("cuStreamWaitEvent", |state, device| {
+        let recorded = state.events.get(&event).ok_or(INVALID_HANDLE)?.recorded;
+        recorded.map_or(Ok(()), |point| state.push(device, stream, Command::Wait(point)))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuStreamWaitValue32_v2(stream: Handle, word: usize, value: u32, _: u32) -> Status {
+    call("cuStreamWaitValue32", |state, device| {
+        require(word.is_multiple_of(4), INVALID_VALUE)?;
+        state.push(device, stream, Command::Gate(word, value))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuEventCreate(event: &mut Handle, _flags: u32) -> Status {
+    call("cuEventCreate", |state, _| {
+        *event = state.new_handle();
+        state.events.insert(*event, Event::default());
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuEventDestroy_v2(event: Handle) -> Status {
+    call("cuEventDestroy", |state, _| state.events.remove(&event).map(drop).ok_or(INVALID_HANDLE))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuEventRecord(event: Handle, stream: Handle) -> Status {
+    call("cuEventRecord", |state, device| {
+        let recorded = Some(state.end_of(device, stream)?);
+        *state.events.get_mut(&event).ok_or(INVALID_HANDLE)? = Event { recorded, polls: 0 };
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuEventQuery(event: Handle) -> Status {
+    call("cuEventQuery", |state, _| {
+        state.refuse_while_capturing()?;
+        let event = state.events.get_mut(&event).ok_or(INVALID_HANDLE)?;
+        event.polls = event.polls.saturating_add(1);
+        let (Some(point), is_due) = (event.recorded, event.polls >= POLLS) else { return Ok(()) };
+        require(state.has_passed(point) || is_due && state.run_to(point), NOT_READY)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuMemsetD8Async(target: usize, byte: u8, size: usize, stream: Handle) -> Status {
+    call("cuMemsetD8Async", |state, device| {
+        require(state.memory.is_usable(target, size), INVALID_VALUE)?;
+        state.push(device, stream, Command::Run(Job::Fill { target, byte, size }))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuMemcpyAsync(target: usize, source: usize, size: usize, stream: Handle) -> Status {
+    let mut blocks = false;
+    let status = call("cuMemcpyAsync", |state, device| {
+        let ends = [source, target];
+        require(ends.iter().all(|&start| state.memory.is_usable(start, size)), INVALID_VALUE)?;
+        blocks = ends.iter().all(|&start| state.memory.is_pinned(start));
+        state.push(device, stream, Command::Run(Job::copy(source, target, size)))
+    });
+    // The driver copies from host to host before it returns.
+    if status == 0 && blocks { cuStreamSynchronize(stream) } else { status }
+}

@@ -1,0 +1,86 @@
+//! Chooses how each copy of a list runs. A stream runs the steps in order, so a wave needs no barrier.
+
+use restow_storage::{CopyList, StorageCopy, StorageError};
+
+use super::slide::OnePass;
+use super::table::{Kernel, Launch, Region};
+use crate::CudaStorage;
+use crate::memory::Side;
+use crate::uses::Touch;
+
+/// From this size on, a copy to or from the host goes to the copy engines, which leave the processors
+/// to the runtime. Below it the call would take longer than the bytes.
+const LEAST_TRANSFER: u64 = 64 << 10;
+
+#[derive(Debug)]
+pub(super) enum Step {
+    Launch(Launch),
+    /// One `cuMemcpyAsync`. Never from host to host, for which the driver would block.
+    Transfer(Region),
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Plan {
+    pub(super) steps: Vec<Step>,
+    /// The host memory that it touches.
+    pub(super) on_host: Vec<Touch>,
+}
+
+impl Plan {
+    pub(crate) fn is_empty(&self) -> bool {
+        self.steps.is_empty()
+    }
+
+    /// Checks a list and appends it.
+    pub(super) fn add(
+        &mut self,
+        storage: &CudaStorage,
+        list: &CopyList,
+    ) -> Result<(), StorageError> {
+        storage.check(list)?;
+        if let Some(OnePass { wave, slide }) = one_pass(storage, list) {
+            self.launch(Kernel::Wave, wave);
+            self.launch(Kernel::Slide, slide);
+        } else {
+            list.waves().for_each(|wave| self.add_wave(storage, wave));
+        }
+        Ok(())
+    }
+
+    fn add_wave(&mut self, storage: &CudaStorage, wave: &[StorageCopy]) {
+        let mut for_kernel = Vec::with_capacity(wave.len());
+        for copy in wave {
+            let (region, [from, to]) = locate(storage, copy);
+            for (side, start, writes) in [(from, region.source, false), (to, region.target, true)] {
+                if side == Side::Host {
+                    self.on_host.push(Touch { addresses: start..start + region.size, writes });
+                }
+            }
+            if from != to && region.size >= LEAST_TRANSFER {
+                self.steps.push(Step::Transfer(region));
+            } else {
+                for_kernel.push(region);
+            }
+        }
+        self.launch(Kernel::Wave, for_kernel);
+    }
+
+    fn launch(&mut self, kernel: Kernel, regions: Vec<Region>) {
+        self.steps.extend(Launch::cover(kernel, regions).into_iter().map(Step::Launch));
+    }
+}
+
+fn locate(storage: &CudaStorage, copy: &StorageCopy) -> (Region, [Side; 2]) {
+    let ((source, from), (target, to)) = (storage.locate(copy.source), storage.locate(copy.target));
+    (Region { source, target, size: copy.source.size }, [from, to])
+}
+
+/// The list as one pass, if it has several waves, stays on the device and amounts to a slide.
+fn one_pass(storage: &CudaStorage, list: &CopyList) -> Option<OnePass> {
+    list.waves().nth(1)?;
+    let on_device = |copy| match locate(storage, copy) {
+        (region, [Side::Device, Side::Device]) => Some(region),
+        _ => None,
+    };
+    OnePass::of(&list.copies().iter().map(on_device).collect::<Option<Vec<_>>>()?)
+}

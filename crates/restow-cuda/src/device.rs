@@ -1,0 +1,182 @@
+//! A device: its context, what it can do, and what its storages and streams share.
+
+use std::ffi::{CStr, c_int, c_uint, c_void};
+use std::sync::{Arc, Mutex};
+
+use restow_storage::StorageError;
+
+use crate::context::{Context, call};
+use crate::copy::Kernels;
+use crate::driver::{Driver, PieceKind, Raw};
+use crate::reaper::Reaper;
+use crate::timeline::Timelines;
+use crate::{CudaQueue, CudaStorage, CudaStream, OpenError, lock, require};
+
+const CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING: c_uint = 41;
+const CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED: c_uint = 102;
+
+/// A CUDA context that restow works in. Clones are the same device.
+///
+/// Any thread may use it, whatever context is current there. All that is made from it holds a clone.
+/// Dropping the last of them may wait for the device, to free host memory.
+#[derive(Clone, Debug)]
+pub struct CudaDevice(pub(crate) Arc<Shared>);
+
+#[derive(Debug)]
+pub(crate) struct Shared {
+    pub(crate) context: Arc<Context>,
+    /// The driver's name for the device.
+    pub(crate) id: c_int,
+    name: String,
+    pub(crate) capacity: u64,
+    /// The unit of virtual memory, where the device has that.
+    pub(crate) granularity: Option<u64>,
+    pub(crate) timelines: Timelines,
+    pub(crate) reaper: Reaper,
+    kernels: Mutex<Option<Arc<Kernels>>>,
+}
+
+impl CudaDevice {
+    /// How many devices there are.
+    ///
+    /// # Errors
+    /// If there is no driver, or it is too old or does not start.
+    pub fn count() -> Result<usize, OpenError> {
+        Driver::get()?.start()
+    }
+
+    /// Opens a device's primary context, which is the one that the CUDA runtime API, cudarc and
+    /// PyTorch use.
+    ///
+    /// # Errors
+    /// As [`count`](Self::count), or if there is no such device.
+    pub fn open(index: usize) -> Result<Self, OpenError> {
+        let (driver, count) = (Driver::get()?, Self::count()?);
+        if index >= count {
+            return Err(OpenError::NoDevice { index, count });
+        }
+        let (mut id, mut raw) = (0, Raw::NULL);
+        // SAFETY: each writes one value.
+        unsafe {
+            driver.check("cuDeviceGet", (driver.cuDeviceGet)(&mut id, index as c_int))?;
+            let retained = (driver.cuDevicePrimaryCtxRetain)(&mut raw, id);
+            driver.check("cuDevicePrimaryCtxRetain", retained)?;
+        }
+        Ok(Self::describe(Context::new(driver, raw, Some(id)))?)
+    }
+
+    /// Borrows the runtime's `CUcontext`.
+    ///
+    /// # Safety
+    /// It is a context, and outlives this device and all that is made from it.
+    ///
+    /// # Errors
+    /// As [`count`](Self::count), or if the driver refuses the context.
+    pub unsafe fn borrow(context: *mut c_void) -> Result<Self, OpenError> {
+        Self::count()?;
+        require(!context.is_null(), "the context is null")?;
+        Ok(Self::describe(Context::new(Driver::get()?, Raw(context), None))?)
+    }
+
+    fn describe(context: Context) -> Result<Self, StorageError> {
+        let context = Arc::new(context);
+        let entered = context.enter()?;
+        let (mut id, mut name, mut free, mut total) = (0, [0u8; 256], 0, 0);
+        // SAFETY: each writes the values that it is given, and of the name all but the last byte.
+        unsafe {
+            call!(entered, cuCtxGetDevice(&mut id))?;
+            call!(entered, cuDeviceGetName(name.as_mut_ptr().cast(), 255, id))?;
+            call!(entered, cuMemGetInfo_v2(&mut free, &mut total))?;
+        }
+        let has = |attribute| {
+            let mut value = 0;
+            // SAFETY: it writes one integer.
+            unsafe { call!(entered, cuDeviceGetAttribute(&mut value, attribute, id)) }
+                .map(|()| value != 0)
+        };
+        if !has(CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING)? {
+            return Err(StorageError::Unsupported("a device without unified addressing"));
+        }
+        let mut granularity = None;
+        if has(CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED)? {
+            let (mut least, kind) = (0, PieceKind::on(id));
+            // SAFETY: it reads the kind and writes one integer.
+            unsafe { call!(entered, cuMemGetAllocationGranularity(&mut least, &kind, 0)) }?;
+            granularity = Some(least as u64);
+        }
+        let name = CStr::from_bytes_until_nul(&name).unwrap_or_default();
+        Ok(Self(Arc::new(Shared {
+            id,
+            name: name.to_string_lossy().into_owned(),
+            capacity: total as u64,
+            granularity,
+            timelines: Timelines::default(),
+            reaper: Reaper::new(context.clone())?,
+            kernels: Mutex::default(),
+            context: context.clone(),
+        })))
+    }
+
+    /// The driver's name for it.
+    pub fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    /// Its `CUcontext`.
+    pub fn raw(&self) -> *mut c_void {
+        self.0.context.raw.0
+    }
+
+    /// A storage with no pages. Allocates no memory.
+    pub fn storage(&self) -> CudaStorage {
+        CudaStorage::new(self)
+    }
+
+    /// A new stream, which does not wait for the default stream.
+    ///
+    /// # Errors
+    /// The driver's.
+    pub fn stream(&self) -> Result<CudaStream, StorageError> {
+        CudaStream::create(self)
+    }
+
+    /// A copy queue on a new stream. [`CudaQueue::new`] puts one on the runtime's stream.
+    ///
+    /// # Errors
+    /// The driver's.
+    pub fn copy_queue(&self) -> Result<CudaQueue, StorageError> {
+        Ok(CudaQueue::new(self.stream()?))
+    }
+
+    /// A function of the driver by its exported name, such as `cuMemcpyAsync`, for a program that has
+    /// no other bindings. It stays valid for the life of the process.
+    ///
+    /// # Safety
+    /// `F` is the function's pointer type.
+    ///
+    /// # Errors
+    /// [`StorageError::Driver`] if the driver exports no such name.
+    pub unsafe fn function<F: Copy>(&self, name: &str) -> Result<F, StorageError> {
+        // SAFETY: the caller vouches for the type, and the library is never unloaded.
+        let found = unsafe { self.0.context.driver.library.get::<F>(name.as_bytes()) };
+        found.map(|function| *function).map_err(|error| StorageError::Driver(error.to_string()))
+    }
+
+    pub(crate) fn context(&self) -> &Context {
+        &self.0.context
+    }
+
+    /// Checks that the device is not lost, and that `other` is in the same context.
+    pub(crate) fn works_with(&self, other: &Self) -> Result<(), StorageError> {
+        require(self.raw() == other.raw(), "it belongs to another CUDA context")?;
+        self.context().alive().and(other.context().alive())
+    }
+
+    /// The copy kernels, which the driver compiles on first use.
+    pub(crate) fn kernels(&self) -> Result<Arc<Kernels>, StorageError> {
+        match &mut *lock(&self.0.kernels) {
+            Some(kernels) => Ok(kernels.clone()),
+            none => Ok(none.insert(Arc::new(Kernels::load(&self.0.context)?)).clone()),
+        }
+    }
+}

@@ -1,0 +1,40 @@
+//! Pages, arenas, timelines and copies on a CUDA context that the runtime shares.
+//!
+#![doc = include_str!("../README.md")]
+
+mod arena;
+mod blocks;
+mod context;
+mod copy;
+mod device;
+mod driver;
+mod graph;
+mod mapping;
+mod memory;
+mod reaper;
+mod storage;
+mod stream;
+mod timeline;
+mod uses;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use restow_storage::StorageError;
+
+pub use copy::{CudaQueue, CudaRecorder};
+pub use device::CudaDevice;
+pub use driver::OpenError;
+pub use graph::CudaGraph;
+pub use mapping::{CudaMapping, CudaMappingMut};
+pub use storage::CudaStorage;
+pub use stream::{CudaStream, Work};
+pub use timeline::CudaTimeline;
+
+/// No code here panics halfway through a change, so a poisoned lock's data is whole.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn require(holds: bool, broken: &'static str) -> Result<(), StorageError> {
+    if holds { Ok(()) } else { Err(StorageError::Invalid(broken)) }
+}

@@ -1,0 +1,253 @@
+//! Pages: on the device or pinned on the host, alone, in a shared block, or as an arena.
+//!
+//! Nothing is cached: memory goes back to the driver with the last page or mapping that holds it.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::time::Duration;
+
+use restow_storage::{
+    ArenaLimits, CopyList, Leases, Limits, Memory, Page, PageId, PageRequest, Storage,
+    StorageError, StorageRange,
+};
+
+use crate::arena::Arena;
+use crate::blocks::{Blocks, Place};
+use crate::context::call;
+use crate::memory::{DriverMemory, Side};
+use crate::timeline::PATIENCE;
+use crate::uses::{Touch, Uses};
+use crate::{CudaDevice, CudaMapping, CudaMappingMut, CudaTimeline, require};
+
+/// What `cudaMalloc` promises, and so what kernels and libraries expect.
+const ALIGNMENT: u64 = 256;
+const NO_PAGE: StorageError = StorageError::Invalid("no such page");
+const NO_ARENAS: StorageError = StorageError::Unsupported("an arena without virtual memory");
+
+/// restow's [`Storage`] on a CUDA device. A page's buffer is its `CUdeviceptr`.
+///
+/// [`Memory::Device`] cannot be mapped. Every other kind is pinned host memory, which kernels can
+/// also reach at its address.
+///
+/// Releasing and shrinking never wait for the device, and work that still touches the memory faults.
+/// Dropping the storage waits for all that was submitted through the device's streams. If that has not
+/// ended within the timeout, the pages are leaked instead.
+#[derive(Debug)]
+pub struct CudaStorage {
+    pages: BTreeMap<PageId, Entry>,
+    blocks: HashMap<Memory, Blocks>,
+    leases: Leases,
+    pub(crate) uses: Uses,
+    last_id: u64,
+    limits: Limits,
+    timeout: Duration,
+    pub(crate) device: CudaDevice,
+}
+
+#[derive(Debug)]
+enum Entry {
+    Plain { size: u64, memory: Memory, place: Arc<Place> },
+    Arena(Arena),
+}
+
+impl Entry {
+    fn size(&self) -> u64 {
+        match self {
+            Self::Plain { size, .. } => *size,
+            Self::Arena(arena) => arena.size(),
+        }
+    }
+
+    fn start(&self) -> (u64, Side) {
+        match self {
+            Self::Plain { memory, place, .. } => (place.address(), side(*memory)),
+            Self::Arena(arena) => (arena.address(), Side::Device),
+        }
+    }
+}
+
+fn side(memory: Memory) -> Side {
+    if memory == Memory::Device { Side::Device } else { Side::Host }
+}
+
+impl CudaStorage {
+    pub(crate) fn new(device: &CudaDevice) -> Self {
+        let (capacity, granularity) = (device.0.capacity, device.0.granularity);
+        let mut limits = Limits::new(ALIGNMENT, capacity - capacity % ALIGNMENT);
+        limits.capacity = Some(capacity);
+        limits.plain_readback = true;
+        if let Some(unit) = granularity {
+            limits.min_page_size = unit;
+            limits.arena = Some(ArenaLimits::new(unit, capacity.next_multiple_of(unit)));
+        }
+        Self {
+            pages: BTreeMap::new(),
+            blocks: HashMap::new(),
+            leases: Leases::new(),
+            uses: Uses::default(),
+            last_id: 0,
+            limits,
+            timeout: PATIENCE,
+            device: device.clone(),
+        }
+    }
+
+    /// Checks every rule that `list` must keep.
+    pub(crate) fn check(&self, list: &CopyList) -> Result<(), StorageError> {
+        self.device.context().alive()?;
+        list.check(&self.limits, |page| self.pages.get(&page).map(Entry::size))?;
+        self.leases.check(list)
+    }
+
+    /// The address of a checked range, and the side that it is on.
+    pub(crate) fn locate(&self, range: StorageRange) -> (u64, Side) {
+        let (start, side) = self.pages[&range.page].start();
+        (start + range.offset, side)
+    }
+
+    fn new_id(&mut self) -> u64 {
+        self.last_id += 1;
+        self.last_id
+    }
+
+    fn place(&mut self, request: &PageRequest) -> Result<Arc<Place>, StorageError> {
+        let &PageRequest { size, memory, room, .. } = request;
+        let block_size = self.limits.min_page_size;
+        let shares = request.may_share && size < block_size;
+        if let Some(place) =
+            self.blocks.get_mut(&memory).filter(|_| shares).and_then(|b| b.find(size))
+        {
+            return Ok(place);
+        }
+        // A page over half a block would only strand the rest of a new one.
+        let takes_block = shares && size <= block_size / 2 && block_size <= room;
+        let wanted = if takes_block { block_size } else { size };
+        let taken = DriverMemory::size_for(&self.device, side(memory), wanted);
+        if taken > room {
+            return Err(StorageError::OutOfMemory);
+        }
+        let place = Place::new(self.take(side(memory), taken)?, self.new_id(), taken);
+        if shares {
+            self.blocks.entry(memory).or_default().add(&place, size);
+        }
+        Ok(place)
+    }
+
+    fn take(&self, side: Side, size: u64) -> Result<DriverMemory, StorageError> {
+        let frees_are_late = side == Side::Host || self.limits.arena.is_none();
+        match DriverMemory::new(&self.device, side, size) {
+            // The caller counts what it has released as free, so give the reaper time to make it so.
+            Err(StorageError::OutOfMemory) if frees_are_late => {
+                self.device.0.reaper.catch_up(self.timeout);
+                DriverMemory::new(&self.device, side, size)
+            }
+            taken => taken,
+        }
+    }
+
+    /// The place of a range on the host, once no copy would race with the mapping.
+    fn quiet_place(&self, range: StorageRange, writes: bool) -> Result<Arc<Place>, StorageError> {
+        self.device.context().alive()?;
+        let entry = self.pages.get(&range.page).ok_or(NO_PAGE)?;
+        require(range.end() <= entry.size(), "a mapping leaves its page")?;
+        let (Entry::Plain { place, .. }, (start, Side::Host)) = (entry, entry.start()) else {
+            return Err(StorageError::Unsupported("mapping device memory"));
+        };
+        let addresses = start + range.offset..start + range.end();
+        self.uses.wait_for(&Touch { addresses, writes }, self.timeout)?;
+        Ok(place.clone())
+    }
+
+    fn arena(&mut self, page: PageId) -> Result<&mut Arena, StorageError> {
+        self.device.context().alive()?;
+        self.limits.arena.ok_or(NO_ARENAS)?;
+        match self.pages.get_mut(&page).ok_or(NO_PAGE)? {
+            Entry::Arena(arena) => Ok(arena),
+            Entry::Plain { .. } => Err(StorageError::Invalid("the page is not an arena")),
+        }
+    }
+}
+
+impl Storage for CudaStorage {
+    type Buffer = u64;
+    type Timeline = CudaTimeline;
+    type Mapping = CudaMapping;
+    type MappingMut = CudaMappingMut;
+
+    fn limits(&self) -> &Limits {
+        &self.limits
+    }
+
+    fn allocate(&mut self, request: &PageRequest) -> Result<Page, StorageError> {
+        self.device.context().alive()?;
+        request.check(&self.limits)?;
+        let place = self.place(request)?;
+        let id = PageId(if request.may_share { self.new_id() } else { place.backing.id });
+        let page = Page::shared(id, place.backing);
+        self.pages.insert(id, Entry::Plain { size: request.size, memory: request.memory, place });
+        Ok(page)
+    }
+
+    fn release(&mut self, page: PageId) {
+        if let Some(Entry::Plain { memory, place, .. }) = self.pages.remove(&page)
+            && let Some(blocks) = self.blocks.get_mut(&memory)
+        {
+            blocks.release(&place);
+        }
+    }
+
+    fn buffer(&self, page: PageId) -> Option<u64> {
+        Some(self.pages.get(&page)?.start().0)
+    }
+
+    fn device_address(&self, page: PageId) -> Option<u64> {
+        self.buffer(page)
+    }
+
+    fn headroom(&self) -> Option<u64> {
+        let (entered, mut free, mut total) = (self.device.context().enter().ok()?, 0, 0);
+        // SAFETY: it writes two integers.
+        unsafe { call!(entered, cuMemGetInfo_v2(&mut free, &mut total)) }.ok()?;
+        Some(free as u64)
+    }
+
+    fn set_timeout(&mut self, timeout: Duration) {
+        self.timeout = timeout;
+    }
+
+    fn map(&mut self, range: StorageRange) -> Result<CudaMapping, StorageError> {
+        let (place, lease) = (self.quiet_place(range, false)?, self.leases.read(range)?);
+        // SAFETY: `quiet_place` has checked the range, and waited for the copies that write it.
+        Ok(unsafe { CudaMapping::new(place, lease) })
+    }
+
+    fn map_mut(&mut self, range: StorageRange) -> Result<CudaMappingMut, StorageError> {
+        let (place, lease) = (self.quiet_place(range, true)?, self.leases.write(range)?);
+        // SAFETY: `quiet_place` has checked the range, and waited for the copies that touch it.
+        Ok(unsafe { CudaMappingMut::new(CudaMapping::new(place, lease)) })
+    }
+
+    fn create_arena(&mut self) -> Result<Page, StorageError> {
+        self.device.context().alive()?;
+        let arena = Arena::new(&self.device, self.limits.arena.ok_or(NO_ARENAS)?.max_size)?;
+        let id = PageId(self.new_id());
+        self.pages.insert(id, Entry::Arena(arena));
+        Ok(Page::new(id, 0))
+    }
+
+    fn grow(&mut self, arena: PageId, pieces: &[u64]) -> Result<(), StorageError> {
+        self.arena(arena)?.grow(pieces)
+    }
+
+    fn shrink(&mut self, arena: PageId, size: u64) -> Result<(), StorageError> {
+        self.arena(arena)?.shrink(size)
+    }
+}
+
+impl Drop for CudaStorage {
+    fn drop(&mut self) {
+        if !self.pages.is_empty() && !self.device.0.timelines.drain(self.timeout) {
+            std::mem::forget(std::mem::take(&mut self.pages));
+        }
+    }
+}
