@@ -33,7 +33,8 @@ usage: cargo xtask TASK
   shaders              rebuild the committed SPIR-V and PTX
   package              install and use the packages and the git repository from outside the checkout
   bench [ARG...]       the criterion benchmarks, unless there are arguments, then the table of peers
-  bench-gpu [ARG...]   the copy benchmarks on a Vulkan device, then the table of peers on it
+  bench-gpu [ARG...]   on a CUDA device, if there is one, restow beside cudaMallocAsync; then the copy
+                       benchmarks on a Vulkan device, and the table of peers on it
   soak [ARG...]        100 million operations on the reordering device";
 
 type Check = (&'static str, fn() -> Result<()>);
@@ -82,6 +83,7 @@ fn run(args: &[&str]) -> Result<()> {
             peers("--bin peers", args)
         }
         ["bench-gpu", args @ ..] => {
+            cargo("run --release -p restow-cuda-bench").run()?;
             cargo("run --release -p restow-gpu-bench").run()?;
             peers("--no-default-features --bin peers-gpu", args)
         }

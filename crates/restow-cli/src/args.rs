@@ -115,7 +115,7 @@ pub(crate) struct Target {
     /// Where the memory is
     #[arg(long, ignore_case = true, default_value = "auto")]
     pub(crate) backend: Backend,
-    /// The Vulkan device, by its number in `restow devices` or a part of its name [default: the best]
+    /// The Vulkan or CUDA device, by its number in `restow devices` or a part of its name [default: the best]
     #[arg(long, value_name = "NAME")]
     pub(crate) device: Option<String>,
     /// How Vulkan moves bytes
@@ -215,6 +215,8 @@ pub(crate) enum Backend {
     Auto,
     /// A Vulkan device
     Vulkan,
+    /// A CUDA device
+    Cuda,
     /// A wgpu adapter
     Wgpu,
     /// Host memory

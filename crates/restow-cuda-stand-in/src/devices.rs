@@ -80,10 +80,15 @@ unsafe extern "C" fn cuDeviceGetName(name: *mut u8, room: i32, id: i32) -> Statu
 extern "C" fn cuDeviceGetAttribute(value: &mut i32, attribute: u32, id: i32) -> Status {
     const UNIFIED_ADDRESSING: u32 = 41;
     const VIRTUAL_MEMORY: u32 = 102;
+    const HOST_NUMA_ID: u32 = 134;
+    const HOST_VIRTUAL_MEMORY: u32 = 141;
     status(device(id).and_then(|device| {
         *value = match attribute {
             UNIFIED_ADDRESSING => 1,
             VIRTUAL_MEMORY => device.granularity.is_some().into(),
+            HOST_NUMA_ID => -1,
+            // The device without virtual memory has an old driver, which does not know this one.
+            HOST_VIRTUAL_MEMORY if device.granularity.is_some() => 1,
             _ => return Err(INVALID_VALUE),
         };
         Ok(())

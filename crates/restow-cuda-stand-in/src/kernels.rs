@@ -36,7 +36,7 @@ struct Table {
     first_tile: [u32; REGIONS],
 }
 
-/// The parameter of restow-cli's shaders/pattern.cu.
+/// The parameter of restow-cli's pattern.cu.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub(crate) struct Piece {

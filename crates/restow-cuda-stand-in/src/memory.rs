@@ -5,11 +5,12 @@ use std::fs::File;
 use std::os::fd::{AsRawFd, FromRawFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
 
 use libc::{MAP_ANONYMOUS, MAP_FIXED, MAP_NORESERVE, MAP_PRIVATE, MAP_SHARED, PROT_NONE};
 
 use crate::devices::DEVICES;
-use crate::state::{Handle, blocking_call, call};
+use crate::state::{Handle, call};
 use crate::status::{INVALID_VALUE, NOT_SUPPORTED, OUT_OF_MEMORY, Outcome, Status, require};
 
 const READ_WRITE: i32 = libc::PROT_READ | libc::PROT_WRITE;
@@ -37,6 +38,30 @@ impl Drop for Charge {
     }
 }
 
+/// The start of a `CUmemAllocationProp`.
+#[repr(C)]
+struct PieceKind {
+    kind_and_handle_types: [u32; 2],
+    location: u32,
+}
+
+/// A `CUmemAccessDesc`.
+#[repr(C)]
+struct Access {
+    location: u32,
+    id_and_flags: [u32; 2],
+}
+
+const ON_DEVICE: u32 = 1;
+const ON_HOST: u32 = 3;
+
+struct Piece {
+    file: File,
+    size: usize,
+    /// `None` on the host.
+    charge: Option<Arc<Charge>>,
+}
+
 #[derive(Clone, Copy, PartialEq)]
 enum Kind {
     Plain,
@@ -47,7 +72,8 @@ enum Kind {
 struct Mapping {
     size: usize,
     kind: Kind,
-    _charge: Option<Arc<Charge>>,
+    /// `None` on the host.
+    charge: Option<Arc<Charge>>,
 }
 
 #[derive(Default)]
@@ -55,7 +81,7 @@ pub(crate) struct Memory {
     mappings: BTreeMap<usize, Mapping>,
     /// The size of each, by its start.
     reservations: BTreeMap<usize, usize>,
-    pieces: BTreeMap<Handle, (File, Arc<Charge>)>,
+    pieces: BTreeMap<Handle, Piece>,
 }
 
 impl Memory {
@@ -78,7 +104,7 @@ impl Memory {
     }
 
     pub(crate) fn is_pinned(&self, address: usize) -> bool {
-        self.holding(address).is_some_and(|(_, mapping)| mapping.kind == Kind::Pinned)
+        self.holding(address).is_some_and(|(_, mapping)| mapping.charge.is_none())
     }
 
     fn holding(&self, address: usize) -> Option<(usize, &Mapping)> {
@@ -107,7 +133,7 @@ impl Memory {
         let charge = (kind == Kind::Plain).then(|| Charge::new(device, size)).transpose()?;
         // SAFETY: the kernel chooses the address.
         let start = unsafe { mmap(0, size, READ_WRITE, UNBACKED, -1) }?;
-        self.mappings.insert(start, Mapping { size, kind, _charge: charge });
+        self.mappings.insert(start, Mapping { size, kind, charge });
         Ok(start)
     }
 
@@ -160,13 +186,14 @@ extern "C" fn cuMemHostAlloc(address: &mut usize, size: usize, _flags: u32) -> S
     })
 }
 
+/// Like the driver's, it holds up every other thread while it waits.
 fn free_after_all_work(name: &str, address: usize, kind: Kind) -> Status {
-    blocking_call(name, |state, device| {
+    call(name, |state, device| {
         state.refuse_while_capturing()?;
-        if !state.run_everything(device) {
-            return Ok(false);
+        while !state.run_everything(device) {
+            std::thread::sleep(Duration::from_millis(1));
         }
-        state.memory.free(address, kind).map(|()| true)
+        state.memory.free(address, kind)
     })
 }
 
@@ -224,10 +251,15 @@ extern "C" fn cuMemAddressFree(start: usize, size: usize) -> Status {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuMemCreate(piece: &mut Handle, size: usize, _kind: usize, _flags: u64) -> Status {
+extern "C" fn cuMemCreate(
+    piece: &mut Handle,
+    size: usize,
+    kind: &PieceKind,
+    _flags: u64,
+) -> Status {
     call("cuMemCreate", |state, device| {
         granularity(device, &[size]).and(require(size > 0, INVALID_VALUE))?;
-        let charge = Charge::new(device, size)?;
+        let charge = (kind.location == ON_DEVICE).then(|| Charge::new(device, size)).transpose()?;
         // SAFETY: the name ends with a NUL, and nothing else owns the new descriptor.
         let file = unsafe {
             let descriptor = libc::memfd_create(c"piece".as_ptr(), libc::MFD_CLOEXEC);
@@ -236,7 +268,7 @@ extern "C" fn cuMemCreate(piece: &mut Handle, size: usize, _kind: usize, _flags:
         };
         file.set_len(size as u64).map_err(|_| OUT_OF_MEMORY)?;
         *piece = state.new_handle();
-        state.memory.pieces.insert(*piece, (file, charge));
+        state.memory.pieces.insert(*piece, Piece { file, size, charge });
         Ok(())
     })
 }
@@ -253,24 +285,34 @@ extern "C" fn cuMemMap(start: usize, size: usize, offset: usize, piece: Handle, 
     call("cuMemMap", |state, device| {
         granularity(device, &[start, size])?;
         let memory = &mut state.memory;
-        let (file, charge) = memory.pieces.get(&piece).ok_or(INVALID_VALUE)?;
-        require(offset == 0 && size == charge.size, NOT_SUPPORTED)?;
+        let piece = memory.pieces.get(&piece).ok_or(INVALID_VALUE)?;
+        require(offset == 0 && size == piece.size, NOT_SUPPORTED)?;
         let around = memory.reservations.range(..=start).next_back();
         require(around.is_some_and(|(at, length)| start + size <= at + length), INVALID_VALUE)?;
         require(!memory.overlaps_a_mapping(start, size), INVALID_VALUE)?;
         // SAFETY: the range lies in a reservation.
-        unsafe { mmap(start, size, PROT_NONE, MAP_FIXED | MAP_SHARED, file.as_raw_fd()) }?;
+        unsafe { mmap(start, size, PROT_NONE, MAP_FIXED | MAP_SHARED, piece.file.as_raw_fd()) }?;
         let kind = Kind::Piece { accessible: false };
-        memory.mappings.insert(start, Mapping { size, kind, _charge: Some(charge.clone()) });
+        memory.mappings.insert(start, Mapping { size, kind, charge: piece.charge.clone() });
         Ok(())
     })
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuMemSetAccess(start: usize, size: usize, _access: usize, _count: usize) -> Status {
+unsafe extern "C" fn cuMemSetAccess(
+    start: usize,
+    size: usize,
+    access: *const Access,
+    count: usize,
+) -> Status {
+    // SAFETY: the caller gives that many.
+    let access = unsafe { std::slice::from_raw_parts(access, count) };
+    let names = |location| access.iter().any(|it| it.location == location);
     call("cuMemSetAccess", |state, _| {
         for piece in state.memory.whole_pieces(start, size)? {
             let mapping = state.memory.mappings.get_mut(&piece).expect("it was just found");
+            // Here a piece cannot be open to one side alone, and restow never wants that on the host.
+            require(names(ON_DEVICE) && names(ON_HOST) == mapping.charge.is_none(), NOT_SUPPORTED)?;
             mapping.kind = Kind::Piece { accessible: true };
         }
         // SAFETY: the range is mapped pieces of this library.

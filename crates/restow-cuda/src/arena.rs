@@ -1,4 +1,4 @@
-//! A range of addresses, with pieces of device memory mapped end to end from its start.
+//! A range of addresses, with pieces of memory mapped end to end from its start.
 //!
 //! The first `size` bytes are usable. A piece lies past them only if the driver refused to unmap it,
 //! and the next change tries again.
@@ -6,12 +6,21 @@
 use restow_storage::StorageError;
 
 use crate::context::{Entered, call};
-use crate::driver::{Access, PieceKind};
+use crate::driver::{Access, Location, PieceKind};
 use crate::{CudaDevice, require};
+
+/// The virtual memory of the device or of the host.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Pieces {
+    pub(crate) location: Location,
+    /// Sizes are multiples of this.
+    pub(crate) unit: u64,
+}
 
 #[derive(Debug)]
 pub(crate) struct Arena {
     device: CudaDevice,
+    kind: Pieces,
     address: u64,
     max_size: u64,
     size: u64,
@@ -20,12 +29,16 @@ pub(crate) struct Arena {
 }
 
 impl Arena {
-    /// Reserves addresses, and no memory. `max_size` is a multiple of the device's granularity.
-    pub(crate) fn new(device: &CudaDevice, max_size: u64) -> Result<Self, StorageError> {
+    /// Reserves addresses, and no memory. `max_size` is a multiple of the pieces' unit.
+    pub(crate) fn new(
+        device: &CudaDevice,
+        kind: Pieces,
+        max_size: u64,
+    ) -> Result<Self, StorageError> {
         let (entered, mut address) = (device.context().enter()?, 0);
         // SAFETY: it writes one address.
         unsafe { call!(entered, cuMemAddressReserve(&mut address, max_size as usize, 0, 0, 0)) }?;
-        Ok(Self { device: device.clone(), address, max_size, size: 0, ends: Vec::new() })
+        Ok(Self { device: device.clone(), kind, address, max_size, size: 0, ends: Vec::new() })
     }
 
     pub(crate) fn address(&self) -> u64 {
@@ -41,8 +54,8 @@ impl Arena {
         if grown > self.max_size {
             return Err(StorageError::BufferTooBig { size: grown, limit: self.max_size });
         }
-        let unit = self.device.0.granularity.unwrap_or(1);
-        let whole = |&size: &u64| size > 0 && size.is_multiple_of(unit);
+
+        let whole = |&size: &u64| size > 0 && size.is_multiple_of(self.kind.unit);
         require(pieces.iter().all(whole), "a piece is not a whole number of blocks")?;
 
         let device = self.device.clone();
@@ -73,7 +86,7 @@ impl Arena {
     }
 
     fn map_piece(&mut self, entered: &Entered<'_>, size: u64) -> Result<(), StorageError> {
-        let (start, kind, mut piece) = (self.mapped_size(), PieceKind::on(self.device.0.id), 0);
+        let (start, kind, mut piece) = (self.mapped_size(), PieceKind::at(self.kind.location), 0);
         // SAFETY: the range is reserved and unmapped. The mapping keeps the memory alive, so the
         // piece's name is given up at once, and unmapping alone will free it.
         unsafe {
@@ -84,16 +97,17 @@ impl Arena {
         }
     }
 
-    /// Lets the device use the pieces between `size` and `end`.
+    /// Lets the device use the pieces between `size` and `end`, and the host too if they are its own.
     fn allow_access(&self, entered: &Entered<'_>, end: u64) -> Result<(), StorageError> {
         let (start, bytes) = (self.address + self.size, (end - self.size) as usize);
         if bytes == 0 {
             return Ok(());
         }
-        // SAFETY: the range is whole mapped pieces, and it reads one description.
-        unsafe {
-            call!(entered, cuMemSetAccess(start, bytes, &Access::read_write(self.device.0.id), 1))
-        }
+        let users = [Location::device(self.device.0.id), self.kind.location];
+        let (count, access) =
+            (if users[0] == users[1] { 1 } else { 2 }, users.map(Access::read_write));
+        // SAFETY: the range is whole mapped pieces, and it reads `count` descriptions.
+        unsafe { call!(entered, cuMemSetAccess(start, bytes, access.as_ptr(), count)) }
     }
 
     /// Unmaps the pieces past `size`. The driver does not wait for work on them.

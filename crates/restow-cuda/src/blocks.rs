@@ -19,8 +19,9 @@ pub(crate) struct Place {
 
 impl Place {
     /// The start of a driver allocation.
-    pub(crate) fn new(memory: DriverMemory, id: u64, size: u64) -> Arc<Self> {
-        Arc::new(Self { memory: Arc::new(memory), backing: Backing { id, size, offset: 0 } })
+    pub(crate) fn new(memory: DriverMemory, id: u64) -> Arc<Self> {
+        let backing = Backing { id, size: memory.size(), offset: 0 };
+        Arc::new(Self { memory: Arc::new(memory), backing })
     }
 
     pub(crate) fn address(&self) -> u64 {

@@ -5,20 +5,24 @@ use std::sync::{Arc, Mutex};
 
 use restow_storage::StorageError;
 
+use crate::arena::Pieces;
 use crate::context::{Context, call};
 use crate::copy::Kernels;
-use crate::driver::{Driver, PieceKind, Raw};
-use crate::reaper::Reaper;
+use crate::deferred::DeferredFrees;
+use crate::driver::{Driver, Location, PieceKind, Raw};
+use crate::memory::Side;
 use crate::timeline::Timelines;
 use crate::{CudaQueue, CudaStorage, CudaStream, OpenError, lock, require};
 
 const CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING: c_uint = 41;
 const CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED: c_uint = 102;
+const CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID: c_uint = 134;
+const CU_DEVICE_ATTRIBUTE_HOST_NUMA_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED: c_uint = 141;
 
 /// A CUDA context that restow works in. Clones are the same device.
 ///
 /// Any thread may use it, whatever context is current there. All that is made from it holds a clone.
-/// Dropping the last of them may wait for the device, to free host memory.
+/// Dropping the last of them may wait for the device.
 #[derive(Clone, Debug)]
 pub struct CudaDevice(pub(crate) Arc<Shared>);
 
@@ -29,10 +33,10 @@ pub(crate) struct Shared {
     pub(crate) id: c_int,
     name: String,
     pub(crate) capacity: u64,
-    /// The unit of virtual memory, where the device has that.
-    pub(crate) granularity: Option<u64>,
+    device_pieces: Option<Pieces>,
+    host_pieces: Option<Pieces>,
     pub(crate) timelines: Timelines,
-    pub(crate) reaper: Reaper,
+    pub(crate) deferred: DeferredFrees,
     kernels: Mutex<Option<Arc<Kernels>>>,
 }
 
@@ -88,30 +92,42 @@ impl CudaDevice {
             call!(entered, cuDeviceGetName(name.as_mut_ptr().cast(), 255, id))?;
             call!(entered, cuMemGetInfo_v2(&mut free, &mut total))?;
         }
-        let has = |attribute| {
+        // A driver refuses the attributes that are newer than itself.
+        let attribute = |attribute| {
             let mut value = 0;
             // SAFETY: it writes one integer.
             unsafe { call!(entered, cuDeviceGetAttribute(&mut value, attribute, id)) }
-                .map(|()| value != 0)
+                .map_or(0, |()| value)
         };
-        if !has(CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING)? {
+        if attribute(CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING) == 0 {
             return Err(StorageError::Unsupported("a device without unified addressing"));
         }
-        let mut granularity = None;
-        if has(CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED)? {
-            let (mut least, kind) = (0, PieceKind::on(id));
+        let pieces = |supported, location| {
+            if attribute(supported) == 0 {
+                return Ok(None);
+            }
+            let (mut unit, kind) = (0, PieceKind::at(location));
             // SAFETY: it reads the kind and writes one integer.
-            unsafe { call!(entered, cuMemGetAllocationGranularity(&mut least, &kind, 0)) }?;
-            granularity = Some(least as u64);
-        }
+            unsafe { call!(entered, cuMemGetAllocationGranularity(&mut unit, &kind, 0)) }
+                .map(|()| Some(Pieces { location, unit: unit as u64 }))
+        };
+        // It is -1 on a host that has only one node.
+        let nearest_node = Location::host(attribute(CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID).max(0));
         let name = CStr::from_bytes_until_nul(&name).unwrap_or_default();
         Ok(Self(Arc::new(Shared {
             id,
             name: name.to_string_lossy().into_owned(),
             capacity: total as u64,
-            granularity,
+            device_pieces: pieces(
+                CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED,
+                Location::device(id),
+            )?,
+            host_pieces: pieces(
+                CU_DEVICE_ATTRIBUTE_HOST_NUMA_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED,
+                nearest_node,
+            )?,
             timelines: Timelines::default(),
-            reaper: Reaper::new(context.clone())?,
+            deferred: DeferredFrees::new(context.clone()),
             kernels: Mutex::default(),
             context: context.clone(),
         })))
@@ -164,6 +180,14 @@ impl CudaDevice {
 
     pub(crate) fn context(&self) -> &Context {
         &self.0.context
+    }
+
+    /// The virtual memory of one side, where the driver has that.
+    pub(crate) fn pieces(&self, side: Side) -> Option<Pieces> {
+        match side {
+            Side::Device => self.0.device_pieces,
+            Side::Host => self.0.host_pieces,
+        }
     }
 
     /// Checks that the device is not lost, and that `other` is in the same context.

@@ -62,17 +62,22 @@ impl Raw {
 }
 
 /// A `CUmemLocation`.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(C)]
-struct Location {
+pub(crate) struct Location {
     kind: c_uint,
     id: c_int,
 }
 
 impl Location {
-    fn device(id: c_int) -> Self {
+    pub(crate) fn device(id: c_int) -> Self {
         const CU_MEM_LOCATION_TYPE_DEVICE: c_uint = 1;
         Self { kind: CU_MEM_LOCATION_TYPE_DEVICE, id }
+    }
+
+    pub(crate) fn host(numa_node: c_int) -> Self {
+        const CU_MEM_LOCATION_TYPE_HOST_NUMA: c_uint = 3;
+        Self { kind: CU_MEM_LOCATION_TYPE_HOST_NUMA, id: numa_node }
     }
 }
 
@@ -87,9 +92,9 @@ pub(crate) struct PieceKind {
 }
 
 impl PieceKind {
-    pub(crate) fn on(device: c_int) -> Self {
+    pub(crate) fn at(location: Location) -> Self {
         const CU_MEM_ALLOCATION_TYPE_PINNED: c_uint = 1;
-        let (kind, location) = (CU_MEM_ALLOCATION_TYPE_PINNED, Location::device(device));
+        let kind = CU_MEM_ALLOCATION_TYPE_PINNED;
         Self { kind, handle_types: 0, location, win32_metadata: 0, flags: [0; 8] }
     }
 }
@@ -102,9 +107,9 @@ pub(crate) struct Access {
 }
 
 impl Access {
-    pub(crate) fn read_write(device: c_int) -> Self {
+    pub(crate) fn read_write(location: Location) -> Self {
         const CU_MEM_ACCESS_FLAGS_PROT_READWRITE: c_uint = 3;
-        Self { location: Location::device(device), flags: CU_MEM_ACCESS_FLAGS_PROT_READWRITE }
+        Self { location, flags: CU_MEM_ACCESS_FLAGS_PROT_READWRITE }
     }
 }
 

@@ -6,12 +6,13 @@ mod arena;
 mod blocks;
 mod context;
 mod copy;
+mod deferred;
 mod device;
 mod driver;
 mod graph;
 mod mapping;
 mod memory;
-mod reaper;
+
 mod storage;
 mod stream;
 mod timeline;

@@ -1,6 +1,6 @@
 //! Pages: on the device or pinned on the host, alone, in a shared block, or as an arena.
 //!
-//! Nothing is cached: memory goes back to the driver with the last page or mapping that holds it.
+//! Nothing is cached. Memory goes back to the driver with the last page or mapping that holds it.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -11,7 +11,7 @@ use restow_storage::{
     StorageError, StorageRange,
 };
 
-use crate::arena::Arena;
+use crate::arena::{Arena, Pieces};
 use crate::blocks::{Blocks, Place};
 use crate::context::call;
 use crate::memory::{DriverMemory, Side};
@@ -30,6 +30,10 @@ const NO_ARENAS: StorageError = StorageError::Unsupported("an arena without virt
 /// also reach at its address.
 ///
 /// Releasing and shrinking never wait for the device, and work that still touches the memory faults.
+/// Where the driver has no virtual memory, it can free only by waiting for all running work. A page
+/// that is released while a stream is busy then stays until a later release finds them all idle, or
+/// until the next such page is made, which waits.
+///
 /// Dropping the storage waits for all that was submitted through the device's streams. If that has not
 /// ended within the timeout, the pages are leaked instead.
 #[derive(Debug)]
@@ -72,11 +76,11 @@ fn side(memory: Memory) -> Side {
 
 impl CudaStorage {
     pub(crate) fn new(device: &CudaDevice) -> Self {
-        let (capacity, granularity) = (device.0.capacity, device.0.granularity);
+        let capacity = device.0.capacity;
         let mut limits = Limits::new(ALIGNMENT, capacity - capacity % ALIGNMENT);
         limits.capacity = Some(capacity);
         limits.plain_readback = true;
-        if let Some(unit) = granularity {
+        if let Some(Pieces { unit, .. }) = device.pieces(Side::Device) {
             limits.min_page_size = unit;
             limits.arena = Some(ArenaLimits::new(unit, capacity.next_multiple_of(unit)));
         }
@@ -122,27 +126,12 @@ impl CudaStorage {
         // A page over half a block would only strand the rest of a new one.
         let takes_block = shares && size <= block_size / 2 && block_size <= room;
         let wanted = if takes_block { block_size } else { size };
-        let taken = DriverMemory::size_for(&self.device, side(memory), wanted);
-        if taken > room {
-            return Err(StorageError::OutOfMemory);
-        }
-        let place = Place::new(self.take(side(memory), taken)?, self.new_id(), taken);
+        let taken = DriverMemory::new(&self.device, side(memory), wanted, room)?;
+        let place = Place::new(taken, self.new_id());
         if shares {
             self.blocks.entry(memory).or_default().add(&place, size);
         }
         Ok(place)
-    }
-
-    fn take(&self, side: Side, size: u64) -> Result<DriverMemory, StorageError> {
-        let frees_are_late = side == Side::Host || self.limits.arena.is_none();
-        match DriverMemory::new(&self.device, side, size) {
-            // The caller counts what it has released as free, so give the reaper time to make it so.
-            Err(StorageError::OutOfMemory) if frees_are_late => {
-                self.device.0.reaper.catch_up(self.timeout);
-                DriverMemory::new(&self.device, side, size)
-            }
-            taken => taken,
-        }
     }
 
     /// The place of a range on the host, once no copy would race with the mapping.
@@ -194,6 +183,10 @@ impl Storage for CudaStorage {
         {
             blocks.release(&place);
         }
+        let shared = &self.device.0;
+        if !shared.deferred.is_empty() && shared.timelines.drain(Duration::ZERO) {
+            shared.deferred.run();
+        }
     }
 
     fn buffer(&self, page: PageId) -> Option<u64> {
@@ -229,7 +222,9 @@ impl Storage for CudaStorage {
 
     fn create_arena(&mut self) -> Result<Page, StorageError> {
         self.device.context().alive()?;
-        let arena = Arena::new(&self.device, self.limits.arena.ok_or(NO_ARENAS)?.max_size)?;
+        let (pieces, limits) =
+            self.device.pieces(Side::Device).zip(self.limits.arena).ok_or(NO_ARENAS)?;
+        let arena = Arena::new(&self.device, pieces, limits.max_size)?;
         let id = PageId(self.new_id());
         self.pages.insert(id, Entry::Arena(arena));
         Ok(Page::new(id, 0))

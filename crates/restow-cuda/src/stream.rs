@@ -10,14 +10,14 @@ use crate::driver::Raw;
 use crate::timeline::PATIENCE;
 use crate::{CudaDevice, CudaGraph, CudaRecorder, CudaTimeline, require};
 
-const CU_STREAM_NON_BLOCKING: c_uint = 1;
+pub(crate) const CU_STREAM_NON_BLOCKING: c_uint = 1;
 /// `CU_STREAM_PER_THREAD`, which names another stream on each thread.
 const PER_THREAD: usize = 2;
 
 /// A stream, new or borrowed, and the timeline that its submissions signal.
 ///
-/// It takes 64 KiB of device memory, outside any budget. Dropping it waits for its submissions, for
-/// at most 10 s.
+/// It takes 64 KiB of device memory outside any budget, which then serves the next stream. Dropping it
+/// waits for its submissions, for at most 10 s.
 #[derive(Debug)]
 pub struct CudaStream {
     launcher: Launcher,
@@ -48,8 +48,7 @@ impl CudaStream {
     /// It is a stream of the device's context, and outlives this value.
     ///
     /// # Errors
-    /// [`StorageError::Invalid`] for the per-thread default stream or one that is capturing, or the
-    /// driver's failure.
+    /// [`StorageError::Invalid`] for the per-thread default stream, or the driver's failure.
     pub unsafe fn borrow(device: &CudaDevice, stream: *mut c_void) -> Result<Self, StorageError> {
         require(stream.addr() != PER_THREAD, "the per-thread default stream is not one stream")?;
         Self::new(StreamHandle { device: device.clone(), raw: Raw(stream), owned: false })
@@ -58,9 +57,7 @@ impl CudaStream {
     fn new(handle: StreamHandle) -> Result<Self, StorageError> {
         let device = handle.device.clone();
         device.context().alive()?;
-        let entered = device.context().enter()?;
-        refuse_capturing(&entered, handle.raw)?;
-        let launcher = Launcher::new(&device, &entered, handle.raw)?;
+        let launcher = Launcher::new(&device)?;
         Ok(Self { launcher, timeline: CudaTimeline::new(&device), handle })
     }
 
@@ -93,6 +90,7 @@ impl CudaStream {
             signal.value > self.timeline.submitted(),
             "the signal would not raise the timeline",
         )?;
+        require(signal.value < u64::MAX, "the last value stands for a lost device")?;
         let (device, stream) = (&self.handle.device, self.handle.raw);
         device.context().alive()?;
         self.begin(&device.context().enter()?, waits)?;
@@ -164,7 +162,8 @@ impl Drop for CudaStream {
     fn drop(&mut self) {
         if !self.timeline.drain(PATIENCE) {
             // So that storages still see the work, and keep its memory.
-            std::mem::forget((self.timeline.clone(), self.launcher.keep_alive()));
+            std::mem::forget(self.timeline.clone());
+            self.launcher.leak();
         }
     }
 }

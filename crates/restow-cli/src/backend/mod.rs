@@ -1,6 +1,7 @@
 //! Opens the back end that the flags ask for, and runs a task on it.
 
 pub(crate) mod adapter;
+pub(crate) mod cuda;
 pub(crate) mod sim;
 pub(crate) mod vulkan;
 #[cfg(feature = "wgpu")]
@@ -69,13 +70,13 @@ pub(crate) trait Task {
 pub(crate) fn check(target: &Target, block_size: Option<u64>, verify: bool) -> Result<(), Failure> {
     let on = |backends: &[Backend]| backends.contains(&target.backend);
     let fault = if verify && on(&[Backend::Sim]) {
-        "`sim` holds no bytes, so none can be verified: use --backend host, vulkan or wgpu"
+        "`sim` holds no bytes, so none can be verified: use --backend host, vulkan, cuda or wgpu"
     } else if block_size.is_some() && !on(&[Backend::Sim]) {
         "--block-size is for --backend sim; --min-page-size lowers the floor on any back end"
     } else if target.copy == Copier::Shader && !on(&[Backend::Auto, Backend::Vulkan]) {
         "--copy shader is for --backend vulkan"
-    } else if target.device.is_some() && !on(&[Backend::Auto, Backend::Vulkan]) {
-        "--device is for --backend vulkan"
+    } else if target.device.is_some() && !on(&[Backend::Auto, Backend::Vulkan, Backend::Cuda]) {
+        "--device is for --backend vulkan or cuda"
     } else {
         return Ok(());
     };
@@ -104,6 +105,9 @@ pub(crate) fn run(
             Err(error @ OpenError::NoMatch { .. }) => Err(Failure::input(error)),
             Err(error) => Err(Failure::run(error)),
         },
+        Backend::Cuda => {
+            start(cuda::open(&cuda::find(target.device.as_deref())?, verify)?, target, task)
+        }
         #[cfg(feature = "wgpu")]
         Backend::Wgpu => start(wgpu::open(verify)?, target, task),
         #[cfg(not(feature = "wgpu"))]

@@ -3,6 +3,7 @@
 
 use restow::storage::Storage;
 use restow::{Bytes, Layout};
+use restow_cuda::CudaDevice;
 use restow_vulkan::{CopyEngine, Gpu};
 use serde_json::{Value, json};
 
@@ -33,6 +34,13 @@ pub(crate) fn run(arguments: &args::Devices) -> Result<(), Failure> {
         }
         Err(error) => listing.miss("vulkan", Failure::run(error)),
     }
+    match CudaDevice::count() {
+        // With none, the attempt to open the first says so.
+        Ok(count) => (0..count.max(1)).for_each(|index| {
+            listing.add_cuda(index).unwrap_or_else(|failure| listing.miss("cuda", failure));
+        }),
+        Err(error) => listing.miss("cuda", Failure::run(error)),
+    }
     #[cfg(feature = "wgpu")]
     match backend::wgpu::open(false) {
         Ok(device) => listing.add(&device, None, None, &[]),
@@ -59,6 +67,12 @@ impl Listing {
         let engines: Vec<_> = engines.map(CopyEngine::to_string).collect();
         let device = backend::vulkan::open(&gpu, Copier::Auto, false)?;
         self.add(&device, Some(index), Some(&gpu.info().driver), &engines);
+        Ok(())
+    }
+
+    fn add_cuda(&mut self, index: usize) -> Result<(), Failure> {
+        let gpu = CudaDevice::open(index).map_err(Failure::run)?;
+        self.add(&backend::cuda::open(&gpu, false)?, Some(index), None, &[]);
         Ok(())
     }
 

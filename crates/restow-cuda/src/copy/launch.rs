@@ -7,16 +7,14 @@ use std::sync::Arc;
 use restow_storage::StorageError;
 
 use super::plan::{Plan, Step};
-use super::table::{Kernel, Launch, Region, SLIDE_TILES, THREADS};
+use super::progress::{Progress, SpareProgress};
+use super::table::{Kernel, Launch, Region, THREADS};
 use crate::CudaDevice;
 use crate::context::{Context, Entered, call};
 use crate::driver::Raw;
-use crate::memory::{DriverMemory, Side};
 
 /// `cargo xtask shaders` builds it, and `cargo xtask test shaders` checks it against its source.
 const PTX: &str = include_str!("../../kernels/copy.ptx");
-/// The kernels' `Progress`: a word for the next tile, and one for each tile.
-const PROGRESS_BYTES: u64 = 8 * (1 + SLIDE_TILES as u64);
 
 #[derive(Debug)]
 pub(crate) struct Kernels {
@@ -24,6 +22,7 @@ pub(crate) struct Kernels {
     module: Raw,
     wave: Raw,
     slide: Raw,
+    progress: SpareProgress,
 }
 
 impl Kernels {
@@ -32,8 +31,13 @@ impl Kernels {
         let text = CString::new(PTX).expect("PTX is text");
         // SAFETY: the text ends with a NUL, and it writes one handle.
         unsafe { call!(entered, cuModuleLoadData(&mut module, text.as_ptr().cast())) }?;
-        let mut kernels =
-            Self { context: context.clone(), module, wave: Raw::NULL, slide: Raw::NULL };
+        let mut kernels = Self {
+            context: context.clone(),
+            module,
+            wave: Raw::NULL,
+            slide: Raw::NULL,
+            progress: SpareProgress::new(context.clone()),
+        };
         // SAFETY: the module is alive, the name ends with a NUL, and it writes one handle.
         let find = |function: &mut Raw, name: &CStr| unsafe {
             call!(entered, cuModuleGetFunction(function, module, name.as_ptr()))
@@ -51,31 +55,23 @@ impl Drop for Kernels {
     }
 }
 
-/// What one stream needs to run plans.
+/// What one stream needs to run plans. It is dropped only once their launches have finished.
 #[derive(Debug)]
 pub(crate) struct Launcher {
     kernels: Arc<Kernels>,
-    progress: Arc<DriverMemory>,
-    launches: u64,
+    progress: Option<Progress>,
 }
 
 impl Launcher {
-    pub(crate) fn new(
-        device: &CudaDevice,
-        entered: &Entered<'_>,
-        stream: Raw,
-    ) -> Result<Self, StorageError> {
+    pub(crate) fn new(device: &CudaDevice) -> Result<Self, StorageError> {
         let kernels = device.kernels()?;
-        let progress = Arc::new(DriverMemory::plain(device, Side::Device, PROGRESS_BYTES)?);
-        let (address, bytes) = (progress.address(), PROGRESS_BYTES as usize);
-        // SAFETY: these are its own bytes, and the driver's free will wait for this.
-        unsafe { call!(entered, cuMemsetD8Async(address, 0, bytes, stream)) }?;
-        Ok(Self { kernels, progress, launches: 0 })
+        Ok(Self { progress: Some(kernels.progress.take()?), kernels })
     }
 
-    /// What its launches need while they run.
-    pub(crate) fn keep_alive(&self) -> impl Sized + use<> {
-        (self.kernels.clone(), self.progress.clone())
+    /// Gives up for good what its launches use, as they may still be running.
+    pub(crate) fn leak(&mut self) {
+        self.progress = None;
+        std::mem::forget(self.kernels.clone());
     }
 
     /// Puts the whole plan on its stream, or none of it, or else loses the device.
@@ -103,8 +99,9 @@ impl Launcher {
         stream: Raw,
         Launch { kernel, tiles, table }: &mut Launch,
     ) -> Result<(), StorageError> {
-        self.launches += 1;
-        (table.progress, table.launch) = (self.progress.address(), self.launches);
+        let progress = self.progress.as_mut().expect("only a stream's drop leaks it");
+        progress.launches += 1;
+        (table.progress, table.launch) = (progress.address, progress.launches);
         let function = match kernel {
             Kernel::Wave => self.kernels.wave,
             Kernel::Slide => self.kernels.slide,
@@ -129,6 +126,14 @@ impl Launcher {
                     null_mut()
                 )
             )
+        }
+    }
+}
+
+impl Drop for Launcher {
+    fn drop(&mut self) {
+        if let Some(progress) = self.progress {
+            self.kernels.progress.put(progress);
         }
     }
 }

@@ -2,6 +2,7 @@
 
 mod launch;
 mod plan;
+mod progress;
 mod slide;
 mod table;
 

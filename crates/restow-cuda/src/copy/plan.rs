@@ -48,21 +48,21 @@ impl Plan {
     }
 
     fn add_wave(&mut self, storage: &CudaStorage, wave: &[StorageCopy]) {
-        let mut for_kernel = Vec::with_capacity(wave.len());
-        for copy in wave {
+        let for_kernel = wave.iter().filter_map(|copy| {
             let (region, [from, to]) = locate(storage, copy);
             for (side, start, writes) in [(from, region.source, false), (to, region.target, true)] {
                 if side == Side::Host {
                     self.on_host.push(Touch { addresses: start..start + region.size, writes });
                 }
             }
-            if from != to && region.size >= LEAST_TRANSFER {
+            let is_transfer = from != to && region.size >= LEAST_TRANSFER;
+            if is_transfer {
                 self.steps.push(Step::Transfer(region));
-            } else {
-                for_kernel.push(region);
             }
-        }
-        self.launch(Kernel::Wave, for_kernel);
+            (!is_transfer).then_some(region)
+        });
+        let launches = Launch::cover(Kernel::Wave, for_kernel);
+        self.steps.extend(launches.into_iter().map(Step::Launch));
     }
 
     fn launch(&mut self, kernel: Kernel, regions: Vec<Region>) {

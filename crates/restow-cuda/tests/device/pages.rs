@@ -42,8 +42,8 @@ fn nothing_waits_for_running_work_while_pages_come_and_go() {
         let kept = page(&mut storage, 4 * MIB, Memory::Device);
         let gate = Gate::close(&device, &mut stream, 1);
 
+        kinds.iter().for_each(|&memory| _ = page(&mut storage, MIB, memory));
         pages.iter().for_each(|range| storage.release(range.page));
-        // By now the frees that wait have begun, and must hold up nothing else either.
         assert_eq!(stream.timeline().wait(1, Duration::from_millis(50)), Err(TimedOut));
         let list = one_copy(part(kept, 0, MIB), part(kept, MIB, MIB));
         queue.submit(&storage, &list, &[point(&stream, 1)]).unwrap();
@@ -52,8 +52,8 @@ fn nothing_waits_for_running_work_while_pages_come_and_go() {
             storage.grow(arena, &[limits.block_size; 2]).unwrap();
             storage.shrink(arena, limits.block_size).unwrap();
             storage.release(arena);
+            page(&mut storage, MIB, Memory::Device);
         }
-        kinds.iter().for_each(|&memory| _ = page(&mut storage, MIB, memory));
         gate.open();
     }
 }
@@ -75,6 +75,7 @@ fn a_full_device_refuses_and_then_gives_what_was_released() {
                 storage.release(arena);
             }
             storage.release(held.page);
+            assert!(storage.headroom().unwrap() > size, "an idle device kept a released page");
         }
     }
 }

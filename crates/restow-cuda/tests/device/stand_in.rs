@@ -7,7 +7,7 @@ use restow::storage::{CopyList, CopyQueue, Memory, PageRequest, Storage, Storage
 use restow::storage::{StorageError, StorageRange, Timeline};
 use restow_cuda::{CudaDevice, OpenError};
 
-use crate::rig::{MIB, PATIENCE, one_copy, page, part, point, run};
+use crate::rig::{Gate, MIB, PATIENCE, one_copy, page, part, point, run};
 
 const INVALID_VALUE: u32 = 1;
 const OUT_OF_MEMORY: u32 = 2;
@@ -120,6 +120,19 @@ fn a_piece_that_the_driver_would_not_unmap_goes_with_the_next_change() {
     assert!(matches!(storage.shrink(arena, 2 * MIB), Err(Invalid(_))));
     storage.grow(arena, &[6 * MIB]).unwrap();
     assert_eq!(storage.headroom(), Some(free - 6 * MIB));
+}
+
+#[test]
+fn without_virtual_memory_a_page_released_beside_work_goes_before_the_next_is_made() {
+    let device = CudaDevice::open(1).unwrap();
+    let (mut storage, mut stream) = (device.storage(), device.stream().unwrap());
+    let held = page(&mut storage, 8 * MIB, Memory::Device);
+    let (free, gate) = (storage.headroom(), Gate::close(&device, &mut stream, 1));
+    storage.release(held.page);
+    assert_eq!(storage.headroom(), free);
+    gate.open();
+    page(&mut storage, 8 * MIB, Memory::Device);
+    assert_eq!(storage.headroom(), free);
 }
 
 #[test]

@@ -36,6 +36,7 @@ fn a_submission_that_breaks_a_rule_launches_nothing() {
         stream.submit(&[], &point(&stream, 4), |_| Ok(())).unwrap();
         for (waits, signal) in [
             (vec![], point(&stream, 4)),
+            (vec![], point(&stream, u64::MAX)),
             (vec![], point(&other, 5)),
             (vec![point(&other, 1)], point(&stream, 5)),
             (vec![point(&stream, 5)], point(&stream, 5)),
@@ -99,7 +100,7 @@ fn restow_may_allocate_release_and_poll_during_a_capture() {
                 let spare = page(&mut storage, MIB, memory);
                 storage.release(spare.page);
             }
-            // Also gives those frees time to reach the driver.
+
             assert_eq!(same.timeline().wait(earlier + 1, Duration::from_millis(50)), Err(TimedOut));
             assert_eq!(same.timeline().reached(), Ok(earlier));
             run(&storage, &mut other, &CopyList::new())?;

@@ -1,0 +1,42 @@
+//! A CUDA device, with copies and the verifier on one stream.
+
+#[cfg(all(test, feature = "cuda-tests"))]
+mod tests;
+mod verifier;
+
+use restow_cuda::{CudaDevice, CudaQueue, CudaStorage, CudaStream};
+
+use super::{Description, Device};
+use crate::failure::Failure;
+use verifier::KernelVerifier;
+
+/// The device with this number or this part of a name, or else the first.
+pub(crate) fn find(wanted: Option<&str>) -> Result<CudaDevice, Failure> {
+    let Some(wanted) = wanted else { return CudaDevice::open(0).map_err(Failure::run) };
+    let (count, number) =
+        (CudaDevice::count().map_err(Failure::run)?, wanted.parse::<usize>().ok());
+    if let Some(index) = number.filter(|&index| index < count) {
+        return CudaDevice::open(index).map_err(Failure::run);
+    }
+    let mut names = Vec::new();
+    for index in 0..count {
+        let device = CudaDevice::open(index).map_err(Failure::run)?;
+        if device.name().to_lowercase().contains(&wanted.to_lowercase()) {
+            return Ok(device);
+        }
+        names.push(format!("{index}: {}", device.name()));
+    }
+    Err(Failure::input(format!("no CUDA device matches `{wanted}` among [{}]", names.join(", "))))
+}
+
+pub(crate) fn open(gpu: &CudaDevice, verify: bool) -> Result<Device<CudaStorage>, Failure> {
+    let description = Description { backend: "cuda", device: gpu.name().into(), copy: None };
+    if !verify {
+        return Ok(Device::new(description, gpu.storage(), gpu.copy_queue()?));
+    }
+    // SAFETY: the default stream lasts as long as the context. It has no owner to outlive.
+    let borrow = || unsafe { CudaStream::borrow(gpu, std::ptr::null_mut()) };
+    let mut device = Device::new(description, gpu.storage(), CudaQueue::new(borrow()?));
+    device.verifier = Some(Box::new(KernelVerifier::new(gpu, borrow()?, &mut device.storage)?));
+    Ok(device)
+}

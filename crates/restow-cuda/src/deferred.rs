@@ -1,0 +1,54 @@
+//! The frees that would wait, put off until they need not.
+//!
+//! `cuMemFree` and `cuMemFreeHost` return only once all of the device's running work has ended,
+//! whatever memory that work uses. Another thread is no help, since the driver holds up every other
+//! thread's calls meanwhile. Only memory that is not virtual comes here.
+
+use std::ffi::c_void;
+use std::sync::{Arc, Mutex};
+
+use crate::context::{Context, call};
+use crate::lock;
+use crate::memory::Side;
+
+#[derive(Debug)]
+pub(crate) struct DeferredFrees {
+    context: Arc<Context>,
+    addresses: Mutex<Vec<(Side, u64)>>,
+}
+
+impl DeferredFrees {
+    pub(crate) fn new(context: Arc<Context>) -> Self {
+        Self { context, addresses: Mutex::default() }
+    }
+
+    /// Takes an allocation that nothing uses any more.
+    pub(crate) fn push(&self, side: Side, address: u64) {
+        lock(&self.addresses).push((side, address));
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        lock(&self.addresses).is_empty()
+    }
+
+    /// Frees them all, which waits for the device if there are any.
+    pub(crate) fn run(&self) {
+        let addresses = std::mem::take(&mut *lock(&self.addresses));
+        for (side, address) in addresses {
+            let pointer = std::ptr::with_exposed_provenance_mut::<c_void>(address as usize);
+            // SAFETY: its owner gave the allocation up, and no mapping holds it.
+            self.context.give_back(|entered| unsafe {
+                match side {
+                    Side::Device => call!(entered, cuMemFree_v2(address)),
+                    Side::Host => call!(entered, cuMemFreeHost(pointer)),
+                }
+            });
+        }
+    }
+}
+
+impl Drop for DeferredFrees {
+    fn drop(&mut self) {
+        self.run();
+    }
+}
