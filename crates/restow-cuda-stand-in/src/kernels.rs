@@ -12,7 +12,7 @@ use crate::status::{
 use crate::streams::Command;
 
 const THREADS: u32 = 256;
-const REGIONS: usize = 168;
+const SHORT_ROWS: usize = 168;
 const WAVE_TILE: u32 = 16 << 10;
 const SLIDE_TILE: u32 = 32 << 10;
 const PATTERN_TILE: u32 = 16 << 10;
@@ -20,20 +20,27 @@ const PATTERN_TILE: u32 = 16 << 10;
 #[derive(Clone, Copy)]
 pub(crate) enum Kernel {
     Wave,
+    LongWave,
     Slide,
     Pattern,
 }
 
-/// The parameter of restow-cuda's kernels/copy.cu.
+/// A region, as restow-cuda's kernels/copy.cu has it.
+#[repr(C)]
+struct Row {
+    source: usize,
+    target: usize,
+    size: u32,
+    first_tile: u32,
+}
+
+/// The parameter of its short launches.
 #[repr(C)]
 struct Table {
     progress: usize,
     launch: u64,
     count: usize,
-    source: [usize; REGIONS],
-    target: [usize; REGIONS],
-    size: [u32; REGIONS],
-    first_tile: [u32; REGIONS],
+    rows: [Row; SHORT_ROWS],
 }
 
 /// The parameter of restow-cli's pattern.cu.
@@ -61,6 +68,16 @@ pub(crate) enum Job {
         byte: u8,
         size: usize,
     },
+    Write {
+        target: usize,
+        bytes: Vec<u8>,
+    },
+    /// It reads its rows only when it runs.
+    LongWave {
+        rows: usize,
+        count: usize,
+        blocks: u32,
+    },
     /// In this order.
     Copy(Vec<Region>),
     Pattern(Piece),
@@ -81,6 +98,14 @@ impl Job {
         unsafe {
             match self {
                 Self::Fill { target, byte, size } => reach(target, size)?.write_bytes(byte, size),
+                Self::Write { target, bytes } => {
+                    reach(target, bytes.len())?.copy_from(bytes.as_ptr(), bytes.len());
+                }
+                Self::LongWave { rows, count, blocks } => {
+                    let rows = reach(rows, count * size_of::<Row>())?.cast();
+                    let job = wave(std::slice::from_raw_parts(rows, count), blocks);
+                    job.unwrap_or(Self::Broken).run(memory)?;
+                }
                 Self::Copy(regions) => {
                     for Region { source, target, size } in regions {
                         reach(target, size)?.copy_from(reach(source, size)?, size);
@@ -116,28 +141,31 @@ impl Piece {
     }
 }
 
-impl Table {
-    /// The regions, if the launch has one block for each of their tiles.
-    fn regions(&self, tile: u32, blocks: u32) -> Option<Vec<Region>> {
-        let (mut regions, mut tiles) = (Vec::new(), 0);
-        for row in 0..self.count {
-            (*self.first_tile.get(row)? == tiles && self.size[row] > 0).then_some(())?;
-            tiles += self.size[row].div_ceil(tile);
-            let (source, target) = (self.source[row], self.target[row]);
-            regions.push(Region { source, target, size: self.size[row] as usize });
-        }
-        (tiles == blocks).then_some(regions)
+/// The regions, if the launch has one block for each of their tiles.
+fn regions(rows: &[Row], tile: u32, blocks: u32) -> Option<Vec<Region>> {
+    let (mut regions, mut tiles) = (Vec::new(), 0);
+    for &Row { source, target, size, first_tile } in rows {
+        (first_tile == tiles && size > 0).then_some(())?;
+        tiles += size.div_ceil(tile);
+        regions.push(Region { source, target, size: size as usize });
     }
+    (tiles == blocks).then_some(regions)
+}
 
-    /// Backwards, since a wave may run in any order.
+/// Backwards, since a wave may run in any order.
+fn wave(rows: &[Row], blocks: u32) -> Option<Job> {
+    let regions = regions(rows, WAVE_TILE, blocks)?;
+    let races = |it: &Region| it.source.abs_diff(it.target) < it.size;
+    (!regions.iter().any(races)).then(|| Job::Copy(regions.into_iter().rev().collect()))
+}
+
+impl Table {
     fn wave(&self, blocks: u32) -> Option<Job> {
-        let regions = self.regions(WAVE_TILE, blocks)?;
-        let races = |it: &Region| it.source.abs_diff(it.target) < it.size;
-        (!regions.iter().any(races)).then(|| Job::Copy(regions.into_iter().rev().collect()))
+        wave(self.rows.get(..self.count)?, blocks)
     }
 
     fn slide(&self, blocks: u32, memory: &Memory) -> Option<Job> {
-        let regions = self.regions(SLIDE_TILE, blocks)?;
+        let regions = regions(self.rows.get(..self.count)?, SLIDE_TILE, blocks)?;
         let suits =
             |it: &Region| it.target < it.source && (it.source | it.target | it.size) & 15 == 0;
         let rises = regions.windows(2).all(|pair| pair[0].source + pair[0].size <= pair[1].source);
@@ -176,14 +204,16 @@ unsafe extern "C" fn cuModuleGetFunction(
     call("cuModuleGetFunction", |state, _| {
         // SAFETY: the name ends with a NUL.
         let name = unsafe { CStr::from_ptr(name) }.to_string_lossy();
+        let one_of = |bytes: usize| format!("{name}_param_0[{bytes}]");
         let (kernel, parameter) = match &*name {
-            "restow_wave" => (Kernel::Wave, size_of::<Table>()),
-            "restow_slide" => (Kernel::Slide, size_of::<Table>()),
-            "restow_pattern" => (Kernel::Pattern, size_of::<Piece>()),
+            "restow_wave" => (Kernel::Wave, one_of(size_of::<Table>())),
+            "restow_long_wave" => (Kernel::LongWave, format!(".u64 {name}_param_1")),
+            "restow_slide" => (Kernel::Slide, one_of(size_of::<Table>())),
+            "restow_pattern" => (Kernel::Pattern, one_of(size_of::<Piece>())),
             _ => return Err(NOT_FOUND),
         };
         let text = state.modules.get(&module).ok_or(INVALID_HANDLE)?;
-        require(text.contains(&format!("{name}_param_0[{parameter}]")), NOT_FOUND)?;
+        require(text.contains(&parameter), NOT_FOUND)?;
         *function = state.new_handle();
         state.functions.insert(*function, (module, kernel));
         Ok(())
@@ -201,17 +231,22 @@ unsafe extern "C" fn cuLaunchKernel(
     block_z: u32,
     _shared_bytes: u32,
     stream: Handle,
-    parameter: &*const c_void,
+    parameters: *const *const c_void,
     _extra: usize,
 ) -> Status {
     call("cuLaunchKernel", |state, device| {
         let &(_, kernel) = state.functions.get(&function).ok_or(INVALID_HANDLE)?;
         let shape = [grid_y, grid_z, threads, block_y, block_z];
         require(blocks > 0 && shape == [1, 1, THREADS, 1, 1], INVALID_VALUE)?;
-        // SAFETY: the caller gives the kernel's parameter, whose size its PTX was checked to have.
+        // SAFETY: the caller gives the kernel's parameters, whose sizes its PTX was checked to have.
         let job = unsafe {
+            let parameter = *parameters;
             match kernel {
                 Kernel::Wave => (*parameter.cast::<Table>()).wave(blocks),
+                Kernel::LongWave => {
+                    let [rows, count] = [parameter, *parameters.add(1)].map(|it| *it.cast());
+                    Some(Job::LongWave { rows, count, blocks })
+                }
                 Kernel::Slide => (*parameter.cast::<Table>()).slide(blocks, &state.memory),
                 Kernel::Pattern => Some(*parameter.cast::<Piece>())
                     .filter(|piece| blocks == piece.bytes.div_ceil(PATTERN_TILE))

@@ -218,3 +218,21 @@ extern "C" fn cuMemcpyAsync(target: usize, source: usize, size: usize, stream: H
     // The driver copies from host to host before it returns.
     if status == 0 && blocks { cuStreamSynchronize(stream) } else { status }
 }
+
+/// From ordinary memory of the host.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cuMemcpyHtoDAsync_v2(
+    target: usize,
+    source: *const u8,
+    size: usize,
+    stream: Handle,
+) -> Status {
+    let status = call("cuMemcpyHtoDAsync", |state, device| {
+        require(state.memory.is_usable(target, size), INVALID_VALUE)?;
+        // SAFETY: the caller gives that many bytes.
+        let bytes = unsafe { std::slice::from_raw_parts(source, size) }.to_vec();
+        state.push(device, stream, Command::Run(Job::Write { target, bytes }))
+    });
+    // The driver promises not to wait only for a small one.
+    if status == 0 && size > 64 << 10 { cuStreamSynchronize(stream) } else { status }
+}

@@ -1,12 +1,12 @@
 // The copy kernels. Each block copies one tile of one region.
 //
-// src/copy/table.rs fills in the table, and has the same constants.
+// src/copy/table.rs fills in the rows, and has the same constants.
 
 typedef unsigned int u32;
 typedef unsigned long long u64;
 
-// As many regions as fit the 4 KiB of parameters that every driver allows.
-const u32 REGIONS = 168;
+// As many rows as fit the 4 KiB of parameters that every driver allows.
+const u32 SHORT_ROWS = 168;
 const u32 THREADS = 256;
 // The 16-byte vectors that each thread loads before it stores any.
 const u32 WAVE_LOADS = 4;
@@ -22,29 +22,35 @@ struct Progress {
     volatile u64 loaded[1];
 };
 
+// One region.
+struct Row {
+    u64 source;
+    u64 target;
+    u32 size;
+    u32 first_tile;
+};
+
+// The rows of a launch that carries them itself.
 struct Table {
     Progress* progress;
     u64 launch;
     u64 count;
-    u64 source[REGIONS];
-    u64 target[REGIONS];
-    u32 size[REGIONS];
-    u32 first_tile[REGIONS];
+    Row rows[SHORT_ROWS];
 };
 
-// The last of `count` rising values that is at most `value`, or else the first.
+// The last of `count` rows whose rising `field` is at most `value`, or else the first.
 template <typename T>
-__device__ __forceinline__ u32 last_at_most(const T (&values)[REGIONS], u32 count, T value) {
+__device__ __forceinline__ Row last_at_most(const Row* rows, u32 count, T Row::*field, T value) {
     u32 low = 0, high = count - 1;
     while (low < high) {
         u32 middle = (low + high + 1) / 2;
-        if (values[middle] <= value) {
+        if (rows[middle].*field <= value) {
             low = middle;
         } else {
             high = middle - 1;
         }
     }
-    return low;
+    return rows[low];
 }
 
 template <u32 LOADS>
@@ -67,11 +73,11 @@ __device__ __forceinline__ void store(const uint4 (&held)[LOADS], u64 target, u3
 }
 
 // Copies regions of any alignment, none of which writes what another touches.
-extern "C" __global__ void __launch_bounds__(THREADS) restow_wave(const Table table) {
-    u32 region = last_at_most(table.first_tile, table.count, blockIdx.x);
-    u32 start = (blockIdx.x - table.first_tile[region]) * WAVE_TILE;
-    u32 size = min(table.size[region] - start, WAVE_TILE);
-    u64 source = table.source[region] + start, target = table.target[region] + start;
+__device__ __forceinline__ void wave(const Row* rows, u32 count) {
+    Row row = last_at_most(rows, count, &Row::first_tile, blockIdx.x);
+    u32 start = (blockIdx.x - row.first_tile) * WAVE_TILE;
+    u32 size = min(row.size - start, WAVE_TILE);
+    u64 source = row.source + start, target = row.target + start;
 
     u32 vectors = (source | target) % 16 == 0 ? size / 16 : 0;
     if (vectors > 0) {
@@ -85,11 +91,21 @@ extern "C" __global__ void __launch_bounds__(THREADS) restow_wave(const Table ta
     }
 }
 
+extern "C" __global__ void __launch_bounds__(THREADS) restow_wave(const Table table) {
+    wave(table.rows, table.count);
+}
+
+// The rows of a longer wave are in device memory.
+extern "C" __global__ void __launch_bounds__(THREADS)
+restow_long_wave(const Row* __restrict__ rows, u64 count) {
+    wave(rows, count);
+}
+
 // The tile that reads `address`, or a tile beside it if none does.
 __device__ __forceinline__ u32 tile_reading(const Table& table, u64 address) {
-    u32 region = last_at_most(table.source, table.count, address);
-    u64 offset = max(address, table.source[region]) - table.source[region];
-    return table.first_tile[region] + min(offset, (u64)table.size[region] - 1) / SLIDE_TILE;
+    Row row = last_at_most(table.rows, table.count, &Row::source, address);
+    u64 offset = max(address, row.source) - row.source;
+    return row.first_tile + min(offset, (u64)row.size - 1) / SLIDE_TILE;
 }
 
 // Moves regions down, over their own sources and those before them, in one pass. They are whole
@@ -104,13 +120,13 @@ extern "C" __global__ void __launch_bounds__(THREADS) restow_slide(const Table t
         tile = atomicInc(&table.progress->next_tile, gridDim.x - 1);
     }
     __syncthreads();
-    u32 region = last_at_most(table.first_tile, table.count, tile);
-    u32 start = (tile - table.first_tile[region]) * SLIDE_TILE;
-    u32 size = min(table.size[region] - start, SLIDE_TILE);
-    u64 target = table.target[region] + start;
+    Row row = last_at_most(table.rows, table.count, &Row::first_tile, tile);
+    u32 start = (tile - row.first_tile) * SLIDE_TILE;
+    u32 size = min(row.size - start, SLIDE_TILE);
+    u64 target = row.target + start;
 
     uint4 held[SLIDE_LOADS];
-    load(held, table.source[region] + start, size / 16);
+    load(held, row.source + start, size / 16);
     u32 first = tile_reading(table, target), last = tile_reading(table, target + size - 1);
     __threadfence();
     __syncthreads();

@@ -164,6 +164,7 @@ functions! {
     cuMemUnmap(u64, usize);
     cuMemSetAccess(u64, usize, *const Access, usize);
     cuMemcpyAsync(u64, u64, usize, Raw);
+    cuMemcpyHtoDAsync_v2(u64, *const c_void, usize, Raw);
     cuMemsetD8Async(u64, u8, usize, Raw);
 
     cuStreamCreate(*mut Raw, c_uint);

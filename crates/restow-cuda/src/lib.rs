@@ -12,7 +12,6 @@ mod driver;
 mod graph;
 mod mapping;
 mod memory;
-
 mod storage;
 mod stream;
 mod timeline;

@@ -16,7 +16,7 @@ const PER_THREAD: usize = 2;
 
 /// A stream, new or borrowed, and the timeline that its submissions signal.
 ///
-/// It takes 64 KiB of device memory outside any budget, which then serves the next stream. Dropping it
+/// It takes 448 KiB of device memory outside any budget, which then serves the next stream. Dropping it
 /// waits for its submissions, for at most 10 s.
 #[derive(Debug)]
 pub struct CudaStream {
@@ -121,7 +121,7 @@ impl CudaStream {
     /// Runs restow's own copies, all or none, and returns the point that marks their end.
     pub(crate) fn submit_plan(
         &mut self,
-        plan: &mut Plan,
+        plan: &Plan,
         waits: &[Wait<CudaTimeline>],
     ) -> Result<Wait<CudaTimeline>, StorageError> {
         let (entered, stream) = (&self.handle.device.context().enter()?, self.handle.raw);
@@ -202,9 +202,9 @@ impl Work<'_> {
     /// # Errors
     /// [`StorageError::Invalid`] if they are of another context, or the driver's failure.
     pub unsafe fn run_moves(&mut self, moves: CudaRecorder) -> Result<(), StorageError> {
-        let Some((device, mut plan)) = moves.into_plan() else { return Ok(()) };
+        let Some((device, plan)) = moves.into_plan() else { return Ok(()) };
         self.device.works_with(&device)?;
-        self.launcher.run(self.entered, self.stream, &mut plan)
+        self.launcher.run(self.entered, self.stream, &plan)
     }
 
     /// Launches a graph.

@@ -1,14 +1,14 @@
 //! The compiled kernels, and the driver calls that run a plan.
 
-use std::ffi::{CStr, CString};
+use std::ffi::{CStr, CString, c_void};
 use std::ptr::null_mut;
 use std::sync::Arc;
 
 use restow_storage::StorageError;
 
 use super::plan::{Plan, Step};
-use super::progress::{Progress, SpareProgress};
-use super::table::{Kernel, Launch, Region, THREADS};
+use super::table::{Kernel, Launch, Region, THREADS, Table};
+use super::workspace::{SpareWorkspaces, Workspace};
 use crate::CudaDevice;
 use crate::context::{Context, Entered, call};
 use crate::driver::Raw;
@@ -21,8 +21,9 @@ pub(crate) struct Kernels {
     context: Arc<Context>,
     module: Raw,
     wave: Raw,
+    long_wave: Raw,
     slide: Raw,
-    progress: SpareProgress,
+    workspaces: SpareWorkspaces,
 }
 
 impl Kernels {
@@ -35,14 +36,16 @@ impl Kernels {
             context: context.clone(),
             module,
             wave: Raw::NULL,
+            long_wave: Raw::NULL,
             slide: Raw::NULL,
-            progress: SpareProgress::new(context.clone()),
+            workspaces: SpareWorkspaces::new(context.clone()),
         };
         // SAFETY: the module is alive, the name ends with a NUL, and it writes one handle.
         let find = |function: &mut Raw, name: &CStr| unsafe {
             call!(entered, cuModuleGetFunction(function, module, name.as_ptr()))
         };
         find(&mut kernels.wave, c"restow_wave")?;
+        find(&mut kernels.long_wave, c"restow_long_wave")?;
         find(&mut kernels.slide, c"restow_slide")?;
         Ok(kernels)
     }
@@ -59,18 +62,18 @@ impl Drop for Kernels {
 #[derive(Debug)]
 pub(crate) struct Launcher {
     kernels: Arc<Kernels>,
-    progress: Option<Progress>,
+    workspace: Option<Workspace>,
 }
 
 impl Launcher {
     pub(crate) fn new(device: &CudaDevice) -> Result<Self, StorageError> {
         let kernels = device.kernels()?;
-        Ok(Self { progress: Some(kernels.progress.take()?), kernels })
+        Ok(Self { workspace: Some(kernels.workspaces.take()?), kernels })
     }
 
     /// Gives up for good what its launches use, as they may still be running.
     pub(crate) fn leak(&mut self) {
-        self.progress = None;
+        self.workspace = None;
         std::mem::forget(self.kernels.clone());
     }
 
@@ -79,13 +82,13 @@ impl Launcher {
         &mut self,
         entered: &Entered<'_>,
         stream: Raw,
-        plan: &mut Plan,
+        plan: &Plan,
     ) -> Result<(), StorageError> {
-        plan.steps.iter_mut().enumerate().try_for_each(|(done, step)| {
+        plan.steps.iter().enumerate().try_for_each(|(done, step)| {
             let started = match step {
                 Step::Launch(launch) => self.launch(entered, stream, launch),
                 // SAFETY: the plan was made from checked ranges, which its submitter keeps alive.
-                &mut Step::Transfer(Region { source, target, size }) => unsafe {
+                &Step::Transfer(Region { source, target, size }) => unsafe {
                     call!(entered, cuMemcpyAsync(target, source, size as usize, stream))
                 },
             };
@@ -97,43 +100,53 @@ impl Launcher {
         &mut self,
         entered: &Entered<'_>,
         stream: Raw,
-        Launch { kernel, tiles, table }: &mut Launch,
+        Launch { kernel, tiles, rows }: &Launch,
     ) -> Result<(), StorageError> {
-        let progress = self.progress.as_mut().expect("only a stream's drop leaks it");
-        progress.launches += 1;
-        (table.progress, table.launch) = (progress.address, progress.launches);
-        let function = match kernel {
-            Kernel::Wave => self.kernels.wave,
-            Kernel::Slide => self.kernels.slide,
-        };
-        let parameters = &mut (&raw mut **table).cast();
-        // SAFETY: the table is the kernel's one parameter, which the driver copies before it returns.
-        // Its regions are checked ranges, which the plan's submitter keeps alive.
-        unsafe {
-            call!(
-                entered,
-                cuLaunchKernel(
-                    function,
-                    *tiles,
-                    1,
-                    1,
-                    THREADS,
-                    1,
-                    1,
-                    0,
-                    stream,
-                    parameters,
-                    null_mut()
+        let workspace = self.workspace.as_mut().expect("only a stream's drop leaks it");
+        workspace.launches += 1;
+        let start = |function, parameters: &mut [*mut c_void]| {
+            let (blocks, all) = (*tiles, parameters.as_mut_ptr());
+            // SAFETY: these are the kernel's parameters, which the driver copies before it returns.
+            // The rows are checked ranges, which the plan's submitter keeps alive.
+            unsafe {
+                call!(
+                    entered,
+                    cuLaunchKernel(
+                        function,
+                        blocks,
+                        1,
+                        1,
+                        THREADS,
+                        1,
+                        1,
+                        0,
+                        stream,
+                        all,
+                        null_mut()
+                    )
                 )
-            )
+            }
+        };
+        match (kernel, &mut Table::new(rows, workspace.address, workspace.launches)) {
+            (Kernel::Wave, Some(table)) => start(self.kernels.wave, &mut [pointer_to(table)]),
+            (Kernel::Slide, Some(table)) => start(self.kernels.slide, &mut [pointer_to(table)]),
+            (Kernel::Wave, None) => {
+                let mut words = [workspace.upload(entered, stream, rows)?, rows.len() as u64];
+                start(self.kernels.long_wave, &mut words.each_mut().map(pointer_to))
+            }
+            (Kernel::Slide, None) => unreachable!("a slide is cut into short launches"),
         }
     }
 }
 
+fn pointer_to<T>(parameter: &mut T) -> *mut c_void {
+    std::ptr::from_mut(parameter).cast()
+}
+
 impl Drop for Launcher {
     fn drop(&mut self) {
-        if let Some(progress) = self.progress {
-            self.kernels.progress.put(progress);
+        if let Some(workspace) = self.workspace {
+            self.kernels.workspaces.put(workspace);
         }
     }
 }

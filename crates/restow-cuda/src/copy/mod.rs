@@ -2,9 +2,9 @@
 
 mod launch;
 mod plan;
-mod progress;
 mod slide;
 mod table;
+mod workspace;
 
 use restow_storage::{CopyList, CopyQueue, CopyRecorder, StorageError, Wait};
 
@@ -45,7 +45,7 @@ impl CopyQueue<CudaStorage> for CudaQueue {
         self.timeline().device().works_with(&storage.device)?;
         let mut plan = Plan::default();
         plan.add(storage, list)?;
-        let end = self.0.submit_plan(&mut plan, waits)?;
+        let end = self.0.submit_plan(&plan, waits)?;
         let value = end.value;
         storage.uses.note(end, plan.on_host);
         Ok(value)

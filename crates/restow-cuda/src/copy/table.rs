@@ -1,11 +1,10 @@
-//! The parameters of one launch of a copy kernel, as kernels/copy.cu declares them.
-//!
-//! The regions travel in the launch itself. So a copy needs no memory when memory is shortest, and
-//! nothing has to be kept until it has run.
+//! The regions of one launch of a copy kernel, as kernels/copy.cu declares them.
 
-const REGIONS: usize = 168;
+/// The most rows that travel in the launch itself. A longer wave's go through its stream's workspace.
+pub(super) const SHORT_ROWS: usize = 168;
+pub(super) const LONG_ROWS: usize = 16_384;
 pub(super) const THREADS: u32 = 256;
-/// The most tiles in one launch of a slide. Each has a word in its stream's progress.
+/// The most tiles in one launch of a slide. Each has a word in its stream's workspace.
 pub(super) const SLIDE_TILES: u32 = 8191;
 
 /// A copy between addresses.
@@ -37,53 +36,74 @@ impl Kernel {
         }
     }
 
+    fn most_rows(self) -> usize {
+        match self {
+            Self::Wave => LONG_ROWS,
+            Self::Slide => SHORT_ROWS,
+        }
+    }
+
     fn most_tiles(self) -> u32 {
         match self {
-            // 2 GiB, so that every size fits 32 bits.
-            Self::Wave => 1 << 17,
+            // Just under 4 GiB, so that every size fits 32 bits.
+            Self::Wave => (1 << 18) - 1,
             Self::Slide => SLIDE_TILES,
         }
     }
 }
 
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub(super) struct Row {
+    source: u64,
+    target: u64,
+    size: u32,
+    first_tile: u32,
+}
+
+/// The parameter of a launch that carries its rows.
 #[derive(Debug)]
 #[repr(C)]
 pub(super) struct Table {
     /// For a slide: the address of the stream's progress, and a number that no earlier launch had.
-    pub(super) progress: u64,
-    pub(super) launch: u64,
+    progress: u64,
+    launch: u64,
     count: u64,
-    source: [u64; REGIONS],
-    target: [u64; REGIONS],
-    size: [u32; REGIONS],
-    first_tile: [u32; REGIONS],
+    rows: [Row; SHORT_ROWS],
 }
 
 const _: () = assert!(size_of::<Table>() <= 4096);
+
+impl Table {
+    /// `None` if there are too many rows.
+    pub(super) fn new(rows: &[Row], progress: u64, launch: u64) -> Option<Self> {
+        let count = rows.len() as u64;
+        let mut table = Self { progress, launch, count, rows: [Row::default(); SHORT_ROWS] };
+        table.rows.get_mut(..rows.len())?.copy_from_slice(rows);
+        Some(table)
+    }
+}
 
 #[derive(Debug)]
 pub(super) struct Launch {
     pub(super) kernel: Kernel,
     pub(super) tiles: u32,
-    pub(super) table: Box<Table>,
+    pub(super) rows: Vec<Row>,
 }
 
 impl Launch {
-    fn new(kernel: Kernel) -> Self {
-        let (addresses, words) = ([0; REGIONS], [0; REGIONS]);
-        let (source, target, size, first_tile) = (addresses, addresses, words, words);
-        let table = Table { progress: 0, launch: 0, count: 0, source, target, size, first_tile };
-        Self { kernel, tiles: 0, table: Box::new(table) }
-    }
-
     /// As few launches as copy all the regions, in their order.
     pub(super) fn cover(kernel: Kernel, regions: impl IntoIterator<Item = Region>) -> Vec<Self> {
-        let mut launches: Vec<Self> = Vec::new();
+        let (mut launches, regions) = (Vec::<Self>::new(), regions.into_iter());
+        let expected_rows = regions.size_hint().1.unwrap_or(0).min(kernel.most_rows());
         for mut region in regions {
             while region.size > 0 {
                 match launches.last_mut().filter(|launch| !launch.is_full()) {
                     Some(launch) => region = launch.take_from(region),
-                    None => launches.push(Self::new(kernel)),
+                    None => {
+                        let rows = Vec::with_capacity(expected_rows);
+                        launches.push(Self { kernel, tiles: 0, rows });
+                    }
                 }
             }
         }
@@ -91,17 +111,14 @@ impl Launch {
     }
 
     fn is_full(&self) -> bool {
-        self.table.count == REGIONS as u64 || self.tiles == self.kernel.most_tiles()
+        self.rows.len() == self.kernel.most_rows() || self.tiles == self.kernel.most_tiles()
     }
 
     /// Adds as much of a region as fits, and returns the rest.
     fn take_from(&mut self, region: Region) -> Region {
-        let (tile, table) = (self.kernel.tile_size(), &mut *self.table);
+        let (Region { source, target, .. }, tile) = (region, self.kernel.tile_size());
         let size = region.size.min(u64::from(self.kernel.most_tiles() - self.tiles) * tile);
-        let row = table.count as usize;
-        (table.source[row], table.target[row]) = (region.source, region.target);
-        (table.size[row], table.first_tile[row]) = (size as u32, self.tiles);
-        table.count += 1;
+        self.rows.push(Row { source, target, size: size as u32, first_tile: self.tiles });
         self.tiles += size.div_ceil(tile) as u32;
         region.after(size)
     }
@@ -109,26 +126,27 @@ impl Launch {
 
 #[cfg(test)]
 mod tests {
-    use super::{Kernel, Launch, REGIONS, Region};
+    use super::{Kernel, LONG_ROWS, Launch, Region};
 
     #[test]
     fn launches_cover_each_byte_once_and_keep_to_their_limits() {
-        let sizes = std::iter::repeat_n(17, 2 * REGIONS).chain([9 << 30, 1, 40_000]);
+        let sizes = std::iter::repeat_n(17, 2 * LONG_ROWS).chain([9 << 30, 1, 40_000]);
         let regions = sizes.scan(0, |at, size| {
             let source = std::mem::replace(at, *at + size);
             Some(Region { source, target: source + (1 << 40), size })
         });
         for kernel in [Kernel::Wave, Kernel::Slide] {
             let mut at = 0;
-            for Launch { tiles, table, .. } in Launch::cover(kernel, regions.clone()) {
+            for Launch { tiles, rows, .. } in Launch::cover(kernel, regions.clone()) {
                 let mut tile = 0;
-                for row in 0..table.count as usize {
-                    assert_eq!([table.source[row], table.target[row]], [at, at + (1 << 40)]);
-                    assert_eq!(table.first_tile[row], tile);
-                    at += u64::from(table.size[row]);
-                    tile += table.size[row].div_ceil(kernel.tile_size() as u32);
+                for row in &rows {
+                    assert_eq!([row.source, row.target], [at, at + (1 << 40)]);
+                    assert_eq!(row.first_tile, tile);
+                    at += u64::from(row.size);
+                    tile += row.size.div_ceil(kernel.tile_size() as u32);
                 }
                 assert!(tile == tiles && tiles <= kernel.most_tiles());
+                assert!(rows.len() <= kernel.most_rows());
             }
             assert_eq!(at, regions.clone().map(|region| region.size).sum());
         }

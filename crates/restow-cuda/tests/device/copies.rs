@@ -1,11 +1,11 @@
 //! The kernels against the host's own copies, on lists larger than one launch holds.
 
-use restow::storage::{CopyList, Memory, Storage, StorageCopy, StorageRange};
+use restow::storage::{CopyList, CopyQueue, Memory, Storage, StorageCopy, StorageRange};
 use restow_cuda::{CudaDevice, CudaQueue, CudaStorage};
 use restow_relocation::{Move, Relocation};
 use restow_tests::{Rng, pattern};
 
-use crate::rig::{MIB, one_copy, page, part, run};
+use crate::rig::{Gate, MIB, one_copy, page, part, point, run};
 
 /// A device page, and what it should hold.
 struct Bench {
@@ -14,6 +14,7 @@ struct Bench {
     page: StorageRange,
     host: StorageRange,
     expected: Vec<u8>,
+    device: CudaDevice,
 }
 
 impl Bench {
@@ -25,15 +26,19 @@ impl Bench {
         let expected = pattern(1, size);
         storage.map_mut(host).unwrap().copy_from_slice(&expected);
         run(&storage, &mut queue, &one_copy(host, page)).unwrap();
-        Self { storage, queue, page, host, expected }
+        Self { storage, queue, page, host, expected, device }
     }
 
-    #[track_caller]
-    fn check(&mut self, list: &CopyList) {
+    fn expect(&mut self, list: &CopyList) {
         for StorageCopy { source, target } in list.copies() {
             let bytes = source.offset as usize..source.end() as usize;
             self.expected.copy_within(bytes, target.offset as usize);
         }
+    }
+
+    #[track_caller]
+    fn check(&mut self, list: &CopyList) {
+        self.expect(list);
         run(&self.storage, &mut self.queue, list).unwrap();
         run(&self.storage, &mut self.queue, &one_copy(self.page, self.host)).unwrap();
         assert!(*self.storage.map(self.host).unwrap() == self.expected, "the bytes differ");
@@ -55,15 +60,36 @@ impl Bench {
 }
 
 #[test]
-fn a_wave_of_a_thousand_regions_moves_each_at_any_size_and_alignment() {
-    let (mut bench, rng, slot) = (Bench::new(80 * MIB), &mut Rng::new(1), 40 << 10);
-    let copies = (0..1000).map(|n| {
-        let (size, unit) = (1 + rng.below(slot - 64), rng.pick(&[1, 16, 16]));
-        let [source, target] = [2 * n, 2 * n + 1]
-            .map(|nth| part(bench.page, nth * slot + rng.below(64) / unit * unit, size));
-        StorageCopy { source, target }
+fn a_wave_of_any_length_moves_each_region_at_any_size_and_alignment() {
+    let (mut bench, rng) = (Bench::new(80 * MIB), &mut Rng::new(1));
+    // Around what a launch carries itself, and past what it can have at all.
+    for count in [168, 169, 1000, 20_000] {
+        let slot = (40 * MIB / count) & !255;
+        let copies = (0..count).map(|n| {
+            let (size, unit) = (1 + rng.below(slot - 64), rng.pick(&[1, 16, 16]));
+            let [source, target] = [2 * n, 2 * n + 1]
+                .map(|nth| part(bench.page, nth * slot + rng.below(64) / unit * unit, size));
+            StorageCopy { source, target }
+        });
+        bench.check(&copies.collect());
+    }
+}
+
+#[test]
+fn long_waves_queue_up_behind_running_work_and_each_keeps_its_own_regions() {
+    let mut bench = Bench::new(6 * MIB);
+    let mut stream = bench.device.stream().unwrap();
+    let lists = [0, 1, 2].map(|nth| {
+        let slot = |n: u64, nth: u64| part(bench.page, (4 * n + nth) * 128, 128);
+        (0..8192).map(|n| StorageCopy { source: slot(n, nth + 1), target: slot(n, nth) }).collect()
     });
-    bench.check(&copies.collect());
+    let gate = Gate::close(&bench.device, &mut stream, 1);
+    for list in &lists {
+        bench.queue.submit(&bench.storage, list, &[point(&stream, 1)]).unwrap();
+        bench.expect(list);
+    }
+    gate.open();
+    bench.check(&CopyList::new());
 }
 
 #[test]

@@ -136,6 +136,18 @@ fn without_virtual_memory_a_page_released_beside_work_goes_before_the_next_is_ma
 }
 
 #[test]
+fn a_wave_of_thousands_of_copies_is_one_launch() {
+    let (controls, device) = (Controls::new(), CudaDevice::open(0).unwrap());
+    let (mut storage, mut queue) = (device.storage(), device.copy_queue().unwrap());
+    let pages = [(); 2].map(|()| page(&mut storage, 4 * MIB, Memory::Device));
+    let copies = (0..16_384).map(|nth| pages.map(|page| part(page, 256 * nth, 100)));
+    let list = copies.map(|[source, target]| StorageCopy { source, target }).collect();
+    controls.fail(Some(c"cuLaunchKernel"), 1, INVALID_VALUE);
+    run(&storage, &mut queue, &list).unwrap();
+    assert!(!(controls.heal)());
+}
+
+#[test]
 fn an_error_names_its_function_and_its_code() {
     let (controls, device) = (Controls::new(), CudaDevice::open(0).unwrap());
     controls.fail(Some(c"cuStreamCreate"), 0, INVALID_VALUE);
