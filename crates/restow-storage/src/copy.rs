@@ -3,6 +3,7 @@
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 
+use crate::races::RaceFinder;
 use crate::{Limits, PageId, QueueLock, Storage, StorageError, StorageRange, Wait};
 
 /// One copy. Its ranges are the same size, not empty, aligned to [`Limits::copy_alignment`], and
@@ -57,8 +58,8 @@ impl CopyList {
             .filter(|wave| !wave.is_empty())
     }
 
-    /// Checks every rule of copies and waves, in `O(n log n)`. A back end calls this before it
-    /// touches a byte. `page_size` gives the usable size of each page that the back end knows.
+    /// Checks every rule of copies and waves, in `O(n log n)` at worst. A back end calls this
+    /// before it touches a byte. `page_size` gives the usable size of each page that the back end knows.
     ///
     /// # Errors
     /// [`StorageError::Invalid`], naming the rule.
@@ -70,9 +71,9 @@ impl CopyList {
         let rule = |holds: bool, broken| {
             if holds { Ok(()) } else { Err(StorageError::Invalid(broken)) }
         };
-        let mut touched = Vec::new();
+        // The last page that was read and the last that was written, each with its size.
+        let (mut known, mut finder) = ([None; 2], RaceFinder::default());
         for wave in self.waves() {
-            touched.clear();
             for &StorageCopy { source, target } in wave {
                 rule(source.size == target.size, "a copy's ranges differ in size")?;
                 rule(source.size > 0, "a copy is empty")?;
@@ -85,33 +86,18 @@ impl CopyList {
                     limits.copies_within_page || source.page != target.page,
                     "this device cannot copy within one page",
                 )?;
-                for (range, written) in [(source, false), (target, true)] {
-                    let size =
-                        page_size(range.page).ok_or(StorageError::Invalid("no such page"))?;
+                for (range, known) in [source, target].iter().zip(&mut known) {
+                    if known.is_none_or(|(page, _)| page != range.page) {
+                        *known = page_size(range.page).map(|size| (range.page, size));
+                    }
+                    let Some((_, size)) = *known else { return rule(false, "no such page") };
                     rule(range.end() <= size, "a copy leaves its page")?;
-                    touched.push((range, written));
                 }
             }
-            rule(!races(&mut touched), "a wave writes bytes that it also reads or writes")?;
+            rule(!finder.races(wave), "a wave writes bytes that it also reads or writes")?;
         }
         Ok(())
     }
-}
-
-/// Whether any written range overlaps another range.
-fn races(touched: &mut [(StorageRange, bool)]) -> bool {
-    touched.sort_unstable_by_key(|(range, _)| (range.page, range.offset));
-    touched.chunk_by(|a, b| a.0.page == b.0.page).any(|page| {
-        let (mut touched_to, mut written_to) = (0, 0);
-        page.iter().any(|&(range, written)| {
-            let clash = range.offset < if written { touched_to } else { written_to };
-            touched_to = touched_to.max(range.end());
-            if written {
-                written_to = range.end();
-            }
-            clash
-        })
-    })
 }
 
 impl FromIterator<StorageCopy> for CopyList {

@@ -17,6 +17,7 @@ mod limits;
 mod lock;
 mod page;
 mod queue_lock;
+mod races;
 pub mod reorder;
 pub mod sim;
 mod storage;

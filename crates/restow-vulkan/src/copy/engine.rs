@@ -55,12 +55,14 @@ impl fmt::Display for CopyEngine {
 #[derive(Debug)]
 pub(super) struct Engine {
     shader: Option<(Shader, Shelves)>,
+    /// The plan of the list that was prepared last.
+    plan: Plan,
     device: VulkanDevice,
 }
 
 /// A plan whose table is on the device.
-pub(super) struct Prepared {
-    plan: Plan,
+pub(super) struct Prepared<'a> {
+    engine: &'a Engine,
     table: u64,
 }
 
@@ -77,7 +79,7 @@ impl Engine {
             CopyEngine::Transfer => None,
             CopyEngine::Shader => Some((Shader::new(device)?, Shelves::new(device)?)),
         };
-        Ok(Self { shader, device: device.clone() })
+        Ok(Self { shader, plan: Plan::default(), device: device.clone() })
     }
 
     /// Checks and plans `list`, whose commands will be over once `until` has passed.
@@ -86,28 +88,37 @@ impl Engine {
         storage: &VulkanStorage,
         list: &CopyList,
         until: &Wait<VulkanTimeline>,
-    ) -> Result<Prepared, StorageError> {
+    ) -> Result<Prepared<'_>, StorageError> {
         self.device.same_as(until.timeline.device())?;
         storage.check(&self.device, list)?;
         if let Some((_, shelves)) = &mut self.shader {
-            let plan = Plan::new(storage, list, CopyEngine::Shader)?;
+            let plan = &mut self.plan;
+            plan.replace(storage, list, CopyEngine::Shader)?;
             let table = if plan.table.is_empty() { Ok(0) } else { shelves.put(&plan.table, until) };
             // With no memory for a table, a slow move is better than none.
             if table != Err(StorageError::OutOfMemory) {
-                return Ok(Prepared { plan, table: table? });
+                return Ok(Prepared { engine: self, table: table? });
             }
         }
-        Ok(Prepared { plan: Plan::new(storage, list, CopyEngine::Transfer)?, table: 0 })
+        self.plan.replace(storage, list, CopyEngine::Transfer)?;
+        Ok(Prepared { engine: self, table: 0 })
     }
 
+    /// Waits for the submitted work that reads its tables. False if some may still be running.
+    pub(super) fn drain(&self) -> bool {
+        self.shader.as_ref().is_none_or(|(_, shelves)| shelves.drain())
+    }
+}
+
+impl Prepared<'_> {
     /// Records the waves, with a barrier before, between and after them.
     ///
     /// # Safety
-    /// `commands` is recording, outside a render pass, for this engine's queue family.
-    pub(super) unsafe fn record(&self, commands: vk::CommandBuffer, prepared: &Prepared) {
-        let Prepared { plan, table } = prepared;
-        let device = self.device.raw();
-        let shader = self.shader.as_ref().filter(|_| !plan.table.is_empty()).map(|pair| &pair.0);
+    /// `commands` is recording, outside a render pass, for the engine's queue family.
+    pub(super) unsafe fn record(&self, commands: vk::CommandBuffer) {
+        let Engine { shader, plan, device } = self.engine;
+        let device = device.raw();
+        let shader = shader.as_ref().filter(|_| !plan.table.is_empty()).map(|pair| &pair.0);
         // Barriers name what any wave uses, so that each wave follows all the earlier ones.
         let scope = plan.waves.iter().fold(Scope::default(), |scope, wave| scope.and(wave.scope()));
         let mut before = Scope::DEVICE;
@@ -121,7 +132,7 @@ impl Engine {
             for wave in &plan.waves {
                 barrier(device, commands, std::mem::replace(&mut before, scope), scope);
                 if let Some((shader, dispatch)) = shader.zip(wave.dispatch) {
-                    shader.dispatch(commands, *table, dispatch);
+                    shader.dispatch(commands, self.table, dispatch);
                 }
                 for pair in wave.transfers.chunk_by(|a, b| (a.0, a.1) == (b.0, b.1)) {
                     regions.clear();
@@ -132,10 +143,5 @@ impl Engine {
             // From the whole device: a wait for this list also shows the host what came before it.
             barrier(device, commands, Scope::DEVICE, Scope::DEVICE.and(Scope::HOST));
         }
-    }
-
-    /// Waits for the submitted work that reads its tables. False if some may still be running.
-    pub(super) fn drain(&self) -> bool {
-        self.shader.as_ref().is_none_or(|(_, shelves)| shelves.drain())
     }
 }

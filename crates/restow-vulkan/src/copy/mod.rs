@@ -126,7 +126,7 @@ impl CopyQueue<VulkanStorage> for VulkanQueue {
         let prepared = engine.prepare(storage, list, &signal)?;
         let commands = pool.record(vk::CommandBufferUsageFlags::ONE_TIME_SUBMIT, |commands| {
             // SAFETY: the pool has just begun it, for this queue's family.
-            unsafe { engine.record(commands, &prepared) }
+            unsafe { prepared.record(commands) }
         })?;
         // SAFETY: the command buffer and the timelines are held below until the signal passes.
         if let Err(error) = unsafe { self.queue.submit(&[commands], waits, &signal) } {
@@ -171,7 +171,7 @@ impl CopyRecorder<VulkanStorage> for VulkanRecorder<'_> {
     ) -> Result<(), StorageError> {
         let prepared = self.engine.prepare(storage, list, until)?;
         // SAFETY: promised to `VulkanQueue::recorder`.
-        unsafe { self.engine.record(self.commands, &prepared) };
+        unsafe { prepared.record(self.commands) };
         storage.note_recorded(list, until);
         Ok(())
     }

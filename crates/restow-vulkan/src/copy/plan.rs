@@ -10,11 +10,14 @@ use super::table::{self, Dispatch, Region, VECTOR};
 use crate::VulkanStorage;
 use crate::commands::Scope;
 
+/// One plan serves list after list, since fresh memory for a long list costs more than filling it.
 #[derive(Debug, Default)]
 pub(super) struct Plan {
     pub(super) waves: Vec<Wave>,
     /// The tables of every wave's dispatch.
     pub(super) table: Vec<u32>,
+    /// The shader's share of the wave that is being planned.
+    regions: Vec<Region>,
 }
 
 #[derive(Debug)]
@@ -32,12 +35,16 @@ impl Wave {
 }
 
 impl Plan {
-    pub(super) fn new(
+    /// Forgets the last list, and plans this one.
+    pub(super) fn replace(
+        &mut self,
         storage: &VulkanStorage,
         list: &CopyList,
         engine: CopyEngine,
-    ) -> Result<Self, StorageError> {
-        let (mut plan, mut regions) = (Self::default(), Vec::new());
+    ) -> Result<(), StorageError> {
+        let Self { waves, table, regions } = self;
+        waves.clear();
+        table.clear();
         for copies in list.waves() {
             let mut transfers = Vec::new();
             regions.clear();
@@ -64,13 +71,13 @@ impl Plan {
                 }
             }
             transfers.sort_by_key(|&(source, target, _)| (source, target));
-            let dispatch = table::append(&mut plan.table, &regions);
+            let dispatch = table::append(table, regions);
             if dispatch.is_none() && !regions.is_empty() {
-                return Self::new(storage, list, CopyEngine::Transfer);
+                return self.replace(storage, list, CopyEngine::Transfer);
             }
-            plan.waves.push(Wave { dispatch, transfers });
+            waves.push(Wave { dispatch, transfers });
         }
-        Ok(plan)
+        Ok(())
     }
 }
 

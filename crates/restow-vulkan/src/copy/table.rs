@@ -15,7 +15,7 @@ const MAX_REGION: u64 = 1 << 30;
 
 /// Index entries for each region, at most. A search then takes about one step, yet the table's size
 /// does not depend on the bytes copied. From 1 to 64 made no difference on an H100.
-const RUNS_PER_REGION: u32 = 2;
+const RUNS_PER_REGION: u32 = 1;
 
 /// A copy for the shader, by address, in whole and aligned vectors.
 #[derive(Clone, Copy, Debug)]
@@ -45,12 +45,13 @@ pub(super) fn append(table: &mut Vec<u32>, wave: &[Region]) -> Option<Dispatch> 
     let start = table.len();
     let mut first_tile = 0;
     for region in wave {
-        for done in (0..region.size).step_by(MAX_REGION as usize) {
+        let mut done = 0;
+        while done < region.size {
             let size = (region.size - done).min(MAX_REGION);
-            table.extend(words(region.source + done));
-            table.extend(words(region.target + done));
-            table.extend([first_tile, (size / VECTOR) as u32, 0, 0]);
+            let ([a, b], [c, d]) = (words(region.source + done), words(region.target + done));
+            table.extend_from_slice(&[a, b, c, d, first_tile, (size / VECTOR) as u32, 0, 0]);
             first_tile += size.div_ceil(TILE) as u32;
+            done += size;
         }
     }
     let index = table.len();
