@@ -68,7 +68,8 @@ impl Run {
 }
 
 /// Runs `workload` *loose*, with no moves and no budget, and then *tight*, with moves under `budget`
-/// times its peak of live bytes. Then it times `repeats` more pairs, which the first has warmed up.
+/// times its peak of live bytes. Then it times both `repeats` more times, now warm, beside a loose run
+/// on plain pages.
 ///
 /// # Errors
 /// Unless allocations moved, every run gave the same bits, and the budget is too small without moves.
@@ -82,13 +83,13 @@ pub fn compare(
 ) -> Result<()> {
     write!(out, "\n{:<22}  peak live  peak reserved   ratio", workload.name())?;
     writeln!(out, "  from driver       moved  moves      time")?;
-    let config = Config::new().layout(layout);
-    let loose = || -> Result<Run> {
+    let loose = |layout| -> Result<Run> {
+        let config = Config::new().layout(layout);
         let run = Run::of(workload, device, &config, false).context("with no budget")?;
         ensure!(run.report.moves == 0, "allocations moved though moves were forbidden");
         Ok(run)
     };
-    let first = loose()?;
+    let first = loose(layout)?;
     first.print("no moves, no budget", out)?;
     ensure!(first.results.iter().flatten().all(|value| value.is_finite()), "a result overflowed");
     let same = |run: Run| -> Result<Run> {
@@ -97,7 +98,7 @@ pub fn compare(
     };
 
     let cap = (first.report.peak_live_bytes as f64 * budget) as u64;
-    let config = config.clone().budget(cap);
+    let config = Config::new().layout(layout).budget(cap);
     let tight = || -> Result<Run> {
         let run = Run::of(workload, device, &config, true).context("with moves")?;
         ensure!(run.report.moves > 0, "nothing moved under a budget of {}", Bytes(cap));
@@ -106,21 +107,9 @@ pub fn compare(
     };
     tight()?.print(&format!("moves, budget {budget}"), out)?;
 
-    let mut ratios = Vec::new();
-    for pair in 0..repeats {
-        // Each goes first in turn, so that a drifting clock favours neither.
-        let early = if pair % 2 == 0 { None } else { Some(tight()?.time) };
-        let loose = same(loose()?)?.time;
-        let tight = early.map_or_else(|| tight().map(|run| run.time), Ok)?;
-        let [loose, tight] = [loose, tight].map(|time| time.as_secs_f64());
-        writeln!(out, "  again: loose {loose:.3} s, tight {tight:.3} s")?;
-        ratios.push(tight / loose);
-    }
     if repeats > 0 {
-        ratios.sort_by(f64::total_cmp);
-        let median = f64::midpoint(ratios[(repeats - 1) / 2], ratios[repeats / 2]);
-        let (least, most) = (ratios[0], ratios[repeats - 1]);
-        writeln!(out, "  tight over loose: {median:.3} at the median, {least:.3} to {most:.3}")?;
+        let (plain, loose) = (|| same(loose(Layout::Compact)?), || same(loose(layout)?));
+        time_in_turns([&plain, &loose, &tight], repeats, out)?;
     }
 
     match Run::of(workload, device, &config, false) {
@@ -131,5 +120,35 @@ pub fn compare(
     let (verdict, values) = (workload.judge(&first.results)?, first.bits().count());
     writeln!(out, "  {verdict}, with {} operations in place", first.in_place)?;
     writeln!(out, "  all {values} values of the results are identical bit for bit")?;
+    Ok(())
+}
+
+/// Prints the times of a loose and a tight run, over that of the run on plain pages, which is given first.
+fn time_in_turns(
+    runs: [&dyn Fn() -> Result<Run>; 3],
+    rounds: usize,
+    out: &mut dyn Write,
+) -> Result<()> {
+    let mut ratios = [Vec::new(), Vec::new()];
+    for round in 0..rounds {
+        let mut seconds = [0.0; 3];
+        // Each goes first in turn, so that a drifting clock favours none.
+        for turn in (round..round + 3).map(|turn| turn % 3) {
+            seconds[turn] = runs[turn]()?.time.as_secs_f64();
+        }
+        let [plain, loose, tight] = seconds;
+        writeln!(out, "  again: plain pages {plain:.3} s, loose {loose:.3} s, tight {tight:.3} s")?;
+        ratios[0].push(loose / plain);
+        ratios[1].push(tight / plain);
+    }
+    for (name, mut ratios) in ["loose", "tight"].into_iter().zip(ratios) {
+        ratios.sort_by(f64::total_cmp);
+        let median = f64::midpoint(ratios[(rounds - 1) / 2], ratios[rounds / 2]);
+        let (least, most) = (ratios[0], ratios[rounds - 1]);
+        writeln!(
+            out,
+            "  {name} over plain pages: {median:.3} at the median, {least:.3} to {most:.3}"
+        )?;
+    }
     Ok(())
 }

@@ -25,8 +25,8 @@ struct Options {
     /// The budget, as a multiple of the peak of live bytes
     #[arg(long, default_value_t = 1.05, value_parser = multiple)]
     budget: f64,
-    /// Time this many more pairs of runs, warm and in turns
-    #[arg(long, default_value_t = 0, value_name = "PAIRS")]
+    /// Time both runs this many more times, warm and in turns with a loose run on plain pages
+    #[arg(long, default_value_t = 0, value_name = "ROUNDS")]
     repeats: usize,
 }
 
