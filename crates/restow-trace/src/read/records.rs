@@ -113,7 +113,11 @@ fn parse<'a>(
     let word = cells.next().unwrap_or_default();
     let &(letter, form, names) = kind(word).ok_or_else(|| unknown_kind(text))?;
     let (mut numbers, mut count) = ([0; 4], 0);
-    for cell in cells {
+    while let Some(cell) = cells.next() {
+        // A spreadsheet pads each row to the longest, and may quote the empty cells too.
+        if cell.is_empty() && cells.all(str::is_empty) {
+            break;
+        }
         let too_many = || ReadError::malformed(format!("too many fields: the record is `{form}`"));
         let name = names.get(count).ok_or_else(too_many)?;
         numbers[count] = fields::unsigned(cell, name, separator)?;

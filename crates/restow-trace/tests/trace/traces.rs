@@ -44,6 +44,7 @@ fn a_trace_is_the_same_after_a_spreadsheet_or_an_editor() {
         CLEAN.replace("1048576", "1,048,576"),
         each_line(&|line| format!("{};;\n;;;", line.replace(' ', ";"))),
         each_line(&|line| format!("\"{}\"", line.replace(' ', "\",\""))),
+        each_line(&|line| format!("\"{}\",\"\",\"\"", line.replace(' ', "\",\""))),
         each_line(&|line| format!("  \"{line}\",,")),
         format!("A trace of my model\nkind id bytes\n\"# with, a comment\"\n{CLEAN}"),
         format!(
@@ -130,6 +131,7 @@ fn a_mistyped_first_record_is_not_skipped_as_a_title() {
         "line 2: ",
         "`alloc 1 100` is not a record",
     );
+    assert_refused("a,1,,100\n", Cause::Malformed, "line 1: ", "the size is missing");
     assert_refused("a one 100\na 2 5\n", Cause::Malformed, "line 1: ", "`one`");
 }
 
