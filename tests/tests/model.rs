@@ -22,10 +22,10 @@ fn run(seed: u64) -> Counts {
     Model::new(Setup::new(seed)).run(Mix::new(seed).take(STEPS))
 }
 
-/// Runs every seed that has this layout, and returns what they did.
-fn run_all(layout: Layout) -> impl Fn(fn(&Counts) -> u64) -> u64 {
+/// Runs them all, and only then fails with those that did.
+fn run_seeds(seeds: impl Iterator<Item = u64>, run: fn(u64) -> Counts) -> Vec<Counts> {
     let (mut runs, mut failed) = (Vec::new(), Vec::new());
-    for seed in seeds().filter(|&seed| Setup::new(seed).layout == layout) {
+    for seed in seeds {
         match catch_unwind(|| run(seed)) {
             Ok(counts) => runs.push(counts),
             Err(_) => {
@@ -35,6 +35,12 @@ fn run_all(layout: Layout) -> impl Fn(fn(&Counts) -> u64) -> u64 {
         }
     }
     assert!(failed.is_empty(), "these seeds failed: {failed:?}");
+    runs
+}
+
+/// Runs every seed that has this layout, and returns what they did.
+fn run_all(layout: Layout) -> impl Fn(fn(&Counts) -> u64) -> u64 {
+    let runs = run_seeds(seeds().filter(|&seed| Setup::new(seed).layout == layout), run);
     move |figure| runs.iter().map(figure).sum::<u64>() / runs.len().max(1) as u64
 }
 
@@ -59,6 +65,24 @@ fn the_adaptive_layout_keeps_every_byte_through_its_moves() {
 fn the_exclusive_layout_keeps_every_byte_and_never_moves() {
     let mean = run_all(Layout::Exclusive);
     assert!(mean(|c| c.allocations) >= 100 && mean(|c| c.moves.min(1) << 32) == 0);
+}
+
+/// The threads' timing varies, so a seed that failed may need several runs to fail again.
+#[test]
+fn four_threads_that_make_every_kind_of_call_at_once_keep_every_byte() {
+    let run = |seed: u64| {
+        let mut model = Model::new(Setup::new(seed));
+        for round in 0..3 {
+            let list = |thread: u64| Mix::new(seed << 8 | round << 4 | thread).take(200).collect();
+            model.run_on_threads((0..4).map(list).collect(), 4);
+        }
+        model.finish()
+    };
+    let seeds = seeds();
+    let runs = run_seeds(seeds.clone().take(seeds.count().div_ceil(4)), run);
+    let total = |figure: fn(&Counts) -> u64| runs.iter().map(figure).sum::<u64>();
+    assert!(total(|c| c.moves) >= 20 * runs.len() as u64 && total(|c| c.parked_bytes) > 0);
+    assert!(total(|c| c.verified) >= 10 * runs.len() as u64);
 }
 
 #[test]

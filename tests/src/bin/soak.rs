@@ -2,39 +2,38 @@
 //!
 //!     soak [OPERATIONS [SEED]]
 //!
-//! The operations are shared among eight managers that live throughout, two of each layout.
+//! The operations are shared among eight managers, two of each layout, one after another. Each is
+//! called from one thread and from four, in turns.
 
 use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
 use std::process::ExitCode;
+use std::sync::atomic::{AtomicIsize, Ordering::Relaxed};
 use std::time::Instant;
 
 use restow_tests::{Counts, Mix, Model, Setup};
 
 const MANAGERS: u64 = 8;
+const THREADS: usize = 4;
 /// The operations between two full checks, after each of which the mix changes.
 const STRETCH: u64 = 2000;
 /// What the end of a run may hold beyond its start. The least that pages and work in flight hold at
 /// once varies by less, and a leak of one byte in ten operations is more, over the default run.
 const MARGIN: isize = 512 << 10;
 
-thread_local! {
-    /// Each manager stays on one thread, so this counts its bytes alone.
-    static HELD: Cell<isize> = const { Cell::new(0) };
-}
+static HELD: AtomicIsize = AtomicIsize::new(0);
 
 struct Counting;
 
 // SAFETY: every call goes on to the system allocator unchanged.
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        HELD.set(HELD.get() + layout.size() as isize);
+        HELD.fetch_add(layout.size() as isize, Relaxed);
         // SAFETY: the caller's contract is the same.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        HELD.set(HELD.get() - layout.size() as isize);
+        HELD.fetch_sub(layout.size() as isize, Relaxed);
         // SAFETY: the caller's contract is the same.
         unsafe { System.dealloc(pointer, layout) }
     }
@@ -49,11 +48,18 @@ static ALLOCATOR: Counting = Counting;
 fn soak(seed: u64, stretches: u64) -> (Counts, [isize; 2]) {
     let (mut model, mut floors) = (Model::new(Setup::new(seed)), [isize::MAX; 2]);
     for stretch in 0..stretches {
-        Mix::new(seed << 32 | stretch).take(STRETCH as usize).for_each(|op| model.step(op));
-        model.check();
+        let mut mix = Mix::new(seed << 32 | stretch);
+        if stretch % 2 == 0 {
+            mix.take(STRETCH as usize).for_each(|op| model.step(op));
+            model.check();
+        } else {
+            let each = STRETCH as usize / THREADS;
+            let lists = (0..THREADS).map(|_| mix.by_ref().take(each).collect());
+            model.run_on_threads(lists.collect(), each);
+        }
         match stretch * 5 / stretches {
-            1 => floors[0] = floors[0].min(HELD.get()),
-            4 => floors[1] = floors[1].min(HELD.get()),
+            1 => floors[0] = floors[0].min(HELD.load(Relaxed)),
+            4 => floors[1] = floors[1].min(HELD.load(Relaxed)),
             _ => {}
         }
     }
@@ -72,12 +78,10 @@ fn main() -> ExitCode {
         }
     };
     let (stretches, start) = (operations.div_ceil(MANAGERS * STRETCH).max(5), Instant::now());
-    let seeds = (0..MANAGERS).map(|index| first.wrapping_add(index));
-    let runs: Vec<_> =
-        seeds.map(|seed| (seed, std::thread::spawn(move || soak(seed, stretches)))).collect();
     let mut passed = true;
-    for (seed, run) in runs {
-        let Ok((Counts { allocations, moves, .. }, [early, late])) = run.join() else {
+    for seed in (0..MANAGERS).map(|index| first.wrapping_add(index)) {
+        let run = std::panic::catch_unwind(|| soak(seed, stretches));
+        let Ok((Counts { allocations, moves, .. }, [early, late])) = run else {
             println!("seed {seed} failed");
             return ExitCode::FAILURE;
         };

@@ -1,5 +1,7 @@
 //! The checks that walk everything, and the end of a run.
 
+use std::sync::Arc;
+
 use super::{Counts, LANES, Model};
 use crate::Rng;
 
@@ -9,6 +11,13 @@ impl Model {
     pub fn check(&mut self) {
         self.manager.check_invariants();
         self.journal.assert_valid();
+        if !self.has_company {
+            self.check_figures();
+        }
+        self.check_allocations();
+    }
+
+    fn check_figures(&self) {
         let report = self.manager.report();
         let held = report.reserved_bytes + report.staging.reserved_bytes - report.unbacked_bytes;
         assert_eq!(
@@ -23,11 +32,17 @@ impl Model {
             self.live.iter().filter(|it| it.is_staging() == staging).map(|it| it.size).sum::<u64>()
         };
         assert_eq!((report.live_bytes, report.staging.live_bytes), (live(false), live(true)));
+    }
 
+    fn check_allocations(&mut self) {
+        // In this order, a move by another thread is listed no later than it is seen.
+        let generation = self.manager.generation();
+        let locations: Vec<_> =
+            self.live.iter().map(|it| self.manager.location(&it.handle).ok()).collect();
         let moved = self.manager.moved_since(self.generation);
-        for it in &mut self.live {
-            let (id, now) = (it.handle.id(), self.manager.location(&it.handle).ok());
-            if let Some(now) = now.filter(|_| !it.is_staging()) {
+        for (it, now) in self.live.iter_mut().zip(locations) {
+            let id = it.handle.id();
+            if let Some(now) = now.filter(|_| !it.is_staging() && !self.has_company) {
                 assert_eq!(self.journal.position(id), Some((now.page, now.offset)));
             }
             if it.seen.is_some() && it.seen != now {
@@ -41,19 +56,24 @@ impl Model {
             (it.seen, it.fixed) = (now, it.claims.iter().any(|claim| claim.reads));
             assert_eq!(self.manager.failure(&it.handle).unwrap().is_some(), it.failed);
         }
-        self.generation = self.manager.generation();
+        self.generation = generation;
     }
 
-    /// Ends every fault, reads every allocation back, and checks that freeing them all leaves the
-    /// driver with nothing.
-    pub fn finish(mut self) -> Counts {
-        let rng = &mut Rng::new(0);
+    /// Ends every fault, batch, capture and guard.
+    pub(super) fn settle(&mut self) {
         self.faults.heal();
         self.struck_before = self.faults.struck();
         (0..LANES).for_each(|lane| self.submit(lane));
         self.drop_capture();
         self.guards.clear();
         self.journal.set_guarded(Vec::new());
+    }
+
+    /// Ends every fault, reads every allocation back, and checks that freeing them all leaves the
+    /// driver with nothing.
+    pub fn finish(mut self) -> Counts {
+        let rng = &mut Rng::new(0);
+        self.settle();
         self.check();
 
         // The staging that the model holds goes first, to leave room for reading the rest.
@@ -71,6 +91,7 @@ impl Model {
         }
         let parked_bytes = self.manager.report().spilled_bytes;
         let Self { manager, device, probe, journal, counts, .. } = self;
+        let manager = Arc::into_inner(manager).expect("the other threads have ended");
         assert_eq!(manager.shutdown().unwrap().holders, []);
         assert_eq!(probe.usage().held_allocations, 0);
         device.finish();

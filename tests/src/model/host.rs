@@ -21,7 +21,12 @@ impl Model {
             || self.lanes.iter().any(|lane| lane.is_open() && lane.uses_staging)
             || self.setup.is_cramped();
         let expect = allocation.bars(None, write).may(Refusal::Full, crowded);
-        match span.is_empty() && allocation.memory == Memory::Device {
+        let is_copied = match allocation.memory {
+            Memory::Uniform => !write && !self.setup.limits.plain_readback,
+            memory => memory == Memory::Device,
+        };
+        // No copy is made of no bytes, so nothing conflicts with it.
+        match span.is_empty() && is_copied {
             true => expect,
             false => expect.and(allocation.conflicts(None, write)),
         }
@@ -66,7 +71,10 @@ impl Model {
         let it = &self.live[index];
         let is_mapped = it.mapping_mut.is_some() || !it.mappings.is_empty();
         let expect = it.conflicts(None, true).must(Refusal::Empty, it.size == 0);
-        let Some(at) = self.judge(self.manager.resolve(&it.handle), expect) else { return };
+        // Another thread's call could move it from under the work.
+        let binding = self.has_company.then(|| self.manager.bind(&it.handle)).transpose();
+        let resolved = binding.and_then(|binding| Ok((self.manager.resolve(&it.handle)?, binding)));
+        let Some((at, _binding)) = self.judge(resolved, expect) else { return };
         let (it, mut commands) = (&mut self.live[index], Commands::new());
         assert!(at.offset % it.align == 0 && at.size == it.size, "{at:?}");
         if is_mapped {
@@ -90,11 +98,12 @@ impl Model {
         }
         let (it, write) = (&self.live[index], rng.one_in(2));
         let hidden = it.memory == Memory::Device && !self.setup.limits.maps_device_memory;
+        let is_any_open = self.has_company || self.lanes.iter().any(|lane| lane.is_open());
         let expect = (it.bars(None, write).and(it.conflicts(None, write)))
             .must(Refusal::Unsupported, hidden && it.size > 0)
             .may(Refusal::Busy, true)
             // An open batch may have recorded a move of it.
-            .may(Refusal::Unsubmitted, write && self.lanes.iter().any(|lane| lane.is_open()));
+            .may(Refusal::Unsubmitted, write && is_any_open);
         if write {
             let Some(mut mapped) = self.judge(self.manager.map_mut(&it.handle), expect) else {
                 return;

@@ -10,7 +10,10 @@ mod ops;
 mod setup;
 mod shadow;
 mod streams;
+mod threads;
 mod verdict;
+
+use std::sync::Arc;
 
 use restow::storage::faults::{Fault, Faults, FaultyQueue, FaultyStorage};
 use restow::storage::reorder::{ReorderDevice, ReorderQueue, ReorderStorage, ReorderTimeline};
@@ -124,7 +127,9 @@ pub struct Model {
     /// What the capture uses, with the addresses that it was given.
     captured: Vec<(HandleId, Resolved<PageId>, Access)>,
     budget: Option<u64>,
-    manager: Manager<Device>,
+    manager: Arc<Manager<Device>>,
+    /// Whether models on other threads share the manager just now.
+    has_company: bool,
     copies: [FaultyQueue<ReorderStorage, ReorderQueue>; 2],
     /// For work with no stream.
     plain: (ReorderQueue, ReorderTimeline),
@@ -148,6 +153,18 @@ impl Model {
         let lost = device.clone();
         faults.on_loss(move || lost.lose());
         let manager = Manager::new(faults.storage(storage), setup.config()).unwrap();
+        let journal = Journal::of(&manager);
+        Self::of(Arc::new(manager), setup, device, faults, journal)
+    }
+
+    /// A model with streams and queues of its own, which knows of no allocation.
+    fn of(
+        manager: Arc<Manager<Device>>,
+        setup: Setup,
+        device: ReorderDevice,
+        faults: Faults,
+        journal: Journal,
+    ) -> Self {
         let lane = |_| Lane::new(&manager, &faults, device.queue(), device.timeline()).unwrap();
         Self {
             live: Vec::new(),
@@ -159,7 +176,7 @@ impl Model {
             copies: [(); 2].map(|()| faults.queue(device.queue())),
             plain: (device.queue(), device.timeline()),
             probe: device.probe(),
-            journal: Journal::of(&manager),
+            has_company: false,
             counts: Counts::default(),
             generation: 0,
             struck_before: 0,
@@ -169,6 +186,7 @@ impl Model {
             manager,
             device,
             faults,
+            journal,
         }
     }
 
@@ -232,6 +250,10 @@ impl Model {
         }
         self.device.assert_clean();
         self.journal.assert_valid();
+        if self.has_company {
+            // The waits and moves may be another thread's.
+            return;
+        }
         assert!(self.may_block || self.device.host_waits() == waits, "{op:?} blocked");
         assert!(self.may_move || self.journal.moves() == moves, "{op:?} moved an allocation");
     }

@@ -19,11 +19,11 @@ const ACCESSES: [Access; 4] = [Access::Read, Access::Read, Access::Write, Access
 pub(super) struct Lane {
     pub(super) stream: Stream,
     pub(super) uses_staging: bool,
+    pub(super) has_moves: bool,
     queue: ReorderQueue,
     timeline: ReorderTimeline,
     batch: Option<Batch>,
     commands: Commands,
-    has_moves: bool,
     /// What the open batch has written over.
     undo: Vec<(HandleId, Shadow)>,
 }
@@ -98,10 +98,6 @@ impl Model {
     pub(super) fn submit(&mut self, lane: usize) {
         let open = &mut self.lanes[lane];
         let Some(batch) = open.batch.take() else { return };
-        if open.has_moves {
-            // A cancelled move still reads its source. That harms no mapping, but the device objects.
-            self.live.iter_mut().for_each(|allocation| allocation.mapping_mut = None);
-        }
         let (commands, moves) = (std::mem::take(&mut open.commands), self.journal.moves());
         let answer =
             self.manager.submit(batch, |waits, signal| open.queue.execute(commands, waits, signal));

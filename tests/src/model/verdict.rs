@@ -56,6 +56,9 @@ impl Model {
         let struck = self.faults.struck() > self.struck_before;
         let allows = |refusal: Refusal| expect.may & 1 << refusal as u16 != 0;
         let allowed = match error {
+            // Another thread may take the room, record a capture, or park and bring back at any moment.
+            Error::Full(_) | Error::Capturing if self.has_company => true,
+            Error::Parked if self.has_company => self.setup.park,
             Error::Unsubmitted => allows(Refusal::Unsubmitted),
             Error::Mapped => allows(Refusal::Mapped),
             Error::Failed(_) => allows(Refusal::Failed),
