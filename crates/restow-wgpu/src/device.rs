@@ -148,13 +148,14 @@ impl WgpuDevice {
         self.maintain(wgt::PollType::Poll)
     }
 
-    /// Blocks until a submission, or else the latest, has finished.
-    pub(crate) fn wait(
-        &self,
-        submission_index: Option<u64>,
-        timeout: Duration,
-    ) -> Result<(), StorageError> {
-        let start = Instant::now();
+    /// Blocks until all work so far has finished, however much other threads submit meanwhile.
+    pub(crate) fn wait_for_work_so_far(&self, timeout: Duration) -> Result<(), StorageError> {
+        self.when_done(|| ()).map_or_else(|| self.poll(), |last| self.wait(last, timeout))
+    }
+
+    /// Blocks until a submission has finished.
+    pub(crate) fn wait(&self, submission: u64, timeout: Duration) -> Result<(), StorageError> {
+        let (start, submission_index) = (Instant::now(), Some(submission));
         loop {
             let left = timeout.saturating_sub(start.elapsed());
             let timeout = Some(left.min(LONGEST_WAIT));

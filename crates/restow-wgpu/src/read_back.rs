@@ -57,7 +57,7 @@ fn read_mapped(
         // If no work touches the buffer, a poll maps it, with no wait for unrelated work.
         device.poll()?;
         let result = mapped.try_recv().or_else(|_| {
-            device.wait(None, timeout)?;
+            device.wait_for_work_so_far(timeout)?;
             mapped.recv_timeout(timeout).map_err(|_| StorageError::TimedOut)
         })?;
         result.map_err(|error| StorageError::Driver(error.to_string()))?;

@@ -105,7 +105,7 @@ impl Timeline for WgpuTimeline {
         self.device.check_alive()?;
         if !passed {
             let (signalled, submission) = signal.ok_or(StorageError::TimedOut)?;
-            self.device.wait(Some(submission), timeout)?;
+            self.device.wait(submission, timeout)?;
             // Another thread's poll may have taken the callback, and not yet run it.
             self.counter.reach(signalled);
         }
