@@ -98,7 +98,7 @@ fn a_bad_flag_ends_with_status_2_and_is_named() {
     let folder = Folder::with("a 1 100\n");
     for (flags, named) in [
         ("--backend sim --verify", "sim"),
-        ("--backend cuda", "--backend"),
+        ("--backend abacus", "--backend"),
         ("--backend sim --budget lots", "--budget"),
         ("--backend sim --budget -1", "--budget"),
         ("--backend sim --slack 5", "--slack"),
@@ -115,19 +115,22 @@ fn a_bad_flag_ends_with_status_2_and_is_named() {
 }
 
 #[test]
-fn with_no_driver_auto_says_that_it_uses_the_host_and_vulkan_fails() {
+fn with_no_driver_auto_says_that_it_uses_the_host_and_vulkan_and_cuda_fail() {
     let folder = Folder::with("a 1 100\n");
     let run = |arguments| {
         let none =
             ["VK_DRIVER_FILES", "VK_ICD_FILENAMES"].map(|name| (name, folder.path("none.json")));
-        let output =
-            folder.command(arguments).envs(none).env_remove("RESTOW_VALIDATE").output().unwrap();
+        let mut command = folder.command(arguments);
+        command.envs(none).env("CUDA_VISIBLE_DEVICES", "").env_remove("RESTOW_VALIDATE");
+        let output = command.output().unwrap();
         (output.status.code(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
     };
     for (arguments, status, says) in [
         ("replay in --verify --json", 0, ["using host memory", r#""backend":"host""#]),
         ("replay in --backend vulkan", 1, ["restow: ", "no Vulkan"]),
+        ("replay in --backend cuda", 1, ["restow: ", "no CUDA"]),
         ("devices", 0, ["vulkan: not available", "host memory"]),
+        ("devices", 0, ["cuda: not available", "no CUDA"]),
     ] {
         let (code, text) = run(arguments);
         assert_eq!(code, Some(status), "{text}");
