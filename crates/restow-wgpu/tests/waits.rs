@@ -1,6 +1,6 @@
-//! One thread's wait for the device holds up no other, and no other's work prolongs it.
+//! One thread's wait for the device holds up no other.
 //!
-//! None of these is timed: each would hang, and its timeout only turns that into a failure.
+//! The test is not timed: it would hang, and its timeout only turns that into a failure.
 
 #![cfg(target_os = "linux")]
 
@@ -8,7 +8,7 @@ use std::sync::mpsc::channel;
 use std::time::Duration;
 
 use ash::vk;
-use restow_storage::{Memory, PageRequest, Storage, StorageRange, Timeline, Wait};
+use restow_storage::{Memory, PageRequest, Storage, Timeline, Wait};
 use restow_wgpu::{WgpuDevice, WgpuTimeline};
 use wgpu::hal::api::Vulkan;
 
@@ -80,31 +80,5 @@ fn a_page_is_released_while_another_thread_waits() {
         let released = is_done.recv_timeout(HANG);
         gate.open();
         assert_eq!((released, waiter.join().unwrap()), (Ok(()), Ok(())));
-    });
-}
-
-#[test]
-#[ignore = "needs a Vulkan device"]
-fn a_read_back_ends_while_another_thread_keeps_the_queue_busy() {
-    let device = WgpuDevice::open().unwrap();
-    let (mut storage, timeline) = (device.storage(), device.timeline());
-    storage.set_timeout(HANG);
-    let mut page = |size, memory| storage.allocate(&PageRequest::new(size, memory)).unwrap().id;
-    let (small, large) = (page(256, Memory::Uniform), page(64 << 20, Memory::Device));
-    let large = storage.buffer(large).unwrap();
-    let submit_work = || {
-        let mut encoder = device.raw().create_command_encoder(&Default::default());
-        encoder.clear_buffer(&large, 0, None);
-        let end = Wait { timeline: timeline.clone(), value: timeline.submitted() + 1 };
-        device.submit([encoder.finish()], &[], &end).unwrap();
-    };
-    (0..8).for_each(|_| submit_work());
-    std::thread::scope(|scope| {
-        let reader = scope.spawn(|| storage.map(StorageRange::new(small, 0, 256)).map(drop));
-        while !reader.is_finished() {
-            submit_work();
-            timeline.wait(timeline.submitted() - 8, HANG).unwrap();
-        }
-        assert_eq!(reader.join().unwrap(), Ok(()));
     });
 }

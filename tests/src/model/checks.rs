@@ -73,6 +73,7 @@ impl Model {
     /// driver with nothing.
     pub fn finish(mut self) -> Counts {
         let rng = &mut Rng::new(0);
+        self.companions.clear();
         self.settle();
         self.check();
 

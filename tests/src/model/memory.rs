@@ -128,7 +128,10 @@ impl Model {
         } else {
             self.guards.pop();
         }
-        self.journal.set_guarded(self.guards.iter().filter_map(|(_, page)| *page).collect());
+        // Another thread's events may come between the manager's learning of it and the journal's.
+        if !self.has_company {
+            self.journal.set_guarded(self.guards.iter().filter_map(|(_, page)| *page).collect());
+        }
     }
 
     pub(super) fn mark(&mut self, index: usize) {

@@ -15,7 +15,7 @@ mod verdict;
 
 use std::sync::Arc;
 
-use restow::storage::faults::{Fault, Faults, FaultyQueue, FaultyStorage};
+use restow::storage::faults::{Fault, Faults, FaultyStorage};
 use restow::storage::reorder::{ReorderDevice, ReorderQueue, ReorderStorage, ReorderTimeline};
 use restow::storage::{PageId, Probe, StorageError, Timeline};
 use restow::{
@@ -28,6 +28,7 @@ pub use ops::{Kind, Mix, Op};
 pub use setup::Setup;
 use shadow::Shadow;
 use streams::Lane;
+use threads::Copies;
 use verdict::{Expect, Refusal};
 
 type Device = FaultyStorage<ReorderStorage>;
@@ -130,7 +131,9 @@ pub struct Model {
     manager: Arc<Manager<Device>>,
     /// Whether models on other threads share the manager just now.
     has_company: bool,
-    copies: [FaultyQueue<ReorderStorage, ReorderQueue>; 2],
+    /// Those models, between two runs. They are kept because `faults` never forgets a queue.
+    companions: Vec<Self>,
+    copies: [Copies; 2],
     /// For work with no stream.
     plain: (ReorderQueue, ReorderTimeline),
     device: ReorderDevice,
@@ -173,10 +176,11 @@ impl Model {
             stage: Stage::None,
             captured: Vec::new(),
             budget: setup.budget,
-            copies: [(); 2].map(|()| faults.queue(device.queue())),
+            copies: [(); 2].map(|()| Copies::new(faults.queue(device.queue()))),
             plain: (device.queue(), device.timeline()),
             probe: device.probe(),
             has_company: false,
+            companions: Vec::new(),
             counts: Counts::default(),
             generation: 0,
             struck_before: 0,

@@ -3,16 +3,66 @@
 //! Each owns some of the allocations, and makes every kind of call while the others move and park
 //! them. It still knows every byte of its own, but no longer who blocks or how much room is left.
 
-use std::sync::{PoisonError, RwLock};
+use std::sync::{Arc, PoisonError, RwLock};
+use std::time::Duration;
 
-use super::{Kind, Model, Op};
+use restow::storage::faults::{FaultyQueue, FaultyTimeline};
+use restow::storage::reorder::{ReorderQueue, ReorderStorage, ReorderTimeline};
+use restow::storage::{CopyList, CopyQueue, QueueLock, StorageError, Wait};
+
+use super::{Device, Kind, Model, Op};
+
+/// A copy queue that can offer [`Pause`] as its lock.
+#[derive(Debug)]
+pub(super) struct Copies {
+    queue: FaultyQueue<ReorderStorage, ReorderQueue>,
+    pauses: bool,
+}
+
+impl Copies {
+    pub(super) fn new(queue: FaultyQueue<ReorderStorage, ReorderQueue>) -> Self {
+        Self { queue, pauses: false }
+    }
+}
+
+impl CopyQueue<Device> for Copies {
+    fn timeline(&self) -> &FaultyTimeline<ReorderTimeline> {
+        self.queue.timeline()
+    }
+
+    fn queue_lock(&self) -> Option<Arc<dyn QueueLock>> {
+        self.pauses.then(|| Arc::new(Pause) as _)
+    }
+
+    fn submit(
+        &mut self,
+        storage: &Device,
+        list: &CopyList,
+        waits: &[Wait<FaultyTimeline<ReorderTimeline>>],
+    ) -> Result<u64, StorageError> {
+        self.queue.submit(storage, list, waits)
+    }
+}
+
+/// A call takes and leaves its queue's lock while it does not hold the manager's. Sleeping there lets
+/// other threads into the middle of the call, on however few cores.
+struct Pause;
+
+impl QueueLock for Pause {
+    fn hold(&self, work: &mut dyn FnMut()) {
+        std::thread::sleep(Duration::from_micros(20));
+        work();
+        std::thread::sleep(Duration::from_micros(20));
+    }
+}
 
 impl Model {
     /// Deals the allocations out to a thread for each list, runs the lists at once with a
     /// [check](Self::check) after every `check_every` steps, and gathers what is left.
     pub fn run_on_threads(&mut self, lists: Vec<Vec<Op>>, check_every: usize) {
         self.settle();
-        let mut others: Vec<Self> = lists.iter().skip(1).map(|_| self.companion()).collect();
+        let mut others = std::mem::take(&mut self.companions);
+        others.resize_with(lists.len().saturating_sub(1), || self.companion());
         let live = std::mem::take(&mut self.live);
         let mut all: Vec<&mut Self> = [&mut *self].into_iter().chain(&mut others).collect();
         let count = all.len();
@@ -21,37 +71,42 @@ impl Model {
         let floor = &RwLock::new(());
         std::thread::scope(|scope| {
             for (thread, (model, mut ops)) in all.into_iter().zip(lists).enumerate() {
-                // The journal knows of one budget and one list of guards.
-                ops.retain(|op| thread == 0 || !matches!(op.kind, Kind::Budget | Kind::Guard));
+                // The journal knows of one budget.
+                ops.retain(|op| thread == 0 || op.kind != Kind::Budget);
                 scope.spawn(move || model.run_in_company(&ops, check_every, floor));
             }
         });
 
-        for mut other in others {
+        for other in &mut others {
             other.settle();
             self.live.append(&mut other.live);
-            self.counts.allocations += other.counts.allocations;
-            self.counts.refusals += other.counts.refusals;
+            self.counts.allocations += std::mem::take(&mut other.counts.allocations);
+            self.counts.refusals += std::mem::take(&mut other.counts.refusals);
         }
+        self.companions = others;
         self.settle();
         self.live.sort_by_key(|it| it.handle.id());
         self.live.iter_mut().for_each(|it| it.seen = None);
-        self.has_company = false;
+        self.set_company(false);
         self.check();
         while self.live.len() > self.setup.most_live {
             self.free(0);
         }
     }
 
+    fn set_company(&mut self, has_company: bool) {
+        self.has_company = has_company;
+        self.copies.iter_mut().for_each(|queue| queue.pauses = has_company);
+    }
+
     fn companion(&self) -> Self {
-        let Self { manager, setup, device, faults, journal, generation, .. } = self;
+        let Self { manager, setup, device, faults, journal, .. } = self;
         let (device, faults, journal) = (device.clone(), faults.clone(), journal.clone());
-        let model = Self::of(manager.clone(), setup.clone(), device, faults, journal);
-        Self { generation: *generation, ..model }
+        Self::of(manager.clone(), setup.clone(), device, faults, journal)
     }
 
     fn run_in_company(&mut self, ops: &[Op], check_every: usize, floor: &RwLock<()>) {
-        self.has_company = true;
+        self.set_company(true);
         for ops in ops.chunks(check_every) {
             for &op in ops {
                 if self.must_run_alone(op) {
@@ -68,8 +123,8 @@ impl Model {
 
     fn must_run_alone(&self, op: Op) -> bool {
         match op.kind {
-            // The manager and the journal must learn of these at the same moment.
-            Kind::Budget | Kind::Guard => true,
+            // The manager and the journal must learn of it at the same moment.
+            Kind::Budget => true,
             // The device would report the harmless race that `Manager::record_pass` describes.
             Kind::Submit => self.lanes.iter().any(|lane| lane.has_moves),
             _ => false,

@@ -7,12 +7,12 @@ use std::time::Duration;
 
 use restow::storage::faults::Faults;
 use restow::storage::host::{HostQueue, HostStorage, HostTimeline};
-use restow::storage::reorder::{Commands, Options, ReorderStorage};
+use restow::storage::reorder::{Commands, Options, ReorderQueue, ReorderStorage, ReorderTimeline};
 use restow::storage::{CopyList, CopyQueue, QueueLock, StorageError, Wait};
-use restow::{Config, Error, Manager, Memory, PassLimits, Request};
+use restow::{Config, Error, Handle, Layout, Manager, Memory, PassLimits, Request};
 use restow_bench::Waiting;
 
-use crate::rig::{KIB, MIB, Rig};
+use crate::rig::{KIB, MIB, Rig, own_bytes};
 
 const HANG: Duration = Duration::from_secs(20);
 
@@ -128,16 +128,16 @@ fn two_threads_that_write_parts_of_one_word_both_keep_their_bytes() {
 #[test]
 fn a_reset_that_only_the_timelines_show_is_a_lost_device() {
     for after in 0.. {
-        let (storage, faults) = (ReorderStorage::new(), Faults::new());
-        let (device, mut queue) = (storage.device(), faults.queue(storage.queue()));
-        faults.on_loss(move || device.lose());
+        // The host's memory goes on mapping, as a reset GPU's does.
+        let (storage, faults) = (HostStorage::new(), Faults::new());
+        let mut queue = faults.queue(storage.queue());
         let manager = Manager::new(faults.storage(storage), Config::new()).unwrap();
         let (handle, mut bytes) = (manager.reserve(8).unwrap(), [0; 8]);
         faults.reset_device(after);
         let written = manager.write(&handle, 0, &[7; 8], &mut queue);
         let Err(error) = written.and_then(|()| manager.read(&handle, 0, &mut bytes, &mut queue))
         else {
-            assert!(bytes == [7; 8] && after > 5, "{bytes:?} after {after} calls");
+            assert!(bytes == [7; 8] && after > 3, "{bytes:?} after {after} calls");
             break;
         };
         assert_eq!((error, manager.reserve(8).err()), (Error::DeviceLost, Some(Error::DeviceLost)));
@@ -240,5 +240,70 @@ fn threads_that_write_and_read_parts_of_one_mapped_allocation_take_turns() {
                 }
             });
         }
+    });
+}
+
+/// A queue that makes a call each time its lock is left, as another thread could just then.
+struct Interrupted(ReorderQueue, Arc<Interruption>);
+
+struct Interruption(Box<dyn Fn() + Send + Sync>);
+
+impl QueueLock for Interruption {
+    fn hold(&self, work: &mut dyn FnMut()) {
+        work();
+        self.0();
+    }
+}
+
+impl CopyQueue<ReorderStorage> for Interrupted {
+    fn timeline(&self) -> &ReorderTimeline {
+        self.0.timeline()
+    }
+
+    fn queue_lock(&self) -> Option<Arc<dyn QueueLock>> {
+        Some(self.1.clone())
+    }
+
+    fn submit(
+        &mut self,
+        storage: &ReorderStorage,
+        list: &CopyList,
+        waits: &[Wait<ReorderTimeline>],
+    ) -> Result<u64, StorageError> {
+        self.0.submit(storage, list, waits)
+    }
+}
+
+/// Makes a request that has to wait for its moves, and calls `meanwhile` with the other allocations.
+fn while_a_request_waits(meanwhile: impl Fn(&Rig, &mut Vec<Handle>) + Send + Sync + 'static) {
+    let rig = Arc::new(Rig::new(Config::new().layout(Layout::Arena)));
+    let all: Vec<_> = (0..64).map(|_| rig.filled(MIB / 4)).collect();
+    let kept = Arc::new(Mutex::new(all.into_iter().step_by(2).collect::<Vec<_>>()));
+    rig.manager.synchronize().unwrap();
+    rig.manager.set_budget(Some(rig.manager.report().reserved_bytes)).unwrap();
+
+    let (shared, others) = (rig.clone(), kept.clone());
+    let call = Interruption(Box::new(move || meanwhile(&shared, &mut others.lock().unwrap())));
+    let queue = &mut Interrupted(rig.device.queue(), Arc::new(call));
+    let handle = rig.manager.reserve_moving(4 * MIB, queue).unwrap();
+    assert!(rig.journal.moves() > 0);
+    rig.manager.check_invariants();
+    rig.manager.write(&handle, 0, &own_bytes(&handle, 4 * MIB), &mut rig.device.queue()).unwrap();
+    kept.lock().unwrap().iter().chain([&handle]).for_each(|handle| rig.assert_intact(handle));
+}
+
+#[test]
+fn a_request_that_waits_keeps_its_place_through_a_cleanup() {
+    while_a_request_waits(|rig, others| {
+        others.clear();
+        rig.manager.cleanup(&mut rig.device.queue()).unwrap();
+    });
+}
+
+#[test]
+fn a_request_that_waits_is_held_by_a_guard_that_is_set_on_its_page_meanwhile() {
+    let guards = Mutex::new(Vec::new());
+    while_a_request_waits(move |rig, others| {
+        guards.lock().unwrap().push(rig.manager.guard_page(&others[0]).unwrap());
     });
 }
