@@ -3,7 +3,7 @@
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 
-use crate::races::RaceFinder;
+use crate::races::{MOST_COPIES, RaceFinder};
 use crate::{Limits, PageId, QueueLock, Storage, StorageError, StorageRange, Wait};
 
 /// One copy. Its ranges are the same size, not empty, aligned to [`Limits::copy_alignment`], and
@@ -94,6 +94,7 @@ impl CopyList {
                     rule(range.end() <= size, "a copy leaves its page")?;
                 }
             }
+            rule(wave.len() <= MOST_COPIES, "a wave has 2^31 copies or more")?;
             rule(!finder.races(wave), "a wave writes bytes that it also reads or writes")?;
         }
         Ok(())

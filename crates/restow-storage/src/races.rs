@@ -8,17 +8,20 @@ use alloc::vec::Vec;
 
 use crate::{StorageCopy, StorageRange};
 
+/// Ranges are numbered in 32 bits, which halves the memory that a check passes through.
+pub(crate) const MOST_COPIES: usize = u32::MAX as usize / 2;
+
 /// Memory that the waves of one list share.
 #[derive(Default)]
 pub(crate) struct RaceFinder {
     /// The ranges, each as twice its copy's index, plus one for a target.
-    order: Vec<usize>,
+    order: Vec<u32>,
     /// Each bucket's place in `order`.
-    buckets: Vec<usize>,
+    buckets: Vec<u32>,
 }
 
 impl RaceFinder {
-    /// Whether any written range overlaps another range.
+    /// Whether any written range overlaps another range. The wave has 1 to [`MOST_COPIES`] copies.
     pub(crate) fn races(&mut self, wave: &[StorageCopy]) -> bool {
         self.sort(wave);
         let (mut page, mut touched_to, mut written_to) = (None, 0, 0);
@@ -37,45 +40,24 @@ impl RaceFinder {
     /// Orders the ranges by page and offset. It leaves out pages that lie before or after all that are
     /// written, since nothing races there.
     fn sort(&mut self, wave: &[StorageCopy]) {
-        let (mut first_page, mut last_page, mut last_offset) = (u64::MAX, 0, 0);
-        for StorageCopy { source, target } in wave {
-            first_page = first_page.min(target.page.0);
-            last_page = last_page.max(target.page.0);
-            last_offset = last_offset.max(source.offset).max(target.offset);
-        }
-        let offset_bits = u64::BITS - last_offset.leading_zeros();
-        let address = |page: u64, offset: u64| {
-            u128::from(page.wrapping_sub(first_page)) << offset_bits | u128::from(offset)
-        };
-        let last = address(last_page, last_offset);
-        let shift = (u128::BITS - last.leading_zeros())
-            .saturating_sub(usize::BITS - wave.len().leading_zeros());
-        let bucket_of = |number| {
-            let StorageRange { page, offset, .. } = range_of(wave, number);
-            let may_race = (first_page..=last_page).contains(&page.0);
-            may_race.then(|| (address(page.0, offset) >> shift) as usize)
-        };
-
-        let Self { order, buckets } = self;
+        let (Self { order, buckets }, grid) = (self, Grid::of(wave));
         buckets.clear();
-        buckets.resize((last >> shift) as usize + 1, 0);
-        (0..2 * wave.len()).filter_map(bucket_of).for_each(|bucket| buckets[bucket] += 1);
+        buckets.resize(grid.buckets, 0);
+        grid.for_each(wave, |bucket, _| buckets[bucket] += 1);
         let mut count = 0;
         for bucket in buckets.iter_mut() {
             count += core::mem::replace(bucket, count);
         }
-        order.resize(count, 0);
-        for number in 0..2 * wave.len() {
-            if let Some(bucket) = bucket_of(number) {
-                order[buckets[bucket]] = number;
-                buckets[bucket] += 1;
-            }
-        }
+        order.resize(count as usize, 0);
+        grid.for_each(wave, |bucket, number| {
+            order[buckets[bucket] as usize] = number;
+            buckets[bucket] += 1;
+        });
         // Each bucket's place has now run on to its end.
         let mut start = 0;
         for &end in buckets.iter() {
             if end - start > 1 {
-                order[start..end].sort_unstable_by_key(|&number| {
+                order[start as usize..end as usize].sort_unstable_by_key(|&number| {
                     let range = range_of(wave, number);
                     (range.page, range.offset)
                 });
@@ -85,9 +67,57 @@ impl RaceFinder {
     }
 }
 
-fn range_of(wave: &[StorageCopy], number: usize) -> StorageRange {
-    let copy = &wave[number / 2];
-    *[&copy.source, &copy.target][number % 2]
+/// How addresses fall into buckets. A bucket's number is the top bits of the page, counted from the
+/// first that is written, and then as many of the offset's as are left.
+struct Grid {
+    first_page: u64,
+    page_span: u64,
+    page_shift: u32,
+    offset_shift: u32,
+    offset_bits: u32,
+    buckets: usize,
+}
+
+impl Grid {
+    fn of(wave: &[StorageCopy]) -> Self {
+        let (mut first_page, mut last_page, mut offsets) = (u64::MAX, 0, 0);
+        for StorageCopy { source, target } in wave {
+            first_page = first_page.min(target.page.0);
+            last_page = last_page.max(target.page.0);
+            offsets |= source.offset | target.offset;
+        }
+        let bits = |number: u64| u64::BITS - number.leading_zeros();
+        let (page_span, bucket_bits) = (last_page - first_page, bits(wave.len() as u64));
+        let offset_bits = bucket_bits.saturating_sub(bits(page_span));
+        Self {
+            first_page,
+            page_span,
+            page_shift: bits(page_span).saturating_sub(bucket_bits),
+            offset_shift: bits(offsets).saturating_sub(offset_bits),
+            offset_bits,
+            buckets: 1 << bucket_bits,
+        }
+    }
+
+    /// Gives `visit` the bucket and the number of each range that may race.
+    #[inline(always)]
+    fn for_each(&self, wave: &[StorageCopy], mut visit: impl FnMut(usize, u32)) {
+        for (nth, StorageCopy { source, target }) in (0..).zip(wave) {
+            for (range, number) in [(source, 2 * nth), (target, 2 * nth + 1)] {
+                let page = range.page.0.wrapping_sub(self.first_page);
+                if page <= self.page_span {
+                    let offset = range.offset.unbounded_shr(self.offset_shift);
+                    let bucket = page >> self.page_shift << self.offset_bits | offset;
+                    visit(bucket as usize, number);
+                }
+            }
+        }
+    }
+}
+
+fn range_of(wave: &[StorageCopy], number: u32) -> &StorageRange {
+    let copy = &wave[number as usize / 2];
+    [&copy.source, &copy.target][number as usize % 2]
 }
 
 #[cfg(test)]
@@ -97,7 +127,7 @@ mod tests {
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
 
-    use super::{RaceFinder, StorageCopy, StorageRange, range_of};
+    use super::{RaceFinder, StorageCopy, StorageRange};
     use crate::PageId;
 
     proptest! {
@@ -122,10 +152,9 @@ mod tests {
             };
             let (all, mut finder): (Vec<_>, _) = (copies.iter().map(copy).collect(), RaceFinder::default());
             for wave in [&all[..], &all[all.len() / 2..]] {
-                let ranges = 2 * wave.len();
-                let races = (1..ranges).step_by(2).any(|target| {
-                    let written = range_of(wave, target);
-                    (0..ranges).any(|other| other != target && range_of(wave, other).overlaps(&written))
+                let races = wave.iter().enumerate().any(|(nth, StorageCopy { target, .. })| {
+                    wave.iter().any(|other| other.source.overlaps(target))
+                        || wave[..nth].iter().any(|other| other.target.overlaps(target))
                 });
                 prop_assert_eq!(finder.races(wave), races);
             }

@@ -3,7 +3,7 @@
 //! Every byte of a wave goes to exactly one of the two, and no byte outside a copy is written.
 
 use ash::vk;
-use restow_storage::{CopyList, Memory, StorageCopy, StorageError};
+use restow_storage::{CopyList, Memory, PageId, StorageCopy, StorageError, StorageRange};
 
 use super::CopyEngine;
 use super::table::{self, Dispatch, Region, VECTOR};
@@ -45,26 +45,22 @@ impl Plan {
         let Self { waves, table, regions } = self;
         waves.clear();
         table.clear();
+        let [mut sources, mut targets] = [Addresses { storage, last: None }; 2];
         for copies in list.waves() {
             let mut transfers = Vec::new();
             regions.clear();
             for run in copies.chunk_by(continues) {
                 let StorageCopy { source, target } = run[0];
                 let size: u64 = run.iter().map(|copy| copy.source.size).sum();
-                let (from, to) = (storage.entry(source.page)?, storage.entry(target.page)?);
-                // Across the bus, the driver's copy is as fast and leaves the cores free.
-                let local = from.memory == Memory::Device && to.memory == Memory::Device;
-                let addresses = (from.buffer.address.zip(to.buffer.address))
-                    .map(|(from, to)| (from + source.offset, to + target.offset))
-                    .filter(|(from, to)| {
-                        engine == CopyEngine::Shader && local && (from | to) % VECTOR == 0
-                    });
+                let addresses = (sources.of(source).zip(targets.of(target)))
+                    .filter(|(from, to)| engine == CopyEngine::Shader && (from | to) % VECTOR == 0);
                 let mut done = 0;
                 if let Some((source, target)) = addresses.filter(|_| size >= VECTOR) {
                     done = size - size % VECTOR;
                     regions.push(Region { source, target, size: done });
                 }
                 if done < size {
+                    let (from, to) = (storage.entry(source.page)?, storage.entry(target.page)?);
                     let (src_offset, dst_offset) = (source.offset + done, target.offset + done);
                     let region = vk::BufferCopy { src_offset, dst_offset, size: size - done };
                     transfers.push((from.buffer.raw, to.buffer.raw, region));
@@ -78,6 +74,25 @@ impl Plan {
             waves.push(Wave { dispatch, transfers });
         }
         Ok(())
+    }
+}
+
+/// Finds where the shader sees a range. It remembers one page, which the next range mostly shares.
+#[derive(Clone, Copy)]
+struct Addresses<'a> {
+    storage: &'a VulkanStorage,
+    last: Option<(PageId, Option<u64>)>,
+}
+
+impl Addresses<'_> {
+    /// `None` outside device memory. Across the bus, the driver's copy is as fast and leaves the cores free.
+    #[inline]
+    fn of(&mut self, StorageRange { page, offset, .. }: StorageRange) -> Option<u64> {
+        if self.last.is_none_or(|(last, _)| last != page) {
+            let local = self.storage.entry(page).ok().filter(|it| it.memory == Memory::Device);
+            self.last = Some((page, local.and_then(|entry| entry.buffer.address)));
+        }
+        Some(self.last?.1? + offset)
     }
 }
 
