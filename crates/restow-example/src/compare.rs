@@ -41,7 +41,10 @@ impl Run {
         config: &Config,
         may_move: bool,
     ) -> Result<Self, Error> {
-        let mut runtime = Runtime::new(device, config.clone(), may_move)?;
+        Self::on(workload, Runtime::new(device, config.clone(), may_move)?)
+    }
+
+    fn on(workload: &dyn Workload, mut runtime: Runtime) -> Result<Self, Error> {
         let start = Instant::now();
         let tensors = workload.run(&mut runtime)?;
         runtime.submit()?;
@@ -109,7 +112,17 @@ pub fn compare(
 
     if repeats > 0 {
         let (plain, loose) = (|| same(loose(Layout::Compact)?), || same(loose(layout)?));
-        time_in_turns([&plain, &loose, &tight], repeats, out)?;
+        let grown = || {
+            let runtime = Runtime::new(device, config.clone(), true)?;
+            grow(&runtime, first.report.peak_live_bytes)?;
+            same(Run::on(workload, runtime)?)
+        };
+        let mut runs: Vec<Timed<'_>> =
+            vec![("plain pages", &plain), ("loose", &loose), ("tight", &tight)];
+        if layout == Layout::Arena {
+            runs.push(("tight and grown beforehand", &grown));
+        }
+        time_in_turns(&runs, repeats, out)?;
     }
 
     match Run::of(workload, device, &config, false) {
@@ -123,32 +136,37 @@ pub fn compare(
     Ok(())
 }
 
-/// Prints the times of a loose and a tight run, over that of the run on plain pages, which is given first.
-fn time_in_turns(
-    runs: [&dyn Fn() -> Result<Run>; 3],
-    rounds: usize,
-    out: &mut dyn Write,
-) -> Result<()> {
-    let mut ratios = [Vec::new(), Vec::new()];
+/// Has an arena take its memory now. It keeps that when the allocations are dropped.
+fn grow(runtime: &Runtime, bytes: u64) -> Result<(), Error> {
+    // In parts, since one allocation may be limited to less than the device has.
+    const PARTS: u64 = 16;
+    let parts = (0..PARTS).map(|_| runtime.manager().reserve(bytes / PARTS));
+    parts.collect::<Result<Vec<_>, _>>().map(drop)
+}
+
+/// A kind of run, and its name.
+type Timed<'a> = (&'a str, &'a dyn Fn() -> Result<Run>);
+
+/// Prints the times of the runs, and then each over that of the first.
+fn time_in_turns(runs: &[Timed<'_>], rounds: usize, out: &mut dyn Write) -> Result<()> {
+    let mut seconds = vec![Vec::new(); runs.len()];
     for round in 0..rounds {
-        let mut seconds = [0.0; 3];
         // Each goes first in turn, so that a drifting clock favours none.
-        for turn in (round..round + 3).map(|turn| turn % 3) {
-            seconds[turn] = runs[turn]()?.time.as_secs_f64();
+        for turn in (round..round + runs.len()).map(|turn| turn % runs.len()) {
+            seconds[turn].push(runs[turn].1()?.time.as_secs_f64());
         }
-        let [plain, loose, tight] = seconds;
-        writeln!(out, "  again: plain pages {plain:.3} s, loose {loose:.3} s, tight {tight:.3} s")?;
-        ratios[0].push(loose / plain);
-        ratios[1].push(tight / plain);
+        let times = runs.iter().zip(&seconds);
+        let times: Vec<_> =
+            times.map(|(run, all)| format!("{} {:.3} s", run.0, all[round])).collect();
+        writeln!(out, "  again: {}", times.join(", "))?;
     }
-    for (name, mut ratios) in ["loose", "tight"].into_iter().zip(ratios) {
+    for ((name, _), times) in runs.iter().zip(&seconds).skip(1) {
+        let mut ratios: Vec<_> =
+            times.iter().zip(&seconds[0]).map(|(it, base)| it / base).collect();
         ratios.sort_by(f64::total_cmp);
         let median = f64::midpoint(ratios[(rounds - 1) / 2], ratios[rounds / 2]);
-        let (least, most) = (ratios[0], ratios[rounds - 1]);
-        writeln!(
-            out,
-            "  {name} over plain pages: {median:.3} at the median, {least:.3} to {most:.3}"
-        )?;
+        let (least, most, base) = (ratios[0], ratios[rounds - 1], runs[0].0);
+        writeln!(out, "  {name} over {base}: {median:.3} at the median, {least:.3} to {most:.3}")?;
     }
     Ok(())
 }
