@@ -246,6 +246,8 @@ pub(crate) enum LayoutChoice {
     Exclusive,
     /// One range that grows and shrinks; needs sparse residency
     Arena,
+    /// Addresses never change, and holes are stitched together; needs CUDA or sim
+    Stable,
     /// Arena if the device has it, else compact
     Best,
 }
@@ -258,6 +260,7 @@ impl LayoutChoice {
             Some(Self::Adaptive) => Layout::Adaptive,
             Some(Self::Exclusive) => Layout::Exclusive,
             Some(Self::Arena) => Layout::Arena,
+            Some(Self::Stable) => Layout::Stable,
             Some(Self::Best) => Layout::best(limits),
         }
     }

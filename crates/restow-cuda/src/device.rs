@@ -145,7 +145,13 @@ impl CudaDevice {
 
     /// A storage with no pages. Allocates no memory.
     pub fn storage(&self) -> CudaStorage {
-        CudaStorage::new(self)
+        CudaStorage::new(self, Side::Device)
+    }
+
+    /// A storage whose spans have their pieces in host memory, which kernels reach over the link at the
+    /// same addresses. It has no [spans](restow_storage::Limits::span) if the driver cannot do that.
+    pub fn storage_on_host(&self) -> CudaStorage {
+        CudaStorage::new(self, Side::Host)
     }
 
     /// A new stream, which does not wait for the default stream.

@@ -3,7 +3,7 @@
 //! Nothing is cached. Memory goes back to the driver with the last page or mapping that holds it.
 
 use std::collections::{BTreeMap, HashMap};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use restow_storage::{
@@ -15,14 +15,18 @@ use crate::arena::{Arena, Pieces};
 use crate::blocks::{Blocks, Place};
 use crate::context::call;
 use crate::memory::{DriverMemory, Side};
+use crate::spans::Spans;
 use crate::timeline::PATIENCE;
 use crate::uses::{Touch, Uses};
-use crate::{CudaDevice, CudaMapping, CudaMappingMut, CudaTimeline, require};
+use crate::{CudaDevice, CudaMapping, CudaMappingMut, CudaTimeline, PeerAccess, lock, require};
 
 /// What `cudaMalloc` promises, and so what kernels and libraries expect.
 const ALIGNMENT: u64 = 256;
 const NO_PAGE: StorageError = StorageError::Invalid("no such page");
 const NO_ARENAS: StorageError = StorageError::Unsupported("an arena without virtual memory");
+const NO_SPANS: StorageError = StorageError::Unsupported("a span without virtual memory");
+/// A span has this many times the device's memory in addresses, so that trimming leaves it long gaps.
+const SPAN_TIMES: u64 = 4;
 
 /// restow's [`Storage`] on a CUDA device. A page's buffer is its `CUdeviceptr`.
 ///
@@ -40,6 +44,9 @@ const NO_ARENAS: StorageError = StorageError::Unsupported("an arena without virt
 pub struct CudaStorage {
     pages: BTreeMap<PageId, Entry>,
     blocks: HashMap<Memory, Blocks>,
+    spans: Option<Arc<Mutex<Spans>>>,
+    /// Where the pieces of spans lie.
+    span_side: Side,
     leases: Leases,
     pub(crate) uses: Uses,
     last_id: u64,
@@ -52,12 +59,13 @@ pub struct CudaStorage {
 enum Entry {
     Plain { size: u64, memory: Memory, place: Arc<Place> },
     Arena(Arena),
+    SpanOrView { address: u64, size: u64 },
 }
 
 impl Entry {
     fn size(&self) -> u64 {
         match self {
-            Self::Plain { size, .. } => *size,
+            Self::Plain { size, .. } | Self::SpanOrView { size, .. } => *size,
             Self::Arena(arena) => arena.size(),
         }
     }
@@ -66,6 +74,7 @@ impl Entry {
         match self {
             Self::Plain { memory, place, .. } => (place.address(), side(*memory)),
             Self::Arena(arena) => (arena.address(), Side::Device),
+            Self::SpanOrView { address, .. } => (*address, Side::Device),
         }
     }
 }
@@ -75,7 +84,7 @@ fn side(memory: Memory) -> Side {
 }
 
 impl CudaStorage {
-    pub(crate) fn new(device: &CudaDevice) -> Self {
+    pub(crate) fn new(device: &CudaDevice, span_side: Side) -> Self {
         let capacity = device.0.capacity;
         let mut limits = Limits::new(ALIGNMENT, capacity - capacity % ALIGNMENT);
         limits.capacity = Some(capacity);
@@ -84,7 +93,13 @@ impl CudaStorage {
             limits.min_page_size = unit;
             limits.arena = Some(ArenaLimits::new(unit, capacity.next_multiple_of(unit)));
         }
+        let pieces = device.pieces(span_side);
+        limits.span = pieces.map(|Pieces { unit, .. }| {
+            ArenaLimits::new(unit, capacity.next_multiple_of(unit) * SPAN_TIMES)
+        });
         Self {
+            spans: pieces.map(|pieces| Arc::new(Mutex::new(Spans::new(device, pieces)))),
+            span_side,
             pages: BTreeMap::new(),
             blocks: HashMap::new(),
             leases: Leases::new(),
@@ -96,10 +111,24 @@ impl CudaStorage {
         }
     }
 
+    /// The way to open its spans to other devices, once a manager has taken it. `None` if it has none.
+    pub fn peer_access(&self) -> Option<PeerAccess> {
+        self.spans.clone().map(PeerAccess)
+    }
+
+    fn spans(&self) -> Result<MutexGuard<'_, Spans>, StorageError> {
+        self.device.context().alive()?;
+        Ok(lock(self.spans.as_ref().ok_or(NO_SPANS)?))
+    }
+
     /// Checks every rule that `list` must keep.
     pub(crate) fn check(&self, list: &CopyList) -> Result<(), StorageError> {
         self.device.context().alive()?;
         list.check(&self.limits, |page| self.pages.get(&page).map(Entry::size))?;
+        if let Some(spans) = self.spans.as_deref().map(lock) {
+            let mut ranges = list.copies().iter().flat_map(|copy| [copy.source, copy.target]);
+            require(ranges.all(|range| spans.is_usable(range)), "a range has no memory behind it")?;
+        }
         self.leases.check(list)
     }
 
@@ -152,7 +181,7 @@ impl CudaStorage {
         self.limits.arena.ok_or(NO_ARENAS)?;
         match self.pages.get_mut(&page).ok_or(NO_PAGE)? {
             Entry::Arena(arena) => Ok(arena),
-            Entry::Plain { .. } => Err(StorageError::Invalid("the page is not an arena")),
+            _ => Err(StorageError::Invalid("the page is not an arena")),
         }
     }
 }
@@ -183,6 +212,7 @@ impl Storage for CudaStorage {
         {
             blocks.release(&place);
         }
+        self.spans.iter().for_each(|spans| lock(spans).release(page));
         let shared = &self.device.0;
         if !shared.deferred.is_empty() && shared.timelines.drain(Duration::ZERO) {
             shared.deferred.run();
@@ -198,6 +228,9 @@ impl Storage for CudaStorage {
     }
 
     fn headroom(&self) -> Option<u64> {
+        if self.span_side == Side::Host {
+            return None;
+        }
         let (entered, mut free, mut total) = (self.device.context().enter().ok()?, 0, 0);
         // SAFETY: it writes two integers.
         unsafe { call!(entered, cuMemGetInfo_v2(&mut free, &mut total)) }.ok()?;
@@ -237,12 +270,37 @@ impl Storage for CudaStorage {
     fn shrink(&mut self, arena: PageId, size: u64) -> Result<(), StorageError> {
         self.arena(arena)?.shrink(size)
     }
+
+    fn create_span(&mut self) -> Result<Page, StorageError> {
+        let (id, size) = (PageId(self.new_id()), self.limits.span.ok_or(NO_SPANS)?.max_size);
+        let address = self.spans()?.add_span(id, size)?;
+        self.pages.insert(id, Entry::SpanOrView { address, size });
+        Ok(Page::new(id, 0))
+    }
+
+    fn add_piece(&mut self, piece: StorageRange) -> Result<(), StorageError> {
+        self.spans()?.add_piece(piece)
+    }
+
+    fn remove_piece(&mut self, piece: StorageRange) -> Result<(), StorageError> {
+        self.spans()?.remove_piece(piece)
+    }
+
+    fn create_view(&mut self, pieces: &[StorageRange]) -> Result<Page, StorageError> {
+        let id = PageId(self.new_id());
+        let (address, size) = self.spans()?.add_view(id, pieces)?;
+        self.pages.insert(id, Entry::SpanOrView { address, size });
+        Ok(Page::new(id, 0))
+    }
 }
 
 impl Drop for CudaStorage {
     fn drop(&mut self) {
         if !self.pages.is_empty() && !self.device.0.timelines.drain(self.timeout) {
             std::mem::forget(std::mem::take(&mut self.pages));
+        }
+        if let Some(spans) = &self.spans {
+            self.pages.keys().for_each(|&page| lock(spans).release(page));
         }
     }
 }

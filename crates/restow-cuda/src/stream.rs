@@ -12,7 +12,7 @@ use crate::{CudaDevice, CudaGraph, CudaRecorder, CudaTimeline, require};
 
 pub(crate) const CU_STREAM_NON_BLOCKING: c_uint = 1;
 /// `CU_STREAM_PER_THREAD`, which names another stream on each thread.
-const PER_THREAD: usize = 2;
+pub(crate) const PER_THREAD: usize = 2;
 
 /// A stream, new or borrowed, and the timeline that its submissions signal.
 ///

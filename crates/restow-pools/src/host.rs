@@ -5,7 +5,9 @@ use core::fmt;
 use core::time::Duration;
 
 use restow_relocation::{Landed, Relocation};
-use restow_storage::{CopyQueue, Memory, PageId, PageRequest, Storage, StorageError};
+use restow_storage::{CopyQueue, Memory, PageId, PageRequest, Storage, StorageError, StorageRange};
+
+const NO_SPANS: StorageError = StorageError::Unsupported("a host without spans");
 
 /// The moves that a [`Host`] will take during one call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,6 +57,41 @@ pub trait Host {
     /// # Errors
     /// As [`Storage::shrink`].
     fn shrink(&mut self, arena: PageId, old: u64, new: u64) -> Result<bool, StorageError>;
+
+    /// A new span.
+    ///
+    /// # Errors
+    /// As [`Storage::create_span`].
+    fn create_span(&mut self) -> Result<PageId, StorageError> {
+        Err(NO_SPANS)
+    }
+
+    /// Puts a piece behind a range of a span.
+    ///
+    /// # Errors
+    /// As [`Storage::add_piece`].
+    fn add_piece(&mut self, piece: StorageRange) -> Result<(), StorageError> {
+        let _ = piece;
+        Err(NO_SPANS)
+    }
+
+    /// Takes back a piece that holds nothing. Returns false if it cannot yet.
+    ///
+    /// # Errors
+    /// As [`Storage::remove_piece`].
+    fn remove_piece(&mut self, piece: StorageRange) -> Result<bool, StorageError> {
+        let _ = piece;
+        Err(NO_SPANS)
+    }
+
+    /// A new view, which is [released](Self::release) as a page of size 0.
+    ///
+    /// # Errors
+    /// As [`Storage::create_view`].
+    fn create_view(&mut self, pieces: &[StorageRange]) -> Result<PageId, StorageError> {
+        let _ = pieces;
+        Err(NO_SPANS)
+    }
 
     /// The moves that it will take.
     fn moves(&self) -> Moves;
@@ -139,6 +176,24 @@ impl<S: Storage> Host for StorageHost<S> {
         self.storage.shrink(arena, new)?;
         self.held -= old - new;
         Ok(true)
+    }
+
+    fn create_span(&mut self) -> Result<PageId, StorageError> {
+        Ok(self.storage.create_span()?.id)
+    }
+
+    fn add_piece(&mut self, piece: StorageRange) -> Result<(), StorageError> {
+        self.charged(piece.size, |storage| storage.add_piece(piece))
+    }
+
+    fn remove_piece(&mut self, piece: StorageRange) -> Result<bool, StorageError> {
+        self.storage.remove_piece(piece)?;
+        self.held -= piece.size;
+        Ok(true)
+    }
+
+    fn create_view(&mut self, pieces: &[StorageRange]) -> Result<PageId, StorageError> {
+        Ok(self.storage.create_view(pieces)?.id)
     }
 
     fn moves(&self) -> Moves {

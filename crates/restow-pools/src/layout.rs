@@ -21,10 +21,13 @@ pub enum Layout {
     /// With nothing pinned or guarded, a request that may move succeeds whenever the aligned live
     /// bytes, the request and a reserve of 8 MiB fit what other pools leave of the budget.
     Arena,
+    /// Nothing ever moves, so raw addresses stay good. A request that no hole fits is *stitched*
+    /// from several, whose memory is mapped end to end at a second address. Needs [`Limits::span`].
+    Stable,
 }
 
 impl Layout {
-    /// Every layout.
+    /// Every layout that keeps an allocation in one range of one page: all but [`Stable`](Self::Stable).
     pub const ALL: &[Self] = &[Self::Compact, Self::Adaptive, Self::Exclusive, Self::Arena];
 
     /// The layout with the smallest footprint that a device supports.
@@ -34,7 +37,11 @@ impl Layout {
 
     /// Whether a device with these limits can have this layout.
     pub fn is_supported(self, limits: &Limits) -> bool {
-        self != Self::Arena || limits.arena.is_some()
+        match self {
+            Self::Arena => limits.arena.is_some(),
+            Self::Stable => limits.span.is_some(),
+            Self::Compact | Self::Adaptive | Self::Exclusive => true,
+        }
     }
 
     fn name(self) -> &'static str {
@@ -43,6 +50,7 @@ impl Layout {
             Self::Adaptive => "adaptive",
             Self::Exclusive => "exclusive",
             Self::Arena => "arena",
+            Self::Stable => "stable",
         }
     }
 }
@@ -55,7 +63,7 @@ impl fmt::Display for Layout {
 
 /// A name that is no [`Layout`]'s.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("not a layout: choose compact, adaptive, exclusive or arena")]
+#[error("not a layout: choose compact, adaptive, exclusive, arena or stable")]
 #[non_exhaustive]
 pub struct UnknownLayout;
 
@@ -64,6 +72,6 @@ impl FromStr for Layout {
 
     fn from_str(name: &str) -> Result<Self, UnknownLayout> {
         let named = |layout: &&Self| layout.name().eq_ignore_ascii_case(name);
-        Self::ALL.iter().find(named).copied().ok_or(UnknownLayout)
+        Self::ALL.iter().chain(&[Self::Stable]).find(named).copied().ok_or(UnknownLayout)
     }
 }

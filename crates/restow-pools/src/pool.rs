@@ -12,7 +12,7 @@ use crate::job::Job;
 use crate::layout::Layout;
 use crate::pass::{Allowance, Pass, Progress};
 use crate::plan::trade;
-use crate::policy::{Adaptive, Compact, Exclusive, Policy};
+use crate::policy::{Adaptive, Compact, Exclusive, Policy, Stable};
 use crate::space::{BlockId, Space};
 
 /// Blocks of up to this fraction of the device's smallest page have pages of their own, in the compact
@@ -44,17 +44,22 @@ impl Pool {
     /// [`StorageError::Invalid`] if the limits contradict themselves.
     pub fn new(layout: Layout, limits: &Limits) -> Result<Self, StorageError> {
         if !layout.is_supported(limits) {
-            return Err(StorageError::Unsupported(
-                "the arena layout needs sparse residency, which this device lacks; use the compact layout",
-            ));
+            return Err(StorageError::Unsupported(if layout == Layout::Stable {
+                "the stable layout needs virtual memory, which this device or back end lacks"
+            } else {
+                "the arena layout needs sparse residency, which this device lacks; use the compact layout"
+            }));
         }
-        let limits = normalized(limits)?;
+        let mut limits = limits.clone();
+        limits.span = limits.span.filter(|_| layout == Layout::Stable);
+        let limits = normalized(&limits)?;
         let (small, arena) = (limits.min_page_size / SMALL_FRACTION, limits.arena);
         let (policy, small_size, arena) = match layout {
             Layout::Compact => (Policy::Compact(Compact::on_pages()), small, None),
             Layout::Arena => (Policy::Compact(Compact::on_arenas()), 0, arena),
             Layout::Adaptive => (Policy::Adaptive(Adaptive::new(&limits)), small, None),
             Layout::Exclusive => (Policy::Exclusive(Exclusive::with_buckets(&limits)), 0, None),
+            Layout::Stable => (Policy::Stable(Stable::new()), small, None),
         };
         let space = Space::new(limits.alignment, small_size);
         let mut limits = limits;
@@ -82,11 +87,13 @@ impl Pool {
         Ok(Self { space: Space::new(limits.alignment, Exclusive::SHARED_SIZE), ..pool })
     }
 
-    /// Sets how much the compact and arena layouts aim to hold over the peak of live bytes, as a
+    /// Sets how much the compact, arena and stable layouts aim to hold over the peak of live bytes, as a
     /// fraction of it. Anything below 0, or not a number, is 0.
     pub fn set_slack(&mut self, slack: f64) {
-        if let Policy::Compact(compact) = &mut self.policy {
-            compact.slack = slack.max(0.0);
+        match &mut self.policy {
+            Policy::Compact(compact) => compact.slack = slack.max(0.0),
+            Policy::Stable(stable) => stable.slack = slack.max(0.0),
+            Policy::Adaptive(_) | Policy::Exclusive(_) => {}
         }
     }
 
@@ -105,6 +112,7 @@ impl Pool {
             Policy::Compact(compact) => compact.take(&mut self.space, fit),
             Policy::Adaptive(_) => Adaptive::take(&mut self.space, fit),
             Policy::Exclusive(exclusive) => exclusive.take(&mut self.space, fit),
+            Policy::Stable(_) => Stable::take(&mut self.space, fit),
         };
         block.map(|block| self.space.admit(block, fit.owner))
     }
@@ -141,6 +149,7 @@ impl Pool {
             Policy::Compact(compact) => compact.reserve(job, fit, reach)?,
             Policy::Adaptive(adaptive) => adaptive.reserve(job, fit, reach)?,
             Policy::Exclusive(exclusive) => exclusive.reserve(job, fit)?,
+            Policy::Stable(stable) => stable.reserve(job, fit)?,
         };
         Ok(block.map(|block| self.space.admit(block, fit.owner)))
     }
@@ -160,6 +169,9 @@ impl Pool {
         else {
             return Ok(None);
         };
+        if matches!(self.policy, Policy::Stable(_)) {
+            return Err(StorageError::Unsupported("a page of its own in the stable layout"));
+        }
         trade::place_together(&mut self.job(host).1, &fits, spare)
     }
 
@@ -169,13 +181,17 @@ impl Pool {
     /// That gains `gain` bytes, or as near as one new page allows. More pages are added to the trade
     /// until the blocks come to `least` bytes. Empty if nothing can be gained.
     pub fn worth_trading(&self, gain: u64, least: u64) -> Vec<(BlockId, Fit)> {
-        trade::choose(&self.space, &self.backing, gain, least)
+        match self.policy {
+            Policy::Stable(_) => Vec::new(),
+            _ => trade::choose(&self.space, &self.backing, gain, least),
+        }
     }
 
     /// Frees a block in constant time. A pinned one keeps its range until its last pin goes.
     #[inline]
     pub fn free(&mut self, block: BlockId) {
         self.space.free(block);
+        self.backing.views.unstitch_if_vacated(&mut self.space, block);
     }
 
     /// Loads into the cache all that freeing these blocks will touch. In a pool of tens of thousands,
@@ -197,7 +213,17 @@ impl Pool {
     /// Where a block is now, padding included.
     #[inline]
     pub fn range(&self, block: BlockId) -> StorageRange {
-        self.space.range_of(self.space.allocated(block))
+        let own = self.space.allocated(block);
+        self.backing.views.range_of(block).unwrap_or_else(|| self.space.range_of(own))
+    }
+
+    /// If a block is [stitched](Layout::Stable), the ranges whose memory it is made of, in order. Its
+    /// own [range](Self::range) is then in a view.
+    #[inline]
+    pub fn stitched_from(&self, block: BlockId) -> Option<Vec<StorageRange>> {
+        self.backing.views.range_of(block)?;
+        let parts = [&block].into_iter().chain(self.backing.views.later_parts(block));
+        Some(parts.map(|&part| self.space.range_of(self.space.allocated(part))).collect())
     }
 
     /// Keeps a block where it is until as many calls to [`unpin`](Self::unpin).
@@ -209,6 +235,7 @@ impl Pool {
     /// Undoes one [`pin`](Self::pin), or frees a range that was [held](Self::hold).
     pub fn unpin(&mut self, block: BlockId) {
         self.space.unpin(block);
+        self.backing.views.unstitch_if_vacated(&mut self.space, block);
     }
 
     /// Freezes the page of a block until as many calls to [`unguard`](Self::unguard): nothing in it
@@ -240,6 +267,7 @@ impl Pool {
     /// Undoes the reservation of a block that has not been used, and [holds](Self::hold) ranges
     /// that lie in the hole that it leaves. Walks no page.
     pub fn exchange(&mut self, block: BlockId, ranges: &[StorageRange]) -> Vec<Option<BlockId>> {
+        self.backing.views.unstitch(&mut self.space, block);
         self.space.exchange(block, ranges)
     }
 
@@ -273,6 +301,7 @@ impl Pool {
                 Policy::Compact(compact) => compact.maintain(job)?,
                 Policy::Adaptive(_) => Adaptive::maintain(job),
                 Policy::Exclusive(_) => Exclusive::maintain(job),
+                Policy::Stable(_) => u64::MAX,
             };
         }
         Ok(())
@@ -283,7 +312,10 @@ impl Pool {
     /// # Errors
     /// The host's.
     pub fn trim(&mut self, host: &mut dyn Host) -> Result<(), StorageError> {
-        self.job(host).1.trim().map(drop)
+        match &mut self.job(host) {
+            (Policy::Stable(_), job) => Stable::trim(job),
+            (_, job) => job.trim().map(drop),
+        }
     }
 
     /// Tries to hold `bytes` less, so that another pool can have them. Moves if the host allows.
@@ -296,6 +328,7 @@ impl Pool {
             Policy::Compact(compact) => compact.give_back(job, bytes),
             Policy::Adaptive(adaptive) => adaptive.give_back(job),
             Policy::Exclusive(_) => job.trim().map(drop),
+            Policy::Stable(_) => Stable::trim(job),
         }
     }
 
@@ -309,7 +342,7 @@ impl Pool {
         match policy {
             Policy::Compact(_) => Compact::consolidate(job),
             Policy::Adaptive(adaptive) => adaptive.consolidate(job),
-            Policy::Exclusive(_) => Ok(()),
+            Policy::Exclusive(_) | Policy::Stable(_) => Ok(()),
         }
     }
 
@@ -328,6 +361,7 @@ impl Pool {
             Policy::Compact(compact) => compact.cleanup(job, &mut allowance)?,
             Policy::Adaptive(adaptive) => adaptive.cleanup(job, &mut allowance)?,
             Policy::Exclusive(_) => job.trim().map(|_| Progress::Finished)?,
+            Policy::Stable(_) => Stable::trim(job).map(|()| Progress::Finished)?,
         };
         if matches!(&self.policy, Policy::Compact(compact) if compact.is_shrinking()) {
             self.next_maintenance = 0;
@@ -338,7 +372,10 @@ impl Pool {
     /// Frees the host memory that many more blocks than are left once took. To do that it may give
     /// every block a new id, and then calls `renumbered` with the [owner](Fit::owner) and the id of each.
     pub fn release_host_memory(&mut self, renumbered: impl FnMut(u32, BlockId)) {
-        self.space.release_spare_rows(renumbered);
+        // Gaps and stitched blocks keep the numbers of blocks.
+        if !matches!(self.policy, Policy::Stable(_)) {
+            self.space.release_spare_rows(renumbered);
+        }
     }
 
     /// Walks every block, for tests.

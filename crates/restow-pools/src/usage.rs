@@ -3,7 +3,7 @@
 use alloc::vec::Vec;
 use core::fmt;
 
-use restow_storage::{Bytes, PageId};
+use restow_storage::{Bytes, PageId, StorageRange};
 
 use crate::policy::{Policy, outdated_pages};
 use crate::pool::Pool;
@@ -66,6 +66,12 @@ impl Pool {
         self.backing.reserved
     }
 
+    /// The holes that it offers. Takes time in proportion to them.
+    pub fn holes(&self) -> impl Iterator<Item = StorageRange> {
+        let holes = Class::OPEN.into_iter().flat_map(|class| self.space.index.holes_by_size(class));
+        holes.map(|hole| self.space.range_of(self.space.block(hole)))
+    }
+
     /// How many arenas it has.
     pub fn arenas(&self) -> u64 {
         self.backing.arena_pages().count() as u64
@@ -95,7 +101,7 @@ impl Pool {
                     BucketUsage { page_size, pages: count(&is_in), used_pages }
                 }));
             }
-            Policy::Compact(_) => {}
+            Policy::Compact(_) | Policy::Stable(_) => {}
         }
         usage
     }

@@ -9,6 +9,8 @@ use alloc::vec::Vec;
 use hashbrown::HashMap;
 
 use crate::lock::Lock;
+use crate::spans::Spans;
+use crate::storage::NO_SPANS;
 use crate::{CopyList, Limits, Memory, Page, PageId, PageRequest, StorageError, StorageRange};
 
 /// What a back end has asked of its driver.
@@ -80,6 +82,7 @@ pub(crate) struct Ledger<T> {
     heap_bytes: u64,
     last_id: u64,
     pages: HashMap<PageId, Entry<T>>,
+    pub(crate) spans: Spans,
 }
 
 const NO_ARENA: StorageError = StorageError::Unsupported("pages that grow and shrink");
@@ -88,7 +91,8 @@ const NOT_AN_ARENA: StorageError = StorageError::Invalid("no such arena");
 impl<T> Ledger<T> {
     pub(crate) fn new(limits: Limits) -> Self {
         let probe = Probe(Arc::default());
-        Self { limits, probe, one_heap: true, heap_bytes: 0, last_id: 0, pages: HashMap::new() }
+        let (pages, spans) = Default::default();
+        Self { limits, probe, one_heap: true, heap_bytes: 0, last_id: 0, pages, spans }
     }
 
     pub(crate) fn get(&self, page: PageId) -> Option<&Entry<T>> {
@@ -124,8 +128,10 @@ impl<T> Ledger<T> {
     }
 
     pub(crate) fn release(&mut self, page: PageId) {
-        if let Some(entry) = self.pages.remove(&page) {
-            self.refund(entry.memory, entry.size, entry.pieces.map_or(1, |pieces| pieces.len()));
+        let Some(entry) = self.pages.remove(&page) else { return };
+        match self.spans.remove(page).or(entry.pieces) {
+            Some(pieces) => self.refund(entry.memory, pieces.iter().sum(), pieces.len()),
+            None => self.refund(entry.memory, entry.size, 1),
         }
     }
 
@@ -177,8 +183,59 @@ impl<T> Ledger<T> {
         Ok(())
     }
 
+    pub(crate) fn create_span(&mut self, data: T) -> Result<Page, StorageError> {
+        let (size, id) = (self.limits.span.ok_or(NO_SPANS)?.max_size, self.new_id());
+        self.spans.add_span(id);
+        self.pages.insert(id, Entry { size, memory: Memory::Device, data, pieces: None });
+        Ok(Page::new(id, 0))
+    }
+
+    pub(crate) fn add_piece(&mut self, piece: StorageRange) -> Result<(), StorageError> {
+        let limits = self.limits.span.ok_or(NO_SPANS)?;
+        PageRequest::new(piece.size, Memory::Device).check(&self.limits)?;
+        let is_whole =
+            [piece.offset, piece.size].iter().all(|n| n.is_multiple_of(limits.block_size));
+        if !is_whole || piece.end() > limits.max_size || !self.spans.is_vacant(piece) {
+            return Err(StorageError::Invalid("a piece is not whole, vacant blocks of a span"));
+        }
+        self.admit(Memory::Device, piece.size, 1)?;
+        self.charge(Memory::Device, piece.size, 1);
+        self.spans.add_piece(piece);
+        Ok(())
+    }
+
+    pub(crate) fn remove_piece(&mut self, piece: StorageRange) -> Result<(), StorageError> {
+        self.limits.span.ok_or(NO_SPANS)?;
+        self.spans.remove_piece(piece)?;
+        self.refund(Memory::Device, piece.size, 1);
+        Ok(())
+    }
+
+    pub(crate) fn create_view(
+        &mut self,
+        pieces: &[StorageRange],
+        data: T,
+    ) -> Result<Page, StorageError> {
+        self.limits.span.ok_or(NO_SPANS)?;
+        let id = self.new_id();
+        let size = self.spans.add_view(id, pieces)?;
+        self.pages.insert(id, Entry { size, memory: Memory::Device, data, pieces: None });
+        Ok(Page::new(id, 0))
+    }
+
+    /// Checks that a range of a span or view has memory behind it, and says where in spans that
+    /// lies. The answer for any other page is empty.
+    pub(crate) fn behind(&self, range: StorageRange) -> Result<Vec<StorageRange>, StorageError> {
+        if !self.spans.has(range.page) {
+            return Ok(Vec::new());
+        }
+        self.spans.behind(range).ok_or(StorageError::Invalid("a range has no memory behind it"))
+    }
+
     pub(crate) fn check(&self, list: &CopyList) -> Result<(), StorageError> {
-        list.check(&self.limits, |page| Some(self.get(page)?.size))
+        list.check(&self.limits, |page| Some(self.get(page)?.size))?;
+        let mut ranges = list.copies().iter().flat_map(|copy| [copy.source, copy.target]);
+        ranges.try_for_each(|range| self.behind(range).map(drop))
     }
 
     pub(crate) fn count(&self, list: &CopyList) {

@@ -20,6 +20,7 @@ mod queue_lock;
 mod races;
 pub mod reorder;
 pub mod sim;
+mod spans;
 mod storage;
 mod timeline;
 mod transfer;

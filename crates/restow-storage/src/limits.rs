@@ -36,6 +36,9 @@ pub struct Limits {
     pub plain_readback: bool,
     /// Present if the back end has pages that grow and shrink.
     pub arena: Option<ArenaLimits>,
+    /// Present if the back end has [spans](crate::Storage::create_span) and views: the unit of their
+    /// pieces, and the size of a span.
+    pub span: Option<ArenaLimits>,
 }
 
 impl Limits {
@@ -55,6 +58,7 @@ impl Limits {
             maps_device_memory: false,
             plain_readback: false,
             arena: None,
+            span: None,
         }
     }
 }

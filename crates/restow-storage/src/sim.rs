@@ -12,7 +12,7 @@ use crate::{
     Storage, StorageError, StorageRange, Wait,
 };
 
-/// Pages and arenas with nothing behind them. None can be mapped.
+/// Pages, arenas and spans with nothing behind them. None can be mapped.
 #[derive(Debug)]
 pub struct SimStorage {
     ledger: Ledger<()>,
@@ -44,10 +44,11 @@ impl SimStorage {
     }
 
     /// Alignment 256, pages of up to 4,292,870,144 bytes and arena blocks of 64 KiB, as on an H100.
-    /// There is no capacity, and an arena may reach 1 TiB.
+    /// There is no capacity, and an arena may reach 1 TiB. A span has 4 TiB, in blocks of 2 MiB.
     pub fn default_limits() -> Limits {
         let arena = Some(ArenaLimits::new(64 << 10, 1 << 40));
-        Limits { arena, plain_readback: true, ..Limits::new(256, 4_292_870_144) }
+        let span = Some(ArenaLimits::new(2 << 20, 1 << 42));
+        Limits { arena, span, plain_readback: true, ..Limits::new(256, 4_292_870_144) }
     }
 
     /// A new queue, with a timeline of its own.
@@ -114,6 +115,22 @@ impl Storage for SimStorage {
 
     fn shrink(&mut self, arena: PageId, size: u64) -> Result<(), StorageError> {
         self.ledger.shrink(arena, size)
+    }
+
+    fn create_span(&mut self) -> Result<Page, StorageError> {
+        self.ledger.create_span(())
+    }
+
+    fn add_piece(&mut self, piece: StorageRange) -> Result<(), StorageError> {
+        self.ledger.add_piece(piece)
+    }
+
+    fn remove_piece(&mut self, piece: StorageRange) -> Result<(), StorageError> {
+        self.ledger.remove_piece(piece)
+    }
+
+    fn create_view(&mut self, pieces: &[StorageRange]) -> Result<Page, StorageError> {
+        self.ledger.create_view(pieces, ())
     }
 }
 

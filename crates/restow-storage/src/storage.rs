@@ -8,6 +8,7 @@ use core::time::Duration;
 use crate::{Limits, Page, PageId, PageRequest, QueueLock, StorageError, StorageRange, Timeline};
 
 const NO_ARENA: StorageError = StorageError::Unsupported("pages that grow and shrink");
+pub(crate) const NO_SPANS: StorageError = StorageError::Unsupported("memory at two addresses");
 
 /// A source of pages. It makes no decision: what it is asked for, it gets from the driver or refuses.
 ///
@@ -112,6 +113,46 @@ pub trait Storage: Send + 'static {
     fn shrink(&mut self, arena: PageId, size: u64) -> Result<(), StorageError> {
         let _ = (arena, size);
         Err(NO_ARENA)
+    }
+
+    /// Makes a span: a page of addresses, as many as [`Limits::span`] says, with no memory behind them.
+    ///
+    /// # Errors
+    /// [`StorageError::Unsupported`] if [`Limits::span`] is `None`, or [`StorageError::OutOfMemory`].
+    fn create_span(&mut self) -> Result<Page, StorageError> {
+        Err(NO_SPANS)
+    }
+
+    /// Puts one driver allocation, a *piece*, behind a range of a span. Never waits for the device.
+    ///
+    /// # Errors
+    /// [`StorageError::Invalid`] unless the range is whole blocks that have no memory, or the driver's
+    /// failure. The span is then as it was.
+    fn add_piece(&mut self, piece: StorageRange) -> Result<(), StorageError> {
+        let _ = piece;
+        Err(NO_SPANS)
+    }
+
+    /// Takes a piece out of its span and of every view, and returns it to the driver.
+    ///
+    /// # Errors
+    /// [`StorageError::Invalid`] if the range is not one piece, or the driver's failure. The span then
+    /// keeps the piece, though views may have lost it.
+    fn remove_piece(&mut self, piece: StorageRange) -> Result<(), StorageError> {
+        let _ = piece;
+        Err(NO_SPANS)
+    }
+
+    /// Makes a view: a page that shows these pieces end to end, at addresses of its own. It takes no
+    /// memory, and is released like any page. Never waits for the device.
+    ///
+    /// Work sees what earlier work, that it is ordered after, wrote at a byte's other addresses.
+    ///
+    /// # Errors
+    /// [`StorageError::Invalid`] unless there is a range and each is one piece, or the driver's failure.
+    fn create_view(&mut self, pieces: &[StorageRange]) -> Result<Page, StorageError> {
+        let _ = pieces;
+        Err(NO_SPANS)
     }
 }
 

@@ -8,7 +8,7 @@ use restow::Event;
 
 use crate::limits;
 
-/// The version of the format that a file is written in, unless it may have records of parking.
+/// The version of the format that a file is written in, unless it may have records of parking or lending.
 pub(crate) const VERSION: u64 = 1;
 /// The version that has those, and the latest that this crate reads.
 pub(crate) const LATEST_VERSION: u64 = 2;
@@ -25,7 +25,12 @@ pub(crate) struct Place {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Record<'a> {
-    Allocate { id: u64, size: u64, place: Option<Place>, label: Option<&'a str> },
+    Allocate {
+        id: u64,
+        size: u64,
+        place: Option<Place>,
+        label: Option<&'a str>,
+    },
     Free(u64),
     Bind(u64),
     Unbind(u64),
@@ -34,6 +39,8 @@ pub(crate) enum Record<'a> {
     Move(u64, Place),
     Back(Place, u64),
     Unback(Place, u64),
+    /// From the first place to the second, this many bytes.
+    Lend(Place, Place, u64),
     CopyToHost(u64),
     Evict(u64),
     Fetch(u64, Place),
@@ -53,6 +60,9 @@ impl<'a> Record<'a> {
             Event::Moved { id, page, offset, .. } => Self::Move(id.get(), at(page, offset)),
             Event::Backed { page, offset, size, .. } => Self::Back(at(page, offset), size),
             Event::Unbacked { page, offset, size, .. } => Self::Unback(at(page, offset), size),
+            Event::Lent { from_page, from_offset, page, offset, size, .. } => {
+                Self::Lend(at(from_page, from_offset), at(page, offset), size)
+            }
             Event::CopiedToHost { id, .. } => Self::CopyToHost(id.get()),
             Event::Evicted { id, .. } => Self::Evict(id.get()),
             Event::Fetched { id, page, offset, .. } => Self::Fetch(id.get(), at(page, offset)),
@@ -90,6 +100,7 @@ impl fmt::Display for Record<'_> {
             Self::Move(id, place) => write!(f, "m {id} {place}"),
             Self::Back(place, size) => write!(f, "+ {place} {size}"),
             Self::Unback(place, size) => write!(f, "- {place} {size}"),
+            Self::Lend(from, to, size) => write!(f, "t {from} {to} {size}"),
             Self::CopyToHost(id) => write!(f, "h {id}"),
             Self::Evict(id) => write!(f, "e {id}"),
             Self::Fetch(id, place) => write!(f, "i {id} {place}"),

@@ -9,8 +9,8 @@ use std::io::{self, BufWriter, Write};
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use restow::Manager;
 use restow::storage::Storage;
+use restow::{Layout, Manager, Report};
 
 use crate::line::{Escaped, LATEST_VERSION, NOTE, Record, VERSION};
 
@@ -33,7 +33,7 @@ pub struct Recorder(Arc<Mutex<Sink>>);
 impl Recorder {
     /// Starts to record into `out`, in place of the manager's event hook.
     pub fn start<S: Storage>(manager: &Manager<S>, out: impl Write + Send + 'static) -> Self {
-        let recording = Self::new(Box::new(out), manager.report().may_park);
+        let recording = Self::new(Box::new(out), manager);
         let hook = recording.share();
         manager.set_event_hook(move |event| {
             if let Some(record) = Record::of(event) {
@@ -43,8 +43,9 @@ impl Recorder {
         recording
     }
 
-    pub(crate) fn new(out: Box<dyn Write + Send>, may_park: bool) -> Self {
-        let version = if may_park { LATEST_VERSION } else { VERSION };
+    pub(crate) fn new<S: Storage>(out: Box<dyn Write + Send>, manager: &Manager<S>) -> Self {
+        let Report { may_park, layout, .. } = manager.report();
+        let version = if may_park || layout == Layout::Stable { LATEST_VERSION } else { VERSION };
         let mut out = BufWriter::new(out);
         let open = writeln!(out, "# restow journal {version}").map(|()| Some(out));
         Self(Arc::new(Mutex::new(open)))

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use restow::storage::{CopyQueue, Storage};
-use restow::{Binding, Handle, Manager, Request};
+use restow::{Binding, Handle, Manager, Report, Request};
 
 use crate::line::Record;
 use crate::{
@@ -58,6 +58,8 @@ pub struct Outcome {
     pub verified_bytes: u64,
     /// The most host memory that was held for parking.
     pub peak_host_bytes: u64,
+    /// How often the stable layout mapped a piece at an address.
+    pub driver_mappings: u64,
 }
 
 /// A replay to be run. Each allocation may move others, and each `c` is a [`Manager::cleanup`].
@@ -232,7 +234,8 @@ impl<S: Storage> Run<'_, '_, S> {
             spilled_bytes: report.spilled_bytes,
             fetched_bytes: report.fetched_bytes,
         };
-        Ok(Outcome { figures, verified_bytes, peak_host_bytes: report.peak_host_bytes })
+        let Report { peak_host_bytes, driver_mappings, .. } = report;
+        Ok(Outcome { figures, verified_bytes, peak_host_bytes, driver_mappings })
     }
 }
 
@@ -265,8 +268,7 @@ struct Journalling {
 
 impl Journalling {
     fn start<S: Storage>(manager: &Manager<S>, out: Box<dyn Write + Send>) -> Self {
-        let may_park = manager.report().may_park;
-        let journal = Self { recording: Recorder::new(out, may_park), next_id: Arc::default() };
+        let journal = Self { recording: Recorder::new(out, manager), next_id: Arc::default() };
         let (recording, next_id) = (journal.recording.share(), journal.next_id.clone());
         let mut ids = HashMap::new();
         manager.set_event_hook(move |event| {

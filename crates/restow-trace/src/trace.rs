@@ -309,6 +309,7 @@ impl Builder {
             Record::Move(..)
             | Record::Back(..)
             | Record::Unback(..)
+            | Record::Lend(..)
             | Record::CopyToHost(_)
             | Record::Evict(_)
             | Record::Fetch(..) => return Ok(()),

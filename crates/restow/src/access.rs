@@ -10,7 +10,7 @@ use restow_storage::{PageId, Storage};
 use crate::error::Result;
 use crate::manager::Locked;
 use crate::state::{Loan, Slot, State, Status, flag};
-use crate::{Error, Event, Manager, PoolKind};
+use crate::{Error, Event, Layout, Manager, PoolKind};
 
 /// What device work does with an allocation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -90,8 +90,12 @@ impl<S: Storage> Manager<S> {
     /// Freezes the page that an allocation lies in. Takes time in proportion to its allocations.
     ///
     /// # Errors
-    /// [`Error::ForeignHandle`], [`Error::NoMemory`] or [`Error::Empty`].
+    /// [`Error::ForeignHandle`], [`Error::NoMemory`] or [`Error::Empty`]. [`Error::Invalid`] in the
+    /// stable layout, whose pages share their memory.
     pub fn guard_page(&self, handle: &Handle) -> Result<PageGuard> {
+        if self.config.layout == Layout::Stable {
+            return Err(Error::Invalid("the stable layout guards no page: bind the allocation"));
+        }
         let slot = self.slot(handle)?;
         let state = &mut *self.current();
         let (page, record) = (state.range_on_device(slot)?.page, *state.core.table.record(slot));

@@ -119,6 +119,25 @@ impl<S: Storage> Manager<S> {
         })
     }
 
+    /// Keeps an allocation's memory from any other use until `batch` has passed, for a runtime that
+    /// orders its streams itself. The batch takes on no wait. Takes constant time, and never blocks.
+    ///
+    /// # Errors
+    /// An error of the handle or batch.
+    #[inline]
+    pub fn keep_for(&self, batch: &mut Batch, handle: &Handle) -> Result<()> {
+        let (end, slot) = (batch.end(&self.inbox)?, self.slot(handle)?);
+        let core = &mut self.lock().core;
+        if core.table.stamps_mut(slot).add(end, false) {
+            core.streams
+                .clock_mut(end.stream)
+                .batch
+                .iter_mut()
+                .for_each(|it| it.touched.push(slot));
+        }
+        Ok(())
+    }
+
     /// Closes a batch. `submit` is given the waits that its work must run after and the point that it
     /// must signal, and hands the work to the device. It runs without the manager's lock.
     ///

@@ -35,6 +35,18 @@ impl<S: Storage> Manager<S> {
         Ok(total)
     }
 
+    /// Returns to the driver what holds no allocation and no unfinished work. It moves nothing, and
+    /// never waits for that work: [`synchronize`](Self::synchronize) first to return all.
+    ///
+    /// # Errors
+    /// The back end's.
+    pub fn trim(&self) -> Result<()> {
+        self.blocking(None, |state, _| {
+            state.catch_up()?;
+            state.pools.kinds().try_for_each(|kind| state.trim(kind, Patience::Overlap))
+        })
+    }
+
     /// Submits one pass of a cleanup, within `limits`, and does not wait for it. Call it now and
     /// then until a pass has [finished](Pass::finished), which comes whatever is allocated between
     /// passes and however late the device runs. Memory goes back to the driver in later passes, or

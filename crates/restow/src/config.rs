@@ -56,8 +56,8 @@ impl Config {
         Self { park, ..self }
     }
 
-    /// How much the compact and arena layouts aim to hold over the peak of live bytes, as a fraction
-    /// of it: 0.04 and 0.0175 by default, and never less than two of the device's smallest pages.
+    /// How much the compact, arena and stable layouts aim to hold over the peak of live bytes, as a
+    /// fraction of it: 0.04, 0.0175 and 0.01 by default, and never less than two of the device's smallest pages.
     pub fn slack(self, fraction: f64) -> Self {
         Self { slack: Some(fraction), ..self }
     }
@@ -83,6 +83,11 @@ impl Config {
     /// blocks until it is done.
     pub fn poison(self, poison: bool) -> Self {
         Self { poison, ..self }
+    }
+
+    /// Whether persistent allocations lie in the pool of the transient ones.
+    pub(crate) fn shares_one_pool(&self) -> bool {
+        matches!(self.layout, Layout::Arena | Layout::Stable)
     }
 }
 

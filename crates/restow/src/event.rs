@@ -35,12 +35,16 @@ pub enum Event<'a> {
     /// It came back from the host, and now lies here.
     #[non_exhaustive]
     Fetched { id: HandleId, page: u64, offset: u64 },
-    /// Driver memory now backs this range: all of a plain page, or one piece of an arena.
+    /// Driver memory now backs this range: all of a plain page, or one piece of an arena or span.
     #[non_exhaustive]
     Backed { page: u64, offset: u64, size: u64 },
     /// That range went back to the driver.
     #[non_exhaustive]
     Unbacked { page: u64, offset: u64, size: u64 },
+    /// The idle memory behind the first range now serves the second instead, as a
+    /// [stitched](crate::Layout::Stable) allocation comes or goes.
+    #[non_exhaustive]
+    Lent { from_page: u64, from_offset: u64, page: u64, offset: u64, size: u64 },
     /// The runtime [marked the end of a step](crate::Manager::mark_step).
     Step,
     /// An explicit cleanup begins.

@@ -10,7 +10,7 @@ use restow_storage::Storage;
 
 use crate::error::Result;
 use crate::pool_kind::Cap;
-use crate::state::{Order, Record, Role, Stamps, State, Status, StreamId, flag};
+use crate::state::{Lending, Order, Record, Role, Stamps, State, Status, StreamId, flag};
 use crate::{
     Event, HandleId, Holder, Layout, Manager, PoolKind, PoolReport, Report, Shortage,
     StagingReport, Stream, StreamReport,
@@ -23,7 +23,8 @@ const RESERVE: u64 = 8 << 20;
 
 /// A manager's state at one moment, to be told as events once its lock is released.
 pub(crate) struct Description {
-    pages: Vec<(u64, u64)>,
+    /// The pages and pieces, and then the memory that is lent.
+    memory: Vec<Event<'static>>,
     allocations: Vec<Described>,
 }
 
@@ -49,9 +50,7 @@ impl Description {
             hook(&Event::Evicted { id });
             hook(&Event::Unbacked { page, offset: 0, size });
         }
-        for (page, size) in self.pages.into_iter().filter(|&(_, size)| size > 0) {
-            hook(&Event::Backed { page, offset: 0, size });
-        }
+        self.memory.iter().for_each(&mut *hook);
         for Described { id, size, position: (page, offset), bindings, label, .. } in on_device {
             hook(&Event::Allocated { id, size, page, offset, label: label.as_deref() });
             (0..bindings).for_each(|_| hook(&Event::Bound { id }));
@@ -74,7 +73,7 @@ impl<S: Storage> Manager<S> {
             peak_live_bytes: core.tallies.live().peak,
             reserved_bytes: budget.reserved,
             peak_reserved_bytes: budget.peak,
-            pending_bytes: state.pending_bytes(PoolKind::Device, None),
+            pending_bytes: state.pending_on_device(None),
             unbacked_bytes: core.pages.unbacked_bytes(),
             allocations: core.tallies.allocations,
             allocated_bytes: core.tallies.allocated_bytes,
@@ -87,6 +86,7 @@ impl<S: Storage> Manager<S> {
             peak_host_bytes: core.pages.account(PoolKind::Host).peak,
             driver_allocations: budget.allocations,
             driver_bytes: budget.bytes,
+            driver_mappings: core.spans.mappings,
             staging: StagingReport {
                 cap: core.config.staging_cap,
                 live_bytes: core.tallies.by_cap[Cap::Staging as usize].bytes,
@@ -135,7 +135,18 @@ impl<S: Storage> State<S> {
         };
         let mut allocations: Vec<_> = live.map(describe).collect();
         allocations.sort_unstable_by_key(|it| it.id);
-        Description { pages: self.core.pages.budgeted(), allocations }
+        let mut backed = self.core.spans.pieces.clone();
+        for (page, size) in self.core.pages.budgeted().into_iter().filter(|&(_, size)| size > 0) {
+            if backed.range((page, 0)..=(page, u64::MAX)).next().is_none() {
+                backed.insert((page, 0), size);
+            }
+        }
+        let backed =
+            backed.into_iter().map(|((page, offset), size)| Event::Backed { page, offset, size });
+        let blocks =
+            self.core.table.live().filter_map(|(_, it)| self.pools.get(it.pool).zip(it.block));
+        let lent = blocks.flat_map(|(pool, block)| self.core.lent(pool, block, Lending::ToView));
+        Description { memory: backed.chain(lent).collect(), allocations }
     }
 
     fn pool_report(&self, kind: PoolKind) -> PoolReport {
@@ -166,7 +177,7 @@ impl<S: Storage> State<S> {
             live_allocations: tally.count,
             live_bytes: tally.bytes,
             peak_live_bytes: tally.peak,
-            pending_bytes: self.pending_bytes(PoolKind::Device, Some(row)),
+            pending_bytes: self.pending_on_device(Some(row)),
             submitted,
             reached,
         }
@@ -175,11 +186,15 @@ impl<S: Storage> State<S> {
     /// The live bytes that lie in a pool's pages.
     fn bytes_in(&self, pool: PoolKind) -> u64 {
         let bytes = |kind: PoolKind| self.core.tallies.by_pool[kind as usize].bytes;
-        let shares_arena = pool == PoolKind::Device && self.core.config.layout == Layout::Arena;
+        let shares_arena = pool == PoolKind::Device && self.core.config.shares_one_pool();
         let parked = self.parked.iter().filter(|(_, parked)| parked.pool == pool);
         let parked: u64 = parked.map(|(&slot, _)| self.core.table.record(slot).size).sum();
         (bytes(pool) + if shares_arena { bytes(PoolKind::Persistent) } else { 0 })
             .saturating_sub(parked)
+    }
+
+    fn pending_on_device(&self, stream: Option<StreamId>) -> u64 {
+        self.pending_bytes(PoolKind::Device, stream).max(self.pending_in_holes(stream).unwrap_or(0))
     }
 
     /// The freed bytes under the same cap as `pool` that work still holds: any, or one stream's.

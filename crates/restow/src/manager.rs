@@ -67,8 +67,8 @@ impl<S: Storage> Manager<S> {
     /// A manager that holds nothing yet.
     ///
     /// # Errors
-    /// [`Error::Invalid`] for a slack that is negative or not a number, or a staging cap under the
-    /// device's alignment. [`Error::Storage`] if the device cannot have the layout.
+    /// [`Error::Invalid`] for a slack that is negative or not a number, a staging cap under the
+    /// device's alignment, or a lazy stable layout. [`Error::Storage`] if the device cannot have the layout.
     pub fn new(mut storage: S, config: Config) -> Result<Self> {
         let limits = storage.limits().clone();
         if config.slack.is_some_and(|slack| !(0.0..).contains(&slack)) {
@@ -76,6 +76,9 @@ impl<S: Storage> Manager<S> {
         }
         if config.staging_cap < limits.alignment {
             return Err(Error::Invalid("the staging cap must be at least the device's alignment"));
+        }
+        if config.lazy && config.layout == Layout::Stable {
+            return Err(Error::Invalid("the stable layout cannot be lazy"));
         }
         storage.set_timeout(config.timeout);
         let arena_lock = storage.queue_lock().filter(|_| config.layout == Layout::Arena);

@@ -53,6 +53,8 @@ pub struct Report {
     pub driver_allocations: u64,
     /// The sum of their sizes.
     pub driver_bytes: u64,
+    /// How often the [stable](Layout::Stable) layout has mapped a piece at an address.
+    pub driver_mappings: u64,
     /// Upload and read-back memory.
     pub staging: StagingReport,
     /// Every pool, used or not, but [`PoolKind::Host`]. The first is [`PoolKind::Device`]. In the arena

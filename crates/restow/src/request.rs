@@ -13,8 +13,8 @@ pub enum Lifetime {
     #[default]
     Transient,
     /// It stays, as weights do. These are packed in pages of their own, apart from the churn.
-    /// Only when memory is full does either kind take room in the other's pages. In the arena layout
-    /// both share the arena.
+    /// Only when memory is full does either kind take room in the other's pages. In the arena and
+    /// stable layouts both share one pool.
     Persistent,
     /// It has a driver allocation to itself, never moves, and is released when it is freed.
     Dedicated,

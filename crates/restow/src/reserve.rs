@@ -8,7 +8,7 @@ use restow_storage::{CopyQueue, Memory, Storage};
 
 use crate::blocking::Queue;
 use crate::error::Result;
-use crate::state::{Effort, Order, Placed, Record, Slot, Stamps, State};
+use crate::state::{Effort, Lending, Order, Placed, Record, Slot, Stamps, State};
 use crate::sync::Thread;
 use crate::{Error, Event, Lifetime, Manager, PoolKind, Request};
 
@@ -141,7 +141,7 @@ impl<S: Storage> State<S> {
         };
         // Two arenas would each strand the end of their last piece, and break the promise. In one,
         // slides take what stays to the bottom, apart from the churn.
-        let shares_arena = kind == PoolKind::Persistent && self.core.config.layout == Layout::Arena;
+        let shares_arena = kind == PoolKind::Persistent && self.core.config.shares_one_pool();
         let pool = if shares_arena { PoolKind::Device } else { kind };
         if self.pools.get(pool).is_none() {
             self.make_pool(pool)?;
@@ -149,6 +149,10 @@ impl<S: Storage> State<S> {
         let limit = self.pools.of(pool).max_size();
         if size > limit {
             return Err(Error::BufferTooBig { size, limit });
+        }
+        let config = &self.core.config;
+        if config.layout == Layout::Stable && pool == PoolKind::Device && !config.poison {
+            self.note_requester(stream);
         }
         let slot = self.core.table.reserve();
         let fit = Fit::new(size).align(align).owner(slot.0);
@@ -298,12 +302,15 @@ impl<S: Storage> State<S> {
 
     /// All that a plain request on a manager with no hook does without.
     #[inline(never)]
-    fn note_particulars(&mut self, slot: Slot, request: &Request<'_>, stamps: Option<Stamps>) {
+    fn note_particulars(&mut self, slot: Slot, request: &Request<'_>, mut stamps: Option<Stamps>) {
         let core = &mut self.core;
-        let Record { id, size, kind, .. } = *core.table.record(slot);
+        let Record { id, size, kind, pool, block, .. } = *core.table.record(slot);
         if let Some(stream) = request.stream {
             core.tallies.by_stream.entry(stream.id()).or_default().add(size);
             core.table.ordering_mut(slot).tally = Some(stream.id());
+        }
+        if let Some(point) = core.one_stream.on_all_holes.filter(|_| pool == PoolKind::Device) {
+            stamps.get_or_insert_default().add(point, true);
         }
         if let Some(stamps) = stamps {
             core.inherit(slot, stamps);
@@ -313,6 +320,9 @@ impl<S: Storage> State<S> {
             core.table.update_extras(slot, |extras| extras.label = Some(label));
         }
         if core.events.0.is_some() {
+            if let Some(block) = block {
+                core.tell_lent(self.pools.of(pool), block, Lending::ToView);
+            }
             let ((page, offset), label) = (self.position(slot), request.label);
             self.core.events.emit(kind, || Event::Allocated { id, size, page, offset, label });
         }

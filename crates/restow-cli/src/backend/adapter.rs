@@ -87,6 +87,22 @@ impl<S: Storage> Storage for Adapted<S> {
     fn shrink(&mut self, arena: PageId, size: u64) -> Result<(), StorageError> {
         self.settled().shrink(arena, size)
     }
+
+    fn create_span(&mut self) -> Result<Page, StorageError> {
+        self.inner.create_span()
+    }
+
+    fn add_piece(&mut self, piece: StorageRange) -> Result<(), StorageError> {
+        self.inner.add_piece(piece)
+    }
+
+    fn remove_piece(&mut self, piece: StorageRange) -> Result<(), StorageError> {
+        self.settled().remove_piece(piece)
+    }
+
+    fn create_view(&mut self, pieces: &[StorageRange]) -> Result<Page, StorageError> {
+        self.inner.create_view(pieces)
+    }
 }
 
 pub(crate) struct AdaptedQueue<Q>(pub(crate) Q);

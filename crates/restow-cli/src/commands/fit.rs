@@ -31,7 +31,7 @@ pub(crate) fn run(arguments: &args::Fit) -> Result<(), Failure> {
     let (trace, limits) = (workload.load()?, sim::limits(policy.block_size));
     let layouts = match policy.layout {
         Some(choice) => vec![LayoutChoice::on(Some(choice), &limits)],
-        None => Layout::ALL.to_vec(),
+        None => super::every_layout().collect(),
     };
     let bar = output::progress(layouts.len(), "fitting");
     bar.tick();

@@ -17,6 +17,10 @@ use restow::{Bytes, Config, Layout};
 use crate::args::{LayoutChoice, Policy};
 use crate::failure::Failure;
 
+fn every_layout() -> impl Iterator<Item = Layout> {
+    Layout::ALL.iter().copied().chain([Layout::Stable])
+}
+
 /// The layout that was asked for, if the device has it.
 fn layout_on(
     choice: Option<LayoutChoice>,
@@ -25,8 +29,9 @@ fn layout_on(
 ) -> Result<Layout, Failure> {
     let layout = LayoutChoice::on(choice, limits);
     layout.is_supported(limits).then_some(layout).ok_or_else(|| {
+        let feature = if layout == Layout::Stable { "CUDA's virtual memory" } else { "sparse residency" };
         Failure::input(format!(
-            "the {layout} layout needs sparse residency, which {device} lacks: use --layout best, or --backend sim"
+            "the {layout} layout needs {feature}, which {device} lacks: use --layout best, or --backend sim"
         ))
     })
 }

@@ -45,7 +45,7 @@ impl Task for Replaying<'_> {
         let (outcome, _) = execute(&trace, device, config, journal, &[])?;
         let seconds = started.elapsed().as_secs_f64();
 
-        let Outcome { figures, verified_bytes, peak_host_bytes, .. } = outcome;
+        let Outcome { figures, verified_bytes, peak_host_bytes, driver_mappings, .. } = outcome;
         let (live, allocated) = (figures.peak_live_bytes, figures.allocated_bytes);
         let moved_share = 100.0 * figures.moved_bytes as f64 / allocated.max(1) as f64;
         let rows = [
@@ -74,6 +74,7 @@ impl Task for Replaying<'_> {
                     Bytes(figures.driver_bytes)
                 ),
             )),
+            (driver_mappings > 0).then(|| ("driver mappings", count(driver_mappings))),
             (figures.spilled_bytes > 0).then(|| {
                 let [parked, most] = [figures.spilled_bytes, peak_host_bytes].map(Bytes);
                 (
@@ -92,6 +93,7 @@ impl Task for Replaying<'_> {
             "budget_bytes": budget,
             "verified_bytes": verified_bytes,
             "peak_host_bytes": peak_host_bytes,
+            "driver_mappings": driver_mappings,
         });
         output::report(
             *json,

@@ -22,9 +22,12 @@ pub(super) struct Room<'a> {
 impl Room<'_> {
     /// `trace` has already been divided by `scale`.
     pub(super) fn check(&self, trace: &Trace, scale: NonZeroU64) -> Result<(), Failure> {
-        let arena =
-            self.limits.arena.filter(|_| self.layout == Layout::Arena).map(|arena| arena.max_size);
-        let largest = arena.unwrap_or(0).max(self.limits.max_page_size).max(1);
+        let addresses = match self.layout {
+            Layout::Arena => self.limits.arena,
+            Layout::Stable => self.limits.span,
+            _ => None,
+        };
+        let largest = addresses.map_or(0, |it| it.max_size).max(self.limits.max_page_size).max(1);
         let room = self.bytes.unwrap_or(u64::MAX).max(1);
         let (peak, needed) = (trace.peak_live_bytes(), trace.largest_bytes());
         let reason = if peak > room {

@@ -105,6 +105,28 @@ fn chromium_shows_allocations_holes_bindings_and_moves_at_each_moment() {
 
 #[test]
 #[ignore = "needs Chromium"]
+fn chromium_shows_lent_memory_where_it_serves() {
+    let folder = Folder::with(
+        "+ 1 0 4096\nt 1 1024 2 0 2048\na 1 2048 2 0 # stitched\nf 1\nt 2 0 1 1024 2048\n",
+    );
+    let seen = browse(
+        &folder,
+        "slide(3);
+         const [view, span, now] = [hover(2, 1000).tip, hover(1, 2000).tip, text('now')];
+         return { view, span, now, after: (slide(5), hover(1, 2000).tip) };",
+    );
+    for (key, words) in [
+        ("view", "stitched"),
+        ("span", "lent"),
+        ("now", "4.00 KiB reserved"),
+        ("after", "hole of 4.00 KiB"),
+    ] {
+        assert_says(seen[key].as_str().unwrap(), &[words]);
+    }
+}
+
+#[test]
+#[ignore = "needs Chromium"]
 fn chromium_shows_hostile_labels_as_text() {
     let labels = [
         "</script><script>window.ran = true</script>",

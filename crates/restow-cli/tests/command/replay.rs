@@ -2,7 +2,7 @@
 
 use crate::support::{AWKWARD, Folder, TRACES, assert_says, number};
 
-const LAYOUTS: [&str; 4] = ["compact", "adaptive", "exclusive", "arena"];
+const LAYOUTS: [&str; 5] = ["compact", "adaptive", "exclusive", "arena", "stable"];
 
 #[test]
 fn the_journal_of_each_real_trace_agrees_with_the_report_in_each_layout() {
@@ -19,13 +19,28 @@ fn the_journal_of_each_real_trace_agrees_with_the_report_in_each_layout() {
 fn empty_allocations_nested_bindings_and_reused_ids_are_journalled_and_verified() {
     let folder = Folder::with(AWKWARD);
     for layout in LAYOUTS {
-        let backend = if layout == "arena" { "sim" } else { "host --verify" };
+        let backend = if matches!(layout, "arena" | "stable") { "sim" } else { "host --verify" };
         let report = folder.audited(1, &format!("--backend {backend} --layout {layout}"));
         assert_eq!(number(&report, "allocations"), 6);
         assert_eq!(number(&report, "peak_live_bytes"), 39_000_083);
         assert_eq!(number(&report, "final_live_bytes"), 9_000_006);
-        assert_says(&folder.read("journal"), &["# restow journal 1\n", " # weights\n"]);
+        let version = if layout == "stable" { "journal 2\n" } else { "journal 1\n" };
+        assert_says(&folder.read("journal"), &[version, " # weights\n"]);
     }
+}
+
+#[test]
+fn the_stable_layout_stitches_any_size_and_needs_virtual_memory() {
+    let folder = Folder::with(
+        "a 1 3000000000\na 2 1000000\na 3 3000000000\nf 1\nf 3\na 4 5900000000\nf 4\n",
+    );
+    let report = folder.audited(1, "--backend sim --layout stable --budget 1.01x");
+    assert!(number(&report, "driver_mappings") > number(&report, "driver_allocations"));
+    assert_says(&folder.read("journal"), &["\nt 0 "]);
+    assert_says(
+        &folder.fails(2, "replay in --backend host --layout stable --scale 100"),
+        &["virtual memory"],
+    );
 }
 
 #[test]

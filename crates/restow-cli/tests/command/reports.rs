@@ -8,7 +8,7 @@ fn each_budget_that_fit_reports_passes_and_its_figures_are_the_replays() {
     let report = folder.json("fit in");
     assert_eq!(number(&report, "pytorch_reserved_bytes"), 316_669_952);
     let layouts = report["layouts"].as_array().unwrap();
-    assert_eq!(layouts.len(), 4);
+    assert_eq!(layouts.len(), 5);
     for fit in layouts {
         let replay =
             format!("replay in --backend sim --layout {}", fit["layout"].as_str().unwrap());

@@ -110,7 +110,8 @@ impl Folder {
         let trace = Trace::open(self.path("in")).unwrap().scaled(scale.try_into().unwrap());
         let journal = Journal::read(std::fs::File::open(self.path("journal")).unwrap()).unwrap();
         let mut limits: Limits = SimStorage::default_limits();
-        limits.arena = limits.arena.filter(|_| report["layout"] == "arena");
+        limits.arena =
+            limits.arena.filter(|_| report["layout"] == "arena" || report["layout"] == "stable");
         // The smallest block that any arena has.
         limits.arena.iter_mut().for_each(|arena| arena.block_size = 1024);
         journal.audit(&trace, &limits).unwrap();

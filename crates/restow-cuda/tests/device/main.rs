@@ -8,5 +8,6 @@ mod copies;
 mod model;
 mod pages;
 mod rig;
+mod spans;
 mod stand_in;
 mod streams;

@@ -2,10 +2,15 @@
 //! does not know why.
 //!
 //! A *whole page* comes from the driver and goes back in one piece. An *arena* changes at its end.
-//! Either way `reserved` is the sum of the sizes of all pages, and of the scratch page.
+//! A *span* has pieces anywhere, which *views* show at second addresses. `reserved` is the sum of the
+//! sizes of all whole pages and arenas, of the spans' pieces, and of the scratch page.
 
 mod arenas;
 mod scratch;
+mod spans;
+mod views;
+
+use alloc::vec::Vec;
 
 use restow_storage::{Limits, StorageError, StorageRange};
 
@@ -13,6 +18,8 @@ use crate::host::Host;
 use crate::space::{Class, Page, PageRow, Space};
 use arenas::Arenas;
 pub(crate) use arenas::{Extension, Shrunk};
+pub(crate) use spans::{Gap, Span};
+pub(crate) use views::{Run, ViewKey, Views, Window};
 
 /// More than any device has, and small enough that sums of a few cannot overflow.
 const MOST_RESERVED: u64 = 1 << 62;
@@ -48,24 +55,31 @@ pub(crate) struct Backing {
     /// The bytes of all whole pages that it ever got. It wraps.
     pub(crate) got: u64,
     arenas: Arenas,
+    spans: Vec<Span>,
+    pub(crate) views: Views,
     /// A page outside the space, which slides stage their bytes in when no hole will do.
     scratch: Option<StorageRange>,
 }
 
 impl Backing {
-    /// It has arenas only if `limits` do.
+    /// It has arenas or spans only if `limits` do.
     pub(crate) fn new(limits: Limits) -> Self {
-        Self { limits, reserved: 0, got: 0, arenas: Arenas::default(), scratch: None }
+        let (arenas, spans, views) = Default::default();
+        Self { limits, reserved: 0, got: 0, arenas, spans, views, scratch: None }
     }
 
     /// The largest block that it can ever back.
     pub(crate) fn largest_block(&self) -> u64 {
-        self.limits.arena.map_or(0, |arena| arena.max_size).max(self.limits.max_page_size)
+        let in_arena = self.limits.arena.map_or(0, |arena| arena.max_size);
+        self.limits.span.map_or(in_arena.max(self.limits.max_page_size), |span| span.max_size)
     }
 
     /// What the size of every page is a multiple of.
     pub(crate) fn unit(&self) -> u64 {
-        self.limits.arena.map_or(self.limits.alignment, |arena| arena.block_size)
+        self.limits
+            .arena
+            .or(self.limits.span)
+            .map_or(self.limits.alignment, |arena| arena.block_size)
     }
 
     /// Whether a page can only be released whole.
@@ -121,7 +135,9 @@ impl Backing {
 
     pub(crate) fn check_invariants(&self, space: &Space) {
         let pages: u64 = space.index.all_pages().map(|(_, page)| page.size).sum();
-        assert_eq!(self.reserved, pages + self.scratch_size());
+        let gaps: u64 = self.spans.iter().map(|span| span.checked_gap_bytes(space)).sum();
+        assert_eq!(self.reserved, pages - gaps + self.scratch_size());
+        self.views.check_invariants(space);
     }
 }
 
@@ -133,7 +149,7 @@ pub(crate) fn normalized(limits: &Limits) -> Result<Limits, StorageError> {
         && limits.copy_alignment.is_power_of_two()
         && limits.copy_alignment <= limits.alignment
         && limits.max_page_size.min(LARGEST) >= limits.alignment
-        && limits.arena.is_none_or(|arena| {
+        && limits.arena.iter().chain(&limits.span).all(|arena| {
             arena.block_size.is_power_of_two()
                 && (limits.alignment..=limits.max_page_size).contains(&arena.block_size)
         });
@@ -144,7 +160,7 @@ pub(crate) fn normalized(limits: &Limits) -> Result<Limits, StorageError> {
     limits.max_page_size = align_down(limits.max_page_size, limits.alignment);
     limits.min_page_size = align_down(limits.min_page_size, limits.alignment)
         .clamp(limits.alignment, limits.max_page_size);
-    if let Some(arena) = &mut limits.arena {
+    for arena in limits.arena.iter_mut().chain(&mut limits.span) {
         arena.max_size = align_down(arena.max_size, arena.block_size);
     }
     Ok(limits)

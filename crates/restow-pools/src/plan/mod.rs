@@ -12,6 +12,7 @@ mod dry_run;
 mod execute;
 pub(crate) mod repack;
 pub(crate) mod slide;
+pub(crate) mod stitch;
 mod supply;
 pub(crate) mod sweep;
 pub(crate) mod trade;

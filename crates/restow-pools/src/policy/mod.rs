@@ -5,10 +5,12 @@ mod adaptive;
 mod compact;
 mod exclusive;
 mod expiry;
+mod stable;
 
 pub(crate) use adaptive::{Adaptive, outdated_pages};
 pub(crate) use compact::Compact;
 pub(crate) use exclusive::Exclusive;
+pub(crate) use stable::Stable;
 
 #[derive(Debug)]
 pub(crate) enum Policy {
@@ -17,4 +19,5 @@ pub(crate) enum Policy {
     Adaptive(Adaptive),
     /// The exclusive layout, dedicated pools, and pools of mapped memory.
     Exclusive(Exclusive),
+    Stable(Stable),
 }

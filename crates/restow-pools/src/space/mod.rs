@@ -171,6 +171,11 @@ impl Space {
         self.index.take_aligned(hole, fit.size, fit.align)
     }
 
+    /// Takes a block from any part of a hole.
+    pub(crate) fn take_part(&mut self, hole: BlockId, offset: u64, size: u64) -> BlockId {
+        self.index.take(hole, offset, size)
+    }
+
     /// Takes a block from the very end of a page, if it fills most of the hole there.
     pub(crate) fn take_end_of(&mut self, page: PageRow, fit: Fit) -> Option<BlockId> {
         let (record, rest) = (self.page(page), self.index.tail(page).checked_sub(fit.size)?);

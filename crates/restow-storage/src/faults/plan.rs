@@ -15,11 +15,11 @@ use crate::lock::Lock;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 pub enum Call {
-    /// `Storage::allocate` and `Storage::create_arena`.
+    /// `Storage::allocate`, `create_arena`, `create_span` and `create_view`.
     Allocate,
-    /// `Storage::grow`.
+    /// `Storage::grow` and `add_piece`.
     Grow,
-    /// `Storage::shrink`.
+    /// `Storage::shrink` and `remove_piece`.
     Shrink,
     /// `Storage::map` and `Storage::map_mut`.
     Map,

@@ -100,6 +100,22 @@ impl<S: Storage> Storage for FaultyStorage<S> {
     fn shrink(&mut self, arena: PageId, size: u64) -> Result<(), StorageError> {
         self.pass(Call::Shrink)?.shrink(arena, size)
     }
+
+    fn create_span(&mut self) -> Result<Page, StorageError> {
+        self.pass(Call::Allocate)?.create_span()
+    }
+
+    fn add_piece(&mut self, piece: StorageRange) -> Result<(), StorageError> {
+        self.pass(Call::Grow)?.add_piece(piece)
+    }
+
+    fn remove_piece(&mut self, piece: StorageRange) -> Result<(), StorageError> {
+        self.pass(Call::Shrink)?.remove_piece(piece)
+    }
+
+    fn create_view(&mut self, pieces: &[StorageRange]) -> Result<Page, StorageError> {
+        self.pass(Call::Allocate)?.create_view(pieces)
+    }
 }
 
 /// A mapping whose `finish` may fail on cue.

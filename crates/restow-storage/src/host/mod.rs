@@ -20,7 +20,7 @@ use crate::{
 };
 
 /// Pages from the global allocator. A large page costs nothing until it is touched, and one that the
-/// allocator refuses gives [`StorageError::OutOfMemory`]. It has no arena.
+/// allocator refuses gives [`StorageError::OutOfMemory`]. It has no arena or span.
 #[derive(Debug)]
 pub struct HostStorage {
     ledger: Ledger<Arc<Block>>,
@@ -40,16 +40,16 @@ impl HostStorage {
         Self::with_limits(Limits { capacity: Some(capacity), ..Self::default_limits() })
     }
 
-    /// Host memory that enforces `limits`, less any arena.
+    /// Host memory that enforces `limits`, less any arena or span.
     pub fn with_limits(limits: Limits) -> Self {
-        let ledger = Ledger::new(Limits { arena: None, ..limits });
+        let ledger = Ledger::new(Limits { arena: None, span: None, ..limits });
         Self { ledger, leases: Leases::new(), copying: Lock::new(()) }
     }
 
     /// The alignment and largest page of [`sim`](crate::sim), so that both give the same placements.
     pub fn default_limits() -> Limits {
         let limits = crate::sim::SimStorage::default_limits();
-        Limits { maps_device_memory: true, arena: None, ..limits }
+        Limits { maps_device_memory: true, arena: None, span: None, ..limits }
     }
 
     /// A new queue, with a timeline of its own.

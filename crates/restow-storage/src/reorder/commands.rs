@@ -79,6 +79,12 @@ impl Commands {
                 return Err(StorageError::Invalid("a command leaves its page"));
             }
         }
+        // Work through a view also touches the same bytes at every other address.
+        for ranges in [&mut reads, &mut writes] {
+            for range in ranges.clone() {
+                ranges.extend(pages.ledger.behind(range)?);
+            }
+        }
         Ok(Footprint::new(reads, writes))
     }
 

@@ -86,6 +86,44 @@ impl Pages {
         Ok(self.enter(page, 0, Memory::Device))
     }
 
+    pub(super) fn create_span(&mut self) -> Result<Page, StorageError> {
+        let page = self.ledger.create_span(())?;
+        Ok(self.enter_addresses(page))
+    }
+
+    pub(super) fn create_view(&mut self, pieces: &[StorageRange]) -> Result<Page, StorageError> {
+        let page = self.ledger.create_view(pieces, ())?;
+        Ok(self.enter_addresses(page))
+    }
+
+    fn enter_addresses(&mut self, page: Page) -> Page {
+        self.enter(page, self.ledger.get(page.id).map_or(0, |it| it.size), Memory::Device)
+    }
+
+    pub(super) fn remove_piece(&mut self, piece: StorageRange) -> Result<(), StorageError> {
+        self.ledger.remove_piece(piece)?;
+        let Some(span) = self.pages.get_mut(&piece.page) else { return Ok(()) };
+        for (index, within, _) in spans(piece.offset, piece.size as usize) {
+            if within.len() == CHUNK {
+                span.chunks.remove(&index);
+            } else if let Some(chunk) = span.chunks.get_mut(&index) {
+                chunk[within].fill(junk(piece.page, index));
+            }
+        }
+        Ok(())
+    }
+
+    /// Where a range's bytes are kept, and the place of each part among them. Nowhere, if some have
+    /// no memory.
+    fn kept_at(&self, range: StorageRange) -> Vec<(StorageRange, Range<usize>)> {
+        let mut done = 0;
+        let placed = |part: StorageRange| {
+            done += part.size as usize;
+            (part, done - part.size as usize..done)
+        };
+        self.ledger.spans.behind(range).into_iter().flatten().map(placed).collect()
+    }
+
     /// Follows the ledger after an arena has grown or shrunk.
     pub(super) fn resize(&mut self, arena: PageId) {
         if let (Some(page), Some(entry)) = (self.pages.get_mut(&arena), self.ledger.get(arena)) {
@@ -117,6 +155,15 @@ impl Pages {
     }
 
     pub(super) fn write(&mut self, id: PageId, offset: u64, bytes: &[u8]) {
+        if !self.ledger.spans.has(id) {
+            return self.write_chunks(id, offset, bytes);
+        }
+        for (at, part) in self.kept_at(StorageRange::new(id, offset, bytes.len() as u64)) {
+            self.write_chunks(at.page, at.offset, &bytes[part]);
+        }
+    }
+
+    fn write_chunks(&mut self, id: PageId, offset: u64, bytes: &[u8]) {
         let Some(page) = self.pages.get_mut(&id) else { return };
         let inside = page.size.saturating_sub(offset).min(bytes.len() as u64);
         for (index, within, part) in spans(offset, inside as usize) {
@@ -136,6 +183,13 @@ impl Pages {
     }
 
     fn read_into(&self, id: PageId, offset: u64, bytes: &mut [u8]) {
+        self.read_chunks(id, offset, bytes);
+        for (at, part) in self.kept_at(StorageRange::new(id, offset, bytes.len() as u64)) {
+            self.read_chunks(at.page, at.offset, &mut bytes[part]);
+        }
+    }
+
+    fn read_chunks(&self, id: PageId, offset: u64, bytes: &mut [u8]) {
         let page = self.pages.get(&id);
         for (index, within, part) in spans(offset, bytes.len()) {
             match page.and_then(|page| page.chunks.get(&index)) {

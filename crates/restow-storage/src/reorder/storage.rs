@@ -45,12 +45,14 @@ impl ReorderStorage {
         let mut state = self.device.alive()?;
         let (limits, page) = (&self.options.limits, state.pages.get(range.page)?);
         check_mapping(limits, range, page.size, page.memory)?;
+        let behind = state.pages.ledger.behind(range)?;
         let atom = if self.options.non_coherent && range.size > 0 { limits.alignment } else { 1 };
         let skip = range.offset % atom;
         let size = (skip + range.size).next_multiple_of(atom);
         let atoms = StorageRange::new(range.page, range.offset - skip, size);
         let lease = if writes { state.leases.write(atoms) } else { state.leases.read(atoms) }?;
-        if let Some(range) = state.in_use(atoms, writes) {
+        if let Some(range) = [atoms].iter().chain(&behind).find_map(|&it| state.in_use(it, writes))
+        {
             state.report(Violation::MappedInUse { range });
         }
         let shown = skip as usize..(skip + range.size) as usize;
@@ -134,6 +136,27 @@ impl Storage for ReorderStorage {
         check_idle(&mut state, arena, size);
         state.pages.resize(arena);
         Ok(())
+    }
+
+    fn create_span(&mut self) -> Result<Page, StorageError> {
+        self.device.alive()?.pages.create_span()
+    }
+
+    fn add_piece(&mut self, piece: StorageRange) -> Result<(), StorageError> {
+        self.device.alive()?.pages.ledger.add_piece(piece)
+    }
+
+    fn remove_piece(&mut self, piece: StorageRange) -> Result<(), StorageError> {
+        let mut state = self.device.alive()?;
+        state.pages.remove_piece(piece)?;
+        if let Some(range) = state.in_use(piece, true) {
+            state.report(Violation::ReleasedInUse { range });
+        }
+        Ok(())
+    }
+
+    fn create_view(&mut self, pieces: &[StorageRange]) -> Result<Page, StorageError> {
+        self.device.alive()?.pages.create_view(pieces)
     }
 }
 

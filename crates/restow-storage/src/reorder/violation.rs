@@ -6,7 +6,7 @@ use crate::{StorageError, StorageRange};
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Violation {
-    /// A page was released, or an arena shrunk, under unfinished work.
+    /// A page was released, an arena shrunk or a piece removed under unfinished work.
     #[error("{range:?} was released under unfinished work")]
     ReleasedInUse {
         /// Some of the bytes at stake.

@@ -136,7 +136,12 @@ impl Ledger {
         size
     }
 
-    pub(super) fn back(&mut self, place: Place, size: u64) -> Result<(), ReadError> {
+    pub(super) fn lend(&mut self, from: Place, to: Place, size: u64) -> Result<(), ReadError> {
+        self.take_memory(from, size)?;
+        self.give_memory(to, size)
+    }
+
+    fn give_memory(&mut self, place: Place, size: u64) -> Result<(), ReadError> {
         let end = end_of_backing(place, size)?;
         if self.backed.overlaps(place, end) {
             return Err(ReadError::inconsistent("part of this range is already backed"));
@@ -146,6 +151,11 @@ impl Ledger {
             before.filter(|&(_, until)| until == place.offset).map_or(place.offset, |b| b.0);
         let end = self.backed.0.remove(&(place.page, end)).unwrap_or(end);
         self.backed.0.insert((place.page, start), end);
+        Ok(())
+    }
+
+    pub(super) fn back(&mut self, place: Place, size: u64) -> Result<(), ReadError> {
+        self.give_memory(place, size)?;
         let figures = &mut self.figures;
         figures.driver_allocations += 1;
         figures.driver_bytes = add(figures.driver_bytes, size)?;
@@ -155,6 +165,12 @@ impl Ledger {
     }
 
     pub(super) fn unback(&mut self, place: Place, size: u64) -> Result<(), ReadError> {
+        self.take_memory(place, size)?;
+        self.figures.final_reserved_bytes -= size;
+        Ok(())
+    }
+
+    fn take_memory(&mut self, place: Place, size: u64) -> Result<(), ReadError> {
         let end = end_of_backing(place, size)?;
         if self.used.overlaps(place, end) {
             return Err(ReadError::inconsistent(
@@ -168,7 +184,6 @@ impl Ledger {
                 self.backed.0.insert((place.page, start), end);
             }
         }
-        self.figures.final_reserved_bytes -= size;
         Ok(())
     }
 }

@@ -25,6 +25,7 @@ pub(crate) enum Entry {
     Move(u32, Place),
     Back(Place, u64),
     Unback(Place, u64),
+    Lend(Place, Place, u64),
     /// The allocation of this index left the device, or came back to there.
     Evict(u32),
     Fetch(u32, Place),
@@ -203,6 +204,10 @@ impl Assembly {
             Record::Unback(place, size) => {
                 self.ledger.unback(place, size)?;
                 Entry::Unback(place, size)
+            }
+            Record::Lend(from, to, size) => {
+                self.ledger.lend(from, to, size)?;
+                Entry::Lend(from, to, size)
             }
             _ => {
                 freed.inspect(|live| self.ledger.free(live.index as usize));

@@ -194,7 +194,7 @@ function fillHeader() {
     ["Peak reserved", human(reserved) + (live ? ` (${(reserved / live).toFixed(3)}×)` : "")],
     ["Allocations", grouped(model.allocations.length)],
     ["Moved", `${human(moved)} (${percent(moved, allocated)} of allocated)`],
-    ["Driver allocations", grouped(model.backings.filter((backing) => backing.backs).length)],
+    ["Driver allocations", grouped(model.backings.filter((backing) => backing.backs && !backing.isLent).length)],
     ...(model.mostParked ? [["Most parked on the host", human(model.mostParked)]] : []),
   ]) {
     const pair = append(element("totals"), "div");

@@ -57,6 +57,9 @@ fn write_records<'a>(journal: &'a Journal, out: &mut impl Write) -> io::Result<V
             Entry::Fetch(index, place) => write!(out, "\"i\",{index},{}", Where(place))?,
             Entry::Back(place, size) => write!(out, "\"+\",{},{size}", Where(place))?,
             Entry::Unback(place, size) => write!(out, "\"-\",{},{size}", Where(place))?,
+            Entry::Lend(from, to, size) => {
+                write!(out, "\"t\",{},{},{size}", Where(from), Where(to))?
+            }
             Entry::Event(place) => match events.next().expect("each entry has its event") {
                 Event::Allocate(allocation) => {
                     let label = allocation.label.map_or(0, |label| {

@@ -8,7 +8,8 @@
 /** @typedef {{of: Allocation, page: Name | null, offset: number, from: number, to: number, before: Stay | null}} Stay
  * The time that an allocation spends in one place. With no page, it is parked on the host. `before`
  * is where it moved from. */
-/** @typedef {{at: number, page: Name, offset: number, size: number, backs: boolean}} Backing */
+/** @typedef {{at: number, page: Name, offset: number, size: number, backs: boolean, isLent?: boolean}} Backing
+ * Memory that is lent leaves one range and backs another, and the driver has no part in it. */
 /** @typedef {{from: number, to: number, stays: Stay[], moved: number, parked: number, fetched: number}} Run
  * Moves with one cause, up to the last page that they free: the stays that they begin, and their bytes. */
 /** @typedef {{of: Allocation, count: number, bytes: number}} Holder `of` is one of its allocations. */
@@ -93,6 +94,10 @@ class Model {
         this.backings.push(backing);
         reserved += backing.backs ? backing.size : -backing.size;
         if (run && !backing.backs) run.to = now;
+      } else if (kind === "t") {
+        const [from, to] = [0, 1].map(() => ({ at: now, page: name(), offset: number(), isLent: true }));
+        const size = number();
+        this.backings.push({ ...from, size, backs: false }, { ...to, size, backs: true });
       } else if (kind === "s") {
         this.steps.push(now);
       }

@@ -22,8 +22,8 @@ class Ribbon {
     this.model = model;
     this.mostPages = 1;
     let count = 0;
-    for (const { offset, backs } of model.backings) {
-      if (offset === 0) count += backs ? 1 : -1;
+    for (const { offset, backs, isLent } of model.backings) {
+      if (offset === 0 && !isLent) count += backs ? 1 : -1;
       this.mostPages = Math.max(this.mostPages, count);
     }
   }
@@ -91,7 +91,7 @@ class Ribbon {
     const offset = strip.low + (position - strip.start) / strip.scale;
     if (offset >= strip.high) return { text: "" };
     const edge = strip.edges.findIndex((edge) => edge > offset);
-    if (edge < 0 || edge % 2 === 0) return { text: `released: the driver has this part of page ${page}` };
+    if (edge < 0 || edge % 2 === 0) return { text: `released or lent: no memory is behind this part of page ${page}` };
 
     // The nearest allocation within half a pixel, or else the hole between the nearest two.
     let [low, high, reach] = [strip.edges[edge - 1], strip.edges[edge], 0.5 / strip.scale];

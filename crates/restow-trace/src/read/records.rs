@@ -8,7 +8,7 @@ use crate::line::{LATEST_VERSION, Place, Record, VERSION, unescape};
 use crate::{Cause, Format, Position, ReadError};
 
 /// Each kind of record, its form, and the names of its numbers.
-const KINDS: [(&str, &str, &[&str]); 12] = [
+const KINDS: [(&str, &str, &[&str]); 13] = [
     ("a", "a ID BYTES", &["the id", "the size", "the page", "the offset"]),
     ("f", "f ID", &["the id"]),
     ("p", "p ID", &["the id"]),
@@ -18,6 +18,11 @@ const KINDS: [(&str, &str, &[&str]); 12] = [
     ("m", "m ID PAGE OFFSET", &["the id", "the page", "the offset"]),
     ("+", "+ PAGE OFFSET BYTES", &["the page", "the offset", "the size"]),
     ("-", "- PAGE OFFSET BYTES", &["the page", "the offset", "the size"]),
+    (
+        "t",
+        "t PAGE OFFSET PAGE OFFSET BYTES",
+        &["the page", "the offset", "the second page", "the second offset", "the size"],
+    ),
     ("h", "h ID", &["the id"]),
     ("e", "e ID", &["the id"]),
     ("i", "i ID PAGE OFFSET", &["the id", "the page", "the offset"]),
@@ -112,7 +117,7 @@ fn parse<'a>(
     let mut cells = splitter.split(row, separator)?;
     let word = cells.next().unwrap_or_default();
     let &(letter, form, names) = kind(word).ok_or_else(|| unknown_kind(text))?;
-    let (mut numbers, mut count) = ([0; 4], 0);
+    let (mut numbers, mut count) = ([0; 5], 0);
     while let Some(cell) = cells.next() {
         // A spreadsheet pads each row to the longest, and may quote the empty cells too.
         if cell.is_empty() && cells.all(str::is_empty) {
@@ -143,6 +148,9 @@ fn parse<'a>(
         ("m", &[id, page, offset]) => Record::Move(id, place(page, offset)),
         ("+", &[page, offset, size]) => Record::Back(place(page, offset), size),
         ("-", &[page, offset, size]) => Record::Unback(place(page, offset), size),
+        ("t", &[from_page, from_offset, page, offset, size]) => {
+            Record::Lend(place(from_page, from_offset), place(page, offset), size)
+        }
         ("h", &[id]) => Record::CopyToHost(id),
         ("e", &[id]) => Record::Evict(id),
         ("i", &[id, page, offset]) => Record::Fetch(id, place(page, offset)),
@@ -152,7 +160,7 @@ fn parse<'a>(
 
 pub(super) fn unknown_kind(line: &str) -> ReadError {
     ReadError::malformed(format!(
-        "{} is not a record: one starts with a, f, p, u, s, c, m, h, e, i, + or -",
+        "{} is not a record: one starts with a, f, p, u, s, c, m, h, e, i, t, + or -",
         quote(line.trim())
     ))
 }

@@ -281,6 +281,35 @@ impl<S: Storage> Host for PoolHost<'_, '_, '_, S> {
         Ok(passed)
     }
 
+    fn create_span(&mut self) -> Result<PageId, StorageError> {
+        self.core.add_span()
+    }
+
+    fn add_piece(&mut self, piece: StorageRange) -> Result<(), StorageError> {
+        self.take(|core| core.add_piece(piece))
+    }
+
+    fn remove_piece(&mut self, piece: StorageRange) -> Result<bool, StorageError> {
+        let mut stamps = self.core.busy.stamps_on(piece);
+        self.core.one_stream.on_all_holes.map(|point| stamps.add(point, true));
+        if self.patience == Patience::Wait {
+            self.core.await_now(&stamps)?;
+        }
+        self.core.streams.poll_for(stamps.uses())?;
+        let may_go = self.core.streams.have_passed(&stamps) && self.core.pages_forbidden == 0;
+        if may_go {
+            self.core.remove_piece(piece)?;
+        }
+        Ok(may_go)
+    }
+
+    fn create_view(&mut self, pieces: &[StorageRange]) -> Result<PageId, StorageError> {
+        if self.core.pages_forbidden > 0 {
+            return Err(StorageError::WouldBlock);
+        }
+        self.core.add_view(pieces)
+    }
+
     fn moves(&self) -> Moves {
         match self.mover {
             Mover::None => Moves::Never,

@@ -7,7 +7,7 @@ use restow_pools::Pool;
 use restow_storage::{Memory, Storage, StorageError};
 
 use super::busy::Entry;
-use super::{Core, Loan, Record, Role, Slot, State, Tally, flag};
+use super::{Core, Lending, Loan, Record, Role, Slot, State, Tally, flag};
 use crate::{Event, PoolKind, Request};
 
 /// The notices that the manager keeps room for between calls.
@@ -105,8 +105,9 @@ impl<S: Storage> State<S> {
         if let Some(block) = block {
             let pool = self.pools.of(pool);
             if ordering.is_some() || self.core.config.poison {
-                self.core.note_freed(pool.range(block), ordering.unwrap_or_default().stamps);
+                self.core.note_block_freed(pool, block, ordering.unwrap_or_default().stamps);
             }
+            self.core.tell_lent(pool, block, Lending::BackToSpan);
             pool.free(block);
         }
     }

@@ -8,12 +8,14 @@ mod carrying;
 mod generations;
 mod host;
 mod intake;
+mod one_stream;
 mod pages;
 mod parking;
 mod placing;
 mod poison;
 mod recorded;
 mod stamps;
+mod stitching;
 mod streams;
 mod table;
 mod tallies;
@@ -35,11 +37,14 @@ use crate::{Config, Error, Event, Lifetime, PoolKind};
 use busy::Busy;
 use generations::Generations;
 pub(crate) use host::{Mover, Patience};
+use one_stream::OneStream;
 use pages::Pages;
 use parking::Parked;
 pub(crate) use placing::{Effort, Order, Placed};
 pub use poison::POISON;
 pub(crate) use stamps::{Point, Stamps, StreamId};
+pub(crate) use stitching::Lending;
+use stitching::Spans;
 use streams::Streams;
 pub(crate) use streams::{Role, Status};
 use table::Table;
@@ -81,6 +86,8 @@ pub(crate) struct Core<S: Storage> {
     pub(crate) pages: Pages<S::Buffer>,
     pub(crate) streams: Streams<S::Timeline>,
     pub(crate) busy: Busy,
+    pub(crate) spans: Spans,
+    pub(crate) one_stream: OneStream,
     pub(crate) generations: Generations,
     pub(crate) events: Events,
     pub(crate) tallies: Tallies,
@@ -148,6 +155,8 @@ impl<S: Storage> State<S> {
             pages: Pages::new(config.budget, config.staging_cap),
             streams: Streams::new(config.timeout),
             busy: Busy::default(),
+            spans: Spans::default(),
+            one_stream: OneStream::default(),
             generations: Generations::default(),
             events: Events::default(),
             tallies: Tallies::default(),
@@ -279,8 +288,11 @@ impl<S: Storage> State<S> {
                         && self.core.pages.get(range.page).pool == record.pool
                 );
                 assert_eq!(record.has(flag::GUARDED), self.core.pages.get(range.page).guards > 0);
+                let parts = self.pools.get(record.pool).zip(record.block);
+                let parts = parts.and_then(|(pool, block)| pool.stitched_from(block));
+                let mut ranges = parts.into_iter().flatten().chain([range]);
                 assert!(
-                    self.core.busy.within(range).next().is_none(),
+                    ranges.all(|range| self.core.busy.within(range).next().is_none()),
                     "a live range is also freed"
                 );
             }

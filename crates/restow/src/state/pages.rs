@@ -192,9 +192,31 @@ impl<B> Pages<B> {
 
     /// Counts `size` more bytes at the end of a page's driver allocation.
     fn charge(&mut self, page: PageId, size: u64, events: &mut Events) {
+        self.charge_at(page, None, size, events);
+    }
+
+    pub(super) fn charge_piece(&mut self, piece: StorageRange, events: &mut Events) {
+        self.resize(piece.page, self.get(piece.page).size + piece.size);
+        self.charge_at(piece.page, Some(piece.offset), piece.size, events);
+    }
+
+    pub(super) fn refund_piece(&mut self, piece: StorageRange, events: &mut Events) {
+        let StorageRange { page, offset, size } = piece;
+        let Page { pool, number, size: held, .. } = *self.get(page);
+        self.resize(page, held - size);
+        self.drivers.entry(number).and_modify(|driver| driver.size -= size);
+        events.emit(pool, || Event::Unbacked { page: number, offset, size });
+        self.account_mut(pool).reserved -= size;
+    }
+
+    fn charge_at(&mut self, page: PageId, offset: Option<u64>, size: u64, events: &mut Events) {
         let Page { pool, number, .. } = *self.get(page);
         let Some(driver) = self.drivers.get_mut(&number) else { return };
-        events.emit(pool, || Event::Backed { page: number, offset: driver.size, size });
+        events.emit(pool, || Event::Backed {
+            page: number,
+            offset: offset.unwrap_or(driver.size),
+            size,
+        });
         driver.size += size;
         let account = self.account_mut(pool);
         account.reserved += size;
@@ -282,6 +304,14 @@ impl<S: Storage> Core<S> {
         Ok(page)
     }
 
+    /// A page for a span or a view that the back end has made. Its size counts only a span's pieces.
+    pub(super) fn add_addresses(&mut self, id: PageId) -> Result<PageId, StorageError> {
+        let page = self.pages.insert(PoolKind::Device, None);
+        self.attach(page, id).inspect_err(|_| self.release_page(page))?;
+        self.pages.get_mut(page).complete = true;
+        Ok(page)
+    }
+
     pub(crate) fn add_arena(&mut self, pool: PoolKind) -> PageId {
         let page = self.pages.insert(pool, None);
         self.pages.get_mut(page).pieces = Some((Vec::new(), 0));
@@ -366,7 +396,8 @@ impl<S: Storage> Core<S> {
 
     /// Releases a page now, or once the work on its freed ranges has passed.
     pub(crate) fn retire_page(&mut self, page: PageId) {
-        let stamps = self.busy.take(StorageRange::new(page, 0, u64::MAX));
+        let freed = self.busy.take(StorageRange::new(page, 0, u64::MAX));
+        let stamps = self.spans.view_stamps.remove(&page).unwrap_or(freed);
         if self.streams.have_passed(&stamps) {
             self.release_page(page);
         } else {

@@ -11,7 +11,7 @@
 
 use alloc::vec::Vec;
 
-use restow_pools::{BlockId, Fit, Host, Pool, Reach};
+use restow_pools::{BlockId, Fit, Host, Layout, Pool, Reach};
 use restow_storage::{Memory, Storage, StorageError, StorageRange};
 
 use super::stamps::{Stamps, StreamId};
@@ -45,7 +45,7 @@ pub(crate) struct Order {
 }
 
 impl Order {
-    fn patience(&self) -> Patience {
+    pub(super) fn patience(&self) -> Patience {
         if self.effort == Effort::Blocking { Patience::Wait } else { Patience::Overlap }
     }
 }
@@ -69,7 +69,7 @@ impl<S: Storage> Core<S> {
     /// Whether work on `stream` may take a range with these stamps now. Its own work is kept in order
     /// for it. A copy is soon over and is waited for on the device, so that where an allocation lands
     /// on a single stream does not depend on timing.
-    fn may_inherit(&self, stamps: &Stamps, order: Order) -> bool {
+    pub(super) fn may_inherit(&self, stamps: &Stamps, order: Order) -> bool {
         // The host writes the other kinds of memory itself, and no stream keeps it in order.
         let stream = order.stream.filter(|_| order.pool.memory() == Memory::Device);
         stamps.uses().all(|point| {
@@ -162,7 +162,7 @@ impl<S: Storage> State<S> {
 
     pub(crate) fn unplace(&mut self, placed: Placed) {
         let pool = self.pools.of(placed.pool);
-        self.core.note_freed(pool.range(placed.block), placed.stamps);
+        self.core.note_block_freed(pool, placed.block, placed.stamps);
         pool.free(placed.block);
     }
 
@@ -249,6 +249,9 @@ impl<S: Storage> State<S> {
     fn ask_pool(&mut self, order: Order, mover: &mut Mover<'_, '_, S>) -> Result<Option<Placed>> {
         let quiet = self.core.busy.is_empty() && self.core.pages.retiring.is_empty();
         self.free_what_has_passed(order)?;
+        if (order.pool, self.core.config.layout) == (PoolKind::Device, Layout::Stable) {
+            return self.ask_stable_pool(order);
+        }
         let reserve = |state: &mut Self, reach, mover: &mut Mover<'_, '_, S>| {
             let reserve =
                 |pool: &mut Pool, host: &mut dyn Host| pool.reserve(order.fit, reach, host);

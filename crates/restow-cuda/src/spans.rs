@@ -1,0 +1,234 @@
+//! Spans and views: ranges of addresses, in which one piece of memory may be mapped many times.
+//!
+//! The driver frees a piece once its name is released and its last mapping is gone. Nothing here
+//! waits for the device.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::{Arc, Mutex};
+
+use restow_storage::{PageId, StorageError, StorageRange};
+
+use crate::arena::Pieces;
+use crate::context::{Entered, call};
+use crate::driver::{Access, Location, PieceKind};
+use crate::{CudaDevice, lock, require};
+
+const NO_PIECE: StorageError = StorageError::Invalid("no such piece");
+
+#[derive(Debug)]
+struct Piece {
+    /// The driver's name for it.
+    name: u64,
+    /// The views that show it, and where.
+    shown_at: Vec<(PageId, u64)>,
+}
+
+/// A span or a view.
+#[derive(Debug)]
+struct Addresses {
+    start: u64,
+    size: u64,
+    is_span: bool,
+    /// What is mapped at each offset, by its range in its span.
+    mapped: BTreeMap<u64, StorageRange>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Spans {
+    device: CudaDevice,
+    kind: Pieces,
+    /// Who may read and write every mapping.
+    users: Vec<Location>,
+    pages: BTreeMap<PageId, Addresses>,
+    pieces: HashMap<StorageRange, Piece>,
+}
+
+impl Spans {
+    pub(crate) fn new(device: &CudaDevice, kind: Pieces) -> Self {
+        let mut users = vec![Location::device(device.0.id), kind.location];
+        users.dedup();
+        let (pages, pieces) = Default::default();
+        Self { device: device.clone(), kind, users, pages, pieces }
+    }
+
+    /// Makes a span, and returns its address.
+    pub(crate) fn add_span(&mut self, id: PageId, size: u64) -> Result<u64, StorageError> {
+        self.reserve(id, size, true)
+    }
+
+    /// Makes a view, and returns its address and size.
+    pub(crate) fn add_view(
+        &mut self,
+        id: PageId,
+        pieces: &[StorageRange],
+    ) -> Result<(u64, u64), StorageError> {
+        let are_pieces = pieces.iter().all(|piece| self.pieces.contains_key(piece));
+        require(are_pieces && !pieces.is_empty(), "a view shows one or more whole pieces")?;
+        let size = pieces.iter().map(|piece| piece.size).sum();
+        let (start, device) = (self.reserve(id, size, false)?, self.device.clone());
+        let made = device.context().enter().and_then(|entered| {
+            pieces.iter().try_fold(0, |offset, &piece| {
+                self.map(&entered, (id, offset), piece).map(|()| offset + piece.size)
+            })?;
+            self.allow(&entered, start, size, &self.users)
+        });
+        made.map(|()| (start, size)).inspect_err(|_| self.release(id))
+    }
+
+    pub(crate) fn add_piece(&mut self, piece: StorageRange) -> Result<(), StorageError> {
+        let span = self.pages.get(&piece.page).filter(|page| page.is_span);
+        let span = span.ok_or(StorageError::Invalid("no such span"))?;
+        let last = span.mapped.range(..piece.end()).next_back();
+        let is_vacant = last.is_none_or(|(_, last)| last.end() <= piece.offset);
+        let is_whole = [piece.offset, piece.size].iter().all(|n| n.is_multiple_of(self.kind.unit));
+        let is_inside = piece.size > 0 && piece.end() <= span.size;
+        require(
+            is_vacant && is_whole && is_inside,
+            "a piece is not whole, vacant blocks of a span",
+        )?;
+
+        let (start, device) = (span.start + piece.offset, self.device.clone());
+        let (entered, kind, mut name) =
+            (device.context().enter()?, PieceKind::at(self.kind.location), 0);
+        // SAFETY: it reads the kind and writes one name.
+        unsafe { call!(entered, cuMemCreate(&mut name, piece.size as usize, &kind, 0)) }?;
+        self.pieces.insert(piece, Piece { name, shown_at: Vec::new() });
+        let mapped = self.map(&entered, (piece.page, piece.offset), piece);
+        let usable = mapped.and_then(|()| self.allow(&entered, start, piece.size, &self.users));
+        usable.inspect_err(|_| _ = self.remove_piece(piece))
+    }
+
+    pub(crate) fn remove_piece(&mut self, piece: StorageRange) -> Result<(), StorageError> {
+        let device = self.device.clone();
+        let entered = device.context().enter()?;
+        let views = self.pieces.get(&piece).ok_or(NO_PIECE)?.shown_at.clone();
+        for place in views.into_iter().chain([(piece.page, piece.offset)]) {
+            self.unmap(&entered, place)?;
+        }
+        self.release_name(&entered, piece);
+        Ok(())
+    }
+
+    /// Releases a view, or a span and its pieces. What the driver will not take back is leaked.
+    pub(crate) fn release(&mut self, id: PageId) {
+        let Some(page) = self.pages.get(&id) else { return };
+        let (start, size, mapped) = (page.start, page.size, page.mapped.clone());
+        self.device.clone().context().give_back(|entered| {
+            for (offset, piece) in mapped {
+                _ = self.unmap(entered, (id, offset));
+                if piece.page == id {
+                    self.release_name(entered, piece);
+                }
+            }
+            // SAFETY: this is the range that was reserved. The driver refuses if any is still mapped.
+            unsafe { call!(entered, cuMemAddressFree(start, size as usize)) }
+        });
+        self.pages.remove(&id);
+    }
+
+    /// Whether a range has memory behind all of it, or is in no span or view.
+    pub(crate) fn is_usable(&self, range: StorageRange) -> bool {
+        let Some(page) = self.pages.get(&range.page) else { return true };
+        let mut at = range.offset;
+        while at < range.end() {
+            match page.mapped.range(..=at).next_back() {
+                Some((start, piece)) if at < start + piece.size => at = start + piece.size,
+                _ => return false,
+            }
+        }
+        true
+    }
+
+    fn reserve(&mut self, id: PageId, size: u64, is_span: bool) -> Result<u64, StorageError> {
+        let (entered, mut start) = (self.device.context().enter()?, 0);
+        // SAFETY: it writes one address.
+        unsafe { call!(entered, cuMemAddressReserve(&mut start, size as usize, 0, 0, 0)) }?;
+        self.pages.insert(id, Addresses { start, size, is_span, mapped: BTreeMap::new() });
+        Ok(start)
+    }
+
+    fn map(
+        &mut self,
+        entered: &Entered<'_>,
+        (id, offset): (PageId, u64),
+        range: StorageRange,
+    ) -> Result<(), StorageError> {
+        let (page, piece) =
+            self.pages.get_mut(&id).zip(self.pieces.get_mut(&range)).ok_or(NO_PIECE)?;
+        // SAFETY: the addresses are reserved and unmapped, and the piece is mapped whole.
+        unsafe {
+            call!(entered, cuMemMap(page.start + offset, range.size as usize, 0, piece.name, 0))
+        }?;
+        page.mapped.insert(offset, range);
+        piece.shown_at.extend((!page.is_span).then_some((id, offset)));
+        Ok(())
+    }
+
+    /// Unmaps the piece at a place, if there is one.
+    fn unmap(
+        &mut self,
+        entered: &Entered<'_>,
+        (id, offset): (PageId, u64),
+    ) -> Result<(), StorageError> {
+        let Some(page) = self.pages.get_mut(&id) else { return Ok(()) };
+        let Some(&range) = page.mapped.get(&offset) else { return Ok(()) };
+        // SAFETY: the range is one whole piece, and no host reference points into it.
+        unsafe { call!(entered, cuMemUnmap(page.start + offset, range.size as usize)) }?;
+        page.mapped.remove(&offset);
+        if let Some(piece) = self.pieces.get_mut(&range) {
+            piece.shown_at.retain(|&place| place != (id, offset));
+        }
+        Ok(())
+    }
+
+    fn release_name(&mut self, entered: &Entered<'_>, piece: StorageRange) {
+        if let Some(Piece { name, .. }) = self.pieces.remove(&piece) {
+            // SAFETY: the name is not used again. A failure can only leak the piece.
+            _ = unsafe { call!(entered, cuMemRelease(name)) };
+        }
+    }
+
+    fn allow(
+        &self,
+        entered: &Entered<'_>,
+        start: u64,
+        size: u64,
+        users: &[Location],
+    ) -> Result<(), StorageError> {
+        let access: Vec<_> = users.iter().copied().map(Access::read_write).collect();
+        // SAFETY: the range is whole mapped pieces, and it reads that many descriptions.
+        unsafe {
+            call!(entered, cuMemSetAccess(start, size as usize, access.as_ptr(), access.len()))
+        }
+    }
+
+    fn add_user(&mut self, user: Location) -> Result<(), StorageError> {
+        if !self.users.contains(&user) {
+            let (entered, users) =
+                (self.device.context().enter()?, [&self.users[..], &[user]].concat());
+            for page in self.pages.values() {
+                for (offset, piece) in &page.mapped {
+                    self.allow(&entered, page.start + offset, piece.size, &users)?;
+                }
+            }
+            self.users = users;
+        }
+        Ok(())
+    }
+}
+
+/// Opens a [storage's](crate::CudaStorage::peer_access) spans and views to other devices, which
+/// enabling peer access between contexts does not do.
+#[derive(Clone, Debug)]
+pub struct PeerAccess(pub(crate) Arc<Mutex<Spans>>);
+
+impl PeerAccess {
+    /// Lets kernels of `peer` read and write all that is mapped, now or later. Takes time in
+    /// proportion to the mappings.
+    ///
+    /// # Errors
+    /// The driver's, which refuses devices that cannot reach one another.
+    pub fn allow(&self, peer: &CudaDevice) -> Result<(), StorageError> {
+        lock(&self.0).add_user(Location::device(peer.0.id))
+    }
+}

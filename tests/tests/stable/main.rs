@@ -1,0 +1,5 @@
+//! The stable layout, on the simulated devices.
+
+mod footprint;
+mod model;
+mod rules;
