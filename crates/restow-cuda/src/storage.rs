@@ -90,7 +90,7 @@ impl CudaStorage {
         limits.capacity = Some(capacity);
         limits.plain_readback = true;
         if let Some(Pieces { unit, .. }) = device.pieces(Side::Device) {
-            limits.min_page_size = unit;
+            (limits.min_page_size, limits.page_granularity) = (unit, unit);
             limits.arena = Some(ArenaLimits::new(unit, capacity.next_multiple_of(unit)));
         }
         let pieces = device.pieces(span_side);

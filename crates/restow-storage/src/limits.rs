@@ -12,6 +12,9 @@ pub struct Limits {
     /// The smallest page worth a call to the driver, and the floor of the slack. Smaller pages are
     /// legal, and are used when a budget leaves no other way.
     pub min_page_size: u64,
+    /// The driver rounds a page of device memory up to a multiple of this power of two. The compact
+    /// layout sizes its pages so, and uses those bytes.
+    pub page_granularity: u64,
     /// If not 0, an allocator beneath the back end carves pages of up to this size from blocks of this
     /// size, whose unused bytes nobody counts. The compact layout then avoids smaller pages.
     pub hidden_block_size: u64,
@@ -49,6 +52,7 @@ impl Limits {
             copy_alignment: 1,
             // The large page of current GPUs.
             min_page_size: 2 << 20,
+            page_granularity: 1,
             hidden_block_size: 0,
             max_page_size,
             max_driver_allocations: u64::MAX,

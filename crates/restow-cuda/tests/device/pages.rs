@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use restow::storage::StorageError::{Invalid, OutOfMemory, TimedOut};
 use restow::storage::{CopyQueue, Memory, PageRequest, Storage, StorageRange, Timeline};
+use restow::{Config, Manager};
 use restow_cuda::{CudaDevice, OpenError};
+use restow_tests::Rng;
 
 use crate::rig::{Gate, MIB, devices, driver, one_copy, page, part, point};
 
@@ -76,6 +78,23 @@ fn a_full_device_refuses_and_then_gives_what_was_released() {
             }
             storage.release(held.page);
             assert!(storage.headroom().unwrap() > size, "an idle device kept a released page");
+        }
+    }
+}
+
+#[test]
+fn plain_pages_keep_the_promise_though_the_driver_rounds_them_up() {
+    for device in devices() {
+        let (budget, rng, mut live) = (96 * MIB, &mut Rng::new(1), Vec::new());
+        let manager = Manager::new(device.storage(), Config::new().budget(budget).park(true));
+        let (manager, mut queue) = (manager.unwrap(), device.copy_queue().unwrap());
+        for _ in 0..300 {
+            let size = 256 * (1 + rng.below(3 * MIB / 256));
+            while live.iter().map(|(_, size)| size).sum::<u64>() + size + 8 * MIB > budget {
+                live.swap_remove(rng.index(live.len()));
+            }
+            let request = restow::Request::new(size).wait(true);
+            live.push((manager.reserve_moving(request, &mut queue).unwrap(), size));
         }
     }
 }

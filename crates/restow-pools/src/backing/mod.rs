@@ -76,10 +76,8 @@ impl Backing {
 
     /// What the size of every page is a multiple of.
     pub(crate) fn unit(&self) -> u64 {
-        self.limits
-            .arena
-            .or(self.limits.span)
-            .map_or(self.limits.alignment, |arena| arena.block_size)
+        let of_pages = self.limits.alignment.max(self.limits.page_granularity);
+        self.limits.arena.or(self.limits.span).map_or(of_pages, |arena| arena.block_size)
     }
 
     /// Whether a page can only be released whole.
@@ -148,6 +146,8 @@ pub(crate) fn normalized(limits: &Limits) -> Result<Limits, StorageError> {
     let sound = limits.alignment.is_power_of_two()
         && limits.copy_alignment.is_power_of_two()
         && limits.copy_alignment <= limits.alignment
+        && limits.page_granularity.is_power_of_two()
+        && limits.page_granularity <= limits.max_page_size.min(LARGEST)
         && limits.max_page_size.min(LARGEST) >= limits.alignment
         && limits.arena.iter().chain(&limits.span).all(|arena| {
             arena.block_size.is_power_of_two()

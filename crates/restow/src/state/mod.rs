@@ -198,6 +198,9 @@ impl<S: Storage> State<S> {
             limits.max_page_size = limits.max_page_size.min(staging_cap);
             limits.arena = None;
         }
+        if kind.memory() != restow_storage::Memory::Device {
+            limits.page_granularity = 1;
+        }
         let mut pool = match kind {
             PoolKind::Device => Pool::new(layout, &limits),
             PoolKind::Persistent if layout != Layout::Exclusive => {

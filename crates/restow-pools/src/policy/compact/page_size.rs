@@ -23,6 +23,8 @@ pub(super) struct PageSize {
     pub(super) least: u64,
     pub(super) wanted: u64,
     granule: u64,
+    /// The finest rounding that the driver allows.
+    unit: u64,
     /// No page is rounded to less.
     floor: u64,
     largest: u64,
@@ -68,19 +70,21 @@ impl PageSize {
             (Cut::For(each), least, share(bounds.peak, PAGE_SHARE))
         };
         let floor = hidden_block(backing, bounds);
-        let size = Self { class, cut, each, least: 0, wanted: 0, granule, floor, largest };
+        let unit = backing.unit();
+        let size = Self { class, cut, each, least: 0, wanted: 0, granule, unit, floor, largest };
         let (least, wanted) =
             (size.run_within(least), size.run_within(wanted.max(smallest + each - 1)));
         Self { least, wanted: wanted.max(least), ..size }
     }
 
-    /// A page of slots, as many as fit `wanted`. It is not rounded, since nothing could use the rest.
+    /// A page of slots, as many as fit `wanted`. It is rounded no more than it must be, since
+    /// nothing could use the rest.
     pub(super) fn of_slots(self, slots: Slots, wanted: u64) -> Self {
         let size = Self {
             cut: Cut::Slots(slots),
             each: slots.size,
             least: slots.size,
-            granule: 1,
+            granule: self.unit,
             ..self
         };
         Self { wanted: size.run_within(wanted), ..size }
