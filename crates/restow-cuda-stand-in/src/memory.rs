@@ -1,6 +1,6 @@
 //! Plain, pinned and virtual memory. A device address is a real address of this process.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::os::fd::{AsRawFd, FromRawFd};
 use std::sync::Arc;
@@ -82,6 +82,8 @@ pub(crate) struct Memory {
     /// The size of each, by its start.
     reservations: BTreeMap<usize, usize>,
     pieces: BTreeMap<Handle, Piece>,
+    /// The starts of the mapped pieces that the host has been given access to.
+    open_to_host: BTreeSet<usize>,
 }
 
 impl Memory {
@@ -105,6 +107,12 @@ impl Memory {
 
     pub(crate) fn is_pinned(&self, address: usize) -> bool {
         self.holding(address).is_some_and(|(_, mapping)| mapping.charge.is_none())
+    }
+
+    /// Whether the range runs past the end of a piece that is open to the host.
+    pub(crate) fn leaves_a_host_piece(&self, start: usize, size: usize) -> bool {
+        let first = self.holding(start).filter(|(at, _)| self.open_to_host.contains(at));
+        first.is_some_and(|(at, piece)| start + size > at + piece.size)
     }
 
     fn holding(&self, address: usize) -> Option<(usize, &Mapping)> {
@@ -311,9 +319,14 @@ unsafe extern "C" fn cuMemSetAccess(
     call("cuMemSetAccess", |state, _| {
         for piece in state.memory.whole_pieces(start, size)? {
             let mapping = state.memory.mappings.get_mut(&piece).expect("it was just found");
-            // Here a piece cannot be open to one side alone, and restow never wants that on the host.
-            require(names(ON_DEVICE) && names(ON_HOST) == mapping.charge.is_none(), NOT_SUPPORTED)?;
+            // Here the host can always reach a piece, so this checks what restow should ask for. A host
+            // piece with a reservation to itself is a page, which the host maps.
+            let is_page = state.memory.reservations.get(&piece) == Some(&mapping.size);
+            let suits_host =
+                if mapping.charge.is_none() { names(ON_HOST) || !is_page } else { !names(ON_HOST) };
+            require(names(ON_DEVICE) && suits_host, NOT_SUPPORTED)?;
             mapping.kind = Kind::Piece { accessible: true };
+            state.memory.open_to_host.extend(names(ON_HOST).then_some(piece));
         }
         // SAFETY: the range is mapped pieces of this library.
         require(unsafe { libc::mprotect(start as _, size, READ_WRITE) } == 0, OUT_OF_MEMORY)
@@ -326,6 +339,7 @@ extern "C" fn cuMemUnmap(start: usize, size: usize) -> Status {
     call("cuMemUnmap", |state, _| {
         for piece in state.memory.whole_pieces(start, size)? {
             state.memory.mappings.remove(&piece);
+            state.memory.open_to_host.remove(&piece);
         }
         // SAFETY: the range lies in a reservation.
         unsafe { mmap(start, size, PROT_NONE, MAP_FIXED | UNBACKED, -1) }.map(drop)

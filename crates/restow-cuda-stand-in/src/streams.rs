@@ -202,6 +202,8 @@ extern "C" fn cuEventQuery(event: Handle) -> Status {
 extern "C" fn cuMemsetD8Async(target: usize, byte: u8, size: usize, stream: Handle) -> Status {
     call("cuMemsetD8Async", |state, device| {
         require(state.memory.is_usable(target, size), INVALID_VALUE)?;
+        // The driver fills such memory only within one piece.
+        require(!state.memory.leaves_a_host_piece(target, size), INVALID_VALUE)?;
         state.push(device, stream, Command::Run(Job::Fill { target, byte, size }))
     })
 }

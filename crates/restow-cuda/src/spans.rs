@@ -45,8 +45,8 @@ pub(crate) struct Spans {
 
 impl Spans {
     pub(crate) fn new(device: &CudaDevice, kind: Pieces) -> Self {
-        let mut users = vec![Location::device(device.0.id), kind.location];
-        users.dedup();
+        // Not the host, even for its own pieces: the driver refuses to fill across pieces that it may use.
+        let users = vec![Location::device(device.0.id)];
         let (pages, pieces) = Default::default();
         Self { device: device.clone(), kind, users, pages, pieces }
     }
