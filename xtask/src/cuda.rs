@@ -18,12 +18,18 @@ pub(crate) fn on_stand_in() -> Result<()> {
     }
     cargo(&format!("clippy {BACK_END} -- --deny warnings")).run()?;
     cargo(&format!("clippy {COMMAND} --no-default-features --tests -- --deny warnings")).run()?;
+    run(Some(stand_in_path()?), &[])
+}
+
+/// Builds the stand-in driver, and returns an `LD_LIBRARY_PATH` on which it comes first.
+pub(crate) fn stand_in_path() -> Result<OsString> {
     cargo("build --profile test -p restow-cuda-stand-in").run()?;
-    let (target, folder) = (Workspace::read()?.target, tempfile::tempdir()?);
-    fs::copy(target.join("debug/librestow_cuda_stand_in.so"), folder.path().join("libcuda.so.1"))?;
+    let target = Workspace::read()?.target;
+    let folder = target.join("stand-in");
+    fs::create_dir_all(&folder)?;
+    fs::copy(target.join("debug/librestow_cuda_stand_in.so"), folder.join("libcuda.so.1"))?;
     let rest = env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
-    let path = env::join_paths([folder.path().into()].into_iter().chain(env::split_paths(&rest)))?;
-    run(Some(path), &[])
+    Ok(env::join_paths([folder].into_iter().chain(env::split_paths(&rest)))?)
 }
 
 /// Fails if there is no device.

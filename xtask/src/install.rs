@@ -20,6 +20,10 @@ pub(crate) const CHROMIUM: Tool = Tool { packages: "chromium", present: || on_pa
 pub(crate) const CXX: Tool = Tool { packages: "g++", present: || cfg!(windows) || on_path("c++") };
 pub(crate) const GIT: Tool = Tool { packages: "git", present: || on_path("git") };
 pub(crate) const NPM: Tool = Tool { packages: "npm", present: || on_path("npm") };
+pub(crate) const PYTHON: Tool = Tool {
+    packages: "python3 python3-venv",
+    present: || command("python3").args(["-c", "import ensurepip"]).read().is_ok(),
+};
 pub(crate) const GLSLANG: Tool =
     Tool { packages: "glslang-tools", present: || on_path("glslangValidator") };
 pub(crate) const SPIRV_TOOLS: Tool =

@@ -8,7 +8,7 @@ const GRAPHICS: [&str; 6] = ["ash", "gpu-allocator", "wgpu", "wgpu-core", "wgpu-
 
 /// The crates of the workspace, and the graphics crates, that each library may use. The command may
 /// use all. No crate may use one that reaches further than itself, so direct dependencies tell all.
-const ALLOWED: [(&str, &[&str]); 9] = [
+const ALLOWED: [(&str, &[&str]); 10] = [
     ("restow-handle", &[]),
     ("restow-storage", &[]),
     ("restow-relocation", &["restow-handle", "restow-storage"]),
@@ -16,6 +16,7 @@ const ALLOWED: [(&str, &[&str]); 9] = [
     ("restow", &["restow-handle", "restow-storage", "restow-relocation", "restow-pools"]),
     ("restow-trace", &CORE),
     ("restow-cuda", &["restow-storage"]),
+    ("restow-c", &["restow", "restow-cuda", "restow-trace"]),
     ("restow-vulkan", &["restow-storage", "ash", "gpu-allocator"]),
     ("restow-wgpu", &["restow-storage", "wgpu"]),
 ];

@@ -8,6 +8,7 @@ mod javascript;
 mod layers;
 mod package;
 mod ptx;
+mod python;
 mod shaders;
 mod shell;
 mod workspace;
@@ -23,7 +24,8 @@ const USAGE: &str = "\
 usage: cargo xtask TASK
 
   test [CHECK...]      every check, or those named:
-                       fmt layers shaders javascript check clippy no-std doc tests loom cuda browser vulkan
+                       fmt layers shaders javascript check clippy no-std doc tests loom cuda python
+                       browser vulkan
   test-vulkan [ARG...] the device tests under the validation layer, on the GPU or else on lavapipe
                        --lavapipe   use lavapipe even if there is a GPU
                        --no-sparse  leave out the tests that need sparse residency
@@ -40,7 +42,7 @@ usage: cargo xtask TASK
 type Check = (&'static str, fn() -> Result<()>);
 
 /// The quick ones come first, so that a slip shows at once.
-const CHECKS: [Check; 13] = [
+const CHECKS: [Check; 14] = [
     ("fmt", checks::format),
     ("layers", layers::check),
     ("shaders", shaders::check),
@@ -52,6 +54,7 @@ const CHECKS: [Check; 13] = [
     ("tests", checks::tests),
     ("loom", checks::loom),
     ("cuda", cuda::on_stand_in),
+    ("python", python::check),
     ("browser", devices::browser),
     ("vulkan", || devices::vulkan(&[])),
 ];

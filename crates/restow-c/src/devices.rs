@@ -1,0 +1,74 @@
+//! The process's devices, each behind a lock of its own. None is ever closed: the driver may be gone
+//! by the time that a process runs its destructors.
+
+use std::cell::Cell;
+use std::ffi::{c_int, c_void};
+use std::sync::{Mutex, MutexGuard, OnceLock};
+
+use crate::device::Device;
+use crate::failure::{Result, Status};
+
+/// More than any machine has.
+const MOST_DEVICES: usize = 64;
+
+static DEVICES: [OnceLock<Mutex<Device>>; MOST_DEVICES] = [const { OnceLock::new() }; MOST_DEVICES];
+
+thread_local! {
+    /// The device that last had a pointer of this thread's, which is asked first about the next.
+    static LAST_OWNER: Cell<usize> = const { Cell::new(0) };
+}
+
+type Locked = MutexGuard<'static, Device>;
+
+#[inline]
+pub(crate) fn index(device: c_int) -> Result<usize> {
+    let index = usize::try_from(device).ok().filter(|&index| index < MOST_DEVICES);
+    index.ok_or_else(|| Status::Invalid.because(format_args!("there is no CUDA device {device}")))
+}
+
+#[inline]
+fn lock(device: &'static Mutex<Device>) -> Result<Locked> {
+    device
+        .lock()
+        .map_err(|_| Status::Internal.because("an internal check failed in an earlier call"))
+}
+
+/// A device, which is opened if need be.
+#[inline]
+pub(crate) fn open(device: c_int) -> Result<Locked> {
+    let index = index(device)?;
+    match DEVICES[index].get() {
+        Some(device) => lock(device),
+        // A new device holds no memory, so the loser of a race is simply dropped.
+        None => {
+            Device::open(index).and_then(|new| lock(DEVICES[index].get_or_init(|| Mutex::new(new))))
+        }
+    }
+}
+
+pub(crate) fn if_open(device: c_int) -> Result<Option<Locked>> {
+    DEVICES[index(device)?].get().map(lock).transpose()
+}
+
+pub(crate) fn all_open() -> impl Iterator<Item = Result<Locked>> {
+    DEVICES.iter().filter_map(OnceLock::get).map(lock)
+}
+
+/// Offers a pointer's address to each device, until one knows it.
+#[inline]
+pub(crate) fn with_owner<R>(
+    pointer: *mut c_void,
+    mut call: impl FnMut(&mut Device, u64) -> Option<R>,
+) -> Result<R> {
+    let first = LAST_OWNER.get();
+    for index in (first..MOST_DEVICES).chain(0..first) {
+        if let Some(device) = DEVICES[index].get()
+            && let Some(answer) = call(&mut *lock(device)?, pointer.addr() as u64)
+        {
+            LAST_OWNER.set(index);
+            return Ok(answer);
+        }
+    }
+    Err(Status::BadPointer
+        .because(format_args!("{pointer:p} is not the start of a live allocation")))
+}

@@ -1,0 +1,78 @@
+"""The C library, as Python sees it. ``glue/restow.h`` describes each function."""
+
+import ctypes
+import functools
+from dataclasses import dataclass
+from pathlib import Path
+
+PATH = Path(__file__).with_name("librestow_c.so")
+OUT_OF_MEMORY = 1
+NO_LIMIT = 2**64 - 1
+
+
+class RestowError(RuntimeError):
+    """restow cannot do what was asked. The message says why, and what to do instead."""
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """One device's figures. PyTorch's own statistics also count its graphs' memory."""
+
+    allocated_bytes: int
+    reserved_bytes: int
+    overflow_bytes: int
+    """The part of the allocated bytes that lies in host memory."""
+    driver_mappings: int
+    """How often a piece of memory was mapped. It stops rising once steps repeat."""
+
+
+class _Counter(ctypes.Structure):
+    _fields_ = [(name, ctypes.c_uint64) for name in ("now", "peak", "total")]
+
+
+class _Statistics(ctypes.Structure):
+    _fields_ = [
+        ("allocations", _Counter),
+        ("requested_bytes", _Counter),
+        ("allocated_bytes", _Counter),
+        ("reserved_bytes", _Counter),
+        ("overflow_bytes", _Counter),
+        ("driver_allocations", ctypes.c_uint64),
+        ("driver_mappings", ctypes.c_uint64),
+        ("retries", ctypes.c_uint64),
+    ]
+
+
+@functools.cache
+def library() -> ctypes.CDLL:
+    loaded, device, pointer = ctypes.CDLL(str(PATH)), ctypes.c_int, ctypes.c_void_p
+    loaded.restow_allocate.argtypes = [device, pointer, ctypes.c_size_t, ctypes.POINTER(pointer)]
+    loaded.restow_free.argtypes = [pointer]
+    loaded.restow_forget_stream.argtypes = [device, pointer]
+    loaded.restow_set_budget.argtypes = [device, ctypes.c_uint64]
+    loaded.restow_set_overflow.argtypes = [device, ctypes.c_uint64]
+    loaded.restow_read_statistics.argtypes = [device, ctypes.POINTER(_Statistics)]
+    loaded.restow_record.argtypes = [device, ctypes.c_char_p]
+    loaded.restow_last_error.restype = ctypes.c_char_p
+    return loaded
+
+
+def last_error() -> RestowError:
+    return RestowError(library().restow_last_error().decode())
+
+
+def check(status: int) -> None:
+    if status != 0:
+        raise last_error()
+
+
+def statistics(device: int = 0) -> Statistics:
+    """A device's figures, which are zero until restow has allocated on it."""
+    read = _Statistics()
+    check(library().restow_read_statistics(device, read))
+    return Statistics(
+        allocated_bytes=read.allocated_bytes.now,
+        reserved_bytes=read.reserved_bytes.now,
+        overflow_bytes=read.overflow_bytes.now,
+        driver_mappings=read.driver_mappings,
+    )

@@ -1,0 +1,213 @@
+// One device's limit and statistics, for restow's memory and PyTorch's own together.
+//
+// PyTorch's share is read again whenever it changes, which is seldom. In between it is constant, so
+// the peak of the sum is restow's peak plus that share, and restow's requests need no work here.
+#ifndef RESTOW_DEVICE_H
+#define RESTOW_DEVICE_H
+
+#include <c10/cuda/CUDACachingAllocator.h>
+
+#include <algorithm>
+#include <array>
+#include <mutex>
+#include <string>
+
+#include "restow.h"
+
+namespace restow {
+
+using c10::CachingDeviceAllocator::DeviceStats;
+using c10::cuda::CUDACachingAllocator::CUDAAllocator;
+
+inline void check(restow_status status) { TORCH_CHECK(status == RESTOW_OK, restow_last_error()); }
+
+inline restow_statistics read_statistics(c10::DeviceIndex index) {
+  restow_statistics statistics{};
+  check(restow_read_statistics(index, &statistics));
+  return statistics;
+}
+
+struct Settings {
+  uint64_t budget = RESTOW_NO_LIMIT;
+  uint64_t overflow = 0;
+  std::string journal;
+};
+
+class Device {
+ public:
+  Device(c10::DeviceIndex index, CUDAAllocator &native, const Settings &settings)
+      : index_(index), native_(native), settings_(settings) {}
+
+  // Applies the settings. That makes a context, so it waits until the device is first used.
+  void open() {
+    if (!is_open_.load(std::memory_order_acquire)) {
+      const std::scoped_lock lock(mutex_);
+      open_locked();
+    }
+  }
+
+  double fraction() {
+    const std::scoped_lock lock(mutex_);
+    return is_open_ ? fraction_.load() : native_.getMemoryFraction(index_);
+  }
+
+  void set_fraction(double fraction) {
+    TORCH_CHECK(0 <= fraction && fraction <= 1, "invalid fraction: ", fraction, ", not in [0, 1]");
+    const std::scoped_lock lock(mutex_);
+    open_locked();
+    fraction_ = fraction;
+    limit_restow();
+  }
+
+  // The most that restow and PyTorch may hold together.
+  uint64_t limit() const {
+    const auto share = static_cast<uint64_t>(fraction_ * static_cast<double>(total_));
+    return fraction_ < 1 ? std::min(settings_.budget, share) : settings_.budget;
+  }
+
+  // Leaves PyTorch's allocator what restow does not hold of the limit.
+  void limit_native() {
+    const std::scoped_lock lock(mutex_);
+    const uint64_t room = limit() - std::min(limit(), read_statistics(index_).reserved_bytes.now);
+    const double fraction = std::min(1.0, static_cast<double>(room) / static_cast<double>(total_));
+    if (fraction != native_.getMemoryFraction(index_)) {
+      native_.setMemoryFraction(fraction, index_);
+    }
+  }
+
+  // Follows every call that may have changed what PyTorch's allocator holds.
+  void note_native() {
+    const std::scoped_lock lock(mutex_);
+    if (is_open_) {
+      const int64_t before = native_reserved();
+      gather();
+      if (native_reserved() != before) {
+        limit_restow();
+      }
+    }
+  }
+
+  void count_failure() { failures_++; }
+
+  DeviceStats statistics() {
+    const std::scoped_lock lock(mutex_);
+    const restow_statistics own = gather();
+    DeviceStats sum = native_stats_;
+    for (size_t row = 0; row < kFigures.size(); row++) {
+      const auto [their_field, our_field] = kFigures.at(row);
+      const restow_counter counter = own.*our_field;
+      const restow_counter start = baseline_.*our_field;
+      const auto now = static_cast<int64_t>(counter.now);
+      const auto added = static_cast<int64_t>(counter.total - start.total);
+      // restow has one pool, which is reported as the large one.
+      for (const size_t pool : {kAll, kLarge}) {
+        c10::CachingAllocator::Stat &stat = (sum.*their_field).at(pool);
+        stat.current += now;
+        stat.allocated += added;
+        stat.freed += added - now + static_cast<int64_t>(start.now);
+        stat.peak = peaks_.at(row).at(pool);
+      }
+    }
+    sum.num_ooms = failures_;
+    sum.num_alloc_retries += static_cast<int64_t>(own.retries - baseline_.retries);
+    sum.num_device_alloc +=
+        static_cast<int64_t>(own.driver_allocations - baseline_.driver_allocations);
+    return sum;
+  }
+
+  void reset_peaks() {
+    const std::scoped_lock lock(mutex_);
+    native_.resetPeakStats(index_);
+    gather();
+    peaks_ = {};
+  }
+
+  void reset_totals() {
+    const std::scoped_lock lock(mutex_);
+    native_.resetAccumulatedStats(index_);
+    baseline_ = gather();
+    failures_ = 0;
+  }
+
+ private:
+  using Figure =
+      std::pair<c10::CachingAllocator::StatArray DeviceStats::*, restow_counter restow_statistics::*>;
+  static constexpr std::array<Figure, 6> kFigures{{
+      {&DeviceStats::allocation, &restow_statistics::allocations},
+      {&DeviceStats::active, &restow_statistics::allocations},
+      {&DeviceStats::requested_bytes, &restow_statistics::requested_bytes},
+      {&DeviceStats::allocated_bytes, &restow_statistics::allocated_bytes},
+      {&DeviceStats::active_bytes, &restow_statistics::allocated_bytes},
+      {&DeviceStats::reserved_bytes, &restow_statistics::reserved_bytes},
+  }};
+  static constexpr auto kAll = static_cast<size_t>(c10::CachingAllocator::StatType::AGGREGATE);
+  static constexpr auto kLarge = static_cast<size_t>(c10::CachingAllocator::StatType::LARGE_POOL);
+
+  void open_locked() {
+    if (is_open_) {
+      return;
+    }
+    total_ = native_.getMemoryInfo(index_).second;
+    // PYTORCH_ALLOC_CONF may have set one.
+    fraction_ = native_.getMemoryFraction(index_);
+    limit_restow();
+    if (settings_.overflow > 0) {
+      check(restow_set_overflow(index_, settings_.overflow));
+    }
+    if (!settings_.journal.empty()) {
+      const std::string suffix = index_ == 0 ? "" : "." + std::to_string(index_);
+      check(restow_record(index_, (settings_.journal + suffix).c_str()));
+    }
+    is_open_.store(true, std::memory_order_release);
+  }
+
+  int64_t native_reserved() const { return native_stats_.reserved_bytes[kAll].current; }
+
+  // With no limit this leaves alone a budget that CuPy's side has set.
+  void limit_restow() {
+    const bool has_limit = limit() != RESTOW_NO_LIMIT;
+    if (has_limit || had_limit_) {
+      const uint64_t theirs = std::min(limit(), static_cast<uint64_t>(native_reserved()));
+      check(restow_set_budget(index_, has_limit ? limit() - theirs : RESTOW_NO_LIMIT));
+    }
+    had_limit_ = has_limit;
+  }
+
+  // Takes restow's peaks since the last call into the sum's, and reads PyTorch's share again.
+  restow_statistics gather() {
+    const restow_statistics own = read_statistics(index_);
+    check(restow_reset_peaks(index_));
+    const DeviceStats before = std::exchange(native_stats_, native_.getDeviceStats(index_));
+    for (size_t row = 0; row < kFigures.size(); row++) {
+      const auto [their_field, our_field] = kFigures.at(row);
+      const restow_counter counter = own.*our_field;
+      for (const size_t pool : {kAll, kLarge}) {
+        int64_t &peak = peaks_.at(row).at(pool);
+        peak = std::max({
+            peak,
+            static_cast<int64_t>(counter.peak) + (before.*their_field).at(pool).current,
+            static_cast<int64_t>(counter.now) + (native_stats_.*their_field).at(pool).current,
+        });
+      }
+    }
+    return own;
+  }
+
+  c10::DeviceIndex index_;
+  CUDAAllocator &native_;
+  const Settings &settings_;
+  std::mutex mutex_;
+  std::atomic<bool> is_open_ = false;
+  std::atomic<uint64_t> total_ = 0;
+  std::atomic<double> fraction_ = 1;
+  bool had_limit_ = false;
+  std::atomic<int64_t> failures_ = 0;
+  DeviceStats native_stats_;
+  // restow's figures when the totals were last reset.
+  restow_statistics baseline_{};
+  std::array<std::array<int64_t, kLarge + 1>, kFigures.size()> peaks_{};
+};
+
+}  // namespace restow
+
+#endif

@@ -1,0 +1,168 @@
+"""What PyTorch's own allocator does, in a process that has restow."""
+
+from multiprocessing.reduction import ForkingPickler
+
+import pytest
+import torch
+from torch import Tensor, cuda, nn
+
+import restow
+
+MIB = 1 << 20
+# About a tenth of a second.
+LONG_KERNEL = 200_000_000
+
+
+def block(mib: int, value: int = 0) -> Tensor:
+    return torch.full((mib * MIB,), value, dtype=torch.uint8, device="cuda")
+
+
+def leave_room(mib: int) -> None:
+    total = cuda.mem_get_info()[1]
+    cuda.set_per_process_memory_fraction((cuda.memory_reserved() + mib * MIB + 4096) / total)
+
+
+def test_statistics_peaks_and_empty_cache() -> None:
+    assert cuda.get_allocator_backend() == "restow"
+    cuda.reset_peak_memory_stats()
+    cuda.reset_accumulated_memory_stats()
+    allocated, reserved = cuda.memory_allocated(), cuda.memory_reserved()
+    large, small = block(256), torch.empty(1, device="cuda")
+    assert cuda.memory_allocated() == allocated + 256 * MIB + 512
+    del large, small
+    assert cuda.memory_allocated() == allocated and cuda.memory_reserved() >= 256 * MIB
+    cuda.empty_cache()
+    assert cuda.memory_reserved() == reserved and cuda.max_memory_reserved() >= 256 * MIB
+    assert cuda.max_memory_allocated() == allocated + 256 * MIB + 512
+    stats = cuda.memory_stats()
+    assert stats["allocation.all.allocated"] == stats["allocation.all.freed"] == 2
+    assert stats["requested_bytes.all.freed"] == 256 * MIB + 4
+    cuda.reset_peak_memory_stats()
+    assert (cuda.max_memory_allocated(), cuda.max_memory_reserved()) == (allocated, reserved)
+    assert "Allocated memory" in cuda.memory_summary()
+    assert sum(segment["total_size"] for segment in cuda.memory_snapshot()) == reserved
+
+
+def test_out_of_memory_has_our_figures_and_is_survived() -> None:
+    kept, failures = block(8, 1), cuda.memory_stats()["num_ooms"]
+    for size in (cuda.mem_get_info()[1] + MIB, 1 << 50):
+        with pytest.raises(torch.OutOfMemoryError, match=r"CUDA out of memory.*restow: "):
+            torch.empty(size, dtype=torch.uint8, device="cuda")
+    assert cuda.memory_stats()["num_ooms"] == failures + 2
+    assert (kept + block(8, 2)).eq(3).all()
+
+
+def test_the_fraction_holds_and_holes_are_stitched_under_it() -> None:
+    leave_room(1024)
+    blocks = [block(64, value) for value in range(16)]
+    with pytest.raises(torch.OutOfMemoryError, match=r"live.*budget"):
+        block(128)
+    del blocks[::2]
+    stitched = block(440, 99)
+    assert [(int(it.min()), int(it.max())) for it in blocks] == [(n, n) for n in range(1, 16, 2)]
+    assert (stitched.min(), stitched.max()) == (99, 99)
+
+
+@pytest.mark.parametrize("is_recorded", [True, False])
+def test_a_side_streams_work_is_safe_from_reuse(is_recorded: bool) -> None:
+    side, copy = cuda.Stream(), block(64)
+    with cuda.stream(cuda.current_stream() if is_recorded else side):
+        source = block(64, 1)
+    cuda.synchronize()
+    with cuda.stream(side):
+        cuda._sleep(LONG_KERNEL)
+        copy.copy_(source)
+    if is_recorded:
+        source.record_stream(side)
+    address = source.data_ptr()
+    del source
+    others = [block(64, 2) for _ in range(2)]
+    assert address not in [it.data_ptr() for it in others]
+    cuda.synchronize()
+    reserved = cuda.memory_reserved()
+    others.append(block(64, 2))
+    assert cuda.memory_reserved() == reserved and copy.eq(1).all()
+
+
+def test_cudnn_benchmark_also_with_little_room() -> None:
+    layer, images = nn.Conv2d(64, 64, 3).cuda(), torch.randn(32, 64, 56, 56, device="cuda")
+    expected = layer(images).detach()
+    cuda.empty_cache()
+    leave_room(256)
+    with torch.backends.cudnn.flags(enabled=True, benchmark=True):
+        found = layer(images[:31])
+        found.sum().backward()
+    torch.testing.assert_close(found, expected[:31], atol=1e-2, rtol=1e-2)
+
+
+def test_a_graph_keeps_its_memory_and_is_counted() -> None:
+    graph, given = cuda.CUDAGraph(), block(32, 1)
+    allocated = cuda.memory_allocated()
+    with cuda.graph(graph):
+        result = (given + 1) * 2
+    assert cuda.memory_allocated() >= allocated + 32 * MIB
+    assert cuda.memory_reserved() >= restow.statistics().reserved_bytes + 64 * MIB
+    others = [block(32, 7) for _ in range(4)]
+    given.fill_(4)
+    graph.replay()
+    assert result.eq(10).all() and all(other.eq(7).all() for other in others)
+
+
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_compile(mode: str) -> None:
+    def function(x: Tensor, weight: Tensor) -> Tensor:
+        hidden = (x @ weight).relu()
+        # Two graphs, so that one's memory is checkpointed for the other.
+        torch._dynamo.graph_break()
+        return hidden.sin().sum() if x.shape[0] == 64 else hidden.cos().sum()
+
+    compiled = torch.compile(function, mode=mode, dynamic=False)
+    weight = torch.randn(256, 256, device="cuda", requires_grad=True)
+    for rows in [64] * 4 + [32] * 4 + [64]:
+        x, gradients = torch.randn(rows, 256, device="cuda"), []
+        for run in (compiled, function):
+            weight.grad = None
+            run(x, weight).backward()
+            gradients.append(weight.grad.clone())
+        torch.testing.assert_close(*gradients, atol=1e-2, rtol=1e-2)
+    if mode == "reduce-overhead":
+        assert any(segment["segment_pool_id"] != (0, 0) for segment in cuda.memory_snapshot())
+
+
+def test_data_loader_workers() -> None:
+    before_the_fork = block(1, 1)
+    loader = torch.utils.data.DataLoader(range(100), 10, num_workers=2, pin_memory=True)
+    assert sum(batch.cuda(non_blocking=True).sum() for batch in loader) == 4950
+    assert before_the_fork.eq(1).all()
+
+
+def test_ddp_over_nccl() -> None:
+    store = torch.distributed.HashStore()
+    torch.distributed.init_process_group("nccl", store=store, rank=0, world_size=1)
+    layer = nn.Linear(2048, 2048).cuda()
+    parallel = nn.parallel.DistributedDataParallel(layer)
+    for _ in range(3):
+        parallel(torch.ones(4, 2048, device="cuda")).sum().backward()
+    assert layer.weight.grad.eq(12).all()
+    torch.distributed.destroy_process_group()
+
+
+def test_the_profiler_sees_allocations() -> None:
+    cpu = [torch.profiler.ProfilerActivity.CPU]
+    with torch.profiler.profile(activities=cpu, profile_memory=True) as profile:
+        block(8)
+    assert max(event.device_memory_usage for event in profile.events()) == 8 * MIB
+
+
+def test_what_cannot_work_names_restow_and_the_way_out() -> None:
+    with pytest.raises(RuntimeError, match=r"restow: .*tensor\.cpu\(\)"):
+        ForkingPickler.dumps(block(1))
+    with pytest.raises(RuntimeError, match=r"restow: .*--journal"):
+        cuda.memory._record_memory_history()
+
+
+def test_a_mem_pools_tensor_can_be_shared() -> None:
+    pool, ours = cuda.MemPool(), restow.statistics().allocated_bytes
+    with cuda.use_mem_pool(pool):
+        tensor = block(4)
+    assert restow.statistics().allocated_bytes == ours and ForkingPickler.dumps(tensor)

@@ -1,0 +1,125 @@
+"""The wheel with no GPU. `check.py` provides the stand-in driver, and as `torch` a package with
+PyTorch's real headers and core libraries but almost no Python."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+from programs import run
+
+import restow
+from restow import _glue
+from restow._settings import parse_size
+
+LAUNCH = ("-m", "restow")
+
+
+@pytest.mark.parametrize(
+    ("text", "size"), [(7, 7), ("7", 7), ("20GiB", 20 << 30), ("1.5 gb", 1_500_000_000)]
+)
+def test_sizes_are_read(text: str | int, size: int) -> None:
+    assert parse_size(text) == size
+
+
+@pytest.mark.parametrize("text", [-1, "", "20G", "lots", "1,5GB", True])
+def test_what_is_no_size_is_refused(text: str | int) -> None:
+    with pytest.raises(restow.RestowError, match="not a size"):
+        parse_size(text)
+
+
+def test_a_script_runs_as_it_would_alone(tmp_path: Path) -> None:
+    source = "import sys; print(__name__, sys.argv, sys.path, 'torch' in sys.modules); exit(3)"
+    assert run(tmp_path, source, *LAUNCH, status=3).stdout == run(tmp_path, source, status=3).stdout
+
+
+def test_a_modules_own_options_reach_it(tmp_path: Path) -> None:
+    source = "import sys; print(sys.argv[1:])"
+    ended = run(tmp_path, source, *LAUNCH, "--budget", "1GiB", "-m", "program", "--budget", "-m")
+    assert ended.stdout == "['--budget', '-m', 'program.py']\n"
+
+
+def test_the_script_and_the_processes_that_it_starts_get_restow(tmp_path: Path) -> None:
+    source = """
+        import multiprocessing, os, torch, restow.torch
+        def report():
+            print(torch.allocator_is_restows(), os.path.basename(restow.torch._installed.journal))
+        if __name__ == "__main__":
+            child = multiprocessing.get_context("spawn").Process(target=report)
+            child.start(), child.join(), report()
+    """
+    child, parent = run(tmp_path, source, *LAUNCH, "--journal", "j").stdout.splitlines()
+    assert parent == "True j" and child.startswith("True j.pid")
+
+
+def test_install_works_from_inside_and_only_one_way(tmp_path: Path) -> None:
+    source = """
+        import torch, restow.torch
+        assert not torch.allocator_is_restows()
+        restow.torch.install(budget="1GiB")
+        restow.torch.install()
+        print(torch.allocator_is_restows())
+        restow.torch.install(budget="2GiB")
+    """
+    ended = run(tmp_path, source, status=1)
+    assert ended.stdout == "True\n" and "restow: it is installed already" in ended.stderr
+
+
+@pytest.mark.parametrize(
+    ("first", "environment", "words"),
+    [
+        ("torch.cuda.is_initialized = lambda: True", {}, "install() earlier"),
+        ("", {"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}, "another allocator"),
+        ("", {"CXX": "no-such-compiler"}, "needs a C++20 compiler"),
+        ("", {"CXX": "false"}, "Use PyTorch 2.11"),
+    ],
+)
+def test_a_refusal_names_the_way_out(
+    tmp_path: Path, first: str, environment: dict[str, str], words: str
+) -> None:
+    source = f"import torch, restow.torch\n{first}\nrestow.torch.install()"
+    message = run(tmp_path, source, status=1, **environment).stderr
+    assert "RestowError: restow: " in message and words in message
+
+
+@pytest.mark.parametrize("option", [("--budget", "lots"), ("--journal", "no/such/folder")])
+def test_a_bad_option_is_refused_before_the_script_runs(
+    tmp_path: Path, option: tuple[str, str]
+) -> None:
+    ended = run(tmp_path, "print('ran')", *LAUNCH, *option, status=2)
+    assert option[1] in ended.stderr and not ended.stdout
+
+
+def test_an_unknown_or_cpu_only_pytorch_is_refused(tmp_path: Path) -> None:
+    with pytest.raises(restow.RestowError, match="not built for CUDA"):
+        _glue.virtual_functions(tmp_path)
+    real = Path(torch.__file__).parent
+    shutil.copytree(real / "include/c10", tmp_path / "include/c10")
+    (tmp_path / "lib").symlink_to(real / "lib")
+    header = tmp_path / "include/c10/cuda/CUDACachingAllocator.h"
+    known = "  virtual void init("
+    header.write_text(header.read_text().replace(known, "  virtual void novel() {}\n" + known))
+    with pytest.raises(restow.RestowError, match="has novel, which"):
+        _glue.virtual_functions(tmp_path)
+
+
+def test_the_librarys_statistics_are_read(tmp_path: Path) -> None:
+    source = """
+        import ctypes, restow
+        from restow._library import check, library
+        check(library().restow_allocate(0, None, 3_000_000, ctypes.c_void_p()))
+        assert restow.statistics() == restow.Statistics(3_000_320, 4 << 20, 0, 2)
+    """
+    run(tmp_path, source)
+
+
+def test_the_glue_allocates_within_pytorchs_core(tmp_path: Path) -> None:
+    real, program = Path(torch.__file__).parent, tmp_path / "glue"
+    libraries = [_glue.build(real, torch.__version__), *real.glob("lib/libc10*.so")]
+    source, flags = Path(__file__).with_name("glue.cpp"), _glue.compiler_flags(real)
+    linking = ["-rdynamic", f"-Wl,-rpath,{real / 'lib'}", "-Wl,--allow-shlib-undefined"]
+    compiler = os.environ["CXX"].split()
+    subprocess.run([*compiler, *flags, source, *libraries, *linking, "-o", program], check=True)
+    subprocess.run([program], check=True, timeout=120)
