@@ -7,6 +7,7 @@
 use alloc::vec::Vec;
 use core::cmp::Reverse;
 
+use super::homes::Homes;
 use crate::backing::Backing;
 use crate::job::Work;
 use crate::space::{Block, BlockId, Class, PageRow, Space};
@@ -87,9 +88,17 @@ impl Totals {
 pub(super) struct Room {
     /// 0 once it is released.
     pub(super) size: u64,
-    pub(super) free: u64,
+    free: u64,
+    /// The bytes of the blocks that have left. They are not offered to others, as it is being emptied.
+    vacated: u64,
     /// The largest hole, as far as it is known without a slide.
     hole: u64,
+}
+
+impl Room {
+    pub(super) fn unused(self) -> u64 {
+        self.free + self.vacated
+    }
 }
 
 #[derive(Debug)]
@@ -130,6 +139,7 @@ pub(super) struct DryRun<'a> {
     space: &'a Space,
     segments: Vec<Segment>,
     rooms: Vec<Room>,
+    homes: Homes,
     items: Vec<Item>,
     steps: Vec<Step>,
     undo: Vec<Undo>,
@@ -141,8 +151,11 @@ pub(super) struct DryRun<'a> {
 impl<'a> DryRun<'a> {
     pub(super) fn new(space: &'a Space, backing: &Backing, most: Work) -> Self {
         let totals = Totals { reserved: backing.reserved, moved: 0, added: 0 };
-        let (segments, rooms, items, steps, undo) = Default::default();
-        let mut run = Self { space, segments, rooms, items, steps, undo, totals, visits: 0, most };
+        let (homes, items, steps, undo) = Default::default();
+        let pages = space.index.page_count() + 1;
+        let (segments, rooms) = (Vec::with_capacity(pages), Vec::with_capacity(pages));
+        let mut run =
+            Self { space, segments, rooms, homes, items, steps, undo, totals, visits: 0, most };
         let mut largest = alloc::vec![0; space.index.page_rows()];
         for class in Class::OPEN {
             let holes = space.index.holes_by_size(class);
@@ -154,12 +167,14 @@ impl<'a> DryRun<'a> {
         }
         for (page, record) in space.index.all_pages().filter(|(_, page)| page.is_open()) {
             if record.pinned == 0 {
-                let room = Room { size: record.size, free: record.free, hole: largest[page.row()] };
+                let (size, free, hole) = (record.size, record.free, largest[page.row()]);
+                let room = Room { size, free, vacated: 0, hole };
                 run.add_segment(Site { page, after: BlockId::NONE }, backing.is_whole(page), room);
             } else {
                 run.add_segments_between_pins(page);
             }
         }
+        run.homes = run.rooms.iter().map(|room| room.free).collect();
         run
     }
 
@@ -204,28 +219,21 @@ impl<'a> DryRun<'a> {
 
     /// The segments of at least `size` bytes, those with the most free bytes first.
     pub(super) fn roomiest(&mut self, size: u64) -> Vec<SegmentId> {
-        let mut segments = self.segments_where(|room, _| room.size >= size);
-        segments.sort_by_key(|&segment| Reverse(self.room(segment).free));
-        segments
+        self.visits += self.rooms.len() as u64;
+        self.homes.with_at_least(0).rev().filter(|&it| self.room(it).size >= size).collect()
     }
 
     /// The whole pages with free bytes. The sparsest come first, as they cost the least to empty for
     /// what they return.
     pub(super) fn sparsest_pages(&mut self) -> Vec<SegmentId> {
-        let mut pages = self.segments_where(|room, it| it.is_whole_page && room.free > 0);
+        self.visits += self.rooms.len() as u64;
+        let pages = self.homes.with_at_least(1).filter(|page| self.segments[page.0].is_whole_page);
+        let mut pages: Vec<_> = pages.collect();
         pages.sort_by_cached_key(|&page| {
             let Room { size, free, .. } = self.room(page);
-            ((u128::from(size.saturating_sub(free)) << 16) / u128::from(size), size)
+            ((size.saturating_sub(free) as f64 / size as f64 * 65536.0) as u32, size, page)
         });
         pages
-    }
-
-    fn segments_where(&mut self, chosen: impl Fn(&Room, &Segment) -> bool) -> Vec<SegmentId> {
-        self.visits += self.rooms.len() as u64;
-        let all = self.rooms.iter().zip(&self.segments).enumerate();
-        all.filter(|(_, (room, segment))| chosen(room, segment))
-            .map(|(id, _)| SegmentId(id))
-            .collect()
     }
 
     pub(super) fn mark(&self) -> Mark {
@@ -235,7 +243,10 @@ impl<'a> DryRun<'a> {
     pub(super) fn rewind(&mut self, mark: Mark) {
         for undo in self.undo.drain(mark.undo..).rev() {
             match undo {
-                Undo::Room(segment, room) => self.rooms[segment.0] = room,
+                Undo::Room(segment, room) => {
+                    let free = core::mem::replace(&mut self.rooms[segment.0], room).free;
+                    self.homes.change(segment, free, room.free);
+                }
                 Undo::Item(item, segment) => self.items[item.0].segment = segment,
             }
         }
@@ -243,9 +254,10 @@ impl<'a> DryRun<'a> {
         self.totals = mark.totals;
     }
 
-    fn room_mut(&mut self, segment: SegmentId) -> &mut Room {
-        self.undo.push(Undo::Room(segment, self.room(segment)));
-        &mut self.rooms[segment.0]
+    fn set_room(&mut self, segment: SegmentId, room: Room) {
+        let before = core::mem::replace(&mut self.rooms[segment.0], room);
+        self.undo.push(Undo::Room(segment, before));
+        self.homes.change(segment, before.free, room.free);
     }
 
     pub(super) fn is_out_of_time(&self) -> bool {
@@ -275,23 +287,42 @@ impl<'a> DryRun<'a> {
             blocks.filter(|(_, block)| !block.is_hole()).map(read).collect()
         });
         members.append(arrivals);
-        members.sort_by_key(|&item| (Reverse(items[item.0].size), item));
+        members.sort_unstable_by_key(|&item| (Reverse(items[item.0].size), item));
         members.dedup();
         self.visits += members.len() as u64;
         members.iter().copied().filter(|&item| items[item.0].segment == segment).collect()
     }
 
+    /// Whether at least `bytes` of the blocks that began in a segment are too large for every other.
+    /// That settles most attempts to empty it, far sooner than a search for each block's home.
+    pub(super) fn is_stuck(&mut self, segment: SegmentId, bytes: u64) -> bool {
+        let Some(site) = self.segments[segment.0].site else { return bytes == 0 };
+        let (largest, mut stuck) = (self.homes.most_free_beside(segment), 0);
+        for (_, block) in site.blocks(self.space) {
+            self.visits += 1;
+            stuck += if block.is_hole() || block.size <= largest { 0 } else { block.size };
+            if stuck >= bytes {
+                return true;
+            }
+        }
+        false
+    }
+
     /// The other segment that suits an item best: one where no slide is needed, of its class, and tight.
     pub(super) fn home_for(&mut self, item: ItemId) -> Option<SegmentId> {
         let Item { span, segment: from, .. } = self.item(item);
-        let class = self.space.class_of(span);
-        self.visits += 1 + self.rooms.len() as u64 / 8;
-        (self.rooms.iter().enumerate())
-            .filter(|&(to, room)| room.free >= span && to != from.0)
-            .min_by_key(|&(to, room)| {
-                (room.hole < span, self.segments[to].class != class, room.free)
-            })
-            .map(|(to, _)| SegmentId(to))
+        let (class, mut best) = (self.space.class_of(span), None);
+        for to in self.homes.with_at_least(span).filter(|&to| to != from) {
+            let faults = (self.room(to).hole < span, self.segments[to.0].class != class);
+            if best.is_none_or(|(fewest, _)| faults < fewest) {
+                best = Some((faults, to));
+            }
+            if faults == (false, false) {
+                break;
+            }
+        }
+        self.visits += 1 + self.rooms.len() as u64 / 16;
+        best.map(|(_, to)| to)
     }
 
     pub(super) fn transfer(&mut self, item: ItemId, to: SegmentId) {
@@ -299,10 +330,9 @@ impl<'a> DryRun<'a> {
         if self.room(to).hole < span {
             self.slide(to, span);
         }
-        let target = self.room_mut(to);
-        (target.free, target.hole) = (target.free - span, target.hole - span);
-        let source = self.room_mut(from);
-        (source.free, source.hole) = (source.free + size, source.hole.max(size));
+        let (source, target) = (self.room(from), self.room(to));
+        self.set_room(to, Room { free: target.free - span, hole: target.hole - span, ..target });
+        self.set_room(from, Room { vacated: source.vacated + size, ..source });
         self.undo.push(Undo::Item(item, from));
         self.items[item.0].segment = to;
         self.segments[to.0].arrivals.push(item);
@@ -318,9 +348,10 @@ impl<'a> DryRun<'a> {
 
     /// Counts the slide that opens `need` bytes, as if the holes were spread evenly.
     fn slide(&mut self, segment: SegmentId, need: u64) {
-        let Room { size, free, .. } = self.room(segment);
-        self.totals.moved += (size.saturating_sub(free) as f64 * need as f64 / free as f64) as u64;
-        self.room_mut(segment).hole = need;
+        let room = self.room(segment);
+        let used = room.size.saturating_sub(room.unused());
+        self.totals.moved += (used as f64 * need as f64 / room.unused() as f64) as u64;
+        self.set_room(segment, Room { hole: need, ..room });
     }
 
     pub(super) fn add_page(&mut self, size: u64) -> SegmentId {
@@ -328,7 +359,8 @@ impl<'a> DryRun<'a> {
         let (class, arrivals) = (Class::Large, Vec::new());
         self.segments.push(Segment { site: None, is_whole_page: true, class, own: None, arrivals });
         self.rooms.push(Room::default());
-        *self.room_mut(segment) = Room { size, free: size, hole: size };
+        self.homes.add(segment);
+        self.set_room(segment, Room { size, free: size, vacated: 0, hole: size });
         self.steps.push(Step::Add { segment, size });
         self.totals.reserved += size;
         self.totals.added += size;
@@ -337,7 +369,8 @@ impl<'a> DryRun<'a> {
 
     /// Releases a page that has no items.
     pub(super) fn release(&mut self, segment: SegmentId) {
-        self.totals.reserved -= core::mem::take(self.room_mut(segment)).size;
+        self.totals.reserved -= self.room(segment).size;
+        self.set_room(segment, Room::default());
         self.steps.push(Step::Release { segment });
     }
 }

@@ -10,6 +10,7 @@
 pub(crate) mod cursor;
 mod dry_run;
 mod execute;
+mod homes;
 pub(crate) mod repack;
 pub(crate) mod slide;
 pub(crate) mod stitch;

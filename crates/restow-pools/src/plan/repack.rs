@@ -25,6 +25,8 @@ pub(crate) struct Goal<'a> {
     pub(crate) on_the_way: u64,
     /// If there is no way to all of that, a plan that releases this much will do.
     pub(crate) least_release: u64,
+    /// New pages are multiples of this.
+    pub(crate) granule: u64,
     /// The size of a new page for so many bytes of blocks.
     pub(crate) page_for: &'a dyn Fn(u64) -> u64,
 }
@@ -82,7 +84,7 @@ fn plan_retirements(run: &mut DryRun<'_>, goal: &Goal<'_>, bound: u64) -> Option
                     break;
                 }
                 if run.room(page).size > 0 {
-                    retire(run, page, most, goal.page_for);
+                    retire(run, page, most, goal);
                 }
             }
         }
@@ -97,9 +99,13 @@ fn plan_retirements(run: &mut DryRun<'_>, goal: &Goal<'_>, bound: u64) -> Option
 
 /// Empties and releases a page, or else changes nothing. What fits nowhere else goes to a new and
 /// smaller page, if the pool then holds at most `most`.
-fn retire(run: &mut DryRun<'_>, page: SegmentId, most: u64, page_for: &dyn Fn(u64) -> u64) {
+fn retire(run: &mut DryRun<'_>, page: SegmentId, most: u64, goal: &Goal<'_>) {
     let (mark, size) = (run.mark(), run.room(page).size);
     let room = most.saturating_sub(run.totals.reserved);
+    let next_smaller = (size - 1) / goal.granule * goal.granule;
+    if run.is_stuck(page, room.min(next_smaller) + 1) {
+        return;
+    }
     let mut homeless = 0;
     for item in run.contents(page) {
         match run.home_for(item) {
@@ -111,7 +117,7 @@ fn retire(run: &mut DryRun<'_>, page: SegmentId, most: u64, page_for: &dyn Fn(u6
         }
     }
     if homeless > 0 {
-        let smaller = page_for(homeless);
+        let smaller = (goal.page_for)(homeless);
         if smaller < homeless || smaller > room || smaller >= size {
             return run.rewind(mark);
         }
@@ -123,9 +129,11 @@ fn retire(run: &mut DryRun<'_>, page: SegmentId, most: u64, page_for: &dyn Fn(u6
 
 /// Moves items out of a segment until it has `want` free bytes, and says whether it got there.
 fn free_up(run: &mut DryRun<'_>, segment: SegmentId, want: u64) -> bool {
-    let short = |run: &DryRun<'_>| want.saturating_sub(run.room(segment).free);
+    let short = |run: &DryRun<'_>| want.saturating_sub(run.room(segment).unused());
     if short(run) == 0 {
         return true;
+    } else if run.is_stuck(segment, run.room(segment).size - want + 1) {
+        return false;
     }
     // First the items that do not overshoot, from the largest; then the smallest that is enough.
     let mut enough = None;

@@ -153,6 +153,7 @@ impl Miss<'_, '_> {
             ceiling,
             on_the_way,
             least_release,
+            granule: page.granule,
             page_for: &|bytes| page.rounded(bytes),
         };
         match repack(self.job, &goal)? {

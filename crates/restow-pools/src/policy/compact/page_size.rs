@@ -22,7 +22,7 @@ pub(super) struct PageSize {
     /// The smallest page that it takes by choice, and the one that it takes if there is room.
     pub(super) least: u64,
     pub(super) wanted: u64,
-    granule: u64,
+    pub(super) granule: u64,
     /// The finest rounding that the driver allows.
     unit: u64,
     /// No page is rounded to less.

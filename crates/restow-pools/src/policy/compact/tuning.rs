@@ -43,7 +43,7 @@ pub(super) const GROWTH_STEP: f64 = 0.08;
 /// ...and none for a size up to this share above. Otherwise random sizes would count too.
 pub(super) const GROWTH_RECORD: f64 = 0.25;
 /// A slot is larger than its first block by this many slacks. Less calls the driver more often.
-pub(super) const HEADROOM_SLACKS: f64 = 1.6;
+pub(super) const HEADROOM_SLACKS: f64 = 1.9;
 /// And by at most this share, however wide the slack.
 pub(super) const MOST_HEADROOM: f64 = 0.25;
 /// The headroom in slots is added to this share of the slack. With all of the slack, a few growing
