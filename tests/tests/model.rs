@@ -29,7 +29,7 @@ fn run_seeds(seeds: impl Iterator<Item = u64>, run: fn(u64) -> Counts) -> Vec<Co
         match catch_unwind(|| run(seed)) {
             Ok(counts) => runs.push(counts),
             Err(_) => {
-                eprintln!("that was seed {seed}: {:?}", Setup::new(seed));
+                eprintln!("that was seed {seed}");
                 failed.push(seed);
             }
         }
@@ -67,17 +67,40 @@ fn the_exclusive_layout_keeps_every_byte_and_never_moves() {
     assert!(mean(|c| c.allocations) >= 100 && mean(|c| c.moves.min(1) << 32) == 0);
 }
 
+#[test]
+fn spilling_keeps_every_byte_through_many_trips_to_the_host() {
+    let run = |seed| Model::new(Setup::spilling(seed)).run(Mix::spilling(seed).take(STEPS));
+    let seeds = seeds();
+    let runs = run_seeds(seeds.clone().take(seeds.count().div_ceil(2)), run);
+    let mean =
+        |figure: fn(&Counts) -> u64| runs.iter().map(figure).sum::<u64>() / runs.len() as u64;
+    let (parked, fetched) = (mean(|c| c.parked_bytes), mean(|c| c.fetched_bytes));
+    assert!(parked >= 20_000 && fetched >= 10_000, "{parked} and {fetched}");
+}
+
+fn run_on_four_threads(setup: Setup, seed: u64) -> Counts {
+    let mix = if setup.spill.is_some() { Mix::spilling } else { Mix::new };
+    let mut model = Model::new(setup);
+    for round in 0..3 {
+        let list = |thread: u64| mix(seed << 8 | round << 4 | thread).take(200).collect();
+        model.run_on_threads((0..4).map(list).collect(), 4);
+    }
+    model.finish()
+}
+
+#[test]
+fn four_threads_that_spill_each_other_s_allocations_keep_every_byte() {
+    let run = |seed| run_on_four_threads(Setup::spilling(seed), seed);
+    let seeds = seeds();
+    let runs = run_seeds(seeds.clone().take(seeds.count().div_ceil(8)), run);
+    let fetched = runs.iter().map(|c| c.fetched_bytes).sum::<u64>() / runs.len() as u64;
+    assert!(fetched >= 10_000, "{fetched}");
+}
+
 /// The threads' timing varies, so a seed that failed may need several runs to fail again.
 #[test]
 fn four_threads_that_make_every_kind_of_call_at_once_keep_every_byte() {
-    let run = |seed: u64| {
-        let mut model = Model::new(Setup::new(seed));
-        for round in 0..3 {
-            let list = |thread: u64| Mix::new(seed << 8 | round << 4 | thread).take(200).collect();
-            model.run_on_threads((0..4).map(list).collect(), 4);
-        }
-        model.finish()
-    };
+    let run = |seed| run_on_four_threads(Setup::new(seed), seed);
     let seeds = seeds();
     let runs = run_seeds(seeds.clone().take(seeds.count().div_ceil(4)), run);
     let total = |figure: fn(&Counts) -> u64| runs.iter().map(figure).sum::<u64>();

@@ -40,6 +40,7 @@ pub(crate) enum Command {
     #[command(after_help = "\
 Examples:
   restow replay run.trace --backend sim --budget 1.02x
+  restow replay run.trace --budget 0.5x --spill 16GiB
   restow replay run.trace --scale 64 --verify --journal run.journal
   restow replay table.csv --backend sim --layout arena --block-size 1KiB --json")]
     Replay(Replay),
@@ -59,6 +60,7 @@ Examples:
     #[command(after_help = "\
 Examples:
   restow fit snapshot.pickle
+  restow fit run.trace --spill
   restow fit run.trace --layout compact --json")]
     Fit(Fit),
     /// Write any workload as a restow trace
@@ -98,6 +100,10 @@ pub(crate) struct Policy {
     /// Never park allocations on the host to meet a budget
     #[arg(long)]
     pub(crate) no_park: bool,
+    /// Let up to B bytes wait in host memory, so that a budget below the peak can pass [no B: any]
+    #[arg(long, value_name = "B", value_parser = units::size, conflicts_with = "no_park")]
+    #[arg(num_args = 0..=1, default_missing_value = "8EiB")]
+    pub(crate) spill: Option<u64>,
     /// With `sim`: the arena's block, and the floor of page sizes and of the slack
     #[arg(long, value_name = "B", value_parser = units::block_size)]
     pub(crate) block_size: Option<u64>,

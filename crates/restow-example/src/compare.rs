@@ -1,11 +1,11 @@
 //! Runs a workload with room to spare and under a tight budget, and checks that only memory differs.
 
 use std::io::Write;
-use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use restow::{Bytes, Config, Error, Layout, Report};
 
+use crate::run::Run;
 use crate::{Device, Runtime, Tensor};
 
 /// Work whose results depend on nothing but the device.
@@ -26,14 +26,6 @@ pub trait Workload {
     fn judge(&self, results: &[Vec<f32>]) -> Result<String>;
 }
 
-struct Run {
-    results: Vec<Vec<f32>>,
-    report: Report,
-    in_place: u64,
-    /// From the first allocation until the device is idle. Reading the results back is left out.
-    time: Duration,
-}
-
 impl Run {
     fn of(
         workload: &dyn Workload,
@@ -41,22 +33,7 @@ impl Run {
         config: &Config,
         may_move: bool,
     ) -> Result<Self, Error> {
-        Self::on(workload, Runtime::new(device, config.clone(), may_move)?)
-    }
-
-    fn on(workload: &dyn Workload, mut runtime: Runtime) -> Result<Self, Error> {
-        let start = Instant::now();
-        let tensors = workload.run(&mut runtime)?;
-        runtime.submit()?;
-        runtime.manager().synchronize()?;
-        let (time, report) = (start.elapsed(), runtime.manager().report());
-        let results =
-            tensors.iter().map(|tensor| runtime.read(tensor)).collect::<Result<_, _>>()?;
-        Ok(Self { results, report, in_place: runtime.in_place(), time })
-    }
-
-    fn bits(&self) -> impl Iterator<Item = u32> {
-        self.results.iter().flatten().map(|value| value.to_bits())
+        Self::on(&mut Runtime::new(device, config.clone(), may_move)?, workload)
     }
 
     fn print(&self, name: &str, out: &mut dyn Write) -> Result<()> {
@@ -113,9 +90,9 @@ pub fn compare(
     if repeats > 0 {
         let (plain, loose) = (|| same(loose(Layout::Compact)?), || same(loose(layout)?));
         let grown = || {
-            let runtime = Runtime::new(device, config.clone(), true)?;
-            grow(&runtime, first.report.peak_live_bytes)?;
-            same(Run::on(workload, runtime)?)
+            let runtime = &mut Runtime::new(device, config.clone(), true)?;
+            grow(runtime, first.report.peak_live_bytes)?;
+            same(Run::on(runtime, workload)?)
         };
         let mut runs: Vec<Timed<'_>> =
             vec![("plain pages", &plain), ("loose", &loose), ("tight", &tight)];

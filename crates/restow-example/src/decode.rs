@@ -60,6 +60,12 @@ impl Decode {
         Self { width: 1024, layers: 4, sequences: 16, prompts, replies, growth: 256, steps: 320 }
     }
 
+    /// The same for at most so many steps.
+    #[must_use]
+    pub fn at_most(self, steps: u32) -> Self {
+        Self { steps: self.steps.min(steps), ..self }
+    }
+
     fn model(&self, runtime: &mut Runtime, dice: &mut Dice) -> Result<Model, Error> {
         // What a capture touches cannot move, so it is kept out of the way of what can.
         let _persistent = runtime.manager().scope(Lifetime::Persistent);

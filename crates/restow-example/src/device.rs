@@ -31,6 +31,8 @@ pub struct Device {
     pub(crate) compute: SharedQueue,
     /// The same queue as `compute`, on a device that has only one.
     pub(crate) uploads: SharedQueue,
+    /// For spilling: those of the copy engines, if the device has a family for them.
+    pub(crate) transfers: [SharedQueue; 2],
     pub(crate) options: StorageOptions,
     pub(crate) kernels: Arc<Kernels>,
     name: String,
@@ -44,6 +46,8 @@ struct Choice {
     kind: vk::PhysicalDeviceType,
     family: u32,
     queues: u32,
+    /// A family that only copies, and how many of its queues to take.
+    transfers: Option<(u32, u32)>,
     addresses: bool,
     sparse: bool,
     is_subset: bool,
@@ -59,7 +63,7 @@ impl Device {
         let instance = Instance::new()?;
         // SAFETY: the instance is alive.
         let all = unsafe { instance.raw.enumerate_physical_devices() }.context("no device")?;
-        let Choice { physical, name, kind, family, queues, addresses, sparse, is_subset } = all
+        let choice = all
             .into_iter()
             .filter_map(|physical| Choice::of(&instance.raw, physical))
             .filter(|choice| choice.name.to_lowercase().contains(&name.to_lowercase()))
@@ -68,9 +72,15 @@ impl Device {
                 format!("no device with Vulkan 1.2 and push descriptors has {name:?} in its name")
             })?;
 
-        let queue_infos = [vk::DeviceQueueCreateInfo::default()
-            .queue_family_index(family)
-            .queue_priorities(&[1.0; 3][..queues as usize])];
+        let Choice { physical, family, queues, transfers, addresses, sparse, is_subset, .. } =
+            choice;
+        let queue_info = |(family, queues): (u32, u32)| {
+            vk::DeviceQueueCreateInfo::default()
+                .queue_family_index(family)
+                .queue_priorities(&[1.0; 3][..queues as usize])
+        };
+        let families = [(family, queues)].into_iter().chain(transfers);
+        let queue_infos: Vec<_> = families.map(queue_info).collect();
         let mut extensions = vec![khr::push_descriptor::NAME.as_ptr()];
         extensions.extend(is_subset.then_some(khr::portability_subset::NAME.as_ptr()));
         // The kernels use no addresses, but restow's fastest copies do.
@@ -90,31 +100,36 @@ impl Device {
         let owner = Arc::new(Owner { raw, instance });
 
         let desc = DeviceDesc::new(family)
+            .queue_family(transfers.map_or(family, |(family, _)| family))
             .device_addresses(addresses)
             .sparse_residency(sparse)
             .keep_alive(owner.clone());
         // SAFETY: the device was made as `desc` says, and `desc` keeps it alive.
         let lent = unsafe { VulkanDevice::new(&owner.instance.raw, physical, &owner.raw, desc) }?;
         // SAFETY: each queue gets one lock, and is used through nothing else.
-        let share = |index| unsafe {
+        let share = |family, index| unsafe {
             let queue = owner.raw.get_device_queue(family, index);
             SharedQueue::new(&lent, family, Arc::new(Mutex::new(queue)))
         };
-        let compute = share(0);
-        let uploads = if queues > 1 { share(1) } else { compute.clone() };
+        let compute = share(family, 0);
+        let uploads = if queues > 1 { share(family, 1) } else { compute.clone() };
         // An arena grows fastest on a queue that has nothing else to do.
-        let binds = if queues > 2 { share(2) } else { uploads.clone() };
+        let binds = if queues > 2 { share(family, 2) } else { uploads.clone() };
         let options =
             if sparse { StorageOptions::new().sparse_queue(&binds) } else { StorageOptions::new() };
+        let fetches = transfers.map_or_else(|| uploads.clone(), |(family, _)| share(family, 0));
+        let second = transfers.filter(|&(_, queues)| queues > 1);
+        let copies_out = second.map_or_else(|| fetches.clone(), |(family, _)| share(family, 1));
 
         Ok(Self {
             kernels: Arc::new(Kernels::new(owner)?),
             lent,
             compute,
             uploads,
+            transfers: [fetches, copies_out],
             options,
-            name,
-            kind,
+            name: choice.name,
+            kind: choice.kind,
         })
     }
 
@@ -173,12 +188,18 @@ impl Choice {
         let core = chain.features;
         let family =
             families.iter().position(|one| one.queue_flags.contains(vk::QueueFlags::COMPUTE))?;
+        let only_copies = |one: &vk::QueueFamilyProperties| {
+            let (copies, others) = (vk::QueueFlags::TRANSFER, vk::QueueFlags::SPARSE_BINDING);
+            one.queue_flags & !others == copies
+        };
+        let transfers = families.iter().position(only_copies);
         Some(Self {
             physical,
             name: properties.device_name_as_c_str().ok()?.to_string_lossy().into_owned(),
             kind: properties.device_type,
             family: family as u32,
             queues: families[family].queue_count.min(3),
+            transfers: transfers.map(|it| (it as u32, families[it].queue_count.min(2))),
             addresses: features.buffer_device_address == vk::TRUE,
             sparse: core.sparse_binding & core.sparse_residency_buffer == vk::TRUE
                 && families[family].queue_flags.contains(vk::QueueFlags::SPARSE_BINDING),

@@ -8,6 +8,8 @@ mod dice;
 mod instance;
 mod kernels;
 mod memory;
+mod run;
+mod spill;
 mod tensor;
 mod train;
 
@@ -15,6 +17,7 @@ pub use compare::{Workload, compare};
 pub use decode::Decode;
 pub use device::Device;
 pub use memory::Graph;
+pub use spill::{link_rate, spill};
 pub use tensor::{Factor, Runtime, Tensor};
 pub use train::Train;
 
@@ -30,6 +33,10 @@ struct Readme;
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/layouts.md")]
 struct Layouts;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/spilling.md")]
+struct Spilling;
 
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/faults.md")]

@@ -3,7 +3,7 @@
 
 use ash::vk;
 use restow::{Access, Batch, Capture, Config, Handle, Manager, Memory, NewPages};
-use restow::{Recording, Request, Resolved, Result, Stream};
+use restow::{Recording, Request, Resident, Resolved, Result, Stream};
 use restow_vulkan::{VulkanQueue, VulkanStorage};
 
 use crate::{Device, commands::Commands};
@@ -43,7 +43,11 @@ pub(crate) struct Glue {
 impl Glue {
     pub(crate) fn new(device: &Device, config: Config, may_move: bool) -> Result<Self> {
         let storage = VulkanStorage::new(&device.lent, &device.options)?;
-        let manager = Manager::new(storage, config)?;
+        let mut manager = Manager::new(storage, config)?;
+        if manager.report().host_cap.is_some() {
+            let [fetch, copy_out] = device.transfers.each_ref().map(VulkanQueue::new);
+            manager = manager.with_spill_queues(fetch?, copy_out?)?;
+        }
         let compute = Lane::new(&manager, Commands::new(&device.compute, &device.kernels)?)?;
         let uploads = Lane::new(&manager, Commands::new(&device.uploads, &device.kernels)?)?;
         let copies = VulkanQueue::new(&device.compute)?;
@@ -70,6 +74,15 @@ impl Glue {
         } else {
             self.manager.reserve(request.wait(true))
         }
+    }
+
+    pub(crate) fn make_resident(&mut self, operands: &[(&Handle, Access)]) -> Result<Resident> {
+        if let Some(resident) = self.manager.try_make_resident(operands)? {
+            return Ok(resident);
+        }
+        // Nothing that an open batch uses can leave, and the device should not idle meanwhile.
+        self.submit()?;
+        self.manager.make_resident(operands, &mut self.copies)
     }
 
     pub(crate) fn resolve(&mut self, handle: &Handle, access: Access) -> Result<Range> {

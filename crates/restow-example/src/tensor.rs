@@ -273,6 +273,8 @@ impl Runtime {
     /// Runs a kernel that reads two tensors, and has `access` to a third.
     fn launch(&mut self, launch: Launch<'_>, tensors: [&Tensor; 3], access: Access) -> Result<()> {
         let [a, b, result] = tensors.map(|tensor| &tensor.handle);
+        let operands = [(a, Access::Read), (b, Access::Read), (result, access)];
+        let _resident = self.glue.make_resident(&operands)?;
         let buffers = [
             self.glue.resolve(a, Access::Read)?,
             self.glue.resolve(b, Access::Read)?,

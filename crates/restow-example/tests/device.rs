@@ -4,7 +4,7 @@ use std::cell::Cell;
 
 use anyhow::Result;
 use restow::{Config, Error, Layout};
-use restow_example::{Device, Runtime, Tensor, Workload, compare};
+use restow_example::{Decode, Device, Runtime, Tensor, Train, Workload, compare, spill};
 
 fn runtime() -> Result<Runtime> {
     Ok(Runtime::new(&Device::open("")?, Config::new(), true)?)
@@ -177,4 +177,14 @@ fn the_comparison_passes_only_if_moves_were_needed_and_changed_nothing() -> Resu
         assert!(verdict.as_ref().is_err_and(|said| said.contains(reason)), "{verdict:?}");
     }
     Ok(())
+}
+
+#[test]
+#[ignore = "needs a Vulkan device"]
+fn both_workloads_give_the_same_bits_at_half_their_peak() -> Result<()> {
+    let device = Device::open("")?;
+    let workloads: [&dyn Workload; 2] = [&Train::small(), &Decode::small()];
+    workloads.into_iter().try_for_each(|workload| {
+        spill(workload, &device, Layout::Compact, &[0.5], 1e9, &mut Vec::new())
+    })
 }

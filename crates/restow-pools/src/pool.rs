@@ -226,6 +226,12 @@ impl Pool {
         Some(parts.map(|&part| self.space.range_of(self.space.allocated(part))).collect())
     }
 
+    /// The request that would get a block like this one.
+    pub fn fit_of(&self, block: BlockId) -> Fit {
+        self.space.allocated(block);
+        self.space.fit_of(block)
+    }
+
     /// Keeps a block where it is until as many calls to [`unpin`](Self::unpin).
     pub fn pin(&mut self, block: BlockId) {
         self.space.allocated(block);

@@ -72,6 +72,11 @@ impl Pool {
         holes.map(|hole| self.space.range_of(self.space.block(hole)))
     }
 
+    /// The sizes of the allocated blocks, padding included.
+    pub fn used_bytes(&self) -> u64 {
+        self.space.live
+    }
+
     /// How many arenas it has.
     pub fn arenas(&self) -> u64 {
         self.backing.arena_pages().count() as u64

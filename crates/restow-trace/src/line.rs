@@ -4,11 +4,12 @@
 use std::borrow::Cow;
 use std::fmt::{self, Write};
 
-use restow::Event;
+use restow::{Event, HandleId};
 
 use crate::limits;
 
-/// The version of the format that a file is written in, unless it may have records of parking or lending.
+/// The version of the format that a file is written in, unless it may have records of operations, of
+/// trips to the host or of lending.
 pub(crate) const VERSION: u64 = 1;
 /// The version that has those, and the latest that this crate reads.
 pub(crate) const LATEST_VERSION: u64 = 2;
@@ -44,28 +45,43 @@ pub(crate) enum Record<'a> {
     CopyToHost(u64),
     Evict(u64),
     Fetch(u64, Place),
+    Operation {
+        reads: &'a [u64],
+        writes: &'a [u64],
+    },
 }
 
 impl<'a> Record<'a> {
-    /// The record of a manager's event, with the handle's id. `None` if the format has none for it.
-    pub(crate) fn of(event: &Event<'a>) -> Option<Self> {
+    /// The record of a manager's event, with the ids that `name` gives its handles. `None` if the
+    /// format has none for it. An operation's ids are kept in `operands`.
+    pub(crate) fn of(
+        event: &Event<'a>,
+        mut name: impl FnMut(HandleId) -> u64,
+        operands: &'a mut Vec<u64>,
+    ) -> Option<Self> {
         let at = |page, offset| Place { page, offset };
         Some(match *event {
             Event::Allocated { id, size, page, offset, label, .. } => {
-                Self::Allocate { id: id.get(), size, place: Some(at(page, offset)), label }
+                Self::Allocate { id: name(id), size, place: Some(at(page, offset)), label }
             }
-            Event::Freed { id, .. } => Self::Free(id.get()),
-            Event::Bound { id, .. } => Self::Bind(id.get()),
-            Event::Unbound { id, .. } => Self::Unbind(id.get()),
-            Event::Moved { id, page, offset, .. } => Self::Move(id.get(), at(page, offset)),
+            Event::Freed { id, .. } => Self::Free(name(id)),
+            Event::Bound { id, .. } => Self::Bind(name(id)),
+            Event::Unbound { id, .. } => Self::Unbind(name(id)),
+            Event::Moved { id, page, offset, .. } => Self::Move(name(id), at(page, offset)),
             Event::Backed { page, offset, size, .. } => Self::Back(at(page, offset), size),
             Event::Unbacked { page, offset, size, .. } => Self::Unback(at(page, offset), size),
             Event::Lent { from_page, from_offset, page, offset, size, .. } => {
                 Self::Lend(at(from_page, from_offset), at(page, offset), size)
             }
-            Event::CopiedToHost { id, .. } => Self::CopyToHost(id.get()),
-            Event::Evicted { id, .. } => Self::Evict(id.get()),
-            Event::Fetched { id, page, offset, .. } => Self::Fetch(id.get(), at(page, offset)),
+            Event::CopiedToHost { id, .. } => Self::CopyToHost(name(id)),
+            Event::Evicted { id, .. } => Self::Evict(name(id)),
+            Event::Fetched { id, page, offset, .. } => Self::Fetch(name(id), at(page, offset)),
+            Event::Operation { reads, writes, .. } => {
+                operands.clear();
+                operands.extend(reads.iter().chain(writes).copied().map(name));
+                let (reads, writes) = operands.split_at(reads.len());
+                Self::Operation { reads, writes }
+            }
             Event::Step => Self::Step,
             Event::Cleanup => Self::Cleanup,
             _ => return None,
@@ -104,6 +120,12 @@ impl fmt::Display for Record<'_> {
             Self::CopyToHost(id) => write!(f, "h {id}"),
             Self::Evict(id) => write!(f, "e {id}"),
             Self::Fetch(id, place) => write!(f, "i {id} {place}"),
+            Self::Operation { reads, writes } => {
+                f.write_str("o")?;
+                reads.iter().try_for_each(|id| write!(f, " {id}"))?;
+                f.write_str(" >")?;
+                writes.iter().try_for_each(|id| write!(f, " {id}"))
+            }
         }
     }
 }

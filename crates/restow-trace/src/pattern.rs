@@ -3,7 +3,7 @@
 use crate::Allocation;
 
 /// The bytes expected in one allocation. They depend on its id, on its index (so a reused id gets
-/// new ones) and on the offset, so bytes that are stale, shifted or a neighbour's all show.
+/// new ones), on how often it was written and on the offset, so bytes that are stale, shifted or a neighbour's all show.
 ///
 /// They are little-endian 32-bit words. With `[a, b]` the [keys](Self::keys) and `i` the low 32 bits
 /// of the word's index, a word is computed so, and a shader can do the same:
@@ -16,6 +16,8 @@ pub struct Pattern {
     index: usize,
     id: u64,
     size: u64,
+    /// How many operations have written it.
+    writes: u64,
 }
 
 impl Pattern {
@@ -24,7 +26,12 @@ impl Pattern {
 
     /// The pattern of an allocation.
     pub fn of(allocation: &Allocation<'_>) -> Self {
-        Self { index: allocation.index, id: allocation.id, size: allocation.size }
+        Self { index: allocation.index, id: allocation.id, size: allocation.size, writes: 0 }
+    }
+
+    /// What it holds once so many operations have written it.
+    pub(crate) fn after(self, writes: u64) -> Self {
+        Self { writes, ..self }
     }
 
     /// The allocation's size.
@@ -39,8 +46,9 @@ impl Pattern {
     /// The keys of the [span](Self::SPAN) that holds this offset.
     pub fn keys(&self, offset: u64) -> [u32; 2] {
         // Odd multipliers from the fractions of the golden ratio and of the square root of 3.
-        let key =
-            [self.id, self.index as u64, offset / Self::SPAN].iter().fold(1, |key: u64, part| {
+        let key = [self.id, self.index as u64, self.writes << 32 | (offset / Self::SPAN)]
+            .iter()
+            .fold(1, |key: u64, part| {
                 let key = (key ^ part).wrapping_mul(0x9e37_79b9_7f4a_7c15);
                 (key ^ (key >> 32)).wrapping_mul(0xbb67_ae85_84ca_a73b).rotate_left(29)
             });
@@ -83,7 +91,7 @@ mod tests {
 
     fn bytes(id: u64, index: usize, offset: u64, count: usize) -> Vec<u8> {
         let mut bytes = vec![0; count];
-        Pattern { index, id, size: u64::MAX }.fill(offset, &mut bytes);
+        Pattern { index, id, size: u64::MAX, writes: 0 }.fill(offset, &mut bytes);
         bytes
     }
 

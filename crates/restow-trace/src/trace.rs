@@ -1,7 +1,7 @@
 //! A workload in memory.
 //!
 //! Every `Trace` is consistent: no two live allocations share an id, only live allocations are
-//! freed or bound, a bound one is not freed, and the sum of all sizes fits a `u64`.
+//! freed, bound or used, a bound one is not freed, and the sum of all sizes fits a `u64`.
 
 use std::collections::HashMap;
 use std::io::{self, BufWriter, Read, Write};
@@ -9,8 +9,9 @@ use std::num::NonZeroU64;
 use std::path::Path;
 use std::sync::Arc;
 
-use crate::line::{Escaped, Record, VERSION};
-use crate::{Position, ReadError, ReadOptions, limits};
+use crate::line::{Escaped, LATEST_VERSION, Record, VERSION};
+use crate::operation::Operands;
+use crate::{Operation, Position, ReadError, ReadOptions, limits};
 
 /// The kind of file that a [`Trace`] was read from.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -73,6 +74,8 @@ pub enum Event<'a> {
     Step,
     /// The program asks for a cleanup.
     Cleanup,
+    /// Work uses some allocations together.
+    Operation(Operation<'a>),
 }
 
 impl<'a> Event<'a> {
@@ -86,11 +89,12 @@ impl<'a> Event<'a> {
             Self::Unbind(allocation) => Record::Unbind(allocation.id),
             Self::Step => Record::Step,
             Self::Cleanup => Record::Cleanup,
+            Self::Operation(operation) => operation.record(),
         }
     }
 }
 
-/// An event, with the index of its allocation. [`limits::EVENTS`] keeps that within a `u32`.
+/// An event, with the index of its allocation or operation. [`limits::EVENTS`] keeps that within a `u32`.
 #[derive(Clone, Copy, Debug)]
 enum Op {
     Allocate(u32),
@@ -99,6 +103,7 @@ enum Op {
     Unbind(u32),
     Step,
     Cleanup,
+    Operation(u32),
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -108,15 +113,16 @@ struct Stored {
     label: Option<u32>,
 }
 
-/// A workload: allocations, frees, bindings, steps and cleanups, in order and known to be consistent.
+/// A workload: allocations, frees, bindings, operations, steps and cleanups, in order and known to be consistent.
 ///
-/// It takes 12 bytes an event and 24 an allocation, and each distinct label once.
+/// It takes 12 bytes an event or operand and 24 an allocation, and each distinct label once.
 #[derive(Clone, Debug, Default)]
 pub struct Trace {
     /// Each with the line or history entry that it came from, or 0.
     ops: Vec<(Op, u32)>,
     stored: Vec<Stored>,
     labels: Vec<Arc<str>>,
+    pub(crate) operands: Operands,
     peak_live_bytes: u64,
     pub(crate) format: Format,
     pub(crate) notes: Vec<String>,
@@ -151,6 +157,7 @@ impl Trace {
             Op::Unbind(index) => Event::Unbind(self.allocation(index as usize)),
             Op::Step => Event::Step,
             Op::Cleanup => Event::Cleanup,
+            Op::Operation(number) => Event::Operation(Operation { trace: self, number }),
         })
     }
 
@@ -172,6 +179,11 @@ impl Trace {
     /// How many allocations it makes.
     pub fn allocations(&self) -> usize {
         self.stored.len()
+    }
+
+    /// How many operations it has. With none, it does not say when its allocations are used.
+    pub fn operations(&self) -> usize {
+        self.operands.bounds.len()
     }
 
     /// The sum of their sizes. Takes linear time.
@@ -252,7 +264,8 @@ impl Trace {
     /// Those of `out`.
     pub fn write(&self, out: impl Write) -> io::Result<()> {
         let mut out = BufWriter::new(out);
-        writeln!(out, "# restow trace {VERSION}")?;
+        let version = if self.operations() > 0 { LATEST_VERSION } else { VERSION };
+        writeln!(out, "# restow trace {version}")?;
         self.notes.iter().try_for_each(|note| writeln!(out, "# {}", Escaped(note)))?;
         self.events().try_for_each(|event| writeln!(out, "{}", event.record()))?;
         out.flush()
@@ -306,6 +319,7 @@ impl Builder {
             }
             Record::Step => Op::Step,
             Record::Cleanup => Op::Cleanup,
+            Record::Operation { reads, writes } => self.operate(reads, writes)?,
             Record::Move(..)
             | Record::Back(..)
             | Record::Unback(..)
@@ -330,6 +344,21 @@ impl Builder {
         let label = label.filter(|label| !label.is_empty()).map(|label| self.intern(label));
         self.trace.stored.push(Stored { id, size, label });
         Ok(Op::Allocate(index))
+    }
+
+    fn operate(&mut self, reads: &[u64], writes: &[u64]) -> Result<Op, ReadError> {
+        let start = self.trace.operands.ids.len();
+        let (middle, end) = (start + reads.len(), start + reads.len() + writes.len());
+        if end > limits::EVENTS {
+            return Err(ReadError::limit(limits::EVENTS, "operands"));
+        }
+        for &id in reads.iter().chain(writes) {
+            let index = self.live(id)?.index;
+            self.trace.operands.ids.push(id);
+            self.trace.operands.indices.push(index);
+        }
+        self.trace.operands.bounds.push([start, middle, end].map(|at| at as u32));
+        Ok(Op::Operation(self.trace.operations() as u32 - 1))
     }
 
     fn intern(&mut self, label: &str) -> u32 {

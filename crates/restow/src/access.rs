@@ -10,7 +10,7 @@ use restow_storage::{PageId, Storage};
 use crate::error::Result;
 use crate::manager::Locked;
 use crate::state::{Loan, Slot, State, Status, flag};
-use crate::{Error, Event, Layout, Manager, PoolKind};
+use crate::{Error, Event, Layout, Manager};
 
 /// What device work does with an allocation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -65,8 +65,33 @@ impl<S: Storage> Manager<S> {
         let slot = self.slot(handle)?;
         self.backing(|| {
             let state = &mut *self.idle(slot, true)?;
-            state.core.table.record_mut(slot).cancel_move();
-            state.resolved(slot)
+            let resolved = state.resolved_without_stream(slot)?;
+            state.core.table.record_mut(slot).expose();
+            Ok(resolved)
+        })
+    }
+
+    /// The same for one piece of work, which does only what `access` says. Where the manager
+    /// [spills](crate::Config::spill), what has only been read then leaves the device without a copy.
+    ///
+    /// # Errors
+    /// As [`resolve`](Self::resolve), and [`Error::Mapped`] or [`Error::Failed`].
+    pub fn resolve_for(&self, handle: &Handle, access: Access) -> Result<Resolved<S::Buffer>> {
+        let (slot, write) = (self.slot(handle)?, access != Access::Read);
+        self.backing(|| {
+            let state = &mut *self.idle(slot, write)?;
+            state.check_use(&self.inbox, slot, write)?;
+            let resolved = state.resolved_without_stream(slot)?;
+            let table = &mut state.core.table;
+            if write {
+                table.record_mut(slot).note_write()
+            } else {
+                table.record_mut(slot).cancel_move()
+            }
+            if access == Access::Overwrite && table.extras(slot).is_some() {
+                table.update_extras(slot, |extras| extras.failure = None);
+            }
+            Ok(resolved)
         })
     }
 
@@ -82,7 +107,7 @@ impl<S: Storage> Manager<S> {
     /// that was already submitted may still be filling that place: resolve as usual before using it.
     ///
     /// # Errors
-    /// [`Error::ForeignHandle`] or [`Error::NoMemory`].
+    /// [`Error::ForeignHandle`], [`Error::NoMemory`] or [`Error::Parked`].
     pub fn bind(&self, handle: &Handle) -> Result<Binding> {
         self.current().bind(&self.inbox, handle)
     }
@@ -90,8 +115,8 @@ impl<S: Storage> Manager<S> {
     /// Freezes the page that an allocation lies in. Takes time in proportion to its allocations.
     ///
     /// # Errors
-    /// [`Error::ForeignHandle`], [`Error::NoMemory`] or [`Error::Empty`]. [`Error::Invalid`] in the
-    /// stable layout, whose pages share their memory.
+    /// [`Error::ForeignHandle`], [`Error::NoMemory`], [`Error::Empty`] or [`Error::Parked`].
+    /// [`Error::Invalid`] in the stable layout, whose pages share their memory.
     pub fn guard_page(&self, handle: &Handle) -> Result<PageGuard> {
         if self.config.layout == Layout::Stable {
             return Err(Error::Invalid("the stable layout guards no page: bind the allocation"));
@@ -107,7 +132,7 @@ impl<S: Storage> Manager<S> {
     /// Where an allocation lies now. This only looks: it grants no access, and backs no lazy page.
     ///
     /// # Errors
-    /// [`Error::ForeignHandle`], [`Error::NoMemory`] or [`Error::Empty`].
+    /// [`Error::ForeignHandle`], [`Error::NoMemory`], [`Error::Empty`] or [`Error::Parked`].
     pub fn location(&self, handle: &Handle) -> Result<Location> {
         let (slot, state) = (self.slot(handle)?, self.lock());
         let (page, offset) = state.core.position(state.range_on_device(slot)?);
@@ -211,6 +236,14 @@ impl<S: Storage> State<S> {
         }
     }
 
+    #[inline]
+    fn resolved_without_stream(&mut self, slot: Slot) -> Result<Resolved<S::Buffer>> {
+        let resolved = self.resolved(slot)?;
+        self.spill.is_past_fence = true;
+        self.note_resolved(slot);
+        Ok(resolved)
+    }
+
     /// Changes the count of a page's guards, and marks its allocations if that starts or ends them.
     pub(crate) fn count_guards(&mut self, page: PageId, change: impl FnOnce(u32) -> u32) {
         let record = self.core.pages.get_mut(page);
@@ -221,6 +254,7 @@ impl<S: Storage> State<S> {
             for slot in self.pools.of(pool).owners_in(page).map(Slot) {
                 if !self.core.table.record(slot).has(flag::FREED) {
                     self.core.set_fixed(slot, |it| it.flags = it.flags & !flag::GUARDED | flag);
+                    self.core.table.record_mut(slot).expose();
                 }
             }
         }
@@ -229,7 +263,7 @@ impl<S: Storage> State<S> {
     pub(crate) fn bind(&mut self, inbox: &Inbox, handle: &Handle) -> Result<Binding> {
         let slot = Slot(inbox.slot(handle).map_err(Error::of_handle)?);
         let record = *self.core.table.record(slot);
-        if record.pool == PoolKind::Host {
+        if record.is_parked() {
             return Err(Error::Parked);
         }
         // Moves pin it too, so the count stops well short of its type's limit.
@@ -238,7 +272,7 @@ impl<S: Storage> State<S> {
         }
         let binding = inbox.bind(handle).map_err(Error::of_handle)?;
         self.core.set_fixed(slot, |record| record.bindings += 1);
-        self.core.table.record_mut(slot).cancel_move();
+        self.core.table.record_mut(slot).expose();
         if let Some(block) = record.block {
             self.pools.of(record.pool).pin(block);
         }

@@ -115,6 +115,7 @@ impl<S: Storage> Manager<S> {
             state.check_stamp(&self.inbox, slot, end, access)?;
             let resolved = state.resolved(slot)?;
             state.stamp(slot, end, access);
+            state.note_resolved(slot);
             Ok(resolved)
         })
     }
@@ -203,7 +204,7 @@ impl<S: Storage> State<S> {
     pub(crate) fn stamp(&mut self, slot: Slot, end: Point, access: Access) {
         let (core, write) = (&mut self.core, access != Access::Read);
         if write {
-            core.table.record_mut(slot).cancel_move();
+            core.table.record_mut(slot).note_write();
         }
         let clears = access == Access::Overwrite
             && core.table.extras(slot).is_some_and(|e| e.failure.is_some());

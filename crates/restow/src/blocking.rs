@@ -3,7 +3,7 @@
 //! A call that would have to wait for the device gives up the manager's lock first. It notes what it
 //! waits for, unwinds with [`StorageError::WouldBlock`], waits, and starts again.
 //!
-//! Locks are taken in this order: the copy queue's, the back end's, the manager's. A runtime that
+//! Locks are taken in this order: the copy queue's, the back end's, the spill queues', the manager's. A runtime that
 //! calls the manager while it holds its queue's lock keeps that order too.
 
 use alloc::sync::Arc;
@@ -45,11 +45,12 @@ impl<S: Storage> Manager<S> {
         let (mut retries, mut may_bind) = (0, queue.is_some() || self.arena_lock.is_none());
         loop {
             let (outcome, waits, is_crowded) = holding(queue_lock.as_ref(), || {
-                holding(self.arena_lock.as_ref().filter(|_| may_bind), || {
+                self.holding_own_locks(may_bind, queue.is_some(), || {
                     loop {
                         let mut state = self.current();
                         (state.core.retries, state.core.arena_lock) =
                             (retries, if may_bind { ArenaLock::Held } else { ArenaLock::NotHeld });
+                        state.spill.host_is_full = false;
                         let outcome = attempt(&mut state, queue.as_deref_mut());
                         let waits = state.core.take_waits();
                         let must_bind = state.core.arena_lock == ArenaLock::Wanted;
@@ -73,6 +74,14 @@ impl<S: Storage> Manager<S> {
             }
             retries += 1;
         }
+    }
+
+    /// Runs `work` with the back end's lock if it may bind, and the spill queues' if it may copy.
+    fn holding_own_locks<R>(&self, may_bind: bool, may_copy: bool, work: impl FnOnce() -> R) -> R {
+        let [fetch, copy_out] =
+            self.spill_locks.each_ref().map(|it| it.as_ref().filter(|_| may_copy));
+        let arena = self.arena_lock.as_ref().filter(|_| may_bind);
+        holding(arena, || holding(fetch, || holding(copy_out, work)))
     }
 
     /// As [`retrying`](Self::retrying), and then waits as the call must.

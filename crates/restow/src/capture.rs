@@ -6,7 +6,7 @@ use restow_handle::{Binding, Handle, HandleId, Ticket};
 use restow_storage::{CopyQueue, Storage};
 
 use crate::error::Result;
-use crate::state::{Loan, Mover, Patience, Slot, State};
+use crate::state::{Loan, Mover, OwnQueues, Patience, Slot, Stamps, State};
 use crate::{Access, Batch, Error, Manager, Resolved};
 
 /// Whether device memory may grow while a capture is being recorded.
@@ -75,13 +75,16 @@ impl<S: Storage> Manager<S> {
         let ticket = self.blocking(Some(queue), |state, queue| {
             state.with_queue(queue.expect("it was handed one"), |state, mover| {
                 let &mut Mover::Queue(_, copies) = mover else { return Ok(()) };
-                state.bring_back_parked(mover)?;
+                state.do_chores(mover)?;
                 for kind in state.pools.kinds() {
                     state.with_host(kind, mover, Patience::Wait, |pool, host| {
                         pool.consolidate(host)
                     })?;
                 }
                 state.core.await_copies(copies);
+                for stream in state.spill.queues.iter().flat_map(OwnQueues::streams) {
+                    state.core.await_later(&Stamps::written_at(state.core.streams.end(stream)));
+                }
                 Ok(())
             })?;
             state.core.recordings += 1;
@@ -94,7 +97,8 @@ impl<S: Storage> Manager<S> {
     /// Where an allocation lies, and will for as long as the capture exists. Never blocks.
     ///
     /// # Errors
-    /// [`Error::ForeignStream`], [`Error::Empty`], an error of the handle, or the back end's.
+    /// [`Error::ForeignStream`], [`Error::Empty`], [`Error::Parked`], an error of the handle, or the
+    /// back end's.
     pub fn resolve_captured(
         &self,
         recording: &mut Recording,

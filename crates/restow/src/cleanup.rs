@@ -22,7 +22,7 @@ impl<S: Storage> Manager<S> {
                 state.uncleaned.clear();
             }
             state.with_queue(queue.expect("it was handed one"), |state, mover| {
-                state.bring_back_parked(mover)?;
+                state.do_chores(mover)?;
                 state.pass(PassLimits::NONE, mover, Patience::Wait, &mut total)?;
                 if let Mover::Queue(_, copies) = mover {
                     state.core.await_copies(*copies);
@@ -133,7 +133,8 @@ impl<S: Storage> State<S> {
         self.catch_up()?;
         // A pool that has finished is left alone, or it would start again while another carries on.
         while let Some(&kind) = self.uncleaned.first() {
-            let has_blocks = self.core.tallies.by_pool[kind as usize].count > 0;
+            let has_blocks =
+                kind != PoolKind::Host && self.core.tallies.by_pool[kind as usize].count > 0;
             if total.moves > 0 && limits != PassLimits::NONE && has_blocks {
                 // With less than a whole pass, a pool would take a large allocation to be immovable.
                 return Ok(());
@@ -150,7 +151,7 @@ impl<S: Storage> State<S> {
             }
             self.uncleaned.remove(0);
         }
-        (self.idle_passes, self.traded_bytes, total.finished) = (0, 0, true);
+        (self.idle_passes, self.spill.traded_bytes, total.finished) = (0, 0, true);
         self.release_host_memory();
         Ok(())
     }
@@ -158,7 +159,8 @@ impl<S: Storage> State<S> {
     /// Frees the rows of the tables that many more allocations than are left once took.
     fn release_host_memory(&mut self) {
         let Core { table, tallies, .. } = &mut self.core;
-        for kind in self.pools.kinds() {
+        // The blocks of the host pool are pieces, which no record names.
+        for kind in self.pools.kinds().filter(|&kind| kind != PoolKind::Host) {
             let renumbered = |owner, block| table.record_mut(Slot(owner)).block = Some(block);
             self.pools.of(kind).release_host_memory(renumbered);
         }

@@ -15,7 +15,8 @@ pub struct Config {
     pub(crate) timeout: Duration,
     pub(crate) lazy: bool,
     pub(crate) poison: bool,
-    pub(crate) park: bool,
+    park: bool,
+    pub(crate) spill: Option<u64>,
 }
 
 impl Config {
@@ -30,6 +31,7 @@ impl Config {
             lazy: false,
             poison: false,
             park: false,
+            spill: None,
         }
     }
 
@@ -54,6 +56,16 @@ impl Config {
     /// unless the back end fails meanwhile: see [`Error::Parked`](crate::Error::Parked).
     pub fn park(self, park: bool) -> Self {
         Self { park, ..self }
+    }
+
+    /// Lets the live bytes exceed the budget: cold allocations wait in up to `host_bytes` of host memory.
+    /// It implies [parking](Self::park), and needs the compact or the arena layout.
+    ///
+    /// Any allocation may then be parked unless something keeps it on the device, so call
+    /// [`make_resident`](crate::Manager::make_resident) before each operation. A workload that fits
+    /// never touches the host.
+    pub fn spill(self, host_bytes: u64) -> Self {
+        Self { spill: Some(host_bytes), ..self }
     }
 
     /// How much the compact, arena and stable layouts aim to hold over the peak of live bytes, as a
@@ -85,9 +97,15 @@ impl Config {
         Self { poison, ..self }
     }
 
-    /// Whether persistent allocations lie in the pool of the transient ones.
+    pub(crate) fn may_park(&self) -> bool {
+        self.park || self.spill.is_some()
+    }
+
+    /// Whether persistent allocations lie among the transient ones. Two arenas would each strand the end
+    /// of their last piece, and break the promise. With spilling, nothing stays put anyway.
+    #[inline]
     pub(crate) fn shares_one_pool(&self) -> bool {
-        matches!(self.layout, Layout::Arena | Layout::Stable)
+        matches!(self.layout, Layout::Arena | Layout::Stable) || self.spill.is_some()
     }
 }
 

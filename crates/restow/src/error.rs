@@ -86,9 +86,10 @@ pub enum Error {
     /// The allocation [was marked](crate::Manager::mark_failed), for this reason.
     #[error("the work that was to fill this allocation failed: {0}")]
     Failed(Arc<str>),
-    /// A failure left the allocation [parked](crate::Config::park) on the host, where it can be read
-    /// and written. The next blocking call that may move brings it back, if there is room.
-    #[error("the allocation is parked on the host: a cleanup brings it back once there is room")]
+    /// The allocation is on the host, where it can be read and written: it was
+    /// [spilled](crate::Config::spill), or a failure left it [parked](crate::Config::park).
+    /// [`Manager::make_resident`](crate::Manager::make_resident) brings it back.
+    #[error("the allocation is parked on the host: `make_resident` brings it back")]
     Parked,
 }
 
@@ -127,7 +128,7 @@ pub struct Shortage {
     pub live: u64,
     /// The bytes held from the driver.
     pub reserved: u64,
-    /// The live bytes that could not move: bound, guarded, or used by an open batch.
+    /// The live bytes that could not move: bound, guarded, used by an open batch, or kept for an operation.
     pub pinned: u64,
     /// Freed bytes that unfinished work still holds. If there are any, a later try may succeed.
     pub pending: u64,
@@ -138,6 +139,12 @@ pub struct Shortage {
     pub reserve: u64,
     /// The live bytes that are [parked](crate::Config::park), and so not among those reserved.
     pub parked: u64,
+    /// The cap on the host memory for [spilling](crate::Config::spill), if the manager spills.
+    pub host_cap: Option<u64>,
+    /// The host memory that is held for parking and spilling.
+    pub host_reserved: u64,
+    /// Whether allocations would have left the device, but that cap or the host itself had no room.
+    pub host_is_full: bool,
     /// Whether a capture forbade new pages.
     pub new_pages_forbidden: bool,
     /// The labels that hold the most, largest first.
@@ -164,6 +171,10 @@ impl fmt::Display for Shortage {
         }
         if self.parked > 0 {
             write!(f, "; {} are parked on the host", Bytes(self.parked))?;
+        }
+        if self.host_is_full {
+            write!(f, "; the host has no room for more, with {} held", Bytes(self.host_reserved))?;
+            self.host_cap.iter().try_for_each(|&cap| write!(f, " of a cap of {}", Bytes(cap)))?;
         }
         if self.pending > 0 {
             write!(f, "; {} will be free once the device catches up", Bytes(self.pending))?;

@@ -26,7 +26,11 @@ pub enum Event<'a> {
     /// It now lies here.
     #[non_exhaustive]
     Moved { id: HandleId, page: u64, offset: u64 },
-    /// Its bytes were copied to the host.
+    /// An operation [begins](crate::Manager::make_resident), with all these on the device. What it
+    /// writes it may also read.
+    #[non_exhaustive]
+    Operation { reads: &'a [HandleId], writes: &'a [HandleId] },
+    /// Its bytes were copied to the host. For one that was never written, no byte crossed the link.
     #[non_exhaustive]
     CopiedToHost { id: HandleId },
     /// It left the device, and the host has its bytes.

@@ -10,7 +10,7 @@ use restow_storage::Storage;
 
 use crate::error::Result;
 use crate::pool_kind::Cap;
-use crate::state::{Lending, Order, Record, Role, Stamps, State, Status, StreamId, flag};
+use crate::state::{Lending, RESERVE, Record, Role, Stamps, State, Status, StreamId, flag};
 use crate::{
     Event, HandleId, Holder, Layout, Manager, PoolKind, PoolReport, Report, Shortage,
     StagingReport, Stream, StreamReport,
@@ -18,8 +18,6 @@ use crate::{
 
 /// How many holders an error names.
 const LARGEST_HOLDERS: usize = 5;
-/// What the promise leaves to the layout, for the compact layout and for each arena.
-const RESERVE: u64 = 8 << 20;
 
 /// A manager's state at one moment, to be told as events once its lock is released.
 pub(crate) struct Description {
@@ -35,6 +33,7 @@ struct Described {
     bindings: u32,
     label: Option<Arc<str>>,
     is_parked: bool,
+    is_saved: bool,
 }
 
 impl Description {
@@ -51,8 +50,13 @@ impl Description {
             hook(&Event::Unbacked { page, offset: 0, size });
         }
         self.memory.iter().for_each(&mut *hook);
-        for Described { id, size, position: (page, offset), bindings, label, .. } in on_device {
+        for Described { id, size, position: (page, offset), bindings, label, is_saved, .. } in
+            on_device
+        {
             hook(&Event::Allocated { id, size, page, offset, label: label.as_deref() });
+            if is_saved {
+                hook(&Event::CopiedToHost { id });
+            }
             (0..bindings).for_each(|_| hook(&Event::Bound { id }));
         }
     }
@@ -68,7 +72,8 @@ impl<S: Storage> Manager<S> {
         Report {
             layout: core.config.layout,
             budget: budget.cap,
-            may_park: core.config.park,
+            may_park: core.config.may_park(),
+            host_cap: core.config.spill,
             live_bytes: core.tallies.live().bytes,
             peak_live_bytes: core.tallies.live().peak,
             reserved_bytes: budget.reserved,
@@ -99,7 +104,7 @@ impl<S: Storage> Manager<S> {
             streams: (core.streams.all())
                 .filter_map(|(row, clock)| match clock.role {
                     Role::Stream(id) => Some(state.stream_report(row, id)),
-                    Role::Dropped | Role::CopyQueue => None,
+                    Role::Dropped | Role::CopyQueue | Role::SpillQueue => None,
                 })
                 .collect(),
         }
@@ -129,9 +134,12 @@ impl<S: Storage> Manager<S> {
 impl<S: Storage> State<S> {
     pub(crate) fn describe(&self) -> Description {
         let live = self.core.table.live().filter(|(_, record)| !record.kind.is_staging());
-        let describe = |(slot, &Record { id, size, bindings, pool, .. })| {
-            let (position, label) = (self.position(slot), self.core.table.label(slot).cloned());
-            Described { id, size, position, bindings, label, is_parked: pool == PoolKind::Host }
+        let describe = |(slot, record @ &Record { id, size, bindings, .. })| {
+            let first = self.ranges_of(slot, &(0..1)).pop();
+            let position = first.map_or((0, 0), |range| self.core.position(range));
+            let (is_parked, is_saved) = (Record::is_parked(record), record.has(flag::SAVED));
+            let label = self.core.table.label(slot).cloned();
+            Described { id, size, position, bindings, label, is_parked, is_saved }
         };
         let mut allocations: Vec<_> = live.map(describe).collect();
         allocations.sort_unstable_by_key(|it| it.id);
@@ -186,11 +194,9 @@ impl<S: Storage> State<S> {
     /// The live bytes that lie in a pool's pages.
     fn bytes_in(&self, pool: PoolKind) -> u64 {
         let bytes = |kind: PoolKind| self.core.tallies.by_pool[kind as usize].bytes;
-        let shares_arena = pool == PoolKind::Device && self.core.config.shares_one_pool();
-        let parked = self.parked.iter().filter(|(_, parked)| parked.pool == pool);
-        let parked: u64 = parked.map(|(&slot, _)| self.core.table.record(slot).size).sum();
-        (bytes(pool) + if shares_arena { bytes(PoolKind::Persistent) } else { 0 })
-            .saturating_sub(parked)
+        let is_shared = pool == PoolKind::Device && self.core.config.shares_one_pool();
+        (bytes(pool) + if is_shared { bytes(PoolKind::Persistent) } else { 0 })
+            .saturating_sub(self.spill.parked_bytes[pool as usize])
     }
 
     fn pending_on_device(&self, stream: Option<StreamId>) -> u64 {
@@ -227,31 +233,30 @@ impl<S: Storage> State<S> {
     }
 
     /// Takes time in proportion to the pending frees and to what open batches use, but not to what is live.
-    pub(crate) fn shortage(&self, order: &Order) -> Shortage {
-        let (core, pool, cap) = (&self.core, order.kind, order.kind.cap() as usize);
+    pub(crate) fn shortage(&self, pool: PoolKind, asked: u64) -> Shortage {
+        let (core, cap) = (&self.core, pool.cap() as usize);
         let batches = core.streams.all().filter_map(|(_, clock)| clock.batch.as_ref());
-        let mut in_batches: Vec<_> =
-            batches.flat_map(|batch| batch.touched.iter().copied()).collect();
-        in_batches.sort_unstable();
-        in_batches.dedup();
-        let in_batches =
-            in_batches.into_iter().filter(|&slot| core.streams.any_open(core.table.stamps(slot)));
-        let in_batches = in_batches.map(|slot| core.table.record(slot)).filter(|record| {
-            record.kind.cap() == pool.cap() && !record.has(flag::FREED) && !record.is_fixed()
+        let mut in_use: Vec<_> = batches.flat_map(|batch| batch.touched.iter().copied()).collect();
+        in_use.retain(|&slot| core.streams.any_open(core.table.stamps(slot)));
+        in_use.extend(self.spill.operations.kept());
+        in_use.sort_unstable();
+        in_use.dedup();
+        let in_use = in_use.into_iter().map(|slot| core.table.record(slot)).filter(|record| {
+            record.pool.cap() == pool.cap() && !record.has(flag::FREED) && !record.is_fixed()
         });
         let arenas = self.pools.get(PoolKind::Device).map_or(0, Pool::arenas);
         let reserves = match core.config.layout {
             _ if pool.cap() != Cap::Budget => 0,
             Layout::Arena => arenas.max(1),
-            layout => u64::from(layout == Layout::Compact && core.config.park),
+            layout => u64::from(layout == Layout::Compact && core.config.may_park()),
         };
         let live = core.tallies.by_cap[cap];
         Shortage {
             pool,
-            asked: order.size,
+            asked,
             live: live.bytes,
             reserved: core.pages.account(pool).reserved,
-            pinned: core.tallies.fixed[cap] + in_batches.map(|record| record.size).sum::<u64>(),
+            pinned: core.tallies.fixed[cap] + in_use.map(|record| record.size).sum::<u64>(),
             pending: self.pending_bytes(pool, None),
             budget: core.pages.account(pool).cap,
             reserve: reserves * RESERVE,
@@ -260,6 +265,9 @@ impl<S: Storage> State<S> {
             } else {
                 core.tallies.by_pool[PoolKind::Host as usize].bytes
             },
+            host_cap: core.config.spill,
+            host_reserved: core.pages.account(PoolKind::Host).reserved,
+            host_is_full: self.spill.host_is_full && !pool.is_staging(),
             new_pages_forbidden: core.pages_forbidden > 0,
             holders: core.tallies.labels[cap].largest(LARGEST_HOLDERS, live),
         }

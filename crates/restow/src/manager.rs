@@ -9,6 +9,7 @@ use restow_handle::{Handle, Inbox};
 use restow_storage::{CopyQueue, Limits, QueueLock, Storage, StorageError};
 
 use crate::error::Result;
+use crate::pool_kind::Cap;
 use crate::staging::Transfers;
 use crate::state::{Loan, Mover, Patience, Role, Slot, State};
 use crate::sync::{Guard, Mutex, Signal, Thread};
@@ -41,6 +42,8 @@ pub struct Manager<S: Storage> {
     limits: Limits,
     /// The lock that growing and shrinking an arena take.
     pub(crate) arena_lock: Option<Arc<dyn QueueLock>>,
+    /// Those of the queues that spilling has to itself.
+    pub(crate) spill_locks: [Option<Arc<dyn QueueLock>>; 2],
     pub(crate) transfers: Signal<Transfers>,
 }
 
@@ -68,7 +71,8 @@ impl<S: Storage> Manager<S> {
     ///
     /// # Errors
     /// [`Error::Invalid`] for a slack that is negative or not a number, a staging cap under the
-    /// device's alignment, or a lazy stable layout. [`Error::Storage`] if the device cannot have the layout.
+    /// device's alignment, a lazy stable layout, or spilling in a layout that cannot.
+    /// [`Error::Storage`] if the device cannot have the layout.
     pub fn new(mut storage: S, config: Config) -> Result<Self> {
         let limits = storage.limits().clone();
         if config.slack.is_some_and(|slack| !(0.0..).contains(&slack)) {
@@ -79,6 +83,9 @@ impl<S: Storage> Manager<S> {
         }
         if config.lazy && config.layout == Layout::Stable {
             return Err(Error::Invalid("the stable layout cannot be lazy"));
+        }
+        if config.spill.is_some() && !matches!(config.layout, Layout::Compact | Layout::Arena) {
+            return Err(Error::Invalid("spilling needs the compact or the arena layout"));
         }
         storage.set_timeout(config.timeout);
         let arena_lock = storage.queue_lock().filter(|_| config.layout == Layout::Arena);
@@ -91,6 +98,7 @@ impl<S: Storage> Manager<S> {
             config,
             limits,
             arena_lock,
+            spill_locks: [None, None],
             transfers: Signal::default(),
         })
     }
@@ -101,7 +109,8 @@ impl<S: Storage> Manager<S> {
     }
 
     /// Changes the budget, or lifts it. If more than that is reserved, empty pages are released now
-    /// and nothing grows until the rest fits; a [cleanup](Self::cleanup) gets there soonest.
+    /// and nothing grows until the rest fits; a [cleanup](Self::cleanup) gets there soonest. A manager that
+    /// [spills](Config::spill) gets there in its next call that is handed a queue.
     ///
     /// # Errors
     /// The back end's, from releasing. The budget has changed all the same.
@@ -110,8 +119,9 @@ impl<S: Storage> Manager<S> {
             let account = state.core.pages.account_mut(PoolKind::Device);
             account.cap = budget;
             if budget.is_some_and(|budget| account.reserved > budget) {
+                state.spill.has_chores |= state.core.config.spill.is_some();
                 state.catch_up()?;
-                for kind in state.pools.kinds().filter(|kind| !kind.is_staging()) {
+                for kind in state.pools.kinds().filter(|kind| kind.cap() == Cap::Budget) {
                     state.trim(kind, Patience::Overlap)?;
                 }
             }

@@ -20,7 +20,8 @@ pub enum PoolKind {
     Upload,
     /// [`Memory::Readback`], which is staging.
     Readback,
-    /// Host memory for [parked](crate::Config::park) allocations. It counts against no cap.
+    /// Host memory for [parked](crate::Config::park) allocations, under the cap of
+    /// [`Config::spill`](crate::Config::spill) if there is one.
     Host,
 }
 
@@ -29,7 +30,6 @@ pub enum PoolKind {
 pub(crate) enum Cap {
     Budget,
     Staging,
-    /// Only the driver.
     Host,
 }
 

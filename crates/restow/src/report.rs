@@ -19,7 +19,9 @@ pub struct Report {
     pub budget: Option<u64>,
     /// Whether the manager [may park](crate::Config::park).
     pub may_park: bool,
-    /// The bytes of all live allocations.
+    /// The cap on its host memory, if it [spills](crate::Config::spill).
+    pub host_cap: Option<u64>,
+    /// The bytes of all live allocations, on the device or parked.
     pub live_bytes: u64,
     /// The most that were ever live.
     pub peak_live_bytes: u64,
@@ -43,9 +45,9 @@ pub struct Report {
     pub spilled_bytes: u64,
     /// See [`spilled_bytes`](Self::spilled_bytes).
     pub fetched_bytes: u64,
-    /// The live bytes that a failure has left [parked](crate::Config::park).
+    /// The live bytes that are on the host: spilled, or left [parked](crate::Config::park) by a failure.
     pub parked_bytes: u64,
-    /// The host memory that is held for parking.
+    /// The host memory that is held for parking and spilling.
     pub host_bytes: u64,
     /// The most that ever was.
     pub peak_host_bytes: u64,
@@ -58,7 +60,7 @@ pub struct Report {
     /// Upload and read-back memory.
     pub staging: StagingReport,
     /// Every pool, used or not, but [`PoolKind::Host`]. The first is [`PoolKind::Device`]. In the arena
-    /// layout, persistent allocations lie in that pool's pages.
+    /// layout, and with spilling, persistent allocations lie in that pool's pages.
     pub pools: Vec<PoolReport>,
     /// Every stream that has not been dropped.
     pub streams: Vec<StreamReport>,
@@ -167,8 +169,10 @@ impl fmt::Display for Report {
         write!(f, "\n{moved} moved in {} moves; ", self.moves)?;
         write!(f, "{driver} from the driver in {} allocations", self.driver_allocations)?;
         if self.spilled_bytes > 0 {
-            let [spilled, parked] = [self.spilled_bytes, self.parked_bytes].map(Bytes);
-            write!(f, "\n{spilled} parked on the host to make room; {parked} still there")?;
+            let [spilled, fetched] = [self.spilled_bytes, self.fetched_bytes].map(Bytes);
+            let [parked, held] = [self.parked_bytes, self.host_bytes].map(Bytes);
+            write!(f, "\n{spilled} copied to the host and {fetched} fetched; ")?;
+            write!(f, "{parked} parked there, in {held}")?;
         }
         self.streams.iter().try_for_each(|stream| write!(f, "\n{stream}"))
     }

@@ -39,7 +39,7 @@ impl<S: Storage> Manager<S> {
     /// It takes constant time when a hole fits. Otherwise, a request with no stream blocks until
     /// the copies are done. One [for a stream](Request::stream) leaves that to the waits of later
     /// batches, and blocks only if it [may wait](Request::wait), or would otherwise fail and the
-    /// manager [may park](crate::Config::park). While a capture is being recorded nothing moves.
+    /// manager [may park](crate::Config::park) or [spill](crate::Config::spill). While a capture is being recorded nothing moves.
     ///
     /// # Errors
     /// As [`reserve`](Self::reserve). Some allocations may have moved, with all their bytes.
@@ -139,10 +139,8 @@ impl<S: Storage> State<S> {
             Memory::Uniform => PoolKind::Uniform,
             _ => return Err(Error::Invalid("this manager has no pool for that kind of memory")),
         };
-        // Two arenas would each strand the end of their last piece, and break the promise. In one,
-        // slides take what stays to the bottom, apart from the churn.
-        let shares_arena = kind == PoolKind::Persistent && self.core.config.shares_one_pool();
-        let pool = if shares_arena { PoolKind::Device } else { kind };
+        let is_shared = kind == PoolKind::Persistent && self.core.config.shares_one_pool();
+        let pool = if is_shared { PoolKind::Device } else { kind };
         if self.pools.get(pool).is_none() {
             self.make_pool(pool)?;
         }
@@ -175,7 +173,7 @@ impl<S: Storage> State<S> {
     #[inline]
     fn has_chores(&self, pool: PoolKind) -> bool {
         let due = |kind| self.pools.get(kind).is_some_and(restow_pools::Pool::wants_maintenance);
-        due(pool) || due(PoolKind::Dedicated) || !self.parked.is_empty()
+        due(pool) || due(PoolKind::Dedicated) || self.spill.has_chores
     }
 
     /// Takes a hole whose stamps allow it, if that needs no queue and so none of their locks.
@@ -206,9 +204,9 @@ impl<S: Storage> State<S> {
             Ok(Some(placed)) => placed,
             refused => {
                 self.cancel(&order, None);
-                return Err(refused
-                    .err()
-                    .unwrap_or_else(|| Error::Full(Box::new(self.shortage(&order)))));
+                return Err(refused.err().unwrap_or_else(|| {
+                    Error::Full(Box::new(self.shortage(order.kind, order.size)))
+                }));
             }
         };
         // Lifetimes are kept apart only by choice, so it may have been placed in the other's pool.
@@ -288,12 +286,13 @@ impl<S: Storage> State<S> {
         let (core, id) = (&mut self.core, handle.id());
         let generation = core.generations.current();
         *core.table.record_mut(slot) =
-            Record { id, size, generation, block, bindings: 0, pool, kind, flags: 0 };
+            Record { id, size, generation, block, bindings: 0, pool, kind, flags: self.new_flags };
         core.tallies.add(kind, size);
         if stamps.is_some()
             || request.stream.is_some()
             || request.label.is_some()
             || core.events.0.is_some()
+            || self.spill.is_watching()
         {
             self.note_particulars(slot, request, stamps);
         }
@@ -326,9 +325,11 @@ impl<S: Storage> State<S> {
             let ((page, offset), label) = (self.position(slot), request.label);
             self.core.events.emit(kind, || Event::Allocated { id, size, page, offset, label });
         }
+        self.watch(slot);
         // Another thread may have guarded its page while it waited.
         if self.range(slot).is_ok_and(|range| self.core.pages.get(range.page).guards > 0) {
             self.core.set_fixed(slot, |record| record.flags |= crate::state::flag::GUARDED);
+            self.core.table.record_mut(slot).expose();
         }
     }
 }

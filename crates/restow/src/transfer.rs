@@ -14,7 +14,7 @@ use crate::blocking::holding;
 use crate::error::Result;
 use crate::staging::{Finally, Staging};
 use crate::state::{Record, Role, Slot, State};
-use crate::{Error, Manager, MappedMut, PoolKind};
+use crate::{Error, Manager, MappedMut};
 
 /// Large enough that a submission costs little beside it, and small enough that the device starts
 /// on one chunk while the host fills the next.
@@ -200,17 +200,25 @@ impl<S: Storage> Manager<S> {
 
     /// Reads a span straight from the host pool. `None` if the allocation is not parked.
     fn read_parked(&self, slot: Slot, span: &Range<u64>, bytes: &mut [u8]) -> Result<Option<()>> {
-        if self.lock().core.table.record(slot).pool != PoolKind::Host {
+        if !self.lock().core.table.record(slot).is_parked() {
             return Ok(None);
         }
-        let state = &mut *self.idle(slot, false)?;
-        if state.core.table.record(slot).pool != PoolKind::Host {
-            return Ok(None);
+        // The lock is released between chunks, so that other threads wait for at most one.
+        for (start, mut rest) in
+            (span.start..).step_by(CHUNK as usize).zip(bytes.chunks_mut(CHUNK as usize))
+        {
+            let state = &mut *self.idle(slot, false)?;
+            if !state.core.table.record(slot).is_parked() {
+                return Ok(None);
+            }
+            for range in state.ranges_of(slot, &(start..start + rest.len() as u64)) {
+                let (core, (part, after)) =
+                    (&mut state.core, rest.split_at_mut(range.size as usize));
+                let range = core.backed_range(range)?;
+                part.copy_from_slice(&core.streams.note(core.storage.map(range))?);
+                rest = after;
+            }
         }
-        let (whole, core) = (state.range(slot)?, &mut state.core);
-        let range = StorageRange::new(whole.page, whole.offset + span.start, span.end - span.start);
-        let range = core.backed_range(range)?;
-        bytes.copy_from_slice(&core.streams.note(core.storage.map(range))?);
         Ok(Some(()))
     }
 
@@ -247,28 +255,30 @@ impl<S: Storage> State<S> {
         queue: &mut dyn CopyQueue<S>,
     ) -> Result<()> {
         let up = direction == Direction::Up;
-        if !up && self.core.table.record(slot).pool == PoolKind::Host {
+        if !up && self.core.table.record(slot).is_parked() {
             return Err(Error::Parked);
         }
         let stream = self.core.streams.enrol(queue.timeline(), Role::CopyQueue)?;
         let waits =
             self.core.streams.waits(self.core.table.stamps(slot).before(up), Some(stream))?;
 
-        let (size, device, host) =
-            (chunk.end - chunk.start, self.range(slot)?, self.range(staging)?);
-        let core = &mut self.core;
-        let device =
-            core.backed_range(StorageRange::new(device.page, device.offset + chunk.start, size))?;
-        let host = core.backed_range(StorageRange { size, ..host })?;
-        let (source, target) = if up { (host, device) } else { (device, host) };
-        let list = CopyList::from_iter([StorageCopy { source, target }]);
+        let (parts, staged) = (self.ranges_of(slot, chunk), self.range(staging)?);
+        let (core, mut list) = (&mut self.core, CopyList::new());
+        let mut staged = core.backed_range(staged)?;
+        for part in parts {
+            let (own, host) =
+                (core.backed_range(part)?, StorageRange { size: part.size, ..staged });
+            let (source, target) = if up { (host, own) } else { (own, host) };
+            list.push(StorageCopy { source, target });
+            staged.offset += part.size;
+        }
         let value = core.streams.note(queue.submit(&core.storage, &list, &waits))?;
 
         let copy = core.streams.copied(stream, value);
         core.table.stamps_mut(slot).add(copy, up);
         core.table.stamps_mut(staging).add(copy, !up);
         if up {
-            core.table.record_mut(slot).cancel_move();
+            core.table.record_mut(slot).note_write();
         }
         Ok(())
     }

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use restow::Report;
+
 use super::{Counts, LANES, Model};
 use crate::Rng;
 
@@ -27,6 +29,7 @@ impl Model {
         );
         assert_eq!(report.reserved_bytes, self.journal.reserved());
         assert_eq!(report.moves, self.journal.moves());
+        assert!(report.peak_host_bytes <= self.setup.spill.unwrap_or(u64::MAX));
         assert!(report.staging.peak_reserved_bytes <= self.setup.staging_cap);
         let live = |staging| {
             self.live.iter().filter(|it| it.is_staging() == staging).map(|it| it.size).sum::<u64>()
@@ -57,6 +60,7 @@ impl Model {
             assert_eq!(self.manager.failure(&it.handle).unwrap().is_some(), it.failed);
         }
         self.generation = generation;
+        self.check_operands();
     }
 
     /// Ends every fault, batch, capture and guard.
@@ -66,6 +70,7 @@ impl Model {
         (0..LANES).for_each(|lane| self.submit(lane));
         self.drop_capture();
         self.guards.clear();
+        self.operations.clear();
         self.journal.set_guarded(Vec::new());
     }
 
@@ -90,7 +95,7 @@ impl Model {
             self.check();
             assert_eq!(self.probe.usage().held_bytes, 0, "{}", self.manager.report());
         }
-        let parked_bytes = self.manager.report().spilled_bytes;
+        let Report { spilled_bytes: parked_bytes, fetched_bytes, .. } = self.manager.report();
         let Self { manager, device, probe, journal, counts, .. } = self;
         let manager = Arc::into_inner(manager).expect("the other threads have ended");
         assert_eq!(manager.shutdown().unwrap().holders, []);
@@ -102,6 +107,7 @@ impl Model {
             slides: journal.slides(),
             digest: journal.digest(),
             parked_bytes,
+            fetched_bytes,
             ..counts
         }
     }

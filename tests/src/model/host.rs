@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use restow::storage::reorder::Commands;
 use restow::storage::{Timeline, Wait};
-use restow::{Error, Memory};
+use restow::{Access, Error, Memory};
 
 use super::verdict::{Expect, Refusal};
 use super::{Allocation, Model};
@@ -70,10 +70,17 @@ impl Model {
         self.may_block = true;
         let it = &self.live[index];
         let is_mapped = it.mapping_mut.is_some() || !it.mappings.is_empty();
-        let expect = it.conflicts(None, true).must(Refusal::Empty, it.size == 0);
         // Another thread's call could move it from under the work.
         let binding = self.has_company.then(|| self.manager.bind(&it.handle)).transpose();
-        let resolved = binding.and_then(|binding| Ok((self.manager.resolve(&it.handle)?, binding)));
+        let access = [None, Some(Access::Read), Some(Access::Write)][rng.index(3)];
+        let write = access != Some(Access::Read);
+        let expect = access.map_or(Expect::SUCCESS, |_| it.bars(None, write));
+        let expect = expect.and(it.conflicts(None, write)).must(Refusal::Empty, it.size == 0);
+        let resolve = || match access {
+            Some(access) => self.manager.resolve_for(&it.handle, access),
+            None => self.manager.resolve(&it.handle),
+        };
+        let resolved = binding.and_then(|binding| Ok((resolve()?, binding)));
         let Some((at, _binding)) = self.judge(resolved, expect) else { return };
         let (it, mut commands) = (&mut self.live[index], Commands::new());
         assert!(at.offset % it.align == 0 && at.size == it.size, "{at:?}");
@@ -81,7 +88,9 @@ impl Model {
             return;
         }
         it.shadow.expect(&at, &mut commands);
-        it.shadow.write(&at, it.shadow.some_span(rng), &mut commands, rng);
+        if write {
+            it.shadow.write(&at, it.shadow.some_span(rng), &mut commands, rng);
+        }
         let (queue, timeline) = &self.plain;
         let signal = Wait { timeline: timeline.clone(), value: timeline.submitted() + 1 };
         let done = queue.execute(commands, &[], &signal);

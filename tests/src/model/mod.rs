@@ -9,6 +9,7 @@ mod memory;
 mod ops;
 mod setup;
 mod shadow;
+mod spilling;
 mod streams;
 mod threads;
 mod verdict;
@@ -20,7 +21,7 @@ use restow::storage::reorder::{ReorderDevice, ReorderQueue, ReorderStorage, Reor
 use restow::storage::{PageId, Probe, StorageError, Timeline};
 use restow::{
     Access, Binding, Capture, Handle, HandleId, Location, Manager, Mapped, MappedMut, Memory,
-    PageGuard, Recording, Resolved,
+    PageGuard, Recording, Resident, Resolved,
 };
 
 use crate::{Journal, Rng};
@@ -101,6 +102,8 @@ enum Stage {
 pub struct Counts {
     /// Allocations made.
     pub allocations: u64,
+    /// Operations that were asked for.
+    pub operations: u64,
     /// Calls that were rightly refused.
     pub refusals: u64,
     /// Moves of every kind.
@@ -113,6 +116,8 @@ pub struct Counts {
     pub verified: u64,
     /// The bytes that went to the host to make room.
     pub parked_bytes: u64,
+    /// The bytes that came back.
+    pub fetched_bytes: u64,
     /// A hash of every placement.
     pub digest: u64,
 }
@@ -124,6 +129,8 @@ pub struct Model {
     live: Vec<Allocation>,
     lanes: Vec<Lane>,
     guards: Vec<(PageGuard, Option<u64>)>,
+    /// The open operations, with their operands.
+    operations: Vec<(Resident, Vec<HandleId>)>,
     stage: Stage,
     /// What the capture uses, with the addresses that it was given.
     captured: Vec<(HandleId, Resolved<PageId>, Access)>,
@@ -155,7 +162,11 @@ impl Model {
         let (device, faults) = (storage.device(), Faults::new());
         let lost = device.clone();
         faults.on_loss(move || lost.lose());
-        let manager = Manager::new(faults.storage(storage), setup.config()).unwrap();
+        let mut manager = Manager::new(faults.storage(storage), setup.config()).unwrap();
+        if setup.has_spill_queues {
+            let [fetch, copy_out] = [(); 2].map(|()| faults.queue(device.queue()));
+            manager = manager.with_spill_queues(fetch, copy_out).unwrap();
+        }
         let journal = Journal::of(&manager);
         Self::of(Arc::new(manager), setup, device, faults, journal)
     }
@@ -173,6 +184,7 @@ impl Model {
             live: Vec::new(),
             lanes: (0..LANES).map(lane).collect(),
             guards: Vec::new(),
+            operations: Vec::new(),
             stage: Stage::None,
             captured: Vec::new(),
             budget: setup.budget,
@@ -250,6 +262,9 @@ impl Model {
                 self.faults.heal();
                 self.faults.inject(Fault::once(error).after(rng.below(12)));
             }
+            (Kind::Operate, Some(index)) => self.operate(lane, index, rng),
+            (Kind::Hint, Some(index)) => self.hint(index, rng),
+            (Kind::Sleep, _) => self.sleep_or_wake(rng),
             (_, None) => {}
         }
         self.device.assert_clean();

@@ -51,11 +51,17 @@ pub enum Kind {
     Run,
     /// One of the back end's next calls fails.
     Fault,
+    /// Makes a few allocations resident and uses them, or ends the operations that are open.
+    Operate,
+    /// Says that an allocation is needed soon, or is cold.
+    Hint,
+    /// Sleeps, or wakes.
+    Sleep,
 }
 
 /// How common each kind is, before a [`Mix`] varies that. Kinds that block are rare, since the
 /// host's waits hide a missing one on the device.
-const WEIGHTS: [(Kind, u64); 23] = [
+const WEIGHTS: [(Kind, u64); 26] = [
     (Kind::Reserve, 50),
     (Kind::Free, 26),
     (Kind::FreeMany, 1),
@@ -79,6 +85,9 @@ const WEIGHTS: [(Kind, u64); 23] = [
     (Kind::Poll, 3),
     (Kind::Run, 6),
     (Kind::Fault, 2),
+    (Kind::Operate, 22),
+    (Kind::Hint, 2),
+    (Kind::Sleep, 1),
 ];
 
 /// One step of the model.
@@ -118,10 +127,24 @@ impl Mix {
     pub fn new(seed: u64) -> Self {
         let mut rng = Rng::new(!seed);
         let weights = WEIGHTS.map(|(kind, weight)| match kind {
-            Kind::Reserve | Kind::Free | Kind::Use | Kind::Submit => (kind, weight),
+            Kind::Reserve | Kind::Free | Kind::Use | Kind::Submit | Kind::Operate => (kind, weight),
             _ => (kind, weight * rng.pick(&[0, 0, 1, 1, 3])),
         });
         Self { weights, rng }
+    }
+
+    /// The same with more operations, and less of what keeps allocations on the device.
+    pub fn spilling(seed: u64) -> Self {
+        let mut mix = Self::new(seed);
+        for (kind, weight) in &mut mix.weights {
+            match kind {
+                Kind::Operate => *weight *= 5,
+                Kind::Reserve | Kind::Submit | Kind::Write => *weight *= 2,
+                Kind::Guard | Kind::Capture | Kind::FreeMany => *weight /= 3,
+                _ => {}
+            }
+        }
+        mix
     }
 }
 

@@ -24,6 +24,9 @@ pub struct Setup {
     pub poison: bool,
     /// Whether allocations may be parked.
     pub park: bool,
+    /// The host memory for spilling, and whether that has queues of its own.
+    pub spill: Option<u64>,
+    pub(super) has_spill_queues: bool,
     pub(super) staging_cap: u64,
     pub(super) largest_request: u64,
     pub(super) most_live: usize,
@@ -56,6 +59,8 @@ impl Setup {
             lazy: rng.one_in(5),
             poison: rng.one_in(6),
             park: seed % 8 < 4,
+            spill: None,
+            has_spill_queues: false,
             staging_cap: rng.pick(&[8, 256, 4096]) * KIB,
             largest_request: rng.pick(&[2, 8, 12]) * KIB,
             most_live: rng.pick(&[12, 40, 80]),
@@ -73,6 +78,17 @@ impl Setup {
         setup
     }
 
+    /// The setup of this seed for spilling, in the compact layout or the arena.
+    pub fn spilling(seed: u64) -> Self {
+        let rng = &mut Rng::new(!seed);
+        let mut setup = Self::new(seed);
+        (setup.layout, setup.park) = ([Layout::Compact, Layout::Arena][seed as usize % 2], true);
+        setup.spill = Some(if rng.one_in(4) { rng.below(64 * KIB) } else { u64::MAX });
+        setup.has_spill_queues = !rng.one_in(3);
+        setup.budget = setup.some_budget(rng);
+        setup
+    }
+
     /// The same, on a device that never runs out.
     #[must_use]
     pub fn roomy(mut self) -> Self {
@@ -87,6 +103,9 @@ impl Setup {
             _ => self.largest_request / 8,
         };
         let usual = self.most_live as u64 * each;
+        if self.spill.is_some() {
+            return (!rng.one_in(12)).then(|| self.largest_request + rng.below(usual / 3));
+        }
         (!rng.one_in(3)).then(|| usual / 2 + rng.below(usual * 2))
     }
 
@@ -104,6 +123,7 @@ impl Setup {
 
     pub(super) fn config(&self) -> Config {
         let config = Config::new().layout(self.layout).staging_cap(self.staging_cap);
+        let config = self.spill.into_iter().fold(config, Config::spill);
         self.budget
             .into_iter()
             .fold(config, Config::budget)

@@ -13,7 +13,8 @@ use super::verdict::{Expect, Refusal};
 use super::{Claim, Device, Model, Shadow, Stage};
 use crate::Rng;
 
-const ACCESSES: [Access; 4] = [Access::Read, Access::Read, Access::Write, Access::Overwrite];
+pub(super) const ACCESSES: [Access; 4] =
+    [Access::Read, Access::Read, Access::Write, Access::Overwrite];
 
 #[derive(Debug)]
 pub(super) struct Lane {
@@ -84,7 +85,11 @@ impl Model {
     }
 
     pub(super) fn use_in(&mut self, lane: usize, index: usize, rng: &mut Rng) {
-        let (Some(mut batch), access) = (self.batch(lane), rng.pick(&ACCESSES)) else { return };
+        self.access_in(lane, index, rng.pick(&ACCESSES), rng);
+    }
+
+    pub(super) fn access_in(&mut self, lane: usize, index: usize, access: Access, rng: &mut Rng) {
+        let Some(mut batch) = self.batch(lane) else { return };
         let it = &self.live[index];
         let expect = self.expect_use(lane, index, access).must(Refusal::Empty, it.size == 0);
         if let Some(at) =

@@ -35,12 +35,33 @@ fn workload(seed: u64) -> Vec<Op> {
     (0..STEPS).map(op).collect()
 }
 
+/// The same, with a sleep before each run of operations, and few pins to keep anything on the device.
+fn spilling_workload(seed: u64) -> Vec<Op> {
+    let op = |(step, op): (usize, Op)| match (step % 85, op.kind) {
+        (28 | 29 | 55 | 56, _) => Op { kind: Kind::Sleep, ..op },
+        (30..44 | 57..69, _) | (_, Kind::Guard | Kind::Capture | Kind::Budget) => {
+            Op { kind: Kind::Operate, ..op }
+        }
+        _ => op,
+    };
+    workload(seed).into_iter().enumerate().map(op).collect()
+}
+
 fn sweep(layout: Layout, unused: &[Call]) {
+    sweep_from(Setup::new, workload, layout, unused);
+}
+
+fn sweep_from(
+    setup: fn(u64) -> Setup,
+    workload: fn(u64) -> Vec<Op>,
+    layout: Layout,
+    unused: &[Call],
+) {
     use Call::{Allocate, Flush, Grow, Map, Poll, Record, Shrink, Submit, Wait};
     let mut missed = vec![Allocate, Grow, Shrink, Map, Flush, Submit, Record, Wait, Poll];
     let (mut cases, mut failed) = (0, Vec::new());
     for seed in 0..WORKLOADS {
-        let (mut setup, ops) = (Setup::new(seed).roomy(), workload(seed));
+        let (mut setup, ops) = (setup(seed).roomy(), workload(seed));
         (setup.layout, setup.lazy, setup.poison) = (layout, seed == 1, seed == 2);
         let mut model = Model::new(setup.clone());
         ops.iter().for_each(|&op| model.step(op));
@@ -77,6 +98,25 @@ fn any_call_may_fail_in_the_compact_layout() {
 #[test]
 fn any_call_may_fail_in_the_arena() {
     sweep(Layout::Arena, &[]);
+}
+
+#[test]
+fn any_call_may_fail_while_allocations_are_spilled() {
+    let setup = |seed| {
+        let mut setup = Setup::spilling(seed);
+        (setup.budget, setup.spill) = (Some(6 << 10), Some(MIB));
+        setup
+    };
+    let fetches = |seed| Model::new(setup(seed).roomy()).run(spilling_workload(seed)).fetched_bytes;
+    let fetched: Vec<_> = (0..WORKLOADS).map(fetches).collect();
+    assert!(fetched.iter().filter(|&&bytes| bytes > 0).count() >= 2, "{fetched:?}");
+    sweep_from(
+        setup,
+        spilling_workload,
+        Layout::Compact,
+        &[Call::Grow, Call::Shrink, Call::Record],
+    );
+    sweep_from(setup, spilling_workload, Layout::Arena, &[Call::Record]);
 }
 
 #[test]

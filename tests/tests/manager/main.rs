@@ -9,5 +9,6 @@ mod ordering;
 mod promise;
 mod reports;
 mod rig;
+mod spilling;
 mod threads;
 mod waits;

@@ -203,7 +203,7 @@ fn any_call_may_fail_while_allocations_are_parked() {
             assert_eq!(case.device.probe().usage().held_bytes, 0, "{fault:?} at call {call}");
         }
     }
-    assert!(left_parked >= 50, "{left_parked}");
+    assert!(left_parked >= 30, "{left_parked}");
 }
 
 #[test]

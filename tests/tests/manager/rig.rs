@@ -37,9 +37,17 @@ impl Rig {
     }
 
     pub(crate) fn on(options: Options, config: Config) -> Self {
+        Self::with(options, config, false)
+    }
+
+    /// With queues for spilling, if it `works_ahead`.
+    pub(crate) fn with(options: Options, config: Config, works_ahead: bool) -> Self {
         let storage = ReorderStorage::with_options(options);
         let (queue, device) = (storage.queue(), storage.device());
-        let manager = Manager::new(storage, config).unwrap();
+        let mut manager = Manager::new(storage, config).unwrap();
+        if works_ahead {
+            manager = manager.with_spill_queues(device.queue(), device.queue()).unwrap();
+        }
         Self { journal: Journal::of(&manager), manager, queue, device }
     }
 
@@ -51,6 +59,10 @@ impl Rig {
 
     pub(crate) fn filled<'a>(&self, request: impl Into<Request<'a>>) -> Handle {
         let handle = self.manager.reserve(request).unwrap();
+        self.fill(handle)
+    }
+
+    pub(crate) fn fill(&self, handle: Handle) -> Handle {
         let bytes = own_bytes(&handle, self.manager.size(&handle).unwrap());
         self.manager.write(&handle, 0, &bytes, &mut self.queue.clone()).unwrap();
         handle

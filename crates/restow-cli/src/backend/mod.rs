@@ -7,9 +7,10 @@ pub(crate) mod vulkan;
 #[cfg(feature = "wgpu")]
 pub(crate) mod wgpu;
 
+use restow::Manager;
 use restow::storage::host::HostStorage;
 use restow::storage::sim::SimStorage;
-use restow::storage::{CopyQueue, Storage};
+use restow::storage::{CopyQueue, Storage, StorageError};
 use restow_trace::{HostVerifier, Verifier};
 use restow_vulkan::OpenError;
 
@@ -34,12 +35,16 @@ impl std::fmt::Display for Description {
     }
 }
 
+/// Gives a manager that spills the queues with which it works ahead.
+type AddQueues<S> = Box<dyn FnOnce(Manager<S>) -> restow::Result<Manager<S>>>;
+
 /// An open back end.
 pub(crate) struct Device<S: Storage> {
     pub(crate) description: Description,
     pub(crate) storage: Adapted<S>,
     pub(crate) queue: Box<dyn CopyQueue<Adapted<S>>>,
     pub(crate) verifier: Option<Box<dyn Verifier<Adapted<S>>>>,
+    pub(crate) add_spill_queues: AddQueues<Adapted<S>>,
     /// Whether its memory is the host's, whatever size the driver gives its heap.
     pub(crate) in_host_memory: bool,
 }
@@ -51,7 +56,27 @@ impl<S: Storage> Device<S> {
         queue: impl CopyQueue<S> + 'static,
     ) -> Self {
         let (storage, queue) = (Adapted::new(storage), Box::new(AdaptedQueue(queue)));
-        Self { description, storage, queue, verifier: None, in_host_memory: false }
+        let add_spill_queues = Box::new(Ok);
+        Self {
+            description,
+            storage,
+            queue,
+            verifier: None,
+            add_spill_queues,
+            in_host_memory: false,
+        }
+    }
+
+    /// `make` is called only if the manager spills.
+    pub(crate) fn with_spill_queues<Q: CopyQueue<S> + Send + 'static>(
+        self,
+        make: impl FnOnce() -> Result<[Q; 2], StorageError> + 'static,
+    ) -> Self {
+        let add_spill_queues = Box::new(|manager: Manager<_>| {
+            let [fetch, copy_out] = make()?.map(AdaptedQueue);
+            manager.with_spill_queues(fetch, copy_out)
+        });
+        Self { add_spill_queues, ..self }
     }
 
     /// The most bytes that it can give now, if that is known.
@@ -129,18 +154,19 @@ fn start<S: Storage>(
 
 pub(crate) fn simulated(block_size: Option<u64>) -> Device<SimStorage> {
     let storage = SimStorage::with_limits(sim::limits(block_size));
-    let queue = storage.queue();
+    let [queue, spill @ ..] = [(); 3].map(|()| storage.queue());
     let description =
         Description { backend: "sim", device: "simulated, no bytes".into(), copy: None };
-    Device::new(description, storage, queue)
+    Device::new(description, storage, queue).with_spill_queues(|| Ok(spill))
 }
 
 pub(crate) fn host(verify: bool) -> Device<HostStorage> {
     // With a capacity, too much is refused with figures, and the kernel kills nothing.
     let storage = host_memory().map_or_else(HostStorage::new, HostStorage::with_capacity);
-    let queue = storage.queue();
+    let [queue, spill @ ..] = [(); 3].map(|()| storage.queue());
     let description = Description { backend: "host", device: "host memory".into(), copy: None };
-    let mut device = Device::new(description, storage, queue);
+    let mut device = Device::new(description, storage, queue).with_spill_queues(|| Ok(spill));
+    device.in_host_memory = true;
     if verify {
         device.verifier = Some(Box::new(HostVerifier::new()));
     }

@@ -3,7 +3,7 @@
 use restow::storage::Limits;
 use restow::storage::sim::SimStorage;
 use restow::{Config, Manager};
-use restow_trace::{Figures, Replay, ReplayError};
+use restow_trace::{Outcome, Replay, ReplayError};
 
 use crate::failure::Failure;
 
@@ -21,9 +21,12 @@ pub(crate) fn replay(
     replay: Replay<'_, SimStorage>,
     limits: &Limits,
     config: Config,
-) -> Result<Result<Figures, ReplayError>, Failure> {
+) -> Result<Result<Outcome, ReplayError>, Failure> {
     let storage = SimStorage::with_limits(limits.clone());
-    let mut queue = storage.queue();
-    let manager = Manager::new(storage, config).map_err(Failure::input)?;
-    Ok(replay.run(&manager, &mut queue).map(|outcome| outcome.figures))
+    let [mut queue, fetch, copy_out] = [(); 3].map(|()| storage.queue());
+    let mut manager = Manager::new(storage, config).map_err(Failure::input)?;
+    if manager.report().host_cap.is_some() {
+        manager = manager.with_spill_queues(fetch, copy_out)?;
+    }
+    Ok(replay.run(&manager, &mut queue))
 }

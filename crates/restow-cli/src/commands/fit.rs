@@ -9,6 +9,7 @@ use restow_trace::{Figures, Replay, ReplayError, Trace};
 use serde_json::json;
 
 use super::room::Room;
+use super::traffic;
 use super::verdict::{self, Need, multiple};
 use crate::args::{self, LayoutChoice, Policy};
 use crate::backend::sim;
@@ -28,11 +29,15 @@ struct Fit {
 
 pub(crate) fn run(arguments: &args::Fit) -> Result<(), Failure> {
     let args::Fit { workload, policy, json } = arguments;
+    let (spilling, policy) = (policy, &Policy { spill: None, ..*policy });
     let (trace, limits) = (workload.load()?, sim::limits(policy.block_size));
     let layouts = match policy.layout {
         Some(choice) => vec![LayoutChoice::on(Some(choice), &limits)],
         None => super::every_layout().collect(),
     };
+    let layout = spilling.layout.map_or(Layout::Arena, |_| layouts[0]);
+    let traffic = spilling.spill.map(|_| traffic::measure(&trace, &limits, layout, spilling));
+    let (traffic_text, traffic_json) = traffic.transpose()?.unzip();
     let bar = output::progress(layouts.len(), "fitting");
     bar.tick();
     let fits = std::thread::scope(|scope| {
@@ -97,7 +102,7 @@ pub(crate) fn run(arguments: &args::Fit) -> Result<(), Failure> {
         rows.push(["PyTorch itself", &reserved, "", "", ""].map(String::from));
     }
     notes += &verdict::pytorch_did_better(&trace, &needs);
-    let text = format!(
+    let mut text = format!(
         "{}{}: {} allocations, {} live at the peak\n\n{}\n{notes}Peak reserved, moved and driver calls are with no budget.",
         verdict::lead(&trace, &needs),
         workload.name(),
@@ -105,6 +110,7 @@ pub(crate) fn run(arguments: &args::Fit) -> Result<(), Failure> {
         Bytes(live),
         output::table(&rows, 1),
     );
+    text.extend(traffic_text.map(|traffic| format!("\n\n{traffic}")));
     let report = json!({
         "allocations": trace.allocations(),
         "peak_live_bytes": live,
@@ -112,6 +118,7 @@ pub(crate) fn run(arguments: &args::Fit) -> Result<(), Failure> {
         "failed_request": verdict::failure_json(&trace, &needs),
         "lacks_history": trace.lacks_history(),
         "layouts": entries,
+        "spill": traffic_json,
     });
     output::report(*json, &report, &text)
 }
@@ -123,8 +130,10 @@ fn search(
     layout: Layout,
     policy: &Policy,
 ) -> Result<Result<Fit, ReplayError>, Failure> {
-    let under =
-        |budget| sim::replay(Replay::new(trace), limits, super::config(layout, policy, budget));
+    let under = |budget| {
+        let run = sim::replay(Replay::new(trace), limits, super::config(layout, policy, budget));
+        run.map(|outcome| outcome.map(|outcome| outcome.figures))
+    };
     let free = match under(None)? {
         Ok(figures) => figures,
         Err(error) => return Ok(Err(error)),

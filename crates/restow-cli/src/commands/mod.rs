@@ -7,6 +7,7 @@ pub(crate) mod fit;
 pub(crate) mod map;
 pub(crate) mod replay;
 mod room;
+mod traffic;
 mod verdict;
 
 use std::num::NonZeroU64;
@@ -41,6 +42,7 @@ fn config(layout: Layout, policy: &Policy, budget: Option<u64>) -> Config {
         Config::new().layout(layout).park(budget.is_some() && !policy.no_park),
         Config::slack,
     );
+    let config = policy.spill.into_iter().fold(config, Config::spill);
     budget.into_iter().fold(config, Config::budget)
 }
 
@@ -52,6 +54,7 @@ fn settings(layout: Layout, policy: &Policy, budget: Option<u64>, scale: NonZero
         budget.map(|bytes| format!("under a budget of {}", Bytes(bytes))),
         policy.slack.map(|share| format!("a slack of {}%", (share * 100.0) as f32)),
         policy.block_size.map(|bytes| format!("blocks of {}", Bytes(bytes))),
+        policy.spill.map(|_| "spilling to the host".into()),
         policy.no_park.then(|| "no parking".into()),
     ];
     settings.into_iter().flatten().collect::<Vec<_>>().join(", ")

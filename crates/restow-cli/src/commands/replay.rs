@@ -35,7 +35,9 @@ impl Task for Replaying<'_> {
         } = self;
         let (description, limits) = (device.description.clone(), device.storage.limits());
         let layout = super::layout_on(policy.layout, limits, &description.device)?;
-        Room { limits, bytes: device.room(), layout, policy }.check(&trace, workload.scale)?;
+        // With spilling, the device need not hold the peak, unless its memory is the host's.
+        let bytes = device.room().filter(|_| policy.spill.is_none() || device.in_host_memory);
+        Room { limits, bytes, layout, policy }.check(&trace, workload.scale)?;
         let budget = cap.budget.map(|budget| budget.bytes(trace.peak_live_bytes()));
 
         let started = Instant::now();
@@ -75,7 +77,12 @@ impl Task for Replaying<'_> {
                 ),
             )),
             (driver_mappings > 0).then(|| ("driver mappings", count(driver_mappings))),
-            (figures.spilled_bytes > 0).then(|| {
+            policy.spill.map(|_| {
+                let sizes = [figures.spilled_bytes, figures.fetched_bytes, peak_host_bytes];
+                let [out, back, most] = sizes.map(Bytes);
+                ("spilled", format!("{out} to the host and {back} back, in {most} of its memory"))
+            }),
+            (figures.spilled_bytes > 0 && policy.spill.is_none()).then(|| {
                 let [parked, most] = [figures.spilled_bytes, peak_host_bytes].map(Bytes);
                 (
                     "parked",
@@ -115,8 +122,11 @@ pub(super) fn execute<S: Storage>(
     /// To read the clock for the bar at every event would cost more than the event does.
     const EVENTS_A_TICK: usize = 64;
 
-    let Device { storage, mut queue, mut verifier, .. } = device;
-    let manager = Manager::new(storage, config).map_err(Failure::input)?;
+    let Device { storage, mut queue, mut verifier, add_spill_queues, .. } = device;
+    let mut manager = Manager::new(storage, config).map_err(Failure::input)?;
+    if manager.report().host_cap.is_some() {
+        manager = add_spill_queues(manager)?;
+    }
     let bar = output::progress(trace.events().len(), "replaying");
     let mut reports = Vec::new();
     let mut progress = |done: usize| {

@@ -61,7 +61,7 @@ impl Room<'_> {
         limits.capacity = None;
         let run =
             sim::replay(Replay::new(trace), &limits, super::config(layout, self.policy, None));
-        matches!(run, Ok(Ok(figures)) if figures.peak_reserved_bytes <= room)
+        matches!(run, Ok(Ok(outcome)) if outcome.figures.peak_reserved_bytes <= room)
     }
 
     /// The first divisor from `least` on at which the layout stays within `room`.

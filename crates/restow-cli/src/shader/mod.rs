@@ -163,7 +163,8 @@ impl<E: Engine> ShaderVerifier<E> {
         checks: bool,
     ) -> Result<(), VerifyError> {
         // This may settle the batch, so it comes before the lock.
-        let place = subject.manager.resolve(subject.handle)?;
+        let access = if checks { restow::Access::Read } else { restow::Access::Write };
+        let place = subject.manager.resolve_for(subject.handle, access)?;
         let (mut batch, pattern) = (lock(&self.batch), subject.pattern);
         for start in (0..place.size).step_by(self.piece_bytes as usize) {
             let bytes = (place.size - start).min(self.piece_bytes) as u32;

@@ -6,4 +6,5 @@ mod files;
 mod pytorch;
 mod replay;
 mod reports;
+mod spilling;
 mod support;

@@ -90,6 +90,11 @@ impl Ledger {
             .ok_or_else(|| ReadError::inconsistent("this allocation is not on the device"))
     }
 
+    pub(super) fn write(&mut self, index: usize) -> Result<(), ReadError> {
+        self.allocations[index].has_host_copy = false;
+        self.check_on_device(index)
+    }
+
     pub(super) fn copy_to_host(&mut self, index: usize) -> Result<(), ReadError> {
         self.check_on_device(index)?;
         self.allocations[index].has_host_copy = true;
@@ -100,7 +105,7 @@ impl Ledger {
     pub(super) fn evict(&mut self, index: usize) -> Result<(), ReadError> {
         self.check_on_device(index)?;
         if !self.allocations[index].has_host_copy {
-            return Err(ReadError::inconsistent("the host has no copy of this allocation"));
+            return Err(ReadError::inconsistent("the host has no good copy of this allocation"));
         }
         self.vacate(index);
         Ok(())

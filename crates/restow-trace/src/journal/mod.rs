@@ -7,8 +7,8 @@ mod ledger;
 
 use std::io::{self, Read, Write};
 
-use restow::Manager;
 use restow::storage::{Limits, Storage};
+use restow::{HandleId, Manager};
 
 use crate::line::{Place, Record};
 use crate::read::{Content, recognise, records};
@@ -66,9 +66,11 @@ impl Journal {
     /// allocation lies in a lazily carved page that has no memory behind it yet.
     pub fn of<S: Storage>(manager: &Manager<S>) -> Result<Self, ReadError> {
         let mut assembly = Assembly::default();
-        let (mut result, mut line) = (Ok(()), 0);
+        let (mut result, mut line, mut operands) = (Ok(()), 0, Vec::new());
         manager.describe(|event| {
-            if let (Ok(()), Some(record)) = (&result, Record::of(event)) {
+            if let (Ok(()), Some(record)) =
+                (&result, Record::of(event, HandleId::get, &mut operands))
+            {
                 line += 1;
                 result = assembly.push(record, line);
             }
@@ -195,6 +197,15 @@ impl Assembly {
             }
             Record::Bind(id) => {
                 self.ledger.check_on_device(self.builder.live(id)?.index as usize)?;
+                Entry::Event(None)
+            }
+            Record::Operation { reads, writes } => {
+                for &id in reads {
+                    self.ledger.check_on_device(self.builder.live(id)?.index as usize)?;
+                }
+                for &id in writes {
+                    self.ledger.write(self.builder.live(id)?.index as usize)?;
+                }
                 Entry::Event(None)
             }
             Record::Back(place, size) => {

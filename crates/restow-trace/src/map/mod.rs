@@ -47,7 +47,13 @@ pub(crate) fn write(journal: &Journal, title: &str, out: impl Write) -> io::Resu
 fn write_records<'a>(journal: &'a Journal, out: &mut impl Write) -> io::Result<Vec<&'a str>> {
     let (mut labels, mut numbers) = (vec![""], HashMap::new());
     let mut events = journal.trace.events();
-    for (nth, &(entry, _)) in journal.entries.iter().enumerate() {
+    let entries = journal.entries.iter().map(|&(entry, _)| match entry {
+        Entry::Event(_) => (entry, events.next()),
+        _ => (entry, None),
+    });
+    // An operation changes nothing that the map shows.
+    let shown = entries.filter(|(_, event)| !matches!(event, Some(Event::Operation(_))));
+    for (nth, (entry, event)) in shown.enumerate() {
         if nth > 0 {
             out.write_all(b",")?;
         }
@@ -60,7 +66,7 @@ fn write_records<'a>(journal: &'a Journal, out: &mut impl Write) -> io::Result<V
             Entry::Lend(from, to, size) => {
                 write!(out, "\"t\",{},{},{size}", Where(from), Where(to))?
             }
-            Entry::Event(place) => match events.next().expect("each entry has its event") {
+            Entry::Event(place) => match event.expect("each entry has its event") {
                 Event::Allocate(allocation) => {
                     let label = allocation.label.map_or(0, |label| {
                         *numbers.entry(label).or_insert_with(|| {
@@ -81,6 +87,7 @@ fn write_records<'a>(journal: &'a Journal, out: &mut impl Write) -> io::Result<V
                 Event::Unbind(allocation) => write!(out, "\"u\",{}", allocation.index)?,
                 Event::Step => write!(out, "\"s\"")?,
                 Event::Cleanup => write!(out, "\"c\"")?,
+                Event::Operation(_) => unreachable!("operations are left out"),
             },
         }
     }

@@ -8,13 +8,14 @@ use crate::line::{LATEST_VERSION, Place, Record, VERSION, unescape};
 use crate::{Cause, Format, Position, ReadError};
 
 /// Each kind of record, its form, and the names of its numbers.
-const KINDS: [(&str, &str, &[&str]); 13] = [
+const KINDS: [(&str, &str, &[&str]); 14] = [
     ("a", "a ID BYTES", &["the id", "the size", "the page", "the offset"]),
     ("f", "f ID", &["the id"]),
     ("p", "p ID", &["the id"]),
     ("u", "u ID", &["the id"]),
     ("s", "s", &[]),
     ("c", "c", &[]),
+    ("o", "o READS > WRITES", &[]),
     ("m", "m ID PAGE OFFSET", &["the id", "the page", "the offset"]),
     ("+", "+ PAGE OFFSET BYTES", &["the page", "the offset", "the size"]),
     ("-", "- PAGE OFFSET BYTES", &["the page", "the offset", "the size"]),
@@ -33,7 +34,7 @@ pub(crate) fn read(
     mut lines: Lines<'_>,
     mut sink: impl FnMut(Record<'_>, u64) -> Result<(), ReadError>,
 ) -> Result<Format, ReadError> {
-    let (mut format, mut splitter) = (None, Cells::default());
+    let (mut format, mut splitter, mut operands) = (None, Cells::default(), Vec::new());
     while let Some((number, line)) = lines.next()? {
         let mut take = || {
             if let Some(comment) = fields::comment(line) {
@@ -43,7 +44,7 @@ pub(crate) fn read(
             }
             let (text, label) = split_comment(line);
             let label = label.map(unescape);
-            let record = parse(&mut splitter, text, label.as_deref())?;
+            let record = parse(&mut splitter, text, label.as_deref(), &mut operands)?;
             if let Record::Allocate { place, .. } = record {
                 let this = if place.is_some() { Format::Journal } else { Format::Trace };
                 check_same(*format.get_or_insert(this), this)?;
@@ -112,11 +113,15 @@ fn parse<'a>(
     splitter: &mut Cells,
     text: &str,
     label: Option<&'a str>,
+    operands: &'a mut Vec<u64>,
 ) -> Result<Record<'a>, ReadError> {
     let (row, separator) = unpadded(text);
     let mut cells = splitter.split(row, separator)?;
     let word = cells.next().unwrap_or_default();
     let &(letter, form, names) = kind(word).ok_or_else(|| unknown_kind(text))?;
+    if letter == "o" {
+        return parse_operation(cells, separator, operands);
+    }
     let (mut numbers, mut count) = ([0; 5], 0);
     while let Some(cell) = cells.next() {
         // A spreadsheet pads each row to the longest, and may quote the empty cells too.
@@ -158,9 +163,32 @@ fn parse<'a>(
     })
 }
 
+fn parse_operation<'a, 'c>(
+    cells: impl Iterator<Item = &'c str>,
+    separator: Option<char>,
+    operands: &'a mut Vec<u64>,
+) -> Result<Record<'a>, ReadError> {
+    let malformed = || ReadError::malformed("the record is `o READS > WRITES`, with one `>`");
+    operands.clear();
+    let mut reads = None;
+    // The sign needs no space around it.
+    for cell in cells {
+        for (index, id) in cell.split('>').map(str::trim).enumerate() {
+            if index > 0 && reads.replace(operands.len()).is_some() {
+                return Err(malformed());
+            }
+            if !id.is_empty() {
+                operands.push(fields::unsigned(id, "an id", separator)?);
+            }
+        }
+    }
+    let (reads, writes) = operands.split_at(reads.ok_or_else(malformed)?);
+    Ok(Record::Operation { reads, writes })
+}
+
 pub(super) fn unknown_kind(line: &str) -> ReadError {
     ReadError::malformed(format!(
-        "{} is not a record: one starts with a, f, p, u, s, c, m, h, e, i, t, + or -",
+        "{} is not a record: one starts with a, f, p, u, s, c, o, m, h, e, i, t, + or -",
         quote(line.trim())
     ))
 }

@@ -6,6 +6,7 @@ mod properties;
 mod released;
 mod replays;
 mod snapshots;
+mod spilling;
 mod support;
 mod tables;
 mod traces;

@@ -21,6 +21,19 @@ pub(crate) enum Mover<'a, 'q, S: Storage> {
     Recorder(&'a mut (dyn CopyRecorder<S> + 'q), Point),
 }
 
+impl<S: Storage> Mover<'_, '_, S> {
+    /// The stream of its queue, if it has one.
+    pub(super) fn stream(&self) -> Option<StreamId> {
+        if let Self::Queue(_, stream) = self { Some(*stream) } else { None }
+    }
+
+    /// The queue of a call that is known to have one.
+    pub(super) fn queue(&mut self) -> (&mut dyn CopyQueue<S>, StreamId) {
+        let Self::Queue(queue, stream) = self else { unreachable!("the call has a queue") };
+        (&mut **queue, *stream)
+    }
+}
+
 /// What a call does about pages that are retiring, when it wants a new one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Patience {
@@ -312,6 +325,7 @@ impl<S: Storage> Host for PoolHost<'_, '_, '_, S> {
 
     fn moves(&self) -> Moves {
         match self.mover {
+            _ if self.pool == PoolKind::Host => Moves::Never,
             Mover::None => Moves::Never,
             Mover::Queue(..) => Moves::Now,
             Mover::Recorder(..) => Moves::Deferred,

@@ -97,9 +97,9 @@ impl<S: Storage> State<S> {
     /// Frees the row and the range of an allocation that nobody owns.
     #[inline]
     pub(super) fn discard(&mut self, slot: Slot) {
-        let Record { pool, block, .. } = *self.core.table.record(slot);
-        if pool == PoolKind::Host {
-            self.forget_parked(slot);
+        let Record { pool, block, flags, .. } = *self.core.table.record(slot);
+        if flags & (flag::HOST_COPY | flag::FORECAST) != 0 {
+            self.forget_spilled(slot);
         }
         let ordering = self.core.table.remove(slot);
         if let Some(block) = block {
@@ -145,6 +145,7 @@ impl<S: Storage> State<S> {
                 core.pages_forbidden -= u32::from(forbids_pages);
             }
             Some(Loan::Scope) => self.scopes.retain(|&(scope, ..)| scope != key),
+            Some(Loan::Operation) => self.spill.operations.close(key),
             Some(Loan::Batch(_)) | None => {}
         }
     }

@@ -4,16 +4,15 @@
 //! lent the core as its host.
 
 mod busy;
-mod carrying;
 mod generations;
 mod host;
 mod intake;
 mod one_stream;
 mod pages;
-mod parking;
 mod placing;
 mod poison;
 mod recorded;
+mod spill;
 mod stamps;
 mod stitching;
 mod streams;
@@ -22,7 +21,6 @@ mod tallies;
 mod waiting;
 
 use alloc::boxed::Box;
-use alloc::collections::BTreeMap;
 use alloc::vec::Vec;
 
 use hashbrown::HashMap;
@@ -39,9 +37,10 @@ use generations::Generations;
 pub(crate) use host::{Mover, Patience};
 use one_stream::OneStream;
 use pages::Pages;
-use parking::Parked;
 pub(crate) use placing::{Effort, Order, Placed};
 pub use poison::POISON;
+pub(crate) use spill::OwnQueues;
+use spill::Spill;
 pub(crate) use stamps::{Point, Stamps, StreamId};
 pub(crate) use stitching::Lending;
 use stitching::Spans;
@@ -53,6 +52,8 @@ use tallies::{Tallies, Tally};
 pub(crate) use waiting::ArenaLock;
 
 const PERSISTENT_SLACK: f64 = 0.01;
+/// What the promise leaves to the layout, for the compact layout and for each arena.
+pub(crate) const RESERVE: u64 = 8 << 20;
 
 pub(crate) type Hook = Box<dyn FnMut(&Event<'_>) + Send>;
 
@@ -77,6 +78,7 @@ pub(crate) enum Loan {
     Mapping(Slot),
     Recording { forbids_pages: bool },
     Scope,
+    Operation,
 }
 
 pub(crate) struct Core<S: Storage> {
@@ -139,9 +141,9 @@ pub(crate) struct State<S: Storage> {
     pub(crate) idle_passes: u32,
     /// How many requests have a place, and are waiting for the work on it with the lock released.
     pub(crate) waiting_requests: u32,
-    pub(crate) parked: BTreeMap<Slot, Parked>,
-    /// The bytes that were parked since the last cleanup.
-    pub(crate) traded_bytes: u64,
+    pub(crate) spill: Spill<S>,
+    /// The flags that a new allocation has.
+    pub(crate) new_flags: u16,
     /// How many requests have gone by since the last intake.
     put_off: usize,
     /// Kept for its capacity.
@@ -150,7 +152,7 @@ pub(crate) struct State<S: Storage> {
 
 impl<S: Storage> State<S> {
     pub(crate) fn new(storage: S, config: Config) -> Result<Self> {
-        let core = Core {
+        let mut core = Core {
             table: Table::new(),
             pages: Pages::new(config.budget, config.staging_cap),
             streams: Streams::new(config.timeout),
@@ -171,6 +173,9 @@ impl<S: Storage> State<S> {
             storage,
             config,
         };
+        let host_cap = core.config.spill.map(|cap| cap.saturating_sub(core.relay_bytes()));
+        core.pages.account_mut(PoolKind::Host).cap = host_cap;
+        let new_flags = if host_cap.is_some() { flag::BLANK } else { 0 };
         let (pools, loans, scopes, uncleaned, notices) = Default::default();
         let mut state = Self {
             pools: Pools(pools),
@@ -181,8 +186,8 @@ impl<S: Storage> State<S> {
             uncleaned,
             idle_passes: 0,
             waiting_requests: 0,
-            parked: BTreeMap::new(),
-            traded_bytes: 0,
+            spill: Spill::new(),
+            new_flags,
             put_off: 0,
             notices,
         };
@@ -206,7 +211,8 @@ impl<S: Storage> State<S> {
             PoolKind::Persistent if layout != Layout::Exclusive => {
                 Pool::new(Layout::Compact, &limits)
             }
-            PoolKind::Persistent | PoolKind::Dedicated | PoolKind::Host => Pool::dedicated(&limits),
+            PoolKind::Persistent | PoolKind::Dedicated => Pool::dedicated(&limits),
+            PoolKind::Host => spill::host_pool(&limits),
             PoolKind::Readback if !limits.plain_readback => Pool::new(Layout::Exclusive, &limits),
             PoolKind::Uniform | PoolKind::Upload | PoolKind::Readback => Pool::for_mapping(&limits),
         }?;
@@ -250,11 +256,7 @@ impl<S: Storage> State<S> {
     /// The same, unless it is parked.
     #[inline]
     pub(crate) fn range_on_device(&self, slot: Slot) -> Result<StorageRange> {
-        if self.core.table.record(slot).pool == PoolKind::Host {
-            Err(Error::Parked)
-        } else {
-            self.range(slot)
-        }
+        if self.core.table.record(slot).is_parked() { Err(Error::Parked) } else { self.range(slot) }
     }
 
     /// An allocation's driver allocation and its offset there, or zeros if it is empty.
@@ -280,11 +282,11 @@ impl<S: Storage> State<S> {
     /// Walks every allocation and every pool.
     pub(crate) fn check_invariants(&self) {
         self.pools.0.iter().flatten().for_each(Pool::check_invariants);
-        let (mut live, mut fixed, mut parked) = (0, 0, 0);
+        self.check_spilled();
+        let (mut live, mut fixed) = (0, 0);
         for (slot, record) in self.core.table.live() {
             live += if record.kind.is_staging() { 0 } else { record.size };
             fixed += if record.is_fixed() { record.size } else { 0 };
-            parked += usize::from(record.pool == PoolKind::Host);
             if let Ok(range) = self.range(slot) {
                 assert!(
                     range.size >= record.size
@@ -301,7 +303,7 @@ impl<S: Storage> State<S> {
             }
         }
         assert_eq!(live, self.core.tallies.live().bytes);
-        assert_eq!((fixed, parked), (self.core.tallies.fixed.iter().sum(), self.parked.len()));
+        assert_eq!(fixed, self.core.tallies.fixed.iter().sum());
         let held: u64 = self.core.pages.budgeted().iter().map(|(_, size)| size).sum();
         assert_eq!(held, self.core.pages.account(PoolKind::Device).reserved);
     }

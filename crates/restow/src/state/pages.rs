@@ -281,9 +281,13 @@ impl<S: Storage> Core<S> {
         size: u64,
     ) -> Result<PageId, StorageError> {
         let mut request = PageRequest::new(size, memory);
-        request.room = self.pages.account(pool).room().min(self.estimate_for(pool));
+        // A page of another kind is a relay, for which the cap has left room.
+        if memory == pool.memory() {
+            request.room = self.pages.account(pool).room().min(self.estimate_for(pool));
+        }
         let exclusive = pool == PoolKind::Device && self.config.layout == Layout::Exclusive;
-        request.may_share = exclusive || memory != Memory::Device;
+        // A driver allocation counts against one cap, so the host pool shares none with staging.
+        request.may_share = exclusive || (memory != Memory::Device && pool != PoolKind::Host);
         let lazy = self.is_lazy(pool);
         if size > request.room && (lazy || !request.may_share) {
             return Err(StorageError::OutOfMemory);

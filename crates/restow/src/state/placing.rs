@@ -15,7 +15,7 @@ use restow_pools::{BlockId, Fit, Host, Layout, Pool, Reach};
 use restow_storage::{Memory, Storage, StorageError, StorageRange};
 
 use super::stamps::{Stamps, StreamId};
-use super::{Core, Mover, Patience, Role, Slot, State, Status};
+use super::{Core, Mover, Patience, Slot, State, Status};
 use crate::blocking::Queue;
 use crate::error::Result;
 use crate::pool_kind::{Cap, PoolKind};
@@ -68,13 +68,17 @@ enum Relief {
 impl<S: Storage> Core<S> {
     /// Whether work on `stream` may take a range with these stamps now. Its own work is kept in order
     /// for it. A copy is soon over and is waited for on the device, so that where an allocation lands
-    /// on a single stream does not depend on timing.
+    /// on a single stream does not depend on timing. A fetch waits there for any work that is submitted.
     pub(super) fn may_inherit(&self, stamps: &Stamps, order: Order) -> bool {
         // The host writes the other kinds of memory itself, and no stream keeps it in order.
         let stream = order.stream.filter(|_| order.pool.memory() == Memory::Device);
-        stamps.uses().all(|point| {
-            let copy = stream.is_some() && self.streams.clock(point.stream).role == Role::CopyQueue;
-            Some(point.stream) == stream || copy || self.streams.status(point) == Status::Passed
+        let only_copies = |stream| self.streams.clock(stream).role.only_copies();
+        stamps.uses().all(|point| match self.streams.status(point) {
+            Status::Passed => true,
+            Status::Open => Some(point.stream) == stream,
+            Status::Submitted(_) => stream.is_some_and(|stream| {
+                stream == point.stream || only_copies(stream) || only_copies(point.stream)
+            }),
         })
     }
 }
@@ -117,10 +121,10 @@ impl<S: Storage> State<S> {
         let Some(queue) = queue else { return self.place_anywhere(order, &mut Mover::None) };
         let mut placed = None;
         let outcome = self.with_queue(queue, |state, mover| {
-            if order.effort == Effort::Blocking {
-                state.bring_back_parked(mover)?;
+            if order.effort == Effort::Blocking || state.core.config.spill.is_some() {
+                state.do_chores(mover)?;
             }
-            placed = state.place_or_park(order, mover)?;
+            placed = state.place_or_spill(order, mover)?;
             if let (None, Mover::Queue(_, copies)) = (order.stream, mover) {
                 state.core.await_copies(*copies);
                 placed.iter().for_each(|placed| state.core.await_later(&placed.stamps));
@@ -133,33 +137,6 @@ impl<S: Storage> State<S> {
         outcome.map(|()| placed)
     }
 
-    pub(super) fn place_or_park(
-        &mut self,
-        mut order: Order,
-        mover: &mut Mover<'_, '_, S>,
-    ) -> Result<Option<Placed>> {
-        let mut placed = self.place_anywhere(order, mover)?;
-        if placed.is_some() || !self.may_park_for(&order, mover) {
-            return Ok(placed);
-        }
-        // Waiting is far cheaper than parking.
-        if core::mem::replace(&mut order.effort, Effort::Blocking) != Effort::Blocking {
-            placed = self.place_anywhere(order, mover)?;
-        }
-        while placed.is_none()
-            && let Some(trade) = self.choose_trade(&order)
-        {
-            let before = self.core.pages.account(order.pool).reserved;
-            placed = self.trade(trade, &order, mover)?;
-            let is_stuck = self.core.pages.account(order.pool).reserved >= before;
-            if placed.is_some() || is_stuck || !self.parked.is_empty() {
-                break;
-            }
-            placed = self.place_anywhere(order, mover)?;
-        }
-        Ok(placed)
-    }
-
     pub(crate) fn unplace(&mut self, placed: Placed) {
         let pool = self.pools.of(placed.pool);
         self.core.note_block_freed(pool, placed.block, placed.stamps);
@@ -167,7 +144,7 @@ impl<S: Storage> State<S> {
     }
 
     /// Places a request in its own pool or the other lifetime's, and past the driver's estimate if need be.
-    fn place_anywhere(
+    pub(super) fn place_anywhere(
         &mut self,
         order: Order,
         mover: &mut Mover<'_, '_, S>,
@@ -220,8 +197,8 @@ impl<S: Storage> State<S> {
             let pool = self.pools.of(kind);
             if self.core.recordings > 0 {
                 break;
-            } else if kind == PoolKind::Host && pool.reserved_bytes() > 0 {
-                self.trim(kind, Patience::Overlap)?;
+            } else if kind == PoolKind::Host && self.core.config.spill.is_none() {
+                self.trim_host_pool()?;
             } else if pool.wants_maintenance() {
                 let maintain = |pool: &mut Pool, host: &mut dyn Host| pool.maintain(host);
                 match kind == own {
@@ -326,7 +303,10 @@ impl<S: Storage> State<S> {
         if is_frozen(order.pool) {
             return Ok(Relief::None);
         }
-        let others = self.pools.kinds().filter(|&kind| kind != order.pool && !is_frozen(kind));
+        // Pages for spilling are slow to get, and about to be needed.
+        let is_kept = |kind| kind == PoolKind::Host && self.core.config.spill.is_some();
+        let others = self.pools.kinds().filter(|&kind| !is_frozen(kind) && !is_kept(kind));
+        let others = others.filter(|&kind| kind != order.pool);
         let others: Vec<_> = others.collect();
         let held = |state: &Self| {
             others

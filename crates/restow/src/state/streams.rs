@@ -34,7 +34,16 @@ pub(crate) enum Role {
     Stream(u64),
     /// A stream that the runtime has dropped.
     Dropped,
+    /// A queue that a call was handed.
     CopyQueue,
+    /// A queue of the manager's own.
+    SpillQueue,
+}
+
+impl Role {
+    pub(crate) fn only_copies(self) -> bool {
+        matches!(self, Self::CopyQueue | Self::SpillQueue)
+    }
 }
 
 /// What an open batch has gathered.
@@ -115,7 +124,7 @@ impl<T: Timeline> Streams<T> {
             if (clock.role, role) == (Role::CopyQueue, Role::CopyQueue) {
                 return Ok(stream);
             }
-            if clock.role != Role::Dropped || role == Role::CopyQueue {
+            if clock.role != Role::Dropped || role.only_copies() {
                 return Err(Error::Invalid("a timeline can serve only one stream or copy queue"));
             }
         }

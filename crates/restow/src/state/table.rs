@@ -16,19 +16,29 @@ use crate::PoolKind;
 /// Bits of [`Record::flags`].
 pub(crate) mod flag {
     /// Its [`Ordering`](super::Ordering) may not be empty.
-    pub(crate) const ORDERED: u8 = 1;
+    pub(crate) const ORDERED: u16 = 1;
     /// It has [`Extras`](super::Extras).
-    pub(crate) const EXTRAS: u8 = 2;
+    pub(crate) const EXTRAS: u16 = 2;
     /// Its extras have a failure or a mapping, which a use must check.
-    pub(crate) const RESTRICTED: u8 = 4;
+    pub(crate) const RESTRICTED: u16 = 4;
     /// A batch that is still open has recorded a move of it.
-    pub(crate) const MOVING: u8 = 8;
+    pub(crate) const MOVING: u16 = 8;
     /// That move must not take effect.
-    pub(crate) const CANCELLED: u8 = 16;
+    pub(crate) const CANCELLED: u16 = 16;
     /// Nobody owns it. With `MOVING`, its range and row are freed when that batch closes.
-    pub(crate) const FREED: u8 = 32;
+    pub(crate) const FREED: u16 = 32;
     /// Its page is guarded.
-    pub(crate) const GUARDED: u8 = 64;
+    pub(crate) const GUARDED: u16 = 64;
+    /// Nobody has had write access, so it has no bytes to keep. Only a manager that spills sets this.
+    pub(crate) const BLANK: u16 = 1 << 7;
+    /// Its address was given out with no word of when it is written.
+    pub(crate) const EXPOSED: u16 = 1 << 8;
+    /// It has host memory for its bytes.
+    pub(crate) const HOST_COPY: u16 = 1 << 9;
+    /// Nobody has had write access since they were copied there.
+    pub(crate) const SAVED: u16 = 1 << 10;
+    /// The forecast of uses follows it.
+    pub(crate) const FORECAST: u16 = 1 << 11;
 }
 
 /// A row of the table. Handles and pools carry it as a plain number.
@@ -47,7 +57,7 @@ pub(crate) struct Record {
     pub(crate) id: HandleId,
     pub(crate) size: u64,
     pub(crate) generation: u64,
-    /// `None` for size 0.
+    /// `None` for size 0, and while it is parked.
     pub(crate) block: Option<BlockId>,
     pub(crate) bindings: u32,
     /// The pool that has its block.
@@ -55,12 +65,12 @@ pub(crate) struct Record {
     /// The pool that reports count it in. It differs while it is parked, and for persistent memory in
     /// an arena.
     pub(crate) kind: PoolKind,
-    pub(crate) flags: u8,
+    pub(crate) flags: u16,
 }
 
 impl Record {
     #[inline]
-    pub(crate) fn has(&self, flags: u8) -> bool {
+    pub(crate) fn has(&self, flags: u16) -> bool {
         self.flags & flags != 0
     }
 
@@ -70,7 +80,26 @@ impl Record {
         self.bindings > 0 || self.has(flag::GUARDED)
     }
 
-    /// Call before anyone may write it or keep its address: a copy already recorded would be stale.
+    #[inline]
+    pub(crate) fn is_parked(&self) -> bool {
+        self.pool == PoolKind::Host
+    }
+
+    /// Call before anyone may write it: every copy that was made or recorded would be stale.
+    #[inline]
+    pub(crate) fn note_write(&mut self) {
+        self.flags &= !(flag::BLANK | flag::SAVED);
+        self.cancel_move();
+    }
+
+    /// Call before anyone gets its address to keep.
+    #[inline]
+    pub(crate) fn expose(&mut self) {
+        self.flags |= flag::EXPOSED;
+        self.note_write();
+    }
+
+    /// Keeps a move that was recorded from taking effect.
     #[inline]
     pub(crate) fn cancel_move(&mut self) {
         if self.has(flag::MOVING) {

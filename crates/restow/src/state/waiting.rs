@@ -10,6 +10,8 @@ use super::{Core, Status};
 /// Other threads may keep making more to wait for. So after this many tries, a call no longer waits for
 /// what would only perhaps help.
 const MOST_RETRIES: u32 = 256;
+/// A short cut that each try takes anew can itself make more to wait for. It is given up after this many.
+const RETRIES_WITH_SHORT_CUTS: u32 = 4;
 
 /// Whether the present call has the back end's lock, which growing and shrinking an arena take.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,6 +41,10 @@ impl<S: Storage> Core<S> {
 
     pub(super) fn is_patient(&self) -> bool {
         self.retries < MOST_RETRIES
+    }
+
+    pub(super) fn takes_short_cuts(&self) -> bool {
+        self.retries < RETRIES_WITH_SHORT_CUTS
     }
 
     /// Ends the attempt, unless the submitted work among `stamps` is known to have passed.

@@ -31,12 +31,15 @@ pub(crate) fn find(wanted: Option<&str>) -> Result<CudaDevice, Failure> {
 
 pub(crate) fn open(gpu: &CudaDevice, verify: bool) -> Result<Device<CudaStorage>, Failure> {
     let description = Description { backend: "cuda", device: gpu.name().into(), copy: None };
+    let shared = gpu.clone();
+    let spill = move || Ok([shared.copy_queue()?, shared.copy_queue()?]);
     if !verify {
-        return Ok(Device::new(description, gpu.storage(), gpu.copy_queue()?));
+        let device = Device::new(description, gpu.storage(), gpu.copy_queue()?);
+        return Ok(device.with_spill_queues(spill));
     }
     // SAFETY: the default stream lasts as long as the context. It has no owner to outlive.
     let borrow = || unsafe { CudaStream::borrow(gpu, std::ptr::null_mut()) };
     let mut device = Device::new(description, gpu.storage(), CudaQueue::new(borrow()?));
     device.verifier = Some(Box::new(KernelVerifier::new(gpu, borrow()?, &mut device.storage)?));
-    Ok(device)
+    Ok(device.with_spill_queues(spill))
 }

@@ -182,7 +182,8 @@ impl KernelVerifier {
         checks: bool,
     ) -> Result<(), VerifyError> {
         // This may settle the batch, so it comes before the lock.
-        let place = subject.manager.resolve(subject.handle)?;
+        let access = if checks { restow::Access::Read } else { restow::Access::Write };
+        let place = subject.manager.resolve_for(subject.handle, access)?;
         let (mut batch, pattern) = (self.lock(), subject.pattern);
         let verdicts = batch.host.buffer(batch.verdicts.page).expect("the page is never released");
         for start in (0..place.size).step_by(PIECE_BYTES as usize) {

@@ -3,19 +3,19 @@
 //! The figures are the manager's own. The journal is its own stream of events too, with the trace's
 //! ids in place of the handles'.
 
+mod checks;
+mod journalling;
+
 use std::collections::HashMap;
 use std::fmt;
 use std::io::{self, Write};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 
 use restow::storage::{CopyQueue, Storage};
-use restow::{Binding, Handle, Manager, Report, Request};
+use restow::{Access, Binding, Handle, Manager, Report, Request};
 
-use crate::line::Record;
-use crate::{
-    Allocation, Event, Figures, Pattern, Position, Recorder, Subject, Trace, Verifier, VerifyError,
-};
+use crate::{Allocation, Event, Figures, Operation, Position, Trace, Verifier, VerifyError};
+use checks::Checks;
+use journalling::Journalling;
 
 /// Why a replay stopped.
 #[derive(Debug, thiserror::Error)]
@@ -56,13 +56,14 @@ pub struct Outcome {
     pub figures: Figures,
     /// How many bytes were checked and found right.
     pub verified_bytes: u64,
-    /// The most host memory that was held for parking.
+    /// The most host memory that was held for parking and spilling.
     pub peak_host_bytes: u64,
     /// How often the stable layout mapped a piece at an address.
     pub driver_mappings: u64,
 }
 
-/// A replay to be run. Each allocation may move others, and each `c` is a [`Manager::cleanup`].
+/// A replay to be run. Each allocation may move others, each `o` is a
+/// [`Manager::make_resident`], and each `c` is a [`Manager::cleanup`].
 pub struct Replay<'a, S: Storage> {
     trace: &'a Trace,
     journal: Option<Box<dyn Write + Send>>,
@@ -93,7 +94,8 @@ impl<'a, S: Storage> Replay<'a, S> {
         self
     }
 
-    /// Has `verifier` fill each allocation, and check it when it is freed or the trace ends.
+    /// Has `verifier` fill each allocation, and check it when it is freed or the trace ends. An
+    /// operation checks the operands that have moved, and gives those that it writes new patterns.
     #[must_use]
     pub fn verifier(mut self, verifier: &'a mut dyn Verifier<S>) -> Self {
         self.verifier = Some(verifier);
@@ -117,15 +119,16 @@ impl<'a, S: Storage> Replay<'a, S> {
         manager: &Manager<S>,
         queue: &mut dyn CopyQueue<S>,
     ) -> Result<Outcome, ReplayError> {
-        let journal = self.journal.map(|out| Journalling::start(manager, out));
+        let journal = self.journal.map(|out| Journalling::start(manager, self.trace, out));
         if let Some(Journalling { recording, .. }) = &journal {
             self.notes.iter().chain(self.trace.notes()).for_each(|note| recording.write_note(note));
         }
         let mut held = Vec::new();
         held.resize_with(self.trace.allocations(), || None);
-        let (trace, verifier) = (self.trace, self.verifier);
+        let (trace, spills) = (self.trace, manager.report().host_cap.is_some());
+        let checks = self.verifier.map(|verifier| Checks::new(verifier, trace));
         let mut run =
-            Run { trace, manager, queue, verifier, journal, held, bindings: HashMap::new() };
+            Run { trace, manager, queue, spills, checks, journal, held, bindings: HashMap::new() };
         let outcome = run.all(self.progress);
         let written = run.journal.take().map_or(Ok(()), |journal| journal.recording.finish());
         written.map_err(ReplayError::Journal).and(outcome)
@@ -142,14 +145,15 @@ struct Run<'a, 'v, S: Storage> {
     trace: &'a Trace,
     manager: &'a Manager<S>,
     queue: &'a mut dyn CopyQueue<S>,
-    verifier: Option<&'v mut dyn Verifier<S>>,
+    spills: bool,
+    checks: Option<Checks<'v, S>>,
     journal: Option<Journalling>,
     /// By the allocation's index.
     held: Vec<Option<Handle>>,
     bindings: HashMap<usize, Vec<Binding>>,
 }
 
-/// A trace only frees and binds what is live.
+/// A trace only frees, binds and uses what is live.
 const LIVE: &str = "a trace is consistent";
 
 impl<S: Storage> Run<'_, '_, S> {
@@ -169,56 +173,81 @@ impl<S: Storage> Run<'_, '_, S> {
 
     fn one(&mut self, event: Event<'_>) -> Result<(), VerifyError> {
         match event {
-            Event::Allocate(allocation) => {
-                if let Some(journal) = &self.journal {
-                    journal.next_id.store(allocation.id, Ordering::Relaxed);
-                }
-                let mut request = Request::new(allocation.size);
-                if let Some(label) = allocation.label {
-                    request = request.label(label);
-                }
-                self.held[allocation.index] =
-                    Some(self.manager.reserve_moving(request, self.queue)?);
-                self.verify(allocation, |verifier, subject| verifier.fill(subject))?;
-            }
+            Event::Allocate(allocation) => self.allocate(allocation)?,
             Event::Free(allocation) => {
-                self.verify(allocation, |verifier, subject| verifier.check(subject))?;
+                self.check(allocation)?;
                 self.held[allocation.index] = None;
             }
             Event::Bind(allocation) => {
-                let binding =
-                    self.manager.bind(self.held[allocation.index].as_ref().expect(LIVE))?;
+                let binding = self.bind(allocation)?;
                 self.bindings.entry(allocation.index).or_default().push(binding);
             }
             Event::Unbind(allocation) => {
                 drop(self.bindings.get_mut(&allocation.index).expect(LIVE).pop())
             }
+            Event::Operation(operation) => self.operate(operation)?,
             Event::Step => self.manager.mark_step(),
             Event::Cleanup => drop(self.manager.cleanup(self.queue)?),
         }
         Ok(())
     }
 
-    fn verify(
-        &mut self,
-        allocation: Allocation<'_>,
-        call: impl FnOnce(&mut dyn Verifier<S>, Subject<'_, S>) -> Result<(), VerifyError>,
-    ) -> Result<(), VerifyError> {
-        let (Some(verifier), Some(handle), 1..) =
-            (&mut self.verifier, &self.held[allocation.index], allocation.size)
-        else {
-            return Ok(());
-        };
-        let pattern = Pattern::of(&allocation);
-        call(*verifier, Subject { manager: self.manager, queue: self.queue, handle, pattern })
+    fn allocate(&mut self, allocation: Allocation<'_>) -> Result<(), VerifyError> {
+        self.journal.iter().for_each(|journal| journal.name_next(allocation.id));
+        let request =
+            allocation.label.into_iter().fold(Request::new(allocation.size), Request::label);
+        let handle = self.manager.reserve_moving(request, self.queue)?;
+        if self.spills && allocation.size > 0 {
+            // A trace does not say what fills an allocation, so it counts as written from the start.
+            self.manager.resolve_for(&handle, Access::Overwrite)?;
+        }
+        let handle = self.held[allocation.index].insert(handle);
+        let Some(checks) = &mut self.checks else { return Ok(()) };
+        checks.fill(self.manager, self.queue, handle, allocation)
+    }
+
+    fn check(&mut self, allocation: Allocation<'_>) -> Result<(), VerifyError> {
+        match (&mut self.checks, &self.held[allocation.index]) {
+            (Some(checks), Some(handle)) => {
+                checks.check(self.manager, self.queue, handle, allocation)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn bind(&mut self, allocation: Allocation<'_>) -> restow::Result<Binding> {
+        let handle = self.held[allocation.index].as_ref().expect(LIVE);
+        match self.manager.bind(handle) {
+            Err(restow::Error::Parked) => {
+                self.journal.iter().for_each(Journalling::skip_next_operation);
+                let _resident =
+                    self.manager.make_resident(&[(handle, Access::Read)], self.queue)?;
+                self.manager.bind(handle)
+            }
+            bound => bound,
+        }
+    }
+
+    fn operate(&mut self, operation: Operation<'_>) -> Result<(), VerifyError> {
+        let handle = |allocation: Allocation<'_>| self.held[allocation.index].as_ref().expect(LIVE);
+        let reads = operation.reads().map(|it| (handle(it), Access::Read));
+        let writes = operation.writes().map(|it| (handle(it), Access::Write));
+        let _resident =
+            self.manager.make_resident(&Vec::from_iter(reads.chain(writes)), self.queue)?;
+        let Some(checks) = &mut self.checks else { return Ok(()) };
+        for read in operation.reads() {
+            checks.check_if_moved(self.manager, self.queue, handle(read), read)?;
+        }
+        for written in operation.writes() {
+            checks.rewrite(self.manager, self.queue, handle(written), written)?;
+        }
+        Ok(())
     }
 
     fn end(&mut self) -> Result<Outcome, VerifyError> {
         let trace = self.trace;
-        for index in 0..self.held.len() {
-            self.verify(trace.allocation(index), |verifier, subject| verifier.check(subject))?;
-        }
-        let verified_bytes = self.verifier.as_mut().map_or(Ok(0), |verifier| verifier.finish())?;
+        (0..self.held.len()).try_for_each(|index| self.check(trace.allocation(index)))?;
+        let verified_bytes = self.checks.as_mut().map_or(Ok(0), Checks::finish)?;
         self.manager.poll()?;
         let report = self.manager.report();
         let figures = Figures {
@@ -257,39 +286,5 @@ fn explain(trace: &Trace, at: Option<(usize, Event<'_>)>, error: VerifyError) ->
             },
             error,
         },
-    }
-}
-
-struct Journalling {
-    recording: Recorder,
-    /// The trace's id for the allocation that is being made.
-    next_id: Arc<AtomicU64>,
-}
-
-impl Journalling {
-    fn start<S: Storage>(manager: &Manager<S>, out: Box<dyn Write + Send>) -> Self {
-        let journal = Self { recording: Recorder::new(out, manager), next_id: Arc::default() };
-        let (recording, next_id) = (journal.recording.share(), journal.next_id.clone());
-        let mut ids = HashMap::new();
-        manager.set_event_hook(move |event| {
-            let Some(mut record) = Record::of(event) else { return };
-            match &mut record {
-                Record::Allocate { id, .. } => {
-                    *id = *ids.entry(*id).or_insert(next_id.load(Ordering::Relaxed))
-                }
-                Record::Free(id) => *id = ids.remove(id).unwrap_or(*id),
-                Record::Bind(id)
-                | Record::Unbind(id)
-                | Record::Move(id, _)
-                | Record::CopyToHost(id)
-                | Record::Evict(id)
-                | Record::Fetch(id, _) => {
-                    *id = ids.get(id).copied().unwrap_or(*id);
-                }
-                _ => {}
-            }
-            recording.write(record);
-        });
-        journal
     }
 }

@@ -1,0 +1,51 @@
+//! What `restow fit --spill` adds: the bytes that would cross to the host and back under smaller budgets.
+
+use restow::storage::Limits;
+use restow::{Bytes, Layout};
+use restow_trace::{Outcome, Replay, ReplayError, Trace};
+use serde_json::{Value, json};
+
+use crate::args::Policy;
+use crate::backend::sim;
+use crate::failure::Failure;
+use crate::output::{self, over};
+
+/// The budgets that are tried, in hundredths of the peak of live bytes.
+const BUDGETS: [u64; 6] = [90, 75, 60, 50, 40, 25];
+
+/// A table with its notes, and the same for scripts.
+pub(super) fn measure(
+    trace: &Trace,
+    limits: &Limits,
+    layout: Layout,
+    policy: &Policy,
+) -> Result<(String, Value), Failure> {
+    let peak = trace.peak_live_bytes();
+    let mut rows = vec![["budget", "to the host", "back", "host memory"].map(String::from)];
+    let (mut entries, mut notes) = (Vec::new(), String::new());
+    for hundredths in BUDGETS {
+        let budget = (u128::from(peak) * u128::from(hundredths) / 100) as u64;
+        let config = super::config(layout, policy, Some(budget));
+        match sim::replay(Replay::new(trace), limits, config)? {
+            Ok(Outcome { figures, peak_host_bytes, .. }) => {
+                let sizes = [figures.spilled_bytes, figures.fetched_bytes, peak_host_bytes];
+                let [out, back, host] = sizes.map(|size| Bytes(size).to_string());
+                rows.push([over(budget, peak), out, back, host]);
+                let more = json!({ "budget_bytes": budget, "peak_host_bytes": peak_host_bytes });
+                entries.push(output::figures_json(&figures, more));
+            }
+            Err(error @ ReplayError::Manager { error: restow::Error::Full(_), .. }) => {
+                notes += &format!("\nUnder {} it fails: {error}", over(budget, peak));
+                entries.push(json!({ "budget_bytes": budget, "error": error.to_string() }));
+                break;
+            }
+            Err(error) => return Err(Failure::run(error)),
+        }
+    }
+    if trace.operations() == 0 {
+        notes += "\nThis workload does not say when its allocations are used, so the real traffic is greater.";
+    }
+    let table = output::table(&rows, 1);
+    let text = format!("With spilling, in the {layout} layout:\n\n{table}{notes}");
+    Ok((text, json!({ "layout": layout.to_string(), "budgets": entries })))
+}

@@ -1,0 +1,179 @@
+//! Traces with operations: their format, their replay under a budget below the peak, and its traffic.
+
+use std::collections::{BTreeSet, HashMap};
+use std::num::NonZeroU64;
+
+use restow::storage::host::HostStorage;
+use restow::storage::sim::SimStorage;
+use restow::{Access, Config, Layout, Manager};
+use restow_trace::{Cause, Event, HostVerifier, Journal, Recorder, Replay, Trace};
+
+use crate::support::{Disk, real};
+
+fn read(text: &str) -> Result<Trace, restow_trace::ReadError> {
+    Trace::read(text.as_bytes())
+}
+
+fn recorded(name: &str) -> Trace {
+    Trace::open(real(&format!("uses/{name}.trace.gz"))).unwrap()
+}
+
+fn spilling(layout: Layout, trace: &Trace, share: f64) -> (Config, u64) {
+    let budget = (trace.peak_live_bytes() as f64 * share) as u64;
+    (Config::new().layout(layout).budget(budget).spill(u64::MAX), budget)
+}
+
+/// The bytes that cross the link on the arena, with fetching and saving ahead.
+fn traffic(trace: &Trace, share: f64) -> u64 {
+    let storage = SimStorage::new();
+    let [mut queue, fetch, copy_out] = [(); 3].map(|()| storage.queue());
+    let manager = Manager::new(storage, spilling(Layout::Arena, trace, share).0).unwrap();
+    let manager = manager.with_spill_queues(fetch, copy_out).unwrap();
+    let figures = Replay::new(trace).run(&manager, &mut queue).unwrap().figures;
+    figures.spilled_bytes + figures.fetched_bytes
+}
+
+/// The same for a device with no fragmentation, that sends away what was used longest ago, or with
+/// `foresees` what is next used furthest ahead.
+fn yardstick(trace: &Trace, share: f64, foresees: bool) -> u64 {
+    let operands = |event| match event {
+        Event::Allocate(it) => vec![(it, true)],
+        Event::Operation(it) => {
+            it.reads().map(|it| (it, false)).chain(it.writes().map(|it| (it, true))).collect()
+        }
+        _ => Vec::new(),
+    };
+    let mut uses = vec![BTreeSet::new(); trace.allocations()];
+    for (time, event) in trace.events().enumerate() {
+        operands(event).iter().for_each(|(it, _)| _ = uses[it.index].insert(time));
+    }
+    let (mut room, mut crossed) = (spilling(Layout::Arena, trace, share).1 as i64, 0);
+    let (mut here, mut order, mut dirty) = (HashMap::new(), BTreeSet::new(), BTreeSet::new());
+    for (time, event) in trace.events().enumerate() {
+        if let Event::Free(it) = event
+            && let Some(rank) = here.remove(&it.index)
+        {
+            order.remove(&(rank, it.index, it.size));
+            room += it.size as i64;
+        }
+        for (it, _) in operands(event) {
+            match here.insert(it.index, usize::MAX) {
+                Some(rank) => _ = order.remove(&(rank, it.index, it.size)),
+                None => {
+                    room -= it.size as i64;
+                    crossed += if matches!(event, Event::Allocate(_)) { 0 } else { it.size };
+                }
+            }
+        }
+        while room < 0 {
+            let (_, index, size) = order.pop_first().expect("each operation fits");
+            here.remove(&index);
+            room += size as i64;
+            crossed += if dirty.remove(&index) { size } else { 0 };
+        }
+        for (it, is_written) in operands(event) {
+            let next = uses[it.index].range(time + 1..).next();
+            let rank = if foresees { next.map_or(0, |next| usize::MAX - next) } else { time };
+            here.insert(it.index, rank);
+            order.insert((rank, it.index, it.size));
+            dirty.extend(is_written.then_some(it.index));
+        }
+    }
+    crossed
+}
+
+#[test]
+fn traffic_is_near_that_of_sending_away_the_least_recent() {
+    for name in ["gpt2-train", "llama-chat", "llama-decode", "lora-checkpoint"] {
+        let trace = recorded(name);
+        // One of the last trace's operations takes over half of its peak.
+        for share in [0.75, 0.5].into_iter().take(if name.starts_with("lora") { 1 } else { 2 }) {
+            let ratio = traffic(&trace, share) as f64 / yardstick(&trace, share, false) as f64;
+            assert!(ratio <= 1.25, "{name} at {share}: {ratio:.3}");
+        }
+    }
+}
+
+#[test]
+fn traffic_for_a_scan_over_weights_is_near_that_of_knowing_the_future() {
+    let sizes = [8, 2, 2, 8, 28, 28, 28].repeat(24).into_iter().zip(0..);
+    let mut text: String = sizes.map(|(size, id)| format!("a {id} {}\n", size << 20)).collect();
+    text.extend((0..168).cycle().take(168 * 30).map(|id| format!("o {id} >\n")));
+    let (scan, decode) = (read(&text).unwrap(), recorded("llama-decode"));
+    for (trace, share) in [(&scan, 0.9), (&scan, 0.75), (&scan, 0.5), (&decode, 0.4)] {
+        let ratio = traffic(trace, share) as f64 / yardstick(trace, share, true) as f64;
+        assert!(ratio <= 1.3, "at {share}: {ratio:.3}");
+    }
+}
+
+#[test]
+fn a_replay_at_half_its_peak_keeps_every_byte_and_its_journal_has_the_same_figures() {
+    let trace = recorded("gpt2-train").scaled(NonZeroU64::new(4096).unwrap());
+    let (storage, file) = (HostStorage::new(), Disk::new());
+    let ([mut queue, fetch, copy_out], limits) =
+        ([(); 3].map(|()| storage.queue()), restow::storage::Storage::limits(&storage).clone());
+    let manager = Manager::new(storage, spilling(Layout::Compact, &trace, 0.6).0).unwrap();
+    let manager = manager.with_spill_queues(fetch, copy_out).unwrap();
+    let verifier = &mut HostVerifier::new();
+    let replay = Replay::new(&trace).journal(file.clone()).verifier(verifier);
+    let outcome = replay.run(&manager, &mut queue).unwrap();
+    assert!(outcome.figures.fetched_bytes > 0 && outcome.verified_bytes > trace.allocated_bytes());
+
+    let journal = Journal::read(file.text().as_bytes()).unwrap();
+    journal.audit(&trace, &limits).unwrap();
+    assert_eq!(journal.figures(), outcome.figures);
+}
+
+#[test]
+fn binding_what_was_spilled_fetches_it_and_adds_no_record_to_the_trace() {
+    let trace = read("a 1 67108864\na 2 67108864\np 1\nu 1\n").unwrap();
+    let (storage, file) = (SimStorage::new(), Disk::new());
+    let mut queue = storage.queue();
+    let manager = Manager::new(storage, spilling(Layout::Arena, &trace, 0.75).0).unwrap();
+    Replay::new(&trace).journal(file.clone()).run(&manager, &mut queue).unwrap();
+    let journal = Journal::read(file.text().as_bytes()).unwrap();
+    journal.audit(&trace, &SimStorage::default_limits()).unwrap();
+    assert_eq!(journal.figures().fetched_bytes, 64 << 20);
+}
+
+#[test]
+fn operations_are_read_in_any_spacing_and_written_in_version_2() {
+    let trace = read("a 1 8\na 2 8\no 1 2 > 2\no 1>2 # add\no > 1\no,1,2,>,,\no >\n").unwrap();
+    let mut written = Vec::new();
+    trace.write(&mut written).unwrap();
+    let text = "# restow trace 2\na 1 8\na 2 8\no 1 2 > 2\no 1 > 2\no > 1\no 1 2 >\no >\n";
+    assert_eq!(String::from_utf8(written).unwrap(), text);
+}
+
+#[test]
+fn an_operation_that_is_cut_off_or_uses_what_is_not_live_is_refused() {
+    for (record, cause) in [
+        ("o 1", Cause::Malformed),
+        ("o 1 > 1 > 1", Cause::Malformed),
+        ("o x > 1", Cause::Malformed),
+        ("o 1 > 2", Cause::Inconsistent),
+    ] {
+        assert_eq!(read(&format!("a 1 8\n{record}\n")).unwrap_err().cause(), cause, "{record}");
+    }
+}
+
+#[test]
+fn a_journal_may_not_rely_on_a_host_copy_that_an_operation_made_stale() {
+    let journal =
+        |record| Journal::read(format!("+ 0 0 8\na 1 8 0 0\nh 1\n{record}\ne 1\n").as_bytes());
+    assert!(journal("o 1 >").is_ok());
+    assert_eq!(journal("o > 1").unwrap_err().cause(), Cause::Inconsistent);
+}
+
+#[test]
+fn a_recording_stays_in_version_1_until_its_first_operation() {
+    let (storage, file) = (SimStorage::new(), Disk::new());
+    let manager = Manager::new(storage, Config::new()).unwrap();
+    let recorder = Recorder::start(&manager, file.clone());
+    let handle = manager.reserve(8).unwrap();
+    drop(manager.try_make_resident(&[(&handle, Access::Write)]).unwrap());
+    recorder.finish().unwrap();
+    let text = file.text();
+    let end = format!("# restow journal 2\no > {}\n", handle.id().get());
+    assert!(text.starts_with("# restow journal 1\n") && text.ends_with(&end), "{text}");
+}

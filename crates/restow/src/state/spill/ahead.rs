@@ -1,0 +1,78 @@
+//! Fetches and saves before it is needed, so that the link and the processors work at once.
+//!
+//! That takes queues of the manager's own. On the runtime's, it would only add traffic.
+
+use alloc::vec;
+
+use restow_storage::{CopyQueue, Storage};
+
+use super::Reason;
+use super::carrying::Contents;
+use super::copies::Need;
+use super::forecast::Ranked;
+use crate::PoolKind;
+use crate::error::Result;
+use crate::state::{Effort, Mover, Slot, State, flag};
+
+/// At most this fraction of the parked bytes, or of the device's, is fetched ahead. What comes early
+/// takes room from what would have stayed, so the traffic grows by about as much.
+const WINDOW_FRACTION: u64 = 12;
+/// This fraction of that is saved ahead. More is too often written or freed before it leaves.
+const SAVED_FRACTION: u64 = 3;
+/// What leaves for an allocation that is fetched ahead must be due this many times later. Otherwise
+/// the two would soon have to change places again.
+const FURTHER: u64 = 2;
+
+impl<S: Storage> State<S> {
+    /// How many bytes may be fetched ahead.
+    fn window(&self) -> u64 {
+        let parked = self.core.tallies.by_pool[PoolKind::Host as usize].bytes;
+        let on_device = self.core.pages.account(PoolKind::Device).reserved;
+        if self.spill.queues.is_some() { parked.min(on_device) / WINDOW_FRACTION } else { 0 }
+    }
+
+    pub(super) fn next_to_fetch(&self) -> Option<Ranked> {
+        let forecast = self.spill.forecast.as_ref().filter(|_| self.core.recordings == 0)?;
+        forecast.next_to_fetch(self.window())
+    }
+
+    /// Fetches what is due soon. It never waits, and leaves a failure to the call that needs the bytes.
+    pub(super) fn fetch_ahead(&mut self, queue: &mut dyn CopyQueue<S>) {
+        let awaited = core::mem::take(&mut self.core.awaited);
+        while let Some(next) = self.next_to_fetch() {
+            let fetched = self.with_queue(queue, |state, mover| state.fetch_early(next, mover));
+            let Some(forecast) = &mut self.spill.forecast else { break };
+            match fetched {
+                Ok(true) => forecast.note_fetched_ahead(next.slot),
+                Ok(false) | Err(_) => forecast.rest(next.distance / 2 + 1),
+            }
+        }
+        self.core.awaited = awaited;
+    }
+
+    /// Says whether there was room.
+    fn fetch_early(&mut self, next: Ranked, mover: &mut Mover<'_, '_, S>) -> Result<bool> {
+        let order = self.order_to_fetch(next.slot, Effort::Prompt, mover);
+        let excess = self.excess(self.padded(order.size));
+        let victims = self.choose_victims(excess, FURTHER * next.distance + 1);
+        if victims.bytes < excess {
+            return Ok(false);
+        }
+        if self.send_away(&victims.slots, Reason::Cold, mover)? > 0 {
+            self.save_ahead(mover)?;
+        }
+        let Some(placed) = self.place_anywhere(order, mover)? else { return Ok(false) };
+        self.fetch(vec![(next.slot, placed)], Contents::Wanted, mover).map(|()| true)
+    }
+
+    /// Saves the allocations that would leave next, so that whatever takes their room need not wait.
+    pub(super) fn save_ahead(&mut self, mover: &mut Mover<'_, '_, S>) -> Result<()> {
+        let mut slots = self.choose_victims(self.window() / SAVED_FRACTION, 0).slots;
+        slots.retain(|&slot: &Slot| {
+            let record = self.core.table.record(slot);
+            !record.is_clean() && !record.has(flag::EXPOSED)
+        });
+        // Each has a submission of its own, so that the first is not kept until the last is done.
+        slots.into_iter().try_for_each(|slot| self.save(&[slot], Need::Later, mover).map(drop))
+    }
+}

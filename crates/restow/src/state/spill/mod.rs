@@ -1,0 +1,134 @@
+//! Allocations that leave the device and wait in host memory.
+//!
+//! | file | job |
+//! |---|---|
+//! | [`copies`] | the host memory that holds an allocation's bytes |
+//! | [`carrying`], [`link`] | saving, evicting and fetching, and the submissions that do it |
+//! | [`parking`] | trading whole pages through the host, so that whatever fits is placed |
+//! | [`room`] | spilling cold allocations, so that more than fits is placed |
+//! | [`operations`] | the operands that must be on the device together |
+//! | [`ahead`] | copying before it is needed |
+//! | [`history`], [`forecast`] | when each allocation will next be used |
+//!
+//! An allocation is *saved* while its host copy has the same bytes as its block. Only a saved one is
+//! *evicted*, and it is then *parked*: its record names the host pool, and its stamps are its copy's.
+//! So at every step its bytes are whole in the place that its record names.
+
+mod ahead;
+mod carrying;
+mod copies;
+mod forecast;
+mod history;
+mod link;
+mod operations;
+mod parking;
+mod room;
+
+use alloc::boxed::Box;
+use alloc::collections::BTreeMap;
+
+use restow_pools::Fit;
+use restow_storage::Storage;
+
+use super::{Record, Slot, Stamps, State, flag};
+use crate::PoolKind;
+use copies::Copies;
+pub(super) use copies::host_pool;
+use forecast::Forecast;
+pub(crate) use link::OwnQueues;
+use operations::Operations;
+
+/// Where a parked allocation belongs.
+#[derive(Clone, Copy, Debug)]
+struct Parked {
+    pool: PoolKind,
+    fit: Fit,
+    reason: Reason,
+}
+
+/// Why an allocation left the device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Reason {
+    /// To make room. It comes back for an operation that needs it.
+    Cold,
+    /// For a trade or a sleep, after which all come back.
+    Interlude,
+}
+
+pub(crate) struct Spill<S: Storage> {
+    parked: BTreeMap<Slot, Parked>,
+    /// The sizes of the parked allocations, by the pool that they left.
+    pub(crate) parked_bytes: [u64; PoolKind::ALL.len()],
+    copies: Copies,
+    pub(crate) queues: Option<OwnQueues<S>>,
+    pub(crate) operations: Operations,
+    /// Made when the first allocation has to leave, so that a workload which fits pays nothing for it.
+    forecast: Option<Box<Forecast>>,
+    /// A point after all work without a stream, unless more has been resolved since.
+    fence: Stamps,
+    pub(crate) is_past_fence: bool,
+    /// Whether the next call with a queue has parked allocations to bring back, or a budget to meet.
+    pub(crate) has_chores: bool,
+    /// Whether an allocation that had to leave found no room on the host, in the present call.
+    pub(crate) host_is_full: bool,
+    /// The bytes that were parked for trades since the last cleanup.
+    pub(crate) traded_bytes: u64,
+}
+
+impl<S: Storage> Spill<S> {
+    pub(super) fn new() -> Self {
+        Self {
+            parked: BTreeMap::new(),
+            parked_bytes: Default::default(),
+            copies: Copies::default(),
+            queues: None,
+            operations: Operations::default(),
+            forecast: None,
+            fence: Stamps::default(),
+            is_past_fence: false,
+            has_chores: false,
+            host_is_full: false,
+            traded_bytes: 0,
+        }
+    }
+
+    /// Whether it must hear of each new allocation.
+    #[inline]
+    pub(crate) fn is_watching(&self) -> bool {
+        self.forecast.is_some() || !self.operations.is_empty()
+    }
+}
+
+impl<S: Storage> State<S> {
+    /// Forgets all that is kept here about an allocation that nobody owns.
+    #[cold]
+    pub(super) fn forget_spilled(&mut self, slot: Slot) {
+        self.spill.forecast.iter_mut().for_each(|forecast| forecast.forget(slot));
+        if self.core.table.record(slot).is_parked() {
+            self.unpark(slot, Stamps::default());
+        }
+        self.drop_host_copy(slot);
+    }
+
+    /// Walks every parked allocation and host copy.
+    pub(super) fn check_spilled(&self) {
+        let mut parked = 0;
+        for (slot, record) in self.core.table.live() {
+            assert_eq!(record.is_parked(), self.spill.parked.contains_key(&slot));
+            assert!(!(record.is_parked() && (record.is_fixed() || record.block.is_some())));
+            let copied: u64 = self.host_pieces(slot).map(|piece| piece.size).sum();
+            assert_eq!(copied > 0, record.has(flag::HOST_COPY));
+            assert!(copied >= record.size || !(record.is_parked() || record.has(flag::SAVED)));
+            parked += if record.is_parked() { record.size } else { 0 };
+        }
+        assert_eq!(parked, self.spill.parked_bytes.iter().sum());
+        assert_eq!(parked, self.core.tallies.by_pool[PoolKind::Host as usize].bytes);
+    }
+}
+
+impl Record {
+    /// Whether it can leave the device with no copy.
+    pub(crate) fn is_clean(&self) -> bool {
+        self.has(flag::BLANK | flag::SAVED) && !self.has(flag::EXPOSED)
+    }
+}

@@ -1,0 +1,315 @@
+//! Spilling: what leaves, what stays, what it costs, and the races that it must not have.
+
+use restow::storage::reorder::{Commands, Options};
+use restow::storage::{ArenaLimits, Wait};
+use restow::{Access, Config, Error, Handle, Hint, Layout, Lifetime, Manager, NewPages, Request};
+
+use crate::rig::{KIB, MIB, Rig, own_bytes};
+
+const SIZE: u64 = 64 * KIB;
+/// Room for eight allocations, and the margin.
+const BUDGET: u64 = 10 * SIZE;
+
+fn options() -> Options {
+    Options::new().limits(|limits| {
+        (limits.min_page_size, limits.arena) = (4 * KIB, Some(ArenaLimits::new(4 * KIB, 64 * MIB)));
+    })
+}
+
+fn config(layout: Layout) -> Config {
+    Config::new().layout(layout).budget(BUDGET).spill(64 * MIB)
+}
+
+/// Each layout, with and without queues for spilling.
+fn rigs() -> impl Iterator<Item = Rig> {
+    let both = |layout| [false, true].map(|ahead| Rig::with(options(), config(layout), ahead));
+    [Layout::Compact, Layout::Arena].into_iter().flat_map(both)
+}
+
+impl Rig {
+    fn blank(&self) -> Handle {
+        self.manager.reserve_moving(SIZE, &mut self.queue.clone()).unwrap()
+    }
+
+    fn many(&self, count: usize) -> Vec<Handle> {
+        (0..count).map(|_| self.fill(self.blank())).collect()
+    }
+
+    fn touch(&self, handle: &Handle, access: Access) {
+        drop(self.manager.make_resident(&[(handle, access)], &mut self.queue.clone()).unwrap());
+    }
+
+    fn is_parked(&self, handle: &Handle) -> bool {
+        self.manager.location(handle) == Err(Error::Parked)
+    }
+
+    /// The bytes copied to the host and back so far.
+    fn traffic(&self) -> (u64, u64) {
+        let report = self.manager.report();
+        (report.spilled_bytes, report.fetched_bytes)
+    }
+
+    fn sleep(&self) {
+        self.manager.sleep(&mut self.queue.clone()).unwrap();
+    }
+}
+
+#[test]
+fn three_times_the_budget_is_worked_on_and_weights_are_copied_out_once() {
+    for rig in rigs() {
+        let (weights, lane) = (rig.many(30), rig.lane());
+        for weight in weights.iter().cycle().take(150) {
+            rig.touch(weight, Access::Read);
+            rig.run(&lane, weight, Access::Read);
+        }
+        assert!(rig.manager.report().peak_reserved_bytes <= BUDGET);
+        assert!(rig.traffic().0 <= 30 * SIZE);
+        // Sending away what was used longest ago would fetch at every use.
+        assert!(rig.traffic().1 <= 132 * SIZE, "{} fetches", rig.traffic().1 / SIZE);
+    }
+}
+
+#[test]
+fn a_workload_that_fits_never_touches_the_host() {
+    let rig = Rig::with(options(), config(Layout::Arena), true);
+    let all = rig.many(9);
+    all.iter().cycle().take(40).for_each(|handle| rig.touch(handle, Access::Write));
+    assert_eq!((rig.traffic(), rig.manager.report().peak_host_bytes), ((0, 0), 0));
+}
+
+#[test]
+fn with_queues_of_its_own_it_fetches_before_an_operation_asks() {
+    for (works_ahead, least, most) in [(false, 0, 0), (true, 60, 64)] {
+        let rig = Rig::with(options(), config(Layout::Arena).budget(4 * BUDGET), works_ahead);
+        let weights = rig.many(64);
+        weights.iter().cycle().take(192).for_each(|weight| rig.touch(weight, Access::Read));
+        let (mut ready, fetched) = (0, rig.traffic().1);
+        for weight in &weights {
+            ready += u64::from(!rig.is_parked(weight));
+            rig.touch(weight, Access::Read);
+        }
+        let fetches = (rig.traffic().1 - fetched) / SIZE;
+        let early = ready + fetches - 64;
+        assert!(fetches >= 24 && (least..=most).contains(&(early * 64 / fetches)), "{early}");
+    }
+}
+
+#[test]
+fn what_was_never_written_or_is_about_to_be_overwritten_is_not_copied() {
+    for rig in rigs() {
+        let (blank, written) = (rig.blank(), rig.fill(rig.blank()));
+        rig.sleep();
+        rig.touch(&blank, Access::Write);
+        rig.touch(&written, Access::Overwrite);
+        assert_eq!(rig.traffic(), (SIZE, 0));
+    }
+}
+
+#[test]
+fn an_operation_that_fails_has_overwritten_nothing() {
+    for rig in rigs() {
+        let all = rig.many(12);
+        rig.sleep();
+        let operands: Vec<_> = all.iter().map(|handle| (handle, Access::Overwrite)).collect();
+        let before = rig.traffic();
+        let Err(Error::Full(shortage)) =
+            rig.manager.make_resident(&operands, &mut rig.queue.clone())
+        else {
+            panic!("twelve cannot fit");
+        };
+        assert_eq!((shortage.asked, shortage.budget), (12 * SIZE, Some(BUDGET)));
+        assert_eq!(rig.traffic(), before);
+        all.iter().for_each(|handle| rig.assert_intact(handle));
+    }
+}
+
+#[test]
+fn what_is_bound_captured_in_an_open_batch_or_an_operand_stays() {
+    for rig in rigs() {
+        let (held, lane, queue) = (rig.many(4), rig.lane(), &mut rig.queue.clone());
+        let _binding = rig.manager.bind(&held[0]).unwrap();
+        let mut recording = rig.manager.begin_capture(NewPages::Allow, queue).unwrap();
+        rig.manager.resolve_captured(&mut recording, &held[1], Access::Read).unwrap();
+        let _capture = recording.finish();
+        let mut batch = rig.manager.begin(&lane.stream).unwrap();
+        let commands = rig.work(&mut batch, &held[2], Access::Read);
+        let resident = rig.manager.make_resident(&[(&held[3], Access::Read)], queue).unwrap();
+        let result = rig.blank();
+
+        let others = std::thread::scope(|scope| scope.spawn(|| rig.many(20)).join().unwrap());
+        assert!(!held.iter().chain([&result]).any(|handle| rig.is_parked(handle)));
+        assert!(others.iter().any(|handle| rig.is_parked(handle)));
+        rig.submit(&lane, batch, commands);
+        drop(resident);
+        rig.sleep();
+        assert_eq!(
+            held.iter().map(|it| rig.is_parked(it)).collect::<Vec<_>>(),
+            [false, false, true, true]
+        );
+    }
+}
+
+#[test]
+fn a_parked_allocation_is_read_and_written_but_not_resolved() {
+    let rig = Rig::on(Options::new(), Config::new().spill(1 << 30));
+    // It lies in three pieces, and the write crosses from one to the next.
+    let (size, at) = (33 * MIB, 16 * MIB - 3);
+    let (handle, queue) = (rig.filled(size), &mut rig.queue.clone());
+    rig.sleep();
+    assert_eq!(rig.manager.resolve(&handle).err(), Some(Error::Parked));
+    assert_eq!(rig.manager.bind(&handle).err(), Some(Error::Parked));
+    assert!(rig.manager.try_make_resident(&[(&handle, Access::Read)]).unwrap().is_none());
+    rig.manager.write(&handle, at, &[7; 6], queue).unwrap();
+
+    let (mut expected, mut found) = (own_bytes(&handle, size), vec![0; size as usize]);
+    expected[at as usize..][..6].fill(7);
+    for _ in ["parked", "back"] {
+        rig.manager.read(&handle, 0, &mut found, queue).unwrap();
+        assert!(found == expected);
+        rig.touch(&handle, Access::Read);
+    }
+}
+
+#[test]
+fn work_without_a_stream_has_finished_before_its_bytes_are_copied_out() {
+    for rig in rigs() {
+        let handle = rig.blank();
+        let at = rig.manager.resolve_for(&handle, Access::Write).unwrap();
+        let mut commands = Commands::new();
+        commands.write(at.page, at.offset, own_bytes(&handle, SIZE));
+        rig.queue
+            .execute(commands, &[], &Wait { timeline: rig.device.timeline(), value: 1 })
+            .unwrap();
+        rig.sleep();
+        rig.assert_intact(&handle);
+    }
+}
+
+#[test]
+fn an_address_that_was_given_to_keep_may_be_written_at_any_time() {
+    for rig in rigs() {
+        let handle = rig.blank();
+        let at = rig.manager.resolve(&handle).unwrap();
+        // It is next to leave, so it would be saved ahead if that were sound.
+        let others = rig.many(1);
+        rig.manager.hint(&others[0], Hint::Cold).unwrap();
+        let _more = rig.many(7);
+        assert!(!rig.is_parked(&handle));
+        let at = if rig.manager.moved_since(at.generation).unwrap().contains(&handle.id()) {
+            rig.manager.resolve(&handle).unwrap()
+        } else {
+            at
+        };
+        let mut commands = Commands::new();
+        commands.write(at.page, at.offset, own_bytes(&handle, SIZE));
+        rig.queue
+            .execute(commands, &[], &Wait { timeline: rig.device.timeline(), value: 1 })
+            .unwrap();
+        rig.sleep();
+        rig.assert_intact(&handle);
+    }
+}
+
+#[test]
+fn an_allocation_may_be_freed_while_it_is_being_fetched() {
+    for rig in rigs() {
+        let freed = rig.fill(rig.blank());
+        rig.sleep();
+        rig.touch(&freed, Access::Read);
+        assert!(rig.device.pending() > 0);
+        drop(freed);
+        // These take its block on the device, and its copy's place on the host.
+        rig.many(20).iter().for_each(|handle| rig.assert_intact(handle));
+    }
+}
+
+#[test]
+fn hints_choose_what_leaves() {
+    for rig in rigs() {
+        let all = rig.many(8);
+        rig.manager.hint(&all[5], Hint::Cold).unwrap();
+        rig.manager.hint(&all[0], Hint::Soon).unwrap();
+        let mut more = Vec::new();
+        while rig.traffic().0 == 0 {
+            rig.manager.hint(&all[0], Hint::Soon).unwrap();
+            more.push(rig.fill(rig.blank()));
+        }
+        assert!(rig.is_parked(&all[5]));
+    }
+}
+
+#[test]
+fn sleep_gives_back_all_device_memory_and_wake_brings_every_byte_back() {
+    for rig in rigs() {
+        let mut all = rig.many(3);
+        let lasting = [Lifetime::Persistent, Lifetime::Dedicated];
+        all.extend(lasting.map(|lifetime| {
+            let request = Request::new(SIZE).lifetime(lifetime);
+            rig.fill(rig.manager.reserve_moving(request, &mut rig.queue.clone()).unwrap())
+        }));
+        rig.sleep();
+        let report = rig.manager.report();
+        assert_eq!((report.reserved_bytes, report.parked_bytes), (0, 5 * SIZE));
+        assert_eq!(rig.device.probe().usage().held_bytes, report.host_bytes);
+        rig.manager.wake(&mut rig.queue.clone()).unwrap();
+        assert_eq!(rig.manager.report().parked_bytes, 0);
+        all.iter().for_each(|handle| rig.assert_intact(handle));
+    }
+}
+
+#[test]
+fn a_budget_that_is_lowered_spills_the_difference() {
+    for rig in rigs() {
+        let all = rig.many(8);
+        rig.manager.set_budget(Some(BUDGET / 2)).unwrap();
+        rig.touch(&all[7], Access::Read);
+        let report = rig.manager.report();
+        assert!(report.reserved_bytes <= BUDGET / 2 && report.parked_bytes <= 6 * SIZE, "{report}");
+        all.iter().for_each(|handle| rig.assert_intact(handle));
+    }
+}
+
+#[test]
+fn a_full_host_is_named_with_its_figures_and_loses_nothing() {
+    for layout in [Layout::Compact, Layout::Arena] {
+        let rig = Rig::on(options(), config(layout).spill(4 * SIZE));
+        let mut all = Vec::new();
+        let shortage = loop {
+            match rig.manager.reserve_moving(SIZE, &mut rig.queue.clone()) {
+                Ok(handle) => all.push(rig.fill(handle)),
+                Err(Error::Full(shortage)) => break shortage,
+                Err(other) => panic!("{other}"),
+            }
+        };
+        assert!(all.len() >= 12 && shortage.host_is_full, "{shortage}");
+        assert_eq!((shortage.host_cap, shortage.host_reserved), (Some(4 * SIZE), 4 * SIZE));
+        assert!(
+            shortage.to_string().contains("the host has no room for more, with 256.00 KiB held")
+        );
+        assert!(matches!(rig.manager.sleep(&mut rig.queue.clone()), Err(Error::Full(_))));
+        all.iter().for_each(|handle| rig.assert_intact(handle));
+    }
+}
+
+#[test]
+fn a_lost_device_is_reported_and_nothing_hangs() {
+    for rig in rigs() {
+        let all = rig.many(20);
+        rig.touch(&all[0], Access::Read);
+        rig.device.lose();
+        let queue = &mut rig.queue.clone();
+        assert_eq!(rig.manager.sleep(queue), Err(Error::DeviceLost));
+        let fetched = rig.manager.make_resident(&[(&all[1], Access::Read)], queue);
+        assert_eq!(fetched.err(), Some(Error::DeviceLost));
+        assert_eq!(rig.manager.read(&all[1], 0, &mut [0; 4], queue), Err(Error::DeviceLost));
+    }
+}
+
+#[test]
+fn settings_that_cannot_spill_are_refused() {
+    let storage = restow::storage::sim::SimStorage::new;
+    let adaptive = Manager::new(storage(), config(Layout::Adaptive));
+    assert!(matches!(adaptive, Err(Error::Invalid(_))));
+    let rig = Rig::new(Config::new());
+    assert!(matches!(rig.manager.sleep(&mut rig.queue.clone()), Err(Error::Invalid(_))));
+}
