@@ -15,6 +15,10 @@ pub(crate) fn is_standard(path: &Path) -> bool {
     path == Path::new("-")
 }
 
+pub(crate) fn is_from_pytorch(trace: &Trace) -> bool {
+    matches!(trace.format(), Format::Snapshot | Format::Profile)
+}
+
 impl Workload {
     pub(crate) fn name(&self) -> String {
         if is_standard(&self.file) {
@@ -53,8 +57,7 @@ impl Workload {
 
     fn accept(&self, read: Result<Trace, ReadError>) -> Result<Trace, Failure> {
         let trace = read.map_err(|error| self.refused(error))?;
-        let from_pytorch = matches!(trace.format(), Format::Snapshot | Format::Profile);
-        if self.snapshot_device.is_some() && !from_pytorch {
+        if self.snapshot_device.is_some() && !is_from_pytorch(&trace) {
             let name = self.name();
             return Err(Failure::input(format!(
                 "--snapshot-device is for a PyTorch snapshot or profiler trace, and {name} is none"

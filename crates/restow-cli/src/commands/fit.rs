@@ -14,6 +14,7 @@ use super::verdict::{self, Need, multiple};
 use crate::args::{self, LayoutChoice, Policy};
 use crate::backend::sim;
 use crate::failure::Failure;
+use crate::files::is_from_pytorch;
 use crate::output::{self, count};
 
 /// The search stops within this fraction of the peak live bytes, the last digit of the table.
@@ -97,6 +98,12 @@ pub(crate) fn run(arguments: &args::Fit) -> Result<(), Failure> {
                 notes += &format!("{layout} cannot run it: {error}\n");
             }
         }
+    }
+    // The JSON keeps one order for every workload, since scripts may go by position.
+    let stable = rows.iter().position(|row| row[0] == Layout::Stable.to_string());
+    if let Some(at) = stable.filter(|_| is_from_pytorch(&trace)) {
+        rows[1..=at].rotate_right(1);
+        notes.insert_str(0, "stable is the layout that a PyTorch program can have.\n");
     }
     if let Some(reserved) = verdict::recorded(&trace) {
         rows.push(["PyTorch itself", &reserved, "", "", ""].map(String::from));

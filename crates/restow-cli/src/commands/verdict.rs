@@ -53,15 +53,19 @@ fn room(request: &FailedRequest) -> u64 {
     request.reserved_bytes.saturating_add(request.device_free_bytes.unwrap_or(0))
 }
 
-/// The layout that fits best, preferring one that need not park.
+/// The layout to judge by: the one that a PyTorch program can have, or else the one that needs least.
+fn judged(needs: &[Need]) -> Option<&Need> {
+    needs.iter().min_by_key(|need| (need.layout != Layout::Stable, need.smallest_budget))
+}
+
+/// That layout, if the request would have fitted in it.
 fn fitting<'a>(request: &FailedRequest, needs: &'a [Need]) -> Option<&'a Need> {
-    let fitting = needs.iter().filter(|need| need.smallest_budget <= room(request));
-    fitting.min_by_key(|need| (need.parks, need.smallest_budget))
+    judged(needs).filter(|need| need.smallest_budget <= room(request))
 }
 
 fn answer(request: &FailedRequest, needs: &[Need]) -> String {
     let room = Bytes(room(request));
-    let least = Bytes(needs.iter().map(|need| need.smallest_budget).min().unwrap_or(0));
+    let least = Bytes(judged(needs).map_or(0, |need| need.smallest_budget));
     let mut text = match (fitting(request, needs), request.device_free_bytes) {
         (Some(Need { layout, smallest_budget, parks, .. }), _) => format!(
             "restow would have fitted it on that device, which had room for {room}: {layout} needs {}{}.",

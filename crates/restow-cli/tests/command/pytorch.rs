@@ -50,6 +50,21 @@ fn whether_a_failed_request_would_fit_depends_on_what_the_device_had() {
 }
 
 #[test]
+fn fit_puts_the_stable_layout_first_for_pytorch_and_judges_by_it() {
+    let first = |text: &str| {
+        let row = text.lines().skip_while(|line| !line.starts_with("layout")).nth(1);
+        row.unwrap().split(' ').next().unwrap().to_owned()
+    };
+    let folder = Folder::with(input("out-of-memory.pickle"));
+    let text = folder.text("fit in");
+    assert_eq!(first(&text), "stable");
+    assert_says(&text, &["stable needs"]);
+    assert_eq!(folder.json("fit in")["layouts"][0]["layout"], "compact");
+    assert_says(&folder.text("fit in --layout arena"), &["arena needs"]);
+    assert_eq!(first(&Folder::with("a 1 4096\n").text("fit in")), "compact");
+}
+
+#[test]
 fn a_state_with_no_history_gets_a_caution_and_no_ratio() {
     let folder = Folder::with(input("no-history.pickle"));
     let text = folder.text("fit in");
