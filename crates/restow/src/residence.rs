@@ -71,9 +71,12 @@ impl<S: Storage> Manager<S> {
         let (resident, has_begun) = self.open_operation(operands)?;
         if !has_begun {
             let key = resident.ticket.key();
-            self.blocking(Some(queue), |state, queue| {
+            let ((), waits) = self.retrying(Some(queue), |state, queue| {
                 state.fetch_and_begin(key, queue.expect("it was handed one"))
             })?;
+            // Only poisoning is left to wait for. If that fails the operation has begun all the same,
+            // and an error would promise old bytes that an operand may no longer have.
+            _ = self.wait_unlocked(&waits);
         }
         Ok(resident)
     }

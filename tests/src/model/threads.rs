@@ -126,7 +126,7 @@ impl Model {
             // The manager and the journal must learn of it at the same moment.
             Kind::Budget => true,
             // The device would report the harmless race that `Manager::record_pass` describes.
-            Kind::Submit => self.lanes.iter().any(|lane| lane.has_moves),
+            Kind::Submit | Kind::Operate => self.lanes.iter().any(|lane| lane.has_moves),
             _ => false,
         }
     }
