@@ -106,7 +106,8 @@ impl Workload {
         Self::new(name, ops.collect())
     }
 
-    pub(crate) fn new(name: &str, ops: Vec<Op>) -> Self {
+    /// A workload of these operations, which name only live slots.
+    pub fn new(name: &str, ops: Vec<Op>) -> Self {
         let mut sizes = HashMap::new();
         let (mut slots, mut live, mut peak_live, mut allocated) = (0, 0, 0, 0);
         for &op in &ops {

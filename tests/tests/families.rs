@@ -140,3 +140,36 @@ fn strictly_aligned_requests_share_pages() {
     let report = manager.report();
     assert!(report.driver_allocations <= 30 && report.reserved_bytes <= 50 * MIB, "{report}");
 }
+
+#[test]
+fn caches_that_grow_from_small_stay_near_their_live_bytes() {
+    let (mut ops, sizes) = (Vec::new(), (1..70).map(|step| step * 768 * 1024));
+    for (step, size) in sizes.enumerate() {
+        let (new, old) = if step % 2 == 0 { (0, 64) } else { (64, 0) };
+        for cache in 0..64 {
+            ops.push(Op::Allocate { slot: new + cache, size });
+            ops.extend((step > 0).then_some(Op::Free(old + cache)));
+        }
+    }
+    let workload = Workload::new("from small", ops);
+    let report = play(&workload, Config::new());
+    assert!(report.peak_reserved_bytes <= times(&workload, 1.12), "{report}");
+}
+
+#[test]
+fn one_lifetime_gets_the_memory_that_the_other_has_freed() {
+    for seed in 0..SEEDS {
+        let (storage, mut rng) = (SimStorage::new(), restow_tests::Rng::new(seed));
+        let (mut queue, mut live) = (storage.queue(), Vec::new());
+        let manager = Manager::new(storage, Config::new()).unwrap();
+        for lifetime in [Lifetime::Persistent, Lifetime::Transient].repeat(3) {
+            while manager.report().live_bytes < 2 * GIB {
+                let request = Request::new(MIB + rng.below(30 * MIB)).lifetime(lifetime);
+                live.push(manager.reserve_moving(request, &mut queue).unwrap());
+            }
+            live.retain(|_| rng.one_in(3));
+        }
+        let report = manager.report();
+        assert!(report.peak_reserved_bytes <= report.peak_live_bytes * 112 / 100, "{report}");
+    }
+}

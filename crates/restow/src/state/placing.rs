@@ -15,10 +15,13 @@ use restow_pools::{BlockId, Fit, Host, Layout, Pool, Reach};
 use restow_storage::{Memory, Storage, StorageError, StorageRange};
 
 use super::stamps::{Stamps, StreamId};
-use super::{Core, Mover, Patience, Slot, State, Status};
+use super::{Core, Mover, Patience, RESERVE, Slot, State, Status};
 use crate::blocking::Queue;
 use crate::error::Result;
 use crate::pool_kind::{Cap, PoolKind};
+
+/// The two lifetimes' pools may together hold this fraction over the peak before one asks the other.
+const IDLE_FRACTION: u64 = 24;
 
 /// How far a request may go.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -178,6 +181,7 @@ impl<S: Storage> State<S> {
         self.maintain(order.pool, mover)?;
         let mut placed = self.place_in_a_hole(order)?;
         if placed.is_none() {
+            self.shrink_idle_sibling(order, mover)?;
             placed = self.ask_pool(order, mover)?;
         }
         // Each try polls, and so may leave the other pools with more to spare.
@@ -189,6 +193,26 @@ impl<S: Storage> State<S> {
             self.core.await_now(&pending)?;
         }
         Ok(placed)
+    }
+
+    /// Each pool keeps what its own peak took. Before one grows, the other gives up as much of that as is
+    /// idle, so that together they stay near the peak of all live bytes.
+    fn shrink_idle_sibling(&mut self, order: Order, mover: &mut Mover<'_, '_, S>) -> Result<()> {
+        let idle =
+            |kind| self.pools.get(kind).map_or(0, |it| it.reserved_bytes() - it.used_bytes());
+        let may_shrink = self.core.config.layout == Layout::Compact && self.core.recordings == 0;
+        let Some(sibling) = order.pool.sibling().filter(|_| may_shrink) else { return Ok(()) };
+        let live = self.core.tallies.live();
+        let peak = live.peak.max(live.bytes + order.size);
+        let allowed = (peak / IDLE_FRACTION).max(RESERVE);
+        let reserved = self.core.pages.account(order.pool).reserved + order.size;
+        let bytes =
+            reserved.saturating_sub(peak + allowed).min(idle(sibling).saturating_sub(allowed));
+        if bytes > 0 && idle(order.pool) < order.size + allowed {
+            let give_back = |pool: &mut Pool, host: &mut dyn Host| pool.give_back(bytes, host);
+            self.with_host(sibling, mover, order.patience(), give_back)?;
+        }
+        Ok(())
     }
 
     /// The periodic cleanup of every pool that has one due. Only `own` may move. It never waits.

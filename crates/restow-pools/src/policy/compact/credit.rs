@@ -3,8 +3,8 @@
 //! Over any run, the bytes moved by choice are at most `MOVED_PER_ALLOCATED` of those allocated.
 
 use super::tuning::{
-    DRIVER_PEAKS, DRIVER_PER_ALLOCATED, MOVED_PER_ALLOCATED, SAVED_VISITS, VISITS_PER_ALLOCATION,
-    WIDEST, share,
+    DRIVER_PEAKS, DRIVER_PER_ALLOCATED, FINE_SHARE, MOVED_PER_ALLOCATED, SAVED_VISITS,
+    VISITS_PER_ALLOCATION, WIDEST, share,
 };
 use crate::fit::Fit;
 use crate::job::Work;
@@ -52,9 +52,10 @@ impl Credit {
         self.driver_bytes_owed = 0;
     }
 
-    /// How many times its usual slack the pool may hold, so as to ask the driver for less.
-    pub(super) fn widening(&self, peak: u64) -> f64 {
-        let owed = self.driver_bytes_owed as f64 / peak.max(1) as f64;
-        (owed / DRIVER_PEAKS).clamp(1.0, WIDEST)
+    /// How many times its usual slack the pool may hold for a request, so as to ask the driver for less.
+    pub(super) fn widening(&self, peak: u64, request: u64) -> f64 {
+        let [owed, request] =
+            [self.driver_bytes_owed, request].map(|it| it as f64 / peak.max(1) as f64);
+        (owed / DRIVER_PEAKS).min(request / FINE_SHARE).clamp(1.0, WIDEST)
     }
 }

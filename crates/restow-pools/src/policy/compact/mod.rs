@@ -151,7 +151,9 @@ impl Compact {
     }
 
     fn new_request(&mut self, job: &Job<'_>, fit: Fit, limit: u64) -> Request {
-        let bounds = self.bounds(job, self.peak(job.space).max(job.space.live + fit.size), limit);
+        let peak = self.peak(job.space).max(job.space.live + fit.size);
+        let slack = self.slack * self.credit.widening(peak, fit.size);
+        let bounds = Bounds::new(job.backing, peak, slack, self.working_share, limit);
         let total = job.space.traffic.bytes.wrapping_sub(job.space.live);
         Request {
             size: fit.size,
@@ -162,13 +164,15 @@ impl Compact {
         }
     }
 
-    fn bounds(&self, job: &Job<'_>, peak: u64, limit: u64) -> Bounds {
-        let slack = self.slack * self.credit.widening(peak);
-        Bounds::new(job.backing, peak, slack, self.working_share, limit)
+    /// A peak and its usual slack.
+    fn aim(&self, job: &Job<'_>, peak: u64) -> u64 {
+        Bounds::new(job.backing, peak, self.slack, self.working_share, u64::MAX).aim()
     }
 
-    /// Tries to hold `bytes` less.
+    /// Tries to hold `bytes` less. It forgets its peak, or its next page would take them back.
     pub(crate) fn give_back(&mut self, job: &mut Job<'_>, bytes: u64) -> Result<(), StorageError> {
+        (self.older_peak, self.previous_peak) = (0, 0);
+        job.space.restart_peak();
         let target = job.reserved().saturating_sub(bytes);
         job.release_towards(target)?;
         if job.reserved() > target {
@@ -191,7 +195,7 @@ impl Compact {
         let is_whole = !allowance.is_limited() && job.host.moves() == Moves::Now;
         let begun = self.cleanup.take().filter(|sweep| sweep.aim.is_whole || !is_whole);
         let sweep = begun.unwrap_or_else(|| {
-            let ceiling = self.bounds(job, self.peak(job.space), u64::MAX).aim();
+            let ceiling = self.aim(job, self.peak(job.space));
             Box::new(Sweep::new(job, Aim { target: 0, ceiling, is_whole }))
         });
         (self.older_peak, self.previous_peak, self.ageing) = (0, 0, None);
@@ -247,7 +251,7 @@ impl Compact {
         self.older_peak = self.peak(job.space);
         let last = job.space.restart_peak();
         let peak = core::mem::replace(&mut self.previous_peak, last).max(last);
-        let target = self.bounds(job, peak, u64::MAX).aim();
+        let target = self.aim(job, peak);
         if job.reserved() > target.saturating_add(share(target, AGEING_MARGIN))
             && self.ageing.is_none()
         {

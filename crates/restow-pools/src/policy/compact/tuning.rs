@@ -75,6 +75,9 @@ pub(super) const PARTIAL_GAIN: f64 = 0.1;
 pub(super) const DRIVER_PER_ALLOCATED: f64 = 1.0 / 16.0;
 pub(super) const DRIVER_PEAKS: f64 = 2.0;
 pub(super) const WIDEST: f64 = 4.0;
+/// It widens only once for each such share of the peak that the request is. Many small blocks that grow
+/// would otherwise all get the headroom that is meant for one, and hold 1.3 times their peak.
+pub(super) const FINE_SHARE: f64 = 0.02;
 
 // Giving back what has long been unused.
 
