@@ -67,7 +67,9 @@ enum restow_status restow_find(void *pointer, int *device, size_t *size);
 /* Waits for the work on freed memory, and returns to the driver all that holds no allocation. */
 enum restow_status restow_trim(int device);
 
-/* Caps reserved_bytes. If more is held, what is idle goes back now. */
+/* Caps reserved_bytes. If more is held, what is idle goes back now. Live allocations stay even if
+ * they are over the cap, and nothing grows until they fit. Holes within a piece cannot be joined, so leave
+ * about 6% over the live bytes. */
 enum restow_status restow_set_budget(int device, uint64_t bytes);
 
 /* Lets requests that the device or the budget has no room for take up to this much host memory,

@@ -59,7 +59,7 @@ impl Pool {
             Layout::Arena => (Policy::Compact(Compact::on_arenas()), 0, arena),
             Layout::Adaptive => (Policy::Adaptive(Adaptive::new(&limits)), small, None),
             Layout::Exclusive => (Policy::Exclusive(Exclusive::with_buckets(&limits)), 0, None),
-            Layout::Stable => (Policy::Stable(Stable::new()), small, None),
+            Layout::Stable => (Policy::Stable(Stable::new()), Stable::small_size(&limits), None),
         };
         let space = Space::new(limits.alignment, small_size);
         let mut limits = limits;

@@ -82,3 +82,16 @@ fn views_and_addresses_stay_bounded_when_nothing_repeats() {
     manager.trim().unwrap();
     assert_eq!((manager.report().reserved_bytes, probe.usage().held_bytes), (0, 0));
 }
+
+#[test]
+fn small_survivors_keep_no_memory_of_their_large_neighbours() {
+    for small in [32 << 10, 64 << 10, 256 << 10, MIB] {
+        let manager = manager(2600 * MIB);
+        let pair = |_| [4 * MIB, small].map(|size| manager.reserve(size).unwrap());
+        let pairs: Vec<_> = (0..500).map(pair).collect();
+        let _survivors: Vec<_> = pairs.into_iter().map(|[_, small]| small).collect();
+        drop(manager.reserve(1900 * MIB).unwrap());
+        manager.trim().unwrap();
+        assert!(manager.report().reserved_bytes <= 500 * small + 2 * MIB, "{}", manager.report());
+    }
+}

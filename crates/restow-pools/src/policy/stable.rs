@@ -9,7 +9,7 @@
 //! A stitched block's parts become holes again where they were. So where blocks lie depends only on
 //! what is live, and a step that repeats finds the views that it made last time.
 
-use restow_storage::StorageError;
+use restow_storage::{Limits, StorageError};
 
 use crate::backing::{Gap, Grant};
 use crate::fit::Fit;
@@ -44,6 +44,12 @@ pub(crate) struct Stable {
 impl Stable {
     pub(crate) fn new() -> Self {
         Self { slack: SLACK }
+    }
+
+    /// Blocks of up to half the smallest piece have a span of their own. Nothing moves, so among large
+    /// ones each that outlived its neighbours would keep a whole piece from being stitched or released.
+    pub(crate) fn small_size(limits: &Limits) -> u64 {
+        limits.min_page_size / 2
     }
 
     #[inline]
