@@ -155,7 +155,8 @@ impl fmt::Display for Shortage {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let [asked, live, pinned, reserved] =
             [self.asked, self.live, self.pinned, self.reserved].map(Bytes);
-        write!(f, "out of {} memory: asked for {asked} with {live} live", self.pool)?;
+        let host = if self.host_is_full { " and host" } else { "" };
+        write!(f, "out of {}{host} memory: asked for {asked} with {live} live", self.pool)?;
         write!(f, " ({pinned} bound or in use) and {reserved} reserved")?;
         match self.budget {
             Some(budget) => write!(f, " of a budget of {}", Bytes(budget))?,

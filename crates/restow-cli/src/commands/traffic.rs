@@ -2,7 +2,7 @@
 
 use restow::storage::Limits;
 use restow::{Bytes, Layout};
-use restow_trace::{Outcome, Replay, ReplayError, Trace};
+use restow_trace::{Figures, Outcome, Replay, ReplayError, Trace};
 use serde_json::{Value, json};
 
 use crate::args::Policy;
@@ -21,16 +21,18 @@ pub(super) fn measure(
     policy: &Policy,
 ) -> Result<(String, Value), Failure> {
     let peak = trace.peak_live_bytes();
-    let mut rows = vec![["budget", "to the host", "back", "host memory"].map(String::from)];
+    let mut rows =
+        vec![["budget", "to the host", "back", "host memory", "moved"].map(String::from)];
     let (mut entries, mut notes) = (Vec::new(), String::new());
     for hundredths in BUDGETS {
         let budget = (u128::from(peak) * u128::from(hundredths) / 100) as u64;
         let config = super::config(layout, policy, Some(budget));
         match sim::replay(Replay::new(trace), limits, config)? {
             Ok(Outcome { figures, peak_host_bytes, .. }) => {
-                let sizes = [figures.spilled_bytes, figures.fetched_bytes, peak_host_bytes];
-                let [out, back, host] = sizes.map(|size| Bytes(size).to_string());
-                rows.push([over(budget, peak), out, back, host]);
+                let Figures { spilled_bytes, fetched_bytes, moved_bytes, .. } = figures;
+                let sizes = [spilled_bytes, fetched_bytes, peak_host_bytes, moved_bytes];
+                let [out, back, host, moved] = sizes.map(|size| Bytes(size).to_string());
+                rows.push([over(budget, peak), out, back, host, moved]);
                 let more = json!({ "budget_bytes": budget, "peak_host_bytes": peak_host_bytes });
                 entries.push(output::figures_json(&figures, more));
             }
