@@ -55,7 +55,8 @@ on_a_device! {
     exclusive_keeps_every_byte_with_shader_copies: "exclusive", "--backend vulkan --copy shader", 0..=0;
     the_sparse_arena_keeps_every_byte_with_transfer_copies: "arena", "--backend vulkan --copy transfer", 6..=6;
     the_sparse_arena_keeps_every_byte_with_shader_copies: "arena", "--backend vulkan --copy shader", 6..=6;
-    #[cfg(feature = "wgpu")] compact_keeps_every_byte_on_wgpu: "compact", "--backend wgpu", 6..=6;
+    // With no budget, wgpu's smallest block would be the floor, and would hold most of a scaled trace.
+    #[cfg(feature = "wgpu")] compact_keeps_every_byte_on_wgpu: "compact", "--backend wgpu --budget 1.1x", 6..=6;
     #[cfg(feature = "wgpu")] adaptive_keeps_every_byte_on_wgpu: "adaptive", "--backend wgpu", 2..=6;
     #[cfg(feature = "wgpu")] exclusive_keeps_every_byte_on_wgpu: "exclusive", "--backend wgpu", 0..=0;
 }
