@@ -173,3 +173,20 @@ fn one_lifetime_gets_the_memory_that_the_other_has_freed() {
         assert!(report.peak_reserved_bytes <= report.peak_live_bytes * 112 / 100, "{report}");
     }
 }
+
+#[test]
+fn a_page_that_was_pinned_through_one_cleanup_goes_back_at_the_next() {
+    for large in [16 * MIB, 300 * MIB, GIB] {
+        let storage = SimStorage::new();
+        let mut queue = storage.queue();
+        let manager = Manager::new(storage, Config::new()).unwrap();
+        drop(manager.reserve(large).unwrap());
+        let survivor = manager.reserve(3 * MIB).unwrap();
+        let pin = manager.bind(&survivor).unwrap();
+        manager.cleanup(&mut queue).unwrap();
+        assert!(manager.report().reserved_bytes >= large);
+        drop(pin);
+        manager.cleanup(&mut queue).unwrap();
+        assert_eq!(manager.report().reserved_bytes, 3 * MIB);
+    }
+}

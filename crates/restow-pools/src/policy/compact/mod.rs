@@ -51,6 +51,8 @@ pub(crate) struct Compact {
     older_peak: u64,
     /// The peak of live bytes in the stretch before the present one.
     previous_peak: u64,
+    /// The highest peak of all that have been forgotten.
+    forgotten_peak: u64,
     stretch_end: u64,
     credit: Credit,
     /// The sizes of all blocks that were freed before the last miss. It wraps.
@@ -92,6 +94,7 @@ impl Compact {
             working_share,
             older_peak: 0,
             previous_peak: 0,
+            forgotten_peak: 0,
             stretch_end: STRETCH,
             credit: Credit::default(),
             freed_by_last_miss: 0,
@@ -169,10 +172,15 @@ impl Compact {
         Bounds::new(job.backing, peak, self.slack, self.working_share, u64::MAX).aim()
     }
 
+    fn forget_peak(&mut self, space: &mut Space) {
+        self.forgotten_peak = self.forgotten_peak.max(self.peak(space));
+        (self.older_peak, self.previous_peak) = (0, 0);
+        space.restart_peak();
+    }
+
     /// Tries to hold `bytes` less. It forgets its peak, or its next page would take them back.
     pub(crate) fn give_back(&mut self, job: &mut Job<'_>, bytes: u64) -> Result<(), StorageError> {
-        (self.older_peak, self.previous_peak) = (0, 0);
-        job.space.restart_peak();
+        self.forget_peak(job.space);
         let target = job.reserved().saturating_sub(bytes);
         job.release_towards(target)?;
         if job.reserved() > target {
@@ -194,13 +202,15 @@ impl Compact {
         // A pass with no limit does the whole job, so what limited ones went past is looked at again.
         let is_whole = !allowance.is_limited() && job.host.moves() == Moves::Now;
         let begun = self.cleanup.take().filter(|sweep| sweep.aim.is_whole || !is_whole);
+        self.forget_peak(job.space);
         let sweep = begun.unwrap_or_else(|| {
-            let ceiling = self.aim(job, self.peak(job.space));
+            // A page that was pinned through an earlier cleanup can be left only by holding more for a
+            // moment, so this goes by the peak that the page was made for.
+            let ceiling = self.aim(job, self.forgotten_peak);
             Box::new(Sweep::new(job, Aim { target: 0, ceiling, is_whole }))
         });
-        (self.older_peak, self.previous_peak, self.ageing) = (0, 0, None);
+        self.ageing = None;
         self.credit.forget_driver_bytes();
-        job.space.restart_peak();
         let progress = self.cleanup.insert(sweep).pass(job, allowance);
         if progress == Ok(Progress::Finished) {
             (self.cleanup, self.shrink_to) = (None, Some(0));
