@@ -3,13 +3,12 @@
 //! It enforces its [`Limits`] and checks every copy list, so what runs here is legal on a device with
 //! those limits. Every call takes constant time, but for that check.
 
-use core::ops::{Deref, DerefMut};
-
+pub use crate::NoMapping;
 use crate::host::HostTimeline;
 use crate::ledger::Ledger;
 use crate::{
-    ArenaLimits, CopyList, CopyQueue, Limits, MappingMut, Page, PageId, PageRequest, Probe,
-    Storage, StorageError, StorageRange, Wait,
+    ArenaLimits, CopyList, CopyQueue, Limits, Page, PageId, PageRequest, Probe, Storage,
+    StorageError, StorageRange, Wait,
 };
 
 /// Pages, arenas and spans with nothing behind them. None can be mapped.
@@ -156,29 +155,5 @@ impl CopyQueue<SimStorage> for SimQueue {
         HostTimeline::check_passed(waits)?;
         storage.ledger.count(list);
         Ok(self.timeline.advance())
-    }
-}
-
-/// The mapping of a back end that has no bytes. No value of it exists.
-#[derive(Debug)]
-pub enum NoMapping {}
-
-impl Deref for NoMapping {
-    type Target = [u8];
-
-    fn deref(&self) -> &[u8] {
-        match *self {}
-    }
-}
-
-impl DerefMut for NoMapping {
-    fn deref_mut(&mut self) -> &mut [u8] {
-        match *self {}
-    }
-}
-
-impl MappingMut for NoMapping {
-    fn finish(self) -> Result<(), StorageError> {
-        match self {}
     }
 }

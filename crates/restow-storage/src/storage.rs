@@ -175,3 +175,27 @@ pub trait MappingMut: DerefMut<Target = [u8]> + Debug {
         self[offset..][..bytes.len()].copy_from_slice(bytes);
     }
 }
+
+/// The mapping of a back end that can map nothing. No value of it exists.
+#[derive(Debug)]
+pub enum NoMapping {}
+
+impl Deref for NoMapping {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        match *self {}
+    }
+}
+
+impl DerefMut for NoMapping {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        match *self {}
+    }
+}
+
+impl MappingMut for NoMapping {
+    fn finish(self) -> Result<(), StorageError> {
+        match self {}
+    }
+}

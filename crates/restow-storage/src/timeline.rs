@@ -22,6 +22,16 @@ pub trait Timeline: Clone + PartialEq + Debug + Send + Sync + 'static {
     /// # Errors
     /// [`StorageError::TimedOut`] if `timeout` passes first, or [`StorageError::DeviceLost`].
     fn wait(&self, value: u64, timeout: Duration) -> Result<(), StorageError>;
+
+    /// Blocks until the device has run all the work that the counter has counted. There is nothing
+    /// to do unless it counts work early, as an [`InOrderTimeline`](crate::InOrderTimeline) does.
+    ///
+    /// # Errors
+    /// As [`wait`](Self::wait).
+    fn drain(&self, timeout: Duration) -> Result<(), StorageError> {
+        let _ = timeout;
+        Ok(())
+    }
 }
 
 /// A point on a timeline, for work to wait on or to signal.

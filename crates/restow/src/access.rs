@@ -1,15 +1,16 @@
 //! From a handle to its address, and keeping that address good.
 
-use alloc::sync::Arc;
 use alloc::vec::Vec;
+use core::ops::RangeBounds;
 use core::sync::atomic::Ordering;
 
 use restow_handle::{Binding, Handle, HandleId, Inbox, Location, Ticket};
 use restow_storage::{PageId, Storage};
 
-use crate::error::Result;
+use crate::error::{Result, span_of};
 use crate::manager::Locked;
-use crate::state::{Loan, Slot, State, Status, flag};
+use crate::marks::WHOLE;
+use crate::state::{Core, Loan, Slot, State, Status, flag};
 use crate::{Error, Event, Layout, Manager};
 
 /// What device work does with an allocation.
@@ -42,6 +43,22 @@ pub struct Resolved<B> {
     pub page: PageId,
 }
 
+impl<B: Clone> Resolved<B> {
+    /// Where some of its bytes lie. Aligning them as a binding needs is up to the caller.
+    ///
+    /// # Errors
+    /// [`Error::OutOfRange`], or [`Error::Invalid`] for a range that ends before it starts.
+    pub fn slice(&self, bytes: impl RangeBounds<u64>) -> Result<Self> {
+        let span = span_of(&bytes, self.size)?;
+        Ok(Self {
+            offset: self.offset + span.start,
+            size: span.end - span.start,
+            address: self.address.map(|first| first + span.start),
+            ..self.clone()
+        })
+    }
+}
+
 /// Freezes a page: nothing in it moves, no byte of it is handed out again, and it is not released,
 /// even if every allocation in it is freed. In an arena that is the whole arena, and new
 /// allocations go to another meanwhile. Dropping it never blocks.
@@ -65,7 +82,8 @@ impl<S: Storage> Manager<S> {
         let slot = self.slot(handle)?;
         self.backing(|| {
             let state = &mut *self.idle(slot, true)?;
-            let resolved = state.resolved_without_stream(slot)?;
+            let resolved = state.resolved(slot)?;
+            state.note_resolved_without_stream(slot);
             state.core.table.record_mut(slot).expose();
             Ok(resolved)
         })
@@ -75,23 +93,42 @@ impl<S: Storage> Manager<S> {
     /// [spills](crate::Config::spill), what has only been read then leaves the device without a copy.
     ///
     /// # Errors
-    /// As [`resolve`](Self::resolve), and [`Error::Mapped`] or [`Error::Failed`].
+    /// As [`resolve`](Self::resolve), and [`Error::Mapped`], [`Error::Failed`] or [`Error::FailedWith`].
     pub fn resolve_for(&self, handle: &Handle, access: Access) -> Result<Resolved<S::Buffer>> {
         let (slot, write) = (self.slot(handle)?, access != Access::Read);
         self.backing(|| {
             let state = &mut *self.idle(slot, write)?;
-            state.check_use(&self.inbox, slot, write)?;
-            let resolved = state.resolved_without_stream(slot)?;
-            let table = &mut state.core.table;
-            if write {
-                table.record_mut(slot).note_write()
-            } else {
-                table.record_mut(slot).cancel_move()
-            }
-            if access == Access::Overwrite && table.extras(slot).is_some() {
-                table.update_extras(slot, |extras| extras.failure = None);
-            }
+            state.check_use(&self.inbox, slot, write, &WHOLE)?;
+            let resolved = state.resolved(slot)?;
+            state.note_access_without_stream(slot, access);
             Ok(resolved)
+        })
+    }
+
+    /// The same for all the operands of one piece of work, in their order, under one lock.
+    ///
+    /// # Errors
+    /// As [`resolve_for`](Self::resolve_for). No operand then counts as written.
+    pub fn resolve_all(&self, operands: &[(&Handle, Access)]) -> Result<Vec<Resolved<S::Buffer>>> {
+        self.backing(|| {
+            let mut places = Vec::with_capacity(operands.len());
+            let mut state = self.lock();
+            while let Some(&(handle, access)) = operands.get(places.len()) {
+                let (slot, write) = (self.slot(handle)?, access != Access::Read);
+                if state.is_idle(slot, write) {
+                    state.check_use(&self.inbox, slot, write, &WHOLE)?;
+                    places.push(state.resolved(slot)?);
+                } else {
+                    // The earlier operands may move while the lock is released.
+                    places.clear();
+                    drop(state);
+                    state = self.wait_until_idle(slot, write)?;
+                }
+            }
+            for &(handle, access) in operands {
+                state.note_access_without_stream(self.slot(handle)?, access);
+            }
+            Ok(places)
         })
     }
 
@@ -144,7 +181,7 @@ impl<S: Storage> Manager<S> {
     /// # Errors
     /// [`Error::ForeignHandle`] or [`Error::NoMemory`].
     pub fn size(&self, handle: &Handle) -> Result<u64> {
-        Ok(self.lock().core.table.record(self.slot(handle)?).size)
+        Ok(self.lock().core.table.record(self.slot(handle)?).asked())
     }
 
     /// A counter that rises whenever an allocation moves or a buffer is destroyed. While it stays the
@@ -160,40 +197,11 @@ impl<S: Storage> Manager<S> {
         self.lock().core.generations.moved_since(generation)
     }
 
-    /// Marks an allocation whose producing work failed. The mark follows it through moves, reads
-    /// report it as [`Error::Failed`], and overwriting all of it clears it.
-    ///
-    /// # Errors
-    /// [`Error::ForeignHandle`] or [`Error::NoMemory`].
-    pub fn mark_failed(&self, handle: &Handle, reason: &str) -> Result<()> {
-        self.lock().core.table.update_extras(self.slot(handle)?, |extras| {
-            (extras.failure, extras.overwritten_at) = (Some(reason.into()), None);
-        });
-        Ok(())
-    }
-
-    /// The reason that an allocation is marked as failed, if it is.
-    ///
-    /// # Errors
-    /// [`Error::ForeignHandle`] or [`Error::NoMemory`].
-    pub fn failure(&self, handle: &Handle) -> Result<Option<Arc<str>>> {
-        Ok(self
-            .lock()
-            .core
-            .table
-            .extras(self.slot(handle)?)
-            .and_then(|extras| extras.failure.clone()))
-    }
-
     /// The state, locked at a moment when the host or unstamped work may read or write the slot.
     #[inline]
     pub(crate) fn idle(&self, slot: Slot, write: bool) -> Result<Locked<'_, S>> {
         let state = self.lock();
-        let core = &state.core;
-        let settled = || {
-            core.table.stamps(slot).before(write).all(|p| core.streams.status(p) == Status::Passed)
-        };
-        if !core.streams.lost && (!core.table.record(slot).has(flag::ORDERED) || settled()) {
+        if state.is_idle(slot, write) {
             return Ok(state);
         }
         drop(state);
@@ -226,7 +234,7 @@ impl<S: Storage> State<S> {
                 return Ok(Resolved {
                     buffer: page.buffer.clone(),
                     offset: range.offset,
-                    size: record.size,
+                    size: record.asked(),
                     address: page.address.map(|base| base + range.offset),
                     generation: record.generation,
                     page: page.id,
@@ -237,11 +245,31 @@ impl<S: Storage> State<S> {
     }
 
     #[inline]
-    fn resolved_without_stream(&mut self, slot: Slot) -> Result<Resolved<S::Buffer>> {
-        let resolved = self.resolved(slot)?;
+    fn is_idle(&self, slot: Slot, write: bool) -> bool {
+        let Core { table, streams, .. } = &self.core;
+        let has_passed = |point| streams.status(point) == Status::Passed;
+        !streams.lost
+            && (!table.record(slot).has(flag::ORDERED)
+                || table.stamps(slot).before(write).all(has_passed))
+    }
+
+    #[inline]
+    fn note_resolved_without_stream(&mut self, slot: Slot) {
         self.spill.is_past_fence = true;
         self.note_resolved(slot);
-        Ok(resolved)
+    }
+
+    #[inline]
+    fn note_access_without_stream(&mut self, slot: Slot, access: Access) {
+        self.note_resolved_without_stream(slot);
+        let table = &mut self.core.table;
+        match access {
+            Access::Read => table.record_mut(slot).cancel_move(),
+            Access::Write | Access::Overwrite => table.record_mut(slot).note_write(),
+        }
+        if access == Access::Overwrite {
+            table.clear_marks(slot, &WHOLE);
+        }
     }
 
     /// Changes the count of a page's guards, and marks its allocations if that starts or ends them.

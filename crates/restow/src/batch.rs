@@ -1,11 +1,13 @@
 //! Streams, and the batches through which work on them is ordered.
 
 use alloc::sync::Arc;
+use alloc::vec::Vec;
 
 use restow_handle::{Handle, Inbox, Ticket};
 use restow_storage::{Storage, StorageError, Wait};
 
 use crate::error::Result;
+use crate::marks::WHOLE;
 use crate::state::{Loan, Point, Role, Slot, State, Status, StreamId};
 use crate::{Access, Error, Manager, Resolved};
 
@@ -100,8 +102,8 @@ impl<S: Storage> Manager<S> {
     ///
     /// # Errors
     /// [`Error::Unsubmitted`] if the use conflicts with another stream's open batch,
-    /// [`Error::Mapped`], [`Error::Failed`], [`Error::Empty`], [`Error::Parked`], or an error of the
-    /// handle or batch.
+    /// [`Error::Mapped`], [`Error::Failed`], [`Error::FailedWith`], [`Error::Empty`], [`Error::Parked`],
+    /// or an error of the handle or batch.
     #[inline]
     pub fn resolve_in(
         &self,
@@ -117,6 +119,32 @@ impl<S: Storage> Manager<S> {
             state.stamp(slot, end, access);
             state.note_resolved(slot);
             Ok(resolved)
+        })
+    }
+
+    /// The same for all the operands of one piece of work, in their order, under one lock.
+    ///
+    /// # Errors
+    /// As [`resolve_in`](Self::resolve_in). The batch is then as it was.
+    pub fn resolve_all_in(
+        &self,
+        batch: &mut Batch,
+        operands: &[(&Handle, Access)],
+    ) -> Result<Vec<Resolved<S::Buffer>>> {
+        let end = batch.end(&self.inbox)?;
+        self.backing(|| {
+            let (state, mut places) = (&mut *self.lock(), Vec::with_capacity(operands.len()));
+            for &(handle, access) in operands {
+                let slot = self.slot(handle)?;
+                state.check_stamp(&self.inbox, slot, end, access)?;
+                places.push(state.resolved(slot)?);
+            }
+            for &(handle, access) in operands {
+                let slot = self.slot(handle)?;
+                state.stamp(slot, end, access);
+                state.note_resolved(slot);
+            }
+            Ok(places)
         })
     }
 
@@ -178,8 +206,8 @@ impl<S: Storage> State<S> {
     ) -> Result<()> {
         self.check_device()?;
         let write = access != Access::Read;
-        match self.check_use(inbox, slot, write) {
-            Err(Error::Failed(_))
+        match self.check_use(inbox, slot, write, &WHOLE) {
+            Err(Error::Failed(_) | Error::FailedWith(_))
                 if self.core.table.extras(slot).is_some_and(|e| e.overwritten_at == Some(end)) => {}
             checked => checked?,
         }
@@ -207,7 +235,7 @@ impl<S: Storage> State<S> {
             core.table.record_mut(slot).note_write();
         }
         let clears = access == Access::Overwrite
-            && core.table.extras(slot).is_some_and(|e| e.failure.is_some());
+            && core.table.extras(slot).is_some_and(|e| !e.marks.is_empty());
         if clears {
             core.table.update_extras(slot, |extras| extras.overwritten_at = Some(end));
         }

@@ -4,10 +4,12 @@ use alloc::boxed::Box;
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::fmt;
+use core::ops::{Bound, Range, RangeBounds};
 
 use restow_handle::HandleError;
 use restow_storage::{Bytes, StorageError};
 
+use crate::marks::Failure;
 use crate::{Holder, PoolKind};
 
 /// The result of a call into the manager.
@@ -54,7 +56,7 @@ pub enum Error {
     /// The handle has been given memory before.
     #[error("the handle has memory already")]
     HasMemory,
-    /// The allocation has size 0, and so lies nowhere.
+    /// The allocation has size 0, and so lies nowhere. An [addressable](crate::Request::addressable) one has a place.
     #[error("the allocation is empty, and has no address")]
     Empty,
     /// The bytes to read or write do not all lie in the allocation.
@@ -91,6 +93,31 @@ pub enum Error {
     /// [`Manager::make_resident`](crate::Manager::make_resident) brings it back.
     #[error("the allocation is parked on the host: `make_resident` brings it back")]
     Parked,
+    /// Some of the bytes to be read [were marked](crate::Manager::mark_failed_with). These are the first.
+    #[error(transparent)]
+    FailedWith(Failure),
+}
+
+/// The `len` bytes at `offset`, if they lie in an allocation of `size` bytes.
+pub(crate) fn span_at(offset: u64, len: u64, size: u64) -> Result<Range<u64>> {
+    let end = offset.checked_add(len).filter(|&end| end <= size);
+    end.map(|end| offset..end).ok_or(Error::OutOfRange { offset, len, size })
+}
+
+/// The same for a range, whose open ends are those of the allocation.
+pub(crate) fn span_of(bytes: &impl RangeBounds<u64>, size: u64) -> Result<Range<u64>> {
+    let start = match bytes.start_bound() {
+        Bound::Included(&first) => first,
+        Bound::Excluded(before) => before.saturating_add(1),
+        Bound::Unbounded => 0,
+    };
+    let end = match bytes.end_bound() {
+        Bound::Included(last) => last.saturating_add(1),
+        Bound::Excluded(&end) => end,
+        Bound::Unbounded => size.max(start),
+    };
+    let len = end.checked_sub(start).ok_or(Error::Invalid("a range ends before it starts"))?;
+    span_at(start, len, size)
 }
 
 impl From<StorageError> for Error {

@@ -78,6 +78,7 @@ impl<S: Storage> Manager<S> {
             peak_live_bytes: core.tallies.live().peak,
             reserved_bytes: budget.reserved,
             peak_reserved_bytes: budget.peak,
+            overhead_bytes: budget.reserved.saturating_sub(core.pages.in_budgeted_pools()),
             pending_bytes: state.pending_on_device(None),
             unbacked_bytes: core.pages.unbacked_bytes(),
             allocations: core.tallies.allocations,

@@ -6,7 +6,7 @@ use core::fmt;
 use core::sync::atomic::AtomicU64;
 
 use restow_handle::{Handle, Inbox};
-use restow_storage::{CopyQueue, Limits, QueueLock, Storage, StorageError};
+use restow_storage::{CopyQueue, Limits, QueueLock, Storage, StorageError, Timeline};
 
 use crate::error::Result;
 use crate::pool_kind::Cap;
@@ -179,11 +179,13 @@ impl<S: Storage> Manager<S> {
     /// # Errors
     /// [`Error::TimedOut`] or [`Error::DeviceLost`].
     pub fn synchronize(&self) -> Result<()> {
-        let waits = {
+        let (waits, timelines) = {
             let streams = &self.lock().core.streams;
-            streams.waits(streams.all_submitted().uses(), None)?
+            (streams.waits(streams.all_submitted().uses(), None)?, streams.timelines())
         };
         self.wait_unlocked(&waits)?;
+        let drained = timelines.iter().try_for_each(|it| it.drain(self.config.timeout));
+        self.lock().core.streams.note(drained)?;
         self.poll()
     }
 

@@ -7,6 +7,7 @@ use restow_handle::{Binding, Handle, Ticket};
 use restow_storage::{MappingMut, Storage, StorageError, StorageRange};
 
 use crate::error::Result;
+use crate::marks::WHOLE;
 use crate::state::{Loan, State, flag};
 use crate::{Error, Manager};
 
@@ -51,9 +52,15 @@ impl<S: Storage> Manager<S> {
     ///
     /// # Errors
     /// [`Error::Busy`] while unfinished work writes it, [`Error::Unsubmitted`], [`Error::Mapped`],
-    /// [`Error::Failed`], an error of the handle, or the back end's.
+    /// [`Error::Failed`], [`Error::FailedWith`], an error of the handle, or the back end's.
     pub fn map(&self, handle: &Handle) -> Result<Mapped<S>> {
-        self.backing(|| self.map_locked(&mut self.current(), handle, false, S::map)).map(Mapped)
+        let mapped = self.backing(|| {
+            let state = &mut *self.current();
+            state.check_device()?;
+            state.check_use(&self.inbox, self.slot(handle)?, false, &WHOLE)?;
+            self.map_locked(state, handle, false, S::map)
+        });
+        mapped.map(Mapped)
     }
 
     /// Maps an allocation for writing. That leaves any failure mark in place.
@@ -86,7 +93,8 @@ impl<S: Storage> Manager<S> {
         let slot = self.slot(handle)?;
         state.take_in(&self.inbox);
         state.check_device()?;
-        state.check_use(&self.inbox, slot, write)?;
+        // The caller has checked the marks of the bytes that it reads.
+        state.check_use(&self.inbox, slot, write, &(0..0))?;
         let core = &mut state.core;
         // Even a cancelled move's copy runs, and would read the bytes while the host writes them.
         if write && core.table.record(slot).has(flag::MOVING) {
@@ -96,8 +104,9 @@ impl<S: Storage> Manager<S> {
         if !core.streams.waits(core.table.stamps(slot).before(write), None)?.is_empty() {
             return Err(Error::Busy);
         }
-        let size = core.table.record(slot).size;
+        let size = core.table.record(slot).asked();
         let mapping = match state.range_on_device(slot) {
+            Ok(_) if size == 0 => None,
             Ok(range) => {
                 let range = state.core.backed_range(StorageRange { size, ..range })?;
                 Some(state.core.streams.note(map(&mut state.core.storage, range))?)

@@ -29,6 +29,9 @@ pub struct Report {
     pub reserved_bytes: u64,
     /// The most that were ever reserved.
     pub peak_reserved_bytes: u64,
+    /// The reserved bytes that are in no pool's pages: what the driver adds by rounding up, and the
+    /// free room in driver allocations that small pages share. With the pools', they make up the total.
+    pub overhead_bytes: u64,
     /// Freed bytes that unfinished work may still touch.
     pub pending_bytes: u64,
     /// The reserved bytes that a [lazy](crate::Config::lazy) manager has no memory behind yet.
@@ -160,11 +163,26 @@ impl fmt::Display for Report {
         for title in ["live", "padding", "reserved", "peak live", "peak reserved"] {
             write!(f, "{title:>15}")?;
         }
-        for pool in
-            self.pools.iter().filter(|p| p.kind == PoolKind::Device || p.peak_reserved_bytes > 0)
-        {
-            write!(f, "\n{pool}")?;
+        let was_used = |pool: &&PoolReport| {
+            pool.kind == PoolKind::Device
+                || pool.peak_reserved_bytes > 0
+                || pool.peak_live_bytes > 0
+        };
+        let (staging, budgeted): (Vec<_>, Vec<_>) =
+            self.pools.iter().filter(was_used).partition(|pool| pool.kind.is_staging());
+        budgeted.iter().try_for_each(|pool| write!(f, "\n{pool}"))?;
+        if self.overhead_bytes > 0 {
+            write!(f, "\n{:<48}{:>15}", "overhead", Bytes(self.overhead_bytes))?;
         }
+        write!(f, "\n{:<11}{:>7}", "total", budgeted.iter().map(|it| it.pages).sum::<u64>())?;
+        let now = [live.0, budgeted.iter().map(|it| it.padding_bytes).sum(), reserved.0];
+        for bytes in now.into_iter().chain([self.peak_live_bytes, self.peak_reserved_bytes]) {
+            write!(f, "{:>15}", Bytes(bytes))?;
+        }
+        if !staging.is_empty() {
+            write!(f, "\nstaging, under its own cap of {}:", Bytes(self.staging.cap))?;
+        }
+        staging.iter().try_for_each(|pool| write!(f, "\n{pool}"))?;
         let [moved, driver] = [self.moved_bytes, self.driver_bytes].map(Bytes);
         write!(f, "\n{moved} moved in {} moves; ", self.moves)?;
         write!(f, "{driver} from the driver in {} allocations", self.driver_allocations)?;

@@ -32,6 +32,8 @@ pub struct Request<'a> {
     pub(crate) stream: Option<&'a Stream>,
     pub(crate) handle: Option<&'a Handle>,
     pub(crate) wait: bool,
+    /// Whether its one byte only gives an empty allocation an address.
+    pub(crate) is_placeholder: bool,
 }
 
 impl<'a> Request<'a> {
@@ -47,6 +49,7 @@ impl<'a> Request<'a> {
             stream: None,
             handle: None,
             wait: false,
+            is_placeholder: false,
         }
     }
 
@@ -80,6 +83,12 @@ impl<'a> Request<'a> {
     /// Gives the memory to a handle that has none yet, and so to its clones.
     pub const fn handle(self, handle: &'a Handle) -> Self {
         Self { handle: Some(handle), ..self }
+    }
+
+    /// Gives it a place even if its size is 0, so that an empty tensor can be resolved and bound like
+    /// any other. Reports and events then count it as one byte.
+    pub const fn addressable(self) -> Self {
+        if self.size == 0 { Self { size: 1, is_placeholder: true, ..self } } else { self }
     }
 
     /// Whether the call may block until submitted work frees memory, rather than fail.

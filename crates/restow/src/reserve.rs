@@ -8,7 +8,7 @@ use restow_storage::{CopyQueue, Memory, Storage};
 
 use crate::blocking::Queue;
 use crate::error::Result;
-use crate::state::{Effort, Lending, Order, Placed, Record, Slot, Stamps, State};
+use crate::state::{Effort, Lending, Order, Placed, Record, Slot, Stamps, State, flag};
 use crate::sync::Thread;
 use crate::{Error, Event, Lifetime, Manager, PoolKind, Request};
 
@@ -30,7 +30,7 @@ impl<S: Storage> Manager<S> {
     /// of two, [`Error::HasMemory`], [`Error::ForeignStream`], or the back end's.
     #[inline]
     pub fn reserve<'a>(&self, request: impl Into<Request<'a>>) -> Result<Handle> {
-        self.reserve_with(&request.into(), None)
+        self.reserve_with(&request.into(), None, || ())
     }
 
     /// Allocates, and moves other allocations through `queue` where that beats growing. It moves at
@@ -49,7 +49,23 @@ impl<S: Storage> Manager<S> {
         request: impl Into<Request<'a>>,
         queue: &mut dyn CopyQueue<S>,
     ) -> Result<Handle> {
-        self.reserve_with(&request.into(), Some(queue))
+        self.reserve_with(&request.into(), Some(queue), || ())
+    }
+
+    /// As [`reserve_moving`](Self::reserve_moving), but calls `reclaim` once before it would move, grow or
+    /// refuse. A runtime that learns of frees only by looking for them drops those handles there.
+    /// `reclaim` runs without the manager's lock.
+    ///
+    /// # Errors
+    /// As [`reserve_moving`](Self::reserve_moving).
+    #[inline]
+    pub fn reserve_reclaiming<'a>(
+        &self,
+        request: impl Into<Request<'a>>,
+        queue: &mut dyn CopyQueue<S>,
+        reclaim: impl FnOnce(),
+    ) -> Result<Handle> {
+        self.reserve_with(&request.into(), Some(queue), reclaim)
     }
 
     /// Allocates in the pages that are held, or returns `None`. Never moves, grows or blocks.
@@ -72,6 +88,7 @@ impl<S: Storage> Manager<S> {
         &self,
         request: &Request<'_>,
         queue: Queue<'_, '_, S>,
+        reclaim: impl FnOnce(),
     ) -> Result<Handle> {
         let mut locked = self.lock();
         let state = &mut *locked;
@@ -91,6 +108,7 @@ impl<S: Storage> Manager<S> {
             return Ok(handle);
         }
         drop(locked);
+        reclaim();
         self.reserve_slowly(request, queue)
     }
 
@@ -285,8 +303,9 @@ impl<S: Storage> State<S> {
         };
         let (core, id) = (&mut self.core, handle.id());
         let generation = core.generations.current();
+        let flags = self.new_flags | if request.is_placeholder { flag::EMPTY } else { 0 };
         *core.table.record_mut(slot) =
-            Record { id, size, generation, block, bindings: 0, pool, kind, flags: self.new_flags };
+            Record { id, size, generation, block, bindings: 0, pool, kind, flags };
         core.tallies.add(kind, size);
         if stamps.is_some()
             || request.stream.is_some()
@@ -328,7 +347,7 @@ impl<S: Storage> State<S> {
         self.watch(slot);
         // Another thread may have guarded its page while it waited.
         if self.range(slot).is_ok_and(|range| self.core.pages.get(range.page).guards > 0) {
-            self.core.set_fixed(slot, |record| record.flags |= crate::state::flag::GUARDED);
+            self.core.set_fixed(slot, |record| record.flags |= flag::GUARDED);
             self.core.table.record_mut(slot).expose();
         }
     }

@@ -68,7 +68,7 @@ impl<S: Storage> Manager<S> {
                 transfers.asked += 1;
                 transfers.freed
             });
-            let error = match self.reserve_with(&request, None) {
+            let error = match self.reserve(request) {
                 Ok(handle) => {
                     return Ok(Staging {
                         handle,

@@ -11,7 +11,7 @@ use restow_handle::Handle;
 use restow_storage::{CopyList, CopyQueue, Memory, Storage, StorageCopy, StorageRange};
 
 use crate::blocking::holding;
-use crate::error::Result;
+use crate::error::{Result, span_at};
 use crate::staging::{Finally, Staging};
 use crate::state::{Record, Role, Slot, State};
 use crate::{Error, Manager, MappedMut};
@@ -24,14 +24,14 @@ const READ_AHEAD: usize = 3;
 
 /// Which way a chunk goes.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Direction {
+pub(crate) enum Direction {
     Up,
     Down,
 }
 
 impl<S: Storage> Manager<S> {
-    /// Writes `bytes` at `offset`. Later uses of the allocation see them, on any stream. Writing all
-    /// of it clears a failure mark. Never moves anything.
+    /// Writes `bytes` at `offset`. Later uses of the allocation see them, on any stream. It
+    /// [clears](Self::clear_failure) their failure marks. Never moves anything.
     ///
     /// For device memory it returns once the last copy is submitted, and blocks only while staging is
     /// at its cap, or to complete a word that the device cannot copy in part. For the other kinds it
@@ -81,10 +81,7 @@ impl<S: Storage> Manager<S> {
                 self.submit_chunk(slot, &chunk, &staging, Direction::Up, queue)?;
             }
         }
-        let mut state = self.lock();
-        if bytes.len() as u64 == record.size && state.core.table.extras(slot).is_some() {
-            state.core.table.update_extras(slot, |extras| extras.failure = None);
-        }
+        self.lock().core.table.clear_marks(slot, &span);
         Ok(())
     }
 
@@ -92,7 +89,7 @@ impl<S: Storage> Manager<S> {
     /// Never moves anything.
     ///
     /// # Errors
-    /// [`Error::Failed`] if the allocation is marked, and otherwise as [`write`](Self::write).
+    /// [`Error::Failed`] or [`Error::FailedWith`] if they are marked, and otherwise as [`write`](Self::write).
     pub fn read(
         &self,
         handle: &Handle,
@@ -119,7 +116,7 @@ impl<S: Storage> Manager<S> {
         is_mapped.then(|| self.take_turn(slot)).transpose()
     }
 
-    fn open_transfer(
+    pub(crate) fn open_transfer(
         &self,
         handle: &Handle,
         offset: u64,
@@ -130,19 +127,18 @@ impl<S: Storage> Manager<S> {
         let (slot, len, mut state) = (self.slot(handle)?, len as u64, self.current());
         state.check_device()?;
         let record = *state.core.table.record(slot);
-        let end = offset.checked_add(len).filter(|&end| end <= record.size);
-        let end = end.ok_or(Error::OutOfRange { offset, len, size: record.size })?;
-        state.check_use(&self.inbox, slot, write)?;
+        let span = span_at(offset, len, record.asked())?;
+        state.check_use(&self.inbox, slot, write, &span)?;
         drop(state);
         if self.config.poison {
             self.blocking(Some(queue), |state, queue| {
                 queue.map_or(Ok(()), |it| state.core.poison(it))
             })?;
         }
-        Ok((slot, record, offset..end))
+        Ok((slot, record, span))
     }
 
-    fn download(
+    pub(crate) fn download(
         &self,
         slot: Slot,
         span: &Range<u64>,
@@ -188,7 +184,7 @@ impl<S: Storage> Manager<S> {
     }
 
     /// Aligned ranges that cover `span`. Only the first and the last may reach past it.
-    fn chunks(&self, span: &Range<u64>) -> impl Iterator<Item = Range<u64>> + use<S> {
+    pub(crate) fn chunks(&self, span: &Range<u64>) -> impl Iterator<Item = Range<u64>> + use<S> {
         let limits = self.limits();
         let most = CHUNK.min(self.config.staging_cap / 8).min(limits.max_page_size);
         let size = (most & !(limits.alignment - 1)).max(limits.alignment);
@@ -223,13 +219,13 @@ impl<S: Storage> Manager<S> {
     }
 
     /// Ends a mapping, which cannot itself tell the manager that the device is lost.
-    fn unmap(&self, mapped: MappedMut<S>) -> Result<()> {
+    pub(crate) fn unmap(&self, mapped: MappedMut<S>) -> Result<()> {
         mapped
             .finish()
             .inspect_err(|error| self.lock().core.streams.lost |= *error == Error::DeviceLost)
     }
 
-    fn submit_chunk(
+    pub(crate) fn submit_chunk(
         &self,
         slot: Slot,
         chunk: &Range<u64>,
@@ -285,7 +281,12 @@ impl<S: Storage> State<S> {
 }
 
 /// Copies the bytes that two views of one allocation have in common. Each covers its span.
-fn copy_overlap(to: &mut [u8], to_span: &Range<u64>, from: &[u8], from_span: &Range<u64>) {
+pub(crate) fn copy_overlap(
+    to: &mut [u8],
+    to_span: &Range<u64>,
+    from: &[u8],
+    from_span: &Range<u64>,
+) {
     let (start, end) = (to_span.start.max(from_span.start), to_span.end.min(from_span.end));
     let within = |span: &Range<u64>| (start - span.start) as usize..(end - span.start) as usize;
     to[within(to_span)].copy_from_slice(&from[within(from_span)]);

@@ -3,7 +3,9 @@
 mod arena;
 mod bounded;
 mod faults;
+mod launches;
 mod limits;
+mod marks;
 mod misuse;
 mod ordering;
 mod promise;
@@ -11,4 +13,5 @@ mod reports;
 mod rig;
 mod spilling;
 mod threads;
+mod transfers;
 mod waits;

@@ -41,6 +41,29 @@ fn a_report_counts_each_pool_and_prints_those_that_were_used() {
 }
 
 #[test]
+fn the_rows_of_a_report_add_up_to_its_total() {
+    let rig = Rig::new(Config::new());
+    let _kept = [
+        Request::new(MIB),
+        Request::new(64).memory(Memory::Uniform),
+        Request::new(KIB).lifetime(Lifetime::Dedicated),
+        Request::new(MIB).memory(Memory::Upload),
+    ]
+    .map(|request| rig.manager.reserve(request).unwrap());
+    let report = rig.manager.report();
+    let rows = || report.pools.iter().filter(|it| it.kind != PoolKind::Upload);
+    assert_eq!(rows().map(|it| it.live_bytes).sum::<u64>(), report.live_bytes);
+    let in_pools: u64 = rows().map(|it| it.reserved_bytes).sum();
+    assert!(in_pools < report.reserved_bytes, "{report}");
+    assert_eq!(in_pools + report.overhead_bytes, report.reserved_bytes);
+
+    let text = report.to_string();
+    let titles: Vec<_> = text.lines().filter_map(|line| line.split([' ', ',']).next()).collect();
+    let last = titles.iter().position(|&it| it == "overhead").unwrap();
+    assert_eq!(titles[last..last + 4], ["overhead", "total", "staging", "upload"], "{text}");
+}
+
+#[test]
 fn a_streams_report_counts_its_own_allocations_and_pending_frees() {
     let rig = Rig::new(Config::new());
     let (lane, other) = (rig.lane(), rig.lane());

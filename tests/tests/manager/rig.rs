@@ -3,8 +3,10 @@
 use restow::storage::reorder::{
     Commands, Options, ReorderDevice, ReorderQueue, ReorderStorage, ReorderTimeline,
 };
-use restow::storage::sim::{NoMapping, SimStorage};
-use restow::storage::{Limits, Page, PageId, PageRequest, Storage, StorageError, StorageRange};
+use restow::storage::sim::SimStorage;
+use restow::storage::{
+    Limits, NoMapping, Page, PageId, PageRequest, Storage, StorageError, StorageRange,
+};
 use restow::{Access, Batch, Config, Handle, Manager, Request, Stream};
 use restow_tests::{Journal, pattern};
 

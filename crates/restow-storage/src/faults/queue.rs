@@ -71,6 +71,10 @@ impl<T: Timeline> Timeline for FaultyTimeline<T> {
         self.faults.pass(Call::Wait)?;
         if self.faults.was_reset() { Ok(()) } else { self.inner.wait(value, timeout) }
     }
+
+    fn drain(&self, timeout: Duration) -> Result<(), StorageError> {
+        self.inner.drain(timeout)
+    }
 }
 
 /// A queue whose submissions may fail, or corrupt a byte, on cue.

@@ -24,7 +24,8 @@ impl HostTimeline {
         self.0.fetch_max(value, Ordering::Release);
     }
 
-    pub(crate) fn advance(&self) -> u64 {
+    /// Raises the counter by one, and returns its new value. Never blocks.
+    pub fn advance(&self) -> u64 {
         self.0.fetch_add(1, Ordering::Release) + 1
     }
 

@@ -22,6 +22,7 @@ mod waiting;
 
 use alloc::boxed::Box;
 use alloc::vec::Vec;
+use core::ops::Range;
 
 use hashbrown::HashMap;
 use restow_handle::{Inbox, Notice, Ticket};
@@ -264,17 +265,24 @@ impl<S: Storage> State<S> {
         self.range(slot).map_or((0, 0), |range| self.core.position(range))
     }
 
-    /// Refuses a use that a mapping excludes, or a read of what failed.
+    /// Refuses a use that a mapping excludes, or a read of failed bytes in `span`.
     #[inline]
-    pub(crate) fn check_use(&mut self, inbox: &Inbox, slot: Slot, write: bool) -> Result<()> {
+    pub(crate) fn check_use(
+        &mut self,
+        inbox: &Inbox,
+        slot: Slot,
+        write: bool,
+        span: &Range<u64>,
+    ) -> Result<()> {
         if !self.core.table.record(slot).has(flag::RESTRICTED) {
             return Ok(());
         }
         self.take_in(inbox);
         let Some(extras) = self.core.table.extras(slot) else { return Ok(()) };
-        match &extras.failure {
+        match (&extras.marks.whole, extras.marks.part_in(span)) {
             _ if extras.mappings > 0 && (write || extras.mapped_mut) => Err(Error::Mapped),
-            Some(reason) if !write => Err(Error::Failed(reason.clone())),
+            (Some(reason), _) if !write => Err(Error::Failed(reason.clone())),
+            (_, Some(part)) if !write => Err(Error::FailedWith(part.clone())),
             _ => Ok(()),
         }
     }
@@ -306,6 +314,7 @@ impl<S: Storage> State<S> {
         assert_eq!(fixed, self.core.tallies.fixed.iter().sum());
         let held: u64 = self.core.pages.budgeted().iter().map(|(_, size)| size).sum();
         assert_eq!(held, self.core.pages.account(PoolKind::Device).reserved);
+        assert!(self.core.pages.in_budgeted_pools() <= held, "the pools have more than is held");
     }
 }
 

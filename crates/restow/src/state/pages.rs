@@ -110,6 +110,12 @@ impl<B> Pages<B> {
         &self.accounts[pool.cap() as usize]
     }
 
+    /// The sizes of the pages of all the pools that the budget covers.
+    pub(crate) fn in_budgeted_pools(&self) -> u64 {
+        let budgeted = PoolKind::ALL.into_iter().filter(|pool| pool.cap() == Cap::Budget);
+        budgeted.map(|pool| self.by_pool[pool as usize].0).sum()
+    }
+
     pub(crate) fn account_mut(&mut self, pool: PoolKind) -> &mut Account {
         &mut self.accounts[pool.cap() as usize]
     }

@@ -12,6 +12,7 @@ use restow_storage::{CopyRecorder, Storage, StorageError, StorageRange};
 use super::stamps::{Point, Stamps, StreamId};
 use super::{Core, Slot, State, Status, flag};
 use crate::PoolKind;
+use crate::marks::WHOLE;
 
 #[derive(Debug)]
 pub(crate) struct Recorded<T> {
@@ -80,7 +81,7 @@ impl<S: Storage> State<S> {
             let table = &mut self.core.table;
             // The slot may have passed to another allocation, or been marked again.
             if table.extras(slot).is_some_and(|extras| extras.overwritten_at == Some(end)) {
-                table.update_extras(slot, |extras| extras.failure = None);
+                table.clear_marks(slot, &WHOLE);
             }
         }
         for recorded in batch.recorded {

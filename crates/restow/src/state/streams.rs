@@ -118,6 +118,10 @@ impl<T: Timeline> Streams<T> {
         (1..=u16::MAX).filter_map(NonZeroU16::new).map(StreamId).zip(&self.clocks)
     }
 
+    pub(crate) fn timelines(&self) -> Vec<T> {
+        self.clocks.iter().map(|clock| clock.timeline.clone()).collect()
+    }
+
     /// The row of a timeline, which is made if need be. One timeline has one role at a time.
     pub(crate) fn enrol(&mut self, timeline: &T, role: Role) -> Result<StreamId> {
         if let Some((stream, clock)) = self.all().find(|(_, clock)| clock.timeline == *timeline) {

@@ -4,6 +4,7 @@
 
 use alloc::sync::Arc;
 use alloc::vec::Vec;
+use core::ops::Range;
 
 use hashbrown::HashMap;
 use restow_handle::{Handle, HandleId};
@@ -12,6 +13,7 @@ use restow_pools::BlockId;
 use super::stamps::{Point, Stamps};
 use super::tallies::TallyId;
 use crate::PoolKind;
+use crate::marks::Marks;
 
 /// Bits of [`Record::flags`].
 pub(crate) mod flag {
@@ -39,6 +41,8 @@ pub(crate) mod flag {
     pub(crate) const SAVED: u16 = 1 << 10;
     /// The forecast of uses follows it.
     pub(crate) const FORECAST: u16 = 1 << 11;
+    /// It was asked for with size 0, and has one byte so as to have an address.
+    pub(crate) const EMPTY: u16 = 1 << 12;
 }
 
 /// A row of the table. Handles and pools carry it as a plain number.
@@ -72,6 +76,12 @@ impl Record {
     #[inline]
     pub(crate) fn has(&self, flags: u16) -> bool {
         self.flags & flags != 0
+    }
+
+    /// The size that its owner sees.
+    #[inline]
+    pub(crate) fn asked(&self) -> u64 {
+        if self.has(flag::EMPTY) { 0 } else { self.size }
     }
 
     /// Whether a binding or a guard keeps it where it is.
@@ -119,8 +129,8 @@ pub(crate) struct Ordering {
 #[derive(Debug, Default)]
 pub(crate) struct Extras {
     pub(crate) label: Option<Arc<str>>,
-    pub(crate) failure: Option<Arc<str>>,
-    /// The end of the open batch that will clear the failure.
+    pub(crate) marks: Marks,
+    /// The end of the open batch that will clear the marks.
     pub(crate) overwritten_at: Option<Point>,
     /// How many mappings it has, and whether that is one for writing.
     pub(crate) mappings: u32,
@@ -297,11 +307,19 @@ impl Table {
         self.extras(slot)?.label.as_ref()
     }
 
+    #[inline]
+    pub(crate) fn clear_marks(&mut self, slot: Slot, span: &Range<u64>) {
+        let record = *self.record(slot);
+        if record.has(flag::RESTRICTED) {
+            self.update_extras(slot, |extras| extras.marks.clear(span, record.asked()));
+        }
+    }
+
     pub(crate) fn update_extras(&mut self, slot: Slot, change: impl FnOnce(&mut Extras)) {
         let extras = self.extras.entry(slot).or_default();
         change(extras);
         let restricted =
-            if extras.failure.is_some() || extras.mappings > 0 { flag::RESTRICTED } else { 0 };
+            if !extras.marks.is_empty() || extras.mappings > 0 { flag::RESTRICTED } else { 0 };
         let record = self.record_mut(slot);
         record.flags = record.flags & !flag::RESTRICTED | flag::EXTRAS | restricted;
     }

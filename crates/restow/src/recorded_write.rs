@@ -1,0 +1,73 @@
+//! An upload that is a part of the runtime's own batch.
+
+use alloc::vec::Vec;
+
+use restow_handle::Handle;
+use restow_storage::{CopyList, CopyRecorder, Memory, Storage, StorageCopy, StorageRange};
+
+use crate::error::{Result, span_at};
+use crate::{Access, Batch, Error, Manager};
+
+impl<S: Storage> Manager<S> {
+    /// Records a write of `bytes` at `offset` into the command buffer that `batch` stands for. Unlike
+    /// [`write`](Self::write), it may go to memory that this batch uses or has freed. It never submits
+    /// or moves, and blocks only while staging is at its cap.
+    ///
+    /// Writing all of the allocation counts as [`Access::Overwrite`], and any less as [`Access::Write`].
+    ///
+    /// # Errors
+    /// [`Error::Invalid`] unless it starts at a multiple of
+    /// [`Limits::copy_alignment`](restow_storage::Limits::copy_alignment), and ends at one or with the
+    /// allocation. [`Error::Full`] if staging has no room, which a batch holds until it has run.
+    /// [`Error::OutOfRange`], or as [`resolve_in`](Self::resolve_in). Nothing was recorded.
+    pub fn record_write(
+        &self,
+        batch: &mut Batch,
+        handle: &Handle,
+        offset: u64,
+        bytes: &[u8],
+        recorder: &mut dyn CopyRecorder<S>,
+    ) -> Result<()> {
+        let (end, slot, size) = (batch.end(&self.inbox)?, self.slot(handle)?, self.size(handle)?);
+        let span = span_at(offset, bytes.len() as u64, size)?;
+        if span.is_empty() {
+            return Ok(());
+        }
+        let is_aligned = |at: u64| at.is_multiple_of(self.limits().copy_alignment);
+        if !(is_aligned(span.start) && (is_aligned(span.end) || span.end == size)) {
+            return Err(Error::Invalid(
+                "a recorded write must be aligned as the device's copies are",
+            ));
+        }
+
+        let mut staged = Vec::new();
+        for chunk in self.chunks(&span) {
+            let staging =
+                self.staging(Memory::Upload, chunk.end - chunk.start, staged.is_empty())?;
+            let mut mapped = self.map_mut_when_idle(&staging)?;
+            let part = (chunk.start - offset) as usize..(chunk.end.min(span.end) - offset) as usize;
+            mapped.write(0, &bytes[part]);
+            self.unmap(mapped)?;
+            staged.push((self.slot(&staging)?, chunk, staging));
+        }
+
+        let access = if span == (0..size) { Access::Overwrite } else { Access::Write };
+        self.backing(|| {
+            let state = &mut *self.current();
+            state.check_stamp(&self.inbox, slot, end, access)?;
+            let own = state.range_on_device(slot)?;
+            let (own, mut list) = (state.core.backed_range(own)?, CopyList::new());
+            for (staging, chunk, _) in &staged {
+                let (source, size) = (state.range(*staging)?, chunk.end - chunk.start);
+                let source = state.core.backed_range(StorageRange { size, ..source })?;
+                let target = StorageRange::new(own.page, own.offset + chunk.start, size);
+                list.push(StorageCopy { source, target });
+            }
+            let core = &mut state.core;
+            core.streams.note(recorder.record(&core.storage, &list, &core.streams.wait_at(end)))?;
+            staged.iter().for_each(|&(staging, ..)| state.stamp(staging, end, Access::Read));
+            state.stamp(slot, end, access);
+            Ok(())
+        })
+    }
+}
