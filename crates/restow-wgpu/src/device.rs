@@ -1,17 +1,16 @@
 //! The caller's device and queue, and the turning of wgpu's failures into typed errors.
 //!
-//! Invariant: every wgpu call that can fail runs in [`WgpuDevice::scoped`], or goes to wgpu-core.
-//! wgpu's own `Device::poll` panics when the driver loses the device, and wgpu reports a loss only to
-//! one callback, which belongs to the caller. wgpu-core returns both as errors.
+//! Invariant: every wgpu call that can fail runs in [`WgpuDevice::scoped`], or goes through [`Native`].
 
 use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use restow_storage::{StorageError, Wait};
-use wgpu::{ErrorFilter, PollError, wgc, wgt};
+use wgpu::{ErrorFilter, wgt};
 
-use crate::{WgpuQueue, WgpuStorage, WgpuTimeline, reset};
+use crate::native::{Native, Submission};
+use crate::{WgpuQueue, WgpuStorage, WgpuTimeline};
 
 /// The smallest block that wgpu's own allocator can be asked to carve buffers from.
 pub(crate) const SMALLEST_BLOCK: u64 = 4 << 20;
@@ -30,8 +29,7 @@ pub struct WgpuDevice(Arc<Parts>);
 struct Parts {
     device: wgpu::Device,
     queue: wgpu::Queue,
-    core_device: Arc<wgc::device::Device>,
-    core_queue: Arc<wgc::device::queue::Queue>,
+    native: Native,
 }
 
 impl WgpuDevice {
@@ -50,20 +48,8 @@ impl WgpuDevice {
     /// [`StorageError::Unsupported`] for a device that is not one of wgpu's native ones, and
     /// [`StorageError::Invalid`] if the queue is another device's.
     pub fn new(device: &wgpu::Device, queue: &wgpu::Queue) -> Result<Self, StorageError> {
-        use wgc::resource::ParentDevice;
-        let (core_device, core_queue) = device
-            .as_core()
-            .zip(queue.as_core())
-            .ok_or(StorageError::Unsupported("a device that the host cannot wait for"))?;
-        if !Arc::ptr_eq(core_queue.device(), &core_device) {
-            return Err(StorageError::Invalid("the queue belongs to another device"));
-        }
-        Ok(Self(Arc::new(Parts {
-            device: device.clone(),
-            queue: queue.clone(),
-            core_device,
-            core_queue,
-        })))
+        let native = Native::new(device, queue)?;
+        Ok(Self(Arc::new(Parts { device: device.clone(), queue: queue.clone(), native })))
     }
 
     /// The wgpu device.
@@ -114,14 +100,14 @@ impl WgpuDevice {
         }
         self.check_same(signal.timeline.device())?;
         signal.timeline.signal_after(signal.value, || {
-            let mut started = false;
-            match self.scoped(|| started = self.0.queue.submit(commands).is_some()) {
+            let mut started = Ok(());
+            let caught = self.scoped(|| started = self.0.native.submit(&self.0.queue, commands));
+            match caught {
                 Err(StorageError::DeviceLost) => Err(StorageError::DeviceLost),
                 // wgpu can fail after the work is on its way, in its upkeep or in a deferred mapping.
                 // An error would tell the manager that the work never runs.
-                _ if started => Ok(()),
-                Err(error) => Err(error),
-                Ok(()) => Err(StorageError::Driver("wgpu refused a submission".into())),
+                _ if started.is_ok() => Ok(()),
+                _ => caught.and(started),
             }
         })
     }
@@ -150,15 +136,20 @@ impl WgpuDevice {
 
     /// Blocks until all work so far has finished, however much other threads submit meanwhile.
     pub(crate) fn wait_for_work_so_far(&self, timeout: Duration) -> Result<(), StorageError> {
-        self.when_done(|| ()).map_or_else(|| self.poll(), |last| self.wait(last, timeout))
+        self.when_done(|| ()).map_or_else(|| self.poll(), |last| self.wait(&last, timeout))
     }
 
     /// Blocks until a submission has finished.
-    pub(crate) fn wait(&self, submission: u64, timeout: Duration) -> Result<(), StorageError> {
-        let (start, submission_index) = (Instant::now(), Some(submission));
+    pub(crate) fn wait(
+        &self,
+        submission: &Submission,
+        timeout: Duration,
+    ) -> Result<(), StorageError> {
+        let start = Instant::now();
         loop {
             let left = timeout.saturating_sub(start.elapsed());
-            let timeout = Some(left.min(LONGEST_WAIT));
+            let (submission_index, timeout) =
+                (Some(submission.clone()), Some(left.min(LONGEST_WAIT)));
             match self.maintain(wgt::PollType::Wait { submission_index, timeout }) {
                 Err(StorageError::TimedOut) if left > LONGEST_WAIT => {}
                 ended => return ended,
@@ -166,35 +157,28 @@ impl WgpuDevice {
         }
     }
 
-    /// Calls `done` once all work so far has finished. Returns the last submission, unless it has.
-    pub(crate) fn when_done(&self, done: impl FnOnce() + Send + 'static) -> Option<u64> {
-        self.0.core_queue.on_submitted_work_done(Box::new(done))
+    /// As [`Native::when_done`].
+    pub(crate) fn when_done(&self, done: impl FnOnce() + Send + 'static) -> Option<Submission> {
+        self.0.native.when_done(done)
     }
 
     /// Asks the driver too, so call it after learning that work has ended and before relying on that.
     pub(crate) fn check_alive(&self) -> Result<(), StorageError> {
-        if self.0.core_device.is_valid() {
-            reset::lose_if_reset(&self.0.core_device);
-        }
-        self.0.core_device.check_is_valid().map_err(|_| StorageError::DeviceLost)
+        if self.0.native.is_lost() { Err(StorageError::DeviceLost) } else { Ok(()) }
     }
 
     pub(crate) fn check_same(&self, other: &Self) -> Result<(), StorageError> {
-        if Arc::ptr_eq(&self.0.core_device, &other.0.core_device) {
+        if self.0.native.is_same(&other.0.native) {
             Ok(())
         } else {
             Err(StorageError::Invalid("a storage or timeline belongs to another device"))
         }
     }
 
-    fn maintain(&self, how: wgt::PollType<u64>) -> Result<(), StorageError> {
+    fn maintain(&self, how: wgt::PollType<Submission>) -> Result<(), StorageError> {
         self.check_alive()?;
-        let result = self.0.core_device.poll(how);
-        self.check_alive()?;
-        result.map(drop).map_err(|error| match error.to_poll_error() {
-            Some(PollError::Timeout) => StorageError::TimedOut,
-            _ => StorageError::Driver(error.to_string()),
-        })
+        let polled = self.0.native.poll(how);
+        self.check_alive().and(polled)
     }
 }
 

@@ -4,10 +4,10 @@
 mod copies;
 mod device;
 mod mapping;
+mod native;
 #[cfg(feature = "open")]
 mod open;
 mod read_back;
-mod reset;
 mod storage;
 mod timeline;
 

@@ -10,6 +10,7 @@ use std::time::Duration;
 use restow_storage::{StorageError, Timeline};
 
 use crate::WgpuDevice;
+use crate::native::Submission;
 
 /// A counter that [`WgpuDevice::submit`] raises. Reading it polls the device, unless all that was
 /// submitted is known to be finished. A wait for a value not yet submitted times out at once.
@@ -25,7 +26,7 @@ struct Counter {
     submitted: AtomicU64,
     reached: AtomicU64,
     /// Each signal's value, and the submission that it follows.
-    ahead: Mutex<VecDeque<(u64, u64)>>,
+    ahead: Mutex<VecDeque<(u64, Submission)>>,
 }
 
 impl Counter {
@@ -99,13 +100,13 @@ impl Timeline for WgpuTimeline {
 
     fn wait(&self, value: u64, timeout: Duration) -> Result<(), StorageError> {
         let ahead = self.counter.ahead.lock().unwrap_or_else(PoisonError::into_inner);
-        let signal = ahead.get(ahead.partition_point(|&(signalled, _)| signalled < value)).copied();
+        let signal = ahead.get(ahead.partition_point(|&(signalled, _)| signalled < value)).cloned();
         drop(ahead);
         let passed = self.counter.reached() >= value;
         self.device.check_alive()?;
         if !passed {
             let (signalled, submission) = signal.ok_or(StorageError::TimedOut)?;
-            self.device.wait(submission, timeout)?;
+            self.device.wait(&submission, timeout)?;
             // Another thread's poll may have taken the callback, and not yet run it.
             self.counter.reach(signalled);
         }

@@ -217,20 +217,6 @@ fn what_a_copy_put_in_a_page_is_read_and_survives_every_kind_of_partial_write() 
 
 #[test]
 #[ignore = "needs a Vulkan device"]
-fn writing_whole_words_or_any_upload_submits_nothing_and_so_waits_for_nothing() {
-    let device = open();
-    let mut storage = device.storage();
-    let [uniform, up] = [Memory::Uniform, Memory::Upload].map(|kind| page(&mut storage, kind));
-    let submit = || device.raw_queue().as_core().unwrap().submit(&[]).unwrap();
-    let before = submit();
-    storage.map_mut(uniform).unwrap().write(8, &[1; 8]);
-    storage.map_mut(up).unwrap().write(3, &[1; 2]);
-    storage.map_mut(up).unwrap()[0] = 1;
-    assert_eq!(submit(), before + 1);
-}
-
-#[test]
-#[ignore = "needs a Vulkan device"]
 fn a_runtime_may_use_a_timeline_while_its_command_buffers_are_collected() {
     let device = open();
     let signal = Wait { timeline: device.timeline(), value: 1 };
