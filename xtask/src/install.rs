@@ -109,6 +109,8 @@ pub(crate) fn lavapipe_in(prefix: &Path) -> Option<PathBuf> {
 /// conda-forge's lavapipe, which has sparse residency, and a validation layer as new as it.
 pub(crate) struct SparseLavapipe {
     pub(crate) driver: PathBuf,
+    /// The driver's own library.
+    pub(crate) library: PathBuf,
     pub(crate) layers: PathBuf,
     /// The C++ library that the layer needs, which is newer than the system's.
     pub(crate) runtime: PathBuf,
@@ -149,6 +151,7 @@ pub(crate) fn sparse_lavapipe() -> Result<SparseLavapipe> {
     fs::write(layers.join("validation.json"), manifest.to_string())?;
     Ok(SparseLavapipe {
         driver: lavapipe_in(&prefix).context("mesa-lavapipe has no driver")?,
+        library: prefix.join("lib/libvulkan_lvp.so"),
         layers,
         runtime: prefix.join("lib/libstdc++.so.6"),
     })

@@ -1,6 +1,7 @@
 //! The chores of the workspace, as `cargo xtask`. Each task installs the tools that it lacks.
 
 mod checks;
+mod cubecl;
 mod cuda;
 mod devices;
 mod install;
@@ -25,12 +26,13 @@ usage: cargo xtask TASK
 
   test [CHECK...]      every check, or those named:
                        fmt layers shaders javascript check clippy no-std doc tests loom cuda python
-                       browser vulkan
+                       browser vulkan cubecl
   test-vulkan [ARG...] the device tests under the validation layer, on the GPU or else on lavapipe
                        --lavapipe   use lavapipe even if there is a GPU
                        --no-sparse  leave out the tests that need sparse residency
                        other arguments choose the packages, as in `-p restow-wgpu`
   test-cuda [ARG...]   the CUDA tests on the real driver; the arguments go to the test programs
+  test-older-burn      the tests of restow-cubecl with Burn 0.22, which `test` leaves out
   loom                 explore the interleavings of handles and bindings
   shaders              rebuild the committed SPIR-V and PTX
   package              install and use the packages and the git repository from outside the checkout
@@ -42,7 +44,7 @@ usage: cargo xtask TASK
 type Check = (&'static str, fn() -> Result<()>);
 
 /// The quick ones come first, so that a slip shows at once.
-const CHECKS: [Check; 14] = [
+const CHECKS: [Check; 15] = [
     ("fmt", checks::format),
     ("layers", layers::check),
     ("shaders", shaders::check),
@@ -57,6 +59,7 @@ const CHECKS: [Check; 14] = [
     ("python", python::check),
     ("browser", devices::browser),
     ("vulkan", || devices::vulkan(&[])),
+    ("cubecl", cubecl::check),
 ];
 
 fn main() -> ExitCode {
@@ -76,6 +79,7 @@ fn run(args: &[&str]) -> Result<()> {
         ["test", names @ ..] => test(names),
         ["test-vulkan", args @ ..] => devices::vulkan(args),
         ["test-cuda", args @ ..] => cuda::on_device(args),
+        ["test-older-burn"] => cubecl::with_older_burn(),
         ["loom"] => checks::loom(),
         ["shaders"] => shaders::rebuild(),
         ["package"] => package::check(),

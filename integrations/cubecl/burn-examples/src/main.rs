@@ -1,0 +1,47 @@
+//! Burn programs, each run on the stock Vulkan runtime and on restow.
+
+mod compare;
+mod driver;
+mod measure;
+mod model;
+mod programs;
+#[cfg(test)]
+mod tests;
+
+use anyhow::Result;
+use clap::Parser;
+use cubecl_wgpu::wgpu::DeviceType;
+use restow_cubecl::Config;
+
+use compare::Bench;
+use programs::{Program, Size};
+
+/// Runs a Burn program on the stock runtime, on restow, and on restow under a budget. It prints their
+/// memory and time, and fails if restow changes the results.
+#[derive(Parser)]
+struct Options {
+    program: Program,
+    /// How large the model is [default: large on a discrete card]
+    #[arg(long)]
+    size: Option<Size>,
+    /// The budget, as a multiple of the peak of live bytes. Under 1, restow spills to the host
+    #[arg(long, default_value_t = 1.03, value_parser = multiple)]
+    budget: f64,
+    /// How often each is timed, in turns
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u16).range(1..))]
+    rounds: u16,
+}
+
+fn multiple(text: &str) -> Result<f64, &'static str> {
+    let number = text.parse().ok().filter(|number: &f64| *number > 0.0 && number.is_finite());
+    number.ok_or("it must be a number over 0")
+}
+
+fn main() -> Result<()> {
+    let Options { program, size, budget, rounds } = Options::parse();
+    let bench =
+        Bench::open(if budget < 1.0 { Config::new().spill(u64::MAX) } else { Config::new() })?;
+    let is_discrete = bench.adapter.get_info().device_type == DeviceType::DiscreteGpu;
+    let size = size.unwrap_or(if is_discrete { Size::Large } else { Size::Small });
+    bench.compare(program, size, budget, rounds, &mut std::io::stdout())
+}

@@ -1,0 +1,21 @@
+//! Why a device could not be opened.
+
+use cubecl_runtime::server::ServerError;
+
+/// Why restow could not be put on a device.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The device has its manager, and keeps it until the program ends.
+    #[error("restow is on this device already: open it once, before anything asks for its client")]
+    AlreadyOpen,
+    /// The manager refused the configuration. The arena and stable layouts are not to be had.
+    #[error(transparent)]
+    Manager(#[from] restow::Error),
+    /// The stock runtime could not run the kernel that moves memory.
+    #[error("the stock runtime cannot move memory: {0}")]
+    Stock(#[from] ServerError),
+    /// The stock runtime's clients reach another type of server than the one that it names.
+    #[error("the stock runtime hands out clients of a server that is not its own")]
+    ForeignServer,
+}

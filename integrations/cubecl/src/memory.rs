@@ -1,0 +1,280 @@
+//! The program's allocations: making them, freeing them, and finding them for the stock runtime.
+
+use std::sync::Arc;
+
+use cubecl_environment::backtrace::BackTrace;
+use cubecl_runtime::server::{BufferBinding, IoError, ServerError};
+use restow::{Access, Binding, Config, Handle, Manager, Request, Resident};
+
+use crate::copies::Copies;
+use crate::error::Error;
+use crate::kernels;
+use crate::pages::Pages;
+use crate::refusals::{Cause, Refusals, StandIn, server_error};
+use crate::stock::{Stock, slice};
+use crate::table::{Search, Table};
+use crate::taints::{Tainted, Taints};
+use crate::work::Operand;
+
+/// Drops are looked for whenever this fraction of the live bytes has been allocated since the last look.
+const SEARCH_FRACTION: u64 = 64;
+
+pub(crate) struct Memory {
+    pub(crate) stock: Stock,
+    pub(crate) manager: Manager<Pages>,
+    pub(crate) copies: Copies,
+    pub(crate) refusals: Refusals,
+    pub(crate) known: Known,
+    /// Whether restow has ever marked an allocation as failed. Until then none is looked for.
+    has_marked: bool,
+}
+
+/// What is known to be live.
+#[derive(Debug, Default)]
+pub(crate) struct Known {
+    pub(crate) table: Table,
+    taints: Taints,
+    /// These count what was dropped since the last search.
+    bytes: u64,
+    peak_bytes: u64,
+    bytes_since_search: u64,
+}
+
+impl Known {
+    fn free_dropped(&mut self, stock: &Stock, search: Search) {
+        self.bytes -= self.table.free_dropped(search);
+        self.bytes_since_search = 0;
+        self.taints.release(stock);
+    }
+
+    /// A peak must not count dropped bytes, or the manager would plan for too much.
+    fn wants_search(&self, size: u64) -> bool {
+        self.bytes.saturating_add(size) > self.peak_bytes
+            || self.bytes_since_search > self.bytes / SEARCH_FRACTION
+    }
+
+    fn add(&mut self, size: u64) {
+        self.bytes += size;
+        self.bytes_since_search += size;
+        self.peak_bytes = self.peak_bytes.max(self.bytes);
+    }
+}
+
+/// A handle with memory, or else what stands in for it.
+type Found = Result<Handle, BufferBinding>;
+
+impl Memory {
+    pub(crate) fn new(stock: Stock, config: Config) -> Result<Self, Error> {
+        let manager = Manager::new(Pages::new(stock.clone()), config.park(true))?;
+        let copies = Copies::new(stock.clone(), manager.limits().alignment)?;
+        let (refusals, known) = Default::default();
+        Ok(Self { stock, manager, copies, refusals, known, has_marked: false })
+    }
+
+    pub(crate) fn free_all_dropped(&mut self) {
+        self.known.free_dropped(&self.stock, Search::All);
+    }
+
+    /// Runs a call of the manager's that may want room. Before it is refused, every drop is looked for.
+    fn with_room<T>(&mut self, call: impl Fn(&mut Self) -> restow::Result<T>) -> restow::Result<T> {
+        let outcome = call(self).or_else(|error| match error {
+            restow::Error::Full(_) => {
+                self.free_all_dropped();
+                call(self)
+            }
+            other => Err(other),
+        });
+        self.stock.return_dropped_pages();
+        outcome
+    }
+
+    /// Gives an allocation its memory, unless it has some. A refusal stays with it.
+    pub(crate) fn find(&mut self, binding: &BufferBinding) -> Found {
+        let Some(allocation) = self.known.table.get(&binding.memory) else {
+            let (reason, backtrace) = ("restow did not allocate it".into(), BackTrace::capture());
+            return Err(
+                self.stand_in(ServerError::from(IoError::NotFound { reason, backtrace }).into())
+            );
+        };
+        let (handle, size, lifetime) =
+            (allocation.handle.clone(), allocation.size, allocation.lifetime);
+        if let Some(stand_in) = &allocation.refusal {
+            return Err(stand_in.clone());
+        }
+        if handle.has_memory() {
+            return Ok(handle);
+        }
+
+        self.known.table.note_operation();
+        if self.known.wants_search(size) {
+            self.known.free_dropped(&self.stock, Search::Affordable);
+        }
+        let request = Request::new(size).addressable().lifetime(lifetime).handle(&handle);
+        let reserved = self.with_room(|Self { manager, copies, known, stock, .. }| {
+            manager.reserve_reclaiming(request, copies, || {
+                known.free_dropped(stock, Search::Affordable)
+            })
+        });
+        reserved.inspect(|_| self.known.add(size)).map_err(|error| {
+            let stand_in = self.stand_in(Cause::of(&error, size));
+            self.fail(binding, &stand_in);
+            stand_in
+        })
+    }
+
+    pub(crate) fn stand_in(&mut self, cause: Cause) -> BufferBinding {
+        self.refusals.stand_in(&self.stock, cause)
+    }
+
+    /// Marks bytes that the stock runtime cannot, since they are on the host or nowhere.
+    pub(crate) fn fail(&mut self, binding: &BufferBinding, stand_in: &BufferBinding) {
+        let Some(allocation) = self.known.table.get(&binding.memory) else { return };
+        let cause = Arc::new(StandIn(stand_in.clone()));
+        match self.manager.mark_failed_with(&allocation.handle, binding.range(), cause) {
+            Ok(()) => self.has_marked = true,
+            Err(_) => _ = allocation.refusal.get_or_insert_with(|| stand_in.clone()),
+        }
+    }
+
+    /// Where the operands of one piece of work lie, until the next call that may move. One that could
+    /// not be had on the device gets a stand-in, for which the stock runtime refuses the work.
+    pub(crate) fn locate(&mut self, operands: &[Operand]) -> Vec<BufferBinding> {
+        self.known.table.note_operation();
+        let found: Vec<_> = operands.iter().map(|it| self.find(&it.binding)).collect();
+        let uses = found.iter().zip(operands);
+        let wanted = uses.clone().filter_map(|(found, it)| Some((found.as_ref().ok()?, it.access)));
+        let fetched = self.fetch(&wanted.collect::<Vec<_>>());
+
+        let locate = |(found, operand): (&Found, &Operand)| {
+            let handle = match found {
+                Ok(handle) => handle,
+                Err(stand_in) => return stand_in.clone(),
+            };
+            self.locate_one(handle, operand).unwrap_or_else(|error| {
+                let cause = fetched.as_ref().err().unwrap_or(&error);
+                let stand_in = self.stand_in(Cause::of(cause, operand.binding.size));
+                if operand.is_result {
+                    self.fail(&operand.binding, &stand_in);
+                }
+                stand_in
+            })
+        };
+        uses.map(locate).collect()
+    }
+
+    fn fetch(&mut self, operands: &[(&Handle, Access)]) -> restow::Result<Resident> {
+        if let Some(resident) = self.manager.try_make_resident(operands)? {
+            return Ok(resident);
+        }
+        // What was dropped should not be carried to the host.
+        self.known.free_dropped(&self.stock, Search::Affordable);
+        self.with_room(|Self { manager, copies, .. }| manager.make_resident(operands, copies))
+    }
+
+    fn locate_one(&mut self, handle: &Handle, operand: &Operand) -> restow::Result<BufferBinding> {
+        let marks = self.marks(handle);
+        let access = if marks.is_empty() { operand.access } else { Access::Write };
+        let whole = self.whole(handle, access)?;
+        if !marks.is_empty() {
+            // The stock runtime takes them over, now that it can.
+            for (bytes, stand_in) in marks {
+                kernels::pass_on_failure(&self.stock, stand_in, slice(&whole, bytes));
+            }
+            self.manager.clear_failure(handle, ..)?;
+            self.note_failures([&operand.binding]);
+        }
+        Ok(slice(&whole, operand.binding.range()))
+    }
+
+    /// Has the stock runtime take over the marks of pinned allocations, so that a replay can clear them.
+    pub(crate) fn hand_over_marks(&mut self, bindings: &[BufferBinding]) {
+        if self.has_marked {
+            let operands = bindings.iter().map(|it| Operand::input(it.clone(), Access::Write));
+            self.locate(&operands.collect::<Vec<_>>());
+        }
+    }
+
+    /// All of an allocation that is on the device, with its padding.
+    pub(crate) fn whole(&self, handle: &Handle, access: Access) -> restow::Result<BufferBinding> {
+        let at = self.manager.resolve_for(handle, access)?;
+        let page = at.buffer.expect("device memory lies in a page of the stock runtime's");
+        let padded = at.size.max(1).next_multiple_of(self.manager.limits().alignment);
+        Ok(slice(&page, at.offset..at.offset + padded))
+    }
+
+    /// The bytes that restow has marked, each with its stand-in.
+    fn marks(&self, handle: &Handle) -> Vec<(std::ops::Range<u64>, BufferBinding)> {
+        let failures = self.has_marked.then(|| self.manager.failures(handle).ok()).flatten();
+        let stand_in = |it: restow::Failure| {
+            Some((it.range(), it.cause().downcast_ref::<StandIn>()?.0.clone()))
+        };
+        failures.into_iter().flatten().filter_map(stand_in).collect()
+    }
+
+    /// Call for the operands of work that the stock runtime may have failed, before anything moves.
+    pub(crate) fn note_failures<'a>(
+        &mut self,
+        bindings: impl IntoIterator<Item = &'a BufferBinding>,
+    ) {
+        for binding in bindings {
+            let Some(allocation) = self.known.table.get(&binding.memory) else { continue };
+            let handle = allocation.handle.clone();
+            if self.known.taints.place_of(handle.id()).is_none()
+                && let Ok(place) = self.whole(&handle, Access::Write)
+                && self.stock.check(vec![place.clone()]).is_err()
+                && let Ok(pin) = self.manager.bind(&handle)
+            {
+                self.known.taints.insert(Tainted { pin, place, owner: binding.memory.downgrade() });
+            }
+        }
+    }
+
+    /// Whether failed work has left any of these bytes wrong. It fetches nothing.
+    pub(crate) fn check<'a>(
+        &mut self,
+        bindings: impl IntoIterator<Item = &'a BufferBinding>,
+    ) -> Result<(), ServerError> {
+        let mut suspects = Vec::new();
+        for binding in bindings {
+            let asked = binding.range();
+            match self.find(binding) {
+                Err(stand_in) => suspects.push(stand_in),
+                Ok(handle) => {
+                    let marks = self.marks(&handle).into_iter();
+                    let marks =
+                        marks.filter(|(it, _)| it.start.max(asked.start) < it.end.min(asked.end));
+                    suspects.extend(marks.map(|(_, stand_in)| stand_in));
+                    let tainted = self.known.taints.place_of(handle.id());
+                    suspects.extend(tainted.map(|whole| slice(whole, asked)));
+                }
+            }
+        }
+        if suspects.is_empty() { Ok(()) } else { self.check_places(suspects) }
+    }
+
+    pub(crate) fn check_places(&self, places: Vec<BufferBinding>) -> Result<(), ServerError> {
+        self.stock.check(places).map_err(|error| self.refusals.explain(error))
+    }
+
+    /// Keeps an allocation that was just [located](Self::locate) alive and in place.
+    pub(crate) fn pin(&mut self, binding: &BufferBinding) -> Result<Binding, ServerError> {
+        match self.find(binding) {
+            Ok(handle) => self.manager.bind(&handle).map_err(|error| server_error(&error)),
+            Err(stand_in) => Err(self.check_places(vec![stand_in]).expect_err("it has no memory")),
+        }
+    }
+
+    /// Runs a call that gives memory back, and waits until the driver has it.
+    pub(crate) fn give_back(
+        &mut self,
+        call: impl FnOnce(&Manager<Pages>, &mut Copies) -> restow::Result<()>,
+    ) -> restow::Result<()> {
+        self.free_all_dropped();
+        self.known.peak_bytes = self.known.bytes;
+        let outcome = call(&self.manager, &mut self.copies);
+        // The stock runtime's own small pools are cleaned too.
+        self.stock.note_dropped_page();
+        self.stock.return_dropped_pages();
+        outcome.and_then(|()| self.manager.synchronize())
+    }
+}

@@ -1,0 +1,124 @@
+//! restow's own failures, told in a way that the stock runtime passes on.
+//!
+//! Only the stock runtime knows what a compiled kernel reads and writes, so it must decide which
+//! launches a failure stops. It takes no error from outside. But it does remember one for an allocation
+//! that it refused. So it is asked for an impossible size, which names the real cause; that allocation
+//! *stands in* for the one that failed; and the cause is put back when an error comes out.
+
+use std::collections::VecDeque;
+use std::fmt;
+
+use cubecl_environment::backtrace::BackTrace;
+use cubecl_runtime::server::{BufferBinding, IoError, ProfileError, ServerError};
+
+use crate::stock::{IMPOSSIBLE_SIZE, Stock};
+
+/// Far enough apart that rounding one up does not reach the next.
+const SIZE_STEP: u64 = 1 << 20;
+/// A program that carries on after failures must not grow for them. Older ones lose their figures.
+const KEPT_CAUSES: usize = 1024;
+
+#[derive(Clone, Debug)]
+pub(crate) struct Cause {
+    pub(crate) error: ServerError,
+    /// restow's own account, for which CubeCL's typed errors have no field.
+    details: Option<String>,
+}
+
+impl Cause {
+    /// Why `size` bytes could not be had on the device.
+    pub(crate) fn of(error: &restow::Error, size: u64) -> Self {
+        let backtrace = BackTrace::capture();
+        let typed = match error {
+            restow::Error::Full(_) => IoError::OutOfMemory { size, backtrace },
+            restow::Error::BufferTooBig { .. } => IoError::BufferTooBig { size, backtrace },
+            _ => return server_error(error).into(),
+        };
+        Self { error: typed.into(), details: Some(format!("restow: {error}")) }
+    }
+}
+
+impl From<ServerError> for Cause {
+    fn from(error: ServerError) -> Self {
+        Self { error, details: None }
+    }
+}
+
+pub(crate) fn server_error(error: &restow::Error) -> ServerError {
+    let (reason, backtrace) = (format!("restow: {error}"), BackTrace::capture());
+    match error {
+        restow::Error::DeviceLost => cubecl_runtime::poison::DevicePoison::new(reason).into(),
+        _ => ServerError::Generic { reason, backtrace },
+    }
+}
+
+/// The cause of a failure mark of restow's.
+#[derive(Debug)]
+pub(crate) struct StandIn(pub(crate) BufferBinding);
+
+impl fmt::Display for StandIn {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("CubeCL work that could not run")
+    }
+}
+
+impl std::error::Error for StandIn {}
+
+#[derive(Debug, Default)]
+pub(crate) struct Refusals {
+    causes: VecDeque<Cause>,
+    forgotten: u64,
+}
+
+impl Refusals {
+    pub(crate) fn stand_in(&mut self, stock: &Stock, cause: Cause) -> BufferBinding {
+        let number = self.forgotten + self.causes.len() as u64;
+        self.causes.push_back(cause);
+        if self.causes.len() > KEPT_CAUSES {
+            self.causes.pop_front();
+            self.forgotten += 1;
+        }
+        stock.allocate(IMPOSSIBLE_SIZE + number * SIZE_STEP).0
+    }
+
+    /// An error of the stock runtime's, with the real causes in it.
+    pub(crate) fn explain(&self, mut error: ServerError) -> ServerError {
+        self.put_back(&mut error);
+        error
+    }
+
+    pub(crate) fn explain_profile(&self, mut error: ProfileError) -> ProfileError {
+        if let ProfileError::Server(cause) = &mut error {
+            self.put_back(cause);
+        }
+        error
+    }
+
+    /// Returns the details of a cause that took the place of the error itself.
+    fn put_back(&self, error: &mut ServerError) -> Option<String> {
+        match error {
+            ServerError::Several { errors, .. } => {
+                errors.iter_mut().for_each(|it| _ = self.put_back(it))
+            }
+            ServerError::Unwritten { root, chain, .. } => chain.extend(self.put_back(root)),
+            ServerError::Io(
+                IoError::BufferTooBig { size, .. } | IoError::OutOfMemory { size, .. },
+            ) => {
+                let Cause { error: real, details } =
+                    self.cause(size.checked_sub(IMPOSSIBLE_SIZE)? / SIZE_STEP);
+                *error = real;
+                return details;
+            }
+            _ => {}
+        }
+        None
+    }
+
+    fn cause(&self, number: u64) -> Cause {
+        let kept = number.checked_sub(self.forgotten).and_then(|at| self.causes.get(at as usize));
+        kept.cloned().unwrap_or_else(|| {
+            let reason = format!("restow refused this, over {KEPT_CAUSES} refusals ago");
+            ServerError::Generic { reason, backtrace: BackTrace::capture() }.into()
+        })
+    }
+}

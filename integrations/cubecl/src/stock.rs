@@ -1,0 +1,112 @@
+//! The stock runtime beneath restow's server.
+//!
+//! Both servers are registered for the same device, and so run on one thread. A call from there to
+//! the stock server is an ordinary call. All work goes down one stock stream, in order.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use cubecl_common::device_handle::{CallResultExt, DeviceHandle};
+use cubecl_environment::future::block_on;
+use cubecl_environment::stream::StreamId;
+use cubecl_runtime::client::Client;
+use cubecl_runtime::memory_management::MemoryAllocationMode;
+use cubecl_runtime::server::{BufferBinding, Handle, Server, ServerError};
+
+/// No device has this many bytes.
+pub(crate) const IMPOSSIBLE_SIZE: u64 = 1 << 62;
+
+#[derive(Clone)]
+pub(crate) struct Stock {
+    /// For launching restow's own kernels.
+    pub(crate) client: Client,
+    server: DeviceHandle<dyn Server>,
+    stream: StreamId,
+    shared: Arc<Shared>,
+}
+
+#[derive(Default)]
+struct Shared {
+    /// Whether pages were dropped that the stock runtime has yet to notice.
+    has_dropped_pages: AtomicBool,
+    /// Whether pages went back that the driver may still hold for unfinished work.
+    has_returned_pages: AtomicBool,
+}
+
+impl Stock {
+    pub(crate) fn new<S: Server>(mut client: Client, server: DeviceHandle<S>) -> Self {
+        let stream = StreamId::allocate();
+        // SAFETY: the stream is new, and this client launches only on the server's thread.
+        unsafe { client.set_stream(stream) };
+        let server = server.seen_as::<dyn Server>(|it| it.downcast_mut::<S>().expect("it is an S"));
+        Self { client, server, stream, shared: Arc::default() }
+    }
+
+    pub(crate) fn call<T: Send>(
+        &self,
+        call: impl FnOnce(&mut dyn Server, StreamId) -> T + Send,
+    ) -> T {
+        let stream = self.stream;
+        self.server.submit_blocking(move |server| call(server, stream)).unwrap_or_resume()
+    }
+
+    /// Whether failed work has left any of these bytes wrong. It does not wait for the device.
+    pub(crate) fn check(&self, places: Vec<BufferBinding>) -> Result<(), ServerError> {
+        self.call(|server, stream| server.check(places, stream))
+    }
+
+    /// Blocks until the device has run all that it was handed.
+    pub(crate) fn finish(&self) -> Result<(), ServerError> {
+        block_on(self.call(|server, stream| server.sync(Vec::new(), stream)))
+    }
+
+    /// Asks for memory. The binding of an allocation that failed carries its error.
+    pub(crate) fn allocate(&self, size: u64) -> (BufferBinding, Result<(), ServerError>) {
+        let handle = Handle::new(self.client.service_id(), self.stream, size);
+        let memory = handle.memory.clone();
+        let outcome = self.call(|server, stream| server.initialize_memory(memory, size, stream));
+        (handle.binding(), outcome)
+    }
+
+    /// Memory with a driver allocation of its own.
+    pub(crate) fn allocate_page(&self, size: u64) -> Result<BufferBinding, ServerError> {
+        self.return_dropped_pages();
+        // The driver would otherwise hold the old pages and the new one at once, past the budget.
+        if self.shared.has_returned_pages.swap(false, Relaxed) {
+            self.finish()?;
+        }
+        let set_mode = |mode| self.call(|server, stream| server.allocation_mode(mode, stream));
+        set_mode(MemoryAllocationMode::Dedicated);
+        let (page, outcome) = self.allocate(size);
+        set_mode(MemoryAllocationMode::Auto);
+        outcome.map(|()| page)
+    }
+
+    pub(crate) fn note_dropped_page(&self) {
+        self.shared.has_dropped_pages.store(true, Relaxed);
+    }
+
+    /// Makes the stock runtime notice the pages that were dropped, which it does only when it looks.
+    pub(crate) fn return_dropped_pages(&self) {
+        let Shared { has_dropped_pages, has_returned_pages } = &*self.shared;
+        // It refuses while it records a graph. They then go back at a later call.
+        if has_dropped_pages.load(Relaxed)
+            && self.call(|server, stream| server.memory_cleanup(stream)).is_ok()
+        {
+            has_dropped_pages.store(false, Relaxed);
+            has_returned_pages.store(true, Relaxed);
+        }
+    }
+}
+
+/// Some bytes of a binding, counted from its own start.
+pub(crate) fn slice(binding: &BufferBinding, bytes: Range<u64>) -> BufferBinding {
+    let start = binding.range().start;
+    BufferBinding {
+        offset_start: Some(start + bytes.start),
+        offset_end: Some(binding.size - start - bytes.end),
+        ..binding.clone()
+    }
+}

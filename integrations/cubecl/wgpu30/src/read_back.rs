@@ -1,0 +1,1 @@
+../../../../crates/restow-wgpu/src/read_back.rs

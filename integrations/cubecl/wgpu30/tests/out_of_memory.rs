@@ -1,0 +1,1 @@
+../../../../crates/restow-wgpu/tests/out_of_memory.rs
