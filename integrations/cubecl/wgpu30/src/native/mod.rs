@@ -1,17 +1,19 @@
 //! All that differs between versions of wgpu, for wgpu 30. The other files are restow-wgpu's.
 //!
 //! This version keeps wgpu-core out of reach. It reports a loss only to one callback, which belongs to
-//! the caller, and by a panic in `Device::poll`. So a loss is found by asking for what a lost device
-//! refuses at once.
+//! the caller, and by a panic in `Device::poll`. So a loss is found by making a mistake, which only a
+//! lost device does not complain of.
 //!
 //! Its poll can also panic when a wait times out while another thread polls (wgpu, pull request 9958).
 //! So this never asks it to wait.
+
+mod reset;
 
 use std::error::Error;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -31,14 +33,8 @@ const PAUSE: Duration = Duration::from_micros(50);
 pub(crate) struct Native {
     device: wgpu::Device,
     queue: wgpu::Queue,
-    /// No work uses it, so mapping it fails only if the device is lost.
-    probe: Mutex<wgpu::Buffer>,
+    witness: Option<Box<dyn reset::Witness>>,
     has_panicked: AtomicBool,
-}
-
-fn small_buffer(device: &wgpu::Device, usage: BufferUsages) -> wgpu::Buffer {
-    let label = Some("restow probe");
-    device.create_buffer(&wgpu::BufferDescriptor { label, size: 4, usage, mapped_at_creation: false })
 }
 
 impl Native {
@@ -47,7 +43,6 @@ impl Native {
             return Err(StorageError::Unsupported("a device that the host cannot wait for"));
         }
         let scope = device.push_error_scope(ErrorFilter::Validation);
-        let probe = small_buffer(device, BufferUsages::MAP_READ);
         // A queue takes only its own device's command buffers, and says so to that device.
         let encoder = device.create_command_encoder(&Default::default());
         let submitted = catch_unwind(AssertUnwindSafe(|| queue.submit([encoder.finish()])));
@@ -57,7 +52,7 @@ impl Native {
         Ok(Self {
             device: device.clone(),
             queue: queue.clone(),
-            probe: Mutex::new(probe),
+            witness: reset::witness(device),
             has_panicked: AtomicBool::new(false),
         })
     }
@@ -115,15 +110,15 @@ impl Native {
     }
 
     pub(crate) fn is_lost(&self) -> bool {
-        let probe = self.probe.lock().unwrap_or_else(PoisonError::into_inner);
         let scope = self.device.push_error_scope(ErrorFilter::Validation);
-        let was_refused = Arc::new(AtomicBool::new(false));
-        let noted = was_refused.clone();
-        probe.map_async(wgpu::MapMode::Read, .., move |mapped| noted.store(mapped.is_err(), Relaxed));
-        // Read first: giving the mapping up fails it too.
-        let was_refused = was_refused.load(Relaxed);
-        probe.unmap();
-        drop(scope.pop());
-        was_refused || self.has_panicked.load(Relaxed)
+        drop(self.device.create_buffer(&wgpu::BufferDescriptor {
+            label: Some("restow's probe, which is invalid on purpose"),
+            size: 0,
+            usage: BufferUsages::empty(),
+            mapped_at_creation: false,
+        }));
+        let was_silent = pollster::block_on(scope.pop()).is_none();
+        let was_reset = self.witness.as_ref().is_some_and(|it| it.has_seen_a_reset());
+        was_silent || was_reset || self.has_panicked.load(Relaxed)
     }
 }
