@@ -31,7 +31,8 @@ impl Dimensions {
         let transformer =
             TransformerEncoderConfig::new(width, 4 * width, width.div_ceil(64), layers);
         LanguageModel {
-            embedding: EmbeddingConfig::new(vocabulary, width).init(device),
+            // Its gradients would be added up with atomics, and no two runs would have the same bits.
+            embedding: EmbeddingConfig::new(vocabulary, width).init(device).no_grad(),
             transformer: transformer.with_dropout(0.0).init(device),
             output: LinearConfig::new(width, vocabulary).init(device),
         }

@@ -33,10 +33,16 @@ fn burn_gives_stocks_results_through_spills_and_moves_but_not_without_the_copies
     let expected = losses(&bench.stock);
     assert!(expected[7] < expected[0], "{expected:?}");
 
-    let mut table = Vec::new();
-    bench.compare(Program::Train, Size::Small, 0.6, 1, &mut table).unwrap();
-    assert!(String::from_utf8(table).unwrap().ends_with("identical bit for bit\n"));
+    let set_budget = |budget| bench.restow.with_manager(|it| it.set_budget(budget)).unwrap();
+    assert_eq!(losses(&bench.ours), expected);
+    set_budget(Some(bench.restow.report().peak_live_bytes / 2));
+    assert_eq!(losses(&bench.ours), expected);
     assert!(bench.restow.report().fetched_bytes > 0);
+
+    set_budget(None);
+    let mut table = Vec::new();
+    bench.compare(Program::Generate, Size::Small, 1.03, 1, &mut table).unwrap();
+    assert!(String::from_utf8(table).unwrap().ends_with("identical bit for bit\n"));
 
     bench.restow.stress(Stress::Move);
     let before = bench.restow.report().moves;
