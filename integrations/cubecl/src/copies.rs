@@ -95,36 +95,16 @@ impl CopyQueue<Pages> for Copies {
         &self.timeline
     }
 
-    /// There is nothing to wait for, since all earlier work is ahead in the same queue.
+    /// There is nothing to wait for, since all earlier work, and each earlier wave, is ahead in the same queue.
     fn submit(
         &mut self,
         pages: &Pages,
         list: &CopyList,
         _: &[Wait<InOrderTimeline>],
     ) -> Result<u64, StorageError> {
-        for wave in list.waves() {
-            joined(wave).into_iter().try_for_each(|copy| self.run(pages, copy))?;
-        }
+        list.copies().iter().try_for_each(|&copy| self.run(pages, copy))?;
         Ok(self.timeline.advance())
     }
-}
-
-/// A wave with its neighbouring copies made one, since each costs a launch.
-fn joined(wave: &[StorageCopy]) -> Vec<StorageCopy> {
-    let follows = |first: StorageRange, next: StorageRange| {
-        (first.page, first.end()) == (next.page, next.offset)
-    };
-    let mut copies = wave.to_vec();
-    copies.sort_unstable_by_key(|copy| (copy.source.page, copy.source.offset));
-    copies.dedup_by(|next, run| {
-        let joins = follows(run.source, next.source) && follows(run.target, next.target);
-        if joins {
-            run.source.size += next.source.size;
-            run.target.size += next.target.size;
-        }
-        joins
-    });
-    copies
 }
 
 fn as_bytes(place: BufferBinding) -> CopyDescriptor {

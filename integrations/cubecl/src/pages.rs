@@ -50,6 +50,13 @@ impl Pages {
     pub(crate) fn host(&self) -> RefMut<'_, HostStorage> {
         self.on_host.borrow_mut()
     }
+
+    fn host_of(&self, range: StorageRange) -> Result<RefMut<'_, HostStorage>, StorageError> {
+        if self.on_device.contains_key(&range.page) {
+            return Err(StorageError::Unsupported("mapping device memory"));
+        }
+        Ok(self.host())
+    }
 }
 
 impl Storage for Pages {
@@ -95,15 +102,6 @@ impl Storage for Pages {
 
     fn map_mut(&mut self, range: StorageRange) -> Result<HostMappingMut, StorageError> {
         self.host_of(range)?.map_mut(range)
-    }
-}
-
-impl Pages {
-    fn host_of(&self, range: StorageRange) -> Result<RefMut<'_, HostStorage>, StorageError> {
-        if self.on_device.contains_key(&range.page) {
-            return Err(StorageError::Unsupported("mapping device memory"));
-        }
-        Ok(self.host())
     }
 }
 
