@@ -8,6 +8,7 @@ mod buffer;
 mod commands;
 mod copy;
 mod device;
+mod driver_result;
 mod gpu;
 mod holes;
 mod mapping;

@@ -6,14 +6,15 @@ use std::ptr::NonNull;
 use std::sync::Mutex;
 
 use ash::vk;
+use gpu_allocator::MemoryLocation;
 use gpu_allocator::vulkan::{
     Allocation, AllocationCreateDesc, AllocationScheme, Allocator, AllocatorCreateDesc,
 };
-use gpu_allocator::{AllocationError, MemoryLocation};
 use restow_storage::StorageError;
 
 use crate::VulkanDevice;
 use crate::device::lock;
+use crate::driver_result::{noting, noting_device};
 
 /// What is held of a device's countable resources.
 pub(crate) struct Ledger {
@@ -32,7 +33,7 @@ impl Ledger {
     ) -> Result<Self, StorageError> {
         let allocator = Allocator::new(&AllocatorCreateDesc {
             instance: instance.clone(),
-            device: device.clone(),
+            device: noting_device(device),
             physical_device,
             debug_settings: Default::default(),
             buffer_device_address,
@@ -68,18 +69,19 @@ impl DriverMemory {
         // One type bit leaves gpu-allocator no choice of type, and the dedicated scheme keeps it
         // from carving the request out of a block that it would hold on to.
         let memory_type_bits = 1 << memory_type;
-        let allocation = allocator
-            .allocate(&AllocationCreateDesc {
-                name: "restow",
-                requirements: vk::MemoryRequirements { size, alignment: 1, memory_type_bits },
-                location: MemoryLocation::Unknown,
-                linear: true,
-                allocation_scheme: AllocationScheme::DedicatedBuffer(dedicated_to),
-            })
-            .map_err(|error| match driver_result(&error) {
-                Some(result) => device.failed(result),
-                None => StorageError::Driver(error.to_string()),
-            })?;
+        let request = AllocationCreateDesc {
+            name: "restow",
+            requirements: vk::MemoryRequirements { size, alignment: 1, memory_type_bits },
+            location: MemoryLocation::Unknown,
+            linear: true,
+            allocation_scheme: AllocationScheme::DedicatedBuffer(dedicated_to),
+        };
+        // SAFETY: a device's ledger is made of that device.
+        let (outcome, result) = unsafe { noting(device.raw(), || allocator.allocate(&request)) };
+        let allocation = outcome.map_err(|error| match result {
+            vk::Result::SUCCESS => StorageError::Driver(error.to_string()),
+            failure => device.failed(failure),
+        })?;
         *count += 1;
         Ok(Self { allocation, memory_type, device: device.clone() })
     }
@@ -148,23 +150,5 @@ impl Drop for DriverMemory {
 impl fmt::Debug for DriverMemory {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("DriverMemory").field("size", &self.size()).finish_non_exhaustive()
-    }
-}
-
-/// Recovers the driver's result, which gpu-allocator mostly keeps only as text.
-fn driver_result(error: &AllocationError) -> Option<vk::Result> {
-    let mut known = [
-        vk::Result::ERROR_OUT_OF_DEVICE_MEMORY,
-        vk::Result::ERROR_OUT_OF_HOST_MEMORY,
-        vk::Result::ERROR_TOO_MANY_OBJECTS,
-        vk::Result::ERROR_MEMORY_MAP_FAILED,
-        vk::Result::ERROR_DEVICE_LOST,
-    ]
-    .into_iter();
-    match error {
-        AllocationError::OutOfMemory => Some(vk::Result::ERROR_OUT_OF_DEVICE_MEMORY),
-        AllocationError::Internal(text) => known.find(|r| text.ends_with(&format!("{r:?}"))),
-        AllocationError::FailedToMap(text) => known.find(|r| *text == r.to_string()),
-        _ => None,
     }
 }
