@@ -3,6 +3,7 @@
 //! Seed 0 gives each family's standard member. Any other varies its counts and sizes.
 
 use fastrand::Rng;
+use slab::Slab;
 
 use crate::{Op, Workload};
 
@@ -51,13 +52,8 @@ impl Family {
 
     /// The member that `seed` picks.
     pub fn member(self, seed: u64) -> Workload {
-        let script = &mut Script {
-            ops: Vec::new(),
-            slots: 0,
-            vacant: Vec::new(),
-            seed,
-            rng: Rng::with_seed(seed),
-        };
+        let script =
+            &mut Script { ops: Vec::new(), slots: Slab::new(), seed, rng: Rng::with_seed(seed) };
         let (name, write): (_, fn(&mut Script)) = match self {
             Self::GrowingCaches => ("growing-caches", |it| growing_caches(it, 4 * KIB, 512..1536)),
             Self::CachesBesideWeights => ("caches-beside-weights", caches_beside_weights),
@@ -82,8 +78,7 @@ impl Family {
 /// A workload that is being written.
 struct Script {
     ops: Vec<Op>,
-    slots: u32,
-    vacant: Vec<u32>,
+    slots: Slab<()>,
     seed: u64,
     rng: Rng,
 }
@@ -99,15 +94,14 @@ impl Script {
     }
 
     fn allocate(&mut self, size: u64) -> u32 {
-        let slot = self.vacant.pop().unwrap_or(self.slots);
-        self.slots = self.slots.max(slot + 1);
+        let slot = self.slots.insert(()) as u32;
         self.ops.push(Op::Allocate { slot, size });
         slot
     }
 
     fn free(&mut self, slot: u32) {
         self.ops.push(Op::Free(slot));
-        self.vacant.push(slot);
+        self.slots.remove(slot as usize);
     }
 
     fn allocate_and_free(&mut self, sizes: &[u64]) {

@@ -5,6 +5,7 @@ use std::path::Path;
 
 use fastrand::Rng;
 use restow_trace::{Event, ReadError, Trace};
+use slab::Slab;
 
 /// One thing that an allocator is asked to do. A slot holds one allocation at a time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -77,16 +78,16 @@ impl Workload {
     fn of(name: &str, trace: &Trace) -> Self {
         // The slot of each live allocation, and how many bindings it has.
         let mut live = HashMap::new();
-        let mut vacant = Vec::new();
+        let mut slots = Slab::new();
         let ops = trace.events().filter_map(|event| match event {
             Event::Allocate(allocation) if allocation.size > 0 => {
-                let slot = vacant.pop().unwrap_or(live.len() as u32);
+                let slot = slots.insert(()) as u32;
                 live.insert(allocation.index, (slot, 0u64));
                 Some(Op::Allocate { slot, size: allocation.size })
             }
             Event::Free(allocation) => {
                 let (slot, _) = live.remove(&allocation.index)?;
-                vacant.push(slot);
+                slots.remove(slot as usize);
                 Some(Op::Free(slot))
             }
             Event::Bind(allocation) => {

@@ -1,26 +1,23 @@
 //! Seeded numbers and bytes, the same on every machine.
 
-/// SplitMix64, whose constants these are.
+/// The draws that the tests make.
 #[derive(Clone, Debug)]
-pub struct Rng(u64);
+pub struct Rng(fastrand::Rng);
 
 impl Rng {
     /// The sequence of this seed.
     pub fn new(seed: u64) -> Self {
-        Self(seed)
+        Self(fastrand::Rng::with_seed(seed))
     }
 
     /// Any number.
     pub fn any(&mut self) -> u64 {
-        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
-        let value = (self.0 ^ (self.0 >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-        let value = (value ^ (value >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-        value ^ (value >> 31)
+        self.0.u64(..)
     }
 
     /// A number under `bound`, or 0 if that is 0.
     pub fn below(&mut self, bound: u64) -> u64 {
-        self.any().checked_rem(bound).unwrap_or(0)
+        self.0.u64(..bound.max(1))
     }
 
     /// An index into `len` things.
@@ -47,9 +44,7 @@ impl Rng {
 
 /// Bytes that differ from seed to seed, and have no period for a misplaced copy to hide behind.
 pub fn pattern(seed: u64, len: u64) -> Vec<u8> {
-    let mut bytes = vec![0; len.next_multiple_of(8) as usize];
-    let mut rng = Rng::new(Rng::new(seed).any());
-    bytes.as_chunks_mut().0.iter_mut().for_each(|word| *word = rng.any().to_le_bytes());
-    bytes.truncate(len as usize);
+    let mut bytes = vec![0; len as usize];
+    fastrand::Rng::with_seed(seed).fork().fill(&mut bytes);
     bytes
 }

@@ -1,6 +1,4 @@
-//! restow beside CUDA's own pool and copies, on the first CUDA device. Prints Markdown tables.
-//!
-//! An argument of `traces` or `copies` runs that section alone.
+//! Benchmarks of restow on a CUDA device.
 
 mod copies;
 mod driver;
@@ -9,18 +7,28 @@ mod traces;
 
 use std::time::Instant;
 
+use clap::{Parser, ValueEnum};
 use restow_cuda::{CudaDevice, OpenError};
 
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
-type Section = (&'static str, fn(&CudaDevice) -> Result);
 
-const SECTIONS: [Section; 2] = [("traces", traces::run), ("copies", copies::run)];
+/// Measures restow on the first CUDA device, and prints Markdown tables.
+#[derive(Parser)]
+struct Options {
+    #[arg(default_values = ["traces", "copies"])]
+    sections: Vec<Section>,
+}
+
+#[derive(Clone, ValueEnum)]
+enum Section {
+    /// The six traces, beside CUDA's own pool
+    Traces,
+    /// Batches and slides, beside the driver's copies
+    Copies,
+}
 
 fn main() -> Result {
-    let wanted: Vec<_> = std::env::args().skip(1).collect();
-    if let Some(name) = wanted.iter().find(|name| SECTIONS.iter().all(|(known, _)| known != name)) {
-        return Err(format!("no such section: {name}").into());
-    }
+    let Options { sections } = Options::parse();
     let device = match CudaDevice::open(0) {
         Err(error @ (OpenError::NoDriver(_) | OpenError::NoDevice { .. })) => {
             println!("CUDA is not measured: {error}");
@@ -30,9 +38,10 @@ fn main() -> Result {
     };
     driver::make_current(&device);
     println!("{}, through CUDA.", device.name());
-    let mut sections =
-        SECTIONS.iter().filter(|(name, _)| wanted.is_empty() || wanted.iter().any(|it| it == name));
-    sections.try_for_each(|(_, run)| run(&device))
+    sections.iter().try_for_each(|section| match section {
+        Section::Traces => traces::run(&device),
+        Section::Copies => copies::run(&device),
+    })
 }
 
 /// The seconds that `work` takes.

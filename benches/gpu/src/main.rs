@@ -17,6 +17,8 @@ mod wgpu_speed;
 
 use std::process::ExitCode;
 
+use clap::Parser;
+use clap::builder::{PossibleValue, PossibleValuesParser};
 use lab::Lab;
 
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
@@ -33,38 +35,38 @@ const TABLES: &[Table] = &[
     ("wgpu-memory", "what the driver holds beneath wgpu, beside restow's figure", wgpu_memory::run),
 ];
 
-fn usage() -> String {
-    let tables: String =
-        TABLES.iter().map(|(name, what, _)| format!("  {name:12}{what}\n")).collect();
-    format!(
-        "usage: restow-gpu-bench [TABLE...] [--scale N] [--seconds N]\n\n{tables}\n\
-         With no table it runs them all. RESTOW_DEVICE chooses the device, except for wgpu.\n  \
-         --scale N   divide the sizes by N, a power of two up to 256 (default: to suit the device)\n  \
-         --seconds N how long the churn runs (default: 5)"
-    )
+/// Measures restow on a Vulkan device. RESTOW_DEVICE chooses the device, except for wgpu.
+#[derive(Parser)]
+struct Options {
+    /// The tables to print [default: all]
+    #[arg(value_parser = table_names())]
+    tables: Vec<String>,
+    /// Divide the sizes by N, a power of two up to 256 [default: to suit the device]
+    #[arg(long, value_name = "N", value_parser = divisor)]
+    scale: Option<u64>,
+    /// How long the churn runs
+    #[arg(long, default_value_t = 5)]
+    seconds: u64,
+}
+
+fn table_names() -> PossibleValuesParser {
+    TABLES.iter().map(|&(name, about, _)| PossibleValue::new(name).help(about)).into()
+}
+
+fn divisor(text: &str) -> std::result::Result<u64, &'static str> {
+    let number =
+        text.parse().ok().filter(|&number: &u64| number.is_power_of_two() && number <= 256);
+    number.ok_or("it must be a power of two up to 256")
 }
 
 fn run() -> Result {
-    let (mut chosen, mut scale, mut seconds) = (Vec::new(), None, 5);
-    let mut words = std::env::args().skip(1);
-    while let Some(word) = words.next() {
-        let mut number = || words.next().and_then(|text| text.parse::<u64>().ok());
-        match word.as_str() {
-            "--scale" => {
-                let fits = |scale: &u64| scale.is_power_of_two() && *scale <= 256;
-                scale = Some(number().filter(fits).ok_or_else(usage)?);
-            }
-            "--seconds" => seconds = number().ok_or_else(usage)?,
-            name => chosen.push(TABLES.iter().find(|table| table.0 == name).ok_or_else(usage)?),
-        }
-    }
-    if chosen.is_empty() {
-        chosen.extend(TABLES);
-    }
+    let Options { tables, scale, seconds } = Options::parse();
+    let mut chosen =
+        TABLES.iter().filter(|(name, ..)| tables.is_empty() || tables.iter().any(|it| it == name));
     let lab = Lab::open(scale, seconds)?;
     let info = lab.gpu.info();
     println!("{}, {}; sizes divided by {}", info.name, info.driver, lab.scale);
-    chosen.into_iter().try_for_each(|(name, _, table)| {
+    chosen.try_for_each(|(name, _, table)| {
         println!("\n### {name}\n");
         table(&lab)
     })

@@ -7,10 +7,10 @@
 use std::ops::Range;
 
 use anyhow::{Result, ensure};
+use fastrand::Rng;
 use restow::{Error, Lifetime};
 
 use crate::compare::Workload;
-use crate::dice::Dice;
 use crate::{Graph, Runtime, Tensor};
 
 const VOCABULARY: u32 = 256;
@@ -66,12 +66,12 @@ impl Decode {
         Self { steps: self.steps.min(steps), ..self }
     }
 
-    fn model(&self, runtime: &mut Runtime, dice: &mut Dice) -> Result<Model, Error> {
+    fn model(&self, runtime: &mut Runtime, dice: &mut Rng) -> Result<Model, Error> {
         // What a capture touches cannot move, so it is kept out of the way of what can.
         let _persistent = runtime.manager().scope(Lifetime::Persistent);
         let width = self.width;
         let mut matrix = |runtime: &mut Runtime, columns| {
-            runtime.random([width, columns], 1.0 / width as f32, dice.next(), "weights")
+            runtime.random([width, columns], 1.0 / width as f32, dice.u32(..), "weights")
         };
         let embeddings = runtime.random([VOCABULARY, width], 1.0, 0, "weights")?;
         let tokens = runtime.random([self.sequences, width], 1.0, 1, "tokens")?;
@@ -104,11 +104,11 @@ impl Decode {
         Ok(Model { layers, attended, head, logits })
     }
 
-    fn admit(&self, runtime: &mut Runtime, dice: &mut Dice) -> Result<Sequence, Error> {
-        let tokens = dice.within(&self.prompts);
-        let end = tokens + dice.within(&self.replies);
+    fn admit(&self, runtime: &mut Runtime, dice: &mut Rng) -> Result<Sequence, Error> {
+        let tokens = dice.u32(self.prompts.clone());
+        let end = tokens + dice.u32(self.replies.clone());
         let shape = [tokens.next_multiple_of(self.growth), 2 * self.width];
-        let caches = (0..self.layers).map(|_| runtime.random(shape, 1.0, dice.next(), "cache"));
+        let caches = (0..self.layers).map(|_| runtime.random(shape, 1.0, dice.u32(..), "cache"));
         Ok(Sequence { caches: caches.collect::<Result<_, _>>()?, tokens, end })
     }
 
@@ -144,7 +144,7 @@ impl Workload for Decode {
 
     /// Returns every step's logits. They depend on every byte of the caches that is in use.
     fn run(&self, runtime: &mut Runtime) -> Result<Vec<Tensor>, Error> {
-        let dice = &mut Dice(2);
+        let dice = &mut Rng::with_seed(2);
         let model = self.model(runtime, dice)?;
         let per_step = self.sequences * VOCABULARY;
         let history = runtime.empty([self.steps, per_step], "logits")?;

@@ -4,7 +4,6 @@ mod commands;
 mod compare;
 mod decode;
 mod device;
-mod dice;
 mod instance;
 mod kernels;
 mod memory;

@@ -7,10 +7,10 @@
 use std::ops::Range;
 
 use anyhow::{Result, ensure};
+use fastrand::Rng;
 use restow::{Error, Lifetime};
 
 use crate::compare::Workload;
-use crate::dice::Dice;
 use crate::{Runtime, Tensor};
 
 /// The width of a sample, and of its target.
@@ -39,8 +39,10 @@ impl Train {
     }
 
     fn new(width: u32, blocks: u32, batch_sizes: Range<u32>, steps: u32) -> Self {
-        let (mut dice, samples) = (Dice(1), 2 * batch_sizes.end);
-        let inputs: Vec<_> = (0..samples * FEATURES).map(|_| dice.unit()).collect();
+        let (mut dice, samples) = (Rng::with_seed(1), 2 * batch_sizes.end);
+        // Uniform around 0, with a variance of 1.
+        let input = |_| (2.0 * dice.f32() - 1.0) * 3f32.sqrt();
+        let inputs: Vec<_> = (0..samples * FEATURES).map(input).collect();
         // Each target depends on two features, and not linearly.
         let targets = inputs.chunks(FEATURES as usize).flat_map(|sample| {
             sample.iter().zip(sample.iter().rev()).map(|(a, b)| a / 2.0 + b / (1.0 + b.abs()))
@@ -48,9 +50,8 @@ impl Train {
         let batch = |step| {
             // Up to a third of the range above a floor that rises through the other two.
             let third = batch_sizes.len() as u32 / 3;
-            let size =
-                batch_sizes.start + 2 * third * step / (steps - 1) + dice.within(&(0..third));
-            let start = dice.within(&(0..samples - size));
+            let size = batch_sizes.start + 2 * third * step / (steps - 1) + dice.u32(..third);
+            let start = dice.u32(..samples - size);
             start..start + size
         };
         let batches = (0..steps).map(batch).collect();

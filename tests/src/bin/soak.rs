@@ -1,15 +1,11 @@
-//! Runs the model for a long time, and fails unless host memory stays flat.
-//!
-//!     soak [OPERATIONS [SEED]]
-//!
-//! The operations are shared among eight managers, two of each layout, one after another. Each is
-//! called from one thread and from four, in turns.
+//! The soak: the model, run for a long time with its host memory counted.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::process::ExitCode;
 use std::sync::atomic::{AtomicIsize, Ordering::Relaxed};
 use std::time::Instant;
 
+use clap::Parser;
 use restow_tests::{Counts, Mix, Model, Setup};
 
 const MANAGERS: u64 = 8;
@@ -66,17 +62,21 @@ fn soak(seed: u64, stretches: u64) -> (Counts, [isize; 2]) {
     (model.finish(), floors)
 }
 
+/// Runs the model for a long time, and fails unless host memory stays flat.
+///
+/// The operations are shared among eight managers, two of each layout, one after another. Each is
+/// called from one thread and from four, in turns.
+#[derive(Parser)]
+struct Options {
+    #[arg(default_value_t = 100_000_000)]
+    operations: u64,
+    /// The first manager's seed
+    #[arg(default_value_t = 0)]
+    seed: u64,
+}
+
 fn main() -> ExitCode {
-    let numbers: Result<Vec<u64>, _> = std::env::args().skip(1).map(|arg| arg.parse()).collect();
-    let (operations, first) = match numbers.as_deref() {
-        Ok([]) => (100_000_000, 0),
-        Ok(&[operations]) => (operations, 0),
-        Ok(&[operations, seed]) => (operations, seed),
-        _ => {
-            eprintln!("usage: soak [OPERATIONS [SEED]]");
-            return ExitCode::from(2);
-        }
-    };
+    let Options { operations, seed: first } = Options::parse();
     let (stretches, start) = (operations.div_ceil(MANAGERS * STRETCH).max(5), Instant::now());
     let mut passed = true;
     for seed in (0..MANAGERS).map(|index| first.wrapping_add(index)) {

@@ -21,21 +21,15 @@ pub(crate) fn run(arguments: &args::Demo) -> Result<(), Failure> {
 
 /// The trace, and the count of its events at the end of each stage.
 fn workload() -> (Trace, [usize; 3]) {
-    // Knuth's MMIX generator, whose high bits are good.
-    let mut state = 1u64;
-    let mut random = move || {
-        state =
-            state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
-        state >> 32
-    };
+    let mut random = fastrand::Rng::with_seed(1);
     let mut lines = Vec::new();
     for id in 0..ALLOCATIONS {
         // From 4 KiB to 1 MiB, as many in each octave.
-        let octave = 4096 << (random() % 8);
-        lines.push(format!("a {id} {}\n", octave + random() % octave));
+        let octave = 4096 << random.u32(..8);
+        lines.push(format!("a {id} {}\n", random.u64(octave..2 * octave)));
     }
     let filled = lines.len();
-    lines.extend((0..ALLOCATIONS).filter(|_| random() % 4 > 0).map(|id| format!("f {id}\n")));
+    lines.extend((0..ALLOCATIONS).filter(|_| random.u32(..4) > 0).map(|id| format!("f {id}\n")));
     lines.push("c\n".into());
     let trace = Trace::read(lines.concat().as_bytes()).expect("the demo's trace is valid");
     (trace, [filled, lines.len() - 1, lines.len()])

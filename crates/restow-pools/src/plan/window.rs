@@ -51,7 +51,7 @@ fn survey(space: &Space, need: u64, most: u64) -> Survey {
     let holes = |class| space.index.holes_by_size(class).take(SEED_SEARCH);
     let largest = Class::OPEN.into_iter().filter_map(|class| holes(class).next());
     let largest = largest.map(|hole| space.block(hole).size).max().unwrap_or(0);
-    let enough = (SEEDS * CACHED_BLOCKS / space.index.block_rows().max(1)).clamp(1, SEEDS);
+    let enough = (SEEDS * CACHED_BLOCKS / space.index.block_count().max(1)).clamp(1, SEEDS);
 
     let (mut survey, mut around) = (Survey::default(), Vec::new());
     let mut seen = Vec::<(PageRow, Range<u64>)>::new();

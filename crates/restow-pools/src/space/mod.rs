@@ -8,7 +8,7 @@ mod holds;
 mod index;
 mod moves;
 
-use alloc::collections::BTreeMap;
+use alloc::collections::{BTreeMap, BTreeSet};
 use alloc::vec::Vec;
 
 use restow_storage::{PageId, StorageRange};
@@ -42,7 +42,7 @@ pub(crate) struct Space {
     rows: BTreeMap<PageId, PageRow>,
     /// Each was empty once since the list was last read. So a free costs no search, and finding the
     /// empty pages costs no walk of the full ones.
-    maybe_empty: Vec<PageRow>,
+    maybe_empty: BTreeSet<PageRow>,
     /// Whether a closed page has become empty since that list was last read.
     pub(crate) closed_page_emptied: bool,
     outstanding: Vec<Outstanding>,
@@ -58,7 +58,7 @@ impl Space {
             traffic: Traffic::default(),
             small_size,
             rows: BTreeMap::new(),
-            maybe_empty: Vec::new(),
+            maybe_empty: BTreeSet::new(),
             closed_page_emptied: false,
             outstanding: Vec::new(),
         }
@@ -72,9 +72,8 @@ impl Space {
     /// A block that has an owner.
     #[inline]
     pub(crate) fn allocated(&self, block: BlockId) -> &Block {
-        let block = self.block(block);
-        assert!(block.is_owned(), "the block is not allocated");
-        block
+        let block = self.index.get(block).filter(|block| block.is_owned());
+        block.expect("the block is not allocated")
     }
 
     #[inline]
@@ -117,14 +116,8 @@ impl Space {
 
     /// The pages that could be released, in order of row.
     pub(crate) fn empty_pages(&mut self) -> Vec<PageRow> {
-        let index = &mut self.index;
-        self.maybe_empty.retain(|&row| {
-            let empty = index.get_page(row).is_some_and(Page::is_releasable);
-            index.page_mut(row).listed = empty;
-            empty
-        });
-        self.maybe_empty.sort_unstable();
-        self.maybe_empty.clone()
+        self.maybe_empty.retain(|&row| self.index.page(row).is_releasable());
+        self.maybe_empty.iter().copied().collect()
     }
 
     /// The closed pages that could be released. Nothing will ever use them again.
@@ -144,6 +137,7 @@ impl Space {
 
     pub(crate) fn remove_page(&mut self, page: PageRow) {
         self.rows.remove(&self.index.page(page).id);
+        self.maybe_empty.remove(&page);
         self.index.delete_page(page);
     }
 
@@ -266,9 +260,7 @@ impl Space {
         if page.is_releasable() {
             page.empty_since = self.traffic.allocations;
             self.closed_page_emptied |= !page.is_open();
-            if !core::mem::replace(&mut page.listed, true) {
-                self.maybe_empty.push(row);
-            }
+            self.maybe_empty.insert(row);
         }
     }
 
@@ -279,7 +271,10 @@ impl Space {
             for (_, block) in self.index.blocks_of(row).filter(|(_, block)| block.is_owned()) {
                 (live, count) = (live + block.size, count + 1);
             }
-            assert!(page.listed || !page.is_releasable(), "an empty page is listed");
+            assert!(
+                self.maybe_empty.contains(&row) || !page.is_releasable(),
+                "an empty page is listed"
+            );
             assert_eq!(self.rows.get(&page.id), Some(&row));
         }
         assert_eq!((self.live, self.count), (live, count));

@@ -226,9 +226,9 @@ impl Pages {
     }
 }
 
-/// What an unwritten chunk holds. It is odd, so that nobody gets away with counting on zeros.
+/// What an unwritten chunk holds. It is never 0, so that nobody gets away with counting on zeros.
 fn junk(page: PageId, chunk: u64) -> u8 {
-    (super::schedule::mix(page.0.rotate_left(32) ^ chunk) | 1) as u8
+    fastrand::Rng::with_seed(page.0.rotate_left(32) ^ chunk).u8(1..)
 }
 
 /// Cuts `len` bytes from `offset` at chunk ends: each part's chunk, place in it, and place in the whole.

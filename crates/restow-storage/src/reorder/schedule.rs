@@ -8,6 +8,8 @@ use alloc::collections::VecDeque;
 use alloc::sync::{Arc, Weak};
 use alloc::vec::Vec;
 
+use fastrand::Rng;
+
 use super::footprint::Footprint;
 use super::{Commands, Order};
 use crate::StorageRange;
@@ -67,14 +69,18 @@ pub(super) struct Schedule {
     pub(super) submitted: Clock,
     /// What the host has seen finish, which comes before all that it does next.
     pub(super) host: Clock,
-    order: Order,
+    /// Draws the work that runs next. Without it, the newest does.
+    random: Option<Rng>,
     serial: u64,
-    draws: u64,
 }
 
 impl Schedule {
     pub(super) fn new(order: Order) -> Self {
-        Self { order, ..Self::default() }
+        let random = match order {
+            Order::NewestFirst => None,
+            Order::Seeded(seed) => Some(Rng::with_seed(seed)),
+        };
+        Self { random, ..Self::default() }
     }
 
     /// A lane for as long as the token lives. One that is abandoned and finished is used again.
@@ -143,16 +149,13 @@ impl Schedule {
 
     /// Takes a submission that is ready to run, of those that `within` covers.
     pub(super) fn next(&mut self, within: &Clock) -> Option<Commands> {
-        self.draws += 1;
         let ready = self.lanes.iter().enumerate().filter_map(|(index, lane)| {
             let work = lane.waiting.front()?;
             let may_run = self.ran.get(index) < within.get(index) && self.ran.covers(&work.after);
             may_run.then_some((index, work.serial))
         });
-        let (index, _) = ready.max_by_key(|&(_, serial)| match self.order {
-            Order::NewestFirst => serial,
-            Order::Seeded(seed) => mix(mix(mix(seed) ^ self.draws) ^ serial),
-        })?;
+        let rank = |&(_, serial): &_| self.random.as_mut().map_or(serial, |random| random.u64(..));
+        let (index, _) = ready.max_by_key(rank)?;
         self.ran.set(index, self.ran.get(index) + 1);
         self.lanes[index].waiting.pop_front().map(|work| work.commands)
     }
@@ -178,12 +181,4 @@ impl Schedule {
             lane.unfinished.clear();
         }
     }
-}
-
-/// One step of SplitMix64, whose constants these are.
-pub(super) fn mix(value: u64) -> u64 {
-    let value = value.wrapping_add(0x9e37_79b9_7f4a_7c15);
-    let value = (value ^ (value >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-    let value = (value ^ (value >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-    value ^ (value >> 31)
 }

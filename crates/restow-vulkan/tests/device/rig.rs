@@ -21,8 +21,9 @@ pub(crate) fn gpu() -> Gpu {
 
 /// Bytes that differ with the seed and repeat nowhere.
 pub(crate) fn noise(seed: u64, size: u64) -> Vec<u8> {
-    let mix = |at: u64| (at ^ at >> 29).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-    (0..size).map(|at| (mix(mix(at + (seed << 40))) >> 56) as u8).collect()
+    let mut bytes = vec![0; size as usize];
+    fastrand::Rng::with_seed(seed).fill(&mut bytes);
+    bytes
 }
 
 pub(crate) fn copy(source: (PageId, u64), target: (PageId, u64), size: u64) -> StorageCopy {

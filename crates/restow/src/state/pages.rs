@@ -8,6 +8,7 @@ use alloc::vec::Vec;
 use hashbrown::HashMap;
 use restow_pools::Layout;
 use restow_storage::{Memory, PageId, PageRequest, Storage, StorageError, StorageRange};
+use slab::Slab;
 
 use super::stamps::Stamps;
 use super::{Core, Events};
@@ -64,8 +65,7 @@ impl Account {
 
 #[derive(Debug)]
 pub(crate) struct Pages<B> {
-    rows: Vec<Option<Page<B>>>,
-    spare: Vec<usize>,
+    rows: Slab<Page<B>>,
     /// By number.
     drivers: HashMap<u64, DriverAllocation>,
     numbers: HashMap<u64, u64>,
@@ -79,19 +79,19 @@ pub(crate) struct Pages<B> {
 
 impl<B> Pages<B> {
     pub(crate) fn new(budget: Option<u64>, staging_cap: u64) -> Self {
-        let (rows, spare, drivers, numbers, retiring, by_pool) = Default::default();
+        let (rows, drivers, numbers, retiring, by_pool) = Default::default();
         let accounts =
             [budget, Some(staging_cap), None].map(|cap| Account { cap, ..Account::default() });
-        Self { rows, spare, drivers, numbers, next_number: 0, retiring, accounts, by_pool }
+        Self { rows, drivers, numbers, next_number: 0, retiring, accounts, by_pool }
     }
 
     #[inline]
     pub(crate) fn get(&self, page: PageId) -> &Page<B> {
-        self.rows[page.0 as usize].as_ref().expect("pools name only pages that exist")
+        self.rows.get(page.0 as usize).expect("pools name only pages that exist")
     }
 
     pub(crate) fn get_mut(&mut self, page: PageId) -> &mut Page<B> {
-        self.rows[page.0 as usize].as_mut().expect("pools name only pages that exist")
+        self.rows.get_mut(page.0 as usize).expect("pools name only pages that exist")
     }
 
     /// The memory behind a page, if all of it has some.
@@ -144,7 +144,7 @@ impl<B> Pages<B> {
                 }
             }
         };
-        self.rows.iter().flatten().map(unbacked).sum()
+        self.rows.iter().map(|(_, page)| unbacked(page)).sum()
     }
 
     /// The number and size of each driver allocation under the budget, oldest first.
@@ -157,7 +157,7 @@ impl<B> Pages<B> {
 
     /// The back end's names of all pages.
     pub(crate) fn all_backed(&self) -> impl Iterator<Item = PageId> {
-        self.rows.iter().flatten().filter_map(|page| Some(page.backed.as_ref()?.id))
+        self.rows.iter().filter_map(|(_, page)| Some(page.backed.as_ref()?.id))
     }
 
     /// A row for a page of size 0, in the driver allocation that the back end calls `backing`.
@@ -170,21 +170,10 @@ impl<B> Pages<B> {
             .entry(number)
             .or_insert(DriverAllocation { pool, size: 0, pages: 0, backing })
             .pages += 1;
-        let row = self.spare.pop().unwrap_or_else(|| {
-            self.rows.push(None);
-            self.rows.len() - 1
-        });
         let (backed, pieces) = (None, None);
-        self.rows[row] = Some(Page {
-            pool,
-            number,
-            base: 0,
-            guards: 0,
-            size: 0,
-            backed,
-            pieces,
-            complete: false,
-        });
+        let page =
+            Page { pool, number, base: 0, guards: 0, size: 0, backed, pieces, complete: false };
+        let row = self.rows.insert(page);
         PageId(row as u64)
     }
 
@@ -445,8 +434,7 @@ impl<S: Storage> Core<S> {
                 backing.map(|backing| self.pages.numbers.remove(&backing));
             }
         }
-        self.pages.rows[page.0 as usize] = None;
-        self.pages.spare.push(page.0 as usize);
+        self.pages.rows.remove(page.0 as usize);
         // The driver may give the buffer's name to another.
         self.generations.advance();
     }

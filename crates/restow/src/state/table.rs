@@ -9,6 +9,7 @@ use core::ops::Range;
 use hashbrown::HashMap;
 use restow_handle::{Handle, HandleId};
 use restow_pools::BlockId;
+use slab::Slab;
 
 use super::stamps::{Point, Stamps};
 use super::tallies::TallyId;
@@ -139,28 +140,20 @@ pub(crate) struct Extras {
 
 #[derive(Debug)]
 pub(crate) struct Table {
-    records: Vec<Record>,
+    records: Slab<Record>,
     /// Grows only when streams are used.
     orderings: Vec<Ordering>,
     /// The rows past the end of `records`. Handles keep their slots for life, so these are the few
     /// that were left up there when the table last shrank.
     strays: HashMap<Slot, (Record, Ordering)>,
     extras: HashMap<Slot, Extras>,
-    spare: Vec<Slot>,
     /// What a row with no allocation reads as.
     vacant: (Record, Ordering),
 }
 
-/// Doubling would waste up to as much host memory as the rows use.
-fn make_room<T>(rows: &mut Vec<T>, len: usize) {
-    if len > rows.capacity() {
-        rows.reserve_exact(len - rows.len() + len / 8 + 64);
-    }
-}
-
 impl Table {
     pub(crate) fn new() -> Self {
-        let (records, orderings, strays, extras, spare) = Default::default();
+        let (records, orderings, strays, extras) = Default::default();
         let vacant = Record {
             id: Handle::new().id(),
             size: 0,
@@ -171,27 +164,31 @@ impl Table {
             kind: PoolKind::Device,
             flags: flag::FREED,
         };
-        Self { records, orderings, strays, extras, spare, vacant: (vacant, Ordering::default()) }
+        Self { records, orderings, strays, extras, vacant: (vacant, Ordering::default()) }
     }
 
     /// A vacant slot, which is the caller's until it [removes](Self::remove) it.
     #[inline]
     pub(crate) fn reserve(&mut self) -> Slot {
-        self.spare.pop().unwrap_or_else(|| self.append())
+        if self.records.vacant_key() == self.records.len() {
+            self.prepare_to_append();
+        }
+        Slot(self.records.insert(self.vacant.0) as u32)
     }
 
+    /// Makes room for a row at the end, and takes back the strays that lie in its way.
     #[cold]
-    fn append(&mut self) -> Slot {
+    fn prepare_to_append(&mut self) {
         loop {
+            if self.records.len() == self.records.capacity() {
+                // Doubling would waste up to as much host memory as the rows use.
+                self.records.reserve_exact(self.records.len() / 8 + 64);
+            }
             // Four billion allocations take over 600 GiB of host memory, so that runs out first.
-            let slot = Slot(u32::try_from(self.records.len()).expect("too many live allocations"));
-            make_room(&mut self.records, slot.row() + 1);
-            let stray = if self.strays.is_empty() { None } else { self.strays.remove(&slot) };
-            let Some((record, ordering)) = stray else {
-                self.records.push(self.vacant.0);
-                return slot;
-            };
-            self.records.push(record);
+            let slot =
+                Slot(self.records.vacant_key().try_into().expect("too many live allocations"));
+            let Some((record, ordering)) = self.strays.remove(&slot) else { return };
+            self.records.insert(record);
             *self.ordering_mut(slot) = ordering;
         }
     }
@@ -199,36 +196,33 @@ impl Table {
     /// Empties a row, and returns what lay beside it.
     #[inline]
     pub(crate) fn remove(&mut self, slot: Slot) -> Option<Ordering> {
-        let flags = core::mem::replace(&mut self.record_mut(slot).flags, flag::FREED);
+        let flags = self.record(slot).flags;
         if flags & flag::EXTRAS != 0 {
             self.extras.remove(&slot);
         }
-        if slot.row() >= self.records.len() {
+        if self.records.try_remove(slot.row()).is_none() {
             return self.strays.remove(&slot).map(|(_, ordering)| ordering);
         }
-        self.spare.push(slot);
         (flags & flag::ORDERED != 0).then(|| core::mem::take(&mut self.orderings[slot.row()]))
     }
 
     /// Frees the host memory of vacant rows, if they are most of it.
     pub(crate) fn release_spare_rows(&mut self) {
-        let in_use = self.records.len() - self.spare.len();
-        if self.spare.len() <= 3 * in_use + 1024 {
+        let in_use = self.records.len();
+        if self.records.capacity() <= 4 * in_use + 1024 {
             return;
         }
-        let mut is_spare = alloc::vec![false; self.records.len()];
-        self.spare.iter().for_each(|slot| is_spare[slot.row()] = true);
-        let len = 2 * in_use;
-        for row in (len..self.records.len()).filter(|&row| !is_spare[row]) {
-            let ordering = self.orderings.get_mut(row).map(core::mem::take).unwrap_or_default();
-            self.strays.insert(Slot(row as u32), (self.records[row], ordering));
-        }
-        self.records.truncate(len);
-        self.orderings.truncate(len);
-        self.spare.retain(|slot| slot.row() < len);
+        let kept = 2 * in_use;
+        self.records.retain(|row, record| {
+            if row >= kept {
+                let ordering = self.orderings.get_mut(row).map(core::mem::take).unwrap_or_default();
+                self.strays.insert(Slot(row as u32), (*record, ordering));
+            }
+            row < kept
+        });
+        self.orderings.truncate(kept);
         self.records.shrink_to_fit();
         self.orderings.shrink_to_fit();
-        self.spare.shrink_to_fit();
         self.strays.shrink_to_fit();
         self.extras.shrink_to_fit();
     }
@@ -254,28 +248,27 @@ impl Table {
     /// The live allocations, in no order.
     pub(crate) fn live(&self) -> impl Iterator<Item = (Slot, &Record)> {
         let strays = self.strays.iter().map(|(&slot, (record, _))| (slot, record));
-        let all = (0..).map(Slot).zip(&self.records).chain(strays);
+        let all = self.records.iter().map(|(row, record)| (Slot(row as u32), record)).chain(strays);
         all.filter(|(_, record)| !record.has(flag::FREED))
     }
 
     #[inline]
     pub(crate) fn ordering(&self, slot: Slot) -> &Ordering {
-        match self.orderings.get(slot.row()) {
-            Some(ordering) => ordering,
-            None if slot.row() < self.records.len() => &self.vacant.1,
-            None => &self.stray(slot).1,
+        if !self.records.contains(slot.row()) {
+            return &self.stray(slot).1;
         }
+        self.orderings.get(slot.row()).unwrap_or(&self.vacant.1)
     }
 
     #[inline]
     pub(crate) fn ordering_mut(&mut self, slot: Slot) -> &mut Ordering {
         self.record_mut(slot).flags |= flag::ORDERED;
+        if !self.records.contains(slot.row()) {
+            return &mut stray_mut(&mut self.strays, slot).1;
+        }
         if slot.row() >= self.orderings.len() {
-            if slot.row() >= self.records.len() {
-                return &mut stray_mut(&mut self.strays, slot).1;
-            }
-            make_room(&mut self.orderings, self.records.len());
-            self.orderings.resize_with(self.records.len(), Ordering::default);
+            self.orderings.reserve_exact(self.records.capacity() - self.orderings.len());
+            self.orderings.resize_with(self.records.capacity(), Ordering::default);
         }
         &mut self.orderings[slot.row()]
     }

@@ -124,7 +124,7 @@ fn add_page_in_place_of_scratch(miss: &mut Miss<'_, '_>) -> Tried {
 
 fn repack_at_any_cost(miss: &mut Miss<'_, '_>) -> Tried {
     let visits =
-        miss.job.done.visits + LAST_RESORT_VISITS + 16 * miss.job.space.index.block_rows() as u64;
+        miss.job.done.visits + LAST_RESORT_VISITS + 16 * miss.job.space.index.block_count() as u64;
     miss.job.most = Work { visits, ..Work::UNLIMITED };
     miss.repack_and_place(miss.usable(), miss.usable(), miss.tight_page(), u64::MAX)
 }

@@ -46,8 +46,6 @@ pub(super) enum Role {
     Hole { bin: Bin, bin_prev: BlockId, bin_next: BlockId },
     /// Not free. Its offset must stay a multiple of `1 << align_log2`.
     Taken { owned: bool, align_log2: u8, pins: u32, owner: u32 },
-    /// In no page. Its `next` is the next spare block.
-    Spare,
 }
 
 impl Role {
@@ -159,9 +157,6 @@ pub(crate) struct Page {
     pub(crate) cut: Cut,
     /// The count of allocations at which it last became empty.
     pub(crate) empty_since: u64,
-    /// Whether it is on the list of pages that may be empty.
-    pub(in crate::space) listed: bool,
-    pub(super) exists: bool,
 }
 
 impl Page {

@@ -29,7 +29,6 @@ impl FreeRanges {
                     }
                     Role::Taken { owned: true, .. } => assert_eq!(block.offset % block.align(), 0),
                     Role::Taken { owned: false, .. } => assert!(block.is_pinned()),
-                    Role::Spare => panic!("a spare block is in a page"),
                 }
                 pinned += u32::from(block.is_pinned());
                 (end, last) = (block.end(), id);
@@ -48,6 +47,6 @@ impl FreeRanges {
             }
         }
         assert_eq!(binned, holes, "every hole is in a bin");
-        assert_eq!(blocks + self.onward(self.spare).count(), self.blocks.len(), "no block is lost");
+        assert_eq!(blocks, self.blocks.len(), "no block is lost");
     }
 }

@@ -21,27 +21,20 @@ impl FreeRanges {
             class,
             empty_since: 0,
             cut: Cut::Unknown,
-            listed: false,
-            exists: true,
         };
-        let page = self.spare_pages.pop().unwrap_or_else(|| PageRow(next_row(self.pages.len())));
-        match self.pages.get_mut(page.row()) {
-            Some(spare) => *spare = Page { listed: spare.listed, ..record },
-            None => self.pages.push(record),
-        }
+        let page = PageRow(row_number(self.pages.insert(record)));
         self.extend_page(page, size);
         page
     }
 
     pub(in crate::space) fn delete_page(&mut self, page: PageRow) {
-        let record = self.page_mut(page);
+        let record = self.page(page);
         assert!(record.is_releasable(), "only an empty page is removed");
-        record.exists = false;
         if let Some(hole) = record.first.some() {
             self.unbin(hole);
             self.recycle(hole);
         }
-        self.spare_pages.push(page);
+        self.pages.remove(page.row());
     }
 
     /// Adds free bytes at the end of a page.
@@ -213,7 +206,7 @@ impl FreeRanges {
     /// `renumbered` with the owner and the new number of each block that has one.
     pub(in crate::space) fn renumber(&mut self, mut renumbered: impl FnMut(u32, BlockId)) {
         let old = core::mem::take(&mut self.blocks);
-        (self.bins, self.spare) = (Bins::new(), BlockId::NONE);
+        self.bins = Bins::new();
         let pages: Vec<PageRow> = self.all_pages().map(|(row, _)| row).collect();
         for page in pages {
             let (mut at, mut prev) = (self.page(page).first, BlockId::NONE);
@@ -297,31 +290,16 @@ impl FreeRanges {
 
     #[inline]
     fn new_block(&mut self, block: Block) -> BlockId {
-        let id = self.spare;
-        match self.blocks.get_mut(id.row()) {
-            Some(spare) => {
-                self.spare = core::mem::replace(spare, block).next;
-                id
-            }
-            None => self.append(block),
-        }
-    }
-
-    #[cold]
-    fn append(&mut self, block: Block) -> BlockId {
-        // Doubling would waste up to as much host memory as the blocks use.
         if self.blocks.len() == self.blocks.capacity() {
+            // Doubling would waste up to as much host memory as the blocks use.
             self.blocks.reserve_exact(self.blocks.len() / 8 + 64);
         }
-        self.blocks.push(block);
-        BlockId(next_row(self.blocks.len() - 1))
+        BlockId(row_number(self.blocks.insert(block)))
     }
 
     #[inline]
     fn recycle(&mut self, id: BlockId) {
-        let block = &mut self.blocks[id.row()];
-        (block.role, block.next) = (Role::Spare, self.spare);
-        self.spare = id;
+        self.blocks.remove(id.row());
     }
 
     #[inline]
@@ -354,6 +332,7 @@ impl FreeRanges {
 }
 
 /// Four billion blocks take 160 GiB of host memory, so this fails only where allocating would.
-fn next_row(len: usize) -> u32 {
-    u32::try_from(len).ok().filter(|&row| row != u32::MAX).expect("too many blocks for one pool")
+#[inline]
+fn row_number(row: usize) -> u32 {
+    u32::try_from(row).ok().filter(|&row| row != u32::MAX).expect("too many blocks for one pool")
 }

@@ -11,9 +11,8 @@ mod check;
 mod edit;
 mod walk;
 
-use alloc::vec::Vec;
-
 use restow_storage::PageId;
+use slab::Slab;
 
 pub(crate) use bins::Class;
 use bins::{Bin, Bins};
@@ -32,12 +31,9 @@ const ALIGNED_TRIES: usize = 64;
 /// It takes 40 bytes of host memory for each block and each hole.
 #[derive(Debug)]
 pub struct FreeRanges {
-    blocks: Vec<Block>,
-    pages: Vec<Page>,
+    blocks: Slab<Block>,
+    pages: Slab<Page>,
     bins: Bins,
-    /// The first of the rows of `blocks` that are in no page.
-    spare: BlockId,
-    spare_pages: Vec<PageRow>,
     alignment: u64,
 }
 
@@ -48,8 +44,7 @@ impl FreeRanges {
     /// If `alignment` is not a power of two.
     pub fn new(alignment: u64) -> Self {
         assert!(alignment.is_power_of_two(), "an alignment is a power of two");
-        let (blocks, pages, spare_pages) = Default::default();
-        Self { blocks, pages, bins: Bins::new(), spare: BlockId::NONE, spare_pages, alignment }
+        Self { blocks: Slab::new(), pages: Slab::new(), bins: Bins::new(), alignment }
     }
 
     /// Adds a page of `size` bytes, rounded down to the alignment, and returns its number.
@@ -82,7 +77,7 @@ impl FreeRanges {
     /// If it is not allocated.
     #[inline]
     pub fn free(&mut self, block: BlockId) {
-        assert!(self.block(block).is_owned(), "the block is not allocated");
+        assert!(self.get(block).is_some_and(Block::is_owned), "the block is not allocated");
         self.vacate(block);
     }
 
@@ -98,7 +93,7 @@ impl FreeRanges {
         &self.blocks[block.row()]
     }
 
-    /// A block, unless the number is [`BlockId::NONE`].
+    /// A block, unless the number is [`BlockId::NONE`] or not in use.
     #[inline]
     pub(crate) fn get(&self, block: BlockId) -> Option<&Block> {
         self.blocks.get(block.row())
@@ -111,7 +106,7 @@ impl FreeRanges {
 
     /// A page, unless it has been removed.
     pub(crate) fn get_page(&self, page: PageRow) -> Option<&Page> {
-        self.pages.get(page.row()).filter(|page| page.exists)
+        self.pages.get(page.row())
     }
 
     pub(crate) fn is_aligned(&self, bytes: u64) -> bool {

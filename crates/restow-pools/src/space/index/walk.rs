@@ -5,25 +5,30 @@ use core::iter::successors;
 
 use super::FreeRanges;
 use super::bins::{Bin, Class};
-use super::block::{Block, BlockId, Page, PageRow, Role};
+use super::block::{Block, BlockId, Page, PageRow};
 
 impl FreeRanges {
     pub(crate) fn all_pages(&self) -> impl Iterator<Item = (PageRow, &Page)> {
-        (0..).map(PageRow).zip(&self.pages).filter(|(_, page)| page.exists)
+        self.pages.iter().map(|(row, page)| (PageRow(row as u32), page))
     }
 
     pub(crate) fn page_count(&self) -> usize {
-        self.pages.len() - self.spare_pages.len()
+        self.pages.len()
     }
 
-    /// One more than the highest row that a page has had.
+    /// More than the highest row of a page.
     pub(crate) fn page_rows(&self) -> usize {
-        self.pages.len()
+        self.pages.capacity()
+    }
+
+    /// How many blocks and holes there are.
+    pub(crate) fn block_count(&self) -> usize {
+        self.blocks.len()
     }
 
     /// How many blocks and holes there is host memory for.
     pub(crate) fn block_rows(&self) -> usize {
-        self.blocks.len()
+        self.blocks.capacity()
     }
 
     /// A block and those after it in its page.
@@ -43,7 +48,7 @@ impl FreeRanges {
     /// The block of a page that holds the byte at `offset`. The walk starts from `hint` if that
     /// still names a block of the page, and else from the page's start.
     pub(crate) fn block_at(&self, page: PageRow, offset: u64, hint: BlockId) -> Option<BlockId> {
-        let near = self.get(hint).filter(|block| block.role != Role::Spare && block.page == page);
+        let near = self.get(hint).filter(|block| block.page == page);
         let found = match near {
             Some(block) if block.offset > offset => {
                 self.backward(hint).find(|(_, block)| block.offset <= offset)
@@ -73,11 +78,10 @@ impl FreeRanges {
     /// Reads each block, its neighbours, and the neighbours in their bins of those that are holes.
     /// No read of one round depends on another, so their cache misses overlap.
     pub(crate) fn prefetch(&self, blocks: impl Iterator<Item = BlockId> + Clone) {
-        let last = self.blocks.len().saturating_sub(1);
-        let at = |block: BlockId| &self.blocks[block.row().min(last)];
-        let own = blocks.map(at);
-        let beside = own.clone().flat_map(|block| [at(block.prev), at(block.next)]);
-        let binned = beside.clone().flat_map(|block| [at(block.bin_prev()), at(block.bin_next())]);
+        let own = blocks.filter_map(|block| self.get(block));
+        let around = |ids: [BlockId; 2]| ids.into_iter().filter_map(|id| self.get(id));
+        let beside = own.clone().flat_map(|block| around([block.prev, block.next]));
+        let binned = beside.clone().flat_map(|block| around([block.bin_prev(), block.bin_next()]));
         // A block may lie across two cache lines, so both its ends are read.
         let read = |sum: u64, block: &Block| {
             sum ^ block.offset ^ u64::from(block.next.0) ^ u64::from(block.is_hole())
