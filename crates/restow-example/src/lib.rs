@@ -38,14 +38,6 @@ struct Layouts;
 struct Spilling;
 
 #[cfg(doctest)]
-#[doc = include_str!("../../../docs/faults.md")]
-struct Faults;
-
-#[cfg(doctest)]
-#[doc = include_str!("../../../docs/migrating.md")]
-struct Migrating;
-
-#[cfg(doctest)]
 #[doc = include_str!("../../../docs/back-ends.md")]
 struct BackEnds;
 
