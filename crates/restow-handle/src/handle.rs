@@ -6,8 +6,7 @@
 use core::fmt;
 use core::sync::atomic::{AtomicU64, Ordering};
 
-use crate::Notice;
-use crate::mailbox::Address;
+use crate::mailbox::{Address, Notice};
 use crate::sync::{Arc, Once, owners};
 
 /// Names a handle and its clones. Never reused within a process.

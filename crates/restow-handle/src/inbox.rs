@@ -3,19 +3,8 @@
 use alloc::vec::Vec;
 
 use crate::handle::Home;
-use crate::mailbox::Address;
+use crate::mailbox::{Address, Notice};
 use crate::{Binding, Handle};
-
-/// Says that something was dropped.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Notice {
-    /// The last handle and binding of this slot are gone.
-    Freed(u32),
-    /// One binding of this slot is gone.
-    Unbound(u32),
-    /// The [`Ticket`] with this key is gone.
-    Returned(u64),
-}
 
 /// Why an [`Inbox`] cannot use a handle.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]

@@ -14,4 +14,5 @@ mod sync;
 
 pub use align::optimal_align;
 pub use handle::{Binding, Handle, HandleId, Location};
-pub use inbox::{HandleError, Inbox, Notice, Ticket};
+pub use inbox::{HandleError, Inbox, Ticket};
+pub use mailbox::Notice;

@@ -9,8 +9,18 @@ use alloc::vec::Vec;
 use core::sync::atomic::Ordering;
 use core::{fmt, mem, ptr};
 
-use crate::Notice;
 use crate::sync::{AtomicBool, Mutex};
+
+/// Says that something was dropped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Notice {
+    /// The last handle and binding of this slot are gone.
+    Freed(u32),
+    /// One binding of this slot is gone.
+    Unbound(u32),
+    /// The [`Ticket`](crate::Ticket) with this key is gone.
+    Returned(u64),
+}
 
 struct Mailbox {
     /// Held for one push or one swap, never while anything else runs.
