@@ -8,6 +8,7 @@ extern crate std;
 mod bytes;
 pub mod conformance;
 mod copy;
+mod copy_rules;
 mod error;
 pub mod faults;
 pub mod host;

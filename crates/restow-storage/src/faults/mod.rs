@@ -20,7 +20,9 @@
 mod plan;
 mod queue;
 mod storage;
+mod timeline;
 
 pub use plan::{Call, Fault, Faults};
-pub use queue::{FaultyQueue, FaultyRecorder, FaultyTimeline};
+pub use queue::{FaultyQueue, FaultyRecorder};
 pub use storage::{FaultyMappingMut, FaultyStorage};
+pub use timeline::FaultyTimeline;

@@ -1,11 +1,9 @@
-//! The wrappers of queues, recorders and timelines.
+//! The wrappers of queues and recorders.
 
 use alloc::sync::Arc;
 use alloc::vec::Vec;
-use core::borrow::Borrow;
-use core::time::Duration;
 
-use super::{Call, Faults, FaultyStorage};
+use super::{Call, Faults, FaultyStorage, FaultyTimeline};
 use crate::lock::Lock;
 use crate::transfer::{PATIENCE, download, upload};
 use crate::{
@@ -14,11 +12,6 @@ use crate::{
 };
 
 impl Faults {
-    /// Wraps a timeline, such as a stream's.
-    pub fn timeline<T: Timeline>(&self, timeline: T) -> FaultyTimeline<T> {
-        FaultyTimeline { inner: timeline, faults: self.clone() }
-    }
-
     /// Wraps a queue and its timeline.
     pub fn queue<S: Storage, Q: CopyQueue<S>>(&self, queue: Q) -> FaultyQueue<S, Q> {
         let (timeline, submitted) = (queue.timeline().clone(), Arc::new(Lock::new(0)));
@@ -32,48 +25,6 @@ impl Faults {
     /// Wraps a recorder for a while.
     pub fn recorder<'a, R>(&self, recorder: &'a mut R) -> FaultyRecorder<'a, R> {
         FaultyRecorder { inner: recorder, faults: self.clone() }
-    }
-}
-
-/// A timeline whose polls and waits may fail on cue. [`Borrow`] gives the one within.
-#[derive(Clone, Debug)]
-pub struct FaultyTimeline<T> {
-    pub(super) inner: T,
-    faults: Faults,
-}
-
-impl<T: Clone> FaultyTimeline<T> {
-    /// The same point on the timeline within, for a test's own submissions.
-    pub fn inner_wait(wait: &Wait<Self>) -> Wait<T> {
-        Wait { timeline: wait.timeline.inner.clone(), value: wait.value }
-    }
-}
-
-impl<T> Borrow<T> for FaultyTimeline<T> {
-    fn borrow(&self) -> &T {
-        &self.inner
-    }
-}
-
-impl<T: PartialEq> PartialEq for FaultyTimeline<T> {
-    fn eq(&self, other: &Self) -> bool {
-        self.inner == other.inner
-    }
-}
-
-impl<T: Timeline> Timeline for FaultyTimeline<T> {
-    fn reached(&self) -> Result<u64, StorageError> {
-        self.faults.pass(Call::Poll)?;
-        if self.faults.was_reset() { Ok(u64::MAX) } else { self.inner.reached() }
-    }
-
-    fn wait(&self, value: u64, timeout: Duration) -> Result<(), StorageError> {
-        self.faults.pass(Call::Wait)?;
-        if self.faults.was_reset() { Ok(()) } else { self.inner.wait(value, timeout) }
-    }
-
-    fn drain(&self, timeout: Duration) -> Result<(), StorageError> {
-        self.inner.drain(timeout)
     }
 }
 

@@ -3,11 +3,11 @@
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 
+use super::Violation;
 use super::footprint::Footprint;
 use super::memory::Pages;
-use super::{ReorderStorage, ReorderTimeline, Violation};
 use crate::lock::Lock;
-use crate::{CopyList, CopyRecorder, PageId, StorageCopy, StorageError, StorageRange, Wait};
+use crate::{CopyList, PageId, StorageCopy, StorageError, StorageRange};
 
 #[derive(Clone, Debug)]
 enum Command {
@@ -103,23 +103,6 @@ impl Commands {
                 }
             }
         }
-    }
-}
-
-impl CopyRecorder<ReorderStorage> for Commands {
-    fn record(
-        &mut self,
-        storage: &ReorderStorage,
-        list: &CopyList,
-        _until: &Wait<ReorderTimeline>,
-    ) -> Result<(), StorageError> {
-        let device = storage.device();
-        let state = device.alive()?;
-        state.pages.check(list)?;
-        state.leases.check(list)?;
-        state.pages.ledger.count(list);
-        self.push_list(list);
-        Ok(())
     }
 }
 

@@ -9,7 +9,7 @@ use core::ops::DerefMut;
 
 use super::memory::Pages;
 use super::schedule::{Clock, Schedule};
-use super::{Options, ReorderQueue, ReorderTimeline, Violation};
+use super::{Options, Violation};
 use crate::lock::Lock;
 use crate::{Leases, Probe, StorageError, StorageRange};
 
@@ -74,16 +74,6 @@ impl ReorderDevice {
             violations: Vec::new(),
             lost: false,
         })))
-    }
-
-    /// A new queue, which is ordered against no other.
-    pub fn queue(&self) -> ReorderQueue {
-        ReorderQueue::new(self)
-    }
-
-    /// A new timeline at 0, for a stream to signal.
-    pub fn timeline(&self) -> ReorderTimeline {
-        ReorderTimeline::new(self)
     }
 
     /// Runs one submission, if any is left. The host does not learn of it until it polls or waits.

@@ -26,6 +26,7 @@
 //! ```
 
 mod commands;
+mod copies;
 mod device;
 mod footprint;
 mod memory;

@@ -5,8 +5,8 @@ use core::borrow::Borrow;
 
 use super::device::State;
 use super::footprint::Footprint;
-use super::{Commands, ReorderDevice, ReorderStorage, ReorderTimeline, Violation};
-use crate::{CopyList, CopyQueue, StorageError, Wait};
+use super::{Commands, ReorderDevice, ReorderTimeline, Violation};
+use crate::{StorageError, Wait};
 
 /// A queue of the simulated device, which runs restow's copies and a test's own work in the order of
 /// their submission. Clones are the same queue.
@@ -16,15 +16,18 @@ use crate::{CopyList, CopyQueue, StorageError, Wait};
 pub struct ReorderQueue {
     lane: usize,
     _open: Arc<()>,
-    timeline: ReorderTimeline,
+    pub(super) timeline: ReorderTimeline,
+}
+
+impl ReorderDevice {
+    /// A new queue, which is ordered against no other.
+    pub fn queue(&self) -> ReorderQueue {
+        let (lane, open) = self.state().schedule.open_lane();
+        ReorderQueue { lane, _open: open, timeline: self.timeline() }
+    }
 }
 
 impl ReorderQueue {
-    pub(super) fn new(device: &ReorderDevice) -> Self {
-        let (lane, open) = device.state().schedule.open_lane();
-        Self { lane, _open: open, timeline: device.timeline() }
-    }
-
     /// Submits a test's own work, to run after `waits` and then signal `signal`. The timelines may be
     /// wrapped by [`faults`](crate::faults).
     ///
@@ -48,7 +51,7 @@ impl ReorderQueue {
         self.push(&mut state, commands, footprint, waits, (signal.timeline.borrow(), signal.value))
     }
 
-    fn push<T: Borrow<ReorderTimeline>>(
+    pub(super) fn push<T: Borrow<ReorderTimeline>>(
         &self,
         state: &mut State,
         commands: Commands,
@@ -82,30 +85,5 @@ impl ReorderQueue {
         }
         signalled.push_signal(value, end, &state.schedule.ran);
         Ok(())
-    }
-}
-
-impl CopyQueue<ReorderStorage> for ReorderQueue {
-    fn timeline(&self) -> &ReorderTimeline {
-        &self.timeline
-    }
-
-    fn submit(
-        &mut self,
-        storage: &ReorderStorage,
-        list: &CopyList,
-        waits: &[Wait<ReorderTimeline>],
-    ) -> Result<u64, StorageError> {
-        self.timeline.device.check_same(&storage.device())?;
-        let mut state = self.timeline.device.alive()?;
-        state.pages.check(list)?;
-        state.leases.check(list)?;
-        let mut commands = Commands::new();
-        commands.push_list(list);
-        let footprint = commands.footprint(&state.pages)?;
-        let value = self.timeline.submitted().saturating_add(1);
-        self.push(&mut state, commands, footprint, waits, (&self.timeline, value))?;
-        state.pages.ledger.count(list);
-        Ok(value)
     }
 }

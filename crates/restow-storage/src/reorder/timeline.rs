@@ -48,11 +48,14 @@ pub struct ReorderTimeline {
     signals: Arc<Lock<Signals>>,
 }
 
-impl ReorderTimeline {
-    pub(super) fn new(device: &ReorderDevice) -> Self {
-        Self { device: device.clone(), signals: Arc::default() }
+impl ReorderDevice {
+    /// A new timeline at 0, for a stream to signal.
+    pub fn timeline(&self) -> ReorderTimeline {
+        ReorderTimeline { device: self.clone(), signals: Arc::default() }
     }
+}
 
+impl ReorderTimeline {
     /// The highest value that submitted work signals.
     pub fn submitted(&self) -> u64 {
         self.signals.lock().submitted()
