@@ -6,6 +6,8 @@ extern crate alloc;
 
 mod flight;
 mod plan;
+mod progress;
+mod submit;
 mod watch;
 mod waves;
 

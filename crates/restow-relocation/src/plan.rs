@@ -2,15 +2,11 @@
 
 use alloc::sync::Arc;
 use alloc::vec::Vec;
-use core::time::Duration;
 
-use restow_storage::{
-    CopyList, CopyQueue, CopyRecorder, Limits, PageId, Storage, StorageCopy, StorageError,
-    StorageRange, Timeline, Wait,
-};
+use restow_storage::{CopyList, Limits, PageId, StorageCopy, StorageError, StorageRange};
 
-use crate::watch::Progress;
-use crate::{InFlight, Landed, Watch, waves};
+use crate::progress::Progress;
+use crate::waves;
 
 /// Where a planner may put the targets of its moves.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -66,7 +62,7 @@ pub struct Relocation {
     pub(crate) moves: Vec<Move>,
     pub(crate) progress: Arc<Progress>,
     /// The moves that have bytes, in the back end's names for pages.
-    copies: Vec<StorageCopy>,
+    pub(crate) copies: Vec<StorageCopy>,
     scratch: Option<StorageRange>,
     slide: bool,
 }
@@ -129,74 +125,11 @@ impl Relocation {
         self.slide
     }
 
-    /// The planner's view of this plan. Take only one.
-    pub fn watch(&self) -> Watch {
-        Watch(self.progress.clone())
-    }
-
     /// The copies that carry out the plan on a device with these limits.
     ///
     /// # Errors
     /// [`StorageError::Invalid`] if a slide is out of order, or scratch is needed and missing.
     pub fn copy_list(&self, limits: &Limits) -> Result<CopyList, StorageError> {
         waves::schedule(&self.copies, self.slide, self.scratch, limits)
-    }
-
-    /// Waits for the queue's earlier work, submits the copies, and waits for them. Each wait blocks
-    /// for at most `timeout`.
-    ///
-    /// # Errors
-    /// The first that the back end gave. No allocation has moved, unless this is a slide that
-    /// [was started](Watch::was_started). Sources and targets stay reserved until the copies are
-    /// known to have stopped.
-    pub fn copy<S: Storage>(
-        self,
-        storage: &S,
-        queue: &mut dyn CopyQueue<S>,
-        timeout: Duration,
-    ) -> Result<Landed, StorageError> {
-        let idle = queue.submit(storage, &CopyList::new(), &[])?;
-        queue.timeline().wait(idle, timeout)?;
-        self.submit(storage, queue, &[])?.wait(timeout)
-    }
-
-    /// Submits the copies, to run once `waits` have passed. Does not block.
-    ///
-    /// # Errors
-    /// The back end's. Nothing was copied, and the plan is given up.
-    pub fn submit<S: Storage>(
-        self,
-        storage: &S,
-        queue: &mut dyn CopyQueue<S>,
-        waits: &[Wait<S::Timeline>],
-    ) -> Result<InFlight<S::Timeline>, StorageError> {
-        let value = queue.submit(storage, &self.copy_list(storage.limits())?, waits)?;
-        let until = Wait { timeline: queue.timeline().clone(), value };
-        Ok(InFlight::new(self, until))
-    }
-
-    /// Records the copies into the caller's command buffer, whose end `until` marks. Does not block.
-    ///
-    /// # Errors
-    /// [`StorageError::Invalid`] for a slide, which cannot be left to the caller, or the back end's.
-    pub fn record<S: Storage>(
-        self,
-        storage: &S,
-        recorder: &mut dyn CopyRecorder<S>,
-        until: Wait<S::Timeline>,
-    ) -> Result<InFlight<S::Timeline>, StorageError> {
-        if self.slide {
-            return Err(StorageError::Invalid("a slide cannot be recorded by the caller"));
-        }
-        recorder.record(storage, &self.copy_list(storage.limits())?, &until)?;
-        Ok(InFlight::new(self, until))
-    }
-
-    /// Lands a plan none of whose allocations has bytes, with no call to the device.
-    ///
-    /// # Errors
-    /// Gives the plan back if it has anything to copy.
-    pub fn skip(self) -> Result<Landed, Self> {
-        if self.copies.is_empty() { Ok(Landed::new(self)) } else { Err(self) }
     }
 }

@@ -1,41 +1,21 @@
 //! How a pool learns that a plan was given up, and that its ranges are safe to reuse.
 
-use alloc::boxed::Box;
 use alloc::sync::Arc;
-use core::fmt;
 use core::sync::atomic::{Ordering, fence};
 
-use restow_storage::{StorageError, Timeline, Wait};
+use crate::progress::Progress;
+use crate::{Landed, Relocation};
 
-use crate::Landed;
-
-/// Shared by a plan, in whichever state it is, and its one watch.
-#[derive(Default)]
-pub(crate) struct Progress {
-    /// Set once the copies may be running. Says whether they have stopped.
-    stopped: spin::Once<Box<dyn Fn() -> bool + Send + Sync>>,
-}
-
-impl Progress {
-    pub(crate) fn start<T: Timeline>(&self, until: Wait<T>) {
-        self.stopped.call_once(|| {
-            Box::new(move || match until.timeline.reached() {
-                Ok(value) => value >= until.value,
-                Err(error) => error == StorageError::DeviceLost,
-            })
-        });
-    }
-}
-
-impl fmt::Debug for Progress {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Progress").field("started", &self.stopped.is_completed()).finish()
-    }
-}
-
-/// The pool's view of a [`Relocation`](crate::Relocation) that it handed out. No method blocks.
+/// The pool's view of a [`Relocation`] that it handed out. No method blocks.
 #[derive(Debug)]
-pub struct Watch(pub(crate) Arc<Progress>);
+pub struct Watch(Arc<Progress>);
+
+impl Relocation {
+    /// The planner's view of this plan. Take only one.
+    pub fn watch(&self) -> Watch {
+        Watch(self.progress.clone())
+    }
+}
 
 impl Watch {
     /// Whether `landed` came from this plan.
