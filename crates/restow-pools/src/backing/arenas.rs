@@ -7,7 +7,7 @@ use alloc::vec::Vec;
 
 use restow_storage::StorageError;
 
-use super::{Backing, Grant};
+use super::{Arena, Backing, Grant};
 use crate::fit::Fit;
 use crate::host::Host;
 use crate::space::{Class, PageRow, Space};
@@ -20,20 +20,6 @@ const PIECE_FRACTION: u64 = 128;
 const SMALL_PIECE_PAGES: u64 = 2;
 /// A device that does not tell its capacity is taken to have at most this much.
 const LARGEST_DEVICE: u64 = 256 << 30;
-
-#[derive(Debug)]
-pub(super) struct Arena {
-    page: PageRow,
-    /// Where each piece starts.
-    pub(super) pieces: Vec<u64>,
-}
-
-#[derive(Debug, Default)]
-pub(super) struct Arenas {
-    pub(super) list: Vec<Arena>,
-    /// Whether the host has refused one more, during the present call.
-    no_more: bool,
-}
 
 /// A way to make room for a block at the end of an arena.
 #[derive(Clone, Copy, Debug)]

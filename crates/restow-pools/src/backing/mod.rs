@@ -6,6 +6,8 @@
 //! sizes of all whole pages and arenas, of the spans' pieces, and of the scratch page.
 
 mod arenas;
+mod grant;
+mod pieces;
 mod scratch;
 mod spans;
 mod views;
@@ -16,36 +18,27 @@ use restow_storage::{Limits, StorageError, StorageRange};
 
 use crate::host::Host;
 use crate::space::{Class, Page, PageRow, Space};
-use arenas::Arenas;
 pub(crate) use arenas::{Extension, Shrunk};
+pub(crate) use grant::Grant;
 pub(crate) use spans::{Gap, Span};
 pub(crate) use views::{Run, ViewKey, Views, Window};
 
 /// More than any device has, and small enough that sums of a few cannot overflow.
 const MOST_RESERVED: u64 = 1 << 62;
 
-/// The host's answer to a request for memory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Grant<T> {
-    Granted(T),
-    Refused,
+/// A page that grows and shrinks at its end, as [`arenas`] describes.
+#[derive(Debug)]
+struct Arena {
+    page: PageRow,
+    /// Where each piece starts.
+    pieces: Vec<u64>,
 }
 
-impl<T> Grant<T> {
-    /// A refusal is an answer. Any other error ends the pool's call.
-    fn of(answer: Result<T, StorageError>) -> Result<Self, StorageError> {
-        match answer {
-            Err(StorageError::OutOfMemory) => Ok(Self::Refused),
-            answer => answer.map(Self::Granted),
-        }
-    }
-
-    pub(crate) fn ok(self) -> Option<T> {
-        match self {
-            Self::Granted(it) => Some(it),
-            Self::Refused => None,
-        }
-    }
+#[derive(Debug, Default)]
+struct Arenas {
+    list: Vec<Arena>,
+    /// Whether the host has refused one more, during the present call.
+    no_more: bool,
 }
 
 #[derive(Debug)]

@@ -9,9 +9,9 @@ use alloc::vec::Vec;
 
 use restow_storage::{PageId, StorageError, StorageRange};
 
-use super::{Backing, Grant};
+use super::{Grant, Span};
 use crate::host::Host;
-use crate::space::{BlockId, Class, Space};
+use crate::space::{BlockId, Space};
 
 /// Pieces that follow one another both in the span and in a view.
 #[derive(Clone, Copy, Debug)]
@@ -81,6 +81,31 @@ impl Views {
     /// The parts of a block but the first, which are none unless it is stitched.
     pub(crate) fn later_parts(&self, block: BlockId) -> &[BlockId] {
         self.stitched.get(&block.rank()).map_or(&[], |stitched| &stitched.later_parts)
+    }
+
+    /// Makes a view of the pieces under a window's parts, and sets where the window lies in it. The
+    /// parts meet only at the edges of pieces.
+    pub(super) fn add(
+        &mut self,
+        span: &Span,
+        host: &mut dyn Host,
+        window: &mut Window,
+    ) -> Result<Grant<ViewKey>, StorageError> {
+        let (mut runs, mut pieces, mut size) = (Vec::new(), Vec::new(), 0);
+        for &(_, offset, bytes) in &window.parts {
+            let (start, end) = (span.edge_before(offset), span.edge_after(offset + bytes));
+            runs.push(Run { offset: start, shown_at: size, size: end - start });
+            pieces.extend(span.pieces_in(start..end));
+            size += end - start;
+        }
+        window.shown_at = window.parts[0].1 - runs[0].offset;
+        let Grant::Granted(page) = Grant::of(host.create_view(&pieces))? else {
+            return Ok(Grant::Refused);
+        };
+        (self.clock, self.bytes) = (self.clock + 1, self.bytes + size);
+        let key = ViewKey { size, serial: self.clock };
+        self.views.insert(key, View { page, runs, blocks: 0, last_used: self.clock });
+        Ok(Grant::Granted(key))
     }
 
     /// Takes a window's ranges for an owner, and returns the first, which is not yet admitted.
@@ -176,33 +201,5 @@ impl Views {
                 assert!(self.views[&stitched.view].runs.iter().any(shows), "a part is not shown");
             }
         }
-    }
-}
-
-impl Backing {
-    /// Makes a view of the pieces under a window's parts, and sets where the window lies in it. The
-    /// parts meet only at the edges of pieces.
-    pub(crate) fn add_view(
-        &mut self,
-        host: &mut dyn Host,
-        window: &mut Window,
-    ) -> Result<Grant<ViewKey>, StorageError> {
-        let (span, mut size) = (self.span(Class::Large), 0);
-        let (mut runs, mut pieces) = (Vec::new(), Vec::new());
-        for &(_, offset, bytes) in &window.parts {
-            let (start, end) = (span.edge_before(offset), span.edge_after(offset + bytes));
-            runs.push(Run { offset: start, shown_at: size, size: end - start });
-            pieces.extend(span.pieces_in(start..end));
-            size += end - start;
-        }
-        window.shown_at = window.parts[0].1 - runs[0].offset;
-        let Grant::Granted(page) = Grant::of(host.create_view(&pieces))? else {
-            return Ok(Grant::Refused);
-        };
-        let views = &mut self.views;
-        (views.clock, views.bytes) = (views.clock + 1, views.bytes + size);
-        let key = ViewKey { size, serial: views.clock };
-        views.views.insert(key, View { page, runs, blocks: 0, last_used: views.clock });
-        Ok(Grant::Granted(key))
     }
 }

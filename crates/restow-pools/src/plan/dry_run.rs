@@ -8,6 +8,7 @@ use alloc::vec::Vec;
 use core::cmp::Reverse;
 
 use super::homes::Homes;
+use super::segment::{SegmentId, Site};
 use crate::backing::Backing;
 use crate::job::Work;
 use crate::space::{Block, BlockId, Class, PageRow, Space};
@@ -19,24 +20,7 @@ const DRIVER_WEIGHT: u64 = 4;
 const HOLES_PER_PAGE: usize = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct SegmentId(pub(super) usize);
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct ItemId(usize);
-
-/// Where a segment is: in a page, after a pinned block or from the start.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Site {
-    pub(super) page: PageRow,
-    pub(super) after: BlockId,
-}
-
-impl Site {
-    pub(super) fn blocks(self, space: &Space) -> impl Iterator<Item = (BlockId, &Block)> {
-        let first = space.index.get(self.after).map_or(space.page(self.page).first, |it| it.next);
-        space.index.onward(first).take_while(|(_, block)| !block.is_pinned())
-    }
-}
 
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Step {

@@ -5,7 +5,8 @@ use alloc::vec::Vec;
 
 use restow_storage::StorageError;
 
-use super::dry_run::{Plan, SegmentId, Site, Step};
+use super::dry_run::{Plan, Step};
+use super::segment::{SegmentId, Site};
 use super::slide::{Stretch, cheapest_slide};
 use crate::backing::Grant;
 use crate::fit::Fit;

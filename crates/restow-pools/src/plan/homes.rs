@@ -2,7 +2,7 @@
 
 use alloc::vec::Vec;
 
-use super::dry_run::SegmentId;
+use super::segment::SegmentId;
 
 #[derive(Debug, Default)]
 pub(super) struct Homes(Vec<(u64, SegmentId)>);

@@ -12,6 +12,7 @@ mod dry_run;
 mod execute;
 mod homes;
 pub(crate) mod repack;
+mod segment;
 pub(crate) mod slide;
 pub(crate) mod stitch;
 mod supply;

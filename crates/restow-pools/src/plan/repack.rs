@@ -5,9 +5,10 @@
 
 use restow_storage::StorageError;
 
-use super::dry_run::{DryRun, ItemId, Plan, SegmentId};
+use super::dry_run::{DryRun, ItemId, Plan};
 pub(crate) use super::execute::Executed;
 use super::execute::execute;
+use super::segment::SegmentId;
 use crate::job::Job;
 
 /// Once one way to gather is found, how many more segments are tried for a cheaper one.

@@ -7,6 +7,7 @@
 mod holds;
 mod index;
 mod moves;
+mod planned;
 
 use alloc::collections::{BTreeMap, BTreeSet};
 use alloc::vec::Vec;
@@ -15,10 +16,10 @@ use restow_storage::{PageId, StorageRange};
 
 pub(crate) use index::{Block, Class, Cut, Page, PageRow, Slots};
 pub use index::{BlockId, FreeRanges};
-pub(crate) use moves::{Draft, Scratch, Slide};
+pub(crate) use planned::{Draft, Scratch, Slide};
 
 use crate::fit::Fit;
-use moves::Outstanding;
+use planned::Outstanding;
 
 /// Running totals of the blocks that were given to owners.
 #[derive(Clone, Copy, Debug, Default)]

@@ -6,39 +6,10 @@
 use alloc::vec::Vec;
 
 use restow_relocation::{Landed, Move, Watch};
-use restow_storage::{PageId, StorageError, StorageRange};
+use restow_storage::{StorageError, StorageRange};
 
+use super::planned::{Draft, Outstanding, Pair, Scratch};
 use super::{BlockId, Space};
-
-/// A planned move into a free range.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Pair {
-    pub(crate) source: BlockId,
-    pub(crate) target: BlockId,
-}
-
-/// Moves into free ranges that are being planned.
-pub(crate) type Draft = Vec<Pair>;
-
-/// Blocks and their new offsets, page by page in rising order. Each goes down its own page.
-pub(crate) type Slide = Vec<(BlockId, u64)>;
-
-/// A range lent to one plan, for it to stage bytes in.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Scratch {
-    pub(crate) range: StorageRange,
-    /// The block that holds it, unless it is outside the space.
-    pub(crate) block: Option<BlockId>,
-}
-
-/// A plan that the host has, or whose copies may still be running.
-#[derive(Debug)]
-pub(super) struct Outstanding {
-    watch: Watch,
-    draft: Draft,
-    scratch: Option<Scratch>,
-    guarded: Vec<PageId>,
-}
 
 impl Space {
     /// Plans a move to a block that was just taken.

@@ -5,7 +5,7 @@
 use alloc::boxed::Box;
 use core::fmt;
 
-use super::block::BlockId;
+use super::ids::BlockId;
 
 const STEP_BITS: u32 = 5;
 const STEPS: usize = 1 << STEP_BITS;

@@ -2,7 +2,8 @@
 
 use super::FreeRanges;
 use super::bins::{Bin, Class};
-use super::block::{BlockId, Role};
+use super::block::Role;
+use super::ids::BlockId;
 
 impl FreeRanges {
     /// Walks every block, for tests.

@@ -6,7 +6,8 @@ use restow_storage::PageId;
 
 use super::FreeRanges;
 use super::bins::{Bin, Bins, Class};
-use super::block::{Block, BlockId, Cut, Page, PageRow, Role};
+use super::block::{Block, Cut, Page, Role};
+use super::ids::{BlockId, PageRow};
 
 impl FreeRanges {
     pub(in crate::space) fn insert_page(&mut self, id: PageId, size: u64, class: Class) -> PageRow {

@@ -9,6 +9,7 @@ mod bins;
 mod block;
 mod check;
 mod edit;
+mod ids;
 mod walk;
 
 use restow_storage::PageId;
@@ -16,8 +17,9 @@ use slab::Slab;
 
 pub(crate) use bins::Class;
 use bins::{Bin, Bins};
-pub use block::BlockId;
-pub(crate) use block::{Block, Cut, Page, PageRow, Slots};
+pub(crate) use block::{Block, Cut, Page, Slots};
+pub use ids::BlockId;
+pub(crate) use ids::PageRow;
 
 /// How many holes of a request's own bin are tried before a larger bin. Workloads repeat their
 /// sizes, so an exact fit is often among the first few.

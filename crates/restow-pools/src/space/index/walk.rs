@@ -5,7 +5,8 @@ use core::iter::successors;
 
 use super::FreeRanges;
 use super::bins::{Bin, Class};
-use super::block::{Block, BlockId, Page, PageRow};
+use super::block::{Block, Page};
+use super::ids::{BlockId, PageRow};
 
 impl FreeRanges {
     pub(crate) fn all_pages(&self) -> impl Iterator<Item = (PageRow, &Page)> {
