@@ -3,6 +3,7 @@
 #![doc = include_str!("../README.md")]
 #![forbid(unsafe_code)]
 
+mod allocation;
 mod error;
 mod figures;
 mod journal;
@@ -17,6 +18,7 @@ mod replay;
 mod trace;
 mod verify;
 
+pub use allocation::Allocation;
 pub use error::{Cause, Position, ReadError};
 pub use figures::Figures;
 pub use journal::Journal;
@@ -25,5 +27,5 @@ pub use pattern::Pattern;
 pub use read::ReadOptions;
 pub use record::{Recorder, record};
 pub use replay::{Outcome, Replay, ReplayError};
-pub use trace::{Allocation, Event, FailedRequest, Format, Trace};
+pub use trace::{Event, FailedRequest, Format, Trace};
 pub use verify::{HostVerifier, Subject, Verifier, VerifyError};

@@ -3,8 +3,8 @@
 use std::fmt;
 use std::ops::Range;
 
+use crate::allocation::{Allocation, Allocations};
 use crate::line::Record;
-use crate::{Allocation, Trace};
 
 /// The operands of all of a trace's operations.
 #[derive(Clone, Debug, Default)]
@@ -18,7 +18,8 @@ pub(crate) struct Operands {
 /// Work on allocations that must all be on the device at once.
 #[derive(Clone, Copy)]
 pub struct Operation<'a> {
-    pub(crate) trace: &'a Trace,
+    pub(crate) allocations: &'a Allocations,
+    pub(crate) operands: &'a Operands,
     pub(crate) number: u32,
 }
 
@@ -34,13 +35,12 @@ impl<'a> Operation<'a> {
     }
 
     pub(crate) fn record(self) -> Record<'a> {
-        let ((reads, writes), ids) = (self.spans(), &self.trace.operands.ids);
+        let ((reads, writes), ids) = (self.spans(), &self.operands.ids);
         Record::Operation { reads: &ids[reads], writes: &ids[writes] }
     }
 
     fn spans(&self) -> (Range<usize>, Range<usize>) {
-        let [start, middle, end] =
-            self.trace.operands.bounds[self.number as usize].map(|at| at as usize);
+        let [start, middle, end] = self.operands.bounds[self.number as usize].map(|at| at as usize);
         (start..middle, middle..end)
     }
 
@@ -48,8 +48,8 @@ impl<'a> Operation<'a> {
         &self,
         span: Range<usize>,
     ) -> impl ExactSizeIterator<Item = Allocation<'a>> + use<'a> {
-        let trace = self.trace;
-        trace.operands.indices[span].iter().map(|&index| trace.allocation(index as usize))
+        let Self { allocations, operands, .. } = *self;
+        operands.indices[span].iter().map(|&index| allocations.get(index as usize))
     }
 }
 

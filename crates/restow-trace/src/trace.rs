@@ -4,14 +4,14 @@
 //! freed, bound or used, a bound one is not freed, and the sum of all sizes fits a `u64`.
 
 use std::collections::HashMap;
-use std::io::{self, BufWriter, Read, Write};
+use std::io::{self, BufWriter, Write};
 use std::num::NonZeroU64;
-use std::path::Path;
 use std::sync::Arc;
 
+use crate::allocation::{Allocations, Stored};
 use crate::line::{Escaped, LATEST_VERSION, Record, VERSION};
 use crate::operation::Operands;
-use crate::{Operation, Position, ReadError, ReadOptions, limits};
+use crate::{Allocation, Operation, Position, ReadError, limits};
 
 /// The kind of file that a [`Trace`] was read from.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -42,20 +42,6 @@ pub struct FailedRequest {
     pub reserved_bytes: u64,
     /// What the device had free besides, if the file says.
     pub device_free_bytes: Option<u64>,
-}
-
-/// One allocation of a [`Trace`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Allocation<'a> {
-    /// How many allocations came before it. Unlike the id, it is never reused.
-    pub index: usize,
-    /// Its name in the file.
-    pub id: u64,
-    /// The bytes asked for.
-    pub size: u64,
-    /// What it is for, if the file says.
-    pub label: Option<&'a str>,
 }
 
 /// One thing that a workload does.
@@ -106,13 +92,6 @@ enum Op {
     Operation(u32),
 }
 
-#[derive(Clone, Copy, Debug)]
-struct Stored {
-    id: u64,
-    size: u64,
-    label: Option<u32>,
-}
-
 /// A workload: allocations, frees, bindings, operations, steps and cleanups, in order and known to be consistent.
 ///
 /// It takes 12 bytes an event or operand and 24 an allocation, and each distinct label once.
@@ -120,8 +99,7 @@ struct Stored {
 pub struct Trace {
     /// Each with the line or history entry that it came from, or 0.
     ops: Vec<(Op, u32)>,
-    stored: Vec<Stored>,
-    labels: Vec<Arc<str>>,
+    allocations: Allocations,
     pub(crate) operands: Operands,
     peak_live_bytes: u64,
     pub(crate) format: Format,
@@ -132,22 +110,6 @@ pub struct Trace {
 }
 
 impl Trace {
-    /// Reads a file in any format, as [`ReadOptions::open`] does with the defaults.
-    ///
-    /// # Errors
-    /// A [`ReadError`] that names the cause, and the line where there is one.
-    pub fn open(path: impl AsRef<Path>) -> Result<Self, ReadError> {
-        ReadOptions::new().open(path)
-    }
-
-    /// Reads any format, as [`ReadOptions::read`] does with the defaults.
-    ///
-    /// # Errors
-    /// A [`ReadError`] that names the cause, and the line where there is one.
-    pub fn read(input: impl Read) -> Result<Self, ReadError> {
-        ReadOptions::new().read(input)
-    }
-
     /// The events, in order.
     pub fn events(&self) -> impl ExactSizeIterator<Item = Event<'_>> {
         self.ops.iter().map(|&(op, _)| match op {
@@ -157,13 +119,16 @@ impl Trace {
             Op::Unbind(index) => Event::Unbind(self.allocation(index as usize)),
             Op::Step => Event::Step,
             Op::Cleanup => Event::Cleanup,
-            Op::Operation(number) => Event::Operation(Operation { trace: self, number }),
+            Op::Operation(number) => Event::Operation(Operation {
+                allocations: &self.allocations,
+                operands: &self.operands,
+                number,
+            }),
         })
     }
 
     pub(crate) fn allocation(&self, index: usize) -> Allocation<'_> {
-        let Stored { id, size, label } = self.stored[index];
-        Allocation { index, id, size, label: label.map(|label| &*self.labels[label as usize]) }
+        self.allocations.get(index)
     }
 
     /// Where the event of this number, from 0, stood in the file.
@@ -178,7 +143,7 @@ impl Trace {
 
     /// How many allocations it makes.
     pub fn allocations(&self) -> usize {
-        self.stored.len()
+        self.allocations.stored.len()
     }
 
     /// How many operations it has. With none, it does not say when its allocations are used.
@@ -188,12 +153,12 @@ impl Trace {
 
     /// The sum of their sizes. Takes linear time.
     pub fn allocated_bytes(&self) -> u64 {
-        self.stored.iter().map(|stored| stored.size).sum()
+        self.allocations.stored.iter().map(|stored| stored.size).sum()
     }
 
     /// The largest of their sizes. Takes linear time.
     pub fn largest_bytes(&self) -> u64 {
-        self.stored.iter().map(|stored| stored.size).max().unwrap_or(0)
+        self.allocations.stored.iter().map(|stored| stored.size).max().unwrap_or(0)
     }
 
     /// The most bytes that are live at once.
@@ -233,7 +198,7 @@ impl Trace {
     #[must_use]
     pub fn scaled(mut self, divisor: NonZeroU64) -> Self {
         let scale = |size: u64| size.div_ceil(divisor.get());
-        self.stored.iter_mut().for_each(|stored| stored.size = scale(stored.size));
+        self.allocations.stored.iter_mut().for_each(|stored| stored.size = scale(stored.size));
         self.recorded_reserved_bytes = self.recorded_reserved_bytes.map(scale);
         self.failed_request = self.failed_request.map(|request| FailedRequest {
             size: scale(request.size),
@@ -250,8 +215,8 @@ impl Trace {
         self.peak_live_bytes = 0;
         for &(op, _) in &self.ops {
             match op {
-                Op::Allocate(index) => live += self.stored[index as usize].size,
-                Op::Free(index) => live -= self.stored[index as usize].size,
+                Op::Allocate(index) => live += self.allocations.stored[index as usize].size,
+                Op::Free(index) => live -= self.allocations.stored[index as usize].size,
                 _ => {}
             }
             self.peak_live_bytes = self.peak_live_bytes.max(live);
@@ -333,7 +298,7 @@ impl Builder {
     }
 
     fn allocate(&mut self, id: u64, size: u64, label: Option<&str>) -> Result<Op, ReadError> {
-        let index = self.trace.stored.len() as u32;
+        let index = self.trace.allocations.stored.len() as u32;
         if self.live.insert(id, Live { index, bindings: 0 }).is_some() {
             return Err(ReadError::inconsistent(format!(
                 "id {id} is allocated again while it is still live"
@@ -342,7 +307,7 @@ impl Builder {
         let overflow = || ReadError::limit(u64::MAX, "bytes allocated in all");
         self.allocated_bytes = self.allocated_bytes.checked_add(size).ok_or_else(overflow)?;
         let label = label.filter(|label| !label.is_empty()).map(|label| self.intern(label));
-        self.trace.stored.push(Stored { id, size, label });
+        self.trace.allocations.stored.push(Stored { id, size, label });
         Ok(Op::Allocate(index))
     }
 
@@ -365,8 +330,8 @@ impl Builder {
         if let Some(&known) = self.labels.get(label) {
             return known;
         }
-        let (label, number) = (Arc::<str>::from(label), self.trace.labels.len() as u32);
-        self.trace.labels.push(label.clone());
+        let (label, number) = (Arc::<str>::from(label), self.trace.allocations.labels.len() as u32);
+        self.trace.allocations.labels.push(label.clone());
         self.labels.insert(label, number);
         number
     }
@@ -377,9 +342,13 @@ impl Builder {
 
     /// Searches the past, which is dear but happens once: reading stops at the first error.
     fn not_live(&self, id: u64, fault: &str) -> ReadError {
-        let freed = self.trace.ops.iter().rev().find(
-            |(op, _)| matches!(op, Op::Free(index) if self.trace.stored[*index as usize].id == id),
-        );
+        let stored = &self.trace.allocations.stored;
+        let freed = self
+            .trace
+            .ops
+            .iter()
+            .rev()
+            .find(|(op, _)| matches!(op, Op::Free(index) if stored[*index as usize].id == id));
         ReadError::inconsistent(match freed {
             Some((_, line)) => format!("{fault}: id {id} was already freed on line {line}"),
             None => format!("unknown id {id}: it was never allocated"),

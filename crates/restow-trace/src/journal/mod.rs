@@ -5,7 +5,7 @@
 
 mod ledger;
 
-use std::io::{self, Read, Write};
+use std::io::Read;
 
 use restow::storage::{Limits, Storage};
 use restow::{HandleId, Manager};
@@ -13,7 +13,7 @@ use restow::{HandleId, Manager};
 use crate::line::{Place, Record};
 use crate::read::{Content, recognise, records};
 use crate::trace::Builder;
-use crate::{Cause, Event, Figures, Format, Position, ReadError, Trace, limits, map};
+use crate::{Cause, Event, Figures, Format, Position, ReadError, Trace, limits};
 use ledger::Ledger;
 
 /// A record of a journal. What its trace holds is not repeated here.
@@ -131,16 +131,6 @@ impl Journal {
             Some(_) => Err(ReadError::inconsistent("the journal ends before the trace does")),
             None => Ok(()),
         }
-    }
-
-    /// Writes one HTML page that shows the memory over time, and needs no other file and no
-    /// network. Its size is linear in the journal's. The journal's notes stand below `title`.
-    /// Buffers and flushes `out`.
-    ///
-    /// # Errors
-    /// Those of `out`.
-    pub fn write_map(&self, title: &str, out: impl Write) -> io::Result<()> {
-        map::write(self, title, out)
     }
 }
 

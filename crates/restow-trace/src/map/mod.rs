@@ -25,21 +25,34 @@ const SCRIPTS: [&str; 9] = [
     include_str!("main.js"),
 ];
 
-pub(crate) fn write(journal: &Journal, title: &str, out: impl Write) -> io::Result<()> {
-    let mut out = BufWriter::new(out);
-    let (head, rest) = PAGE.split_once("<!-- style -->").expect("the page has a mark for it");
-    let (body, end) = rest.split_once("<!-- scripts -->").expect("the page has a mark for them");
-    write!(out, "{head}<style>\n{STYLE}</style>{body}")?;
-    write!(
-        out,
-        "<script type=\"application/json\" id=\"data\">{{\"title\":{},\"notes\":{},\"records\":[",
-        script_json(title)?,
-        script_json(journal.trace.notes())?
-    )?;
-    let labels = write_records(journal, &mut out)?;
-    write!(out, "],\"labels\":{}", script_json(labels)?)?;
-    write!(out, "}}</script>\n<script>\n\"use strict\";\n{}</script>{end}", SCRIPTS.join("\n"))?;
-    out.flush()
+impl Journal {
+    /// Writes one HTML page that shows the memory over time, and needs no other file and no
+    /// network. Its size is linear in the journal's. The journal's notes stand below `title`.
+    /// Buffers and flushes `out`.
+    ///
+    /// # Errors
+    /// Those of `out`.
+    pub fn write_map(&self, title: &str, out: impl Write) -> io::Result<()> {
+        let mut out = BufWriter::new(out);
+        let (head, rest) = PAGE.split_once("<!-- style -->").expect("the page has a mark for it");
+        let (body, end) =
+            rest.split_once("<!-- scripts -->").expect("the page has a mark for them");
+        write!(out, "{head}<style>\n{STYLE}</style>{body}")?;
+        write!(
+            out,
+            "<script type=\"application/json\" id=\"data\">{{\"title\":{},\"notes\":{},\"records\":[",
+            script_json(title)?,
+            script_json(self.trace.notes())?
+        )?;
+        let labels = write_records(self, &mut out)?;
+        write!(out, "],\"labels\":{}", script_json(labels)?)?;
+        write!(
+            out,
+            "}}</script>\n<script>\n\"use strict\";\n{}</script>{end}",
+            SCRIPTS.join("\n")
+        )?;
+        out.flush()
+    }
 }
 
 /// Writes each record as its letter and its numbers, all in one flat array, and gives the labels

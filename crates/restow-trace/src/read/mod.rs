@@ -79,6 +79,24 @@ impl ReadOptions {
     }
 }
 
+impl Trace {
+    /// Reads a file in any format, as [`ReadOptions::open`] does with the defaults.
+    ///
+    /// # Errors
+    /// A [`ReadError`] that names the cause, and the line where there is one.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self, ReadError> {
+        ReadOptions::new().open(path)
+    }
+
+    /// Reads any format, as [`ReadOptions::read`] does with the defaults.
+    ///
+    /// # Errors
+    /// A [`ReadError`] that names the cause, and the line where there is one.
+    pub fn read(input: impl Read) -> Result<Self, ReadError> {
+        ReadOptions::new().read(input)
+    }
+}
+
 pub(crate) enum Content<'a> {
     Pickle(Source<'a>),
     Profile(Source<'a>),
