@@ -1,6 +1,5 @@
-//! Streams, and the batches through which work on them is ordered.
+//! Making streams, and the batches through which work on them is ordered.
 
-use alloc::sync::Arc;
 use alloc::vec::Vec;
 
 use restow_handle::{Handle, Inbox, Ticket};
@@ -8,30 +7,8 @@ use restow_storage::{Storage, StorageError, Wait};
 
 use crate::error::Result;
 use crate::marks::WHOLE;
-use crate::state::{Loan, Point, Role, Slot, State, Status, StreamId};
-use crate::{Access, Error, Manager, Resolved};
-
-/// A timeline, and the runtime's promise that the work which signals it runs in order: each command
-/// sees the writes of the ones before it, within a batch and from one batch to the next.
-///
-/// Clones are the same stream. Dropping the last never blocks.
-#[derive(Clone, Debug)]
-pub struct Stream {
-    ticket: Arc<Ticket>,
-    row: StreamId,
-}
-
-impl Stream {
-    /// Its name in reports, which its manager gives to no other stream.
-    pub fn id(&self) -> u64 {
-        self.ticket.key()
-    }
-
-    #[inline]
-    pub(crate) fn row(&self, inbox: &Inbox) -> Result<StreamId> {
-        if inbox.owns(&self.ticket) { Ok(self.row) } else { Err(Error::ForeignStream) }
-    }
-}
+use crate::state::{Loan, Point, Role, Slot, State, Status};
+use crate::{Access, Error, Manager, Resolved, Stream};
 
 /// Work that is being recorded for a stream. It owns that stream's next timeline value.
 ///
@@ -73,7 +50,7 @@ impl<S: Storage> Manager<S> {
         let mut state = self.current();
         let role = Role::Stream(state.next_loan());
         let row = state.core.streams.enrol(&timeline, role)?;
-        Ok(Stream { ticket: Arc::new(state.lend(&self.inbox, Loan::Stream(row))), row })
+        Ok(Stream::new(state.lend(&self.inbox, Loan::Stream(row)), row))
     }
 
     /// Opens a batch. A stream has one at a time. Never blocks.

@@ -9,10 +9,10 @@
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 
-use restow_storage::{CopyQueue, QueueLock, Storage, StorageError, Timeline, Wait};
+use restow_storage::{QueueLock, Storage, StorageError, Timeline, Wait};
 
 use crate::error::Result;
-use crate::state::{ArenaLock, State};
+use crate::state::{ArenaLock, Queue, State};
 use crate::sync::Thread;
 use crate::{Error, Manager};
 
@@ -28,9 +28,6 @@ pub(crate) fn holding<R>(lock: Option<&Arc<dyn QueueLock>>, work: impl FnOnce() 
 fn is_unwinding<R>(outcome: &Result<R>) -> bool {
     matches!(outcome, Err(Error::Storage(StorageError::WouldBlock)))
 }
-
-/// The copy queue of a call, if it was handed one.
-pub(crate) type Queue<'a, 'q, S> = Option<&'a mut (dyn CopyQueue<S> + 'q)>;
 
 impl<S: Storage> Manager<S> {
     /// Runs `attempt` under the locks until it no longer has to wait. Also returns the waits that

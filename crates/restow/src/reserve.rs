@@ -6,9 +6,8 @@ use restow_handle::{Handle, Inbox};
 use restow_pools::{BlockId, Fit, Layout};
 use restow_storage::{CopyQueue, Memory, Storage};
 
-use crate::blocking::Queue;
 use crate::error::Result;
-use crate::state::{Effort, Lending, Order, Placed, Record, Slot, Stamps, State, flag};
+use crate::state::{Effort, Lending, Order, Placed, Queue, Record, Slot, Stamps, State, flag};
 use crate::sync::Thread;
 use crate::{Error, Event, Lifetime, Manager, PoolKind, Request};
 

@@ -44,7 +44,8 @@ impl<S: Storage> Manager<S> {
         self.spill_locks = [fetch.queue_lock(), copy_out.queue_lock()];
         {
             let state = &mut *self.lock();
-            let queues = OwnQueues::new(&mut state.core, Box::new(fetch), Box::new(copy_out))?;
+            let queues =
+                OwnQueues::new(&mut state.core.streams, Box::new(fetch), Box::new(copy_out))?;
             if state.spill.queues.replace(queues).is_some() {
                 return Err(Error::Invalid("the manager has spill queues already"));
             }

@@ -2,14 +2,14 @@
 
 use alloc::vec::Vec;
 use core::ops::Deref;
+use core::time::Duration;
 
 use restow_handle::Handle;
-use restow_storage::{Memory, Storage};
 
+use crate::Error;
 use crate::error::Result;
 use crate::state::Slot;
 use crate::sync::Signal;
-use crate::{Error, Manager, Request};
 
 #[derive(Default)]
 pub(crate) struct Transfers {
@@ -53,36 +53,32 @@ impl Drop for Finally<'_> {
     }
 }
 
-impl<S: Storage> Manager<S> {
-    /// Staging for a chunk. A transfer that holds none waits for other threads' transfers to free
+impl Signal<Transfers> {
+    /// Staging from `reserve`. A transfer that holds none waits for other threads' transfers to free
     /// theirs, and one that holds some never does, so one of them can always go on.
     pub(crate) fn staging(
         &self,
-        memory: Memory,
-        size: u64,
         holds_none: bool,
+        timeout: Duration,
+        reserve: impl Fn() -> Result<Handle>,
     ) -> Result<Staging<'_>> {
-        let request = Request::new(size).memory(memory).wait(true);
         loop {
-            let freed = self.transfers.change(|transfers| {
+            let freed = self.change(|transfers| {
                 transfers.asked += 1;
                 transfers.freed
             });
-            let error = match self.reserve(request) {
+            let error = match reserve() {
                 Ok(handle) => {
-                    return Ok(Staging {
-                        handle,
-                        _freed: Finally(&self.transfers, Claim::Staging),
-                    });
+                    return Ok(Staging { handle, _freed: Finally(self, Claim::Staging) });
                 }
                 Err(error) => error,
             };
-            self.transfers.change(|transfers| transfers.refused += 1);
+            self.change(|transfers| transfers.refused += 1);
             if !(holds_none && matches!(error, Error::Full(_))) {
                 return Err(error);
             }
             let mut some_was_freed = false;
-            let waited = self.transfers.wait_until(self.config.timeout, |transfers| {
+            let waited = self.wait_until(timeout, |transfers| {
                 some_was_freed = transfers.freed > freed;
                 some_was_freed || transfers.asked == transfers.refused + transfers.freed
             });
@@ -94,12 +90,12 @@ impl<S: Storage> Manager<S> {
     }
 
     /// Waits until no other transfer has its turn at the allocation, and keeps others waiting meanwhile.
-    pub(crate) fn take_turn(&self, slot: Slot) -> Result<Finally<'_>> {
-        let claimed = self.transfers.wait_until(self.config.timeout, |transfers| {
+    pub(crate) fn take_turn(&self, slot: Slot, timeout: Duration) -> Result<Finally<'_>> {
+        let claimed = self.wait_until(timeout, |transfers| {
             let is_free = !transfers.turns.contains(&slot);
             transfers.turns.extend(is_free.then_some(slot));
             is_free
         });
-        claimed.map(|()| Finally(&self.transfers, Claim::Turn(slot))).ok_or(Error::TimedOut)
+        claimed.map(|()| Finally(self, Claim::Turn(slot))).ok_or(Error::TimedOut)
     }
 }

@@ -14,7 +14,7 @@ use crate::blocking::holding;
 use crate::error::{Result, span_at};
 use crate::staging::{Finally, Staging};
 use crate::state::{Record, Role, Slot, State};
-use crate::{Error, Manager, MappedMut};
+use crate::{Error, Manager, MappedMut, Request};
 
 /// Large enough that a submission costs little beside it, and small enough that the device starts
 /// on one chunk while the host fills the next.
@@ -114,6 +114,21 @@ impl<S: Storage> Manager<S> {
         let slot = self.slot(handle)?;
         let is_mapped = self.lock().core.table.record(slot).kind.memory() != Memory::Device;
         is_mapped.then(|| self.take_turn(slot)).transpose()
+    }
+
+    fn take_turn(&self, slot: Slot) -> Result<Finally<'_>> {
+        self.transfers.take_turn(slot, self.config.timeout)
+    }
+
+    /// Staging for a chunk. If the transfer holds none, it waits for that of other threads.
+    pub(crate) fn staging(
+        &self,
+        memory: Memory,
+        size: u64,
+        holds_none: bool,
+    ) -> Result<Staging<'_>> {
+        let request = Request::new(size).memory(memory).wait(true);
+        self.transfers.staging(holds_none, self.config.timeout, || self.reserve(request))
     }
 
     pub(crate) fn open_transfer(

@@ -13,6 +13,9 @@ use super::{ArenaLock, Core, Slot, State, Status, flag};
 use crate::PoolKind;
 use crate::error::Result;
 
+/// The copy queue of a call, if it was handed one.
+pub(crate) type Queue<'a, 'q, S> = Option<&'a mut (dyn CopyQueue<S> + 'q)>;
+
 /// How a call may move allocations.
 pub(crate) enum Mover<'a, 'q, S: Storage> {
     None,

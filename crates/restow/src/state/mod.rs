@@ -2,8 +2,13 @@
 //!
 //! [`State`] is the pools and a [`Core`] of everything else. They are apart so that a pool can be
 //! lent the core as its host.
+//!
+//! A module here either defines a part that they hold, such as [`pages`] or [`streams`], and then knows
+//! of neither, or adds methods to them that work across parts, such as [`driver`] or [`placing`].
 
 mod busy;
+mod driver;
+mod events;
 mod generations;
 mod host;
 mod intake;
@@ -12,6 +17,7 @@ mod pages;
 mod placing;
 mod poison;
 mod recorded;
+mod spans;
 mod spill;
 mod stamps;
 mod stitching;
@@ -20,7 +26,6 @@ mod table;
 mod tallies;
 mod waiting;
 
-use alloc::boxed::Box;
 use alloc::vec::Vec;
 use core::ops::Range;
 
@@ -30,45 +35,30 @@ use restow_pools::{Layout, Pool};
 use restow_storage::{PageId, Storage, StorageRange};
 
 use crate::error::Result;
-use crate::pool_kind::Cap;
 use crate::sync::Thread;
 use crate::{Config, Error, Event, Lifetime, PoolKind};
 use busy::Busy;
+use events::Events;
 use generations::Generations;
-pub(crate) use host::{Mover, Patience};
+pub(crate) use host::{Mover, Patience, Queue};
 use one_stream::OneStream;
 use pages::Pages;
 pub(crate) use placing::{Effort, Order, Placed};
 pub use poison::POISON;
+use spans::Spans;
 pub(crate) use spill::OwnQueues;
 use spill::Spill;
 pub(crate) use stamps::{Point, Stamps, StreamId};
 pub(crate) use stitching::Lending;
-use stitching::Spans;
 use streams::Streams;
 pub(crate) use streams::{Role, Status};
 use table::Table;
 pub(crate) use table::{Record, Slot, flag};
 use tallies::{Tallies, Tally};
-pub(crate) use waiting::ArenaLock;
 
 const PERSISTENT_SLACK: f64 = 0.01;
 /// What the promise leaves to the layout, for the compact layout and for each arena.
 pub(crate) const RESERVE: u64 = 8 << 20;
-
-pub(crate) type Hook = Box<dyn FnMut(&Event<'_>) + Send>;
-
-#[derive(Default)]
-pub(crate) struct Events(pub(crate) Option<Hook>);
-
-impl Events {
-    #[inline]
-    pub(crate) fn emit<'a>(&mut self, pool: PoolKind, event: impl FnOnce() -> Event<'a>) {
-        if let Some(hook) = self.0.as_mut().filter(|_| pool.cap() == Cap::Budget) {
-            hook(&event());
-        }
-    }
-}
 
 /// What a ticket stands for, and so what its return undoes.
 #[derive(Clone, Copy, Debug)]
@@ -80,6 +70,15 @@ pub(crate) enum Loan {
     Recording { forbids_pages: bool },
     Scope,
     Operation,
+}
+
+/// Whether the present call has the back end's lock, which growing and shrinking an arena take.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum ArenaLock {
+    Held,
+    NotHeld,
+    /// It is to start again with it, and to keep it while it waits for the work ahead of a bind.
+    Wanted,
 }
 
 pub(crate) struct Core<S: Storage> {

@@ -4,11 +4,7 @@
 //! all the rest of an allocation. Instead, one stamp stands on all of the pool's holes. It is spread
 //! over them, as ordinary freed ranges, when anybody else asks for memory.
 
-use restow_storage::Storage;
-
 use super::stamps::{Point, Stamps, StreamId};
-use super::{Core, State, Status};
-use crate::PoolKind;
 
 /// After a spreading, a stream must make this many requests in a row to have the pool to itself, and
 /// this many times more after each further one. A spread stamp is later than it need be, so the pool
@@ -27,6 +23,25 @@ pub(crate) struct OneStream {
 }
 
 impl OneStream {
+    /// Whether the last request was this stream's too.
+    #[inline]
+    pub(super) fn is_requester(&self, stream: Option<StreamId>) -> bool {
+        stream == self.stream
+    }
+
+    #[inline]
+    pub(super) fn count_request(&mut self) {
+        self.run += 1;
+    }
+
+    /// Starts to count another stream's requests. Returns the stamp that must now be spread.
+    pub(super) fn start_run(&mut self, stream: Option<StreamId>) -> Option<Point> {
+        (self.stream, self.run) = (stream, 0);
+        let point = self.on_all_holes.take()?;
+        self.run_needed = self.run_needed.saturating_mul(RUN_GROWTH).max(FIRST_RUN);
+        Some(point)
+    }
+
     /// Takes over the stamps of a freed range, if they are that stream's alone.
     #[inline]
     pub(super) fn absorbs(&mut self, stamps: &Stamps) -> bool {
@@ -37,40 +52,5 @@ impl OneStream {
             self.on_all_holes = Some(point);
         }
         is_its_own
-    }
-}
-
-impl<S: Storage> State<S> {
-    /// Comes before each request to a stable pool.
-    #[inline]
-    pub(crate) fn note_requester(&mut self, stream: Option<StreamId>) {
-        if stream != self.core.one_stream.stream {
-            self.change_requester(stream);
-        }
-        self.core.one_stream.run += 1;
-    }
-
-    #[cold]
-    fn change_requester(&mut self, stream: Option<StreamId>) {
-        let Core { one_stream: one, busy, streams, .. } = &mut self.core;
-        (one.stream, one.run) = (stream, 0);
-        let Some(point) = one.on_all_holes.take() else { return };
-        one.run_needed = one.run_needed.saturating_mul(RUN_GROWTH).max(FIRST_RUN);
-        if streams.status(point) != Status::Passed {
-            for hole in self.pools.of(PoolKind::Device).holes() {
-                let mut stamps = busy.take(hole);
-                stamps.add(point, true);
-                busy.insert(hole, stamps, false);
-            }
-        }
-    }
-
-    /// The bytes that the one stamp holds, if it is this stream's or no stream is named.
-    pub(crate) fn pending_in_holes(&self, stream: Option<StreamId>) -> Option<u64> {
-        let point = self.core.one_stream.on_all_holes?;
-        let holds = stream.is_none_or(|it| it == point.stream)
-            && self.core.streams.status(point) != Status::Passed;
-        let usage = self.pools.get(PoolKind::Device).filter(|_| holds)?.usage();
-        Some(usage.reserved_bytes - usage.used_bytes)
     }
 }

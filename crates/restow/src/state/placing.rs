@@ -7,7 +7,7 @@
 //! 4. those again, once pending frees have passed, if the caller will wait;
 //! 5. all of that in the pool of the other lifetime;
 //! 6. all of that past the driver's estimate of its memory, if a budget allows more;
-//! 7. [parking](super::parking), if the manager may.
+//! 7. [parking](super::spill), if the manager may.
 
 use alloc::vec::Vec;
 
@@ -15,8 +15,7 @@ use restow_pools::{BlockId, Fit, Host, Layout, Pool, Reach};
 use restow_storage::{Memory, Storage, StorageError, StorageRange};
 
 use super::stamps::{Stamps, StreamId};
-use super::{Core, Mover, Patience, RESERVE, Slot, State, Status};
-use crate::blocking::Queue;
+use super::{Core, Mover, Patience, Queue, RESERVE, Slot, State, Status};
 use crate::error::Result;
 use crate::pool_kind::{Cap, PoolKind};
 

@@ -6,21 +6,14 @@
 
 use alloc::vec::Vec;
 
-use restow_relocation::{InFlight, Move, Relocation};
-use restow_storage::{CopyRecorder, Storage, StorageError, StorageRange};
+use restow_relocation::{Move, Relocation};
+use restow_storage::{CopyRecorder, Storage, StorageError};
 
 use super::stamps::{Point, Stamps, StreamId};
+use super::streams::Recorded;
 use super::{Core, Slot, State, Status, flag};
 use crate::PoolKind;
 use crate::marks::WHOLE;
-
-#[derive(Debug)]
-pub(crate) struct Recorded<T> {
-    pool: PoolKind,
-    flight: InFlight<T>,
-    /// Each target and then the scratch, with the stamps that it had when it was free.
-    written: Vec<(StorageRange, Stamps)>,
-}
 
 impl<S: Storage> Core<S> {
     pub(super) fn record_plan(

@@ -1,28 +1,16 @@
-//! The manager's part in the stable layout: spans, their pieces, and views.
+//! The manager's part in the stable layout: spans, their pieces, views, and the stamps on holes.
 //!
 //! Stamps follow the memory: those of a stitched allocation come from its parts in the span, and go
 //! back to them. A view also gathers the stamps of all that lay in it, and is unmapped only after those.
 
-use alloc::collections::BTreeMap;
 use alloc::vec::Vec;
 
-use hashbrown::HashMap;
 use restow_pools::{BlockId, Host, Pool, Reach};
 use restow_storage::{PageId, Storage, StorageError, StorageRange};
 
-use super::{Core, Mover, Order, Placed, Stamps, State};
+use super::{Core, Mover, Order, Placed, Stamps, State, Status, StreamId};
 use crate::error::Result;
 use crate::{Event, PoolKind};
-
-#[derive(Debug, Default)]
-pub(crate) struct Spans {
-    /// The size of each piece, by its span's number and its offset.
-    pub(crate) pieces: BTreeMap<(u64, u64), u64>,
-    /// The work that has gone through each view.
-    pub(super) view_stamps: HashMap<PageId, Stamps>,
-    /// How often a piece was mapped at an address.
-    pub(crate) mappings: u64,
-}
 
 /// Which way a stitched allocation's memory goes.
 #[derive(Clone, Copy, Debug)]
@@ -110,6 +98,38 @@ impl<S: Storage> Core<S> {
 }
 
 impl<S: Storage> State<S> {
+    /// Comes before each request to a stable pool.
+    #[inline]
+    pub(crate) fn note_requester(&mut self, stream: Option<StreamId>) {
+        if !self.core.one_stream.is_requester(stream) {
+            self.change_requester(stream);
+        }
+        self.core.one_stream.count_request();
+    }
+
+    /// Spreads the [one stream](super::one_stream)'s stamp over the holes, if it has one there.
+    #[cold]
+    fn change_requester(&mut self, stream: Option<StreamId>) {
+        let Core { one_stream, busy, streams, .. } = &mut self.core;
+        let Some(point) = one_stream.start_run(stream) else { return };
+        if streams.status(point) != Status::Passed {
+            for hole in self.pools.of(PoolKind::Device).holes() {
+                let mut stamps = busy.take(hole);
+                stamps.add(point, true);
+                busy.insert(hole, stamps, false);
+            }
+        }
+    }
+
+    /// The bytes that the one stamp holds, if it is this stream's or no stream is named.
+    pub(crate) fn pending_in_holes(&self, stream: Option<StreamId>) -> Option<u64> {
+        let point = self.core.one_stream.on_all_holes?;
+        let holds = stream.is_none_or(|it| it == point.stream)
+            && self.core.streams.status(point) != Status::Passed;
+        let usage = self.pools.get(PoolKind::Device).filter(|_| holds)?.usage();
+        Some(usage.reserved_bytes - usage.used_bytes)
+    }
+
     /// Lets a stable pool try its remedies. Every range that the request may not take is held
     /// first, so that no view is made in vain.
     pub(super) fn ask_stable_pool(&mut self, order: Order) -> Result<Option<Placed>> {

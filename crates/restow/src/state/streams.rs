@@ -10,13 +10,13 @@ use alloc::vec::Vec;
 use core::num::NonZeroU16;
 use core::time::Duration;
 
-use restow_storage::{StorageError, Timeline, Wait};
+use restow_relocation::InFlight;
+use restow_storage::{StorageError, StorageRange, Timeline, Wait};
 
 use super::Slot;
-use super::recorded::Recorded;
 use super::stamps::{Point, Stamps, StreamId};
-use crate::Error;
 use crate::error::Result;
+use crate::{Error, PoolKind};
 
 /// What is known of a point.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,6 +44,15 @@ impl Role {
     pub(crate) fn only_copies(self) -> bool {
         matches!(self, Self::CopyQueue | Self::SpillQueue)
     }
+}
+
+/// A plan whose copies were recorded into an open batch.
+#[derive(Debug)]
+pub(crate) struct Recorded<T> {
+    pub(super) pool: PoolKind,
+    pub(super) flight: InFlight<T>,
+    /// Each target and then the scratch, with the stamps that it had when it was free.
+    pub(super) written: Vec<(StorageRange, Stamps)>,
 }
 
 /// What an open batch has gathered.

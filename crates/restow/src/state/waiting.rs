@@ -5,22 +5,13 @@ use alloc::vec::Vec;
 use restow_storage::{Storage, StorageError, Wait};
 
 use super::stamps::{Stamps, StreamId};
-use super::{Core, Status};
+use super::{ArenaLock, Core, Status};
 
 /// Other threads may keep making more to wait for. So after this many tries, a call no longer waits for
 /// what would only perhaps help.
 const MOST_RETRIES: u32 = 256;
 /// A short cut that each try takes anew can itself make more to wait for. It is given up after this many.
 const RETRIES_WITH_SHORT_CUTS: u32 = 4;
-
-/// Whether the present call has the back end's lock, which growing and shrinking an arena take.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum ArenaLock {
-    Held,
-    NotHeld,
-    /// It is to start again with it, and to keep it while it waits for the work ahead of a bind.
-    Wanted,
-}
 
 impl<S: Storage> Core<S> {
     /// Ends the attempt, unless it has the lock that a bind takes and no work is ahead of the bind.

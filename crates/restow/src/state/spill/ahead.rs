@@ -8,8 +8,8 @@ use restow_storage::{CopyQueue, Storage};
 
 use super::Reason;
 use super::carrying::Contents;
-use super::copies::Need;
 use super::forecast::Ranked;
+use super::host_memory::Need;
 use crate::PoolKind;
 use crate::error::Result;
 use crate::state::{Effort, Mover, Slot, State, flag};

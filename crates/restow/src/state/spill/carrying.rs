@@ -4,8 +4,9 @@ use alloc::vec::Vec;
 
 use restow_storage::{Storage, StorageCopy, StorageRange};
 
-use super::copies::Need;
-use super::link::{Direction, Shipment};
+use super::host_memory::Need;
+use super::link::Shipment;
+use super::queues::Direction;
 use super::{Parked, Reason};
 use crate::error::Result;
 use crate::state::{Effort, Mover, Order, Placed, Record, Slot, Stamps, State, flag};
@@ -187,6 +188,16 @@ impl<S: Storage> State<S> {
         self.spill.has_chores &= self.core.config.spill.is_some() || !self.spill.parked.is_empty();
         self.core.tallies.by_pool[PoolKind::Host as usize].remove(size);
         *self.spill.copies.stamps_mut(slot) = self.core.table.replace_stamps(slot, stamps);
+    }
+
+    /// Forgets all that is kept here about an allocation that nobody owns.
+    #[cold]
+    pub(in crate::state) fn forget_spilled(&mut self, slot: Slot) {
+        self.spill.forecast.iter_mut().for_each(|forecast| forecast.forget(slot));
+        if self.core.table.record(slot).is_parked() {
+            self.unpark(slot, Stamps::default());
+        }
+        self.drop_host_copy(slot);
     }
 
     fn note_new_place(&mut self, slot: Slot) {

@@ -4,36 +4,29 @@
 
 use alloc::collections::BTreeSet;
 use alloc::vec::Vec;
-use core::ops::Range;
 
 use hashbrown::HashMap;
-use restow_pools::{BlockId, Fit, Layout, Pool, Reach};
-use restow_storage::{Limits, Storage, StorageError, StorageRange};
+use restow_pools::{BlockId, Layout, Pool};
+use restow_storage::{Limits, StorageError};
 
-use crate::PoolKind;
-use crate::error::Result;
-use crate::state::{Mover, Patience, Placed, Slot, Stamps, State, flag};
+use crate::state::{Slot, Stamps};
 
-/// A piece of this size crosses the link at its full rate.
-const LARGEST_PIECE: u64 = 16 << 20;
-/// A piece that finds no room is halved, down to this.
-const SMALLEST_PIECE: u64 = 64 << 10;
 /// Pinning host memory takes about 0.6 s a GiB, so one page keeps a call waiting for 0.15 s.
 const LARGEST_PAGE: u64 = 256 << 20;
 /// Pages are slow to get, so the pool asks for them well ahead of its need.
 const SLACK: f64 = 0.25;
 
 #[derive(Debug, Default)]
-struct HostCopy {
+pub(super) struct HostCopy {
     /// Each with the bytes that it holds, which may be fewer than its block has.
-    pieces: Vec<(BlockId, u64)>,
+    pub(super) pieces: Vec<(BlockId, u64)>,
     /// The copies that touch it, while its allocation is on the device.
-    stamps: Stamps,
+    pub(super) stamps: Stamps,
 }
 
 #[derive(Debug, Default)]
 pub(super) struct Copies {
-    all: HashMap<Slot, HostCopy>,
+    pub(super) all: HashMap<Slot, HostCopy>,
     /// Those that can be dropped for room, because their allocations are on the device.
     pub(super) spare: BTreeSet<Slot>,
 }
@@ -44,129 +37,11 @@ impl Copies {
     }
 }
 
-/// How much a copy to the host is needed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Need {
-    /// The allocation is about to leave.
-    Now,
-    /// It may leave soon. Nothing is dropped or waited for to make room.
-    Later,
-}
-
-pub(in crate::state) fn host_pool(limits: &Limits) -> Result<Pool, StorageError> {
+pub(crate) fn host_pool(limits: &Limits) -> Result<Pool, StorageError> {
     let mut limits = limits.clone();
     limits.max_page_size = limits.max_page_size.min(LARGEST_PAGE.max(limits.min_page_size));
     let layout = if limits.plain_readback { Layout::Compact } else { Layout::Exclusive };
     let mut pool = Pool::new(layout, &limits)?;
     pool.set_slack(SLACK);
     Ok(pool)
-}
-
-impl<S: Storage> State<S> {
-    /// The pieces of an allocation's host copy, in order. None if it has no copy.
-    pub(crate) fn host_pieces(&self, slot: Slot) -> impl Iterator<Item = StorageRange> {
-        let pieces = self.spill.copies.all.get(&slot).into_iter().flat_map(|copy| &copy.pieces);
-        pieces.filter_map(|&(block, size)| {
-            Some(StorageRange { size, ..self.pools.get(PoolKind::Host)?.range(block) })
-        })
-    }
-
-    /// The ranges that hold some bytes of an allocation, on the device or parked, in order.
-    pub(crate) fn ranges_of(&self, slot: Slot, bytes: &Range<u64>) -> Vec<StorageRange> {
-        let on_device = self.range(slot).ok();
-        let pieces = on_device.into_iter().chain(self.host_pieces(slot));
-        let mut piece_end = 0;
-        let parts = pieces.map_while(|piece| {
-            let piece_start = piece_end;
-            piece_end += piece.size;
-            let (start, end) = (bytes.start.max(piece_start), bytes.end.min(piece_end));
-            let offset = piece.offset + (start - piece_start);
-            (piece_start < bytes.end)
-                .then(|| StorageRange::new(piece.page, offset, end.saturating_sub(start)))
-        });
-        parts.filter(|part| part.size > 0).collect()
-    }
-
-    /// Gives an allocation on the device host memory for its bytes. Says whether it has some now.
-    pub(super) fn add_host_copy(&mut self, slot: Slot, need: Need) -> Result<bool> {
-        if self.core.table.record(slot).has(flag::HOST_COPY) {
-            return Ok(true);
-        }
-        if self.pools.get(PoolKind::Host).is_none() {
-            self.make_pool(PoolKind::Host)?;
-        }
-        let mut copy = HostCopy::default();
-        let is_whole =
-            self.add_pieces(&mut copy, self.padded(self.core.table.record(slot).size), need);
-        if is_whole == Ok(true) {
-            self.spill.copies.all.insert(slot, copy);
-            self.core.table.record_mut(slot).flags |= flag::HOST_COPY;
-        } else {
-            self.free_pieces(copy);
-        }
-        is_whole
-    }
-
-    fn add_pieces(&mut self, copy: &mut HostCopy, mut bytes: u64, need: Need) -> Result<bool> {
-        let alignment = self.core.storage.limits().alignment;
-        let largest = LARGEST_PIECE.max(alignment).min(self.pools.of(PoolKind::Host).max_size());
-        let mut most = largest;
-        while bytes > 0 {
-            let size = bytes.min(most);
-            if let Some(piece) = self.take_piece(size)? {
-                let range = self.pools.of(PoolKind::Host).range(piece);
-                copy.stamps.inherit(&self.core.busy.take(range));
-                copy.pieces.push((piece, size));
-                bytes -= size;
-            } else if size > SMALLEST_PIECE.max(alignment) {
-                most = (size / 2).next_multiple_of(alignment);
-            } else if need == Need::Now && self.drop_spare_copies(bytes)? {
-                most = largest;
-            } else {
-                return Ok(false);
-            }
-        }
-        Ok(true)
-    }
-
-    fn take_piece(&mut self, size: u64) -> Result<Option<BlockId>> {
-        let piece =
-            self.with_host(PoolKind::Host, &mut Mover::None, Patience::Overlap, |pool, host| {
-                pool.reserve(Fit::new(size), Reach::Limit, host)
-            });
-        piece.map(Option::flatten)
-    }
-
-    /// Drops about `bytes` of the copies that nothing depends on. Says whether there were any.
-    fn drop_spare_copies(&mut self, bytes: u64) -> Result<bool> {
-        if self.core.is_patient() {
-            let mut retiring = Stamps::default();
-            let pages = self.core.pages.retiring_beside(PoolKind::Host);
-            pages.for_each(|(_, stamps)| retiring.inherit(stamps));
-            self.core.await_now(&retiring)?;
-        }
-        let mut dropped = 0;
-        while dropped < bytes
-            && let Some(slot) = self.spill.copies.spare.pop_first()
-        {
-            dropped += self.core.table.record(slot).size;
-            self.drop_host_copy(slot);
-        }
-        Ok(dropped > 0)
-    }
-
-    /// Frees the host copy of an allocation that is not parked, if it has one.
-    pub(super) fn drop_host_copy(&mut self, slot: Slot) {
-        if let Some(copy) = self.spill.copies.all.remove(&slot) {
-            self.spill.copies.spare.remove(&slot);
-            self.core.table.record_mut(slot).flags &= !(flag::HOST_COPY | flag::SAVED);
-            self.free_pieces(copy);
-        }
-    }
-
-    fn free_pieces(&mut self, HostCopy { pieces, stamps }: HostCopy) {
-        for (block, _) in pieces {
-            self.unplace(Placed { pool: PoolKind::Host, block, stamps: stamps.clone() });
-        }
-    }
 }

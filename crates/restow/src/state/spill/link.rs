@@ -1,12 +1,12 @@
 //! Submits the copies that cross between the device and the host pool.
 
-use alloc::boxed::Box;
 use alloc::vec::Vec;
 
 use restow_storage::{
     CopyList, CopyQueue, MappingMut, Memory, Storage, StorageCopy, StorageError, StorageRange,
 };
 
+use super::queues::Direction;
 use crate::PoolKind;
 use crate::error::Result;
 use crate::state::{Core, Mover, Role, Stamps, State, StreamId};
@@ -16,31 +16,6 @@ const SUBMISSION_BYTES: u64 = 256 << 20;
 const SUBMISSION_COPIES: usize = 1 << 14;
 /// The upload page that bytes pass through, where a copy cannot read the host pool.
 const RELAY_BYTES: u64 = 16 << 20;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Direction {
-    ToDevice,
-    ToHost,
-}
-
-type OwnQueue<S> = Box<dyn CopyQueue<S> + Send>;
-
-/// The queues that only spilling uses, by [`Direction`].
-pub(crate) struct OwnQueues<S: Storage>([(OwnQueue<S>, StreamId); 2]);
-
-impl<S: Storage> OwnQueues<S> {
-    pub(crate) fn new(core: &mut Core<S>, fetch: OwnQueue<S>, save: OwnQueue<S>) -> Result<Self> {
-        let mut enrolled = |queue: OwnQueue<S>| -> Result<_> {
-            let stream = core.streams.enrol(queue.timeline(), Role::SpillQueue)?;
-            Ok((queue, stream))
-        };
-        Ok(Self([enrolled(fetch)?, enrolled(save)?]))
-    }
-
-    pub(crate) fn streams(&self) -> [StreamId; 2] {
-        [self.0[0].1, self.0[1].1]
-    }
-}
 
 /// Copies on their way to a queue.
 #[derive(Debug, Default)]
@@ -93,10 +68,7 @@ impl<S: Storage> State<S> {
             copy.target = core.backed_range(copy.target)?;
         }
         let (queue, stream) = match &mut self.spill.queues {
-            Some(OwnQueues(queues)) => {
-                let (queue, stream) = &mut queues[direction as usize];
-                (&mut **queue as &mut dyn CopyQueue<S>, *stream)
-            }
+            Some(queues) => queues.get(direction),
             None => mover.queue(),
         };
         core.copies_unawaited |= core.streams.clock(stream).role == Role::CopyQueue;

@@ -2,13 +2,14 @@
 //!
 //! | file | job |
 //! |---|---|
-//! | [`copies`] | the host memory that holds an allocation's bytes |
-//! | [`carrying`], [`link`] | saving, evicting and fetching, and the submissions that do it |
+//! | [`copies`], [`host_memory`] | the host memory that holds an allocation's bytes |
+//! | [`carrying`], [`link`], [`queues`] | saving, evicting and fetching, and the submissions that do it |
 //! | [`parking`] | trading whole pages through the host, so that whatever fits is placed |
 //! | [`room`] | spilling cold allocations, so that more than fits is placed |
-//! | [`operations`] | the operands that must be on the device together |
+//! | [`operations`], [`operands`] | the operands that must be on the device together |
 //! | [`ahead`] | copying before it is needed |
 //! | [`history`], [`forecast`] | when each allocation will next be used |
+//! | [`check`] | the invariants below |
 //!
 //! An allocation is *saved* while its host copy has the same bytes as its block. Only a saved one is
 //! *evicted*, and it is then *parked*: its record names the host pool, and its stamps are its copy's.
@@ -16,12 +17,16 @@
 
 mod ahead;
 mod carrying;
+mod check;
 mod copies;
 mod forecast;
 mod history;
+mod host_memory;
 mod link;
+mod operands;
 mod operations;
 mod parking;
+mod queues;
 mod room;
 
 use alloc::boxed::Box;
@@ -30,13 +35,13 @@ use alloc::collections::BTreeMap;
 use restow_pools::Fit;
 use restow_storage::Storage;
 
-use super::{Record, Slot, Stamps, State, flag};
+use super::{Record, Slot, Stamps, flag};
 use crate::PoolKind;
 use copies::Copies;
 pub(super) use copies::host_pool;
 use forecast::Forecast;
-pub(crate) use link::OwnQueues;
 use operations::Operations;
+pub(crate) use queues::OwnQueues;
 
 /// Where a parked allocation belongs.
 #[derive(Clone, Copy, Debug)]
@@ -96,33 +101,6 @@ impl<S: Storage> Spill<S> {
     #[inline]
     pub(crate) fn is_watching(&self) -> bool {
         self.forecast.is_some() || !self.operations.is_empty()
-    }
-}
-
-impl<S: Storage> State<S> {
-    /// Forgets all that is kept here about an allocation that nobody owns.
-    #[cold]
-    pub(super) fn forget_spilled(&mut self, slot: Slot) {
-        self.spill.forecast.iter_mut().for_each(|forecast| forecast.forget(slot));
-        if self.core.table.record(slot).is_parked() {
-            self.unpark(slot, Stamps::default());
-        }
-        self.drop_host_copy(slot);
-    }
-
-    /// Walks every parked allocation and host copy.
-    pub(super) fn check_spilled(&self) {
-        let mut parked = 0;
-        for (slot, record) in self.core.table.live() {
-            assert_eq!(record.is_parked(), self.spill.parked.contains_key(&slot));
-            assert!(!(record.is_parked() && (record.is_fixed() || record.block.is_some())));
-            let copied: u64 = self.host_pieces(slot).map(|piece| piece.size).sum();
-            assert_eq!(copied > 0, record.has(flag::HOST_COPY));
-            assert!(copied >= record.size || !(record.is_parked() || record.has(flag::SAVED)));
-            parked += if record.is_parked() { record.size } else { 0 };
-        }
-        assert_eq!(parked, self.spill.parked_bytes.iter().sum());
-        assert_eq!(parked, self.core.tallies.by_pool[PoolKind::Host as usize].bytes);
     }
 }
 

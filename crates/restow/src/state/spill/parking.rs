@@ -15,7 +15,7 @@ use restow_storage::{Memory, Storage};
 
 use super::Reason;
 use super::carrying::Contents;
-use super::copies::Need;
+use super::host_memory::Need;
 use crate::PoolKind;
 use crate::error::Result;
 use crate::state::{Effort, Mover, Order, Patience, Placed, Slot, Stamps, State};

@@ -6,8 +6,8 @@ use alloc::vec::Vec;
 use restow_storage::{Memory, Storage};
 
 use super::Reason;
-use super::copies::Need;
 use super::forecast::{Forecast, Standing};
+use super::host_memory::Need;
 use crate::error::Result;
 use crate::pool_kind::Cap;
 use crate::state::{Mover, Order, Patience, Placed, RESERVE, Record, Slot, State, flag};
