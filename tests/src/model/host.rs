@@ -7,7 +7,7 @@ use restow::storage::reorder::Commands;
 use restow::storage::{Timeline, Wait};
 use restow::{Access, Error, Memory};
 
-use super::verdict::{Expect, Refusal};
+use super::expect::{Expect, Refusal};
 use super::{Allocation, Model};
 use crate::{Rng, pattern};
 

@@ -2,7 +2,7 @@
 
 use restow::{Handle, Layout, Lifetime, Memory, Pass, PassLimits, Request};
 
-use super::verdict::{Expect, Refusal};
+use super::expect::{Expect, Refusal};
 use super::{Allocation, Model, Shadow, Stage};
 use crate::Rng;
 

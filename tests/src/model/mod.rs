@@ -4,7 +4,10 @@
 //! invalid event, or blocks or moves where it promised not to.
 
 mod checks;
+mod copies;
+mod expect;
 mod host;
+mod lane;
 mod memory;
 mod ops;
 mod setup;
@@ -16,7 +19,7 @@ mod verdict;
 
 use std::sync::Arc;
 
-use restow::storage::faults::{Fault, Faults, FaultyStorage};
+use restow::storage::faults::{Fault, Faults};
 use restow::storage::reorder::{ReorderDevice, ReorderQueue, ReorderStorage, ReorderTimeline};
 use restow::storage::{PageId, Probe, StorageError, Timeline};
 use restow::{
@@ -25,14 +28,13 @@ use restow::{
 };
 
 use crate::{Journal, Rng};
+use copies::Copies;
+use expect::{Expect, Refusal};
+use lane::Lane;
 pub use ops::{Kind, Mix, Op};
+use setup::Device;
 pub use setup::Setup;
 use shadow::Shadow;
-use streams::Lane;
-use threads::Copies;
-use verdict::{Expect, Refusal};
-
-type Device = FaultyStorage<ReorderStorage>;
 
 const LANES: usize = 3;
 

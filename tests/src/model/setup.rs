@@ -1,11 +1,14 @@
 //! The device and the configuration that a model runs on. Pages are a few KiB, so that a short run
 //! is fast and moves a great deal.
 
-use restow::storage::reorder::{Options, Order};
+use restow::storage::faults::FaultyStorage;
+use restow::storage::reorder::{Options, Order, ReorderStorage};
 use restow::storage::{ArenaLimits, Limits};
 use restow::{Config, Layout};
 
 use crate::Rng;
+
+pub(super) type Device = FaultyStorage<ReorderStorage>;
 
 const KIB: u64 = 1 << 10;
 

@@ -3,8 +3,8 @@
 use restow::{Access, Error, Hint, Memory};
 
 use super::Model;
+use super::expect::{Expect, Refusal};
 use super::streams::ACCESSES;
-use super::verdict::{Expect, Refusal};
 use crate::Rng;
 
 impl Model {

@@ -3,48 +3,17 @@
 //! A batch changes the shadow as it is recorded, and changes it back if it is given up. Nobody else
 //! can see those bytes meanwhile, since the manager must refuse them.
 
-use restow::storage::faults::Faults;
-use restow::storage::reorder::{Commands, ReorderQueue, ReorderTimeline};
 use restow::storage::{PageId, StorageError};
-use restow::{Access, Batch, Error, HandleId, Manager, NewPages, Resolved, Stream};
+use restow::{Access, Batch, NewPages, Resolved};
 
+use super::expect::{Expect, Refusal};
+use super::lane::Lane;
 use super::memory::{assert_within, some_limits};
-use super::verdict::{Expect, Refusal};
-use super::{Claim, Device, Model, Shadow, Stage};
+use super::{Claim, Model, Stage};
 use crate::Rng;
 
 pub(super) const ACCESSES: [Access; 4] =
     [Access::Read, Access::Read, Access::Write, Access::Overwrite];
-
-#[derive(Debug)]
-pub(super) struct Lane {
-    pub(super) stream: Stream,
-    pub(super) uses_staging: bool,
-    pub(super) has_moves: bool,
-    queue: ReorderQueue,
-    timeline: ReorderTimeline,
-    batch: Option<Batch>,
-    commands: Commands,
-    /// What the open batch has written over.
-    undo: Vec<(HandleId, Shadow)>,
-}
-
-impl Lane {
-    pub(super) fn new(
-        manager: &Manager<Device>,
-        faults: &Faults,
-        queue: ReorderQueue,
-        timeline: ReorderTimeline,
-    ) -> Result<Self, Error> {
-        let stream = manager.stream(faults.timeline(timeline.clone()))?;
-        let (uses_staging, batch, commands, has_moves, undo) = Default::default();
-        Ok(Self { stream, uses_staging, queue, timeline, batch, commands, has_moves, undo })
-    }
-
-    pub(super) fn is_open(&self) -> bool {
-        self.batch.is_some()
-    }
-}
 
 impl Model {
     /// Takes the lane's batch, which is opened if need be. The caller puts it back.

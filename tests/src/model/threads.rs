@@ -3,58 +3,9 @@
 //! Each owns some of the allocations, and makes every kind of call while the others move and park
 //! them. It still knows every byte of its own, but no longer who blocks or how much room is left.
 
-use std::sync::{Arc, PoisonError, RwLock};
-use std::time::Duration;
+use std::sync::{PoisonError, RwLock};
 
-use restow::storage::faults::{FaultyQueue, FaultyTimeline};
-use restow::storage::reorder::{ReorderQueue, ReorderStorage, ReorderTimeline};
-use restow::storage::{CopyList, CopyQueue, QueueLock, StorageError, Wait};
-
-use super::{Device, Kind, Model, Op};
-
-/// A copy queue that can offer [`Pause`] as its lock.
-#[derive(Debug)]
-pub(super) struct Copies {
-    queue: FaultyQueue<ReorderStorage, ReorderQueue>,
-    pauses: bool,
-}
-
-impl Copies {
-    pub(super) fn new(queue: FaultyQueue<ReorderStorage, ReorderQueue>) -> Self {
-        Self { queue, pauses: false }
-    }
-}
-
-impl CopyQueue<Device> for Copies {
-    fn timeline(&self) -> &FaultyTimeline<ReorderTimeline> {
-        self.queue.timeline()
-    }
-
-    fn queue_lock(&self) -> Option<Arc<dyn QueueLock>> {
-        self.pauses.then(|| Arc::new(Pause) as _)
-    }
-
-    fn submit(
-        &mut self,
-        storage: &Device,
-        list: &CopyList,
-        waits: &[Wait<FaultyTimeline<ReorderTimeline>>],
-    ) -> Result<u64, StorageError> {
-        self.queue.submit(storage, list, waits)
-    }
-}
-
-/// A call takes and leaves its queue's lock while it does not hold the manager's. Sleeping there lets
-/// other threads into the middle of the call, on however few cores.
-struct Pause;
-
-impl QueueLock for Pause {
-    fn hold(&self, work: &mut dyn FnMut()) {
-        std::thread::sleep(Duration::from_micros(20));
-        work();
-        std::thread::sleep(Duration::from_micros(20));
-    }
-}
+use super::{Kind, Model, Op};
 
 impl Model {
     /// Deals the allocations out to a thread for each list, runs the lists at once with a

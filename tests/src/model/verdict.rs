@@ -4,42 +4,7 @@ use restow::Error;
 use restow::storage::StorageError;
 
 use super::Model;
-
-#[derive(Clone, Copy, Debug)]
-pub(super) enum Refusal {
-    Unsubmitted,
-    Mapped,
-    Failed,
-    Empty,
-    Busy,
-    Full,
-    TooBig,
-    Capturing,
-    Unsupported,
-}
-
-/// Sets of refusals: a call must fail if the first has any, and may fail only with the second.
-#[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Expect {
-    must: u16,
-    may: u16,
-}
-
-impl Expect {
-    pub(super) const SUCCESS: Self = Self { must: 0, may: 0 };
-
-    pub(super) fn must(self, refusal: Refusal, holds: bool) -> Self {
-        Self { must: self.must | u16::from(holds) << refusal as u16, ..self.may(refusal, holds) }
-    }
-
-    pub(super) fn may(self, refusal: Refusal, holds: bool) -> Self {
-        Self { may: self.may | u16::from(holds) << refusal as u16, ..self }
-    }
-
-    pub(super) fn and(self, other: Self) -> Self {
-        Self { must: self.must | other.must, may: self.may | other.may }
-    }
-}
+use super::expect::{Expect, Refusal};
 
 impl Model {
     /// Panics unless `answer` is one that `expect`, the device's limits or an injected fault allow.
