@@ -7,15 +7,8 @@ use restow_storage::StorageError;
 
 use crate::context::{Entered, call};
 use crate::driver::{Access, Location, PieceKind};
+use crate::side::Pieces;
 use crate::{CudaDevice, require};
-
-/// The virtual memory of the device or of the host.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Pieces {
-    pub(crate) location: Location,
-    /// Sizes are multiples of this.
-    pub(crate) unit: u64,
-}
 
 #[derive(Debug)]
 pub(crate) struct Arena {

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 
 use crate::context::{Context, call};
 use crate::lock;
-use crate::memory::Side;
+use crate::side::Side;
 
 #[derive(Debug)]
 pub(crate) struct DeferredFrees {

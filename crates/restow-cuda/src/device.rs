@@ -5,14 +5,13 @@ use std::sync::{Arc, Mutex};
 
 use restow_storage::StorageError;
 
-use crate::arena::Pieces;
 use crate::context::{Context, call};
 use crate::copy::Kernels;
 use crate::deferred::DeferredFrees;
 use crate::driver::{Driver, Location, PieceKind, Raw};
-use crate::memory::Side;
-use crate::timeline::Timelines;
-use crate::{CudaQueue, CudaStorage, CudaStream, OpenError, lock, require};
+use crate::side::{Pieces, Side};
+use crate::timeline_list::Timelines;
+use crate::{OpenError, lock, require};
 
 const CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING: c_uint = 41;
 const CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED: c_uint = 102;
@@ -141,33 +140,6 @@ impl CudaDevice {
     /// Its `CUcontext`.
     pub fn raw(&self) -> *mut c_void {
         self.0.context.raw.0
-    }
-
-    /// A storage with no pages. Allocates no memory.
-    pub fn storage(&self) -> CudaStorage {
-        CudaStorage::new(self, Side::Device)
-    }
-
-    /// A storage whose spans have their pieces in host memory, which kernels reach over the link at the
-    /// same addresses. It has no [spans](restow_storage::Limits::span) if the driver cannot do that.
-    pub fn storage_on_host(&self) -> CudaStorage {
-        CudaStorage::new(self, Side::Host)
-    }
-
-    /// A new stream, which does not wait for the default stream.
-    ///
-    /// # Errors
-    /// The driver's.
-    pub fn stream(&self) -> Result<CudaStream, StorageError> {
-        CudaStream::create(self)
-    }
-
-    /// A copy queue on a new stream. [`CudaQueue::new`] puts one on the runtime's stream.
-    ///
-    /// # Errors
-    /// The driver's.
-    pub fn copy_queue(&self) -> Result<CudaQueue, StorageError> {
-        Ok(CudaQueue::new(self.stream()?))
     }
 
     /// A function of the driver by its exported name, such as `cuMemcpyAsync`, for a program that has

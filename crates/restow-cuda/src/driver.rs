@@ -19,6 +19,9 @@ pub(crate) const OUT_OF_MEMORY: Status = 2;
 const NO_DEVICE: Status = 100;
 pub(crate) const NOT_READY: Status = 600;
 
+/// The flag of a stream that does not wait for the default stream.
+pub(crate) const CU_STREAM_NON_BLOCKING: c_uint = 1;
+
 /// Why a device could not be opened.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]

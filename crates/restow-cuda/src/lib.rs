@@ -2,21 +2,25 @@
 //!
 #![doc = include_str!("../README.md")]
 
+// First, so that the device's page in the docs starts with its constructors.
+mod device;
+
 mod arena;
 mod blocks;
 mod context;
 mod copy;
 mod deferred;
-mod device;
 mod driver;
 mod graph;
 mod mapping;
 mod marker;
 mod memory;
+mod side;
 mod spans;
 mod storage;
 mod stream;
 mod timeline;
+mod timeline_list;
 mod uses;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

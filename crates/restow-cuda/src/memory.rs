@@ -7,16 +7,10 @@ use restow_storage::StorageError;
 use crate::CudaDevice;
 use crate::arena::Arena;
 use crate::context::call;
+use crate::side::Side;
 
 /// Every context may use it, and kernels reach it at the host's own address.
 const CU_MEMHOSTALLOC_PORTABLE_DEVICEMAP: c_uint = 1 | 2;
-
-/// Where memory lies.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Side {
-    Device,
-    Host,
-}
 
 #[derive(Debug)]
 pub(crate) enum DriverMemory {

@@ -8,9 +8,9 @@ use std::sync::{Arc, Mutex};
 
 use restow_storage::{PageId, StorageError, StorageRange};
 
-use crate::arena::Pieces;
 use crate::context::{Entered, call};
 use crate::driver::{Access, Location, PieceKind};
+use crate::side::Pieces;
 use crate::{CudaDevice, lock, require};
 
 const NO_PIECE: StorageError = StorageError::Invalid("no such piece");

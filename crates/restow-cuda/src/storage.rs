@@ -11,10 +11,11 @@ use restow_storage::{
     StorageError, StorageRange,
 };
 
-use crate::arena::{Arena, Pieces};
+use crate::arena::Arena;
 use crate::blocks::{Blocks, Place};
 use crate::context::call;
-use crate::memory::{DriverMemory, Side};
+use crate::memory::DriverMemory;
+use crate::side::{Pieces, Side};
 use crate::spans::Spans;
 use crate::timeline::PATIENCE;
 use crate::uses::{Touch, Uses};
@@ -83,8 +84,21 @@ fn side(memory: Memory) -> Side {
     if memory == Memory::Device { Side::Device } else { Side::Host }
 }
 
+impl CudaDevice {
+    /// A storage with no pages. Allocates no memory.
+    pub fn storage(&self) -> CudaStorage {
+        CudaStorage::new(self, Side::Device)
+    }
+
+    /// A storage whose spans have their pieces in host memory, which kernels reach over the link at the
+    /// same addresses. It has no [spans](restow_storage::Limits::span) if the driver cannot do that.
+    pub fn storage_on_host(&self) -> CudaStorage {
+        CudaStorage::new(self, Side::Host)
+    }
+}
+
 impl CudaStorage {
-    pub(crate) fn new(device: &CudaDevice, span_side: Side) -> Self {
+    fn new(device: &CudaDevice, span_side: Side) -> Self {
         let capacity = device.0.capacity;
         let mut limits = Limits::new(ALIGNMENT, capacity - capacity % ALIGNMENT);
         limits.capacity = Some(capacity);

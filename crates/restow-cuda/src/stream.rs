@@ -1,16 +1,15 @@
 //! A CUDA stream with a timeline: the runtime's batches, and restow's copies, are submitted here.
 
-use std::ffi::{c_uint, c_void};
+use std::ffi::c_void;
 
 use restow_storage::{StorageError, Wait};
 
 use crate::context::{Entered, call};
 use crate::copy::{Launcher, Plan};
-use crate::driver::Raw;
+use crate::driver::{CU_STREAM_NON_BLOCKING, Raw};
 use crate::timeline::PATIENCE;
 use crate::{CudaDevice, CudaGraph, CudaRecorder, CudaTimeline, require};
 
-pub(crate) const CU_STREAM_NON_BLOCKING: c_uint = 1;
 /// `CU_STREAM_PER_THREAD`, which names another stream on each thread.
 pub(crate) const PER_THREAD: usize = 2;
 
@@ -32,8 +31,18 @@ struct StreamHandle {
     owned: bool,
 }
 
+impl CudaDevice {
+    /// A new stream, which does not wait for the default stream.
+    ///
+    /// # Errors
+    /// The driver's.
+    pub fn stream(&self) -> Result<CudaStream, StorageError> {
+        CudaStream::create(self)
+    }
+}
+
 impl CudaStream {
-    pub(crate) fn create(device: &CudaDevice) -> Result<Self, StorageError> {
+    fn create(device: &CudaDevice) -> Result<Self, StorageError> {
         device.context().alive()?;
         let (entered, mut raw) = (device.context().enter()?, Raw::NULL);
         // SAFETY: it writes one handle.

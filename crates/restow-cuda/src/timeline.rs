@@ -7,13 +7,14 @@
 use std::collections::VecDeque;
 use std::ffi::c_uint;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use restow_storage::{StorageError, Timeline};
 
 use crate::context::{Entered, call};
 use crate::driver::{NOT_READY, Raw};
+use crate::timeline_list::Drain;
 use crate::{CudaDevice, lock, require};
 
 const CU_EVENT_DISABLE_TIMING: c_uint = 2;
@@ -51,9 +52,7 @@ impl CudaTimeline {
     pub(crate) fn new(device: &CudaDevice) -> Self {
         let (seen, submitted, events) = Default::default();
         let counter = Arc::new(Counter { device: device.clone(), seen, submitted, events });
-        let mut all = lock(&device.0.timelines.0);
-        all.retain(|counter| counter.strong_count() > 0);
-        all.push(Arc::downgrade(&counter));
+        device.0.timelines.add(&counter);
         Self(counter)
     }
 
@@ -188,14 +187,8 @@ impl Drop for Counter {
     }
 }
 
-/// Every timeline of one device.
-#[derive(Debug, Default)]
-pub(crate) struct Timelines(Mutex<Vec<Weak<Counter>>>);
-
-impl Timelines {
-    /// Waits for all that was submitted. False if some of it may still be running.
-    pub(crate) fn drain(&self, timeout: Duration) -> bool {
-        let all: Vec<_> = lock(&self.0).iter().filter_map(Weak::upgrade).collect();
-        all.into_iter().all(|counter| CudaTimeline(counter).drain(timeout))
+impl Drain for Counter {
+    fn drain(self: Arc<Self>, timeout: Duration) -> bool {
+        CudaTimeline(self).drain(timeout)
     }
 }

@@ -5,7 +5,7 @@ use restow_storage::{CopyList, StorageCopy, StorageError};
 use super::slide::OnePass;
 use super::table::{Kernel, Launch, Region};
 use crate::CudaStorage;
-use crate::memory::Side;
+use crate::side::Side;
 use crate::uses::Touch;
 
 /// From this size on, a copy to or from the host goes to the copy engines, which leave the processors

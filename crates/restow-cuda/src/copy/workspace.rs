@@ -11,9 +11,8 @@ use restow_storage::StorageError;
 
 use super::table::{LONG_ROWS, Row, SLIDE_TILES};
 use crate::context::{Context, Entered, call};
-use crate::driver::Raw;
+use crate::driver::{CU_STREAM_NON_BLOCKING, Raw};
 use crate::lock;
-use crate::stream::CU_STREAM_NON_BLOCKING;
 
 /// A word for the next tile, and one for each tile.
 const PROGRESS_BYTES: usize = 8 * (1 + SLIDE_TILES as usize);

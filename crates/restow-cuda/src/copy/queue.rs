@@ -1,0 +1,56 @@
+//! The copy queue, which runs each list at once as a submission of its own.
+
+use restow_storage::{CopyList, CopyQueue, StorageError, Wait};
+
+use super::plan::Plan;
+use crate::{CudaDevice, CudaStorage, CudaStream, CudaTimeline};
+
+/// Submits restow's copies to a stream, in order with all other work on it.
+///
+/// CUDA cannot take a launch back. So if the driver accepts the start of a list and refuses the rest,
+/// the device counts as lost.
+#[derive(Debug)]
+pub struct CudaQueue(CudaStream);
+
+impl CudaDevice {
+    /// A copy queue on a new stream. [`CudaQueue::new`] puts one on the runtime's stream.
+    ///
+    /// # Errors
+    /// The driver's.
+    pub fn copy_queue(&self) -> Result<CudaQueue, StorageError> {
+        Ok(CudaQueue::new(self.stream()?))
+    }
+}
+
+impl CudaQueue {
+    /// A queue on `stream`. To share the runtime's stream, [borrow](CudaStream::borrow) it again.
+    pub fn new(stream: CudaStream) -> Self {
+        Self(stream)
+    }
+
+    /// The `CUstream` that it submits to.
+    pub fn raw(&self) -> *mut std::ffi::c_void {
+        self.0.raw()
+    }
+}
+
+impl CopyQueue<CudaStorage> for CudaQueue {
+    fn timeline(&self) -> &CudaTimeline {
+        self.0.timeline()
+    }
+
+    fn submit(
+        &mut self,
+        storage: &CudaStorage,
+        list: &CopyList,
+        waits: &[Wait<CudaTimeline>],
+    ) -> Result<u64, StorageError> {
+        self.timeline().device().works_with(&storage.device)?;
+        let mut plan = Plan::default();
+        plan.add(storage, list)?;
+        let end = self.0.submit_plan(&plan, waits)?;
+        let value = end.value;
+        storage.uses.note(end, plan.on_host);
+        Ok(value)
+    }
+}
