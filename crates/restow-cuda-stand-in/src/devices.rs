@@ -3,12 +3,10 @@
 use std::cell::RefCell;
 use std::ffi::CStr;
 
-use crate::faults;
-use crate::state::{Handle, call, lock};
-use crate::status::{INVALID_CONTEXT, INVALID_DEVICE, INVALID_VALUE, Outcome, Status, status};
+use crate::status::{INVALID_CONTEXT, INVALID_DEVICE, Outcome, Status};
 
 pub(crate) struct Device {
-    name: &'static CStr,
+    pub(crate) name: &'static CStr,
     pub(crate) capacity: usize,
     /// The unit of virtual memory, if it has that.
     pub(crate) granularity: Option<usize>,
@@ -41,102 +39,14 @@ pub(crate) fn current() -> Outcome<usize> {
     CURRENT.with_borrow(|stack| stack.last().copied().ok_or(INVALID_CONTEXT))
 }
 
-fn device(number: i32) -> Outcome<&'static Device> {
-    DEVICES.get(number as usize).ok_or(INVALID_DEVICE)
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn cuInit(_flags: u32) -> Status {
-    status(faults::strike("cuInit"))
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn cuDriverGetVersion(version: &mut i32) -> Status {
-    *version = 13_000;
-    0
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn cuDeviceGetCount(count: &mut i32) -> Status {
-    *count = DEVICES.len() as i32;
-    0
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn cuDeviceGet(id: &mut i32, number: i32) -> Status {
-    status(device(number).map(|_| *id = number))
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn cuDeviceGetName(name: *mut u8, room: i32, id: i32) -> Status {
-    status(device(id).map(|device| {
-        let text = device.name.to_bytes_with_nul();
-        // SAFETY: the caller has `room` bytes there.
-        unsafe { name.copy_from(text.as_ptr(), text.len().min(room as usize)) };
-    }))
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn cuDeviceGetAttribute(value: &mut i32, attribute: u32, id: i32) -> Status {
-    const UNIFIED_ADDRESSING: u32 = 41;
-    const VIRTUAL_MEMORY: u32 = 102;
-    const HOST_NUMA_ID: u32 = 134;
-    const HOST_VIRTUAL_MEMORY: u32 = 141;
-    status(device(id).and_then(|device| {
-        *value = match attribute {
-            UNIFIED_ADDRESSING => 1,
-            VIRTUAL_MEMORY => device.granularity.is_some().into(),
-            HOST_NUMA_ID => -1,
-            // The device without virtual memory has an old driver, which does not know this one.
-            HOST_VIRTUAL_MEMORY if device.granularity.is_some() => 1,
-            _ => return Err(INVALID_VALUE),
-        };
-        Ok(())
-    }))
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn cuDevicePrimaryCtxRetain(context: &mut Handle, id: i32) -> Status {
-    status(faults::strike("cuDevicePrimaryCtxRetain").and(device(id)).map(|_| {
-        lock().contexts[id as usize].retains += 1;
-        *context = id as usize + 1;
-    }))
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn cuDevicePrimaryCtxRelease_v2(id: i32) -> Status {
-    status(device(id).and_then(|_| {
-        let retains = &mut lock().contexts[id as usize].retains;
-        retains.checked_sub(1).map(|fewer| *retains = fewer).ok_or(INVALID_CONTEXT)
-    }))
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn cuCtxPushCurrent_v2(context: Handle) -> Status {
-    let device = context.wrapping_sub(1);
-    if lock().contexts.get(device).is_none_or(|context| context.retains == 0) {
-        return INVALID_CONTEXT;
-    }
+pub(crate) fn push_current(device: usize) {
     CURRENT.with_borrow_mut(|stack| stack.push(device));
-    0
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn cuCtxPopCurrent_v2(context: &mut Handle) -> Status {
-    let popped = CURRENT.with_borrow_mut(Vec::pop);
-    status(popped.map(|device| *context = device + 1).ok_or(INVALID_CONTEXT))
+pub(crate) fn pop_current() -> Outcome<usize> {
+    CURRENT.with_borrow_mut(Vec::pop).ok_or(INVALID_CONTEXT)
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn cuCtxGetCurrent(context: &mut Handle) -> Status {
-    *context = current().map_or(0, |device| device + 1);
-    0
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn cuCtxGetDevice(id: &mut i32) -> Status {
-    call("cuCtxGetDevice", |_, device| {
-        *id = device as i32;
-        Ok(())
-    })
+pub(crate) fn device(number: i32) -> Outcome<&'static Device> {
+    DEVICES.get(number as usize).ok_or(INVALID_DEVICE)
 }

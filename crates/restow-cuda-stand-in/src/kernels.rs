@@ -1,17 +1,12 @@
-//! Modules and launches. Each of restow's kernels is done here as its source says, and a launch that
-//! breaks a rule of that source faults.
+//! restow's kernels, and the other work of a stream. Each kernel is done here as its source says, and
+//! a launch that breaks a rule of that source faults.
 
-use std::ffi::{CStr, c_char, c_void};
+use std::ffi::c_void;
 
 use crate::memory::Memory;
-use crate::state::{Handle, call};
-use crate::status::{
-    ILLEGAL_ADDRESS, INVALID_HANDLE, INVALID_PTX, INVALID_VALUE, LAUNCH_FAILED, NOT_FOUND, Outcome,
-    Status, require,
-};
-use crate::streams::Command;
+use crate::status::{ILLEGAL_ADDRESS, LAUNCH_FAILED, Outcome, require};
 
-const THREADS: u32 = 256;
+pub(crate) const THREADS: u32 = 256;
 const SHORT_ROWS: usize = 168;
 const WAVE_TILE: u32 = 16 << 10;
 const SLIDE_TILE: u32 = 32 << 10;
@@ -83,6 +78,48 @@ pub(crate) enum Job {
     Pattern(Piece),
     /// A launch that would hang or race.
     Broken,
+}
+
+impl Kernel {
+    /// The kernel of this name, and the text by which its PTX declares the parameters expected here.
+    pub(crate) fn named(name: &str) -> Option<(Self, String)> {
+        let one_of = |bytes: usize| format!("{name}_param_0[{bytes}]");
+        Some(match name {
+            "restow_wave" => (Self::Wave, one_of(size_of::<Table>())),
+            "restow_long_wave" => (Self::LongWave, format!(".u64 {name}_param_1")),
+            "restow_slide" => (Self::Slide, one_of(size_of::<Table>())),
+            "restow_pattern" => (Self::Pattern, one_of(size_of::<Piece>())),
+            _ => return None,
+        })
+    }
+
+    /// The work of one launch.
+    ///
+    /// # Safety
+    /// `parameters` are this kernel's, with the sizes that [`named`](Self::named) expects.
+    pub(crate) unsafe fn job(
+        self,
+        parameters: *const *const c_void,
+        blocks: u32,
+        memory: &Memory,
+    ) -> Job {
+        // SAFETY: the caller's promise.
+        let job = unsafe {
+            let parameter = *parameters;
+            match self {
+                Self::Wave => (*parameter.cast::<Table>()).wave(blocks),
+                Self::LongWave => {
+                    let [rows, count] = [parameter, *parameters.add(1)].map(|it| *it.cast());
+                    Some(Job::LongWave { rows, count, blocks })
+                }
+                Self::Slide => (*parameter.cast::<Table>()).slide(blocks, memory),
+                Self::Pattern => Some(*parameter.cast::<Piece>())
+                    .filter(|piece| blocks == piece.bytes.div_ceil(PATTERN_TILE))
+                    .map(Job::Pattern),
+            }
+        };
+        job.unwrap_or(Job::Broken)
+    }
 }
 
 impl Job {
@@ -173,86 +210,4 @@ impl Table {
         (rises && regions.iter().all(suits) && has_progress && self.launch > 0)
             .then_some(Job::Copy(regions))
     }
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn cuModuleLoadData(module: &mut Handle, text: *const c_char) -> Status {
-    call("cuModuleLoadData", |state, _| {
-        // SAFETY: PTX ends with a NUL.
-        let text = unsafe { CStr::from_ptr(text) }.to_string_lossy();
-        require(text.contains(".version"), INVALID_PTX)?;
-        *module = state.new_handle();
-        state.modules.insert(*module, text.into_owned());
-        Ok(())
-    })
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn cuModuleUnload(module: Handle) -> Status {
-    call("cuModuleUnload", |state, _| {
-        state.functions.retain(|_, (owner, _)| *owner != module);
-        state.modules.remove(&module).map(drop).ok_or(INVALID_HANDLE)
-    })
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn cuModuleGetFunction(
-    function: &mut Handle,
-    module: Handle,
-    name: *const c_char,
-) -> Status {
-    call("cuModuleGetFunction", |state, _| {
-        // SAFETY: the name ends with a NUL.
-        let name = unsafe { CStr::from_ptr(name) }.to_string_lossy();
-        let one_of = |bytes: usize| format!("{name}_param_0[{bytes}]");
-        let (kernel, parameter) = match &*name {
-            "restow_wave" => (Kernel::Wave, one_of(size_of::<Table>())),
-            "restow_long_wave" => (Kernel::LongWave, format!(".u64 {name}_param_1")),
-            "restow_slide" => (Kernel::Slide, one_of(size_of::<Table>())),
-            "restow_pattern" => (Kernel::Pattern, one_of(size_of::<Piece>())),
-            _ => return Err(NOT_FOUND),
-        };
-        let text = state.modules.get(&module).ok_or(INVALID_HANDLE)?;
-        require(text.contains(&parameter), NOT_FOUND)?;
-        *function = state.new_handle();
-        state.functions.insert(*function, (module, kernel));
-        Ok(())
-    })
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn cuLaunchKernel(
-    function: Handle,
-    blocks: u32,
-    grid_y: u32,
-    grid_z: u32,
-    threads: u32,
-    block_y: u32,
-    block_z: u32,
-    _shared_bytes: u32,
-    stream: Handle,
-    parameters: *const *const c_void,
-    _extra: usize,
-) -> Status {
-    call("cuLaunchKernel", |state, device| {
-        let &(_, kernel) = state.functions.get(&function).ok_or(INVALID_HANDLE)?;
-        let shape = [grid_y, grid_z, threads, block_y, block_z];
-        require(blocks > 0 && shape == [1, 1, THREADS, 1, 1], INVALID_VALUE)?;
-        // SAFETY: the caller gives the kernel's parameters, whose sizes its PTX was checked to have.
-        let job = unsafe {
-            let parameter = *parameters;
-            match kernel {
-                Kernel::Wave => (*parameter.cast::<Table>()).wave(blocks),
-                Kernel::LongWave => {
-                    let [rows, count] = [parameter, *parameters.add(1)].map(|it| *it.cast());
-                    Some(Job::LongWave { rows, count, blocks })
-                }
-                Kernel::Slide => (*parameter.cast::<Table>()).slide(blocks, &state.memory),
-                Kernel::Pattern => Some(*parameter.cast::<Piece>())
-                    .filter(|piece| blocks == piece.bytes.div_ceil(PATTERN_TILE))
-                    .map(Job::Pattern),
-            }
-        };
-        state.push(device, stream, Command::Run(job.unwrap_or(Job::Broken)))
-    })
 }

@@ -17,10 +17,14 @@
 #![allow(non_snake_case, reason = "the driver's own names")]
 
 mod captures;
+mod commands;
 mod devices;
+mod exports;
 mod faults;
+mod handle;
 mod kernels;
 mod memory;
+mod schedule;
 mod state;
 mod status;
 mod streams;

@@ -5,18 +5,21 @@ use std::fs::File;
 use std::os::fd::{AsRawFd, FromRawFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::time::Duration;
 
 use libc::{MAP_ANONYMOUS, MAP_FIXED, MAP_NORESERVE, MAP_PRIVATE, MAP_SHARED, PROT_NONE};
 
 use crate::devices::DEVICES;
-use crate::state::{Handle, call};
-use crate::status::{INVALID_VALUE, NOT_SUPPORTED, OUT_OF_MEMORY, Outcome, Status, require};
+use crate::handle::Handle;
+use crate::status::{INVALID_VALUE, NOT_SUPPORTED, OUT_OF_MEMORY, Outcome, require};
 
 const READ_WRITE: i32 = libc::PROT_READ | libc::PROT_WRITE;
 const UNBACKED: i32 = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
 
 static USED: [AtomicUsize; DEVICES.len()] = [const { AtomicUsize::new(0) }; DEVICES.len()];
+
+pub(crate) fn free_bytes(device: usize) -> usize {
+    DEVICES[device].capacity - USED[device].load(Relaxed)
+}
 
 /// Bytes of a device's capacity, until it is dropped.
 struct Charge {
@@ -26,7 +29,7 @@ struct Charge {
 
 impl Charge {
     fn new(device: usize, size: usize) -> Outcome<Arc<Self>> {
-        require(size <= DEVICES[device].capacity - USED[device].load(Relaxed), OUT_OF_MEMORY)?;
+        require(size <= free_bytes(device), OUT_OF_MEMORY)?;
         USED[device].fetch_add(size, Relaxed);
         Ok(Arc::new(Self { device, size }))
     }
@@ -40,14 +43,14 @@ impl Drop for Charge {
 
 /// The start of a `CUmemAllocationProp`.
 #[repr(C)]
-struct PieceKind {
+pub(crate) struct PieceKind {
     kind_and_handle_types: [u32; 2],
     location: u32,
 }
 
 /// A `CUmemAccessDesc`.
 #[repr(C)]
-struct Access {
+pub(crate) struct Access {
     location: u32,
     id_and_flags: [u32; 2],
 }
@@ -55,15 +58,30 @@ struct Access {
 const ON_DEVICE: u32 = 1;
 const ON_HOST: u32 = 3;
 
-struct Piece {
+pub(crate) struct Piece {
     file: File,
     size: usize,
     /// `None` on the host.
     charge: Option<Arc<Charge>>,
 }
 
+impl Piece {
+    pub(crate) fn new(size: usize, kind: &PieceKind, device: usize) -> Outcome<Self> {
+        granularity(device, &[size]).and(require(size > 0, INVALID_VALUE))?;
+        let charge = (kind.location == ON_DEVICE).then(|| Charge::new(device, size)).transpose()?;
+        // SAFETY: the name ends with a NUL, and nothing else owns the new descriptor.
+        let file = unsafe {
+            let descriptor = libc::memfd_create(c"piece".as_ptr(), libc::MFD_CLOEXEC);
+            require(descriptor >= 0, OUT_OF_MEMORY)?;
+            File::from_raw_fd(descriptor)
+        };
+        file.set_len(size as u64).map_err(|_| OUT_OF_MEMORY)?;
+        Ok(Self { file, size, charge })
+    }
+}
+
 #[derive(Clone, Copy, PartialEq)]
-enum Kind {
+pub(crate) enum Kind {
     Plain,
     Pinned,
     Piece { accessible: bool },
@@ -136,7 +154,7 @@ impl Memory {
         require(size > 0 && at == start + size, INVALID_VALUE).map(|()| starts)
     }
 
-    fn allocate(&mut self, size: usize, kind: Kind, device: usize) -> Outcome<usize> {
+    pub(crate) fn allocate(&mut self, size: usize, kind: Kind, device: usize) -> Outcome<usize> {
         require(size > 0, INVALID_VALUE)?;
         let charge = (kind == Kind::Plain).then(|| Charge::new(device, size)).transpose()?;
         // SAFETY: the kernel chooses the address.
@@ -145,13 +163,94 @@ impl Memory {
         Ok(start)
     }
 
-    fn free(&mut self, start: usize, kind: Kind) -> Outcome {
+    pub(crate) fn free(&mut self, start: usize, kind: Kind) -> Outcome {
         let size =
             self.mappings.get(&start).filter(|it| it.kind == kind).ok_or(INVALID_VALUE)?.size;
         self.mappings.remove(&start);
         // SAFETY: it was mapped here, and its owner has given it up.
         unsafe { libc::munmap(start as _, size) };
         Ok(())
+    }
+
+    /// Reserves addresses, and returns their start.
+    pub(crate) fn reserve(&mut self, size: usize, device: usize) -> Outcome<usize> {
+        let unit = granularity(device, &[size])?;
+        require(size > 0, INVALID_VALUE)?;
+        // SAFETY: the kernel chooses the address, and only the ends of that range are given back.
+        let address = unsafe {
+            let start = mmap(0, size + unit, PROT_NONE, UNBACKED, -1)?;
+            let address = start.next_multiple_of(unit);
+            libc::munmap(start as _, address - start);
+            libc::munmap((address + size) as _, start + unit - address);
+            address
+        };
+        self.reservations.insert(address, size);
+        Ok(address)
+    }
+
+    pub(crate) fn free_reservation(&mut self, start: usize, size: usize) -> Outcome {
+        require(self.reservations.get(&start) == Some(&size), INVALID_VALUE)?;
+        require(!self.overlaps_a_mapping(start, size), INVALID_VALUE)?;
+        self.reservations.remove(&start);
+        // SAFETY: it was reserved here, and holds nothing.
+        unsafe { libc::munmap(start as _, size) };
+        Ok(())
+    }
+
+    pub(crate) fn add_piece(&mut self, name: Handle, piece: Piece) {
+        self.pieces.insert(name, piece);
+    }
+
+    /// Forgets a piece's name. Its mappings keep its memory.
+    pub(crate) fn release_piece(&mut self, piece: Handle) -> Outcome {
+        self.pieces.remove(&piece).map(drop).ok_or(INVALID_VALUE)
+    }
+
+    pub(crate) fn map(
+        &mut self,
+        start: usize,
+        size: usize,
+        offset: usize,
+        piece: Handle,
+        device: usize,
+    ) -> Outcome {
+        granularity(device, &[start, size])?;
+        let piece = self.pieces.get(&piece).ok_or(INVALID_VALUE)?;
+        require(offset == 0 && size == piece.size, NOT_SUPPORTED)?;
+        let around = self.reservations.range(..=start).next_back();
+        require(around.is_some_and(|(at, length)| start + size <= at + length), INVALID_VALUE)?;
+        require(!self.overlaps_a_mapping(start, size), INVALID_VALUE)?;
+        // SAFETY: the range lies in a reservation.
+        unsafe { mmap(start, size, PROT_NONE, MAP_FIXED | MAP_SHARED, piece.file.as_raw_fd()) }?;
+        let kind = Kind::Piece { accessible: false };
+        self.mappings.insert(start, Mapping { size, kind, charge: piece.charge.clone() });
+        Ok(())
+    }
+
+    pub(crate) fn set_access(&mut self, start: usize, size: usize, access: &[Access]) -> Outcome {
+        let names = |location| access.iter().any(|it| it.location == location);
+        for piece in self.whole_pieces(start, size)? {
+            let mapping = self.mappings.get_mut(&piece).expect("it was just found");
+            // Here the host can always reach a piece, so this checks what restow should ask for. A host
+            // piece with a reservation to itself is a page, which the host maps.
+            let is_page = self.reservations.get(&piece) == Some(&mapping.size);
+            let suits_host =
+                if mapping.charge.is_none() { names(ON_HOST) || !is_page } else { !names(ON_HOST) };
+            require(names(ON_DEVICE) && suits_host, NOT_SUPPORTED)?;
+            mapping.kind = Kind::Piece { accessible: true };
+            self.open_to_host.extend(names(ON_HOST).then_some(piece));
+        }
+        // SAFETY: the range is mapped pieces of this library.
+        require(unsafe { libc::mprotect(start as _, size, READ_WRITE) } == 0, OUT_OF_MEMORY)
+    }
+
+    pub(crate) fn unmap(&mut self, start: usize, size: usize) -> Outcome {
+        for piece in self.whole_pieces(start, size)? {
+            self.mappings.remove(&piece);
+            self.open_to_host.remove(&piece);
+        }
+        // SAFETY: the range lies in a reservation.
+        unsafe { mmap(start, size, PROT_NONE, MAP_FIXED | UNBACKED, -1) }.map(drop)
     }
 }
 
@@ -164,184 +263,7 @@ unsafe fn mmap(start: usize, size: usize, access: i32, flags: i32, file: i32) ->
 }
 
 /// The device's granularity, if all of `values` are multiples of it.
-fn granularity(device: usize, values: &[usize]) -> Outcome<usize> {
+pub(crate) fn granularity(device: usize, values: &[usize]) -> Outcome<usize> {
     let unit = DEVICES[device].granularity.ok_or(NOT_SUPPORTED)?;
     require(values.iter().all(|value| value.is_multiple_of(unit)), INVALID_VALUE).map(|()| unit)
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn cuMemGetInfo_v2(free: &mut usize, total: &mut usize) -> Status {
-    call("cuMemGetInfo", |_, device| {
-        *total = DEVICES[device].capacity;
-        *free = *total - USED[device].load(Relaxed);
-        Ok(())
-    })
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn cuMemAlloc_v2(address: &mut usize, size: usize) -> Status {
-    call("cuMemAlloc", |state, device| {
-        state.refuse_while_capturing()?;
-        state.memory.allocate(size, Kind::Plain, device).map(|start| *address = start)
-    })
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn cuMemHostAlloc(address: &mut usize, size: usize, _flags: u32) -> Status {
-    call("cuMemHostAlloc", |state, device| {
-        state.refuse_while_capturing()?;
-        state.memory.allocate(size, Kind::Pinned, device).map(|start| *address = start)
-    })
-}
-
-/// Like the driver's, it holds up every other thread while it waits.
-fn free_after_all_work(name: &str, address: usize, kind: Kind) -> Status {
-    call(name, |state, device| {
-        state.refuse_while_capturing()?;
-        while !state.run_everything(device) {
-            std::thread::sleep(Duration::from_millis(1));
-        }
-        state.memory.free(address, kind)
-    })
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn cuMemFree_v2(address: usize) -> Status {
-    free_after_all_work("cuMemFree", address, Kind::Plain)
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn cuMemFreeHost(address: usize) -> Status {
-    free_after_all_work("cuMemFreeHost", address, Kind::Pinned)
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn cuMemGetAllocationGranularity(unit: &mut usize, _kind: usize, _flags: u32) -> Status {
-    call("cuMemGetAllocationGranularity", |_, device| {
-        granularity(device, &[]).map(|found| *unit = found)
-    })
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn cuMemAddressReserve(
-    address: &mut usize,
-    size: usize,
-    _alignment: usize,
-    _hint: usize,
-    _flags: u64,
-) -> Status {
-    call("cuMemAddressReserve", |state, device| {
-        let unit = granularity(device, &[size])?;
-        require(size > 0, INVALID_VALUE)?;
-        // SAFETY: the kernel chooses the address, and only the ends of that range are given back.
-        unsafe {
-            let start = mmap(0, size + unit, PROT_NONE, UNBACKED, -1)?;
-            *address = start.next_multiple_of(unit);
-            libc::munmap(start as _, *address - start);
-            libc::munmap((*address + size) as _, start + unit - *address);
-        }
-        state.memory.reservations.insert(*address, size);
-        Ok(())
-    })
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn cuMemAddressFree(start: usize, size: usize) -> Status {
-    call("cuMemAddressFree", |state, _| {
-        let memory = &mut state.memory;
-        require(memory.reservations.get(&start) == Some(&size), INVALID_VALUE)?;
-        require(!memory.overlaps_a_mapping(start, size), INVALID_VALUE)?;
-        memory.reservations.remove(&start);
-        // SAFETY: it was reserved here, and holds nothing.
-        unsafe { libc::munmap(start as _, size) };
-        Ok(())
-    })
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn cuMemCreate(
-    piece: &mut Handle,
-    size: usize,
-    kind: &PieceKind,
-    _flags: u64,
-) -> Status {
-    call("cuMemCreate", |state, device| {
-        granularity(device, &[size]).and(require(size > 0, INVALID_VALUE))?;
-        let charge = (kind.location == ON_DEVICE).then(|| Charge::new(device, size)).transpose()?;
-        // SAFETY: the name ends with a NUL, and nothing else owns the new descriptor.
-        let file = unsafe {
-            let descriptor = libc::memfd_create(c"piece".as_ptr(), libc::MFD_CLOEXEC);
-            require(descriptor >= 0, OUT_OF_MEMORY)?;
-            File::from_raw_fd(descriptor)
-        };
-        file.set_len(size as u64).map_err(|_| OUT_OF_MEMORY)?;
-        *piece = state.new_handle();
-        state.memory.pieces.insert(*piece, Piece { file, size, charge });
-        Ok(())
-    })
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn cuMemRelease(piece: Handle) -> Status {
-    call("cuMemRelease", |state, _| {
-        state.memory.pieces.remove(&piece).map(drop).ok_or(INVALID_VALUE)
-    })
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn cuMemMap(start: usize, size: usize, offset: usize, piece: Handle, _: u64) -> Status {
-    call("cuMemMap", |state, device| {
-        granularity(device, &[start, size])?;
-        let memory = &mut state.memory;
-        let piece = memory.pieces.get(&piece).ok_or(INVALID_VALUE)?;
-        require(offset == 0 && size == piece.size, NOT_SUPPORTED)?;
-        let around = memory.reservations.range(..=start).next_back();
-        require(around.is_some_and(|(at, length)| start + size <= at + length), INVALID_VALUE)?;
-        require(!memory.overlaps_a_mapping(start, size), INVALID_VALUE)?;
-        // SAFETY: the range lies in a reservation.
-        unsafe { mmap(start, size, PROT_NONE, MAP_FIXED | MAP_SHARED, piece.file.as_raw_fd()) }?;
-        let kind = Kind::Piece { accessible: false };
-        memory.mappings.insert(start, Mapping { size, kind, charge: piece.charge.clone() });
-        Ok(())
-    })
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn cuMemSetAccess(
-    start: usize,
-    size: usize,
-    access: *const Access,
-    count: usize,
-) -> Status {
-    // SAFETY: the caller gives that many.
-    let access = unsafe { std::slice::from_raw_parts(access, count) };
-    let names = |location| access.iter().any(|it| it.location == location);
-    call("cuMemSetAccess", |state, _| {
-        for piece in state.memory.whole_pieces(start, size)? {
-            let mapping = state.memory.mappings.get_mut(&piece).expect("it was just found");
-            // Here the host can always reach a piece, so this checks what restow should ask for. A host
-            // piece with a reservation to itself is a page, which the host maps.
-            let is_page = state.memory.reservations.get(&piece) == Some(&mapping.size);
-            let suits_host =
-                if mapping.charge.is_none() { names(ON_HOST) || !is_page } else { !names(ON_HOST) };
-            require(names(ON_DEVICE) && suits_host, NOT_SUPPORTED)?;
-            mapping.kind = Kind::Piece { accessible: true };
-            state.memory.open_to_host.extend(names(ON_HOST).then_some(piece));
-        }
-        // SAFETY: the range is mapped pieces of this library.
-        require(unsafe { libc::mprotect(start as _, size, READ_WRITE) } == 0, OUT_OF_MEMORY)
-    })
-}
-
-/// Like the driver's, it does not wait for work on the range.
-#[unsafe(no_mangle)]
-extern "C" fn cuMemUnmap(start: usize, size: usize) -> Status {
-    call("cuMemUnmap", |state, _| {
-        for piece in state.memory.whole_pieces(start, size)? {
-            state.memory.mappings.remove(&piece);
-            state.memory.open_to_host.remove(&piece);
-        }
-        // SAFETY: the range lies in a reservation.
-        unsafe { mmap(start, size, PROT_NONE, MAP_FIXED | UNBACKED, -1) }.map(drop)
-    })
 }

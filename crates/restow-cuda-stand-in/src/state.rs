@@ -4,15 +4,14 @@ use std::collections::BTreeMap;
 use std::sync::{LazyLock, Mutex, MutexGuard};
 use std::time::Duration;
 
+use crate::commands::Command;
 use crate::devices::{self, Context, DEVICES};
 use crate::faults;
+use crate::handle::Handle;
 use crate::kernels::Kernel;
 use crate::memory::Memory;
 use crate::status::{Outcome, Status, status};
-use crate::streams::{Command, Event, Stream};
-
-/// A stream, event, piece, module, function or graph.
-pub(crate) type Handle = usize;
+use crate::streams::{Event, Stream};
 
 #[derive(Default)]
 pub(crate) struct State {

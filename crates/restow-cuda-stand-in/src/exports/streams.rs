@@ -1,0 +1,134 @@
+//! The calls on streams and events, and the fills and copies that go on a stream.
+
+use crate::commands::Command;
+use crate::handle::Handle;
+use crate::kernels::Job;
+use crate::state::{blocking_call, call};
+use crate::status::{INVALID_HANDLE, INVALID_VALUE, NOT_READY, Status, require};
+use crate::streams::{Event, Stream};
+
+/// An event's work runs when it has been asked about this often.
+const POLLS: u32 = 12;
+
+#[unsafe(no_mangle)]
+extern "C" fn cuStreamCreate(handle: &mut Handle, _flags: u32) -> Status {
+    call("cuStreamCreate", |state, device| {
+        *handle = state.new_handle();
+        state.streams.insert(*handle, Stream { device, is_owned: true, ..Stream::default() });
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuStreamDestroy_v2(handle: Handle) -> Status {
+    call("cuStreamDestroy", |state, device| {
+        require(handle != 0, INVALID_HANDLE)?;
+        state.stream(device, handle).map(|stream| stream.is_owned = false)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuStreamSynchronize(stream: Handle) -> Status {
+    blocking_call("cuStreamSynchronize", |state, device| {
+        state.refuse_while_capturing()?;
+        state.end_of(device, stream).map(|end| state.run_to(end))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuCtxSynchronize() -> Status {
+    blocking_call("cuCtxSynchronize", |state, device| {
+        state.refuse_while_capturing().map(|()| state.run_everything(device))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuStreamWaitEvent(stream: Handle, event: Handle, _flags: u32) -> Status {
+    call("cuStreamWaitEvent", |state, device| {
+        let recorded = state.events.get(&event).ok_or(INVALID_HANDLE)?.recorded;
+        recorded.map_or(Ok(()), |point| state.push(device, stream, Command::Wait(point)))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuStreamWaitValue32_v2(stream: Handle, word: usize, value: u32, _: u32) -> Status {
+    call("cuStreamWaitValue32", |state, device| {
+        require(word.is_multiple_of(4), INVALID_VALUE)?;
+        state.push(device, stream, Command::Gate(word, value))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuEventCreate(event: &mut Handle, _flags: u32) -> Status {
+    call("cuEventCreate", |state, _| {
+        *event = state.new_handle();
+        state.events.insert(*event, Event::default());
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuEventDestroy_v2(event: Handle) -> Status {
+    call("cuEventDestroy", |state, _| state.events.remove(&event).map(drop).ok_or(INVALID_HANDLE))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuEventRecord(event: Handle, stream: Handle) -> Status {
+    call("cuEventRecord", |state, device| {
+        let recorded = Some(state.end_of(device, stream)?);
+        *state.events.get_mut(&event).ok_or(INVALID_HANDLE)? = Event { recorded, polls: 0 };
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuEventQuery(event: Handle) -> Status {
+    call("cuEventQuery", |state, _| {
+        state.refuse_while_capturing()?;
+        let event = state.events.get_mut(&event).ok_or(INVALID_HANDLE)?;
+        event.polls = event.polls.saturating_add(1);
+        let (Some(point), is_due) = (event.recorded, event.polls >= POLLS) else { return Ok(()) };
+        require(state.has_passed(point) || is_due && state.run_to(point), NOT_READY)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuMemsetD8Async(target: usize, byte: u8, size: usize, stream: Handle) -> Status {
+    call("cuMemsetD8Async", |state, device| {
+        require(state.memory.is_usable(target, size), INVALID_VALUE)?;
+        // The driver fills such memory only within one piece.
+        require(!state.memory.leaves_a_host_piece(target, size), INVALID_VALUE)?;
+        state.push(device, stream, Command::Run(Job::Fill { target, byte, size }))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuMemcpyAsync(target: usize, source: usize, size: usize, stream: Handle) -> Status {
+    let mut blocks = false;
+    let status = call("cuMemcpyAsync", |state, device| {
+        let ends = [source, target];
+        require(ends.iter().all(|&start| state.memory.is_usable(start, size)), INVALID_VALUE)?;
+        blocks = ends.iter().all(|&start| state.memory.is_pinned(start));
+        state.push(device, stream, Command::Run(Job::copy(source, target, size)))
+    });
+    // The driver copies from host to host before it returns.
+    if status == 0 && blocks { cuStreamSynchronize(stream) } else { status }
+}
+
+/// From ordinary memory of the host.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cuMemcpyHtoDAsync_v2(
+    target: usize,
+    source: *const u8,
+    size: usize,
+    stream: Handle,
+) -> Status {
+    let status = call("cuMemcpyHtoDAsync", |state, device| {
+        require(state.memory.is_usable(target, size), INVALID_VALUE)?;
+        // SAFETY: the caller gives that many bytes.
+        let bytes = unsafe { std::slice::from_raw_parts(source, size) }.to_vec();
+        state.push(device, stream, Command::Run(Job::Write { target, bytes }))
+    });
+    // The driver promises not to wait only for a small one.
+    if status == 0 && size > 64 << 10 { cuStreamSynchronize(stream) } else { status }
+}
