@@ -11,9 +11,8 @@ use ash::vk;
 use restow_storage::{ArenaLimits, StorageError, Timeline, Wait};
 
 use crate::buffer::Buffer;
-use crate::device::{lock, require};
 use crate::memory::DriverMemory;
-use crate::{SharedQueue, VulkanTimeline};
+use crate::{SharedQueue, VulkanTimeline, lock, require};
 
 /// A buffer that may be used while only partly backed needs both.
 pub(crate) const SPARSE: vk::BufferCreateFlags = vk::BufferCreateFlags::from_raw(

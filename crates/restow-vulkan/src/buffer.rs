@@ -3,9 +3,8 @@
 use ash::vk;
 use restow_storage::StorageError;
 
-use crate::VulkanDevice;
-use crate::device::require;
 use crate::memory::DriverMemory;
+use crate::{VulkanDevice, require};
 
 #[derive(Debug)]
 pub(crate) struct Buffer {

@@ -3,8 +3,7 @@
 use ash::vk::{self, AccessFlags as Access, PipelineStageFlags as Stage};
 use restow_storage::StorageError;
 
-use crate::device::require;
-use crate::{SharedQueue, VulkanDevice};
+use crate::{SharedQueue, VulkanDevice, require};
 
 /// Some stages, and how they read and write.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -8,15 +8,16 @@
 use std::any::Any;
 use std::ffi::CStr;
 use std::fmt;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use ash::vk;
 use restow_storage::StorageError;
 
-use crate::memory::Ledger;
+use crate::ledger::Ledger;
 use crate::queue_lock::LockOrder;
-use crate::timeline::Timelines;
+use crate::require;
+use crate::timeline_list::Timelines;
 
 /// Apple's PCI vendor id.
 const APPLE: u32 = 0x106b;
@@ -321,13 +322,4 @@ pub(crate) fn translate(result: vk::Result) -> StorageError {
 
 pub(crate) fn lists(extensions: &[vk::ExtensionProperties], name: &CStr) -> bool {
     extensions.iter().any(|extension| extension.extension_name_as_c_str() == Ok(name))
-}
-
-pub(crate) fn require(holds: bool, broken: &'static str) -> Result<(), StorageError> {
-    if holds { Ok(()) } else { Err(StorageError::Invalid(broken)) }
-}
-
-/// Locks past a poisoning: drops must not panic, and no lock here guards a half-made change.
-pub(crate) fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

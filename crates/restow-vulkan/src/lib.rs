@@ -11,6 +11,7 @@ mod device;
 mod driver_result;
 mod gpu;
 mod holes;
+mod ledger;
 mod mapping;
 mod memory;
 mod memory_type;
@@ -21,8 +22,13 @@ mod storage;
 mod stream;
 mod streaming;
 mod timeline;
+mod timeline_list;
 mod uses;
 mod waited;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use restow_storage::StorageError;
 
 pub use ash;
 
@@ -36,3 +42,12 @@ pub use queue_lock::QueueLock;
 pub use storage::VulkanStorage;
 pub use stream::VulkanStream;
 pub use timeline::VulkanTimeline;
+
+fn require(holds: bool, broken: &'static str) -> Result<(), StorageError> {
+    if holds { Ok(()) } else { Err(StorageError::Invalid(broken)) }
+}
+
+/// Locks past a poisoning: drops must not panic, and no lock here guards a half-made change.
+fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

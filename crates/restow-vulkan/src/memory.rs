@@ -3,46 +3,13 @@
 
 use std::fmt;
 use std::ptr::NonNull;
-use std::sync::Mutex;
 
 use ash::vk;
 use gpu_allocator::MemoryLocation;
-use gpu_allocator::vulkan::{
-    Allocation, AllocationCreateDesc, AllocationScheme, Allocator, AllocatorCreateDesc,
-};
+use gpu_allocator::vulkan::{Allocation, AllocationCreateDesc, AllocationScheme};
 use restow_storage::StorageError;
 
 use crate::VulkanDevice;
-use crate::device::lock;
-use crate::driver_result::{noting, noting_device};
-
-/// What is held of a device's countable resources.
-pub(crate) struct Ledger {
-    /// The allocator, and how many allocations it has out.
-    allocator: Mutex<(Allocator, u64)>,
-    /// The bytes of `sparseAddressSpaceSize` that arenas hold.
-    pub(crate) sparse_space: Mutex<u64>,
-}
-
-impl Ledger {
-    pub(crate) fn new(
-        instance: &ash::Instance,
-        physical_device: vk::PhysicalDevice,
-        device: &ash::Device,
-        buffer_device_address: bool,
-    ) -> Result<Self, StorageError> {
-        let allocator = Allocator::new(&AllocatorCreateDesc {
-            instance: instance.clone(),
-            device: noting_device(device),
-            physical_device,
-            debug_settings: Default::default(),
-            buffer_device_address,
-            allocation_sizes: Default::default(),
-        })
-        .map_err(|error| StorageError::Driver(error.to_string()))?;
-        Ok(Self { allocator: Mutex::new((allocator, 0)), sparse_space: Mutex::new(0) })
-    }
-}
 
 /// One `VkDeviceMemory`, mapped for life if the host can see it.
 pub(crate) struct DriverMemory {
@@ -59,11 +26,10 @@ impl DriverMemory {
         memory_type: u32,
         dedicated_to: vk::Buffer,
     ) -> Result<Self, StorageError> {
-        let (allocator, count) = &mut *lock(&device.0.ledger.allocator);
-        // Past any of these limits a driver need not fail cleanly, so it is never asked.
+        // Past these sizes, or `max_allocations`, a driver need not fail cleanly, so it is never asked.
         let facts = device.facts();
         let largest = facts.max_allocation_size.min(facts.heap_size(memory_type));
-        if *count >= facts.max_allocations || size > largest {
+        if size > largest {
             return Err(StorageError::OutOfMemory);
         }
         // One type bit leaves gpu-allocator no choice of type, and the dedicated scheme keeps it
@@ -76,13 +42,11 @@ impl DriverMemory {
             linear: true,
             allocation_scheme: AllocationScheme::DedicatedBuffer(dedicated_to),
         };
+        let failed = |result| device.failed(result);
         // SAFETY: a device's ledger is made of that device.
-        let (outcome, result) = unsafe { noting(device.raw(), || allocator.allocate(&request)) };
-        let allocation = outcome.map_err(|error| match result {
-            vk::Result::SUCCESS => StorageError::Driver(error.to_string()),
-            failure => device.failed(failure),
-        })?;
-        *count += 1;
+        let allocation = unsafe {
+            device.0.ledger.allocate(device.raw(), &request, facts.max_allocations, failed)
+        }?;
         Ok(Self { allocation, memory_type, device: device.clone() })
     }
 
@@ -139,11 +103,7 @@ impl DriverMemory {
 
 impl Drop for DriverMemory {
     fn drop(&mut self) {
-        let (allocator, count) = &mut *lock(&self.device.0.ledger.allocator);
-        // It fails only for an allocation of another allocator.
-        if allocator.free(std::mem::take(&mut self.allocation)).is_ok() {
-            *count -= 1;
-        }
+        self.device.0.ledger.free(std::mem::take(&mut self.allocation));
     }
 }
 

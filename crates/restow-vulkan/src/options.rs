@@ -7,8 +7,7 @@ use restow_storage::{ArenaLimits, Limits, Memory, StorageError};
 
 use crate::arena::{ArenaSource, SPARSE};
 use crate::buffer::Buffer;
-use crate::device::require;
-use crate::{SharedQueue, VulkanDevice, memory_type};
+use crate::{SharedQueue, VulkanDevice, memory_type, require};
 
 /// The most that any device asks of a descriptor's offset or has as its non-coherent atom. Using
 /// it everywhere gives a workload the same placements on every device.

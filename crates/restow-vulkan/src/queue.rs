@@ -6,8 +6,7 @@ use std::sync::Arc;
 use ash::vk;
 use restow_storage::{StorageError, Wait};
 
-use crate::device::require;
-use crate::{QueueLock, VulkanDevice, VulkanTimeline, queue_lock};
+use crate::{QueueLock, VulkanDevice, VulkanTimeline, queue_lock, require};
 
 /// A device queue that restow shares with the runtime. Clones are cheap, and are the same queue.
 ///
@@ -123,7 +122,8 @@ impl SharedQueue {
 
 impl QueueLock for SharedQueue {
     fn with_queue(&self, use_queue: &mut dyn FnMut(vk::Queue)) {
-        queue_lock::with_queue(&self.device, &self.lock, use_queue);
+        let (device, order) = (self.device.raw().handle(), &self.device.0.lock_order);
+        queue_lock::with_queue(device, order, &self.lock, use_queue);
     }
 }
 

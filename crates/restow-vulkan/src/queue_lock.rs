@@ -9,8 +9,7 @@ use std::sync::{Arc, Mutex};
 
 use ash::vk;
 
-use crate::VulkanDevice;
-use crate::device::lock;
+use crate::lock;
 
 /// The lock that a runtime keeps around a `VkQueue`. `Mutex<vk::Queue>` is one.
 pub trait QueueLock: Send + Sync + 'static {
@@ -53,9 +52,11 @@ impl Drop for Held {
     }
 }
 
-/// Calls `use_queue` under `lock`, which it takes unless this thread holds it already.
+/// Calls `use_queue` under `lock`, which it takes unless this thread holds it already. `order` is
+/// that of `device`.
 pub(crate) fn with_queue(
-    device: &VulkanDevice,
+    device: vk::Device,
+    order: &LockOrder,
     lock: &Arc<dyn QueueLock>,
     use_queue: &mut dyn FnMut(vk::Queue),
 ) {
@@ -70,9 +71,8 @@ pub(crate) fn with_queue(
     }
     lock.with_queue(&mut |queue| {
         if cfg!(debug_assertions) {
-            device.0.lock_order.note(device.raw().handle(), queue);
+            order.note(device, queue);
         }
-        let device = device.raw().handle();
         let held = Held { lock: name, device, queue, outer: INNERMOST.get() };
         INNERMOST.set(&raw const held);
         use_queue(queue);

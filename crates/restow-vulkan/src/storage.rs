@@ -15,13 +15,14 @@ use restow_storage::{
 use crate::arena::Arena;
 use crate::blocks::{Blocks, Slot};
 use crate::buffer::Buffer;
-use crate::device::require;
 use crate::mapping::{NOT_MAPPABLE, Place};
 use crate::memory::DriverMemory;
 use crate::options::{KINDS, Setup};
 use crate::timeline::PATIENCE;
 use crate::uses::Uses;
-use crate::{StorageOptions, VulkanDevice, VulkanMapping, VulkanMappingMut, VulkanTimeline};
+use crate::{
+    StorageOptions, VulkanDevice, VulkanMapping, VulkanMappingMut, VulkanTimeline, require,
+};
 
 const NO_PAGE: StorageError = StorageError::Invalid("no such page");
 

@@ -4,9 +4,8 @@ use ash::vk;
 use restow_storage::{StorageError, Wait};
 
 use crate::commands::{CommandPool, Scope, barrier};
-use crate::device::require;
 use crate::waited::Waited;
-use crate::{SharedQueue, VulkanTimeline};
+use crate::{SharedQueue, VulkanTimeline, require};
 
 /// Submits the runtime's command buffers so that each submission runs after all earlier work on
 /// the queue, which Vulkan does not promise by itself, and its writes reach the host's mappings.

@@ -3,15 +3,15 @@
 //! Each remembers the highest value that restow has submitted a signal for. That keeps signals
 //! rising, and tells a drop how far it must wait: never for a value that nobody will signal.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use ash::vk::{self, Handle};
 use restow_storage::{StorageError, Timeline};
 
-use crate::VulkanDevice;
-use crate::device::{lock, require};
+use crate::timeline_list::Drain;
+use crate::{VulkanDevice, require};
 
 /// How long a drop waits for the device before it leaks instead. Several times the 2 s after which
 /// Windows resets a stuck GPU, and enough for a software driver to copy its whole heap.
@@ -69,9 +69,7 @@ impl VulkanTimeline {
         let (seen, submitted, queue) = Default::default();
         let semaphore =
             Arc::new(Semaphore { raw, owned, seen, submitted, queue, device: device.clone() });
-        let mut all = lock(&device.0.timelines.0);
-        all.retain(|timeline| timeline.strong_count() > 0);
-        all.push(Arc::downgrade(&semaphore));
+        device.0.timelines.add(&semaphore);
         Self(semaphore)
     }
 
@@ -196,14 +194,8 @@ impl Drop for Semaphore {
     }
 }
 
-/// Every timeline of a device.
-#[derive(Default)]
-pub(crate) struct Timelines(Mutex<Vec<Weak<Semaphore>>>);
-
-impl Timelines {
-    /// [`VulkanTimeline::drain`] on each.
-    pub(crate) fn drain(&self) -> bool {
-        let all: Vec<_> = lock(&self.0).iter().filter_map(Weak::upgrade).collect();
-        all.into_iter().all(|semaphore| VulkanTimeline(semaphore).drain())
+impl Drain for Semaphore {
+    fn drain(self: Arc<Self>) -> bool {
+        VulkanTimeline(self).drain()
     }
 }

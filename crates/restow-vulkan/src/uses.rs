@@ -12,8 +12,7 @@ use std::time::Duration;
 
 use restow_storage::{CopyList, PageId, StorageCopy, StorageRange, Wait};
 
-use crate::VulkanTimeline;
-use crate::device::lock;
+use crate::{VulkanTimeline, lock};
 
 #[derive(Debug, Default)]
 pub(crate) struct Uses {

@@ -4,6 +4,7 @@
 //! poll shows that their work has passed.
 
 mod engine;
+mod engine_kind;
 mod plan;
 mod shader;
 mod shelves;
@@ -16,8 +17,8 @@ use std::sync::Arc;
 use ash::vk;
 use restow_storage::{CopyList, CopyQueue, CopyRecorder, QueueLock, StorageError, Wait};
 
-pub use engine::CopyEngine;
 use engine::Engine;
+pub use engine_kind::CopyEngine;
 
 use crate::commands::CommandPool;
 use crate::waited::Waited;

@@ -6,9 +6,8 @@ use ash::vk;
 use restow_storage::{StorageError, Wait};
 
 use crate::buffer::Buffer;
-use crate::device::require;
 use crate::memory::DriverMemory;
-use crate::{VulkanDevice, VulkanTimeline, memory_type};
+use crate::{VulkanDevice, VulkanTimeline, memory_type, require};
 
 /// Holds the tables of 16,384 regions or more, so that a submission seldom calls the allocator.
 const SHELF: u64 = 1 << 20;

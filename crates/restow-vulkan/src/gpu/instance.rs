@@ -6,10 +6,24 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use ash::{ext, khr, vk};
 
-use super::{OpenError, Validation};
-use crate::device::{lists, lock};
+use super::OpenError;
+use crate::device::lists;
+use crate::lock;
 
 const LAYER: &CStr = c"VK_LAYER_KHRONOS_validation";
+
+/// What becomes of the warnings and errors of the Khronos validation layer, which runs with
+/// synchronization validation on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Validation {
+    /// The layer is not loaded.
+    Off,
+    /// They are kept for [`Gpu::validation_messages`](crate::Gpu::validation_messages).
+    Collect,
+    /// The first is printed, and aborts the process.
+    Abort,
+}
 
 pub(super) struct Instance {
     pub(super) raw: ash::Instance,

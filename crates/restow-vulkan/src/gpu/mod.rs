@@ -15,23 +15,12 @@ use restow_storage::StorageError;
 pub use error::OpenError;
 use info::Candidate;
 pub use info::GpuInfo;
+pub use instance::Validation;
 use instance::{Instance, Log};
 
-use crate::device::lock;
-use crate::{DeviceDesc, SharedQueue, StorageOptions, VulkanDevice, VulkanQueue, VulkanStorage};
-
-/// What becomes of the warnings and errors of the Khronos validation layer, which runs with
-/// synchronization validation on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Validation {
-    /// The layer is not loaded.
-    Off,
-    /// They are kept for [`Gpu::validation_messages`].
-    Collect,
-    /// The first is printed, and aborts the process.
-    Abort,
-}
+use crate::{
+    DeviceDesc, SharedQueue, StorageOptions, VulkanDevice, VulkanQueue, VulkanStorage, lock,
+};
 
 /// Which device to open, and how.
 #[derive(Clone, Debug)]
