@@ -15,9 +15,10 @@ pub struct WgpuQueue {
     timeline: WgpuTimeline,
 }
 
-impl WgpuQueue {
-    pub(crate) fn new(device: &WgpuDevice) -> Self {
-        Self { timeline: device.timeline() }
+impl WgpuDevice {
+    /// A queue for restow's copies, with a timeline of its own.
+    pub fn copy_queue(&self) -> WgpuQueue {
+        WgpuQueue { timeline: self.timeline() }
     }
 }
 

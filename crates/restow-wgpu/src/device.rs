@@ -6,11 +6,10 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use restow_storage::{StorageError, Wait};
+use restow_storage::StorageError;
 use wgpu::{ErrorFilter, wgt};
 
 use crate::native::{Native, Submission};
-use crate::{WgpuQueue, WgpuStorage, WgpuTimeline};
 
 /// The smallest block that wgpu's own allocator can be asked to carve buffers from.
 pub(crate) const SMALLEST_BLOCK: u64 = 4 << 20;
@@ -62,54 +61,17 @@ impl WgpuDevice {
         &self.0.queue
     }
 
-    /// A back end with no pages yet.
-    pub fn storage(&self) -> WgpuStorage {
-        WgpuStorage::new(self)
-    }
-
-    /// A queue for restow's copies, with a timeline of its own.
-    pub fn copy_queue(&self) -> WgpuQueue {
-        WgpuQueue::new(self)
-    }
-
-    /// A new timeline at 0, for a stream to signal through [`submit`](Self::submit).
-    pub fn timeline(&self) -> WgpuTimeline {
-        WgpuTimeline::new(self)
-    }
-
-    /// Submits the runtime's own work, to run after `waits` and then signal `signal`. Does not wait
-    /// for the device. wgpu has one queue, which runs in order, so the waits cost nothing.
-    ///
-    /// # Errors
-    /// Nothing was submitted. [`StorageError::Invalid`] for another device's timeline, a wait on a
-    /// value not yet submitted, or a signal that does not rise; [`StorageError::Driver`] with wgpu's
-    /// words if it refuses a command buffer; or [`StorageError::DeviceLost`].
-    pub fn submit(
-        &self,
-        commands: impl IntoIterator<Item = wgpu::CommandBuffer>,
-        waits: &[Wait<WgpuTimeline>],
-        signal: &Wait<WgpuTimeline>,
-    ) -> Result<(), StorageError> {
-        // The iterator is the runtime's code, and may call the manager. So it runs before any lock.
-        let commands: Vec<_> = commands.into_iter().collect();
-        for wait in waits {
-            self.check_same(wait.timeline.device())?;
-            if wait.value > wait.timeline.submitted() {
-                return Err(StorageError::Invalid("a wait on a value that was never submitted"));
-            }
+    /// Puts work on the queue. Fails only if it will never run, or the device is lost.
+    pub(crate) fn start(&self, commands: Vec<wgpu::CommandBuffer>) -> Result<(), StorageError> {
+        let mut started = Ok(());
+        let caught = self.scoped(|| started = self.0.native.submit(&self.0.queue, commands));
+        match caught {
+            Err(StorageError::DeviceLost) => Err(StorageError::DeviceLost),
+            // wgpu can fail after the work is on its way, in its upkeep or in a deferred mapping.
+            // An error would tell the manager that the work never runs.
+            _ if started.is_ok() => Ok(()),
+            _ => caught.and(started),
         }
-        self.check_same(signal.timeline.device())?;
-        signal.timeline.signal_after(signal.value, || {
-            let mut started = Ok(());
-            let caught = self.scoped(|| started = self.0.native.submit(&self.0.queue, commands));
-            match caught {
-                Err(StorageError::DeviceLost) => Err(StorageError::DeviceLost),
-                // wgpu can fail after the work is on its way, in its upkeep or in a deferred mapping.
-                // An error would tell the manager that the work never runs.
-                _ if started.is_ok() => Ok(()),
-                _ => caught.and(started),
-            }
-        })
     }
 
     /// Runs wgpu calls, catching the errors that would otherwise go to its handler, or panic.

@@ -1,8 +1,10 @@
 #![doc = include_str!("../README.md")]
 #![deny(unsafe_code)]
 
-mod copies;
+// First, so that the device's page in the docs starts with its constructors.
 mod device;
+
+mod copies;
 mod mapping;
 mod native;
 #[cfg(feature = "open")]

@@ -73,8 +73,15 @@ fn limits_of(device: &wgpu::Limits) -> Limits {
     limits
 }
 
+impl WgpuDevice {
+    /// A back end with no pages yet.
+    pub fn storage(&self) -> WgpuStorage {
+        WgpuStorage::new(self)
+    }
+}
+
 impl WgpuStorage {
-    pub(crate) fn new(device: &WgpuDevice) -> Self {
+    fn new(device: &WgpuDevice) -> Self {
         let limits = limits_of(&device.raw().limits());
         Self {
             device: device.clone(),

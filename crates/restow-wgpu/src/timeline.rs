@@ -1,4 +1,5 @@
-//! Timelines, which wgpu lacks, made of its submission indices and work-done callbacks.
+//! Timelines, which wgpu lacks, made of its submission indices and work-done callbacks, and the
+//! submissions that signal them.
 //!
 //! Invariant: `reached <= submitted`, and every signal between them is in `ahead`, in rising order.
 
@@ -7,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use restow_storage::{StorageError, Timeline};
+use restow_storage::{StorageError, Timeline, Wait};
 
 use crate::WgpuDevice;
 use crate::native::Submission;
@@ -39,11 +40,39 @@ impl Counter {
     }
 }
 
-impl WgpuTimeline {
-    pub(crate) fn new(device: &WgpuDevice) -> Self {
-        Self { device: device.clone(), counter: Arc::default() }
+impl WgpuDevice {
+    /// A new timeline at 0, for a stream to signal through [`submit`](Self::submit).
+    pub fn timeline(&self) -> WgpuTimeline {
+        WgpuTimeline { device: self.clone(), counter: Arc::default() }
     }
 
+    /// Submits the runtime's own work, to run after `waits` and then signal `signal`. Does not wait
+    /// for the device. wgpu has one queue, which runs in order, so the waits cost nothing.
+    ///
+    /// # Errors
+    /// Nothing was submitted. [`StorageError::Invalid`] for another device's timeline, a wait on a
+    /// value not yet submitted, or a signal that does not rise; [`StorageError::Driver`] with wgpu's
+    /// words if it refuses a command buffer; or [`StorageError::DeviceLost`].
+    pub fn submit(
+        &self,
+        commands: impl IntoIterator<Item = wgpu::CommandBuffer>,
+        waits: &[Wait<WgpuTimeline>],
+        signal: &Wait<WgpuTimeline>,
+    ) -> Result<(), StorageError> {
+        // The iterator is the runtime's code, and may call the manager. So it runs before any lock.
+        let commands: Vec<_> = commands.into_iter().collect();
+        for wait in waits {
+            self.check_same(wait.timeline.device())?;
+            if wait.value > wait.timeline.submitted() {
+                return Err(StorageError::Invalid("a wait on a value that was never submitted"));
+            }
+        }
+        self.check_same(signal.timeline.device())?;
+        signal.timeline.signal_after(signal.value, || self.start(commands))
+    }
+}
+
+impl WgpuTimeline {
     /// The highest value that submitted work signals. Never blocks.
     pub fn submitted(&self) -> u64 {
         self.counter.submitted.load(Ordering::Acquire)
@@ -54,7 +83,7 @@ impl WgpuTimeline {
     }
 
     /// Calls `submit`, and signals `value` once its work has finished.
-    pub(crate) fn signal_after(
+    fn signal_after(
         &self,
         value: u64,
         submit: impl FnOnce() -> Result<(), StorageError>,
