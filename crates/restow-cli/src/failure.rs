@@ -2,12 +2,9 @@
 
 use std::fmt::Display;
 use std::io;
-use std::process::ExitCode;
 
 use restow::storage::StorageError;
 use restow_trace::ReplayError;
-
-use crate::output::note;
 
 #[derive(Debug)]
 pub(crate) enum Failure {
@@ -33,16 +30,6 @@ impl Failure {
             io::ErrorKind::BrokenPipe => Self::ClosedPipe,
             _ => Self::Input(format!("cannot write {what}: {error}")),
         }
-    }
-
-    pub(crate) fn report(self) -> ExitCode {
-        let (status, message) = match self {
-            Self::Run(message) => (1, message),
-            Self::Input(message) => (2, message),
-            Self::ClosedPipe => return ExitCode::SUCCESS,
-        };
-        note(message);
-        status.into()
     }
 }
 

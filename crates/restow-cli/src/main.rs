@@ -14,6 +14,7 @@ use std::process::ExitCode;
 use clap::Parser;
 
 use args::{Arguments, Command};
+use failure::Failure;
 
 fn main() -> ExitCode {
     let result = match Arguments::parse().command {
@@ -24,5 +25,16 @@ fn main() -> ExitCode {
         Command::Convert(arguments) => commands::convert::run(&arguments),
         Command::Map(arguments) => commands::map::run(&arguments),
     };
-    result.map_or_else(failure::Failure::report, |()| ExitCode::SUCCESS)
+    result.map_or_else(report, |()| ExitCode::SUCCESS)
+}
+
+/// Tells the user why the command stopped, and gives the exit status for that.
+fn report(failure: Failure) -> ExitCode {
+    let (status, message) = match failure {
+        Failure::Run(message) => (1, message),
+        Failure::Input(message) => (2, message),
+        Failure::ClosedPipe => return ExitCode::SUCCESS,
+    };
+    output::note(message);
+    status.into()
 }

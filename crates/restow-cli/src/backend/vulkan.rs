@@ -3,7 +3,7 @@
 use restow_vulkan::ash::vk;
 use restow_vulkan::{CopyEngine, Gpu, GpuOptions, OpenError, VulkanQueue, VulkanStorage};
 
-use super::{Description, Device};
+use super::device::{Description, Device};
 use crate::args::Copier;
 use crate::failure::Failure;
 use crate::shader::{ShaderVerifier, vulkan::VulkanEngine};

@@ -2,7 +2,7 @@
 
 use restow_wgpu::{WgpuDevice, WgpuStorage};
 
-use super::{Description, Device};
+use super::device::{Description, Device};
 use crate::failure::Failure;
 use crate::shader::{ShaderVerifier, wgpu::WgpuEngine};
 

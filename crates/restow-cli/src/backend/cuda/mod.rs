@@ -6,7 +6,7 @@ mod verifier;
 
 use restow_cuda::{CudaDevice, CudaQueue, CudaStorage, CudaStream};
 
-use super::{Description, Device};
+use super::device::{Description, Device};
 use crate::failure::Failure;
 use verifier::KernelVerifier;
 
