@@ -11,19 +11,7 @@ use restow_vulkan::{DeviceDesc, SharedQueue, StorageOptions, VulkanDevice, Vulka
 
 use crate::instance::{Instance, offers};
 use crate::kernels::Kernels;
-
-/// Destroys the device when its last user is gone, be that the runtime or restow.
-pub(crate) struct Owner {
-    pub(crate) raw: ash::Device,
-    pub(crate) instance: Instance,
-}
-
-impl Drop for Owner {
-    fn drop(&mut self) {
-        // SAFETY: whatever was made from the device held this, and waited for its own work.
-        unsafe { self.raw.destroy_device(None) };
-    }
-}
+use crate::owner::Owner;
 
 /// An open device, with its pipelines.
 pub struct Device {

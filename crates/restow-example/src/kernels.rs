@@ -7,7 +7,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use ash::{khr, vk};
 
-use crate::device::Owner;
+use crate::owner::Owner;
 
 /// The shaders, in the order of [`CODE`].
 #[derive(Clone, Copy, Debug)]

@@ -7,6 +7,7 @@ mod device;
 mod instance;
 mod kernels;
 mod memory;
+mod owner;
 mod run;
 mod spill;
 mod tensor;
