@@ -11,7 +11,7 @@ use restow_cuda::{CudaDevice, CudaQueue, CudaStorage};
 use restow_relocation::{Move, Relocation};
 
 use crate::driver::{IN_STREAM_ORDER, Raw, check, function, synchronizer};
-use crate::{Result, header, median, timed};
+use crate::measure::{Result, header, median, timed};
 
 const KIB: u64 = 1 << 10;
 const MIB: u64 = 1 << 20;

@@ -2,15 +2,14 @@
 
 mod copies;
 mod driver;
+mod measure;
 mod subjects;
 mod traces;
-
-use std::time::Instant;
 
 use clap::{Parser, ValueEnum};
 use restow_cuda::{CudaDevice, OpenError};
 
-type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
+use measure::Result;
 
 /// Measures restow on the first CUDA device, and prints Markdown tables.
 #[derive(Parser)]
@@ -42,21 +41,4 @@ fn main() -> Result {
         Section::Traces => traces::run(&device),
         Section::Copies => copies::run(&device),
     })
-}
-
-/// The seconds that `work` takes.
-fn timed(work: impl FnOnce() -> Result) -> Result<f64> {
-    let start = Instant::now();
-    work().map(|()| start.elapsed().as_secs_f64())
-}
-
-fn median(values: impl IntoIterator<Item = f64>) -> f64 {
-    let mut values: Vec<_> = values.into_iter().collect();
-    values.sort_by(f64::total_cmp);
-    values[values.len() / 2]
-}
-
-/// Prints a table's title and its first two lines.
-fn header(title: &str, columns: &[&str]) {
-    println!("\n{title}\n\n| {} |\n|{}", columns.join(" | "), "---|".repeat(columns.len()));
 }

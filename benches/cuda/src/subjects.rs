@@ -6,8 +6,8 @@ use restow::{Binding, Config, Error, Handle, Layout, Manager, Request, Stream};
 use restow_bench::{Subject, Usage};
 use restow_cuda::{CudaDevice, CudaQueue, CudaStorage, CudaStream};
 
-use crate::Result;
 use crate::driver::{DEVICE_POOL, PoolProperties, Raw, check, function, synchronizer};
+use crate::measure::Result;
 
 const OUT_OF_MEMORY: u32 = 2;
 const RELEASE_THRESHOLD: u32 = 4;

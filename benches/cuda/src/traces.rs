@@ -10,8 +10,8 @@ use restow::storage::Storage;
 use restow_bench::{Op, Player, Workload, player};
 use restow_cuda::CudaDevice;
 
+use crate::measure::{Result, header, median, timed};
 use crate::subjects::{MallocAsync, Restow};
-use crate::{Result, header, median, timed};
 
 const ROUNDS: usize = 5;
 /// `None` is the peer.

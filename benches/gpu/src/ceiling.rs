@@ -3,21 +3,22 @@
 use restow_storage::{Storage, StorageRange};
 use restow_vulkan::ash::{util::read_spv, vk};
 
-use crate::Result;
 use crate::commands::Commands;
-use crate::lab::{Lab, median_of, rate};
-use crate::pages::{Expected, Pages};
+use crate::lab::{Lab, Result, median_of, rate};
+use crate::pages::{BACKGROUND, Expected, Pages};
 
 /// Invocations in a workgroup, and 16-byte loads in each.
 const SHAPES: [[u32; 2]; 8] =
     [[128, 1], [128, 2], [128, 4], [256, 1], [256, 2], [256, 4], [512, 1], [256, 8]];
 
-/// The best rate of any shape, in GB/s, over the first `size` bytes of two pages.
+/// The best rate of any shape, in GB/s, over the first `size` bytes of two pages. A shape's rate
+/// is the median of `runs`.
 pub(crate) fn measure(
     lab: &Lab,
     pages: &mut Pages<'_>,
     [source, target]: [StorageRange; 2],
     size: u64,
+    runs: usize,
 ) -> Result<f64> {
     let addresses = [source, target].map(|range| pages.storage.device_address(range.page));
     let [Some(from), Some(to)] = addresses else { return Ok(0.0) };
@@ -55,8 +56,8 @@ pub(crate) fn measure(
                 info.stage.stage(compute).module(module).name(c"main").specialization_info(&values);
             let made = device.create_compute_pipelines(vk::PipelineCache::null(), &[info], None);
             let pipeline = made.map_err(|(_, error)| error)?[0];
-            pages.fill(target, crate::copies::BACKGROUND)?;
-            let seconds = median_of(crate::copies::RUNS, || {
+            pages.fill(target, BACKGROUND)?;
+            let seconds = median_of(runs, || {
                 commands.device_time(|it, _| {
                     device.cmd_bind_pipeline(it, vk::PipelineBindPoint::COMPUTE, pipeline);
                     device.cmd_push_constants(it, layout, compute, 0, pushed.as_flattened());
@@ -68,7 +69,7 @@ pub(crate) fn measure(
             if rate(size, seconds) > best {
                 best = rate(size, seconds);
                 let copied = Expected { offset: 0, size, position: 0 };
-                pages.check(target, crate::copies::BACKGROUND, &[copied])?;
+                pages.check(target, BACKGROUND, &[copied])?;
             }
         }
         device.destroy_shader_module(module, None);

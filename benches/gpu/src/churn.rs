@@ -7,8 +7,7 @@ use std::time::{Duration, Instant};
 
 use restow::{Bytes, Config, Layout, PassLimits};
 
-use crate::Result;
-use crate::lab::{GIB, Lab, MIB, header, mixed_size};
+use crate::lab::{GIB, Lab, MIB, Result, header, mixed_size};
 use crate::runtime::{Runtime, Work, layouts};
 
 /// The steps from one change of the live bytes' level to the next.

@@ -6,8 +6,7 @@ use restow_storage::{StorageError, Timeline, Wait};
 use restow_vulkan::ash::vk;
 use restow_vulkan::{SharedQueue, VulkanDevice, VulkanStream, VulkanTimeline};
 
-use crate::Result;
-use crate::lab::TIMEOUT;
+use crate::lab::{Result, TIMEOUT};
 
 pub(crate) type Point = Wait<VulkanTimeline>;
 

@@ -3,9 +3,9 @@
 use restow::{Bytes, Config, Layout, PassLimits};
 use restow_storage::{CopyQueue, Timeline};
 
-use crate::lab::{GIB, Lab, MIB, header, median, mixed_size, timed};
+use crate::lab::{GIB, Lab, MIB, Result, header, median, mixed_size, timed};
+use crate::meter;
 use crate::runtime::{Runtime, Work, layouts, most_ballast};
-use crate::{Result, meter};
 
 /// Bytes bound what a pass costs the device, and moves bound what it costs the host.
 const MOVES_A_PASS: [u64; 3] = [u64::MAX, 128, 64];

@@ -9,15 +9,13 @@ use restow_relocation::{Move, Relocation};
 use restow_storage::{Bytes, CopyList, CopyRecorder, Storage, StorageCopy, StorageRange};
 use restow_vulkan::{CopyEngine, VulkanQueue};
 
+use crate::ceiling;
 use crate::commands::Commands;
-use crate::lab::{GIB, KIB, Lab, MIB, header, median_of, mixed_size, rate, timed};
-use crate::pages::{Expected, Pages, run_list};
-use crate::{Result, ceiling};
+use crate::lab::{GIB, KIB, Lab, MIB, Result, header, median_of, mixed_size, rate, timed};
+use crate::pages::{BACKGROUND, Expected, Pages, run_list};
 
 /// Each figure is the median of this many runs.
-pub(crate) const RUNS: usize = 11;
-/// The position of the noise that fills a target before a copy.
-pub(crate) const BACKGROUND: u64 = 7 * MIB + 512;
+const RUNS: usize = 11;
 /// The gap between regions, and the manager's padding.
 const GAP: u64 = 256;
 /// The manager's scratch page.
@@ -42,7 +40,7 @@ pub(crate) fn run(lab: &Lab) -> Result {
     let [source, target] = [(); 2].map(|()| pages.allocate(whole + 32 * MIB));
     let (source, target, scratch) = (source?, target?, pages.allocate(SCRATCH)?);
     pages.fill(source, 0)?;
-    let mut ceiling = ceiling::measure(lab, &mut pages, [source, target], whole)?;
+    let mut ceiling = ceiling::measure(lab, &mut pages, [source, target], whole, RUNS)?;
 
     let mut queues = Vec::new();
     for engine in [CopyEngine::Shader, CopyEngine::Transfer] {

@@ -2,8 +2,7 @@
 
 use restow_storage::{Bytes, Memory, PageRequest, Storage, StorageCopy, StorageRange};
 
-use crate::Result;
-use crate::lab::{Lab, MIB, header, median, median_of, timed};
+use crate::lab::{Lab, MIB, Result, header, median, median_of, timed};
 use crate::pages::{Pages, run_list};
 
 /// Each figure is the median of this many steps.

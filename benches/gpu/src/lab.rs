@@ -6,8 +6,9 @@ use restow_storage::Storage;
 use restow_vulkan::ash::vk;
 use restow_vulkan::{Gpu, GpuOptions};
 
-use crate::Result;
 use crate::noise::Noise;
+
+pub(crate) type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 pub(crate) const KIB: u64 = 1 << 10;
 pub(crate) const MIB: u64 = 1 << 20;

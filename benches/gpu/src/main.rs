@@ -19,9 +19,8 @@ use std::process::ExitCode;
 
 use clap::Parser;
 use clap::builder::{PossibleValue, PossibleValuesParser};
-use lab::Lab;
+use lab::{Lab, Result};
 
-type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
 type Table = (&'static str, &'static str, fn(&Lab) -> Result);
 
 const TABLES: &[Table] = &[

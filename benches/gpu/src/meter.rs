@@ -9,7 +9,7 @@ use restow_vulkan::{
     DeviceDesc, Gpu, QueueLock, SharedQueue, StorageOptions, VulkanDevice, VulkanStorage,
 };
 
-use crate::Result;
+use crate::lab::Result;
 
 static REAL: OnceLock<ash::Device> = OnceLock::new();
 static ALLOCATOR_NANOSECONDS: AtomicU64 = AtomicU64::new(0);

@@ -6,9 +6,11 @@ use restow_storage::{
 };
 use restow_vulkan::{CopyEngine, VulkanQueue, VulkanStorage};
 
-use crate::Result;
-use crate::lab::{Lab, TIMEOUT};
+use crate::lab::{Lab, MIB, Result, TIMEOUT};
 use crate::noise::{Noise, PERIOD, periods};
+
+/// The position of the noise that fills a target before a copy.
+pub(crate) const BACKGROUND: u64 = 7 * MIB + 512;
 
 pub(crate) struct Pages<'a> {
     pub(crate) storage: VulkanStorage,

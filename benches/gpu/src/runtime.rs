@@ -6,9 +6,8 @@ use restow_storage::{Storage, Timeline};
 use restow_vulkan::ash::vk;
 use restow_vulkan::{VulkanDevice, VulkanQueue, VulkanStorage};
 
-use crate::Result;
 use crate::commands::Commands;
-use crate::lab::{Lab, MIB};
+use crate::lab::{Lab, MIB, Result};
 use crate::meter::Metered;
 use crate::noise::{Noise, PERIOD, periods};
 use crate::pages::Pages;

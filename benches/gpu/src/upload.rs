@@ -6,9 +6,8 @@ use restow::{Bytes, Config, Manager};
 use restow_storage::{MappingMut, Memory, PageRequest, Storage, StorageRange, Timeline};
 use restow_vulkan::ash::vk;
 
-use crate::Result;
 use crate::commands::Commands;
-use crate::lab::{GIB, KIB, Lab, MIB, TIMEOUT, header, median, rate, timed};
+use crate::lab::{GIB, KIB, Lab, MIB, Result, TIMEOUT, header, median, rate, timed};
 use crate::noise::periods;
 use crate::pages::Pages;
 

@@ -8,8 +8,7 @@ use restow_bench::{Op, Workload};
 use restow_storage::faults::{Call, Faults};
 use restow_wgpu::{WgpuDevice, wgpu};
 
-use crate::Result;
-use crate::lab::{Lab, MIB, header};
+use crate::lab::{Lab, MIB, Result, header};
 
 /// The bytes that wgpu's allocator has from the driver.
 pub(crate) fn driver_bytes(device: &WgpuDevice) -> Result<u64> {

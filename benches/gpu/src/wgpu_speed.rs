@@ -3,8 +3,7 @@
 use restow::{Bytes, Config, Manager};
 use restow_wgpu::{WgpuDevice, wgpu};
 
-use crate::Result;
-use crate::lab::{GIB, KIB, Lab, MIB, header, median_of, mixed_size, rate, timed};
+use crate::lab::{GIB, KIB, Lab, MIB, Result, header, median_of, mixed_size, rate, timed};
 use crate::noise::periods;
 use crate::wgpu_memory::{driver_bytes, open_with};
 
