@@ -121,7 +121,7 @@ pub(crate) struct Target {
     /// Where the memory is
     #[arg(long, ignore_case = true, default_value = "auto")]
     pub(crate) backend: Backend,
-    /// The Vulkan or CUDA device, by its number in `restow devices` or a part of its name [default: the best]
+    /// The Vulkan or CUDA device, by its number in `restow devices` or a part of its name [default: the best on Vulkan, the first on CUDA]
     #[arg(long, value_name = "NAME")]
     pub(crate) device: Option<String>,
     /// How Vulkan moves bytes
@@ -250,7 +250,7 @@ pub(crate) enum LayoutChoice {
     Adaptive,
     /// One page for each allocation
     Exclusive,
-    /// One range that grows and shrinks; needs sparse residency
+    /// One range that grows and shrinks; needs CUDA's virtual memory or Vulkan's sparse residency
     Arena,
     /// Addresses never change, and holes are stitched together; needs CUDA or sim
     Stable,

@@ -103,7 +103,7 @@ impl Pool {
         self.max_size
     }
 
-    /// A block in the holes that the layout prefers, in constant time. This is the first thing that
+    /// A block in the holes that the layout prefers. This is the first thing that
     /// [`reserve`](Self::reserve) tries.
     #[inline]
     pub fn reserve_at_once(&mut self, fit: Fit) -> Option<BlockId> {
@@ -117,7 +117,7 @@ impl Pool {
         block.map(|block| self.space.admit(block, fit.owner))
     }
 
-    /// A block anywhere in the pages that are held, in constant time.
+    /// A block anywhere in the pages that are held.
     pub fn try_reserve(&mut self, fit: Fit) -> Option<BlockId> {
         self.reserve_at_once(fit).or_else(|| {
             let fit = self.padded(fit).filter(|_| !matches!(self.policy, Policy::Exclusive(_)))?;

@@ -71,7 +71,7 @@ impl<S: Storage> Manager<S> {
     }
 
     /// Records one pass of a cleanup into the runtime's own command buffer, which `batch` stands for.
-    /// Never blocks or submits.
+    /// Never waits for the runtime's work, or submits.
     ///
     /// The locations switch when the batch is [submitted](Self::submit). A move is cancelled, alone,
     /// if its allocation is written, bound or freed before then, or if another open batch uses it

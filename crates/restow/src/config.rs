@@ -40,10 +40,11 @@ impl Config {
         Self { layout, ..self }
     }
 
-    /// A cap on the reserved bytes: all pages and scratch, staging apart. It is never passed.
+    /// A cap on the reserved bytes: all pages and scratch, staging apart. They never grow past it.
     ///
     /// Without one, the driver's estimate of its free memory is the cap. With one, that estimate is
-    /// passed as a last resort, so `u64::MAX` leaves the refusing to the driver.
+    /// passed as a last resort, so `u64::MAX` leaves the refusing to the driver. The stable layout
+    /// asks for the estimate only when it needs several pieces at once.
     pub fn budget(self, bytes: u64) -> Self {
         Self { budget: Some(bytes), ..self }
     }

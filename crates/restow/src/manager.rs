@@ -20,8 +20,9 @@ use crate::{Config, Error, Event, Layout, Leaks, Lifetime, PoolKind, Scope};
 /// Threads may share it: each call takes one lock. Only a call that is handed a copy queue or a
 /// recorder moves an allocation, and only one whose docs say so blocks on the device.
 ///
-/// A call waits for the device with the lock released, so other threads carry on. Only the driver's
-/// bind, when an arena grows or shrinks, and [parking](Config::park) are waited for under it.
+/// A call waits for the device with the lock released, so other threads carry on. It keeps the lock
+/// during the driver's own calls, during [parking](Config::park), and while wgpu maps memory. On
+/// Vulkan, any call that grows or shrinks an arena blocks until the driver has bound it.
 ///
 /// A thread may call the manager while it holds its [queue's lock](restow_storage::QueueLock), if the
 /// back end offers that lock. If it does not, the manager's lock comes first: never call the manager

@@ -14,9 +14,10 @@ pub enum Lifetime {
     Transient,
     /// It stays, as weights do. These are packed in pages of their own, apart from the churn.
     /// Only when memory is full does either kind take room in the other's pages. In the arena and
-    /// stable layouts both share one pool.
+    /// stable layouts, and with spilling, both share one pool.
     Persistent,
-    /// It has a driver allocation to itself, never moves, and is released when it is freed.
+    /// It has a driver allocation to itself, which is released when it is freed. It moves only if it
+    /// is spilled.
     Dedicated,
 }
 
@@ -60,7 +61,7 @@ impl<'a> Request<'a> {
     }
 
     /// What the memory is for. All kinds but device memory can be mapped, and never move. Those of
-    /// up to 16 KiB share pages.
+    /// up to 16 KiB share pages, except read-back memory on wgpu.
     pub const fn memory(self, memory: Memory) -> Self {
         Self { memory, ..self }
     }

@@ -21,7 +21,7 @@ enum Reserved {
 impl<S: Storage> Manager<S> {
     /// Allocates without moving anything.
     ///
-    /// It takes constant time when a hole fits. Otherwise it may ask the driver for a page. It
+    /// It finds a hole as [`FreeRanges`](restow_pools::FreeRanges) does, or asks the driver for memory. It
     /// blocks on device work only if the request says that it [may wait](Request::wait).
     ///
     /// # Errors
@@ -35,10 +35,11 @@ impl<S: Storage> Manager<S> {
     /// Allocates, and moves other allocations through `queue` where that beats growing. It moves at
     /// most its own size and 8 GiB, unless it would otherwise fail.
     ///
-    /// It takes constant time when a hole fits. Otherwise, a request with no stream blocks until
-    /// the copies are done. One [for a stream](Request::stream) leaves that to the waits of later
-    /// batches, and blocks only if it [may wait](Request::wait), or would otherwise fail and the
-    /// manager [may park](crate::Config::park) or [spill](crate::Config::spill). While a capture is being recorded nothing moves.
+    /// When no hole fits, a request with no stream blocks until the copies are done. One
+    /// [for a stream](Request::stream) leaves that to the waits of later batches, and blocks only if
+    /// it [may wait](Request::wait), or would otherwise fail and the manager
+    /// [may park](crate::Config::park) or [spill](crate::Config::spill). While a capture is being
+    /// recorded nothing moves.
     ///
     /// # Errors
     /// As [`reserve`](Self::reserve). Some allocations may have moved, with all their bytes.

@@ -27,8 +27,9 @@ const OWN_BIN_TRIES: usize = 4;
 /// How many holes are tried for one that is too small to be sure of, but starts at the right offset.
 const ALIGNED_TRIES: usize = 64;
 
-/// Carves ranges out of pages, and merges them again, in constant time. It holds no memory and moves
-/// nothing: pages are only numbers and sizes.
+/// Carves ranges out of pages, and merges them again, in constant time, unless no hole is much larger
+/// than a request: those of about its size are then searched. It holds no memory and moves nothing:
+/// pages are only numbers and sizes.
 ///
 /// It takes 40 bytes of host memory for each block and each hole.
 #[derive(Debug)]
