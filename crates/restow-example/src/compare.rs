@@ -6,25 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use restow::{Bytes, Config, Error, Layout, Report};
 
 use crate::run::Run;
-use crate::{Device, Runtime, Tensor};
-
-/// Work whose results depend on nothing but the device.
-pub trait Workload {
-    /// What to call it.
-    fn name(&self) -> &'static str;
-
-    /// Records all of it, and returns the tensors that will hold its results.
-    ///
-    /// # Errors
-    /// The runtime's.
-    fn run(&self, runtime: &mut Runtime) -> Result<Vec<Tensor>, Error>;
-
-    /// Says what the values of those tensors show.
-    ///
-    /// # Errors
-    /// If they show that it did not do its job.
-    fn judge(&self, results: &[Vec<f32>]) -> Result<String>;
-}
+use crate::{Device, Runtime, Workload};
 
 impl Run {
     fn of(

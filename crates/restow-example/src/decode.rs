@@ -10,7 +10,7 @@ use anyhow::{Result, ensure};
 use fastrand::Rng;
 use restow::{Error, Lifetime};
 
-use crate::compare::Workload;
+use crate::workload::Workload;
 use crate::{Graph, Runtime, Tensor};
 
 const VOCABULARY: u32 = 256;

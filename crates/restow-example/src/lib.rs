@@ -12,14 +12,16 @@ mod run;
 mod spill;
 mod tensor;
 mod train;
+mod workload;
 
-pub use compare::{Workload, compare};
+pub use compare::compare;
 pub use decode::Decode;
 pub use device::Device;
 pub use memory::Graph;
 pub use spill::{link_rate, spill};
 pub use tensor::{Factor, Runtime, Tensor};
 pub use train::Train;
+pub use workload::Workload;
 
 // The examples of the manual run as doctests.
 #[cfg(doctest)]

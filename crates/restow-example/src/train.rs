@@ -10,7 +10,7 @@ use anyhow::{Result, ensure};
 use fastrand::Rng;
 use restow::{Error, Lifetime};
 
-use crate::compare::Workload;
+use crate::workload::Workload;
 use crate::{Runtime, Tensor};
 
 /// The width of a sample, and of its target.
