@@ -54,7 +54,7 @@ def bare_torch(kept: Path, release: list[str]) -> Path:
 
 def install_the_wheel(scratch: Path) -> Path:
     """Returns the Python of a fresh environment that has it."""
-    run(TOOLS / "hatchling", "build", "-t", "wheel", "-d", scratch, RESTOW_CARGO_PROFILE="test")
+    run(TOOLS / "hatchling", "build", "-t", "wheel", "-d", scratch, RESTOW_CARGO_PROFILE="dev")
     run(sys.executable, "-m", "venv", "--without-pip", scratch / "fresh")
     python, wheel = scratch / "fresh/bin/python", next(scratch.glob("*.whl"))
     run(TOOLS / "pip", "--python", python, "install", "--quiet", wheel, "pytest")

@@ -21,6 +21,7 @@ pub(crate) fn format() -> Result<()> {
 /// As users build it: no tests, and none of the features that only tests turn on.
 pub(crate) fn compile() -> Result<()> {
     cargo("check --workspace").run()?;
+    cargo("check -p restow-cli --no-default-features").run()?;
     cargo("check -p restow-wgpu --no-default-features").run()
 }
 

@@ -9,6 +9,11 @@ use anyhow::{Result, ensure};
 use crate::install::{self, LAVAPIPE, SparseLavapipe};
 use crate::shell::{Run, cargo, root};
 
+/// The folders of the workspaces for the newer CubeCL and the older.
+pub(crate) const WORKSPACES: [&str; 2] = [NEWER, OLDER];
+const NEWER: &str = "integrations/cubecl";
+const OLDER: &str = "integrations/cubecl/v0.11";
+
 /// What the tests print at each launch of a kernel. It is in `tests/runtime/exported.rs` too.
 const LAUNCH_MARK: &str = "launched a kernel";
 const SUITES: [&str; 2] = ["exported::plain", "exported::moving"];
@@ -16,21 +21,21 @@ const SUITES: [&str; 2] = ["exported::plain", "exported::moving"];
 /// Burn takes long to build, so it is tested in its newer version only.
 pub(crate) fn check() -> Result<()> {
     // The examples' default feature is autotune, which is too slow for a software driver.
-    test("", "--workspace --no-default-features --features restow-wgpu30/open", "")?;
-    test("v0.11", "--package restow-cubecl011", "--tests")
+    test(NEWER, "--workspace --no-default-features --features restow-wgpu30/open", "")?;
+    test(OLDER, "--package restow-cubecl011", "--tests")
 }
 
 pub(crate) fn with_older_burn() -> Result<()> {
-    test("v0.11", "--workspace --no-default-features", "")
+    test(OLDER, "--workspace --no-default-features", "")
 }
 
 /// `targets` is empty for all of them, the examples in the docs included.
 fn test(folder: &str, packages: &str, targets: &str) -> Result<()> {
     install::ensure(&[LAVAPIPE])?;
-    let (lavapipe, home) = (install::sparse_lavapipe()?, root().join("integrations/cubecl"));
+    let (lavapipe, target) = (install::sparse_lavapipe()?, root().join(NEWER).join("target"));
     let here = |words: &str| {
         let mut cargo = cargo(words);
-        cargo.current_dir(home.join(folder)).env("CARGO_TARGET_DIR", home.join("target"));
+        cargo.current_dir(root().join(folder)).env("CARGO_TARGET_DIR", &target);
         // Clippy compiles the workspace's own crates, so that Burn is not checked and then built again.
         cargo.env("RUSTC_WORKSPACE_WRAPPER", "clippy-driver");
         cargo

@@ -1,23 +1,25 @@
 //! The tests of the CUDA back end, on the stand-in driver or on a real one.
 
 use std::ffi::OsString;
+use std::process::Command;
 use std::{env, fs};
 
 use anyhow::Result;
 
-use crate::shell::{Run, cargo, skip};
+use crate::shell::{Run, cargo, command, skip};
 use crate::workspace::Workspace;
 
 /// The tests that need a driver, which a plain `cargo test` or `cargo clippy` leaves out.
-const BACK_END: &str = "-p restow-cuda --test device --test lost";
-const COMMAND: &str = "-p restow-cli --features cuda-tests";
+/// Choosing the whole workspace keeps its features, so that the other tests' build serves these too.
+const BACK_END: &str = "--workspace --test cuda --test cuda-lost";
+const COMMAND: &str = "--workspace --features restow-cli/cuda-tests";
 
 pub(crate) fn on_stand_in() -> Result<()> {
     if !cfg!(target_os = "linux") {
         return skip("the CUDA tests", "the stand-in driver needs Linux");
     }
     cargo(&format!("clippy {BACK_END} -- --deny warnings")).run()?;
-    cargo(&format!("clippy {COMMAND} --no-default-features --tests -- --deny warnings")).run()?;
+    cargo(&format!("clippy {COMMAND} --tests -- --deny warnings")).run()?;
     run(Some(stand_in_path()?), &[])
 }
 
@@ -33,19 +35,23 @@ pub(crate) fn stand_in_path() -> Result<OsString> {
 }
 
 /// Fails if there is no device.
-pub(crate) fn on_device(args: &[&str]) -> Result<()> {
-    run(None, &[&["--skip", "stand_in"], args].concat())
+pub(crate) fn on_device(args: &[String]) -> Result<()> {
+    run(None, &[&["--skip".into(), "stand_in".into()], args].concat())
 }
 
-fn run(library_path: Option<OsString>, args: &[&str]) -> Result<()> {
-    let command = format!("{COMMAND} --no-default-features --profile test");
+fn run(library_path: Option<OsString>, args: &[String]) -> Result<()> {
+    let on_driver = |mut command: Command| {
+        command.envs(library_path.iter().map(|path| ("LD_LIBRARY_PATH", path)));
+        command
+    };
     for words in [
         format!("test --no-fail-fast {BACK_END} -- --test-threads 1"),
-        format!("test {command} --bin restow -- backend::cuda"),
+        format!("test {COMMAND} --bin restow -- backend::cuda"),
     ] {
-        let mut test = cargo(&words);
-        test.envs(library_path.iter().map(|path| ("LD_LIBRARY_PATH", path))).args(args).run()?;
+        on_driver(cargo(&words)).args(args).run()?;
     }
-    let mut demo = cargo(&format!("run {command} -- demo --backend cuda"));
-    demo.envs(library_path.iter().map(|path| ("LD_LIBRARY_PATH", path))).run()
+    // The command is built for the tests that run it.
+    cargo("build --profile test --workspace --test command").run()?;
+    let restow = command(Workspace::read()?.target.join("debug/restow"));
+    on_driver(restow).args(["demo", "--backend", "cuda"]).run()
 }

@@ -174,17 +174,33 @@ fn has_gpu() -> bool {
         || ["/dev/nvidiactl", "/dev/dri/renderD128"].iter().any(|node| Path::new(node).exists())
 }
 
-pub(crate) fn vulkan(args: &[&str]) -> Result<()> {
-    let (flags, packages): (Vec<&str>, Vec<&str>) =
-        args.iter().partition(|arg| matches!(**arg, "--lavapipe" | "--no-sparse"));
+#[derive(Default, clap::Args)]
+pub(crate) struct VulkanOptions {
+    /// Use lavapipe even if there is a GPU
+    #[arg(long)]
+    lavapipe: bool,
+    /// Leave out the tests that need sparse residency
+    #[arg(long)]
+    no_sparse: bool,
+    /// Test only this package. It may be given several times
+    #[arg(long, short)]
+    package: Vec<String>,
+    /// Further arguments for cargo, which come last
+    #[arg(allow_hyphen_values = true)]
+    others: Vec<String>,
+}
+
+pub(crate) fn vulkan(options: &VulkanOptions) -> Result<()> {
+    let packages = options.package.iter().flat_map(|name| ["-p", name]);
+    let packages: Vec<&str> = packages.chain(options.others.iter().map(String::as_str)).collect();
     // No Apple GPU has sparse residency under Vulkan.
-    let sparse = !flags.contains(&"--no-sparse") && !cfg!(target_vendor = "apple");
+    let sparse = !options.no_sparse && !cfg!(target_vendor = "apple");
     let left_out = "the tests that need sparse residency, and the vendors' profiles";
     if !sparse {
         skip(left_out, "they are turned off, or the platform lacks it")?;
     }
     // CI always uses lavapipe, so that its verdict does not depend on the machine.
-    if has_gpu() && !flags.contains(&"--lavapipe") && !in_ci() {
+    if has_gpu() && !options.lavapipe && !in_ci() {
         let gpu = Device::any()?;
         gpu.test("the GPU", &packages, sparse)?;
         // A rule that was off there is checked on lavapipe.

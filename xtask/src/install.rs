@@ -8,7 +8,7 @@ use std::{env, fs};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::shell::{Run, command, on_path};
+use crate::shell::{Run, cargo, command, on_path};
 
 pub(crate) struct Tool {
     /// Debian's packages for it.
@@ -106,6 +106,27 @@ pub(crate) fn lavapipe_in(prefix: &Path) -> Option<PathBuf> {
     names.iter().map(|name| prefix.join("share/vulkan/icd.d").join(name)).find(|path| path.exists())
 }
 
+/// The folder for tools that are kept between checkouts.
+pub(crate) fn cache() -> Result<PathBuf> {
+    let cache = env::var_os("XDG_CACHE_HOME").filter(|path| !path.is_empty()).map(PathBuf::from);
+    let cache = cache.or_else(|| Some(env::home_dir()?.join(".cache")));
+    Ok(cache.context("there is no home folder")?.join("restow"))
+}
+
+/// Finds cargo-semver-checks in the user's cache folder, or builds it there.
+pub(crate) fn semver_checks() -> Result<PathBuf> {
+    const VERSION: &str = "0.51.0";
+    let prefix = cache()?.join(format!("cargo-semver-checks-{VERSION}"));
+    let mut install = cargo("install --locked --debug cargo-semver-checks --version");
+    install.args([VERSION, "--root"]).arg(&prefix);
+    // Optimising it would take far longer than it runs.
+    for setting in ["opt-level=0", "debug=false"] {
+        install.args(["--config", &format!("profile.dev.package.'*'.{setting}")]);
+    }
+    install.env("CARGO_PROFILE_DEV_DEBUG", "0").env("CARGO_INCREMENTAL", "0").run()?;
+    Ok(prefix.join("bin/cargo-semver-checks"))
+}
+
 /// conda-forge's lavapipe, which has sparse residency, and a validation layer as new as it.
 pub(crate) struct SparseLavapipe {
     pub(crate) driver: PathBuf,
@@ -118,11 +139,7 @@ pub(crate) struct SparseLavapipe {
 
 /// Finds it in the user's cache folder, or installs it there.
 pub(crate) fn sparse_lavapipe() -> Result<SparseLavapipe> {
-    let cache = env::var_os("XDG_CACHE_HOME").filter(|path| !path.is_empty()).map(PathBuf::from);
-    let cache = cache
-        .or_else(|| Some(env::home_dir()?.join(".cache")))
-        .context("there is no home folder")?;
-    let prefix = cache.join("restow/lavapipe");
+    let prefix = cache()?.join("lavapipe");
     if lavapipe_in(&prefix).is_none() || !prefix.join(LAYER_MANIFEST).exists() {
         let program = ["micromamba", "mamba", "conda"].into_iter().find(|program| on_path(program));
         let mut create = command(program.unwrap_or("micromamba"));

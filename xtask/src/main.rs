@@ -1,9 +1,11 @@
-//! The chores of the workspace, as `cargo xtask`. Each task installs the tools that it lacks.
+//! The chores of the workspace, as `cargo xtask`.
 
 mod checks;
+mod compatibility;
 mod cubecl;
 mod cuda;
 mod devices;
+mod imports;
 mod install;
 mod javascript;
 mod layers;
@@ -17,36 +19,57 @@ mod workspace;
 use std::process::ExitCode;
 use std::time::Instant;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
+use clap::builder::PossibleValuesParser;
+use clap::{Args, Parser};
 
+use devices::VulkanOptions;
 use shell::{Run, cargo};
 
-const USAGE: &str = "\
-usage: cargo xtask TASK
+/// The chores of the workspace. Each installs the tools that it lacks.
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Every check, or those named
+    Test {
+        #[arg(value_parser = PossibleValuesParser::new(CHECKS.map(|(name, _)| name)))]
+        checks: Vec<String>,
+    },
+    /// The device tests under the validation layer, on the GPU or else on lavapipe
+    TestVulkan(VulkanOptions),
+    /// The CUDA tests on the real driver
+    TestCuda(PassedOn),
+    /// The tests of restow-cubecl with Burn 0.22, which `test` leaves out
+    TestOlderBurn,
+    /// Explore the interleavings of handles and bindings
+    Loom,
+    /// Rebuild the committed SPIR-V and PTX
+    Shaders,
+    /// Install and use the packages and the git repository from outside the checkout
+    Package,
+    /// The criterion benchmarks, unless there are arguments, then the table of peers
+    Bench(PassedOn),
+    /// restow beside cudaMallocAsync if there is a CUDA device, then the benchmarks on Vulkan
+    BenchGpu(PassedOn),
+    /// 100 million operations on the reordering device
+    Soak(PassedOn),
+}
 
-  test [CHECK...]      every check, or those named:
-                       fmt layers shaders javascript check clippy no-std doc tests loom cuda python
-                       browser vulkan cubecl
-  test-vulkan [ARG...] the device tests under the validation layer, on the GPU or else on lavapipe
-                       --lavapipe   use lavapipe even if there is a GPU
-                       --no-sparse  leave out the tests that need sparse residency
-                       other arguments choose the packages, as in `-p restow-wgpu`
-  test-cuda [ARG...]   the CUDA tests on the real driver; the arguments go to the test programs
-  test-older-burn      the tests of restow-cubecl with Burn 0.22, which `test` leaves out
-  loom                 explore the interleavings of handles and bindings
-  shaders              rebuild the committed SPIR-V and PTX
-  package              install and use the packages and the git repository from outside the checkout
-  bench [ARG...]       the criterion benchmarks, unless there are arguments, then the table of peers
-  bench-gpu [ARG...]   on a CUDA device, if there is one, restow beside cudaMallocAsync; then the copy
-                       benchmarks on a Vulkan device, and the table of peers on it
-  soak [ARG...]        100 million operations on the reordering device";
+/// Arguments for the program that a task runs, `--help` among them.
+#[derive(Args)]
+#[command(disable_help_flag = true)]
+struct PassedOn {
+    #[arg(allow_hyphen_values = true)]
+    args: Vec<String>,
+}
 
 type Check = (&'static str, fn() -> Result<()>);
 
 /// The quick ones come first, so that a slip shows at once.
-const CHECKS: [Check; 15] = [
+const CHECKS: [Check; 18] = [
     ("fmt", checks::format),
     ("layers", layers::check),
+    ("imports", imports::check),
     ("shaders", shaders::check),
     ("javascript", javascript::check),
     ("check", checks::compile),
@@ -58,14 +81,14 @@ const CHECKS: [Check; 15] = [
     ("cuda", cuda::on_stand_in),
     ("python", python::check),
     ("browser", devices::browser),
-    ("vulkan", || devices::vulkan(&[])),
+    ("vulkan", || devices::vulkan(&VulkanOptions::default())),
+    ("compatibility", compatibility::check),
+    ("package", package::check),
     ("cubecl", cubecl::check),
 ];
 
 fn main() -> ExitCode {
-    let args: Vec<_> =
-        std::env::args_os().skip(1).map(|arg| arg.to_string_lossy().into_owned()).collect();
-    match run(&args.iter().map(String::as_str).collect::<Vec<_>>()) {
+    match run(Task::parse()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("xtask: {error:#}");
@@ -74,45 +97,37 @@ fn main() -> ExitCode {
     }
 }
 
-fn run(args: &[&str]) -> Result<()> {
-    match args {
-        ["test", names @ ..] => test(names),
-        ["test-vulkan", args @ ..] => devices::vulkan(args),
-        ["test-cuda", args @ ..] => cuda::on_device(args),
-        ["test-older-burn"] => cubecl::with_older_burn(),
-        ["loom"] => checks::loom(),
-        ["shaders"] => shaders::rebuild(),
-        ["package"] => package::check(),
-        ["bench", args @ ..] => {
+fn run(task: Task) -> Result<()> {
+    match task {
+        Task::Test { checks } => test(&checks),
+        Task::TestVulkan(options) => devices::vulkan(&options),
+        Task::TestCuda(PassedOn { args }) => cuda::on_device(&args),
+        Task::TestOlderBurn => cubecl::with_older_burn(),
+        Task::Loom => checks::loom(),
+        Task::Shaders => shaders::rebuild(),
+        Task::Package => package::check(),
+        Task::Bench(PassedOn { args }) => {
             if args.is_empty() {
                 cargo("bench -p restow-bench").run()?;
             }
-            peers("--bin peers", args)
+            peers("--bin peers", &args)
         }
-        ["bench-gpu", args @ ..] => {
+        Task::BenchGpu(PassedOn { args }) => {
             cargo("run --release -p restow-cuda-bench").run()?;
             cargo("run --release -p restow-gpu-bench").run()?;
-            peers("--no-default-features --bin peers-gpu", args)
+            peers("--no-default-features --bin peers-gpu", &args)
         }
-        ["soak", args @ ..] => {
+        Task::Soak(PassedOn { args }) => {
             cargo("run --release -p restow-tests --no-default-features --bin soak --")
                 .args(args)
                 .run()
         }
-        [] | ["help" | "--help" | "-h"] => {
-            println!("{USAGE}");
-            Ok(())
-        }
-        _ => bail!("no such task: {}\n\n{USAGE}", args.join(" ")),
     }
 }
 
-fn test(names: &[&str]) -> Result<()> {
-    if let Some(name) = names.iter().find(|name| CHECKS.iter().all(|(known, _)| known != *name)) {
-        bail!("no such check: {name}\n\n{USAGE}");
-    }
-    for (name, check) in CHECKS.iter().filter(|(name, _)| names.is_empty() || names.contains(name))
-    {
+fn test(names: &[String]) -> Result<()> {
+    let is_wanted = |name| names.is_empty() || names.iter().any(|wanted| wanted == name);
+    for (name, check) in CHECKS.into_iter().filter(|&(name, _)| is_wanted(name)) {
         let start = Instant::now();
         check().with_context(|| format!("`cargo xtask test {name}` failed"))?;
         eprintln!("xtask: {name} took {:.0?}", start.elapsed());
@@ -121,7 +136,7 @@ fn test(names: &[&str]) -> Result<()> {
 }
 
 /// The peers are a workspace of their own, to keep them out of the default build.
-fn peers(target: &str, args: &[&str]) -> Result<()> {
+fn peers(target: &str, args: &[String]) -> Result<()> {
     install::ensure(&[install::CXX])?;
     let run =
         format!("run --release --locked --manifest-path benches/peers/Cargo.toml {target} --");

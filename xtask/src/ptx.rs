@@ -1,12 +1,13 @@
 //! Compiles CUDA source to PTX with NVRTC, which needs no GPU and no host compiler.
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
-use std::path::{Path, PathBuf};
-use std::{env, fs, ptr};
+use std::path::Path;
+use std::{fs, ptr};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use libloading::Library;
 
+use crate::install;
 use crate::shell::{Run, command, on_path};
 
 /// The compiler of the committed files. A driver takes PTX only from a compiler no newer than itself.
@@ -26,11 +27,7 @@ pub(crate) struct Nvrtc {
 impl Nvrtc {
     /// Finds it in the user's cache folder, or installs conda-forge's build there.
     pub(crate) fn get() -> Result<Self> {
-        let cache =
-            env::var_os("XDG_CACHE_HOME").filter(|path| !path.is_empty()).map(PathBuf::from);
-        let cache = cache.or_else(|| Some(env::home_dir()?.join(".cache")));
-        let prefix =
-            cache.context("there is no home folder")?.join(format!("restow/nvrtc-{VERSION}"));
+        let prefix = install::cache()?.join(format!("nvrtc-{VERSION}"));
         let [library, builtins] =
             ["lib/libnvrtc.so.12", "lib/libnvrtc-builtins.so.12.0"].map(|file| prefix.join(file));
         if !library.exists() || !builtins.exists() {

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use serde_json::Value;
 
-use crate::shell::{Run, cargo};
+use crate::shell::{Run, cargo, root};
 
 /// The crates that are `no_std + alloc` without their default feature.
 pub(crate) const CORE: [&str; 5] =
@@ -28,8 +28,14 @@ pub(crate) struct Workspace {
 
 impl Workspace {
     pub(crate) fn read() -> Result<Self> {
+        Self::read_in(".")
+    }
+
+    /// The workspace in a folder of the repository.
+    pub(crate) fn read_in(folder: &str) -> Result<Self> {
+        let mut metadata = cargo("metadata --no-deps --format-version 1");
         let metadata: Value =
-            serde_json::from_str(&cargo("metadata --no-deps --format-version 1").read()?)?;
+            serde_json::from_str(&metadata.current_dir(root().join(folder)).read()?)?;
         Self::parse(&metadata).context("cargo's metadata has an unknown form")
     }
 
