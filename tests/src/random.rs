@@ -1,23 +1,26 @@
 //! Seeded numbers and bytes, the same on every machine.
 
-/// The draws that the tests make.
+use rand_xoshiro::SplitMix64;
+use rand_xoshiro::rand_core::{RngCore, SeedableRng};
+
+/// The draws that the tests make. Seeds and digests are recorded, so the generator is one that its name fixes.
 #[derive(Clone, Debug)]
-pub struct Rng(fastrand::Rng);
+pub struct Rng(SplitMix64);
 
 impl Rng {
     /// The sequence of this seed.
     pub fn new(seed: u64) -> Self {
-        Self(fastrand::Rng::with_seed(seed))
+        Self(SplitMix64::seed_from_u64(seed))
     }
 
     /// Any number.
     pub fn any(&mut self) -> u64 {
-        self.0.u64(..)
+        self.0.next_u64()
     }
 
     /// A number under `bound`, or 0 if that is 0.
     pub fn below(&mut self, bound: u64) -> u64 {
-        self.0.u64(..bound.max(1))
+        self.any().checked_rem(bound).unwrap_or(0)
     }
 
     /// An index into `len` things.
@@ -44,7 +47,9 @@ impl Rng {
 
 /// Bytes that differ from seed to seed, and have no period for a misplaced copy to hide behind.
 pub fn pattern(seed: u64, len: u64) -> Vec<u8> {
-    let mut bytes = vec![0; len as usize];
-    fastrand::Rng::with_seed(seed).fork().fill(&mut bytes);
+    let mut bytes = vec![0; len.next_multiple_of(8) as usize];
+    let mut rng = Rng::new(Rng::new(seed).any());
+    bytes.as_chunks_mut().0.iter_mut().for_each(|word| *word = rng.any().to_le_bytes());
+    bytes.truncate(len as usize);
     bytes
 }
