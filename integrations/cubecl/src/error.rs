@@ -7,7 +7,7 @@ use cubecl_runtime::server::ServerError;
 #[non_exhaustive]
 pub enum Error {
     /// The device has its manager, and keeps it until the program ends.
-    #[error("restow is on this device already: open it once, before anything asks for its client")]
+    #[error("this device is open already: open it once, before anything asks for its client")]
     AlreadyOpen,
     /// The manager refused the configuration. The arena and stable layouts are not to be had.
     #[error(transparent)]
@@ -18,4 +18,8 @@ pub enum Error {
     /// The stock runtime's clients reach another type of server than the one that it names.
     #[error("the stock runtime hands out clients of a server that is not its own")]
     ForeignServer,
+    /// There is no such device on Vulkan, or it could not be opened.
+    #[cfg(feature = "vulkan")]
+    #[error(transparent)]
+    Vulkan(cubecl_wgpu::WgpuInitError),
 }

@@ -6,8 +6,10 @@ mod capture;
 mod copies;
 mod engine;
 mod error;
+mod host_pages;
 mod kernel_writes;
 mod kernels;
+mod link;
 mod memory;
 mod pages;
 mod refusals;
@@ -21,9 +23,12 @@ mod stress;
 mod table;
 mod taints;
 mod version;
+#[cfg(feature = "vulkan")]
+mod vulkan;
 mod work;
 
 pub use error::Error;
+pub use host_pages::{Mapped, MappedMut};
 pub use pages::Pages;
 pub use resource::{Pinned, PinnedStorage};
 pub use restow::{self, Config};
@@ -31,3 +36,5 @@ pub use runtime::{Restow, RestowRuntime};
 pub use server::RestowServer;
 #[cfg(feature = "stress")]
 pub use stress::Stress;
+#[cfg(feature = "vulkan")]
+pub use vulkan::open_vulkan;

@@ -9,6 +9,7 @@ use restow::{Access, Binding, Config, Handle, Manager, Request, Resident};
 use crate::copies::Copies;
 use crate::error::Error;
 use crate::kernels;
+use crate::link::Link;
 use crate::pages::Pages;
 use crate::refusals::{Cause, Refusals, StandIn, server_error};
 use crate::stock::{Stock, slice};
@@ -64,8 +65,8 @@ impl Known {
 type Found = Result<Handle, BufferBinding>;
 
 impl Memory {
-    pub(crate) fn new(stock: Stock, config: Config) -> Result<Self, Error> {
-        let manager = Manager::new(Pages::new(stock.clone()), config.park(true))?;
+    pub(crate) fn new(stock: Stock, link: Box<dyn Link>, config: Config) -> Result<Self, Error> {
+        let manager = Manager::new(Pages::new(stock.clone(), link), config.park(true))?;
         let copies = Copies::new(stock.clone(), manager.limits().alignment)?;
         let (refusals, known) = Default::default();
         Ok(Self { stock, manager, copies, refusals, known, has_marked: false })

@@ -1,22 +1,20 @@
-//! The back end: device pages are the stock runtime's dedicated allocations, and all others are plain
-//! host memory.
+//! The back end: device pages are the stock runtime's dedicated allocations, and all others are host
+//! memory.
 
-use std::cell::{RefCell, RefMut};
 use std::collections::HashMap;
 use std::fmt;
+use std::sync::Arc;
 
-use cubecl_runtime::server::{BufferBinding, IoError, ServerError};
+use cubecl_runtime::server::BufferBinding;
 use restow::Memory;
-use restow::storage::host::{HostMapping, HostMappingMut, HostStorage};
 use restow::storage::{
     InOrderTimeline, Limits, Page, PageId, PageRequest, Storage, StorageError, StorageRange,
 };
 
+use crate::host_pages::{HostPages, Mapped, MappedMut};
 use crate::kernels::UNIT_BYTES;
-use crate::stock::{Stock, slice};
-
-/// The ids of host pages count up from 0, and those of device pages from here.
-const FIRST_DEVICE_PAGE: u64 = 1 << 62;
+use crate::link::{Crossing, Direction, Link};
+use crate::stock::{Stock, slice, storage_error};
 
 /// The back end of the [`Manager`](restow::Manager) that serves a CubeCL device. The buffer of a device
 /// page is a binding of the stock runtime's. A page in host memory has none.
@@ -24,22 +22,22 @@ pub struct Pages {
     stock: Stock,
     limits: Limits,
     on_device: HashMap<PageId, BufferBinding>,
+    on_host: HostPages,
+    link: Box<dyn Link>,
     next_page: u64,
-    /// A copy queue maps these while it only borrows the back end.
-    on_host: RefCell<HostStorage>,
 }
 
 impl Pages {
-    pub(crate) fn new(stock: Stock) -> Self {
+    pub(crate) fn new(stock: Stock, link: Box<dyn Link>) -> Self {
         let memory = &stock.client.properties().memory;
         let alignment = memory.alignment.max(UNIT_BYTES);
         let mut limits = Limits::new(alignment, memory.max_page_size / alignment * alignment);
         // A copy binds its ranges, as any kernel does.
         limits.copy_alignment = alignment;
         limits.plain_readback = true;
-        let on_host = RefCell::new(HostStorage::with_limits(limits.clone()));
         limits.capacity = memory.max_memory();
-        Self { stock, limits, on_device: HashMap::new(), next_page: FIRST_DEVICE_PAGE, on_host }
+        let (on_device, on_host) = Default::default();
+        Self { stock, limits, on_device, on_host, link, next_page: 0 }
     }
 
     /// A range as the stock runtime knows it, unless it is in host memory.
@@ -47,77 +45,92 @@ impl Pages {
         self.on_device.get(&range.page).map(|page| slice(page, range.offset..range.end()))
     }
 
-    pub(crate) fn host(&self) -> RefMut<'_, HostStorage> {
-        self.on_host.borrow_mut()
+    /// Hands copies to the link.
+    pub(crate) fn carry(&self, crossings: &[Crossing]) -> Result<(), StorageError> {
+        for &Crossing { host, direction, .. } in crossings {
+            let leases = &self.on_host.leases;
+            drop(if direction == Direction::ToHost {
+                leases.write(host)
+            } else {
+                leases.read(host)
+            }?);
+        }
+        if crossings.is_empty() {
+            return Ok(());
+        }
+        // SAFETY: each range could be leased, and a page is always settled before it is mapped.
+        unsafe { self.link.carry(&self.on_host, crossings) }
     }
 
-    fn host_of(&self, range: StorageRange) -> Result<RefMut<'_, HostStorage>, StorageError> {
+    pub(crate) fn read(&self, range: StorageRange) -> Result<Mapped, StorageError> {
+        self.settle(range)?;
+        // SAFETY: the page was just settled.
+        unsafe { self.on_host.map(range) }
+    }
+
+    pub(crate) fn write(&self, range: StorageRange) -> Result<MappedMut, StorageError> {
+        self.settle(range)?;
+        // SAFETY: the page was just settled.
+        unsafe { self.on_host.map_mut(range) }
+    }
+
+    fn settle(&self, range: StorageRange) -> Result<(), StorageError> {
         if self.on_device.contains_key(&range.page) {
             return Err(StorageError::Unsupported("mapping device memory"));
         }
-        Ok(self.host())
+        self.link.settle(self.on_host.holding(range)?)
     }
 }
 
 impl Storage for Pages {
     type Buffer = Option<BufferBinding>;
     type Timeline = InOrderTimeline;
-    type Mapping = HostMapping;
-    type MappingMut = HostMappingMut;
+    type Mapping = Mapped;
+    type MappingMut = MappedMut;
 
     fn limits(&self) -> &Limits {
         &self.limits
     }
 
     fn allocate(&mut self, request: &PageRequest) -> Result<Page, StorageError> {
-        if request.memory != Memory::Device {
-            return self.host().allocate(request);
-        }
         request.check(&self.limits)?;
         if request.size > request.room {
             return Err(StorageError::OutOfMemory);
         }
-        let page = self.stock.allocate_page(request.size).map_err(storage_error)?;
         let id = PageId(self.next_page);
+        if request.memory == Memory::Device {
+            self.on_device
+                .insert(id, self.stock.allocate_page(request.size).map_err(storage_error)?);
+        } else {
+            self.on_host.all.insert(id, Arc::new(self.link.allocate(request.size)?));
+        }
         self.next_page += 1;
-        self.on_device.insert(id, page);
         Ok(Page::new(id, request.size))
     }
 
     fn release(&mut self, page: PageId) {
         match self.on_device.remove(&page) {
             Some(_) => self.stock.note_dropped_page(),
-            None => self.host().release(page),
+            None => drop(self.on_host.all.remove(&page)),
         }
     }
 
     fn buffer(&self, page: PageId) -> Option<Self::Buffer> {
-        let on_host = || self.host().buffer(page).map(|_| None);
+        let on_host = || self.on_host.all.get(&page).map(|_| None);
         self.on_device.get(&page).cloned().map(Some).or_else(on_host)
     }
 
-    fn map(&mut self, range: StorageRange) -> Result<HostMapping, StorageError> {
-        self.host_of(range)?.map(range)
+    fn map(&mut self, range: StorageRange) -> Result<Mapped, StorageError> {
+        self.read(range)
     }
 
-    fn map_mut(&mut self, range: StorageRange) -> Result<HostMappingMut, StorageError> {
-        self.host_of(range)?.map_mut(range)
+    fn map_mut(&mut self, range: StorageRange) -> Result<MappedMut, StorageError> {
+        self.write(range)
     }
 }
 
 impl fmt::Debug for Pages {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Pages").field("limits", &self.limits).finish_non_exhaustive()
-    }
-}
-
-pub(crate) fn storage_error(error: ServerError) -> StorageError {
-    match error {
-        _ if error.is_device_poisoned() => StorageError::DeviceLost,
-        // No page is over the runtime's limit, so one that is called too big found no room.
-        ServerError::Io(IoError::OutOfMemory { .. } | IoError::BufferTooBig { .. }) => {
-            StorageError::OutOfMemory
-        }
-        other => StorageError::Driver(other.to_string()),
     }
 }

@@ -17,8 +17,10 @@ use restow::{Config, Manager, Report};
 
 use crate::engine::Engine;
 use crate::error::Error;
+use crate::link::{Link, StockLink};
 use crate::pages::Pages;
 use crate::server::RestowServer;
+use crate::stock::Stock;
 
 /// By the stock runtime's server.
 static OPEN: LazyLock<Mutex<HashMap<ServiceId, Restow>>> = LazyLock::new(Mutex::default);
@@ -40,14 +42,26 @@ impl<R: Runtime> RestowRuntime<R> {
     /// # Panics
     /// If the stock runtime does, as it may for a device that does not exist.
     pub fn open(device: &R::Device, config: Config) -> Result<Restow, Error> {
-        match Self::get_or_open(device, config)? {
+        Self::open_with(device, config, stock_link)
+    }
+
+    pub(crate) fn open_with(
+        device: &R::Device,
+        config: Config,
+        link: impl FnOnce(Stock) -> Box<dyn Link>,
+    ) -> Result<Restow, Error> {
+        match Self::get_or_open(device, config, link)? {
             (restow, true) => Ok(restow),
             (_, false) => Err(Error::AlreadyOpen),
         }
     }
 
     /// Also says whether this call opened it.
-    fn get_or_open(device: &R::Device, config: Config) -> Result<(Restow, bool), Error> {
+    fn get_or_open(
+        device: &R::Device,
+        config: Config,
+        link: impl FnOnce(Stock) -> Box<dyn Link>,
+    ) -> Result<(Restow, bool), Error> {
         let stock = R::client(device);
         let service = stock.service_id();
         let find = || OPEN.lock().unwrap_or_else(PoisonError::into_inner).get(&service).cloned();
@@ -56,7 +70,7 @@ impl<R: Runtime> RestowRuntime<R> {
         }
         // Making a server needs the device's thread, which may itself be asking for a client. So no
         // lock is held meanwhile, and CubeCL's registry decides a race.
-        let server = RestowServer::<R>::new(stock, config)?;
+        let server = RestowServer::<R>::new(stock, config, link)?;
         let is_first = Client::try_init(service.device, server).is_ok();
         let restow = Restow {
             client: Client::load::<RestowServer<R>>(service.device),
@@ -64,10 +78,16 @@ impl<R: Runtime> RestowRuntime<R> {
                 .seen_as(RestowServer::<R>::engine_of),
             #[cfg(feature = "burn")]
             burn: crate::burn_device::BurnDevice::new(R::can_read_tensor),
+            #[cfg(feature = "vulkan")]
+            wgpu: None,
         };
         let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
         Ok((open.entry(service).or_insert(restow).clone(), is_first))
     }
+}
+
+fn stock_link(stock: Stock) -> Box<dyn Link> {
+    Box::new(StockLink(stock))
 }
 
 impl<R: Runtime> Runtime for RestowRuntime<R> {
@@ -75,7 +95,7 @@ impl<R: Runtime> Runtime for RestowRuntime<R> {
     type Device = R::Device;
 
     fn client(device: &R::Device) -> Client {
-        let opened = Self::get_or_open(device, Config::new());
+        let opened = Self::get_or_open(device, Config::new(), stock_link);
         opened.unwrap_or_else(|error| panic!("restow cannot serve {device:?}: {error}")).0.client
     }
 
@@ -137,6 +157,8 @@ pub struct Restow {
     engine: DeviceHandle<Engine>,
     #[cfg(feature = "burn")]
     burn: crate::burn_device::BurnDevice,
+    #[cfg(feature = "vulkan")]
+    pub(crate) wgpu: Option<cubecl_wgpu::WgpuSetup>,
 }
 
 impl Restow {
@@ -149,6 +171,12 @@ impl Restow {
     #[cfg(feature = "burn")]
     pub fn burn(&self) -> burn::tensor::Device {
         self.burn.get(&self.client)
+    }
+
+    /// wgpu's adapter, device and queue, if it came from [`open_vulkan`](crate::open_vulkan).
+    #[cfg(feature = "vulkan")]
+    pub fn wgpu(&self) -> Option<&cubecl_wgpu::WgpuSetup> {
+        self.wgpu.as_ref()
     }
 
     /// The manager's figures.

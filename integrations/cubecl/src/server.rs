@@ -28,6 +28,7 @@ use restow::{Access, Config};
 
 use crate::engine::Engine;
 use crate::error::Error;
+use crate::link::Link;
 use crate::memory::Memory;
 use crate::refusals::server_error;
 use crate::report;
@@ -47,7 +48,11 @@ pub struct RestowServer<R: Runtime> {
 
 impl<R: Runtime> RestowServer<R> {
     /// It has the stock runtime's name and properties, and so shares its kernels and tuning results.
-    pub(crate) fn new(client: Client, config: Config) -> Result<Self, Error> {
+    pub(crate) fn new(
+        client: Client,
+        config: Config,
+        link: impl FnOnce(Stock) -> Box<dyn Link>,
+    ) -> Result<Self, Error> {
         let device = client.service_id().device;
         if client.service_id() != ServiceId::of::<R::Server>(device) {
             return Err(Error::ForeignServer);
@@ -63,7 +68,8 @@ impl<R: Runtime> RestowServer<R> {
             theirs.logger.clone(),
             StockLayouts(theirs),
         );
-        let engine = Engine::new(Memory::new(stock, config)?, captures.stream());
+        let engine =
+            Engine::new(Memory::new(stock.clone(), link(stock), config)?, captures.stream());
         Ok(Self { engine, stock_server, utilities: Arc::new(utilities) })
     }
 

@@ -13,7 +13,8 @@ use cubecl_environment::future::block_on;
 use cubecl_environment::stream::StreamId;
 use cubecl_runtime::client::Client;
 use cubecl_runtime::memory_management::MemoryAllocationMode;
-use cubecl_runtime::server::{BufferBinding, Handle, Server, ServerError};
+use cubecl_runtime::server::{BufferBinding, Handle, IoError, Server, ServerError};
+use restow::storage::StorageError;
 
 /// No device has this many bytes.
 pub(crate) const IMPOSSIBLE_SIZE: u64 = 1 << 62;
@@ -108,5 +109,16 @@ pub(crate) fn slice(binding: &BufferBinding, bytes: Range<u64>) -> BufferBinding
         offset_start: Some(start + bytes.start),
         offset_end: Some(binding.size - start - bytes.end),
         ..binding.clone()
+    }
+}
+
+pub(crate) fn storage_error(error: ServerError) -> StorageError {
+    match error {
+        _ if error.is_device_poisoned() => StorageError::DeviceLost,
+        // No page is over the runtime's limit, so one that is called too big found no room.
+        ServerError::Io(IoError::OutOfMemory { .. } | IoError::BufferTooBig { .. }) => {
+            StorageError::OutOfMemory
+        }
+        other => StorageError::Driver(other.to_string()),
     }
 }

@@ -6,9 +6,9 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use burn::tensor::Device;
 use cubecl_runtime::runtime::Runtime;
-use cubecl_wgpu::{Vulkan, WgpuDevice, WgpuRuntime};
+use cubecl_wgpu::{WgpuDevice, WgpuRuntime};
 use restow_cubecl::restow::Bytes;
-use restow_cubecl::{Config, Restow, RestowRuntime};
+use restow_cubecl::{Config, Restow};
 
 use crate::driver::Driver;
 use crate::measure::{Footprint, Results, Side, with_live_peak};
@@ -25,8 +25,8 @@ pub(crate) struct Bench {
 impl Bench {
     pub(crate) fn open(config: Config) -> Result<Self> {
         let device = WgpuDevice::default();
-        let adapter = cubecl_wgpu::try_init_setup::<Vulkan>(&device, Default::default())?.adapter;
-        let restow = RestowRuntime::<WgpuRuntime>::open(&device, config)?;
+        let restow = restow_cubecl::open_vulkan(&device, config)?;
+        let adapter = restow.wgpu().context("it is not on wgpu")?.adapter.clone();
         Ok(Self {
             adapter,
             stock: Side { client: <WgpuRuntime>::client(&device), device: Device::new(device) },

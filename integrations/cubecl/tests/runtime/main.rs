@@ -8,3 +8,4 @@ mod exported;
 mod failures;
 mod rig;
 mod serving;
+mod vulkan;
