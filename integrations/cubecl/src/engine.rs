@@ -120,6 +120,7 @@ impl Engine {
     }
 
     /// The stock runtime takes the bytes in the order of its queue, so they may move at once.
+    /// What is on the host is read there, and needs no room on the device.
     pub(crate) fn read(
         &mut self,
         descriptors: Vec<CopyDescriptor>,
@@ -127,9 +128,13 @@ impl Engine {
     ) -> Result<DynFut<Result<Vec<Bytes>, ServerError>>, ServerError> {
         self.refuse_while_recording("read", stream)?;
         self.memory.check(descriptors.iter().map(|it| &it.handle))?;
-        let mut reads = Vec::new();
+        let mut reads: Vec<(DynFut<_>, _)> = Vec::new();
         // One at a time, since together they may be more than the budget.
         for mut descriptor in descriptors {
+            if let Some(bytes) = self.memory.read_parked(&descriptor).transpose()? {
+                reads.push((Box::pin(async { Ok(vec![bytes]) }), None));
+                continue;
+            }
             let place = self.locate(&descriptor.handle, Access::Read)?;
             let pin = self.pins_reads.then(|| self.memory.pin(&descriptor.handle)).transpose()?;
             descriptor.handle = place;

@@ -2,8 +2,10 @@
 
 use std::sync::Arc;
 
+use cubecl_common::bytes::Bytes;
+use cubecl_core::zspace::striding::try_check_contiguous_row_major_strides;
 use cubecl_environment::backtrace::BackTrace;
-use cubecl_runtime::server::{BufferBinding, IoError, ServerError};
+use cubecl_runtime::server::{BufferBinding, CopyDescriptor, IoError, ServerError};
 use restow::{Access, Binding, Config, Handle, Manager, Request, Resident};
 
 use crate::copies::Copies;
@@ -161,6 +163,23 @@ impl Memory {
             })
         };
         uses.map(locate).collect()
+    }
+
+    /// The bytes that a read asks for, if they are on the host and lie end to end.
+    pub(crate) fn read_parked(
+        &mut self,
+        what: &CopyDescriptor,
+    ) -> Option<Result<Bytes, ServerError>> {
+        let handle = self.find(&what.handle).ok()?;
+        let is_parked = self.manager.location(&handle) == Err(restow::Error::Parked);
+        let is_contiguous =
+            || try_check_contiguous_row_major_strides(&what.shape, &what.strides).is_ok();
+        (is_parked && is_contiguous()).then(|| {
+            let mut bytes = vec![0; what.shape.iter().product::<usize>() * what.elem_size];
+            let read =
+                self.manager.read(&handle, what.handle.range().start, &mut bytes, &mut self.copies);
+            read.map(|()| Bytes::from_bytes_vec(bytes)).map_err(|error| server_error(&error))
+        })
     }
 
     fn fetch(&mut self, operands: &[(&Handle, Access)]) -> restow::Result<Resident> {

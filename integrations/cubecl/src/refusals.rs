@@ -18,6 +18,9 @@ const SIZE_STEP: u64 = 1 << 20;
 /// A program that carries on after failures must not grow for them. Older ones lose their figures.
 const KEPT_CAUSES: usize = 1024;
 
+const WHEN_FULL: &str =
+    ". The budget must hold all live tensors, or with `Config::spill` all those of one launch";
+
 #[derive(Clone, Debug)]
 pub(crate) struct Cause {
     pub(crate) error: ServerError,
@@ -29,12 +32,12 @@ impl Cause {
     /// Why `size` bytes could not be had on the device.
     pub(crate) fn of(error: &restow::Error, size: u64) -> Self {
         let backtrace = BackTrace::capture();
-        let typed = match error {
-            restow::Error::Full(_) => IoError::OutOfMemory { size, backtrace },
-            restow::Error::BufferTooBig { .. } => IoError::BufferTooBig { size, backtrace },
+        let (typed, advice) = match error {
+            restow::Error::Full(_) => (IoError::OutOfMemory { size, backtrace }, WHEN_FULL),
+            restow::Error::BufferTooBig { .. } => (IoError::BufferTooBig { size, backtrace }, ""),
             _ => return server_error(error).into(),
         };
-        Self { error: typed.into(), details: Some(format!("restow: {error}")) }
+        Self { error: typed.into(), details: Some(format!("restow: {error}{advice}")) }
     }
 }
 

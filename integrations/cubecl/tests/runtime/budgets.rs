@@ -85,6 +85,17 @@ fn what_a_kernel_writes_through_a_shared_reference_is_not_lost_to_a_spill() {
 }
 
 #[test]
+fn a_spilled_tensor_is_read_where_it_is_even_if_it_would_not_fit() {
+    let (restow, client) = open(Config::new().spill(1 << 30));
+    let tensor = counting(&client, 5, 8 * MIB);
+    restow.sleep().unwrap();
+    restow.with_manager(|manager| manager.set_budget(Some(MIB as u64))).unwrap();
+    assert_counts(&client, &tensor, 5);
+    assert_counts(&client, &tensor.offset_start(4096).offset_end(512), 5 + 1024);
+    assert_eq!(restow.report().reserved_bytes, 0);
+}
+
+#[test]
 fn a_launch_too_large_for_the_budget_fails_its_results_and_keeps_its_inputs() {
     let (restow, client) = open(budget(24).spill(1 << 30));
     let [input, output] = [0, 7].map(|first| counting(&client, first, 14 * MIB));

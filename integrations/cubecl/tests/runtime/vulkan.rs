@@ -1,7 +1,7 @@
 //! The device that `open_vulkan` gives, whose spills the host does not wait for.
 
 use cubecl_wgpu::{WgpuBackend, WgpuDevice};
-use restow_cubecl::restow::{Memory, Request};
+use restow_cubecl::restow::{Layout, Memory, Request};
 use restow_cubecl::{Config, Error, open_vulkan};
 
 use crate::rig::{MIB, add_one, assert_counts, bump, counting};
@@ -11,6 +11,8 @@ use crate::rig::{MIB, add_one, assert_counts, bump, counting};
 fn bytes_cross_in_order_with_the_kernels_that_write_them() {
     const ROUNDS: u32 = 5;
     let device = WgpuDevice::default().on(WgpuBackend::Vulkan);
+    let refused = open_vulkan(&device, Config::new().layout(Layout::Arena));
+    assert!(matches!(refused, Err(Error::Manager(_))));
     let restow = open_vulkan(&device, Config::new().budget(20 << 20).spill(1 << 30)).unwrap();
     assert!(matches!(open_vulkan(&device, Config::new()), Err(Error::AlreadyOpen)));
 
@@ -24,10 +26,11 @@ fn bytes_cross_in_order_with_the_kernels_that_write_them() {
             *tensor = add_one(&client, tensor);
         }
     }
-    restow.sleep().unwrap();
-    assert_eq!(restow.report().reserved_bytes, 0);
     (0..).zip(&tensors).for_each(|(at, it)| assert_counts(&client, it, (at << 24) + 2 * ROUNDS));
+    restow.sleep().unwrap();
+    assert_counts(&client, &tensors[0], 2 * ROUNDS);
     let report = restow.report();
+    assert_eq!(report.reserved_bytes, 0);
     assert!(report.peak_reserved_bytes <= 20 << 20, "{report}");
     assert!(report.fetched_bytes > u64::from(ROUNDS) * (16 << 20), "{report}");
 
