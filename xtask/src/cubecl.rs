@@ -6,7 +6,7 @@ use std::process::Command;
 
 use anyhow::{Result, ensure};
 
-use crate::install::{self, LAVAPIPE, SparseLavapipe};
+use crate::install::{self, LAVAPIPE, SparseLavapipe, VALIDATION};
 use crate::shell::{Run, cargo, root};
 
 /// The folders of the workspaces for the newer CubeCL and the older.
@@ -31,7 +31,7 @@ pub(crate) fn with_older_burn() -> Result<()> {
 
 /// `targets` is empty for all of them, the examples in the docs included.
 fn test(folder: &str, packages: &str, targets: &str) -> Result<()> {
-    install::ensure(&[LAVAPIPE])?;
+    install::ensure(&[LAVAPIPE, VALIDATION])?;
     let (lavapipe, target) = (install::sparse_lavapipe()?, root().join(NEWER).join("target"));
     let here = |words: &str| {
         let mut cargo = cargo(words);
