@@ -1,6 +1,6 @@
 //! Single waits and stamps, and what stream order lets the manager do without them.
 
-use restow::storage::reorder::Commands;
+use restow::storage::reorder::{Commands, Violation};
 use restow::{
     Access, Config, Error, Handle, Layout, Lifetime, Memory, NewPages, PassLimits, Request,
 };
@@ -143,6 +143,36 @@ fn a_recorded_move_is_cancelled_by_whatever_needs_the_allocation_to_stay() {
         rig.submit(&lane, batch, commands);
         assert_eq!(rig.manager.location(last) != before, moves, "intrusion {index}");
         kept.iter().for_each(|handle| rig.assert_intact(handle));
+    }
+}
+
+#[test]
+fn a_write_while_a_recorded_move_is_being_submitted_cancels_it_and_keeps_its_bytes() {
+    for copy_is_first in [false, true] {
+        let rig = Rig::new(Config::new().layout(Layout::Arena));
+        let (kept, lane, mut commands) = (fragmented(&rig), rig.lane(), Commands::new());
+        let (last, mut batch) = (&kept[3], rig.manager.begin(&lane.stream).unwrap());
+        rig.manager.write(last, 0, &[0; 64], &mut rig.queue.clone()).unwrap();
+        let source = rig.manager.resolve_for(last, Access::Read).unwrap();
+        rig.manager.record_pass(PassLimits::NONE, &mut batch, &mut commands).unwrap();
+        let write = || rig.manager.write(last, 0, &own_bytes(last, 64), &mut rig.queue.clone());
+        let submitted = rig.manager.submit(batch, |waits, signal| {
+            if !copy_is_first {
+                write().unwrap();
+            }
+            rig.device.queue().execute(commands, waits, signal)?;
+            if copy_is_first {
+                write().unwrap();
+            }
+            Ok(())
+        });
+        submitted.unwrap();
+        assert_eq!(rig.manager.resolve(last).unwrap(), source);
+        kept.iter().for_each(|handle| rig.assert_intact(handle));
+        // The only race is with the cancelled copy's read.
+        let violations = rig.device.take_violations();
+        let [Violation::Race { range }] = violations[..] else { panic!("{violations:?}") };
+        assert_eq!((range.page, range.offset), (source.page, source.offset));
     }
 }
 

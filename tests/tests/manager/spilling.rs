@@ -186,6 +186,28 @@ fn work_without_a_stream_has_finished_before_its_bytes_are_copied_out() {
 }
 
 #[test]
+fn what_leaves_without_a_copy_keeps_its_range_until_work_without_a_stream_has_read_it() {
+    for rig in rigs() {
+        let (all, lane) = (rig.many(8), rig.lane());
+        rig.sleep();
+        all.iter().for_each(|handle| rig.touch(handle, Access::Read));
+        let (mut commands, spilled) = (Commands::new(), rig.traffic().0);
+        for handle in &all {
+            let at = rig.manager.resolve_for(handle, Access::Read).unwrap();
+            commands.expect(at.page, at.offset, own_bytes(handle, SIZE));
+        }
+        rig.queue
+            .execute(commands, &[], &Wait { timeline: rig.device.timeline(), value: 1 })
+            .unwrap();
+        let request = Request::new(4 * SIZE).stream(&lane.stream);
+        let next = rig.manager.reserve_moving(request, &mut rig.queue.clone()).unwrap();
+        rig.run(&lane, &next, Access::Overwrite);
+        assert!(all.iter().any(|handle| rig.is_parked(handle)));
+        assert_eq!(rig.traffic().0, spilled);
+    }
+}
+
+#[test]
 fn an_address_that_was_given_to_keep_may_be_written_at_any_time() {
     for rig in rigs() {
         let handle = rig.blank();

@@ -1,6 +1,6 @@
 //! Threads that share one manager, pass handles to each other, and check every byte.
 
-use std::sync::{Barrier, Mutex};
+use std::sync::{Barrier, Mutex, RwLock};
 
 use restow::storage::reorder::{Commands, Options, Order};
 use restow::{Access, Config, Error, Handle, Layout, PassLimits, Request};
@@ -12,7 +12,10 @@ const THREADS: u64 = 8;
 const STEPS: u64 = 1500;
 
 /// Every handle in `shared` holds its own bytes, and is written no more.
-fn work(rig: &Rig, shared: &Mutex<Vec<Handle>>, mut rng: Rng) {
+///
+/// Writers share `writing`, and a recorded pass has it alone while it is submitted. The device would
+/// otherwise report the race that `Manager::record_pass` describes, which has a test in `ordering`.
+fn work(rig: &Rig, shared: &Mutex<Vec<Handle>>, writing: &RwLock<()>, mut rng: Rng) {
     let (manager, lane, mut queue) = (&rig.manager, rig.lane(), rig.device.queue());
     for _ in 0..STEPS {
         let chosen = {
@@ -30,6 +33,7 @@ fn work(rig: &Rig, shared: &Mutex<Vec<Handle>>, mut rng: Rng) {
                     Err(Error::Full(_)) => continue,
                     reserved => reserved.unwrap(),
                 };
+                let _shared = writing.read().unwrap();
                 match streamed {
                     true => rig.run(&lane, &handle, Access::Overwrite),
                     false => {
@@ -57,6 +61,7 @@ fn work(rig: &Rig, shared: &Mutex<Vec<Handle>>, mut rng: Rng) {
                     .record_pass(PassLimits::bytes(32 * KIB), &mut batch, &mut commands)
                     .unwrap();
                 std::thread::yield_now();
+                let _alone = writing.write().unwrap();
                 rig.submit(&lane, batch, commands);
             }
             _ => manager.poll().unwrap(),
@@ -73,14 +78,15 @@ fn eight_threads_pass_handles_around_and_no_byte_is_lost() {
                 limits.arena.iter_mut().for_each(|arena| arena.block_size = KIB);
             });
         let budget = if layout == Layout::Exclusive { 4 * MIB } else { 256 * KIB };
-        let (mut rig, shared) = (
+        let (mut rig, shared, writing) = (
             Rig::on(options, Config::new().layout(layout).budget(budget).park(true)),
             Mutex::default(),
+            RwLock::default(),
         );
         std::thread::scope(|scope| {
             for thread in 0..THREADS {
-                let (rig, shared) = (&rig, &shared);
-                scope.spawn(move || work(rig, shared, Rng::new(seed * THREADS + thread)));
+                let (rig, shared, writing) = (&rig, &shared, &writing);
+                scope.spawn(move || work(rig, shared, writing, Rng::new(seed * THREADS + thread)));
             }
         });
         shared.into_inner().unwrap().into_iter().for_each(|handle| rig.assert_intact(&handle));
