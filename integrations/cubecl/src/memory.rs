@@ -292,9 +292,7 @@ impl Memory {
         self.free_all_dropped();
         self.known.peak_bytes = self.known.bytes;
         let outcome = call(&self.manager, &mut self.copies);
-        // The stock runtime's own small pools are cleaned too.
-        self.stock.note_dropped_page();
-        self.stock.return_dropped_pages();
+        self.stock.clean();
         outcome.and_then(|()| self.manager.synchronize())
     }
 }

@@ -78,6 +78,10 @@ impl Stock {
         if self.shared.has_returned_pages.swap(false, Relaxed) {
             self.finish()?;
         }
+        self.allocate_dedicated(size)
+    }
+
+    fn allocate_dedicated(&self, size: u64) -> Result<BufferBinding, ServerError> {
         let set_mode = |mode| self.call(|server, stream| server.allocation_mode(mode, stream));
         set_mode(MemoryAllocationMode::Dedicated);
         let (page, outcome) = self.allocate(size);
@@ -89,16 +93,21 @@ impl Stock {
         self.shared.has_dropped_pages.store(true, Relaxed);
     }
 
-    /// Makes the stock runtime notice the pages that were dropped, which it does only when it looks.
+    /// Makes the stock runtime notice the pages that were dropped, which it does whenever it allocates.
+    /// A cleanup would too, but also frees the hundreds of uniforms that it keeps for launches.
     pub(crate) fn return_dropped_pages(&self) {
         let Shared { has_dropped_pages, has_returned_pages } = &*self.shared;
-        // It refuses while it records a graph. They then go back at a later call.
-        if has_dropped_pages.load(Relaxed)
-            && self.call(|server, stream| server.memory_cleanup(stream)).is_ok()
-        {
-            has_dropped_pages.store(false, Relaxed);
+        if has_dropped_pages.swap(false, Relaxed) {
+            // It looks first, so a refusal of the byte does no harm.
+            _ = self.allocate_dedicated(1);
             has_returned_pages.store(true, Relaxed);
         }
+    }
+
+    /// Returns all that the stock runtime holds idle. It refuses only while it records a graph.
+    pub(crate) fn clean(&self) {
+        self.return_dropped_pages();
+        _ = self.call(|server, stream| server.memory_cleanup(stream));
     }
 }
 

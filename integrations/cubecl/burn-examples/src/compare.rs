@@ -58,29 +58,29 @@ impl Bench {
             self.clean().and_then(|()| side.footprint(program, size, driver.as_ref()))
         };
         for side in [&self.stock, &self.ours] {
-            side.step_time(program, size).context("while compiling and tuning")?;
+            side.time(program, size, &self.restow).context("while compiling and tuning")?;
         }
 
         let stock = footprint(&self.stock)?;
         self.clean()?;
         let (loose, live) = with_live_peak(&self.restow, || footprint(&self.ours));
-        let (cap, before) = ((live as f64 * budget) as u64, self.restow.report());
+        let cap = (live as f64 * budget) as u64;
         self.set_budget(Some(cap))?;
         let tight =
             footprint(&self.ours).with_context(|| format!("under a budget of {}", Bytes(cap)))?;
-        let (after, footprints) = (self.restow.report(), [stock, loose?, tight]);
+        let footprints = [stock, loose?, tight];
 
         let runs = [(&self.stock, None), (&self.ours, None), (&self.ours, Some(cap))];
-        let mut times = [const { Vec::new() }; 3];
+        let (mut times, mut copied) = ([const { Vec::new() }; 3], [0; 3]);
         let mut results = footprints.each_ref().map(|it| vec![it.results.clone()]);
         for turn in 0..usize::from(rounds) * runs.len() {
             let (side, budget) = runs[turn % runs.len()];
             self.clean().and_then(|()| self.set_budget(budget))?;
-            // The first run fills the pools.
-            let [(_, cold), (time, warm)] =
-                [side.step_time(program, size)?, side.step_time(program, size)?];
-            times[turn % runs.len()].push(time);
-            results[turn % runs.len()].extend([cold, warm]);
+            let cold = side.time(program, size, &self.restow)?;
+            let warm = side.time(program, size, &self.restow)?;
+            times[turn % runs.len()].push([cold.step, warm.step]);
+            results[turn % runs.len()].extend([cold.results, warm.results]);
+            copied = warm.copied;
         }
         self.set_budget(None)?;
 
@@ -93,16 +93,11 @@ impl Bench {
             Bytes(live)
         )?;
         let names = ["stock".into(), "restow".into(), format!("restow, budget {budget}")];
-        print(&names, &footprints, times.map(median), live, out)?;
-        let [moved, spilled, fetched] = [
-            after.moved_bytes - before.moved_bytes,
-            after.spilled_bytes - before.spilled_bytes,
-            after.fetched_bytes - before.fetched_bytes,
-        ]
-        .map(Bytes);
+        print(&names, &footprints, times.map(medians), live, out)?;
+        let [moved, spilled, fetched] = copied.map(Bytes);
         writeln!(
             out,
-            "under the budget, {moved} moved, {spilled} went to the host and {fetched} came back"
+            "under the budget, a warm step moves {moved}, sends {spilled} to the host and fetches {fetched}"
         )?;
 
         judge(&results, out)
@@ -130,29 +125,32 @@ fn judge(results: &[Vec<Results>; 3], out: &mut dyn Write) -> Result<()> {
     Ok(writeln!(out, "the results of all {} steps are identical bit for bit", expected.len())?)
 }
 
-fn median(mut times: Vec<Duration>) -> Duration {
-    times.sort_unstable();
-    times[times.len() / 2]
+/// Of the cold steps and of the warm ones.
+fn medians(mut times: Vec<[Duration; 2]>) -> [Duration; 2] {
+    [0, 1].map(|kind| {
+        times.sort_unstable_by_key(|pair| pair[kind]);
+        times[times.len() / 2][kind]
+    })
 }
 
 fn print(
     names: &[String; 3],
     footprints: &[Footprint; 3],
-    times: [Duration; 3],
+    times: [[Duration; 2]; 3],
     live: u64,
     out: &mut dyn Write,
 ) -> Result<()> {
     write!(out, "{:<22}{:>12}{:>11}", "", "peak", "over live")?;
-    writeln!(
-        out,
-        "{:>14}{:>11}{:>12}{:>10}",
-        "after cleanup", "over live", "warm step", "of stock"
-    )?;
+    write!(out, "{:>14}{:>11}", "after cleanup", "over live")?;
+    writeln!(out, "{:>12}{:>10}{:>12}{:>10}", "cold step", "of stock", "warm step", "of stock")?;
     for ((name, footprint), time) in names.iter().zip(footprints).zip(times) {
         let Footprint { peak, held_after, live_after, .. } = *footprint;
         write!(out, "{name:<22}{:>12}{:>11.3}", Bytes(peak), peak as f64 / live as f64)?;
         write!(out, "{:>14}{:>11.3}", Bytes(held_after), held_after as f64 / live_after as f64)?;
-        writeln!(out, "{time:>12.1?}{:>10.3}", time.div_duration_f64(times[0]))?;
+        for (time, stock) in time.into_iter().zip(times[0]) {
+            write!(out, "{time:>12.1?}{:>10.3}", time.div_duration_f64(stock))?;
+        }
+        writeln!(out)?;
     }
     Ok(())
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use burn::tensor::Device;
 use cubecl_runtime::client::Client;
 use cubecl_runtime::memory_management::{MemoryScope, MemoryUsage};
@@ -31,6 +31,14 @@ pub(crate) struct Footprint {
     /// With only the last model left, after a cleanup.
     pub(crate) held_after: u64,
     pub(crate) live_after: u64,
+}
+
+/// The mean step of one run. It is *cold* if the pools began empty, and *warm* in the run after that.
+pub(crate) struct Timing {
+    pub(crate) results: Results,
+    pub(crate) step: Duration,
+    /// The bytes that restow moved, sent to the host and fetched.
+    pub(crate) copied: [u64; 3],
 }
 
 impl Side {
@@ -73,14 +81,22 @@ impl Side {
         Ok(Footprint { results, peak, held_after, live_after: self.usage().bytes_in_use })
     }
 
-    /// The mean time of a step, without the first, which also makes the model.
-    pub(crate) fn step_time(&self, program: Program, size: Size) -> Result<(Duration, Results)> {
-        let (mut ends, mut results) = (Vec::new(), Vec::new());
+    /// The first step is left out, since it also makes the model.
+    pub(crate) fn time(&self, program: Program, size: Size, restow: &Restow) -> Result<Timing> {
+        let copied = || {
+            let report = restow.report();
+            [report.moved_bytes, report.spilled_bytes, report.fetched_bytes]
+        };
+        let (mut first, mut end, mut results) = (None, Instant::now(), Vec::new());
         program.run(size, &self.device, &mut |result| {
-            ends.push(Instant::now());
+            first.get_or_insert_with(|| (copied(), Instant::now()));
+            end = Instant::now();
             results.push(result);
         })?;
-        Ok(((ends[ends.len() - 1] - ends[0]) / (ends.len() as u32 - 1), results))
+        let ((before, start), after) = (first.context("it made no step")?, copied());
+        let steps = results.len() as u32 - 1;
+        let copied = [0, 1, 2].map(|kind| (after[kind] - before[kind]) / u64::from(steps));
+        Ok(Timing { results, step: (end - start) / steps, copied })
     }
 }
 
