@@ -1,16 +1,15 @@
 """restow beside PyTorch's three allocators, on a GPU with 40 GiB or more.
 
-Only restow and the default are timed, one process at a time. The other two run first, side by side.
+Only restow and the default are timed, and they take turns. The other two run first, side by side.
 With the argument `batch`, it finds the largest batch that each trains under one cap instead.
 """
 
+import itertools
 import json
 import os
-import statistics
 import subprocess
 import sys
 from pathlib import Path
-from typing import Any
 
 MODELS = [
     "bert_changing_lengths",
@@ -25,60 +24,82 @@ SETTINGS = {
     "expandable": "expandable_segments:True",
     "async": "backend:cudaMallocAsync",
 }
-WARM_RUNS = 3
-
-Job = tuple[str, str]
+WARM_RUNS = 10
 
 
-def start(workload: str, allocator: str) -> subprocess.Popen[str]:
-    launcher = ["-m", "restow"] if allocator == "restow" else []
-    return subprocess.Popen(
-        [sys.executable, *launcher, str(Path(__file__).with_name("workloads.py")), workload],
-        env=os.environ | {"PYTORCH_CUDA_ALLOC_CONF": SETTINGS[allocator]},
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        text=True,
-    )
+class Worker:
+    """One workload on one allocator, in a process of its own."""
+
+    def __init__(self, workload: str, allocator: str) -> None:
+        launcher = ["-m", "restow"] if allocator == "restow" else []
+        self.name = f"{workload} {allocator}"
+        self.runs: list[dict[str, float]] = []
+        self.process = subprocess.Popen(
+            [sys.executable, *launcher, str(Path(__file__).with_name("workloads.py")), workload],
+            env=os.environ | {"PYTORCH_CUDA_ALLOC_CONF": SETTINGS[allocator]},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+
+    def ask(self, command: str) -> None:
+        print(command, file=self.process.stdin, flush=True)
+
+    def answer(self) -> dict[str, float]:
+        return json.loads(self.process.stdout.readline())
 
 
-def run(groups: list[list[Job]]) -> dict[Job, Any]:
-    """Runs one group at a time. Every process has imported all that it needs before any begins."""
-    processes, results = {job: start(*job) for group in groups for job in group}, {}
-    for process in processes.values():
-        process.stdout.readline()
-    for group in groups:
-        for job in group:
-            print(WARM_RUNS, file=processes[job].stdin, flush=True)
-        for job in group:
-            output = processes[job].stdout.readline()
-            print(*job, output.strip(), file=sys.stderr)
-            results[job] = json.loads(output)
-    for process in processes.values():
-        process.stdin.close()
-    return results
+def start(workloads: list[str]) -> dict[tuple[str, str], Worker]:
+    """Returns once every process has imported all that it needs."""
+    workers = {(name, it): Worker(name, it) for name in workloads for it in SETTINGS}
+    for worker in workers.values():
+        worker.answer()
+    return workers
+
+
+def run_side_by_side(workers: list[Worker]) -> None:
+    for worker in workers:
+        worker.ask("run")
+    for worker in workers:
+        worker.runs.append(worker.answer())
+        print(worker.name, worker.runs[-1], file=sys.stderr)
+
+
+def run_in_turns(groups: list[list[Worker]]) -> None:
+    for group in groups * (1 + WARM_RUNS):
+        run_side_by_side(group)
+    for worker in itertools.chain(*groups):
+        worker.ask("free")
+        worker.answer()
 
 
 def compare_batches() -> None:
-    results = run([[("largest_batch", allocator) for allocator in SETTINGS]])
-    for (_, allocator), result in results.items():
-        print(allocator, result["batch"])
+    workers = start(["largest_batch"])
+    run_side_by_side(list(workers.values()))
+    for (_, allocator), worker in workers.items():
+        print(allocator, worker.runs[0]["batch"])
 
 
 def compare_peaks_and_times() -> None:
     timed = [*MODELS, "small_kernels"]
-    groups = [[(model, allocator) for model in MODELS] for allocator in ("expandable", "async")]
-    groups += [[(name, allocator)] for name in timed for allocator in ("default", "restow")]
-    results = run(groups)
+    workers = start(timed)
+    for allocator in ("expandable", "async"):
+        run_in_turns([[workers[model, allocator] for model in MODELS]])
+    for name in timed:
+        run_in_turns([[workers[name, allocator]] for allocator in ("default", "restow")])
 
     print("| peak held over peak live |", " | ".join(SETTINGS), "|")
     for model in MODELS:
-        live = results[model, "default"]["live"]
-        peaks = (results[model, allocator]["reserved"] / live for allocator in SETTINGS)
+        live = workers[model, "default"].runs[-1]["live"]
+        peaks = (workers[model, allocator].runs[-1]["reserved"] / live for allocator in SETTINGS)
         print(f"| {model} |", " | ".join(f"{peak:.3f}" for peak in peaks), "|")
     print("\n| seconds | first run: default | restow | warm: restow over default |")
     for name in timed:
-        default, ours = (results[name, allocator]["seconds"] for allocator in ("default", "restow"))
-        warm = statistics.median(a / b for a, b in zip(ours[1:], default[1:], strict=True))
+        default, ours = (
+            [run["seconds"] for run in workers[name, allocator].runs]
+            for allocator in ("default", "restow")
+        )
+        warm = sum(ours[1:]) / sum(default[1:])
         print(f"| {name} | {default[0]:.2f} | {ours[0]:.2f} | {warm:.3f} |")
 
 

@@ -1,11 +1,12 @@
 """Real models with random weights. `compare.py` runs each in a process of its own."""
 
 import gc
+import itertools
 import json
 import random
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import timm
 import torch
@@ -104,23 +105,24 @@ def small_kernels() -> Steps:
     return steps
 
 
-def measure(steps_of: Callable[[], Steps], warm_runs: int) -> dict[str, object]:
+def measure(steps_of: Callable[[], Steps]) -> Iterator[dict[str, object]]:
     """The first run builds the model. Each later one has new lengths."""
     # cuDNN's attention plans each new length for so long that it would hide any allocator's time.
     torch.backends.cuda.enable_cudnn_sdp(False)
-    seconds, mappings, began = [], [], time.perf_counter()
+    began = time.perf_counter()
     with torch.device("cuda"):
         steps = steps_of()
-    for seed in range(1 + warm_runs):
+    for seed in itertools.count():
         steps(seed)
         torch.cuda.synchronize()
-        seconds.append(time.perf_counter() - began)
-        mappings.append(restow.statistics().driver_mappings)
+        yield {
+            "seconds": time.perf_counter() - began,
+            "mappings": restow.statistics().driver_mappings,
+            "live": torch.cuda.memory_stats()["requested_bytes.all.peak"],
+            "reserved": torch.cuda.max_memory_reserved(),
+        }
         gc.collect()
         began = time.perf_counter()
-    live = torch.cuda.memory_stats()["requested_bytes.all.peak"]
-    reserved = torch.cuda.max_memory_reserved()
-    return {"seconds": seconds, "mappings": mappings, "live": live, "reserved": reserved}
 
 
 def largest_batch() -> dict[str, object]:
@@ -146,13 +148,20 @@ def largest_batch() -> dict[str, object]:
     return {"batch": passes}
 
 
-if __name__ == "__main__":
+def serve(name: str) -> None:
+    """Answers once it is ready, and then to each `run`, and to the `free` that ends them."""
     torch.zeros(1, device="cuda")
-    print("ready", flush=True)
-    name, warm_runs = sys.argv[1], int(input())
-    result = largest_batch() if name == "largest_batch" else measure(globals()[name], warm_runs)
+    print({}, flush=True)
+    runs = iter(largest_batch, None) if name == "largest_batch" else measure(globals()[name])
+    while sys.stdin.readline() == "run\n":
+        print(json.dumps(next(runs)), flush=True)
+    del runs
     gc.collect()
     torch.cuda.empty_cache()
-    print(json.dumps(result), flush=True)
+    print({}, flush=True)
     # Ending would disturb the next one's timing.
     sys.stdin.read()
+
+
+if __name__ == "__main__":
+    serve(sys.argv[1])
