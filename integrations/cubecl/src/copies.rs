@@ -11,30 +11,31 @@ use crate::stock::{Stock, slice, storage_error};
 pub(crate) struct Copies {
     stock: Stock,
     timeline: InOrderTimeline,
-    pub(crate) has_copied_to_host: bool,
     /// Moves then leave their bytes behind, which a test must notice.
     #[cfg(feature = "stress")]
     pub(crate) is_broken: bool,
 }
 
 impl Copies {
-    /// Makes a first copy, so that no later one fails for want of its kernel.
-    pub(crate) fn new(stock: Stock, alignment: u64) -> Result<Self, ServerError> {
-        let page = stock.allocate_page(2 * alignment)?;
-        let [source, target] = [0, alignment].map(|at| slice(&page, at..at + alignment));
-        kernels::clear_failures(&stock, source.clone());
-        kernels::copy(&stock, &source, &target);
-        stock.check(vec![page])?;
-        stock.note_dropped_page();
-
+    pub(crate) fn new(stock: Stock) -> Self {
         let waiter = stock.clone();
-        Ok(Self {
+        let drain = move |_| waiter.link.finish().and(waiter.finish().map_err(storage_error));
+        Self {
             stock,
-            timeline: InOrderTimeline::new(move |_| waiter.finish().map_err(storage_error)),
-            has_copied_to_host: false,
+            timeline: InOrderTimeline::new(drain),
             #[cfg(feature = "stress")]
             is_broken: false,
-        })
+        }
+    }
+
+    /// Makes a first copy, so that no later one fails for want of its kernel.
+    pub(crate) fn try_out(&self, alignment: u64) -> Result<(), ServerError> {
+        let page = self.stock.allocate_page(2 * alignment)?;
+        let [source, target] = [0, alignment].map(|at| slice(&page, at..at + alignment));
+        kernels::clear_failures(&self.stock, source.clone());
+        kernels::copy(&self.stock, &source, &target);
+        self.stock.note_dropped_page();
+        self.stock.check(vec![page])
     }
 
     pub(crate) fn on_device(&self, source: &BufferBinding, target: &BufferBinding) {
@@ -51,39 +52,34 @@ impl CopyQueue<Pages> for Copies {
         &self.timeline
     }
 
-    /// There is nothing to wait for, since all earlier work, and each earlier wave, is ahead in the same queue.
+    /// There is nothing to wait for, since the stock runtime and the link keep all work in order.
     fn submit(
         &mut self,
         pages: &Pages,
         list: &CopyList,
         _: &[Wait<InOrderTimeline>],
     ) -> Result<u64, StorageError> {
-        // Those that follow each other cross together.
-        let mut crossings = Vec::new();
         for &StorageCopy { source, target } in list.copies() {
             match (pages.place(source), pages.place(target)) {
                 (Some(device), None) => {
-                    self.has_copied_to_host = true;
-                    crossings.push(Crossing { device, host: target, direction: Direction::ToHost });
+                    self.stock.note_copy_to_host();
+                    pages.carry(&Crossing {
+                        device,
+                        host: target,
+                        direction: Direction::ToHost,
+                    })?;
                 }
                 (None, Some(device)) => {
-                    crossings.push(Crossing {
+                    pages.carry(&Crossing {
                         device,
                         host: source,
                         direction: Direction::ToDevice,
-                    });
+                    })?;
                 }
-                (Some(source), Some(target)) => {
-                    pages.carry(&std::mem::take(&mut crossings))?;
-                    self.on_device(&source, &target);
-                }
-                (None, None) => {
-                    pages.carry(&std::mem::take(&mut crossings))?;
-                    pages.write(target)?.copy_from_slice(&pages.read(source)?);
-                }
+                (Some(source), Some(target)) => self.on_device(&source, &target),
+                (None, None) => pages.write(target)?.copy_from_slice(&pages.read(source)?),
             }
         }
-        pages.carry(&crossings)?;
         Ok(self.timeline.advance())
     }
 }

@@ -93,7 +93,7 @@ impl Engine {
         }
         let mut writes = None;
         // Until some bytes have a copy on the host, it costs nothing to take every buffer for written.
-        if self.memory.copies.has_copied_to_host
+        if self.memory.stock.has_copied_to_host()
             && let Work::Launch(mut launch) = work
         {
             let kernel = launch.kernel.id();

@@ -5,7 +5,8 @@ use std::ptr::NonNull;
 use cubecl_common::bytes::Bytes;
 use cubecl_environment::future::block_on;
 use cubecl_runtime::server::{BufferBinding, CopyDescriptor};
-use restow::storage::{StorageError, StorageRange};
+use restow::Access;
+use restow::storage::{PageId, StorageError, StorageRange};
 
 use crate::host_pages::{HostPage, HostPages};
 use crate::kernels;
@@ -27,39 +28,60 @@ pub(crate) struct Crossing {
     pub(crate) direction: Direction,
 }
 
-pub(crate) trait Link: Send {
+/// A place that a piece of work uses, and how.
+pub(crate) type Claim<'a> = (&'a BufferBinding, Access);
+
+/// The methods that have defaults matter only to a link whose copies outlast [`carry`](Self::carry).
+pub(crate) trait Link: Send + Sync {
     /// Host memory that this link can copy to and from.
     fn allocate(&self, size: u64) -> Result<HostPage, StorageError>;
 
-    /// Puts copies in the stock runtime's queue, in their order. They may still run when it returns.
+    /// Starts a copy. It comes after all earlier work on its bytes, and before all later work.
     ///
     /// # Safety
-    /// No mapping conflicts with them, and none is made of their pages before [`settle`](Self::settle).
-    unsafe fn carry(&self, host: &HostPages, crossings: &[Crossing]) -> Result<(), StorageError>;
+    /// No mapping conflicts with it, and none is made of its bytes before [`settle`](Self::settle).
+    unsafe fn carry(
+        &self,
+        stock: &Stock,
+        pages: &HostPages,
+        crossing: &Crossing,
+    ) -> Result<(), StorageError>;
 
-    /// Waits until no copy touches a page, and the host can see what they wrote.
-    fn settle(&self, page: &HostPage) -> Result<(), StorageError>;
+    /// Whether it pays to fetch and save ahead of need.
+    fn runs_beside_kernels(&self) -> bool {
+        false
+    }
+
+    /// Runs `make`, in which the stock runtime allocates one page on this thread.
+    fn making_page(&self, make: &mut dyn FnMut()) {
+        make();
+    }
+
+    /// Names all that one piece of work uses. It must be handed over before the next claim or copy.
+    fn claim(&self, _: &Stock, _: &mut dyn Iterator<Item = Claim<'_>>) {}
+
+    /// Says that places which were claimed once may be used again at any time, without a claim.
+    fn expect_unseen_work(&self) {}
+
+    /// Waits until no copy touches these bytes of the host's, and it can see what they wrote.
+    fn settle(&self, _: StorageRange) -> Result<(), StorageError> {
+        Ok(())
+    }
+
+    /// Waits until a device page can be released.
+    fn forget_on_device(&self, _: &BufferBinding) {}
+
+    /// Waits until a host page can be released.
+    fn forget_on_host(&self, _: PageId) {}
+
+    /// Waits for all copies.
+    fn finish(&self) -> Result<(), StorageError> {
+        Ok(())
+    }
 }
 
 /// The stock runtime's reads and writes. The host copies each byte, and is done when a call returns.
-pub(crate) struct StockLink(pub(crate) Stock);
-
-impl StockLink {
-    fn read(&self, place: BufferBinding) -> Result<Bytes, StorageError> {
-        let read = self.0.call(|server, stream| server.read(vec![as_bytes(place)], stream));
-        Ok(block_on(read).map_err(storage_error)?.remove(0))
-    }
-
-    fn write(&self, place: BufferBinding, bytes: &[u8]) -> Result<(), StorageError> {
-        let upload = vec![(as_bytes(place.clone()), Bytes::from_bytes_vec(bytes.to_vec()))];
-        self.0.call(|server, stream| server.write(upload, stream));
-        self.0.check(vec![place.clone()]).map_err(|error| {
-            // The manager takes the range for unused again, so its next owner must find it clean.
-            kernels::clear_failures(&self.0, place);
-            storage_error(error)
-        })
-    }
-}
+pub(crate) struct StockLink;
 
 impl Link for StockLink {
     fn allocate(&self, size: u64) -> Result<HostPage, StorageError> {
@@ -70,29 +92,41 @@ impl Link for StockLink {
         Ok(unsafe { HostPage::new(NonNull::from(&mut bytes[..]), Box::new(bytes)) })
     }
 
-    unsafe fn carry(&self, host: &HostPages, crossings: &[Crossing]) -> Result<(), StorageError> {
-        for Crossing { device, host: range, direction } in crossings {
-            for start in (0..range.size).step_by(TRANSFER_BYTES as usize) {
-                let size = TRANSFER_BYTES.min(range.size - start);
-                let place = slice(device, start..start + size);
-                let part = StorageRange::new(range.page, range.offset + start, size);
-                // SAFETY: this link leaves no copy running.
-                unsafe {
-                    match direction {
-                        Direction::ToHost => {
-                            host.map_mut(part)?.copy_from_slice(&self.read(place)?)
-                        }
-                        Direction::ToDevice => self.write(place, &host.map(part)?)?,
-                    }
+    unsafe fn carry(
+        &self,
+        stock: &Stock,
+        pages: &HostPages,
+        Crossing { device, host, direction }: &Crossing,
+    ) -> Result<(), StorageError> {
+        for start in (0..host.size).step_by(TRANSFER_BYTES as usize) {
+            let size = TRANSFER_BYTES.min(host.size - start);
+            let place = slice(device, start..start + size);
+            let part = StorageRange::new(host.page, host.offset + start, size);
+            // SAFETY: this link leaves no copy running.
+            unsafe {
+                match direction {
+                    Direction::ToHost => pages.map_mut(part)?.copy_from_slice(&read(stock, place)?),
+                    Direction::ToDevice => write(stock, place, &pages.map(part)?)?,
                 }
             }
         }
         Ok(())
     }
+}
 
-    fn settle(&self, _: &HostPage) -> Result<(), StorageError> {
-        Ok(())
-    }
+fn read(stock: &Stock, place: BufferBinding) -> Result<Bytes, StorageError> {
+    let read = stock.call(|server, stream| server.read(vec![as_bytes(place)], stream));
+    Ok(block_on(read).map_err(storage_error)?.remove(0))
+}
+
+fn write(stock: &Stock, place: BufferBinding, bytes: &[u8]) -> Result<(), StorageError> {
+    let upload = vec![(as_bytes(place.clone()), Bytes::from_bytes_vec(bytes.to_vec()))];
+    stock.call(|server, stream| server.write(upload, stream));
+    stock.check(vec![place.clone()]).map_err(|error| {
+        // The manager takes the range for unused again, so its next owner must find it clean.
+        kernels::clear_failures(stock, place);
+        storage_error(error)
+    })
 }
 
 fn as_bytes(place: BufferBinding) -> CopyDescriptor {

@@ -11,7 +11,6 @@ use restow::{Access, Binding, Config, Handle, Manager, Request, Resident};
 use crate::copies::Copies;
 use crate::error::Error;
 use crate::kernels;
-use crate::link::Link;
 use crate::pages::Pages;
 use crate::refusals::{Cause, Refusals, StandIn, server_error};
 use crate::stock::{Stock, slice};
@@ -67,9 +66,13 @@ impl Known {
 type Found = Result<Handle, BufferBinding>;
 
 impl Memory {
-    pub(crate) fn new(stock: Stock, link: Box<dyn Link>, config: Config) -> Result<Self, Error> {
-        let manager = Manager::new(Pages::new(stock.clone(), link), config.park(true))?;
-        let copies = Copies::new(stock.clone(), manager.limits().alignment)?;
+    pub(crate) fn new(stock: Stock, config: Config) -> Result<Self, Error> {
+        let mut manager = Manager::new(Pages::new(stock.clone()), config.park(true))?;
+        let [copies, fetch, copy_out] = [(); 3].map(|()| Copies::new(stock.clone()));
+        copies.try_out(manager.limits().alignment)?;
+        if stock.link.runs_beside_kernels() && manager.report().host_cap.is_some() {
+            manager = manager.with_spill_queues(fetch, copy_out)?;
+        }
         let (refusals, known) = Default::default();
         Ok(Self { stock, manager, copies, refusals, known, has_marked: false })
     }
@@ -162,7 +165,9 @@ impl Memory {
                 stand_in
             })
         };
-        uses.map(locate).collect()
+        let places: Vec<_> = uses.map(locate).collect();
+        self.stock.claim(places.iter().zip(operands.iter().map(|it| it.access)));
+        places
     }
 
     /// The bytes that a read asks for, if they are on the host and lie end to end.
@@ -278,6 +283,7 @@ impl Memory {
 
     /// Keeps an allocation that was just [located](Self::locate) alive and in place.
     pub(crate) fn pin(&mut self, binding: &BufferBinding) -> Result<Binding, ServerError> {
+        self.stock.link.expect_unseen_work();
         match self.find(binding) {
             Ok(handle) => self.manager.bind(&handle).map_err(|error| server_error(&error)),
             Err(stand_in) => Err(self.check_places(vec![stand_in]).expect_err("it has no memory")),

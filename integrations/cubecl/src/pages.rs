@@ -13,7 +13,7 @@ use restow::storage::{
 
 use crate::host_pages::{HostPages, Mapped, MappedMut};
 use crate::kernels::UNIT_BYTES;
-use crate::link::{Crossing, Direction, Link};
+use crate::link::{Crossing, Direction};
 use crate::stock::{Stock, slice, storage_error};
 
 /// The back end of the [`Manager`](restow::Manager) that serves a CubeCL device. The buffer of a device
@@ -23,12 +23,11 @@ pub struct Pages {
     limits: Limits,
     on_device: HashMap<PageId, BufferBinding>,
     on_host: HostPages,
-    link: Box<dyn Link>,
     next_page: u64,
 }
 
 impl Pages {
-    pub(crate) fn new(stock: Stock, link: Box<dyn Link>) -> Self {
+    pub(crate) fn new(stock: Stock) -> Self {
         let memory = &stock.client.properties().memory;
         let alignment = memory.alignment.max(UNIT_BYTES);
         let mut limits = Limits::new(alignment, memory.max_page_size / alignment * alignment);
@@ -37,7 +36,7 @@ impl Pages {
         limits.plain_readback = true;
         limits.capacity = memory.max_memory();
         let (on_device, on_host) = Default::default();
-        Self { stock, limits, on_device, on_host, link, next_page: 0 }
+        Self { stock, limits, on_device, on_host, next_page: 0 }
     }
 
     /// A range as the stock runtime knows it, unless it is in host memory.
@@ -45,32 +44,25 @@ impl Pages {
         self.on_device.get(&range.page).map(|page| slice(page, range.offset..range.end()))
     }
 
-    /// Hands copies to the link.
-    pub(crate) fn carry(&self, crossings: &[Crossing]) -> Result<(), StorageError> {
-        for &Crossing { host, direction, .. } in crossings {
-            let leases = &self.on_host.leases;
-            drop(if direction == Direction::ToHost {
-                leases.write(host)
-            } else {
-                leases.read(host)
-            }?);
-        }
-        if crossings.is_empty() {
-            return Ok(());
-        }
-        // SAFETY: each range could be leased, and a page is always settled before it is mapped.
-        unsafe { self.link.carry(&self.on_host, crossings) }
+    /// Hands a copy to the link.
+    pub(crate) fn carry(&self, crossing: &Crossing) -> Result<(), StorageError> {
+        drop(match crossing.direction {
+            Direction::ToHost => self.on_host.leases.write(crossing.host)?,
+            Direction::ToDevice => self.on_host.leases.read(crossing.host)?,
+        });
+        // SAFETY: the range could be leased, and bytes are always settled before they are mapped.
+        unsafe { self.stock.link.carry(&self.stock, &self.on_host, crossing) }
     }
 
     pub(crate) fn read(&self, range: StorageRange) -> Result<Mapped, StorageError> {
         self.settle(range)?;
-        // SAFETY: the page was just settled.
+        // SAFETY: the range was just settled.
         unsafe { self.on_host.map(range) }
     }
 
     pub(crate) fn write(&self, range: StorageRange) -> Result<MappedMut, StorageError> {
         self.settle(range)?;
-        // SAFETY: the page was just settled.
+        // SAFETY: the range was just settled.
         unsafe { self.on_host.map_mut(range) }
     }
 
@@ -78,7 +70,7 @@ impl Pages {
         if self.on_device.contains_key(&range.page) {
             return Err(StorageError::Unsupported("mapping device memory"));
         }
-        self.link.settle(self.on_host.holding(range)?)
+        self.stock.link.settle(range)
     }
 }
 
@@ -102,16 +94,19 @@ impl Storage for Pages {
             self.on_device
                 .insert(id, self.stock.allocate_page(request.size).map_err(storage_error)?);
         } else {
-            self.on_host.all.insert(id, Arc::new(self.link.allocate(request.size)?));
+            self.on_host.all.insert(id, Arc::new(self.stock.link.allocate(request.size)?));
         }
         self.next_page += 1;
         Ok(Page::new(id, request.size))
     }
 
     fn release(&mut self, page: PageId) {
-        match self.on_device.remove(&page) {
-            Some(_) => self.stock.note_dropped_page(),
-            None => drop(self.on_host.all.remove(&page)),
+        if let Some(binding) = self.on_device.remove(&page) {
+            self.stock.link.forget_on_device(&binding);
+            self.stock.note_dropped_page();
+        } else {
+            self.stock.link.forget_on_host(page);
+            self.on_host.all.remove(&page);
         }
     }
 

@@ -3,9 +3,9 @@
 use std::collections::HashMap;
 use std::fmt;
 use std::marker::PhantomData;
-use std::sync::{LazyLock, Mutex, PoisonError};
+use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 
-use cubecl_common::device::{DeviceId, ServiceId};
+use cubecl_common::device::{Device, DeviceId, ServiceId};
 use cubecl_common::device_handle::{CallResultExt, DeviceHandle};
 use cubecl_core::ir::TargetProperties;
 use cubecl_core::zspace::{Shape, Strides};
@@ -20,7 +20,6 @@ use crate::error::Error;
 use crate::link::{Link, StockLink};
 use crate::pages::Pages;
 use crate::server::RestowServer;
-use crate::stock::Stock;
 
 /// By the stock runtime's server.
 static OPEN: LazyLock<Mutex<HashMap<ServiceId, Restow>>> = LazyLock::new(Mutex::default);
@@ -42,13 +41,13 @@ impl<R: Runtime> RestowRuntime<R> {
     /// # Panics
     /// If the stock runtime does, as it may for a device that does not exist.
     pub fn open(device: &R::Device, config: Config) -> Result<Restow, Error> {
-        Self::open_with(device, config, stock_link)
+        Self::open_with(device, config, Arc::new(StockLink))
     }
 
     pub(crate) fn open_with(
         device: &R::Device,
         config: Config,
-        link: impl FnOnce(Stock) -> Box<dyn Link>,
+        link: Arc<dyn Link>,
     ) -> Result<Restow, Error> {
         match Self::get_or_open(device, config, link)? {
             (restow, true) => Ok(restow),
@@ -60,14 +59,13 @@ impl<R: Runtime> RestowRuntime<R> {
     fn get_or_open(
         device: &R::Device,
         config: Config,
-        link: impl FnOnce(Stock) -> Box<dyn Link>,
+        link: Arc<dyn Link>,
     ) -> Result<(Restow, bool), Error> {
-        let stock = R::client(device);
-        let service = stock.service_id();
-        let find = || OPEN.lock().unwrap_or_else(PoisonError::into_inner).get(&service).cloned();
-        if let Some(restow) = find() {
+        if let Some(restow) = Self::find(device) {
             return Ok((restow, false));
         }
+        let stock = R::client(device);
+        let service = stock.service_id();
         // Making a server needs the device's thread, which may itself be asking for a client. So no
         // lock is held meanwhile, and CubeCL's registry decides a race.
         let server = RestowServer::<R>::new(stock, config, link)?;
@@ -81,13 +79,19 @@ impl<R: Runtime> RestowRuntime<R> {
             #[cfg(feature = "vulkan")]
             wgpu: None,
         };
-        let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
-        Ok((open.entry(service).or_insert(restow).clone(), is_first))
+        Ok((Self::remember(device, restow), is_first))
     }
-}
 
-fn stock_link(stock: Stock) -> Box<dyn Link> {
-    Box::new(StockLink(stock))
+    pub(crate) fn find(device: &R::Device) -> Option<Restow> {
+        let open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
+        open.get(&ServiceId::of::<R::Server>(device.to_id())).cloned()
+    }
+
+    /// Returns the first that was remembered for the device.
+    pub(crate) fn remember(device: &R::Device, restow: Restow) -> Restow {
+        let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
+        open.entry(ServiceId::of::<R::Server>(device.to_id())).or_insert(restow).clone()
+    }
 }
 
 impl<R: Runtime> Runtime for RestowRuntime<R> {
@@ -95,7 +99,7 @@ impl<R: Runtime> Runtime for RestowRuntime<R> {
     type Device = R::Device;
 
     fn client(device: &R::Device) -> Client {
-        let opened = Self::get_or_open(device, Config::new(), stock_link);
+        let opened = Self::get_or_open(device, Config::new(), Arc::new(StockLink));
         opened.unwrap_or_else(|error| panic!("restow cannot serve {device:?}: {error}")).0.client
     }
 

@@ -48,17 +48,13 @@ pub struct RestowServer<R: Runtime> {
 
 impl<R: Runtime> RestowServer<R> {
     /// It has the stock runtime's name and properties, and so shares its kernels and tuning results.
-    pub(crate) fn new(
-        client: Client,
-        config: Config,
-        link: impl FnOnce(Stock) -> Box<dyn Link>,
-    ) -> Result<Self, Error> {
+    pub(crate) fn new(client: Client, config: Config, link: Arc<dyn Link>) -> Result<Self, Error> {
         let device = client.service_id().device;
         if client.service_id() != ServiceId::of::<R::Server>(device) {
             return Err(Error::ForeignServer);
         }
         let stock_server = DeviceHandle::<R::Server>::new(device);
-        let stock = Stock::new(client, stock_server.clone());
+        let stock = Stock::new(client, stock_server.clone(), link);
         let theirs = stock.call(|server, _| Server::utilities(server));
         let (utilities, captures) = ServerUtilities::init(
             ServiceId::of::<Self>(device),
@@ -68,8 +64,7 @@ impl<R: Runtime> RestowServer<R> {
             theirs.logger.clone(),
             StockLayouts(theirs),
         );
-        let engine =
-            Engine::new(Memory::new(stock.clone(), link(stock), config)?, captures.stream());
+        let engine = Engine::new(Memory::new(stock, config)?, captures.stream());
         Ok(Self { engine, stock_server, utilities: Arc::new(utilities) })
     }
 

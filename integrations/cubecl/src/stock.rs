@@ -16,6 +16,8 @@ use cubecl_runtime::memory_management::MemoryAllocationMode;
 use cubecl_runtime::server::{BufferBinding, Handle, IoError, Server, ServerError};
 use restow::storage::StorageError;
 
+use crate::link::{Claim, Link};
+
 /// No device has this many bytes.
 pub(crate) const IMPOSSIBLE_SIZE: u64 = 1 << 62;
 
@@ -23,6 +25,8 @@ pub(crate) const IMPOSSIBLE_SIZE: u64 = 1 << 62;
 pub(crate) struct Stock {
     /// For launching restow's own kernels.
     pub(crate) client: Client,
+    /// Between its memory and the host's.
+    pub(crate) link: Arc<dyn Link>,
     server: DeviceHandle<dyn Server>,
     stream: StreamId,
     shared: Arc<Shared>,
@@ -34,15 +38,20 @@ struct Shared {
     has_dropped_pages: AtomicBool,
     /// Whether pages went back that the driver may still hold for unfinished work.
     has_returned_pages: AtomicBool,
+    has_copied_to_host: AtomicBool,
 }
 
 impl Stock {
-    pub(crate) fn new<S: Server>(mut client: Client, server: DeviceHandle<S>) -> Self {
+    pub(crate) fn new<S: Server>(
+        mut client: Client,
+        server: DeviceHandle<S>,
+        link: Arc<dyn Link>,
+    ) -> Self {
         let stream = StreamId::allocate();
         // SAFETY: the stream is new, and this client launches only on the server's thread.
         unsafe { client.set_stream(stream) };
         let server = server.seen_as::<dyn Server>(|it| it.downcast_mut::<S>().expect("it is an S"));
-        Self { client, server, stream, shared: Arc::default() }
+        Self { client, link, server, stream, shared: Arc::default() }
     }
 
     pub(crate) fn call<T: Send>(
@@ -51,6 +60,11 @@ impl Stock {
     ) -> T {
         let stream = self.stream;
         self.server.submit_blocking(move |server| call(server, stream)).unwrap_or_resume()
+    }
+
+    /// Tells the link of the work that is handed over next.
+    pub(crate) fn claim<'a>(&self, claims: impl IntoIterator<Item = Claim<'a>>) {
+        self.link.claim(self, &mut claims.into_iter());
     }
 
     /// Whether failed work has left any of these bytes wrong. It does not wait for the device.
@@ -82,11 +96,24 @@ impl Stock {
     }
 
     fn allocate_dedicated(&self, size: u64) -> Result<BufferBinding, ServerError> {
-        let set_mode = |mode| self.call(|server, stream| server.allocation_mode(mode, stream));
-        set_mode(MemoryAllocationMode::Dedicated);
-        let (page, outcome) = self.allocate(size);
-        set_mode(MemoryAllocationMode::Auto);
-        outcome.map(|()| page)
+        let page = Handle::new(self.client.service_id(), self.stream, size);
+        let mut outcome = Ok(());
+        self.call(|server, stream| {
+            server.allocation_mode(MemoryAllocationMode::Dedicated, stream);
+            self.link.making_page(&mut || {
+                outcome = server.initialize_memory(page.memory.clone(), size, stream);
+            });
+            server.allocation_mode(MemoryAllocationMode::Auto, stream);
+        });
+        outcome.map(|()| page.binding())
+    }
+
+    pub(crate) fn note_copy_to_host(&self) {
+        self.shared.has_copied_to_host.store(true, Relaxed);
+    }
+
+    pub(crate) fn has_copied_to_host(&self) -> bool {
+        self.shared.has_copied_to_host.load(Relaxed)
     }
 
     pub(crate) fn note_dropped_page(&self) {
@@ -96,7 +123,7 @@ impl Stock {
     /// Makes the stock runtime notice the pages that were dropped, which it does whenever it allocates.
     /// A cleanup would too, but also frees the hundreds of uniforms that it keeps for launches.
     pub(crate) fn return_dropped_pages(&self) {
-        let Shared { has_dropped_pages, has_returned_pages } = &*self.shared;
+        let Shared { has_dropped_pages, has_returned_pages, .. } = &*self.shared;
         if has_dropped_pages.swap(false, Relaxed) {
             // It looks first, so a refusal of the byte does no harm.
             _ = self.allocate_dedicated(1);

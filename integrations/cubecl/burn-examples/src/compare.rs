@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use burn::tensor::Device;
+use cubecl_common::device::Device as _;
 use cubecl_runtime::runtime::Runtime;
 use cubecl_wgpu::{WgpuDevice, WgpuRuntime};
 use restow_cubecl::restow::Bytes;
@@ -24,8 +25,9 @@ pub(crate) struct Bench {
 
 impl Bench {
     pub(crate) fn open(config: Config) -> Result<Self> {
-        let device = WgpuDevice::default();
-        let restow = restow_cubecl::open_vulkan(&device, config)?;
+        let restow = restow_cubecl::open_vulkan(&WgpuDevice::default(), config)?;
+        // The stock runtime beneath restow, so that both sides run the same compiled kernels.
+        let device = WgpuDevice::from_id(restow.client().service_id().device);
         let adapter = restow.wgpu().context("it is not on wgpu")?.adapter.clone();
         Ok(Self {
             adapter,

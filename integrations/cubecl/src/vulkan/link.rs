@@ -1,46 +1,138 @@
-//! Copies between the stock runtime's buffers and pinned pages, in the stock runtime's own queue.
+//! Copies between the stock runtime's buffers and pinned pages, on two lanes beside its queue.
 //!
-//! They go through wgpu, which puts barriers around them and keeps their buffers alive.
+//! The manager takes all work to run in order, as in one queue. The link keeps that true for all that
+//! anyone can see: each queue waits, on the device, for the others' work on the same bytes.
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use ash::vk;
+use cubecl_common::device::Device;
 use cubecl_common::device_handle::{CallResultExt, DeviceHandle};
+use cubecl_runtime::memory_management::ManagedMemoryId;
 use cubecl_runtime::runtime::Runtime;
 use cubecl_runtime::server::{BufferBinding, ServerStorage};
-use cubecl_wgpu::wgpu::{Buffer, BufferTransition, BufferUses, CommandEncoder};
-use cubecl_wgpu::{WgpuResource, WgpuRuntime, WgpuSetup};
-use restow::storage::StorageError;
+use cubecl_wgpu::wgpu::hal;
+use cubecl_wgpu::wgpu::hal::api::Vulkan;
+use cubecl_wgpu::{WgpuDevice, WgpuRuntime, WgpuSetup};
+use restow::Access;
+use restow::storage::{PageId, StorageError, StorageRange};
 
-use super::pinned;
+use super::hazards::{Hazards, Use};
+use super::lane::{Address, Lane, new_timeline};
+use super::{hooks, pinned, storage_error};
 use crate::host_pages::{HostPage, HostPages};
-use crate::link::{Crossing, Direction, Link};
-use crate::stock::{Stock, storage_error};
+use crate::link::{Claim, Crossing, Direction, Link};
+use crate::stock::{self, Stock};
+
+/// The stock runtime's place among the queues. The lanes come first, by [`Direction`].
+const STOCK: usize = 2;
+/// An epoch has at most this many pieces of work, as many as the stock runtime submits at once.
+const EPOCH_WORK: u32 = 32;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+enum Page {
+    OnDevice(ManagedMemoryId),
+    OnHost(PageId),
+}
 
 pub(super) struct VulkanLink {
-    stock: Stock,
     server: DeviceHandle<<WgpuRuntime as Runtime>::Server>,
     setup: WgpuSetup,
+    /// The lanes' queue family.
+    family: u32,
+    /// The stock runtime's work is cut into *epochs*, counted from 1. The end of each signals this.
+    epochs: vk::Semaphore,
+    order: Mutex<Order>,
+}
+
+struct Order {
+    lanes: [Lane; 2],
+    hazards: Hazards<Page>,
+    /// Until the first crossing it is 0, and no use is noted: all that work is in the first epoch.
+    ended_epoch: u64,
+    work_in_epoch: u32,
+    /// The values of the lanes that the stock runtime's queue already waits for.
+    awaited: [u64; 2],
+    has_unseen_work: bool,
 }
 
 impl VulkanLink {
-    /// `setup` is the one that `stock` runs on.
-    pub(super) fn new(stock: Stock, setup: WgpuSetup) -> Self {
-        Self { server: DeviceHandle::new(stock.client.service_id().device), stock, setup }
+    /// `setup` is of restow's [instance](hooks::instance), and the stock runtime of `device` runs on it.
+    pub(super) fn new(device: &WgpuDevice, setup: WgpuSetup) -> Result<Self, StorageError> {
+        // SAFETY: the device is only used to make objects of the link's own.
+        let vulkan = unsafe { setup.device.as_hal::<Vulkan>() }.expect("it was opened on Vulkan");
+        let (family, count) = hooks::transfer_queues(vulkan.raw_physical_device())
+            .unwrap_or((hooks::STOCK_FAMILY, 1));
+        // SAFETY: the hooks gave the device these queues, and the lock.
+        let lane = |index| unsafe { Lane::new(vulkan.raw_device(), family, index % count) };
+        let order = Mutex::new(Order {
+            lanes: [lane(0).map_err(storage_error)?, lane(1).map_err(storage_error)?],
+            hazards: Hazards::new(),
+            ended_epoch: 0,
+            work_in_epoch: 0,
+            awaited: [0; 2],
+            has_unseen_work: false,
+        });
+        let epochs = new_timeline(vulkan.raw_device()).map_err(storage_error)?;
+        drop(vulkan);
+        Ok(Self { server: DeviceHandle::new(device.to_id()), setup, family, epochs, order })
     }
 
-    fn resource(&self, place: &BufferBinding) -> Result<WgpuResource, StorageError> {
+    fn order(&self) -> MutexGuard<'_, Order> {
+        self.order.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn address(&self, place: &BufferBinding) -> Result<Address, StorageError> {
         let found = self.server.submit_blocking(|it| it.get_resource(place.clone(), place.stream));
-        Ok(found.unwrap_or_resume().map_err(storage_error)?.resource().clone())
+        let found = found.unwrap_or_resume().map_err(stock::storage_error)?;
+        // SAFETY: the buffer is not destroyed through its handle.
+        let buffer =
+            unsafe { found.resource().buffer.as_hal::<Vulkan>() }.expect("it is on Vulkan");
+        // SAFETY: as above.
+        Ok((unsafe { buffer.raw_handle() }, found.resource().offset))
     }
 
-    /// Submits what `record` records, after all that the stock runtime has been handed.
+    /// Submits all that the stock runtime has been handed, and then the semaphores that `add` adds.
     fn submit(
         &self,
-        record: impl FnOnce(&mut CommandEncoder) -> Result<(), StorageError>,
+        stock: &Stock,
+        add: impl FnOnce(&hal::vulkan::Queue),
     ) -> Result<(), StorageError> {
-        let mut encoder = self.setup.device.create_command_encoder(&Default::default());
-        record(&mut encoder)?;
-        self.stock.call(|server, stream| server.flush(stream)).map_err(storage_error)?;
-        self.setup.queue.submit([encoder.finish()]);
+        stock.call(|server, stream| server.flush(stream)).map_err(stock::storage_error)?;
+        // SAFETY: the queue is only given semaphores.
+        add(&unsafe { self.setup.queue.as_hal::<Vulkan>() }.expect("it is on Vulkan"));
+        self.setup.queue.submit([]);
         Ok(())
+    }
+
+    fn end_epoch(&self, stock: &Stock, order: &mut Order) -> Result<(), StorageError> {
+        let epoch = order.ended_epoch + 1;
+        self.submit(stock, |queue| queue.add_signal_semaphore(self.epochs, Some(epoch)))?;
+        (order.ended_epoch, order.work_in_epoch) = (epoch, 0);
+        Ok(())
+    }
+
+    /// Makes the stock runtime's next work wait for a copy.
+    fn await_copy(&self, stock: &Stock, lane: &Lane, value: u64) {
+        let all = vk::PipelineStageFlags::ALL_COMMANDS;
+        let add = |it: &hal::vulkan::Queue| it.add_wait_semaphore(lane.timeline, Some(value), all);
+        if self.submit(stock, add).is_err() {
+            // This fails only on a lost device, which runs nothing more.
+            _ = lane.wait(value);
+        }
+    }
+
+    /// Blocks until the host may make a use.
+    fn wait_for(&self, next: Use<Page>) -> Result<(), StorageError> {
+        let Order { lanes, hazards, .. } = &*self.order();
+        let mut waits = lanes.iter().zip(hazards.before(&[next])).filter(|&(_, value)| value > 0);
+        waits.try_for_each(|(lane, value)| lane.wait(value)).map_err(storage_error)
+    }
+
+    fn forget(&self, page: Page) {
+        // This fails only on a lost device, which touches nothing more.
+        _ = self.wait_for(Use { page, bytes: 0..u64::MAX, is_write: true });
+        self.order().hazards.forget(page);
     }
 }
 
@@ -49,32 +141,89 @@ impl Link for VulkanLink {
         pinned::allocate(&self.setup.device, size)
     }
 
-    unsafe fn carry(&self, host: &HostPages, crossings: &[Crossing]) -> Result<(), StorageError> {
-        self.submit(|encoder| {
-            for Crossing { device, host: range, direction } in crossings {
-                let device = self.resource(device)?;
-                let on_device = (&device.buffer, device.offset);
-                let on_host = (buffer_of(host.holding(*range)?), range.offset);
-                let [source, target] = match direction {
-                    Direction::ToHost => [on_device, on_host],
-                    Direction::ToDevice => [on_host, on_device],
-                };
-                encoder.copy_buffer_to_buffer(source.0, source.1, target.0, target.1, range.size);
-            }
-            Ok(())
-        })
+    unsafe fn carry(
+        &self,
+        stock: &Stock,
+        pages: &HostPages,
+        Crossing { device, host, direction }: &Crossing,
+    ) -> Result<(), StorageError> {
+        let is_fetch = *direction == Direction::ToDevice;
+        let mut ends =
+            [self.address(device)?, (pinned::buffer_of(pages.holding(*host)?), host.offset)];
+        if is_fetch {
+            ends.reverse();
+        }
+        let (order, uses) =
+            (&mut *self.order(), [on_device(device, is_fetch), on_host(*host, !is_fetch)]);
+        let waits = order.hazards.before(&uses);
+        let epoch = if order.has_unseen_work { order.ended_epoch + 1 } else { waits[STOCK].max(1) };
+        if epoch > order.ended_epoch {
+            self.end_epoch(stock, order)?;
+        }
+        let (lane, other) = (*direction as usize, 1 - *direction as usize);
+        let after = [(self.epochs, epoch), (order.lanes[other].timeline, waits[other])];
+        // SAFETY: both pages were made for the lanes' family, and are released only after `forget`.
+        // `after` covers the queues' conflicting uses, and the caller vouches for the host's.
+        let value = unsafe { order.lanes[lane].copy(ends, host.size, after) };
+        order.hazards.note(&uses, lane, value.map_err(storage_error)?);
+        Ok(())
     }
 
-    fn settle(&self, page: &HostPage) -> Result<(), StorageError> {
-        let to_host = BufferTransition { buffer: buffer_of(page), state: BufferUses::MAP_READ };
-        self.submit(|encoder| {
-            encoder.transition_resources([to_host].into_iter(), std::iter::empty());
-            Ok(())
-        })?;
-        self.stock.finish().map_err(storage_error)
+    fn runs_beside_kernels(&self) -> bool {
+        true
+    }
+
+    fn making_page(&self, make: &mut dyn FnMut()) {
+        hooks::making_page(self.family, make);
+    }
+
+    fn claim(&self, stock: &Stock, claims: &mut dyn Iterator<Item = Claim<'_>>) {
+        let order = &mut *self.order();
+        if order.ended_epoch == 0 {
+            return;
+        }
+        if order.work_in_epoch >= EPOCH_WORK {
+            // If that fails the epoch only gets longer.
+            _ = self.end_epoch(stock, order);
+        }
+        order.work_in_epoch += 1;
+        let real = claims.filter(|(place, _)| place.memory.descriptor().is_allocated());
+        let uses: Vec<_> = real.map(|(it, access)| on_device(it, access != Access::Read)).collect();
+        let waits = order.hazards.before(&uses);
+        for ((lane, awaited), value) in order.lanes.iter().zip(&mut order.awaited).zip(waits) {
+            if value > *awaited {
+                self.await_copy(stock, lane, value);
+                *awaited = value;
+            }
+        }
+        order.hazards.note(&uses, STOCK, order.ended_epoch + 1);
+    }
+
+    fn expect_unseen_work(&self) {
+        self.order().has_unseen_work = true;
+    }
+
+    fn settle(&self, range: StorageRange) -> Result<(), StorageError> {
+        self.wait_for(on_host(range, true))
+    }
+
+    fn forget_on_device(&self, page: &BufferBinding) {
+        self.forget(Page::OnDevice(page.memory.id()));
+    }
+
+    fn forget_on_host(&self, page: PageId) {
+        self.forget(Page::OnHost(page));
+    }
+
+    fn finish(&self) -> Result<(), StorageError> {
+        self.order().lanes.iter().try_for_each(|it| it.wait(it.submitted)).map_err(storage_error)
     }
 }
 
-fn buffer_of(page: &HostPage) -> &Buffer {
-    page.owner().downcast_ref().expect("every page of this link is a pinned buffer")
+fn on_device(place: &BufferBinding, is_write: bool) -> Use<Page> {
+    Use { page: Page::OnDevice(place.memory.id()), bytes: place.range(), is_write }
+}
+
+fn on_host(range: StorageRange, is_write: bool) -> Use<Page> {
+    Use { page: Page::OnHost(range.page), bytes: range.offset..range.end(), is_write }
 }

@@ -1,45 +1,63 @@
-//! CubeCL's wgpu runtime on Vulkan, where the device itself can carry spilled bytes.
+//! CubeCL's wgpu runtime on Vulkan, where the device's copy engines carry spilled bytes beside the kernels.
 
+mod device;
+mod hazards;
+mod hooks;
+mod lane;
 mod link;
 mod pinned;
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 
-use cubecl_wgpu::{Vulkan, WgpuDevice, WgpuInitError, WgpuRuntime, WgpuSetup};
+use ash::vk;
+use cubecl_wgpu::{RuntimeOptions, WgpuDevice, WgpuRuntime, WgpuSetup};
 use restow::Config;
+use restow::storage::StorageError;
 
 use crate::error::Error;
 use crate::runtime::{Restow, RestowRuntime};
 use link::VulkanLink;
 
+type OnWgpu = RestowRuntime<WgpuRuntime>;
+
 /// Opens CubeCL's wgpu runtime on Vulkan, and puts restow on it as [`RestowRuntime::open`] does.
 ///
-/// Spilled bytes then wait in pinned memory, and the device copies them while the host runs ahead.
+/// Pages then come faster from the driver. Spilled bytes wait in pinned memory, and cross ahead of
+/// need while kernels run. The stock runtime beneath has a Vulkan device of its own, whose id is that of
+/// restow's client. So `WgpuRuntime::client(device)` would open another.
 ///
 /// # Errors
-/// [`Error::AlreadyOpen`] also if anything has had the stock runtime's client for this device,
 /// [`Error::Vulkan`], or as [`RestowRuntime::open`].
 pub fn open_vulkan(device: &WgpuDevice, config: Config) -> Result<Restow, Error> {
-    let setup = open_stock(device)?;
-    let link = |stock| Box::new(VulkanLink::new(stock, setup.clone())) as _;
-    let mut restow = RestowRuntime::<WgpuRuntime>::open_with(device, config, link)?;
-    restow.wgpu = Some(setup);
+    // A caller whose configuration was refused can try another, on the stock runtime that was opened.
+    static OPENED: Mutex<Vec<(WgpuDevice, WgpuDevice, WgpuSetup)>> = Mutex::new(Vec::new());
+    let mut opened = OPENED.lock().unwrap_or_else(PoisonError::into_inner);
+    if OnWgpu::find(device).is_some() {
+        return Err(Error::AlreadyOpen);
+    }
+    let (_, stock, setup) = match opened.iter().find(|(asked, ..)| asked == device) {
+        Some(known) => known,
+        None => {
+            let setup = device::open(device).map_err(Error::Vulkan)?;
+            let stock = RuntimeOptions::try_default()
+                .and_then(|options| cubecl_wgpu::try_init_device(setup.clone(), options));
+            opened.push_mut((device.clone(), stock.map_err(Error::Vulkan)?, setup))
+        }
+    };
+    let link = VulkanLink::new(stock, setup.clone()).map_err(restow::Error::from)?;
+    let mut restow = OnWgpu::open_with(stock, config, Arc::new(link))?;
+    restow.wgpu = Some(setup.clone());
+    OnWgpu::remember(device, restow.clone());
     Ok(restow)
 }
 
-/// Opens it once, so that a caller whose configuration was refused can try another.
-fn open_stock(device: &WgpuDevice) -> Result<WgpuSetup, Error> {
-    static OPEN: Mutex<Vec<(WgpuDevice, WgpuSetup)>> = Mutex::new(Vec::new());
-    let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
-    if let Some((_, setup)) = open.iter().find(|(known, _)| known == device) {
-        return Ok(setup.clone());
-    }
-    match cubecl_wgpu::try_init_setup::<Vulkan>(device, Default::default()) {
-        Ok(setup) => {
-            open.push((device.clone(), setup.clone()));
-            Ok(setup)
-        }
-        Err(WgpuInitError::Registration { .. }) => Err(Error::AlreadyOpen),
-        Err(other) => Err(Error::Vulkan(other)),
+fn storage_error(result: vk::Result) -> StorageError {
+    match result {
+        vk::Result::ERROR_DEVICE_LOST => StorageError::DeviceLost,
+        vk::Result::ERROR_OUT_OF_HOST_MEMORY
+        | vk::Result::ERROR_OUT_OF_DEVICE_MEMORY
+        | vk::Result::ERROR_TOO_MANY_OBJECTS
+        | vk::Result::ERROR_MEMORY_MAP_FAILED => StorageError::OutOfMemory,
+        other => StorageError::Driver(other.to_string()),
     }
 }

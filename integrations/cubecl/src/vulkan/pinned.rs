@@ -1,4 +1,4 @@
-//! Host memory that the device can both read and write, which wgpu's own buffers do not allow.
+//! Host memory that the device can both read and write.
 
 use std::ptr::NonNull;
 
@@ -7,60 +7,56 @@ use cubecl_wgpu::wgpu::hal::api::Vulkan;
 use cubecl_wgpu::wgpu::{self, hal};
 use restow::storage::StorageError;
 
+use super::storage_error;
 use crate::host_pages::HostPage;
 
-/// A page whose owner is a [`wgpu::Buffer`] of `device`, and that is mapped for life. `size` is not 0.
-pub(super) fn allocate(device: &wgpu::Device, size: u64) -> Result<HostPage, StorageError> {
-    let len = usize::try_from(size).map_err(|_| StorageError::OutOfMemory)?;
-    // SAFETY: the device is only used to make objects, which wgpu is then given.
-    let vulkan = unsafe { device.as_hal::<Vulkan>() }.expect("it was opened on Vulkan");
-    let (raw, start) = make(&vulkan, size).map_err(|result| match result {
-        vk::Result::ERROR_DEVICE_LOST => StorageError::DeviceLost,
-        vk::Result::ERROR_OUT_OF_HOST_MEMORY
-        | vk::Result::ERROR_OUT_OF_DEVICE_MEMORY
-        | vk::Result::ERROR_TOO_MANY_OBJECTS
-        | vk::Result::ERROR_MEMORY_MAP_FAILED => StorageError::OutOfMemory,
-        other => StorageError::Driver(other.to_string()),
-    })?;
-    let usage = wgpu::BufferUsages::COPY_SRC | wgpu::BufferUsages::COPY_DST;
-    let label = Some("restow's host page");
-    let description = wgpu::BufferDescriptor { label, size, usage, mapped_at_creation: false };
-    // SAFETY: the buffer is this device's, and was made as described. A driver's memory holds some bytes
-    // from the start. wgpu never maps such a buffer, and frees its memory only once it is dropped.
-    unsafe {
-        let buffer = device.create_buffer_from_hal::<Vulkan>(raw, &description);
-        Ok(HostPage::new(NonNull::slice_from_raw_parts(start, len), Box::new(buffer)))
+/// A buffer and its memory, either of which may be null.
+struct Pinned {
+    device: ash::Device,
+    buffer: vk::Buffer,
+    memory: vk::DeviceMemory,
+}
+
+impl Drop for Pinned {
+    fn drop(&mut self) {
+        // SAFETY: the link has waited for the copies that use it, and a device is never closed.
+        unsafe {
+            self.device.destroy_buffer(self.buffer, None);
+            self.device.free_memory(self.memory, None);
+        }
     }
 }
 
-/// A buffer that owns its memory, and its first byte.
-fn make(
-    vulkan: &hal::vulkan::Device,
-    size: u64,
-) -> Result<(hal::vulkan::Buffer, NonNull<u8>), vk::Result> {
+/// A page that is mapped for life. `size` is not 0.
+pub(super) fn allocate(device: &wgpu::Device, size: u64) -> Result<HostPage, StorageError> {
+    let len = usize::try_from(size).map_err(|_| StorageError::OutOfMemory)?;
+    // SAFETY: the device is only used to make objects of the link's own.
+    let vulkan = unsafe { device.as_hal::<Vulkan>() }.expect("it was opened on Vulkan");
+    let (owner, start) = make(&vulkan, size).map_err(storage_error)?;
+    // SAFETY: a driver's memory holds some bytes from the start, and stays mapped until it is freed.
+    Ok(unsafe { HostPage::new(NonNull::slice_from_raw_parts(start, len), Box::new(owner)) })
+}
+
+pub(super) fn buffer_of(page: &HostPage) -> vk::Buffer {
+    page.owner().downcast_ref::<Pinned>().expect("every page of this link is pinned").buffer
+}
+
+/// Also returns its first byte.
+fn make(vulkan: &hal::vulkan::Device, size: u64) -> Result<(Pinned, NonNull<u8>), vk::Result> {
     let device = vulkan.raw_device();
     let usage = vk::BufferUsageFlags::TRANSFER_SRC | vk::BufferUsageFlags::TRANSFER_DST;
     // SAFETY: the buffer is new, and is bound once, to memory of the size and type that it asks for.
-    // After a failure nothing has used either, and freeing a null handle does nothing.
     unsafe {
         let buffer =
             device.create_buffer(&vk::BufferCreateInfo::default().size(size).usage(usage), None)?;
+        let mut it = Pinned { device: device.clone(), buffer, memory: vk::DeviceMemory::null() };
         let needs = device.get_buffer_memory_requirements(buffer);
-        let mut memory = vk::DeviceMemory::null();
-        let mut back = || {
-            let index = host_type(vulkan, needs).ok_or(vk::Result::ERROR_OUT_OF_HOST_MEMORY)?;
-            let info = vk::MemoryAllocateInfo::default().allocation_size(needs.size);
-            memory = device.allocate_memory(&info.memory_type_index(index), None)?;
-            device.bind_buffer_memory(buffer, memory, 0)?;
-            let start =
-                device.map_memory(memory, 0, vk::WHOLE_SIZE, vk::MemoryMapFlags::empty())?;
-            NonNull::new(start.cast()).ok_or(vk::Result::ERROR_MEMORY_MAP_FAILED)
-        };
-        let start = back().inspect_err(|_| {
-            device.destroy_buffer(buffer, None);
-            device.free_memory(memory, None);
-        })?;
-        Ok((hal::vulkan::Buffer::from_raw_managed(buffer, memory, 0, needs.size), start))
+        let index = host_type(vulkan, needs).ok_or(vk::Result::ERROR_OUT_OF_HOST_MEMORY)?;
+        let info = vk::MemoryAllocateInfo::default().allocation_size(needs.size);
+        it.memory = device.allocate_memory(&info.memory_type_index(index), None)?;
+        device.bind_buffer_memory(buffer, it.memory, 0)?;
+        let start = device.map_memory(it.memory, 0, vk::WHOLE_SIZE, vk::MemoryMapFlags::empty())?;
+        Ok((it, NonNull::new(start.cast()).ok_or(vk::Result::ERROR_MEMORY_MAP_FAILED)?))
     }
 }
 

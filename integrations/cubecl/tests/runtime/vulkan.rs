@@ -1,12 +1,12 @@
 //! The device that `open_vulkan` gives, whose spills the host does not wait for.
 
-use cubecl_wgpu::{WgpuBackend, WgpuDevice};
+use cubecl_runtime::runtime::Runtime;
+use cubecl_wgpu::{WgpuBackend, WgpuDevice, WgpuDeviceKind, WgpuInitError};
 use restow_cubecl::restow::{Layout, Memory, Request};
 use restow_cubecl::{Config, Error, open_vulkan};
 
-use crate::rig::{MIB, add_one, assert_counts, bump, counting};
+use crate::rig::{MIB, OnWgpu, add_one, assert_counts, bump, counting};
 
-/// One test, since a process can open the device only once.
 #[test]
 fn bytes_cross_in_order_with_the_kernels_that_write_them() {
     const ROUNDS: u32 = 5;
@@ -15,6 +15,7 @@ fn bytes_cross_in_order_with_the_kernels_that_write_them() {
     assert!(matches!(refused, Err(Error::Manager(_))));
     let restow = open_vulkan(&device, Config::new().budget(20 << 20).spill(1 << 30)).unwrap();
     assert!(matches!(open_vulkan(&device, Config::new()), Err(Error::AlreadyOpen)));
+    assert_eq!(OnWgpu::client(&device).service_id(), restow.client().service_id());
 
     // Nothing is read until the end, so each copy is queued behind kernels that have yet to run.
     let client = restow.client();
@@ -40,4 +41,42 @@ fn bytes_cross_in_order_with_the_kernels_that_write_them() {
         manager.map(&pinned).map(|bytes| bytes.to_vec())
     });
     assert_eq!(mapped.unwrap(), [1, 2, 3]);
+}
+
+/// Only a device with transfer queues can show a missing wait. Elsewhere this checks the rest.
+#[test]
+fn random_work_keeps_its_bytes_while_tensors_are_fetched_and_saved_ahead() {
+    let config = Config::new().budget(96 << 20).spill(1 << 30);
+    let restow = open_vulkan(&WgpuDevice::default(), config).unwrap();
+    let (client, mut dice) = (restow.client(), fastrand::Rng::with_seed(1));
+    let new = |dice: &mut fastrand::Rng| {
+        let first = dice.u32(..1 << 30);
+        (counting(&client, first, 4 * dice.usize(1..2 * MIB)), first)
+    };
+    let mut tensors: Vec<_> = (0..48).map(|_| new(&mut dice)).collect();
+    // They are used in turn, which the manager learns to foresee.
+    for turn in 0..8 * tensors.len() {
+        let (tensor, first) = &mut tensors[turn % 48];
+        match dice.u8(..16) {
+            0 => assert_counts(&client, tensor, *first),
+            1 => (*tensor, *first) = new(&mut dice),
+            2..6 => (*tensor, *first) = (add_one(&client, tensor), *first + 1),
+            6..10 => drop(add_one(&client, tensor)),
+            _ => {
+                bump(&client, tensor);
+                *first += 1;
+            }
+        }
+    }
+    tensors.iter().for_each(|(tensor, first)| assert_counts(&client, tensor, *first));
+    assert!(restow.report().fetched_bytes > 512 << 20, "{}", restow.report());
+}
+
+#[test]
+fn a_device_that_vulkan_lacks_is_a_typed_error() {
+    let absent = WgpuDevice::new(WgpuDeviceKind::DiscreteGpu(99));
+    for device in [absent, WgpuDevice::default().on(WgpuBackend::Metal)] {
+        let refused = open_vulkan(&device, Config::new());
+        assert!(matches!(refused, Err(Error::Vulkan(WgpuInitError::AdapterUnavailable { .. }))));
+    }
 }
