@@ -9,6 +9,7 @@ use restow_pools::Layout;
 #[must_use]
 pub struct Config {
     pub(crate) layout: Layout,
+    pub(crate) wants_best_layout: bool,
     pub(crate) budget: Option<u64>,
     pub(crate) slack: Option<f64>,
     pub(crate) staging_cap: u64,
@@ -24,6 +25,7 @@ impl Config {
     pub fn new() -> Self {
         Self {
             layout: Layout::default(),
+            wants_best_layout: false,
             budget: None,
             slack: None,
             staging_cap: 256 << 20,
@@ -35,9 +37,14 @@ impl Config {
         }
     }
 
-    /// How device memory is laid out. [`Layout::best`] picks for a device.
+    /// How device memory is laid out.
     pub fn layout(self, layout: Layout) -> Self {
-        Self { layout, ..self }
+        Self { layout, wants_best_layout: false, ..self }
+    }
+
+    /// The layout that [`Layout::best`] picks, for whichever device the manager gets.
+    pub fn best_layout(self) -> Self {
+        Self { wants_best_layout: true, ..self }
     }
 
     /// A cap on the reserved bytes: all pages and scratch, staging apart. They never grow past it.

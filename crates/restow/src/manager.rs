@@ -76,6 +76,8 @@ impl<S: Storage> Manager<S> {
     /// [`Error::Storage`] if the device cannot have the layout.
     pub fn new(mut storage: S, config: Config) -> Result<Self> {
         let limits = storage.limits().clone();
+        let config =
+            if config.wants_best_layout { config.layout(Layout::best(&limits)) } else { config };
         if config.slack.is_some_and(|slack| !(0.0..).contains(&slack)) {
             return Err(Error::Invalid("the slack must be a fraction of 0 or more"));
         }

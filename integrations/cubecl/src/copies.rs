@@ -6,7 +6,7 @@ use restow::storage::{CopyList, CopyQueue, InOrderTimeline, StorageCopy, Storage
 use crate::kernels;
 use crate::link::{Crossing, Direction};
 use crate::pages::Pages;
-use crate::stock::{Stock, slice, storage_error};
+use crate::stock::{Stock, slice};
 
 pub(crate) struct Copies {
     stock: Stock,
@@ -19,10 +19,9 @@ pub(crate) struct Copies {
 impl Copies {
     pub(crate) fn new(stock: Stock) -> Self {
         let waiter = stock.clone();
-        let drain = move |_| waiter.link.finish().and(waiter.finish().map_err(storage_error));
         Self {
             stock,
-            timeline: InOrderTimeline::new(drain),
+            timeline: InOrderTimeline::new(move |_| waiter.drain()),
             #[cfg(feature = "stress")]
             is_broken: false,
         }

@@ -9,7 +9,7 @@ pub enum Error {
     /// The device has its manager, and keeps it until the program ends.
     #[error("this device is open already: open it once, before anything asks for its client")]
     AlreadyOpen,
-    /// The manager refused the configuration. The arena and stable layouts are not to be had.
+    /// The manager refused the configuration. There is no stable layout, and an arena only with `open_vulkan`.
     #[error(transparent)]
     Manager(#[from] restow::Error),
     /// The stock runtime could not run the kernel that moves memory.

@@ -6,7 +6,7 @@ use cubecl_common::bytes::Bytes;
 use cubecl_environment::future::block_on;
 use cubecl_runtime::server::{BufferBinding, CopyDescriptor};
 use restow::Access;
-use restow::storage::{PageId, StorageError, StorageRange};
+use restow::storage::{ArenaLimits, PageId, StorageError, StorageRange};
 
 use crate::host_pages::{HostPage, HostPages};
 use crate::kernels;
@@ -57,6 +57,11 @@ pub(crate) trait Link: Send + Sync {
         make();
     }
 
+    /// Arenas of up to this size that it can copy to and from, if the device has any.
+    fn arenas(&self, _: u64) -> Result<Option<Box<dyn Arenas>>, StorageError> {
+        Ok(None)
+    }
+
     /// Names all that one piece of work uses. It must be handed over before the next claim or copy.
     fn claim(&self, _: &Stock, _: &mut dyn Iterator<Item = Claim<'_>>) {}
 
@@ -78,6 +83,22 @@ pub(crate) trait Link: Send + Sync {
     fn finish(&self) -> Result<(), StorageError> {
         Ok(())
     }
+}
+
+/// Allocations of the stock runtime's that have memory only up to a size, which changes.
+pub(crate) trait Arenas: Send {
+    fn limits(&self) -> ArenaLimits;
+
+    fn create(&mut self, stock: &Stock) -> Result<BufferBinding, StorageError>;
+
+    fn grow(&mut self, arena: &BufferBinding, pieces: &[u64]) -> Result<(), StorageError>;
+
+    /// # Safety
+    /// No unfinished work uses the bytes from `size` on.
+    unsafe fn shrink(&mut self, arena: &BufferBinding, size: u64) -> Result<(), StorageError>;
+
+    /// Takes back one that has shrunk to nothing.
+    fn release(&mut self, arena: BufferBinding);
 }
 
 /// The stock runtime's reads and writes. The host copies each byte, and is done when a call returns.

@@ -67,7 +67,8 @@ type Found = Result<Handle, BufferBinding>;
 
 impl Memory {
     pub(crate) fn new(stock: Stock, config: Config) -> Result<Self, Error> {
-        let mut manager = Manager::new(Pages::new(stock.clone()), config.park(true))?;
+        let pages = Pages::new(stock.clone()).map_err(restow::Error::from)?;
+        let mut manager = Manager::new(pages, config.park(true))?;
         let [copies, fetch, copy_out] = [(); 3].map(|()| Copies::new(stock.clone()));
         copies.try_out(manager.limits().alignment)?;
         if stock.link.runs_beside_kernels() && manager.report().host_cap.is_some() {

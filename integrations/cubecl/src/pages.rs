@@ -1,7 +1,7 @@
-//! The back end: device pages are the stock runtime's dedicated allocations, and all others are host
-//! memory.
+//! The back end: device pages and arenas are the stock runtime's dedicated allocations, and all other
+//! pages are host memory.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fmt;
 use std::sync::Arc;
 
@@ -13,8 +13,10 @@ use restow::storage::{
 
 use crate::host_pages::{HostPages, Mapped, MappedMut};
 use crate::kernels::UNIT_BYTES;
-use crate::link::{Crossing, Direction};
+use crate::link::{Arenas, Crossing, Direction};
 use crate::stock::{Stock, slice, storage_error};
+
+const NO_ARENAS: StorageError = StorageError::Unsupported("an arena on this runtime and device");
 
 /// The back end of the [`Manager`](restow::Manager) that serves a CubeCL device. The buffer of a device
 /// page is a binding of the stock runtime's. A page in host memory has none.
@@ -23,11 +25,14 @@ pub struct Pages {
     limits: Limits,
     on_device: HashMap<PageId, BufferBinding>,
     on_host: HostPages,
+    arenas: Option<Box<dyn Arenas>>,
+    /// The pages on the device that are arenas.
+    arena_pages: HashSet<PageId>,
     next_page: u64,
 }
 
 impl Pages {
-    pub(crate) fn new(stock: Stock) -> Self {
+    pub(crate) fn new(stock: Stock) -> Result<Self, StorageError> {
         let memory = &stock.client.properties().memory;
         let alignment = memory.alignment.max(UNIT_BYTES);
         let mut limits = Limits::new(alignment, memory.max_page_size / alignment * alignment);
@@ -35,8 +40,22 @@ impl Pages {
         limits.copy_alignment = alignment;
         limits.plain_readback = true;
         limits.capacity = memory.max_memory();
-        let (on_device, on_host) = Default::default();
-        Self { stock, limits, on_device, on_host, next_page: 0 }
+        // The stock runtime binds no larger buffer.
+        let arenas = stock.link.arenas(limits.max_page_size)?;
+        limits.arena = arenas.as_ref().map(|it| it.limits());
+        let (on_device, on_host, arena_pages) = Default::default();
+        Ok(Self { stock, limits, on_device, on_host, arenas, arena_pages, next_page: 0 })
+    }
+
+    fn new_id(&mut self) -> PageId {
+        self.next_page += 1;
+        PageId(self.next_page - 1)
+    }
+
+    fn arena(&mut self, page: PageId) -> Result<(&mut dyn Arenas, &BufferBinding), StorageError> {
+        let arenas = self.arenas.as_deref_mut().ok_or(NO_ARENAS)?;
+        let binding = self.on_device.get(&page).filter(|_| self.arena_pages.contains(&page));
+        Ok((arenas, binding.ok_or(StorageError::Invalid("no such arena"))?))
     }
 
     /// A range as the stock runtime knows it, unless it is in host memory.
@@ -89,19 +108,27 @@ impl Storage for Pages {
         if request.size > request.room {
             return Err(StorageError::OutOfMemory);
         }
-        let id = PageId(self.next_page);
+        let id = self.new_id();
         if request.memory == Memory::Device {
             self.on_device
                 .insert(id, self.stock.allocate_page(request.size).map_err(storage_error)?);
         } else {
             self.on_host.all.insert(id, Arc::new(self.stock.link.allocate(request.size)?));
         }
-        self.next_page += 1;
         Ok(Page::new(id, request.size))
     }
 
     fn release(&mut self, page: PageId) {
-        if let Some(binding) = self.on_device.remove(&page) {
+        if self.arena_pages.contains(&page) {
+            // If that fails the device is lost, and the arena stays here, unused.
+            if self.shrink(page, 0).is_ok()
+                && let Some((arenas, arena)) =
+                    self.arenas.as_mut().zip(self.on_device.remove(&page))
+            {
+                self.arena_pages.remove(&page);
+                arenas.release(arena);
+            }
+        } else if let Some(binding) = self.on_device.remove(&page) {
             self.stock.link.forget_on_device(&binding);
             self.stock.note_dropped_page();
         } else {
@@ -121,6 +148,27 @@ impl Storage for Pages {
 
     fn map_mut(&mut self, range: StorageRange) -> Result<MappedMut, StorageError> {
         self.write(range)
+    }
+
+    fn create_arena(&mut self) -> Result<Page, StorageError> {
+        let arena = self.arenas.as_mut().ok_or(NO_ARENAS)?.create(&self.stock)?;
+        let id = self.new_id();
+        self.on_device.insert(id, arena);
+        self.arena_pages.insert(id);
+        Ok(Page::new(id, 0))
+    }
+
+    fn grow(&mut self, arena: PageId, pieces: &[u64]) -> Result<(), StorageError> {
+        self.stock.wait_for_dropped_pages().map_err(storage_error)?;
+        self.arena(arena).and_then(|(arenas, arena)| arenas.grow(arena, pieces))
+    }
+
+    fn shrink(&mut self, arena: PageId, size: u64) -> Result<(), StorageError> {
+        // The manager takes work for done once it is handed over, but nothing keeps these bytes alive.
+        self.stock.drain()?;
+        let (arenas, arena) = self.arena(arena)?;
+        // SAFETY: all work has finished.
+        unsafe { arenas.shrink(arena, size) }
     }
 }
 

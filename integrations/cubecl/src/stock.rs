@@ -77,6 +77,11 @@ impl Stock {
         block_on(self.call(|server, stream| server.sync(Vec::new(), stream)))
     }
 
+    /// The same, and until the link has carried all that it was handed.
+    pub(crate) fn drain(&self) -> Result<(), StorageError> {
+        self.link.finish().and(self.finish().map_err(storage_error))
+    }
+
     /// Asks for memory. The binding of an allocation that failed carries its error.
     pub(crate) fn allocate(&self, size: u64) -> (BufferBinding, Result<(), ServerError>) {
         let handle = Handle::new(self.client.service_id(), self.stream, size);
@@ -87,20 +92,27 @@ impl Stock {
 
     /// Memory with a driver allocation of its own.
     pub(crate) fn allocate_page(&self, size: u64) -> Result<BufferBinding, ServerError> {
-        self.return_dropped_pages();
-        // The driver would otherwise hold the old pages and the new one at once, past the budget.
-        if self.shared.has_returned_pages.swap(false, Relaxed) {
-            self.finish()?;
-        }
-        self.allocate_dedicated(size)
+        self.wait_for_dropped_pages()?;
+        self.allocate_dedicated(size, |make| self.link.making_page(make))
     }
 
-    fn allocate_dedicated(&self, size: u64) -> Result<BufferBinding, ServerError> {
+    /// Call before growing. The driver would otherwise hold the old pages too, past the budget.
+    pub(crate) fn wait_for_dropped_pages(&self) -> Result<(), ServerError> {
+        self.return_dropped_pages();
+        if self.shared.has_returned_pages.swap(false, Relaxed) { self.finish() } else { Ok(()) }
+    }
+
+    /// `around` is called on the stock runtime's thread, and runs the allocation.
+    pub(crate) fn allocate_dedicated(
+        &self,
+        size: u64,
+        around: impl FnOnce(&mut dyn FnMut()) + Send,
+    ) -> Result<BufferBinding, ServerError> {
         let page = Handle::new(self.client.service_id(), self.stream, size);
         let mut outcome = Ok(());
         self.call(|server, stream| {
             server.allocation_mode(MemoryAllocationMode::Dedicated, stream);
-            self.link.making_page(&mut || {
+            around(&mut || {
                 outcome = server.initialize_memory(page.memory.clone(), size, stream);
             });
             server.allocation_mode(MemoryAllocationMode::Auto, stream);
@@ -126,7 +138,7 @@ impl Stock {
         let Shared { has_dropped_pages, has_returned_pages, .. } = &*self.shared;
         if has_dropped_pages.swap(false, Relaxed) {
             // It looks first, so a refusal of the byte does no harm.
-            _ = self.allocate_dedicated(1);
+            _ = self.allocate_dedicated(1, |make| self.link.making_page(make));
             has_returned_pages.store(true, Relaxed);
         }
     }

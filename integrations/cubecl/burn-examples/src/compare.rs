@@ -90,8 +90,9 @@ impl Bench {
             if driver.is_some() { "at the driver" } else { "by the runtime, after each step" };
         writeln!(
             out,
-            "{}: {} live at the peak; memory is counted {counter}",
+            "{}, {} layout: {} live at the peak; memory is counted {counter}",
             self.adapter.get_info().name,
+            self.restow.report().layout,
             Bytes(live)
         )?;
         let names = ["stock".into(), "restow".into(), format!("restow, budget {budget}")];

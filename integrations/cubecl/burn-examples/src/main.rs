@@ -12,6 +12,7 @@ use anyhow::Result;
 use clap::Parser;
 use cubecl_wgpu::wgpu::DeviceType;
 use restow_cubecl::Config;
+use restow_cubecl::restow::Layout;
 
 use compare::Bench;
 use programs::{Program, Size};
@@ -27,6 +28,9 @@ struct Options {
     /// The budget, as a multiple of the peak of live bytes. Under 1, restow spills to the host
     #[arg(long, default_value_t = 1.03, value_parser = multiple)]
     budget: f64,
+    /// compact or arena [default: the best that the device has]
+    #[arg(long)]
+    layout: Option<Layout>,
     /// How often each is timed, in turns
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u16).range(1..))]
     rounds: u16,
@@ -38,9 +42,9 @@ fn multiple(text: &str) -> Result<f64, &'static str> {
 }
 
 fn main() -> Result<()> {
-    let Options { program, size, budget, rounds } = Options::parse();
-    let bench =
-        Bench::open(if budget < 1.0 { Config::new().spill(u64::MAX) } else { Config::new() })?;
+    let Options { program, size, budget, layout, rounds } = Options::parse();
+    let config = layout.map_or(Config::new().best_layout(), |it| Config::new().layout(it));
+    let bench = Bench::open(if budget < 1.0 { config.spill(u64::MAX) } else { config })?;
     let is_discrete = bench.adapter.get_info().device_type == DeviceType::DiscreteGpu;
     let size = size.unwrap_or(if is_discrete { Size::Large } else { Size::Small });
     bench.compare(program, size, budget, rounds, &mut std::io::stdout())

@@ -63,7 +63,9 @@ impl Side {
     ) -> Result<Footprint> {
         self.clean()?;
         let held = || driver.map_or_else(|| self.usage().bytes_reserved, Driver::held);
-        let (before, mut results, mut peak) = (held(), Vec::new(), 0);
+        // restow's arenas are among the stock runtime's allocations, even when they have no memory.
+        let (before, live_before) = (held(), self.usage().bytes_in_use);
+        let (mut results, mut peak) = (Vec::new(), 0);
         let mut run = || {
             program.run(size, &self.device, &mut |result| {
                 results.push(result);
@@ -78,7 +80,8 @@ impl Side {
         self.clean()?;
         let [peak, held_after] =
             [peak.max(between_steps), held()].map(|it| it.saturating_sub(before));
-        Ok(Footprint { results, peak, held_after, live_after: self.usage().bytes_in_use })
+        let live_after = self.usage().bytes_in_use.saturating_sub(live_before);
+        Ok(Footprint { results, peak, held_after, live_after })
     }
 
     /// The first step is left out, since it also makes the model.

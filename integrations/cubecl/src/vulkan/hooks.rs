@@ -1,8 +1,8 @@
 //! A wgpu instance through which CubeCL's Vulkan device gets what CubeCL has no setting for.
 //!
-//! wgpu and CubeCL call Vulkan through the instance's table of functions. This table differs in four:
-//! a device also gets transfer queues, restow's pages get memory that suits them, and submissions take
-//! a lock. All else that the stock runtime makes is as it would be without restow.
+//! wgpu and CubeCL call Vulkan through the instance's table of functions. With this table a device also
+//! gets transfer queues, restow's pages get buffers and memory that suit them, and submissions take a
+//! lock. All else that the stock runtime makes is as it would be without restow.
 
 use std::cell::Cell;
 use std::ffi::{CStr, c_char, c_void};
@@ -18,9 +18,31 @@ pub(super) const STOCK_FAMILY: u32 = 0;
 /// The loader's own functions, which serve every device of the instance.
 static LOADER: OnceLock<(ash::Instance, ash::DeviceFnV1_0)> = OnceLock::new();
 
-thread_local! {
-    /// The family that shares the page which this thread is making, and then the page's buffer.
-    static PAGE: Cell<Option<(u32, vk::Buffer)>> = const { Cell::new(None) };
+/// Held for every submission and bind, since restow uses queues that wgpu's own lock may cover.
+static QUEUES: Mutex<()> = Mutex::new(());
+
+thread_local!(static MAKING: Cell<Option<Making>> = const { Cell::new(None) });
+
+/// What the stock runtime is allocating for restow on a thread.
+#[derive(Clone, Copy)]
+pub(super) enum Making {
+    /// A page that queues of this family use too.
+    Page(u32),
+    /// The memory for a page's buffer.
+    PageMemory(vk::Buffer),
+    /// An arena. It gets this sparse buffer in place of a new one, and no memory.
+    Arena(vk::Buffer),
+    ArenaMemory,
+}
+
+/// One of a device's queues, behind the lock that its submissions take.
+pub(super) struct Queue(pub(super) vk::Queue);
+
+impl restow_vulkan::QueueLock for Queue {
+    fn with_queue(&self, use_queue: &mut dyn FnMut(vk::Queue)) {
+        let _alone = QUEUES.lock().unwrap_or_else(PoisonError::into_inner);
+        use_queue(self.0);
+    }
 }
 
 /// The one instance of the process, or `None` if there is no Vulkan.
@@ -73,11 +95,11 @@ pub(super) fn transfer_queues(device: vk::PhysicalDevice) -> Option<(u32, u32)> 
     Some((family, properties.queue_count.min(2)))
 }
 
-/// Runs `make`, in which the stock runtime allocates one page. Queues of `family` may then use it too.
-pub(super) fn making_page(family: u32, make: &mut dyn FnMut()) {
-    PAGE.set(Some((family, vk::Buffer::null())));
+/// Runs `make`, in which the stock runtime allocates one page or arena.
+pub(super) fn making(what: Making, make: &mut dyn FnMut()) {
+    MAKING.set(Some(what));
     make();
-    PAGE.set(None);
+    MAKING.set(None);
 }
 
 fn loader() -> &'static (ash::Instance, ash::DeviceFnV1_0) {
@@ -90,6 +112,7 @@ fn hook(name: &CStr) -> Option<*const c_void> {
         b"vkCreateDevice" => create_device as vk::PFN_vkCreateDevice as _,
         b"vkCreateBuffer" => create_buffer as vk::PFN_vkCreateBuffer as _,
         b"vkAllocateMemory" => allocate_memory as vk::PFN_vkAllocateMemory as _,
+        b"vkBindBufferMemory" => bind_memory as vk::PFN_vkBindBufferMemory as _,
         b"vkQueueSubmit" => submit as vk::PFN_vkQueueSubmit as _,
         _ => return None,
     })
@@ -140,8 +163,14 @@ unsafe extern "system" fn create_buffer(
     // SAFETY: the arguments are valid for the real function, and the device has both families.
     unsafe {
         let is_addressable = (*info).usage.contains(vk::BufferUsageFlags::SHADER_DEVICE_ADDRESS);
-        let Some((family, _)) = PAGE.get().filter(|_| is_addressable) else {
-            return create(device, info, callbacks, buffer);
+        let family = match MAKING.get().filter(|_| is_addressable) {
+            Some(Making::Page(family)) => family,
+            Some(Making::Arena(sparse)) => {
+                MAKING.set(Some(Making::ArenaMemory));
+                *buffer = sparse;
+                return vk::Result::SUCCESS;
+            }
+            _ => return create(device, info, callbacks, buffer),
         };
         let (mut info, families) = (*info, [STOCK_FAMILY, family]);
         if family != STOCK_FAMILY {
@@ -149,7 +178,7 @@ unsafe extern "system" fn create_buffer(
         }
         let outcome = create(device, &info, callbacks, buffer);
         if outcome == vk::Result::SUCCESS {
-            PAGE.set(Some((family, *buffer)));
+            MAKING.set(Some(Making::PageMemory(*buffer)));
         }
         outcome
     }
@@ -162,29 +191,47 @@ unsafe extern "system" fn allocate_memory(
     callbacks: *const vk::AllocationCallbacks<'_>,
     memory: *mut vk::DeviceMemory,
 ) -> vk::Result {
-    let buffer = PAGE.get().map(|(_, buffer)| buffer).filter(|&it| it != vk::Buffer::null());
-    let mut dedicated = buffer.map(|it| vk::MemoryDedicatedAllocateInfo::default().buffer(it));
+    let allocate = loader().1.allocate_memory;
     // SAFETY: the arguments are valid for the real function. The first memory that CubeCL asks for after
     // it has made a buffer is that buffer's, whole and alone.
     unsafe {
-        let mut info = *info;
-        if let Some(dedicated) = &mut dedicated {
-            PAGE.set(None);
-            info = info.push_next(dedicated);
+        match MAKING.get() {
+            Some(Making::PageMemory(buffer)) => {
+                MAKING.set(None);
+                let mut dedicated = vk::MemoryDedicatedAllocateInfo::default().buffer(buffer);
+                allocate(device, &(*info).push_next(&mut dedicated), callbacks, memory)
+            }
+            Some(Making::ArenaMemory) => {
+                MAKING.set(None);
+                *memory = vk::DeviceMemory::null();
+                vk::Result::SUCCESS
+            }
+            _ => allocate(device, info, callbacks, memory),
         }
-        (loader().1.allocate_memory)(device, &info, callbacks, memory)
     }
 }
 
-/// A device without transfer queues carries its crossings in wgpu's queue, unknown to wgpu's lock.
+unsafe extern "system" fn bind_memory(
+    device: vk::Device,
+    buffer: vk::Buffer,
+    memory: vk::DeviceMemory,
+    offset: u64,
+) -> vk::Result {
+    let is_arena = memory == vk::DeviceMemory::null();
+    if is_arena {
+        return vk::Result::SUCCESS;
+    }
+    // SAFETY: the arguments are valid for the real function.
+    unsafe { (loader().1.bind_buffer_memory)(device, buffer, memory, offset) }
+}
+
 unsafe extern "system" fn submit(
     queue: vk::Queue,
     count: u32,
     submissions: *const vk::SubmitInfo<'_>,
     fence: vk::Fence,
 ) -> vk::Result {
-    static LOCK: Mutex<()> = Mutex::new(());
-    let _alone = LOCK.lock().unwrap_or_else(PoisonError::into_inner);
+    let _alone = QUEUES.lock().unwrap_or_else(PoisonError::into_inner);
     // SAFETY: the arguments are valid for the real function.
     unsafe { (loader().1.queue_submit)(queue, count, submissions, fence) }
 }

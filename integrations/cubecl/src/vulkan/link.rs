@@ -17,11 +17,13 @@ use cubecl_wgpu::{WgpuDevice, WgpuRuntime, WgpuSetup};
 use restow::Access;
 use restow::storage::{PageId, StorageError, StorageRange};
 
+use super::arenas::SparseArenas;
 use super::hazards::{Hazards, Use};
+use super::hooks::Making;
 use super::lane::{Address, Lane, new_timeline};
 use super::{hooks, pinned, storage_error};
 use crate::host_pages::{HostPage, HostPages};
-use crate::link::{Claim, Crossing, Direction, Link};
+use crate::link::{Arenas, Claim, Crossing, Direction, Link};
 use crate::stock::{self, Stock};
 
 /// The stock runtime's place among the queues. The lanes come first, by [`Direction`].
@@ -174,7 +176,16 @@ impl Link for VulkanLink {
     }
 
     fn making_page(&self, make: &mut dyn FnMut()) {
-        hooks::making_page(self.family, make);
+        hooks::making(Making::Page(self.family), make);
+    }
+
+    fn arenas(&self, size: u64) -> Result<Option<Box<dyn Arenas>>, StorageError> {
+        // SAFETY: the device is only used to make objects of restow's own. It has the lanes' queues.
+        let arenas = unsafe {
+            let vulkan = self.setup.device.as_hal::<Vulkan>().expect("it was opened on Vulkan");
+            SparseArenas::new(&vulkan, self.family, size)?
+        };
+        Ok(arenas.map(|it| Box::new(it) as _))
     }
 
     fn claim(&self, stock: &Stock, claims: &mut dyn Iterator<Item = Claim<'_>>) {

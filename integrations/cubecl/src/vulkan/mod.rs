@@ -1,5 +1,6 @@
 //! CubeCL's wgpu runtime on Vulkan, where the device's copy engines carry spilled bytes beside the kernels.
 
+mod arenas;
 mod device;
 mod hazards;
 mod hooks;
@@ -22,9 +23,11 @@ type OnWgpu = RestowRuntime<WgpuRuntime>;
 
 /// Opens CubeCL's wgpu runtime on Vulkan, and puts restow on it as [`RestowRuntime::open`] does.
 ///
-/// Pages then come faster from the driver. Spilled bytes wait in pinned memory, and cross ahead of
-/// need while kernels run. The stock runtime beneath has a Vulkan device of its own, whose id is that of
-/// restow's client. So `WgpuRuntime::client(device)` would open another.
+/// A discrete card with sparse residency can then have the arena layout. Spilled bytes wait in pinned
+/// memory, and cross ahead of need while kernels run.
+///
+/// The stock runtime beneath has a Vulkan device of its own, whose id is that of restow's client.
+/// So `WgpuRuntime::client(device)` would open another.
 ///
 /// # Errors
 /// [`Error::Vulkan`], or as [`RestowRuntime::open`].

@@ -3,7 +3,7 @@
 use cubecl_runtime::runtime::Runtime;
 use cubecl_wgpu::{WgpuBackend, WgpuDevice, WgpuDeviceKind, WgpuInitError};
 use restow_cubecl::restow::{Layout, Memory, Request};
-use restow_cubecl::{Config, Error, open_vulkan};
+use restow_cubecl::{Config, Error, Restow, open_vulkan};
 
 use crate::rig::{MIB, OnWgpu, add_one, assert_counts, bump, counting};
 
@@ -11,7 +11,7 @@ use crate::rig::{MIB, OnWgpu, add_one, assert_counts, bump, counting};
 fn bytes_cross_in_order_with_the_kernels_that_write_them() {
     const ROUNDS: u32 = 5;
     let device = WgpuDevice::default().on(WgpuBackend::Vulkan);
-    let refused = open_vulkan(&device, Config::new().layout(Layout::Arena));
+    let refused = open_vulkan(&device, Config::new().layout(Layout::Stable));
     assert!(matches!(refused, Err(Error::Manager(_))));
     let restow = open_vulkan(&device, Config::new().budget(20 << 20).spill(1 << 30)).unwrap();
     assert!(matches!(open_vulkan(&device, Config::new()), Err(Error::AlreadyOpen)));
@@ -43,11 +43,42 @@ fn bytes_cross_in_order_with_the_kernels_that_write_them() {
     assert_eq!(mapped.unwrap(), [1, 2, 3]);
 }
 
-/// Only a device with transfer queues can show a missing wait. Elsewhere this checks the rest.
 #[test]
 fn random_work_keeps_its_bytes_while_tensors_are_fetched_and_saved_ahead() {
     let config = Config::new().budget(96 << 20).spill(1 << 30);
-    let restow = open_vulkan(&WgpuDevice::default(), config).unwrap();
+    work_at_random(&open_vulkan(&WgpuDevice::default(), config).unwrap());
+}
+
+#[test]
+fn an_arena_keeps_its_bytes_while_it_spills_shrinks_and_grows() {
+    // The other tests have taken the default device's names.
+    let kinds = [WgpuDeviceKind::DiscreteGpu(0), WgpuDeviceKind::Cpu];
+    let config = Config::new().best_layout().budget(96 << 20).spill(1 << 30);
+    let open = |kind| open_vulkan(&WgpuDevice::new(kind), config.clone()).ok();
+    let restow = kinds.into_iter().find_map(open).unwrap();
+    assert_eq!(restow.report().layout, Layout::Arena);
+    work_at_random(&restow);
+
+    let client = restow.client();
+    let mut kept = counting(&client, 0, 8 * MIB);
+    for round in 1..=8 {
+        // The kernels and moves are still queued when the memory that they use is given back.
+        let chain: Vec<_> = (0..8).map(|_| add_one(&client, &kept)).collect();
+        kept = add_one(&client, &chain[7]);
+        drop(chain);
+        client.memory_cleanup().unwrap();
+        assert!(restow.report().reserved_bytes <= 10 << 20, "{}", restow.report());
+        if round % 4 == 0 {
+            restow.sleep().unwrap();
+            assert_eq!(restow.report().reserved_bytes, 0);
+        }
+        assert_counts(&client, &kept, 2 * round);
+    }
+    assert!(restow.report().peak_reserved_bytes <= 96 << 20, "{}", restow.report());
+}
+
+/// Only a device with transfer queues can show a missing wait. Elsewhere this checks the rest.
+fn work_at_random(restow: &Restow) {
     let (client, mut dice) = (restow.client(), fastrand::Rng::with_seed(1));
     let new = |dice: &mut fastrand::Rng| {
         let first = dice.u32(..1 << 30);
