@@ -3,6 +3,7 @@
 
 use restow::storage::host::HostStorage;
 use restow::storage::reorder::{Commands, ReorderStorage};
+use restow::storage::sim::SimStorage;
 use restow::storage::{CopyQueue, StorageError};
 use restow::{
     Access, Config, Error, Handle, Layout, Lifetime, Manager, NewPages, PassLimits, Request,
@@ -210,6 +211,15 @@ fn a_configuration_that_cannot_work_is_refused() {
         assert!(matches!(refusal(config), Error::Invalid(_)));
     }
     assert!(refusal(Config::new().layout(Layout::Arena)).to_string().contains("sparse residency"));
+}
+
+#[test]
+fn the_best_layout_follows_the_device_until_another_is_named() {
+    let best = Config::new().layout(Layout::Adaptive).best_layout();
+    let on_sim = |config| Manager::new(SimStorage::new(), config).unwrap().report().layout;
+    assert_eq!(on_sim(best.clone()), Layout::Arena);
+    assert_eq!(on_sim(best.clone().layout(Layout::Compact)), Layout::Compact);
+    assert_eq!(Manager::new(HostStorage::new(), best).unwrap().report().layout, Layout::Compact);
 }
 
 #[test]

@@ -10,7 +10,8 @@ mod tests;
 
 use anyhow::Result;
 use clap::Parser;
-use cubecl_wgpu::wgpu::DeviceType;
+use cubecl_environment::future::block_on;
+use cubecl_wgpu::wgpu;
 use restow_cubecl::Config;
 use restow_cubecl::restow::Layout;
 
@@ -28,7 +29,7 @@ struct Options {
     /// The budget, as a multiple of the peak of live bytes. Under 1, restow spills to the host
     #[arg(long, default_value_t = 1.03, value_parser = multiple)]
     budget: f64,
-    /// compact or arena [default: the best that the device has]
+    /// compact or arena [default: for the large size, the best that the device has]
     #[arg(long)]
     layout: Option<Layout>,
     /// How often each is timed, in turns
@@ -41,11 +42,22 @@ fn multiple(text: &str) -> Result<f64, &'static str> {
     number.ok_or("it must be a number over 0")
 }
 
+fn fitting_size() -> Result<Size> {
+    let power_preference = wgpu::PowerPreference::HighPerformance;
+    let best = wgpu::RequestAdapterOptions { power_preference, ..Default::default() };
+    let kind = block_on(wgpu::Instance::default().request_adapter(&best))?.get_info().device_type;
+    Ok(if kind == wgpu::DeviceType::DiscreteGpu { Size::Large } else { Size::Small })
+}
+
 fn main() -> Result<()> {
     let Options { program, size, budget, layout, rounds } = Options::parse();
-    let config = layout.map_or(Config::new().best_layout(), |it| Config::new().layout(it));
+    let size = size.map_or_else(fitting_size, Ok)?;
+    let config = match (layout, size) {
+        (Some(layout), _) => Config::new().layout(layout),
+        (None, Size::Large) => Config::new().best_layout(),
+        // An arena may keep back 8 MiB of a budget, which is more than these programs hold.
+        (None, Size::Small) => Config::new(),
+    };
     let bench = Bench::open(if budget < 1.0 { config.spill(u64::MAX) } else { config })?;
-    let is_discrete = bench.adapter.get_info().device_type == DeviceType::DiscreteGpu;
-    let size = size.unwrap_or(if is_discrete { Size::Large } else { Size::Small });
     bench.compare(program, size, budget, rounds, &mut std::io::stdout())
 }
