@@ -91,7 +91,7 @@ pub(crate) struct Workload {
 
 #[derive(Args, Clone, Copy, Default, PartialEq)]
 pub(crate) struct Policy {
-    /// How allocations are placed [default: the library's, compact]
+    /// How allocations are placed [default: compact; `fit` tries them all]
     #[arg(long, ignore_case = true)]
     pub(crate) layout: Option<LayoutChoice>,
     /// How much to hold over the peak of live bytes, such as `5%`

@@ -55,6 +55,22 @@ pub(crate) fn over(bytes: u64, live: u64) -> String {
     }
 }
 
+/// `bytes` rounded up to what [`Bytes`] shows, so that a budget which is copied is not too small.
+pub(crate) fn at_least(bytes: u64) -> Bytes {
+    let unit = 1u128 << (bytes.max(1).ilog2() / 10 * 10);
+    let hundredths = (u128::from(bytes) * 100).div_ceil(unit);
+    Bytes((hundredths * unit / 100).try_into().unwrap_or(u64::MAX))
+}
+
+/// As [`over`], with both figures rounded up.
+pub(crate) fn at_least_over(bytes: u64, live: u64) -> String {
+    if live == 0 {
+        return at_least(bytes).to_string();
+    }
+    let thousandths = (u128::from(bytes) * 1000).div_ceil(live.into());
+    format!("{} ({:.3}x)", at_least(bytes), thousandths as f64 / 1000.0)
+}
+
 /// The figures under the keys that scripts rely on, together with `more`.
 pub(crate) fn figures_json(figures: &Figures, mut more: Value) -> Value {
     for (key, figure) in [

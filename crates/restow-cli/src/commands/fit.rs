@@ -10,7 +10,7 @@ use serde_json::json;
 
 use super::room::Room;
 use super::traffic;
-use super::verdict::{self, Need, multiple};
+use super::verdict::{self, Need, least_multiple, multiple};
 use crate::args::{self, LayoutChoice, Policy};
 use crate::backend::sim;
 use crate::failure::Failure;
@@ -88,7 +88,7 @@ pub(crate) fn run(arguments: &args::Fit) -> Result<(), Failure> {
                 rows.push([
                     layout,
                     multiple(free.peak_reserved_bytes, &trace),
-                    multiple(*budget, &trace),
+                    least_multiple(*budget, &trace),
                     moved,
                     calls,
                 ]);

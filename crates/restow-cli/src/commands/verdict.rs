@@ -5,7 +5,7 @@ use restow::{Bytes, Layout};
 use restow_trace::{FailedRequest, Trace};
 use serde_json::{Value, json};
 
-use crate::output::over;
+use crate::output::{at_least, at_least_over, over};
 
 /// What one layout needs.
 pub(super) struct Need {
@@ -19,7 +19,16 @@ pub(super) struct Need {
 
 /// The multiple to show `bytes` as. With no history, any multiple would flatter a fresh replay.
 pub(super) fn multiple(bytes: u64, trace: &Trace) -> String {
-    over(bytes, if trace.lacks_history() { 0 } else { trace.peak_live_bytes() })
+    over(bytes, known_peak(trace))
+}
+
+/// The same for a budget, which is rounded up.
+pub(super) fn least_multiple(budget: u64, trace: &Trace) -> String {
+    at_least_over(budget, known_peak(trace))
+}
+
+fn known_peak(trace: &Trace) -> u64 {
+    if trace.lacks_history() { 0 } else { trace.peak_live_bytes() }
 }
 
 /// What PyTorch reserved. That is no multiple of a peak which it never reached.
@@ -65,11 +74,11 @@ fn fitting<'a>(request: &FailedRequest, needs: &'a [Need]) -> Option<&'a Need> {
 
 fn answer(request: &FailedRequest, needs: &[Need]) -> String {
     let room = Bytes(room(request));
-    let least = Bytes(judged(needs).map_or(0, |need| need.smallest_budget));
+    let least = at_least(judged(needs).map_or(0, |need| need.smallest_budget));
     let mut text = match (fitting(request, needs), request.device_free_bytes) {
         (Some(Need { layout, smallest_budget, parks, .. }), _) => format!(
             "restow would have fitted it on that device, which had room for {room}: {layout} needs {}{}.",
-            Bytes(*smallest_budget),
+            at_least(*smallest_budget),
             if *parks { ", with parking" } else { "" },
         ),
         (None, Some(_)) => format!(

@@ -33,6 +33,19 @@ fn each_budget_that_fit_reports_passes_and_its_figures_are_the_replays() {
 }
 
 #[test]
+fn a_budget_that_fit_prints_passes_as_it_is_written() {
+    for size in (0..12).map(|step| (1 << 30) + step * 1_234_567) {
+        let folder = Folder::with(format!("a 1 {size}\n"));
+        let text = folder.text("fit in --layout arena");
+        let row = text.lines().find(|line| line.starts_with("arena")).unwrap();
+        let words: Vec<_> = row.split_whitespace().collect();
+        for budget in [words[4..6].concat(), words[6].trim_matches(['(', ')']).into()] {
+            folder.text(&format!("replay in --backend sim --layout arena --budget {budget}"));
+        }
+    }
+}
+
+#[test]
 fn fit_says_which_layouts_cannot_run_a_workload() {
     let folder = Folder::with("a 1 6000000000\n");
     assert_says(&folder.text("fit in"), &["\narena ", "compact cannot run it: line 1"]);
