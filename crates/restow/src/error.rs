@@ -183,7 +183,10 @@ impl fmt::Display for Shortage {
         let [asked, live, pinned, reserved] =
             [self.asked, self.live, self.pinned, self.reserved].map(Bytes);
         let host = if self.host_is_full { " and host" } else { "" };
-        write!(f, "out of {}{host} memory: asked for {asked} with {live} live", self.pool)?;
+        // A lifetime is no kind of memory, and a framework may have chosen it for its user.
+        let is_lifetime = matches!(self.pool, PoolKind::Persistent | PoolKind::Dedicated);
+        let pool = if is_lifetime { PoolKind::Device } else { self.pool };
+        write!(f, "out of {pool}{host} memory: asked for {asked} with {live} live")?;
         write!(f, " ({pinned} bound or in use) and {reserved} reserved")?;
         match self.budget {
             Some(budget) => write!(f, " of a budget of {}", Bytes(budget))?,
