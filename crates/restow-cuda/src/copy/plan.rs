@@ -1,6 +1,6 @@
 //! Chooses how each copy of a list runs. A stream runs the steps in order, so a wave needs no barrier.
 
-use restow_storage::{CopyList, StorageCopy, StorageError};
+use restow_storage::{CopyList, PageId, StorageCopy, StorageError, StorageRange};
 
 use super::slide::OnePass;
 use super::table::{Kernel, Launch, Region};
@@ -48,8 +48,9 @@ impl Plan {
     }
 
     fn add_wave(&mut self, storage: &CudaStorage, wave: &[StorageCopy]) {
+        let mut locator = Locator::new(storage);
         let for_kernel = wave.iter().filter_map(|copy| {
-            let (region, [from, to]) = locate(storage, copy);
+            let (region, [from, to]) = locator.locate(copy);
             for (side, start, writes) in [(from, region.source, false), (to, region.target, true)] {
                 if side == Side::Host {
                     self.on_host.push(Touch { addresses: start..start + region.size, writes });
@@ -70,15 +71,39 @@ impl Plan {
     }
 }
 
-fn locate(storage: &CudaStorage, copy: &StorageCopy) -> (Region, [Side; 2]) {
-    let ((source, from), (target, to)) = (storage.locate(copy.source), storage.locate(copy.target));
-    (Region { source, target, size: copy.source.size }, [from, to])
+/// Finds copies' addresses. Most are between the same two pages as the one before.
+struct Locator<'a> {
+    storage: &'a CudaStorage,
+    /// The last source's page and the last target's, each with its start.
+    last: [Option<(PageId, u64, Side)>; 2],
+}
+
+impl<'a> Locator<'a> {
+    fn new(storage: &'a CudaStorage) -> Self {
+        Self { storage, last: [None; 2] }
+    }
+
+    #[inline]
+    fn locate(&mut self, copy: &StorageCopy) -> (Region, [Side; 2]) {
+        let mut find = |end: usize, StorageRange { page, offset, .. }| {
+            let last = &mut self.last[end];
+            last.take_if(|(known, ..)| *known != page);
+            let (_, start, side) = *last.get_or_insert_with(|| {
+                let (start, side) = self.storage.locate(StorageRange::new(page, 0, 0));
+                (page, start, side)
+            });
+            (start + offset, side)
+        };
+        let ((source, from), (target, to)) = (find(0, copy.source), find(1, copy.target));
+        (Region { source, target, size: copy.source.size }, [from, to])
+    }
 }
 
 /// The list as one pass, if it has several waves, stays on the device and amounts to a slide.
 fn one_pass(storage: &CudaStorage, list: &CopyList) -> Option<OnePass> {
     list.waves().nth(1)?;
-    let on_device = |copy| match locate(storage, copy) {
+    let mut locator = Locator::new(storage);
+    let on_device = |copy| match locator.locate(copy) {
         (region, [Side::Device, Side::Device]) => Some(region),
         _ => None,
     };
