@@ -18,8 +18,8 @@ const SIZE_STEP: u64 = 1 << 20;
 /// A program that carries on after failures must not grow for them. Older ones lose their figures.
 const KEPT_CAUSES: usize = 1024;
 
-const WHEN_FULL: &str =
-    ". The budget must hold all live tensors, or with `Config::spill` all those of one launch";
+const WHEN_FULL: &str = ". The budget must hold all live tensors, or with `Config::spill` all those \
+    of one launch. Burn's fusion puts many in one launch, unless the device is flushed between them";
 
 #[derive(Clone, Debug)]
 pub(crate) struct Cause {

@@ -103,6 +103,12 @@ impl Lane {
         Ok(value)
     }
 
+    /// The value of the last copy that has run.
+    pub(super) fn reached(&self) -> VkResult<u64> {
+        // SAFETY: the semaphore is this device's.
+        unsafe { self.device.get_semaphore_counter_value(self.timeline) }
+    }
+
     /// Blocks until the copy of that value has run.
     pub(super) fn wait(&self, value: u64) -> VkResult<()> {
         let (semaphores, values) = ([self.timeline], [value]);
@@ -113,9 +119,9 @@ impl Lane {
 
     fn idle_commands(&mut self) -> VkResult<vk::CommandBuffer> {
         let one = vk::CommandBufferAllocateInfo::default().command_buffer_count(1);
-        // SAFETY: the semaphore and the pool are this device's, and only this lane uses the pool.
+        let reached = self.reached()?;
+        // SAFETY: the pool is this device's, and only this lane uses it.
         unsafe {
-            let reached = self.device.get_semaphore_counter_value(self.timeline)?;
             match self.commands.pop_front_if(|(busy_until, _)| *busy_until <= reached) {
                 Some((_, commands)) => Ok(commands),
                 None => Ok(self.device.allocate_command_buffers(&one.command_pool(self.pool))?[0]),

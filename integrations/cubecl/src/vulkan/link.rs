@@ -3,6 +3,7 @@
 //! The manager takes all work to run in order, as in one queue. The link keeps that true for all that
 //! anyone can see: each queue waits, on the device, for the others' work on the same bytes.
 
+use std::ops::Range;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use ash::vk;
@@ -30,6 +31,8 @@ use crate::stock::{self, Stock};
 const STOCK: usize = 2;
 /// An epoch has at most this many pieces of work, as many as the stock runtime submits at once.
 const EPOCH_WORK: u32 = 32;
+/// Noting uses slows each launch by a sixth, so it stops after this many epochs without a crossing.
+const QUIET_EPOCHS: u64 = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 enum Page {
@@ -50,10 +53,11 @@ pub(super) struct VulkanLink {
 struct Order {
     lanes: [Lane; 2],
     hazards: Hazards<Page>,
-    /// Until the first crossing it is 0, and no use is noted: all that work is in the first epoch.
     ended_epoch: u64,
+    /// The epochs in which the stock runtime's uses are noted. A crossing waits for all earlier ones.
+    noted_epochs: Range<u64>,
     work_in_epoch: u32,
-    /// The values of the lanes that the stock runtime's queue already waits for.
+    /// The values of the lanes that the stock runtime's next work is sure to come after.
     awaited: [u64; 2],
     has_unseen_work: bool,
 }
@@ -71,6 +75,7 @@ impl VulkanLink {
             lanes: [lane(0).map_err(storage_error)?, lane(1).map_err(storage_error)?],
             hazards: Hazards::new(),
             ended_epoch: 0,
+            noted_epochs: 0..0,
             work_in_epoch: 0,
             awaited: [0; 2],
             has_unseen_work: false,
@@ -114,13 +119,23 @@ impl VulkanLink {
         Ok(())
     }
 
-    /// Makes the stock runtime's next work wait for a copy.
-    fn await_copy(&self, stock: &Stock, lane: &Lane, value: u64) {
-        let all = vk::PipelineStageFlags::ALL_COMMANDS;
-        let add = |it: &hal::vulkan::Queue| it.add_wait_semaphore(lane.timeline, Some(value), all);
-        if self.submit(stock, add).is_err() {
-            // This fails only on a lost device, which runs nothing more.
-            _ = lane.wait(value);
+    /// Makes the stock runtime's next work come after a copy of each lane.
+    fn await_copies(&self, stock: &Stock, order: &mut Order, values: [u64; 2]) {
+        for ((lane, awaited), value) in order.lanes.iter().zip(&mut order.awaited).zip(values) {
+            // A wait costs a submission, and a copy that was made ahead has often finished.
+            if value > *awaited {
+                *awaited = lane.reached().unwrap_or(0).max(*awaited);
+            }
+            if value > *awaited {
+                let (timeline, all) = (lane.timeline, vk::PipelineStageFlags::ALL_COMMANDS);
+                let add =
+                    |it: &hal::vulkan::Queue| it.add_wait_semaphore(timeline, Some(value), all);
+                if self.submit(stock, add).is_err() {
+                    // This fails only on a lost device, which runs nothing more.
+                    _ = lane.wait(value);
+                }
+                *awaited = value;
+            }
         }
     }
 
@@ -158,8 +173,13 @@ impl Link for VulkanLink {
         let (order, uses) =
             (&mut *self.order(), [on_device(device, is_fetch), on_host(*host, !is_fetch)]);
         let waits = order.hazards.before(&uses);
-        let epoch = if order.has_unseen_work { order.ended_epoch + 1 } else { waits[STOCK].max(1) };
-        if epoch > order.ended_epoch {
+        let open = order.ended_epoch + 1;
+        if order.has_unseen_work || !order.noted_epochs.contains(&open) {
+            order.noted_epochs.start = open + 1;
+        }
+        let epoch = waits[STOCK].max(order.noted_epochs.start - 1);
+        order.noted_epochs.end = open + QUIET_EPOCHS;
+        if epoch == open {
             self.end_epoch(stock, order)?;
         }
         let (lane, other) = (*direction as usize, 1 - *direction as usize);
@@ -190,23 +210,20 @@ impl Link for VulkanLink {
 
     fn claim(&self, stock: &Stock, claims: &mut dyn Iterator<Item = Claim<'_>>) {
         let order = &mut *self.order();
-        if order.ended_epoch == 0 {
-            return;
-        }
-        if order.work_in_epoch >= EPOCH_WORK {
+        let is_noting = |order: &Order| order.ended_epoch + 1 < order.noted_epochs.end;
+        if is_noting(order) && order.work_in_epoch >= EPOCH_WORK {
             // If that fails the epoch only gets longer.
             _ = self.end_epoch(stock, order);
+        }
+        if !is_noting(order) {
+            let all = order.lanes.each_ref().map(|lane| lane.submitted);
+            return self.await_copies(stock, order, all);
         }
         order.work_in_epoch += 1;
         let real = claims.filter(|(place, _)| place.memory.descriptor().is_allocated());
         let uses: Vec<_> = real.map(|(it, access)| on_device(it, access != Access::Read)).collect();
-        let waits = order.hazards.before(&uses);
-        for ((lane, awaited), value) in order.lanes.iter().zip(&mut order.awaited).zip(waits) {
-            if value > *awaited {
-                self.await_copy(stock, lane, value);
-                *awaited = value;
-            }
-        }
+        let [to_host, to_device, _] = order.hazards.before(&uses);
+        self.await_copies(stock, order, [to_host, to_device]);
         order.hazards.note(&uses, STOCK, order.ended_epoch + 1);
     }
 

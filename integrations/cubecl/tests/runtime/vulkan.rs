@@ -28,7 +28,12 @@ fn bytes_cross_in_order_with_the_kernels_that_write_them() {
         }
     }
     (0..).zip(&tensors).for_each(|(at, it)| assert_counts(&client, it, (at << 24) + 2 * ROUNDS));
+
+    // After so many launches with no crossing, the link no longer notes what each uses.
+    let busy = counting(&client, 0, 256);
+    (0..2500).for_each(|_| bump(&client, &busy));
     restow.sleep().unwrap();
+    assert_counts(&client, &busy, 2500);
     assert_counts(&client, &tensors[0], 2 * ROUNDS);
     let report = restow.report();
     assert_eq!(report.reserved_bytes, 0);
