@@ -18,31 +18,59 @@ const OLDER: &str = "integrations/cubecl/v0.11";
 const LAUNCH_MARK: &str = "launched a kernel";
 const SUITES: [&str; 2] = ["exported::plain", "exported::moving"];
 
-/// Burn takes long to build, so it is tested in its newer version only.
-pub(crate) fn check() -> Result<()> {
-    // The examples' default feature is autotune, which is too slow for a software driver.
-    test(NEWER, "--workspace --no-default-features --features restow-wgpu30/open", "")?;
-    test(OLDER, "--package restow-cubecl011", "--tests")
+/// Some packages of one workspace.
+#[derive(Clone, Copy)]
+struct Subject {
+    folder: &'static str,
+    packages: &'static str,
+    /// It is empty for all of them, the examples in the docs included.
+    targets: &'static str,
 }
 
-pub(crate) fn with_older_burn() -> Result<()> {
-    test(OLDER, "--workspace --no-default-features", "")
-}
+/// Burn takes long to build, so it is tested in its newer version only. The examples' default feature
+/// is autotune, which is too slow for a software driver.
+const SUBJECTS: [Subject; 2] = [
+    Subject {
+        folder: NEWER,
+        packages: "--workspace --no-default-features --features restow-wgpu30/open",
+        targets: "",
+    },
+    Subject { folder: OLDER, packages: "--package restow-cubecl011", targets: "--tests" },
+];
 
-/// `targets` is empty for all of them, the examples in the docs included.
-fn test(folder: &str, packages: &str, targets: &str) -> Result<()> {
-    install::ensure(&[LAVAPIPE, VALIDATION])?;
-    let (lavapipe, target) = (install::sparse_lavapipe()?, root().join(NEWER).join("target"));
-    let here = |words: &str| {
+impl Subject {
+    fn cargo(self, words: &str) -> Command {
         let mut cargo = cargo(words);
-        cargo.current_dir(root().join(folder)).env("CARGO_TARGET_DIR", &target);
+        cargo.current_dir(root().join(self.folder));
+        cargo.env("CARGO_TARGET_DIR", root().join(NEWER).join("target"));
         // Clippy compiles the workspace's own crates, so that Burn is not checked and then built again.
         cargo.env("RUSTC_WORKSPACE_WRAPPER", "clippy-driver");
         cargo
-    };
-    here("fmt --all --check").run()?;
-    let build =
-        here(&format!("build --locked {packages} --all-targets --message-format=json")).output()?;
+    }
+
+    fn build(self) -> Command {
+        self.cargo(&format!("build --locked {} --all-targets --message-format=json", self.packages))
+    }
+}
+
+/// The builds that [`check`] runs.
+pub(crate) fn builds() -> [Command; 2] {
+    SUBJECTS.map(Subject::build)
+}
+
+pub(crate) fn check() -> Result<()> {
+    SUBJECTS.into_iter().try_for_each(test)
+}
+
+pub(crate) fn with_older_burn() -> Result<()> {
+    test(Subject { folder: OLDER, packages: "--workspace --no-default-features", targets: "" })
+}
+
+fn test(subject: Subject) -> Result<()> {
+    install::ensure(&[LAVAPIPE, VALIDATION])?;
+    let (lavapipe, Subject { packages, targets, .. }) = (install::sparse_lavapipe()?, subject);
+    subject.cargo("fmt --all --check").run()?;
+    let build = subject.build().output()?;
     let complaints = complaints(&build.stdout)?;
     ensure!(
         build.status.success() && complaints.is_empty(),
@@ -50,7 +78,8 @@ fn test(folder: &str, packages: &str, targets: &str) -> Result<()> {
         String::from_utf8_lossy(&build.stderr)
     );
 
-    let tests = |words: &str| on(&lavapipe, here(&format!("test --locked {packages} {words}")));
+    let tests =
+        |words: &str| on(&lavapipe, subject.cargo(&format!("test --locked {packages} {words}")));
     let mut own = tests(&format!("{targets} --no-fail-fast -- --include-ignored"));
     own.args(SUITES.iter().flat_map(|suite| ["--skip", suite])).run()?;
     // One at a time, since CubeCL's tests of different ranks write past the end of their buffers.

@@ -5,6 +5,7 @@ mod compatibility;
 mod cubecl;
 mod cuda;
 mod devices;
+mod head_start;
 mod imports;
 mod install;
 mod javascript;
@@ -24,6 +25,7 @@ use clap::builder::PossibleValuesParser;
 use clap::{Args, Parser};
 
 use devices::VulkanOptions;
+use head_start::HeadStart;
 use shell::{Run, cargo};
 
 /// The chores of the workspace. Each installs the tools that it lacks.
@@ -127,6 +129,8 @@ fn run(task: Task) -> Result<()> {
 
 fn test(names: &[String]) -> Result<()> {
     let is_wanted = |name| names.is_empty() || names.iter().any(|wanted| wanted == name);
+    let long_builds = [install::semver_checks_build()?].into_iter().chain(cubecl::builds());
+    let _head_start = names.is_empty().then(|| HeadStart::give(long_builds));
     for (name, check) in CHECKS.into_iter().filter(|&(name, _)| is_wanted(name)) {
         let start = Instant::now();
         check().with_context(|| format!("`cargo xtask test {name}` failed"))?;
