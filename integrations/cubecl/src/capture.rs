@@ -13,7 +13,7 @@ use cubecl_runtime::server::{BufferBinding, Handle, ServerError};
 use restow::{Access, Binding, Lifetime};
 
 use crate::memory::Memory;
-use crate::stock::slice;
+use crate::stock_server::slice;
 use crate::table::Allocation;
 use crate::work::{Operand, Work};
 

@@ -6,7 +6,8 @@ use restow::storage::{CopyList, CopyQueue, InOrderTimeline, StorageCopy, Storage
 use crate::kernels;
 use crate::link::{Crossing, Direction};
 use crate::pages::Pages;
-use crate::stock::{Stock, slice};
+use crate::stock::Stock;
+use crate::stock_server::slice;
 
 pub(crate) struct Copies {
     stock: Stock,
@@ -69,11 +70,10 @@ impl CopyQueue<Pages> for Copies {
                     })?;
                 }
                 (None, Some(device)) => {
-                    pages.carry(&Crossing {
-                        device,
-                        host: source,
-                        direction: Direction::ToDevice,
-                    })?;
+                    let fetch = Crossing { device, host: source, direction: Direction::ToDevice };
+                    // The manager takes the range for unused again, so its next owner must find it clean.
+                    let clean = |_: &_| kernels::clear_failures(&self.stock, fetch.device.clone());
+                    pages.carry(&fetch).inspect_err(clean)?;
                 }
                 (Some(source), Some(target)) => self.on_device(&source, &target),
                 (None, None) => pages.write(target)?.copy_from_slice(&pages.read(source)?),

@@ -12,7 +12,8 @@ use cubecl_runtime::id::KernelId;
 use cubecl_runtime::kernel::{CubeKernel, KernelDefinition, KernelMetadata, PrecompiledSource};
 use cubecl_runtime::server::{CubeCount, KernelArguments, KernelResource, MetadataBindingInfo};
 
-use crate::stock::{IMPOSSIBLE_SIZE, Stock, slice};
+use crate::stock::Stock;
+use crate::stock_server::{IMPOSSIBLE_SIZE, slice};
 use crate::version::LaunchMode;
 use crate::work::Launch;
 

@@ -5,7 +5,8 @@ use cubecl_core::{self as cubecl, calculate_cube_count_elemwise};
 use cubecl_runtime::server::BufferBinding;
 use restow::Access;
 
-use crate::stock::{Stock, slice};
+use crate::stock::Stock;
+use crate::stock_server::slice;
 use crate::version::really_running;
 
 /// Each unit copies this many bytes.

@@ -18,6 +18,7 @@ mod resource;
 mod runtime;
 mod server;
 mod stock;
+mod stock_server;
 #[cfg(feature = "stress")]
 mod stress;
 mod table;

@@ -9,8 +9,7 @@ use restow::Access;
 use restow::storage::{ArenaLimits, PageId, StorageError, StorageRange};
 
 use crate::host_pages::{HostPage, HostPages};
-use crate::kernels;
-use crate::stock::{Stock, slice, storage_error};
+use crate::stock_server::{StockServer, slice, storage_error};
 
 /// The most that is read or written at once. The stock runtime stages that much, and keeps it.
 const TRANSFER_BYTES: u64 = 32 << 20;
@@ -42,7 +41,7 @@ pub(crate) trait Link: Send + Sync {
     /// No mapping conflicts with it, and none is made of its bytes before [`settle`](Self::settle).
     unsafe fn carry(
         &self,
-        stock: &Stock,
+        stock: &StockServer,
         pages: &HostPages,
         crossing: &Crossing,
     ) -> Result<(), StorageError>;
@@ -63,7 +62,7 @@ pub(crate) trait Link: Send + Sync {
     }
 
     /// Names all that one piece of work uses. It must be handed over before the next claim or copy.
-    fn claim(&self, _: &Stock, _: &mut dyn Iterator<Item = Claim<'_>>) {}
+    fn claim(&self, _: &StockServer, _: &mut dyn Iterator<Item = Claim<'_>>) {}
 
     /// Says that places which were claimed once may be used again at any time, without a claim.
     fn expect_unseen_work(&self) {}
@@ -89,7 +88,7 @@ pub(crate) trait Link: Send + Sync {
 pub(crate) trait Arenas: Send {
     fn limits(&self) -> ArenaLimits;
 
-    fn create(&mut self, stock: &Stock) -> Result<BufferBinding, StorageError>;
+    fn create(&mut self, stock: &StockServer) -> Result<BufferBinding, StorageError>;
 
     fn grow(&mut self, arena: &BufferBinding, pieces: &[u64]) -> Result<(), StorageError>;
 
@@ -115,7 +114,7 @@ impl Link for StockLink {
 
     unsafe fn carry(
         &self,
-        stock: &Stock,
+        stock: &StockServer,
         pages: &HostPages,
         Crossing { device, host, direction }: &Crossing,
     ) -> Result<(), StorageError> {
@@ -135,19 +134,15 @@ impl Link for StockLink {
     }
 }
 
-fn read(stock: &Stock, place: BufferBinding) -> Result<Bytes, StorageError> {
+fn read(stock: &StockServer, place: BufferBinding) -> Result<Bytes, StorageError> {
     let read = stock.call(|server, stream| server.read(vec![as_bytes(place)], stream));
     Ok(block_on(read).map_err(storage_error)?.remove(0))
 }
 
-fn write(stock: &Stock, place: BufferBinding, bytes: &[u8]) -> Result<(), StorageError> {
+fn write(stock: &StockServer, place: BufferBinding, bytes: &[u8]) -> Result<(), StorageError> {
     let upload = vec![(as_bytes(place.clone()), Bytes::from_bytes_vec(bytes.to_vec()))];
     stock.call(|server, stream| server.write(upload, stream));
-    stock.check(vec![place.clone()]).map_err(|error| {
-        // The manager takes the range for unused again, so its next owner must find it clean.
-        kernels::clear_failures(stock, place);
-        storage_error(error)
-    })
+    stock.check(vec![place]).map_err(storage_error)
 }
 
 fn as_bytes(place: BufferBinding) -> CopyDescriptor {

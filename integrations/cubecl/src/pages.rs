@@ -14,7 +14,8 @@ use restow::storage::{
 use crate::host_pages::{HostPages, Mapped, MappedMut};
 use crate::kernels::UNIT_BYTES;
 use crate::link::{Arenas, Crossing, Direction};
-use crate::stock::{Stock, slice, storage_error};
+use crate::stock::Stock;
+use crate::stock_server::{slice, storage_error};
 
 const NO_ARENAS: StorageError = StorageError::Unsupported("an arena on this runtime and device");
 

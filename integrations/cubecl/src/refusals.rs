@@ -11,7 +11,8 @@ use std::fmt;
 use cubecl_environment::backtrace::BackTrace;
 use cubecl_runtime::server::{BufferBinding, IoError, ProfileError, ServerError};
 
-use crate::stock::{IMPOSSIBLE_SIZE, Stock};
+use crate::stock::Stock;
+use crate::stock_server::IMPOSSIBLE_SIZE;
 
 /// Far enough apart that rounding one up does not reach the next.
 const SIZE_STEP: u64 = 1 << 20;

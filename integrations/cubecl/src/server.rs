@@ -34,6 +34,7 @@ use crate::refusals::server_error;
 use crate::report;
 use crate::resource::{Pinned, PinnedStorage};
 use crate::stock::Stock;
+use crate::stock_server::StockServer;
 use crate::version::LaunchMode;
 use crate::work::{Launch, Work};
 
@@ -54,7 +55,7 @@ impl<R: Runtime> RestowServer<R> {
             return Err(Error::ForeignServer);
         }
         let stock_server = DeviceHandle::<R::Server>::new(device);
-        let stock = Stock::new(client, stock_server.clone(), link);
+        let stock = Stock::new(StockServer::new(client, stock_server.clone()), link);
         let theirs = stock.call(|server, _| Server::utilities(server));
         let (utilities, captures) = ServerUtilities::init(
             ServiceId::of::<Self>(device),

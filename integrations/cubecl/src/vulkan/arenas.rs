@@ -13,7 +13,7 @@ use restow_vulkan::{DeviceDesc, SharedQueue, StorageOptions, VulkanDevice, Vulka
 
 use super::hooks::{self, Making, STOCK_FAMILY};
 use crate::link::Arenas;
-use crate::stock::{self, Stock};
+use crate::stock_server::{self, StockServer};
 
 pub(super) struct SparseArenas {
     /// The stock runtime takes each buffer for its own, and would destroy it a second time.
@@ -70,7 +70,7 @@ impl Arenas for SparseArenas {
         self.limits
     }
 
-    fn create(&mut self, stock: &Stock) -> Result<BufferBinding, StorageError> {
+    fn create(&mut self, stock: &StockServer) -> Result<BufferBinding, StorageError> {
         if let Some(arena) = self.spare.pop() {
             return Ok(arena);
         }
@@ -78,7 +78,7 @@ impl Arenas for SparseArenas {
         let buffer = self.storage.buffer(page).expect("it was just made");
         let lend = |make: &mut dyn FnMut()| hooks::making(Making::Arena(buffer), make);
         let arena = stock.allocate_dedicated(self.limits.max_size, lend);
-        let arena = arena.map_err(stock::storage_error)?;
+        let arena = arena.map_err(stock_server::storage_error)?;
         self.pages.insert(arena.memory.id(), page);
         Ok(arena)
     }

@@ -22,10 +22,11 @@ use super::arenas::SparseArenas;
 use super::hazards::{Hazards, Use};
 use super::hooks::Making;
 use super::lane::{Address, Lane, new_timeline};
-use super::{hooks, pinned, storage_error};
+use super::result::storage_error;
+use super::{hooks, pinned};
 use crate::host_pages::{HostPage, HostPages};
 use crate::link::{Arenas, Claim, Crossing, Direction, Link};
-use crate::stock::{self, Stock};
+use crate::stock_server::{self, StockServer};
 
 /// The stock runtime's place among the queues. The lanes come first, by [`Direction`].
 const STOCK: usize = 2;
@@ -91,7 +92,7 @@ impl VulkanLink {
 
     fn address(&self, place: &BufferBinding) -> Result<Address, StorageError> {
         let found = self.server.submit_blocking(|it| it.get_resource(place.clone(), place.stream));
-        let found = found.unwrap_or_resume().map_err(stock::storage_error)?;
+        let found = found.unwrap_or_resume().map_err(stock_server::storage_error)?;
         // SAFETY: the buffer is not destroyed through its handle.
         let buffer =
             unsafe { found.resource().buffer.as_hal::<Vulkan>() }.expect("it is on Vulkan");
@@ -102,17 +103,17 @@ impl VulkanLink {
     /// Submits all that the stock runtime has been handed, and then the semaphores that `add` adds.
     fn submit(
         &self,
-        stock: &Stock,
+        stock: &StockServer,
         add: impl FnOnce(&hal::vulkan::Queue),
     ) -> Result<(), StorageError> {
-        stock.call(|server, stream| server.flush(stream)).map_err(stock::storage_error)?;
+        stock.call(|server, stream| server.flush(stream)).map_err(stock_server::storage_error)?;
         // SAFETY: the queue is only given semaphores.
         add(&unsafe { self.setup.queue.as_hal::<Vulkan>() }.expect("it is on Vulkan"));
         self.setup.queue.submit([]);
         Ok(())
     }
 
-    fn end_epoch(&self, stock: &Stock, order: &mut Order) -> Result<(), StorageError> {
+    fn end_epoch(&self, stock: &StockServer, order: &mut Order) -> Result<(), StorageError> {
         let epoch = order.ended_epoch + 1;
         self.submit(stock, |queue| queue.add_signal_semaphore(self.epochs, Some(epoch)))?;
         (order.ended_epoch, order.work_in_epoch) = (epoch, 0);
@@ -120,7 +121,7 @@ impl VulkanLink {
     }
 
     /// Makes the stock runtime's next work come after a copy of each lane.
-    fn await_copies(&self, stock: &Stock, order: &mut Order, values: [u64; 2]) {
+    fn await_copies(&self, stock: &StockServer, order: &mut Order, values: [u64; 2]) {
         for ((lane, awaited), value) in order.lanes.iter().zip(&mut order.awaited).zip(values) {
             // A wait costs a submission, and a copy that was made ahead has often finished.
             if value > *awaited {
@@ -160,7 +161,7 @@ impl Link for VulkanLink {
 
     unsafe fn carry(
         &self,
-        stock: &Stock,
+        stock: &StockServer,
         pages: &HostPages,
         Crossing { device, host, direction }: &Crossing,
     ) -> Result<(), StorageError> {
@@ -208,7 +209,7 @@ impl Link for VulkanLink {
         Ok(arenas.map(|it| Box::new(it) as _))
     }
 
-    fn claim(&self, stock: &Stock, claims: &mut dyn Iterator<Item = Claim<'_>>) {
+    fn claim(&self, stock: &StockServer, claims: &mut dyn Iterator<Item = Claim<'_>>) {
         let order = &mut *self.order();
         let is_noting = |order: &Order| order.ended_epoch + 1 < order.noted_epochs.end;
         if is_noting(order) && order.work_in_epoch >= EPOCH_WORK {

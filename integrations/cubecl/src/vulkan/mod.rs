@@ -7,13 +7,12 @@ mod hooks;
 mod lane;
 mod link;
 mod pinned;
+mod result;
 
 use std::sync::{Arc, Mutex, PoisonError};
 
-use ash::vk;
 use cubecl_wgpu::{RuntimeOptions, WgpuDevice, WgpuRuntime, WgpuSetup};
 use restow::Config;
-use restow::storage::StorageError;
 
 use crate::error::Error;
 use crate::runtime::{Restow, RestowRuntime};
@@ -52,15 +51,4 @@ pub fn open_vulkan(device: &WgpuDevice, config: Config) -> Result<Restow, Error>
     restow.wgpu = Some(setup.clone());
     OnWgpu::remember(device, restow.clone());
     Ok(restow)
-}
-
-fn storage_error(result: vk::Result) -> StorageError {
-    match result {
-        vk::Result::ERROR_DEVICE_LOST => StorageError::DeviceLost,
-        vk::Result::ERROR_OUT_OF_HOST_MEMORY
-        | vk::Result::ERROR_OUT_OF_DEVICE_MEMORY
-        | vk::Result::ERROR_TOO_MANY_OBJECTS
-        | vk::Result::ERROR_MEMORY_MAP_FAILED => StorageError::OutOfMemory,
-        other => StorageError::Driver(other.to_string()),
-    }
 }

@@ -7,7 +7,7 @@ use cubecl_wgpu::wgpu::hal::api::Vulkan;
 use cubecl_wgpu::wgpu::{self, hal};
 use restow::storage::StorageError;
 
-use super::storage_error;
+use super::result::storage_error;
 use crate::host_pages::HostPage;
 
 /// A buffer and its memory, either of which may be null.
