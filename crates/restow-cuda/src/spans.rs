@@ -126,6 +126,10 @@ impl Spans {
         self.pages.remove(&id);
     }
 
+    pub(crate) fn is_empty(&self) -> bool {
+        self.pages.is_empty()
+    }
+
     /// Whether a range has memory behind all of it, or is in no span or view.
     pub(crate) fn is_usable(&self, range: StorageRange) -> bool {
         let Some(page) = self.pages.get(&range.page) else { return true };

@@ -139,7 +139,7 @@ impl CudaStorage {
     pub(crate) fn check(&self, list: &CopyList) -> Result<(), StorageError> {
         self.device.context().alive()?;
         list.check(&self.limits, |page| self.pages.get(&page).map(Entry::size))?;
-        if let Some(spans) = self.spans.as_deref().map(lock) {
+        if let Some(spans) = self.spans.as_deref().map(lock).filter(|spans| !spans.is_empty()) {
             let mut ranges = list.copies().iter().flat_map(|copy| [copy.source, copy.target]);
             require(ranges.all(|range| spans.is_usable(range)), "a range has no memory behind it")?;
         }
