@@ -58,7 +58,8 @@ enum restow_status restow_free(void *pointer);
 enum restow_status restow_note_use(void *pointer, int device, void *stream);
 
 /* Call it before destroying a stream that restow has been given. It is RESTOW_INVALID while the
- * stream has or uses a live allocation, or is capturing. */
+ * stream has or uses a live allocation, or is capturing. Without it, later calls on any stream may hand
+ * the destroyed one to the driver, and fail for good. */
 enum restow_status restow_forget_stream(int device, void *stream);
 
 /* The device and the rounded size of an allocation. */
@@ -68,8 +69,11 @@ enum restow_status restow_find(void *pointer, int *device, size_t *size);
 enum restow_status restow_trim(int device);
 
 /* Caps reserved_bytes. If more is held, what is idle goes back now. Live allocations stay even if
- * they are over the cap, and nothing grows until they fit. Holes within a piece cannot be joined, so leave
- * about 6% over the live bytes. */
+ * they are over the cap, and nothing grows until they fit. What they leave is reused, and goes back at
+ * restow_trim.
+ *
+ * Holes within a piece of 2 to 16 MiB cannot be joined, so no margin is promised. Recorded PyTorch
+ * workloads need 5% over their live bytes. Many scattered survivors of a few MiB can need far more. */
 enum restow_status restow_set_budget(int device, uint64_t bytes);
 
 /* Lets requests that the device or the budget has no room for take up to this much host memory,

@@ -189,16 +189,23 @@ impl fmt::Display for Shortage {
         write!(f, "out of {pool}{host} memory: asked for {asked} with {live} live")?;
         write!(f, " ({pinned} bound or in use) and {reserved} reserved")?;
         match self.budget {
+            Some(cap) if pool.is_staging() => write!(f, " of a staging cap of {}", Bytes(cap))?,
             Some(budget) => write!(f, " of a budget of {}", Bytes(budget))?,
             None => f.write_str(", under no budget but the driver's")?,
         }
         let on_device = (self.live - self.parked).saturating_add(self.asked);
-        if self
-            .budget
-            .and_then(|budget| budget.checked_sub(on_device))
-            .is_some_and(|left| left < self.reserve)
-        {
-            write!(f, ", of which the layout may keep a reserve of {}", Bytes(self.reserve))?;
+        let left_over = |bytes: u64| self.budget?.checked_sub(bytes);
+        let has_other_cause = self.pending > 0 || self.host_is_full || self.new_pages_forbidden;
+        match left_over(on_device) {
+            Some(left) if left < self.reserve => {
+                write!(f, ", of which the layout may keep a reserve of {}", Bytes(self.reserve))?;
+            }
+            Some(_) if has_other_cause => {}
+            Some(_) if left_over(self.reserved.saturating_add(self.asked)).is_some() => {
+                f.write_str("; the driver has no more, or gives it only in larger units")?;
+            }
+            Some(_) => f.write_str("; the idle bytes are in holes that cannot be joined")?,
+            None => {}
         }
         if self.parked > 0 {
             write!(f, "; {} are parked on the host", Bytes(self.parked))?;

@@ -214,6 +214,25 @@ fn a_configuration_that_cannot_work_is_refused() {
 }
 
 #[test]
+fn a_refusal_says_whether_the_driver_holes_or_the_staging_cap_caused_it() {
+    let refusal = |manager: &Manager<_>, request| manager.reserve(request).unwrap_err().to_string();
+    let config = Config::new().budget(64 * MIB).staging_cap(MIB);
+    let small = Manager::new(SimStorage::with_capacity(MIB), config.clone()).unwrap();
+    assert!(refusal(&small, Request::new(4 * MIB)).contains("the driver has no more"));
+
+    let manager = Manager::new(SimStorage::new(), config.layout(Layout::Stable)).unwrap();
+    let mut all: Vec<_> = std::iter::from_fn(|| manager.reserve(3 * MIB / 2).ok()).collect();
+    assert!(!refusal(&manager, Request::new(4 * MIB)).contains("holes"));
+    all = all.into_iter().step_by(2).collect();
+    let text = refusal(&manager, Request::new(4 * MIB));
+    assert!(text.contains("in holes that cannot be joined"), "{text}, with {} live", all.len());
+
+    let upload = || Request::new(MIB).memory(restow::Memory::Upload);
+    let _staged = manager.reserve(upload()).unwrap();
+    assert!(refusal(&manager, upload()).contains("of a staging cap of 1.00 MiB"));
+}
+
+#[test]
 fn the_best_layout_follows_the_device_until_another_is_named() {
     let best = Config::new().layout(Layout::Adaptive).best_layout();
     let on_sim = |config| Manager::new(SimStorage::new(), config).unwrap().report().layout;
