@@ -24,7 +24,7 @@ def test_sizes_are_read(text: str | int, size: int) -> None:
     assert parse_size(text) == size
 
 
-@pytest.mark.parametrize("text", [-1, "", "20G", "lots", "1,5GB", True])
+@pytest.mark.parametrize("text", [-1, "", "20G", "lots", "1,5GB", True, 0.5, "1.5b"])
 def test_what_is_no_size_is_refused(text: str | int) -> None:
     with pytest.raises(restow.RestowError, match="not a size"):
         parse_size(text)
@@ -72,6 +72,7 @@ def test_install_works_from_inside_and_only_one_way(tmp_path: Path) -> None:
     [
         ("torch.cuda.is_initialized = lambda: True", {}, "install() earlier"),
         ("", {"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}, "another allocator"),
+        ("", {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}, "unset PYTORCH_NO_CUDA_MEMORY_CACHING"),
         ("", {"CXX": "no-such-compiler"}, "needs a C++20 compiler"),
         ("", {"CXX": "false"}, "Use PyTorch 2.11"),
     ],
@@ -84,12 +85,20 @@ def test_a_refusal_names_the_way_out(
     assert "RestowError: restow: " in message and words in message
 
 
-@pytest.mark.parametrize("option", [("--budget", "lots"), ("--journal", "no/such/folder")])
+@pytest.mark.parametrize(
+    "option", [("--budget", "lots"), ("--journal", "no/such/folder"), ("--journal", "program.py")]
+)
 def test_a_bad_option_is_refused_before_the_script_runs(
     tmp_path: Path, option: tuple[str, str]
 ) -> None:
     ended = run(tmp_path, "print('ran')", *LAUNCH, *option, status=2)
     assert option[1] in ended.stderr and not ended.stdout
+
+
+@pytest.mark.parametrize("text", ["", "# restow journal 2\n+ 0 0 2097152\n"])
+def test_an_earlier_journal_may_be_replaced(tmp_path: Path, text: str) -> None:
+    (tmp_path / "j").write_text(text)
+    assert run(tmp_path, "print('ran')", *LAUNCH, "--journal", "j").stdout == "ran\n"
 
 
 def test_an_unknown_or_cpu_only_pytorch_is_refused(tmp_path: Path) -> None:

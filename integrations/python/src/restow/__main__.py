@@ -32,7 +32,7 @@ def main() -> None:
     except RestowError as error:
         parser.error(str(error))
 
-    os.environ[VARIABLE] = json.dumps({"process": os.getpid(), **dataclasses.asdict(settings)})
+    os.environ[VARIABLE] = json.dumps(dataclasses.asdict(settings))
     paths = [str(Path(__file__).with_name("_site")), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     module = ["-m"] if arguments.is_module else []

@@ -1,6 +1,7 @@
 """restow as CuPy's allocator."""
 
 import ctypes
+import os
 import weakref
 from typing import Any
 
@@ -56,8 +57,7 @@ def install(
         if settings.overflow > 0:
             check(restow.restow_set_overflow(device, settings.overflow))
         if settings.journal is not None:
-            path = settings.journal + (f".{device}" if device else "")
-            check(restow.restow_record(device, path.encode()))
+            check(restow.restow_record(device, os.fsencode(settings.journal_of(device))))
         opened.add(device)
 
     def allocate(size: int) -> object:

@@ -47,6 +47,19 @@ def test_losses_are_the_defaults_bit_for_bit_and_a_journal_is_kept(tmp_path: Pat
     assert journal.startswith("# restow journal 2") and "\nt " in journal and journal[-1] == "\n"
 
 
+def test_a_forked_process_has_a_journal_of_its_own(tmp_path: Path) -> None:
+    source = """
+        import os, torch
+        child = os.fork()
+        torch.empty(1024 if child else 2048, dtype=torch.uint8, device="cuda")
+        if child:
+            print(os.wait()[0])
+    """
+    child = run(tmp_path, source, *LAUNCH, "--journal", "j").stdout.strip()
+    assert " 1024 " in (tmp_path / "j").read_text()
+    assert " 2048 " in (tmp_path / f"j.pid{child}").read_text()
+
+
 def test_a_spike_past_the_budget_overflows(tmp_path: Path) -> None:
     options = ("--budget", "1GiB", "--overflow", "2GiB")
     ended = run(tmp_path, SPIKE.replace("HELD", "512 << 20"), *LAUNCH, *options)

@@ -9,6 +9,7 @@
 #include <c10/core/impl/GPUTrace.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAFunctions.h>
+#include <c10/util/env.h>
 
 #include <deque>
 #include <mutex>
@@ -459,7 +460,9 @@ extern "C" [[gnu::visibility("default")]] const char *restow_torch_install(uint6
                                                                            uint64_t overflow,
                                                                            const char *journal) {
   restow::CUDAAllocator &native = *restow::caching::get();
-  if (native.name() != "native" || !native.isEnabled()) {
+  // `isEnabled` does not tell of the variable.
+  const bool is_uncached = c10::utils::check_env("PYTORCH_NO_CUDA_MEMORY_CACHING") == true;
+  if (native.name() != "native" || !native.isEnabled() || is_uncached) {
     return "restow: PyTorch has been given another allocator, or none. Take `backend` out of "
            "PYTORCH_ALLOC_CONF, unset PYTORCH_NO_CUDA_MEMORY_CACHING, and do not call "
            "change_current_allocator.";

@@ -6,6 +6,7 @@
 #define RESTOW_DEVICE_H
 
 #include <c10/cuda/CUDACachingAllocator.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
@@ -31,6 +32,13 @@ struct Settings {
   uint64_t budget = RESTOW_NO_LIMIT;
   uint64_t overflow = 0;
   std::string journal;
+  pid_t process = getpid();
+
+  // As `Settings.journal_of` in _settings.py.
+  [[nodiscard]] std::string journal_of(c10::DeviceIndex index) const {
+    const std::string fork = getpid() == process ? "" : ".pid" + std::to_string(getpid());
+    return journal + fork + (index == 0 ? "" : "." + std::to_string(index));
+  }
 };
 
 class Device {
@@ -155,8 +163,7 @@ class Device {
       check(restow_set_overflow(index_, settings_.overflow));
     }
     if (!settings_.journal.empty()) {
-      const std::string suffix = index_ == 0 ? "" : "." + std::to_string(index_);
-      check(restow_record(index_, (settings_.journal + suffix).c_str()));
+      check(restow_record(index_, settings_.journal_of(index_).c_str()));
     }
     is_open_.store(true, std::memory_order_release);
   }
