@@ -2,6 +2,8 @@
 
 Only restow and the default are timed, and they take turns. The other two run first, side by side.
 With the argument `batch`, it finds the largest batch that each trains under one cap instead.
+With the names of workloads, it times only those, for longer and beside a second process of the
+default's, which shows the noise.
 """
 
 import itertools
@@ -9,6 +11,7 @@ import json
 import os
 import subprocess
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 
 MODELS = [
@@ -25,6 +28,7 @@ SETTINGS = {
     "async": "backend:cudaMallocAsync",
 }
 WARM_RUNS = 10
+LONGER_WARM_RUNS = 30
 
 
 class Worker:
@@ -36,7 +40,7 @@ class Worker:
         self.runs: list[dict[str, float]] = []
         self.process = subprocess.Popen(
             [sys.executable, *launcher, str(Path(__file__).with_name("workloads.py")), workload],
-            env=os.environ | {"PYTORCH_CUDA_ALLOC_CONF": SETTINGS[allocator]},
+            env=os.environ | {"PYTORCH_CUDA_ALLOC_CONF": SETTINGS.get(allocator, "")},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
@@ -49,9 +53,11 @@ class Worker:
         return json.loads(self.process.stdout.readline())
 
 
-def start(workloads: list[str]) -> dict[tuple[str, str], Worker]:
+def start(
+    workloads: list[str], allocators: Iterable[str] = SETTINGS
+) -> dict[tuple[str, str], Worker]:
     """Returns once every process has imported all that it needs."""
-    workers = {(name, it): Worker(name, it) for name in workloads for it in SETTINGS}
+    workers = {(name, it): Worker(name, it) for name in workloads for it in allocators}
     for worker in workers.values():
         worker.answer()
     return workers
@@ -65,8 +71,8 @@ def run_side_by_side(workers: list[Worker]) -> None:
         print(worker.name, worker.runs[-1], file=sys.stderr)
 
 
-def run_in_turns(groups: list[list[Worker]]) -> None:
-    for group in groups * (1 + WARM_RUNS):
+def run_in_turns(groups: list[list[Worker]], warm_runs: int = WARM_RUNS) -> None:
+    for group in groups * (1 + warm_runs):
         run_side_by_side(group)
     for worker in itertools.chain(*groups):
         worker.ask("free")
@@ -103,5 +109,25 @@ def compare_peaks_and_times() -> None:
         print(f"| {name} | {default[0]:.2f} | {ours[0]:.2f} | {warm:.3f} |")
 
 
+def compare_times(workloads: list[str]) -> None:
+    allocators = ["default", "restow", "default again"]
+    workers = start(workloads, allocators)
+    print("| | first run, s | warm run, s | of the default's | peak held, MiB |")
+    for name in workloads:
+        run_in_turns([[workers[name, allocator]] for allocator in allocators], LONGER_WARM_RUNS)
+        default = sum(run["seconds"] for run in workers[name, "default"].runs[1:])
+        for allocator in allocators:
+            first, *warm = workers[name, allocator].runs
+            seconds, held = sum(run["seconds"] for run in warm), warm[-1]["reserved"] / 2**20
+            times = f"{first['seconds']:.3f} | {seconds / len(warm):.3f} | {seconds / default:.3f}"
+            print(f"| {name}, {allocator} | {times} | {held:.0f} |")
+
+
 if __name__ == "__main__":
-    compare_batches() if sys.argv[1:] == ["batch"] else compare_peaks_and_times()
+    match sys.argv[1:]:
+        case []:
+            compare_peaks_and_times()
+        case ["batch"]:
+            compare_batches()
+        case workloads:
+            compare_times(workloads)

@@ -105,6 +105,28 @@ def small_kernels() -> Steps:
     return steps
 
 
+def growing_tensor() -> Steps:
+    """A worst case: each result is a little larger than the hole that the last one left."""
+
+    def steps(seed: int) -> None:
+        x = torch.zeros(0, 1024, device="cuda")
+        for _ in range(200):
+            x = torch.cat([x, torch.ones(200, 1024, device="cuda")])
+
+    return steps
+
+
+def random_sizes() -> Steps:
+    """A worst case: large sizes that never repeat, and almost no work."""
+
+    def steps(seed: int) -> None:
+        dice, kept = random.Random(seed), {}
+        for _ in range(1000):
+            kept[dice.randrange(30)] = torch.zeros(dice.randint(1 << 20, 50 << 20), device="cuda")
+
+    return steps
+
+
 def measure(steps_of: Callable[[], Steps]) -> Iterator[dict[str, object]]:
     """The first run builds the model. Each later one has new lengths."""
     # cuDNN's attention plans each new length for so long that it would hide any allocator's time.

@@ -5,7 +5,7 @@ import os
 import weakref
 from typing import Any
 
-from ._library import NO_LIMIT, OUT_OF_MEMORY, check, last_error, library, statistics
+from ._library import NO_LIMIT, OUT_OF_MEMORY, RestowError, check, last_error, library, statistics
 from ._settings import FilePath, Settings, Size
 
 __all__ = ["install"]
@@ -62,6 +62,14 @@ def install(
 
     def allocate(size: int) -> object:
         device, current = cupy.cuda.runtime.getDevice(), cupy.cuda.get_current_stream()
+        if current.ptr == cupy.cuda.Stream.ptds.ptr:
+            raise RestowError(
+                "restow: the per-thread default stream cannot be used. Give each thread a "
+                "cupy.cuda.Stream, and unset CUPY_CUDA_PER_THREAD_DEFAULT_STREAM."
+            )
+        # A graph uses its temporaries after they are freed. CuPy's pool keeps them to their stream.
+        if current.ptr != 0 and current.is_capturing():
+            return cupy.get_default_memory_pool().malloc(size)
         if device not in opened:
             open_device(device)
         key, pointer = (device, current.ptr), ctypes.c_void_p()

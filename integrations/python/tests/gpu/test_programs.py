@@ -90,5 +90,27 @@ def test_cupy(tmp_path: Path) -> None:
             cupy.empty(200 << 20, dtype="uint8")
         del array
         assert cupy.zeros(200 << 20, dtype="uint8").max() == 0
+        with cupy.cuda.Stream.ptds, pytest.raises(restow.RestowError, match="each thread"):
+            cupy.empty(1)
+    """
+    run(tmp_path, source)
+
+
+def test_a_cupy_graph_writes_no_array_that_was_made_after_it(tmp_path: Path) -> None:
+    source = """
+        import cupy, restow.cupy
+        restow.cupy.install()
+        with cupy.cuda.Stream(non_blocking=True) as stream:
+            ones = cupy.ones(8 << 20, "float32")
+            ones + ones
+            stream.begin_capture()
+            threes = (ones + ones) + ones
+            graph = stream.end_capture()
+        stream.synchronize()
+        others = [cupy.full(8 << 20, 7, "float32") for _ in range(12)]
+        cupy.cuda.Device().synchronize()
+        graph.launch(stream)
+        stream.synchronize()
+        assert (threes == 3).all() and all((other == 7).all() for other in others)
     """
     run(tmp_path, source)
