@@ -100,7 +100,7 @@ pub(crate) struct Policy {
     /// Never park allocations on the host to meet a budget
     #[arg(long)]
     pub(crate) no_park: bool,
-    /// Let up to B bytes wait in host memory, so that a budget below the peak can pass [no B: any]
+    /// Let up to B bytes wait in host memory, so that a budget below the peak can pass [no B, after the file: any]
     #[arg(long, value_name = "B", value_parser = units::size, conflicts_with = "no_park")]
     #[arg(num_args = 0..=1, default_missing_value = "8EiB")]
     pub(crate) spill: Option<u64>,

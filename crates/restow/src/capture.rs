@@ -128,7 +128,7 @@ impl<S: Storage> Manager<S> {
             }
             Some(_) => {}
             None => {
-                let binding = state.bind(&self.inbox, handle)?;
+                let binding = state.bind(&self.inbox, handle, Access::Write)?;
                 uses.insert(handle.id(), Use { binding, first: access, access });
             }
         }

@@ -214,7 +214,8 @@ impl fmt::Display for Shortage {
             write!(f, "; the host has no room for more, with {} held", Bytes(self.host_reserved))?;
             self.host_cap.iter().try_for_each(|&cap| write!(f, " of a cap of {}", Bytes(cap)))?;
         }
-        if self.pending > 0 {
+        let is_hopeless = self.host_is_full || self.budget.is_some_and(|budget| on_device > budget);
+        if self.pending > 0 && !is_hopeless {
             write!(f, "; {} will be free once the device catches up", Bytes(self.pending))?;
         }
         if self.new_pages_forbidden {

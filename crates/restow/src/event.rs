@@ -27,7 +27,8 @@ pub enum Event<'a> {
     #[non_exhaustive]
     Moved { id: HandleId, page: u64, offset: u64 },
     /// An operation [begins](crate::Manager::make_resident), with all these on the device. What it
-    /// writes it may also read.
+    /// writes it may also read. It is told again for each result that is reserved under its guard, which
+    /// is then all that it writes.
     #[non_exhaustive]
     Operation { reads: &'a [HandleId], writes: &'a [HandleId] },
     /// Its bytes were copied to the host. For one that was never written, no byte crossed the link.

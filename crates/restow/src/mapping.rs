@@ -9,7 +9,7 @@ use restow_storage::{MappingMut, Storage, StorageError, StorageRange};
 use crate::error::Result;
 use crate::marks::WHOLE;
 use crate::state::{Loan, State, flag};
-use crate::{Error, Manager};
+use crate::{Access, Error, Manager};
 
 /// A mapping, and what keeps its bytes still. The fields drop in this order: unmap, then let go.
 struct View<M> {
@@ -114,7 +114,8 @@ impl<S: Storage> Manager<S> {
             Err(Error::Empty) => None,
             Err(error) => return Err(error),
         };
-        let binding = state.bind(&self.inbox, handle)?;
+        let access = if write { Access::Write } else { Access::Read };
+        let binding = state.bind(&self.inbox, handle, access)?;
         state.core.table.update_extras(slot, |extras| {
             extras.mappings += 1;
             extras.mapped_mut = write;

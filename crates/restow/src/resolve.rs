@@ -134,7 +134,7 @@ impl<S: Storage> Manager<S> {
     /// # Errors
     /// [`Error::ForeignHandle`], [`Error::NoMemory`] or [`Error::Parked`].
     pub fn bind(&self, handle: &Handle) -> Result<Binding> {
-        self.current().bind(&self.inbox, handle)
+        self.current().bind(&self.inbox, handle, Access::Write)
     }
 
     /// Freezes the page that an allocation lies in. Takes time in proportion to its allocations.
@@ -276,7 +276,13 @@ impl<S: Storage> State<S> {
         }
     }
 
-    pub(crate) fn bind(&mut self, inbox: &Inbox, handle: &Handle) -> Result<Binding> {
+    /// Whoever holds the binding may write the allocation, unless the access is to read.
+    pub(crate) fn bind(
+        &mut self,
+        inbox: &Inbox,
+        handle: &Handle,
+        access: Access,
+    ) -> Result<Binding> {
         let slot = Slot(inbox.slot(handle).map_err(Error::of_handle)?);
         let record = *self.core.table.record(slot);
         if record.is_parked() {
@@ -288,7 +294,10 @@ impl<S: Storage> State<S> {
         }
         let binding = inbox.bind(handle).map_err(Error::of_handle)?;
         self.core.set_fixed(slot, |record| record.bindings += 1);
-        self.core.table.record_mut(slot).expose();
+        match access {
+            Access::Read => self.core.table.record_mut(slot).cancel_move(),
+            Access::Write | Access::Overwrite => self.core.table.record_mut(slot).expose(),
+        }
         if let Some(block) = record.block {
             self.pools.of(record.pool).pin(block);
         }

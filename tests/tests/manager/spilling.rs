@@ -253,11 +253,84 @@ fn hints_choose_what_leaves() {
         rig.manager.hint(&all[0], Hint::Soon).unwrap();
         let mut more = Vec::new();
         while rig.traffic().0 == 0 {
-            rig.manager.hint(&all[0], Hint::Soon).unwrap();
             more.push(rig.fill(rig.blank()));
         }
         assert!(rig.is_parked(&all[5]));
     }
+}
+
+#[test]
+fn what_is_needed_soon_comes_back_at_once_and_stays_until_it_is_used() {
+    let rig = Rig::with(options(), config(Layout::Arena), true);
+    let all = rig.many(40);
+    assert!(rig.is_parked(&all[0]));
+    rig.manager.hint(&all[0], Hint::Soon).unwrap();
+    // Nothing leaves for it that may be due as soon.
+    (0..40).for_each(|_| rig.touch(&all[39], Access::Read));
+    assert!(!rig.is_parked(&all[0]));
+    let _more = rig.many(40);
+    assert!(!rig.is_parked(&all[0]));
+    rig.touch(&all[0], Access::Read);
+    let _more = rig.many(400);
+    assert!(rig.is_parked(&all[0]));
+}
+
+#[test]
+fn a_mapping_for_reading_keeps_the_host_copy_good() {
+    let storage = restow::storage::host::HostStorage::new();
+    let queue = &mut storage.queue();
+    let manager = Manager::new(storage, Config::new().spill(64 * MIB)).unwrap();
+    let handle = manager.reserve(SIZE).unwrap();
+    manager.write(&handle, 0, &[1], queue).unwrap();
+    let mut sleep_and_wake = || {
+        manager.sleep(queue).and_then(|()| manager.wake(queue)).unwrap();
+        manager.report().spilled_bytes
+    };
+    assert_eq!(sleep_and_wake(), SIZE);
+    assert_eq!(manager.map(&handle).unwrap()[0], 1);
+    assert_eq!(sleep_and_wake(), SIZE);
+    manager.map_mut(&handle).unwrap()[0] = 2;
+    assert_eq!(sleep_and_wake(), 2 * SIZE);
+    assert_eq!(manager.map(&handle).unwrap()[0], 2);
+}
+
+#[test]
+fn a_cleanup_returns_the_host_memory_of_what_was_written_since_it_came_back() {
+    for rig in rigs() {
+        let (all, queue) = (rig.many(4), &mut rig.queue.clone());
+        rig.sleep();
+        all.iter().for_each(|handle| rig.touch(handle, Access::Write));
+        rig.manager.synchronize().unwrap();
+        rig.manager.cleanup(queue).unwrap();
+        assert_eq!(rig.manager.report().host_bytes, 0);
+        all.iter().for_each(|handle| rig.assert_intact(handle));
+    }
+}
+
+#[test]
+fn a_lowered_budget_that_a_binding_stood_in_the_way_of_is_met_once_that_is_gone() {
+    let rig = Rig::on(options(), config(Layout::Arena));
+    let all = rig.many(8);
+    let bindings: Vec<_> = all.iter().map(|handle| rig.manager.bind(handle).unwrap()).collect();
+    rig.manager.set_budget(Some(BUDGET / 2)).unwrap();
+    rig.touch(&all[0], Access::Read);
+    assert!(rig.manager.report().reserved_bytes >= 8 * SIZE);
+    drop(bindings);
+    rig.touch(&all[0], Access::Read);
+    assert!(rig.manager.report().reserved_bytes <= BUDGET / 2);
+}
+
+#[test]
+fn a_refusal_speaks_of_waiting_only_if_that_could_help() {
+    let rig = Rig::on(options(), config(Layout::Arena));
+    let (kept, freed, lane) = (rig.many(4), rig.blank(), rig.lane());
+    rig.run(&lane, &freed, Access::Overwrite);
+    drop(freed);
+    let Err(Error::Full(shortage)) = rig.manager.reserve(7 * SIZE) else { panic!("it cannot fit") };
+    assert!(shortage.pending > 0 && shortage.live == kept.len() as u64 * SIZE);
+    assert!(!shortage.to_string().contains("catches up"), "{shortage}");
+    let Err(Error::Full(shortage)) = rig.manager.reserve(6 * SIZE) else { panic!("it must wait") };
+    assert!(shortage.to_string().contains("catches up"), "{shortage}");
 }
 
 #[test]

@@ -6,7 +6,9 @@ use std::num::NonZeroU64;
 use restow::storage::host::HostStorage;
 use restow::storage::sim::SimStorage;
 use restow::{Access, Config, Layout, Manager};
-use restow_trace::{Cause, Event, HostVerifier, Journal, Recorder, Replay, Trace};
+use restow_trace::{
+    Cause, Event, Figures, HostVerifier, Journal, Recorder, Replay, ReplayError, Trace,
+};
 
 use crate::support::{Disk, real};
 
@@ -23,13 +25,18 @@ fn spilling(layout: Layout, trace: &Trace, share: f64) -> (Config, u64) {
     (Config::new().layout(layout).budget(budget).spill(u64::MAX), budget)
 }
 
-/// The bytes that cross the link on the arena, with fetching and saving ahead.
-fn traffic(trace: &Trace, share: f64) -> u64 {
+/// A replay on the arena, with fetching and saving ahead.
+fn figures(trace: &Trace, share: f64) -> Result<Figures, ReplayError> {
     let storage = SimStorage::new();
     let [mut queue, fetch, copy_out] = [(); 3].map(|()| storage.queue());
     let manager = Manager::new(storage, spilling(Layout::Arena, trace, share).0).unwrap();
     let manager = manager.with_spill_queues(fetch, copy_out).unwrap();
-    let figures = Replay::new(trace).run(&manager, &mut queue).unwrap().figures;
+    Replay::new(trace).run(&manager, &mut queue).map(|outcome| outcome.figures)
+}
+
+/// The bytes that cross the link in it.
+fn traffic(trace: &Trace, share: f64) -> u64 {
+    let figures = figures(trace, share).unwrap();
     figures.spilled_bytes + figures.fetched_bytes
 }
 
@@ -104,6 +111,51 @@ fn traffic_for_a_scan_over_weights_is_near_that_of_knowing_the_future() {
         let ratio = traffic(trace, share) as f64 / yardstick(trace, share, true) as f64;
         assert!(ratio <= 1.3, "at {share}: {ratio:.3}");
     }
+}
+
+#[test]
+fn a_model_that_is_taken_up_again_is_not_fetched_at_every_pass() {
+    let mut dice = fastrand::Rng::with_seed(1);
+    let mut text: String = (0..96).map(|id| format!("a {id} {}\n", 32 << 20)).collect();
+    for _ in 0..120 {
+        let (first, passes) = (16 * dice.usize(..6), dice.usize(2..10));
+        text.extend((0..16 * passes).map(|at| format!("o {} >\n", first + at % 16)));
+    }
+    let trace = read(&text).unwrap();
+    // At 0.5 the yardstick, which keeps nothing free, holds three whole models where restow holds two.
+    for share in [0.75, 0.55] {
+        let ratio = traffic(&trace, share) as f64 / yardstick(&trace, share, false) as f64;
+        assert!(ratio <= 1.25, "at {share}: {ratio:.3}");
+    }
+}
+
+#[test]
+fn fetching_ahead_moves_less_on_the_device_than_crosses_the_link() {
+    let mut text = String::new();
+    let sizes = [9, 9, 9, 9, 36, 36].repeat(12);
+    text.extend(sizes.iter().zip(0..).map(|(size, id)| format!("a {id} {}\n", size << 20)));
+    for (id, weight) in (100..).zip((0..72).cycle().take(72 * 20)) {
+        let size = (12 << 20) + id * 1024;
+        text += &format!("a {id} {size}\no {weight} > {id}\n");
+        text.extend((id >= 172).then(|| format!("o {} > {id}\nf {}\n", id - 72, id - 72)));
+    }
+    let figures = figures(&read(&text).unwrap(), 0.4).unwrap();
+    assert!(figures.moved_bytes < figures.fetched_bytes, "{figures:?}");
+}
+
+#[test]
+fn a_recording_says_that_a_result_needs_room_beside_its_operands() {
+    let (storage, file) = (SimStorage::new(), Disk::new());
+    let manager = Manager::new(storage, Config::new()).unwrap();
+    let recorder = Recorder::start(&manager, file.clone());
+    let [operand, dropped, _idle] = [40, 1, 40].map(|mib| manager.reserve(mib << 20).unwrap());
+    let operands = [(&operand, Access::Read), (&dropped, Access::Read)];
+    let _resident = manager.try_make_resident(&operands).unwrap();
+    drop(dropped);
+    let _result = manager.reserve(40 << 20).unwrap();
+    recorder.finish().unwrap();
+    let trace = read(&file.text()).unwrap();
+    assert!(figures(&trace, 0.8).is_ok() && figures(&trace, 0.6).is_err());
 }
 
 #[test]

@@ -232,6 +232,12 @@ impl Table {
         self.records.get(slot.row()).unwrap_or_else(|| &self.stray(slot).0)
     }
 
+    /// `None` if the slot's allocation has been freed, and no other has taken it.
+    pub(crate) fn live_record(&self, slot: Slot) -> Option<&Record> {
+        let stray = || self.strays.get(&slot).map(|(record, _)| record);
+        self.records.get(slot.row()).or_else(stray).filter(|record| !record.has(flag::FREED))
+    }
+
     #[inline]
     pub(crate) fn record_mut(&mut self, slot: Slot) -> &mut Record {
         match self.records.get_mut(slot.row()) {

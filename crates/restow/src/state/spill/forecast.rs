@@ -5,13 +5,15 @@ use core::cmp::Reverse;
 
 use hashbrown::HashMap;
 
-use super::history::{Due, History, Part, Trail};
+use super::history::{History, Part, Trail};
 use crate::state::Slot;
 
 /// What a transfer costs besides its bytes, in the bytes that would cross the link meanwhile.
 const TRANSFER_COST: u64 = 256 << 10;
 /// Sizes are ranked in this many classes, each a quarter of the one before, from 1 MiB down.
 const SIZE_CLASSES: usize = 6;
+/// An urgent allocation that is parked counts as due in this many uses: a few operations.
+const SOON: u64 = 16;
 
 /// Where an allocation is, as far as its rank depends on that.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,6 +33,8 @@ struct Track {
     standing: Option<Standing>,
     /// Whether it may be fetched ahead: not on a guess, and only once for each use.
     is_expected: bool,
+    /// Whether it was hinted to be needed soon. Its due time is then that of the hint.
+    is_urgent: bool,
 }
 
 impl Track {
@@ -43,13 +47,16 @@ impl Track {
 
 type Ranking = BTreeSet<(u64, Slot)>;
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(super) struct Forecast {
     history: History,
     tracks: HashMap<Slot, Track>,
     /// By due time, in classes of like cost. So the coldest is at one end of one of them.
     on_device: [[Ranking; SIZE_CLASSES]; 2],
     parked: Ranking,
+    /// The urgent ones are apart, since they are never overdue.
+    urgent_on_device: Ranking,
+    urgent_parked: Ranking,
     /// The due times and sizes of what was fetched ahead and is not due yet, and their sum.
     ahead: BinaryHeap<Reverse<(u64, u64)>>,
     ahead_bytes: u64,
@@ -66,16 +73,12 @@ pub(super) struct Ranked {
 }
 
 impl Forecast {
-    pub(super) fn new() -> Self {
-        let (tracks, on_device, parked, ahead) = Default::default();
-        let history = History::new();
-        Self { history, tracks, on_device, parked, ahead, ahead_bytes: 0, rests_until: 0 }
-    }
-
     /// Starts to follow an allocation that is not empty.
     pub(super) fn add(&mut self, slot: Slot, size: u64, standing: Standing) {
         let trail = self.history.new_trail();
-        self.tracks.insert(slot, Track { trail, size, due: 0, standing: None, is_expected: false });
+        let track =
+            Track { trail, size, due: 0, standing: None, is_expected: false, is_urgent: false };
+        self.tracks.insert(slot, track);
         self.note_use(slot, Part::Made, standing);
     }
 
@@ -89,11 +92,11 @@ impl Forecast {
     pub(super) fn note_use(&mut self, slot: Slot, part: Part, standing: Standing) {
         self.change(slot, |track, history| {
             if part != Part::Alone || !history.is_latest(track.trail) {
-                (track.due, track.is_expected) = match history.add(&mut track.trail, part) {
-                    Due::Seen(due) => (due, true),
-                    Due::Guessed(due) => (due, false),
-                };
+                let gap = history.add(&mut track.trail, part);
+                track.due = track.trail.last_use() + gap.uses;
+                track.is_expected = gap.is_foreseen;
             }
+            track.is_urgent = false;
             track.standing = Some(standing);
         });
         while let Some(&Reverse((due, size))) = self.ahead.peek()
@@ -108,17 +111,22 @@ impl Forecast {
         self.change(slot, |track, _| track.standing = Some(standing));
     }
 
-    /// Takes an allocation to be due next, whatever its history says.
-    pub(super) fn expect_soon(&mut self, slot: Slot, after_uses: u64) {
+    /// Takes an allocation to have been due just now, whatever its history says.
+    pub(super) fn expect_now(&mut self, slot: Slot) {
+        self.change(slot, |track, history| track.due = history.now());
+    }
+
+    /// Takes an allocation to be due before any other, until it is next used.
+    pub(super) fn expect_soon(&mut self, slot: Slot) {
         self.rests_until = 0;
         self.change(slot, |track, history| {
-            (track.due, track.is_expected) = (history.now() + after_uses, true);
+            (track.due, track.is_expected, track.is_urgent) = (history.now(), true, true);
         });
     }
 
     /// Takes an allocation to be colder than any other, until it is next used.
     pub(super) fn expect_never(&mut self, slot: Slot) {
-        self.change(slot, |track, _| track.due = 0);
+        self.change(slot, |track, _| (track.due, track.is_urgent) = (0, false));
     }
 
     /// The allocation on the device whose absence costs the least: it is due far ahead, or long overdue.
@@ -128,18 +136,23 @@ impl Forecast {
         let ends = self.on_device.iter().flatten().flat_map(|it| [it.first(), it.last()]).flatten();
         let coldness =
             |&(due, slot)| (due, slot, now.abs_diff(due) as f64 / self.tracks[&slot].cost());
-        let (due, slot, _) = ends.map(coldness).max_by(|a, b| a.2.total_cmp(&b.2))?;
+        let coldest = ends.map(coldness).max_by(|a, b| a.2.total_cmp(&b.2));
+        let urgent = || self.urgent_on_device.first().map(|&(_, slot)| (now, slot, 0.0));
+        let (due, slot, _) = coldest.or_else(urgent)?;
         let standing = self.tracks[&slot].standing?;
         self.change(slot, |track, _| track.standing = None);
         Some(Ranked { slot, distance: now.abs_diff(due), standing })
     }
 
-    /// The parked allocation that is due next, while less than `window` bytes are fetched ahead.
+    /// The parked allocation that is due next: an urgent one, or any while less than `window` bytes are
+    /// fetched ahead.
     pub(super) fn next_to_fetch(&self, window: u64) -> Option<Ranked> {
         let now = self.history.now();
-        let &(due, slot) = self.parked.range((now, Slot(0))..).next()?;
+        let urgent = self.urgent_parked.first().map(|&(_, slot)| (now + SOON, slot));
+        let foreseen = || self.parked.range((now, Slot(0))..).next().copied();
+        let (due, slot) = urgent.or_else(|| foreseen().filter(|_| self.ahead_bytes < window))?;
         let ranked = Ranked { slot, distance: due - now, standing: Standing::Parked };
-        (self.ahead_bytes < window && now >= self.rests_until).then_some(ranked)
+        (now >= self.rests_until).then_some(ranked)
     }
 
     pub(super) fn note_fetched_ahead(&mut self, slot: Slot) {
@@ -168,9 +181,12 @@ impl Forecast {
     fn ranking_of(&mut self, track: &Track) -> Option<&mut Ranking> {
         let class = (21u32.saturating_sub(track.size.ilog2()) as usize / 2).min(SIZE_CLASSES - 1);
         match track.standing? {
+            Standing::Parked if !track.is_expected => None,
+            Standing::Parked if track.is_urgent => Some(&mut self.urgent_parked),
+            Standing::Parked => Some(&mut self.parked),
+            _ if track.is_urgent => Some(&mut self.urgent_on_device),
             Standing::Dirty => Some(&mut self.on_device[0][class]),
             Standing::Clean => Some(&mut self.on_device[1][class]),
-            Standing::Parked => track.is_expected.then_some(&mut self.parked),
         }
     }
 }

@@ -4,8 +4,12 @@
 //! *counterpart* one *lag* ago: the same allocation in the same role, or a temporary that stood in its
 //! place. What came next for the counterpart is expected to come next again. When a use does not match
 //! its counterpart, the lag is found afresh from that allocation's own earlier uses.
+//!
+//! A program also changes what it does, and the past then misleads. An allocation that came much sooner
+//! or later than was foreseen is *in doubt* for a few uses: it is expected early, and so stays.
 
 use alloc::collections::VecDeque;
+use core::cmp::Reverse;
 
 /// How many uses are remembered: 12 MiB of them. A longer step is not recognised.
 const REMEMBERED: usize = 1 << 19;
@@ -16,6 +20,10 @@ const CONTEXT: u64 = 256;
 /// A use with no counterpart is expected again after this many times the gap before it. So in a first
 /// scan over weights, those just used seem colder than those that have waited as long and are next.
 const GAP_WITHOUT_LAG: u64 = 2;
+/// A gap that is this many times longer or shorter than was foreseen is a surprise.
+const SURPRISE: u64 = 2;
+/// How many uses an allocation is in doubt for, from a surprise on.
+const DOUBTED_USES: u8 = 2;
 /// The first time. It leaves room for a time that is further in the past than any use.
 const START: u64 = 1 << 40;
 
@@ -33,12 +41,22 @@ pub(super) enum Part {
     },
 }
 
-/// The time of an allocation's next use.
-#[derive(Clone, Copy, Debug)]
-pub(super) enum Due {
-    /// Its counterpart was used again after just as long.
-    Seen(u64),
-    Guessed(u64),
+/// The time from a use to the allocation's next.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Gap {
+    pub(super) uses: u64,
+    /// Whether its counterpart was used again after just as long. If not, it is a guess.
+    pub(super) is_foreseen: bool,
+}
+
+impl Gap {
+    fn guessed(uses: u64) -> Self {
+        Self { uses, is_foreseen: false }
+    }
+
+    fn is_surprised_by(self, actual: u64) -> bool {
+        self.is_foreseen && self.uses.max(actual) > SURPRISE * self.uses.min(actual)
+    }
 }
 
 /// What an allocation keeps of its own history.
@@ -47,6 +65,15 @@ pub(super) struct Trail {
     /// The time of its first use, which also names it.
     born: u64,
     last: u64,
+    /// What the counterpart of its last use foretold.
+    foretold: Gap,
+    doubted_uses: u8,
+}
+
+impl Trail {
+    pub(super) fn last_use(self) -> u64 {
+        self.last
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -74,18 +101,20 @@ pub(super) struct History {
     lag: u64,
 }
 
-impl History {
-    pub(super) fn new() -> Self {
+impl Default for History {
+    fn default() -> Self {
         Self { uses: VecDeque::new(), now: START, lag: 0 }
     }
+}
 
+impl History {
     pub(super) fn now(&self) -> u64 {
         self.now
     }
 
     /// The trail of an allocation whose first use is the next.
     pub(super) fn new_trail(&self) -> Trail {
-        Trail { born: self.now, last: self.now }
+        Trail { born: self.now, last: self.now, foretold: Gap::default(), doubted_uses: 0 }
     }
 
     pub(super) fn is_latest(&self, trail: Trail) -> bool {
@@ -94,7 +123,7 @@ impl History {
 
     /// Notes a use, and says when the allocation's next is due. If nothing says when, that is the
     /// present, so that it seems the colder the longer it goes unused.
-    pub(super) fn add(&mut self, trail: &mut Trail, part: Part) -> Due {
+    pub(super) fn add(&mut self, trail: &mut Trail, part: Part) -> Gap {
         let time = self.now;
         let since = u32::try_from(time - trail.last).unwrap_or(u32::MAX);
         self.set_next(trail.last, Next::After(since));
@@ -105,16 +134,29 @@ impl History {
         self.uses.push_back(Use { born: trail.born, part, since, next: Next::NotYet });
         self.now += 1;
 
+        let (since, before) = (u64::from(since), trail.foretold);
+        trail.foretold = self.foretell(time, since);
+        trail.doubted_uses = match before.is_surprised_by(since) {
+            true => DOUBTED_USES,
+            false => trail.doubted_uses.saturating_sub(1),
+        };
+        match trail.doubted_uses {
+            0 => trail.foretold,
+            _ => Gap::guessed(trail.foretold.uses.min(before.uses).min(since)),
+        }
+    }
+
+    fn foretell(&mut self, time: u64, since: u64) -> Gap {
         if !self.matches(time, self.lag) {
             let Some(lag) = self.best_lag(time) else {
-                return Due::Guessed(time + GAP_WITHOUT_LAG * u64::from(since));
+                return Gap::guessed(GAP_WITHOUT_LAG * since);
             };
             self.lag = lag;
         }
         match self.at(time - self.lag).map(|counterpart| counterpart.next) {
-            Some(Next::After(gap)) => Due::Seen(time + u64::from(gap)),
-            Some(Next::NotYet) => Due::Guessed(time + self.lag),
-            Some(Next::Freed) | None => Due::Guessed(time),
+            Some(Next::After(gap)) => Gap { uses: gap.into(), is_foreseen: true },
+            Some(Next::NotYet) => Gap::guessed(self.lag),
+            Some(Next::Freed) | None => Gap::guessed(0),
         }
     }
 
@@ -144,20 +186,19 @@ impl History {
         later.part == earlier.part && (later.born == earlier.born || later.born > time - lag)
     }
 
-    /// The lag to the earlier use of the same allocation that had the most in common with this one.
+    /// The lag to the earlier use of the same allocation that had the most in common with this one:
+    /// the uses before it, and then how long the allocation had been idle.
     fn best_lag(&self, time: u64) -> Option<u64> {
         let before = |&time: &u64| {
             let since = self.at(time).map(|it| u64::from(it.since)).filter(|&since| since > 0)?;
             Some(time - since)
         };
-        let (mut best, mut longest) = (None, 0);
-        for earlier in core::iter::successors(before(&time), before).take(CANDIDATES) {
-            let lag = time - earlier;
+        let since = |time| self.at(time).map_or(0, |it| it.since);
+        let candidates = core::iter::successors(before(&time), before).take(CANDIDATES);
+        let lags = candidates.map(|earlier| time - earlier).filter(|&lag| self.matches(time, lag));
+        lags.min_by_key(|&lag| {
             let common = (0..CONTEXT).take_while(|back| self.matches(time - back, lag)).count();
-            if common > longest {
-                (best, longest) = (Some(lag), common);
-            }
-        }
-        best
+            (Reverse(common), since(time).abs_diff(since(time - lag)))
+        })
     }
 }

@@ -118,6 +118,13 @@ impl<S: Storage> State<S> {
         Ok(dropped > 0)
     }
 
+    /// Frees the host copies of what has been written since it was saved.
+    pub(crate) fn drop_stale_copies(&mut self) {
+        let spare = self.spill.copies.spare.iter().copied();
+        let stale: Vec<_> = spare.filter(|&it| !self.core.table.record(it).is_clean()).collect();
+        stale.into_iter().for_each(|slot| self.drop_host_copy(slot));
+    }
+
     /// Frees the host copy of an allocation that is not parked, if it has one.
     pub(super) fn drop_host_copy(&mut self, slot: Slot) {
         if let Some(copy) = self.spill.copies.all.remove(&slot) {

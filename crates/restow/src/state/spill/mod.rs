@@ -69,6 +69,8 @@ pub(crate) struct Spill<S: Storage> {
     pub(crate) operations: Operations,
     /// Made when the first allocation has to leave, so that a workload which fits pays nothing for it.
     forecast: Option<Box<Forecast>>,
+    /// The bytes that have left since any were last saved ahead.
+    left_since_saving: u64,
     /// A point after all work without a stream, unless more has been resolved since.
     fence: Stamps,
     pub(crate) is_past_fence: bool,
@@ -89,6 +91,7 @@ impl<S: Storage> Spill<S> {
             queues: None,
             operations: Operations::default(),
             forecast: None,
+            left_since_saving: 0,
             fence: Stamps::default(),
             is_past_fence: false,
             has_chores: false,

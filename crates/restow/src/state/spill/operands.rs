@@ -50,6 +50,21 @@ impl<S: Storage> State<S> {
         }
     }
 
+    /// Tells the hook that a new allocation must be on the device with all that its operation keeps.
+    pub(super) fn tell_of_result(&mut self, key: u64, result: Slot) {
+        if self.core.events.0.is_some() {
+            let table = &self.core.table;
+            let others = self.spill.operations.of(key).filter(|kept| kept.slot != result);
+            let others = others.filter_map(|kept| table.live_record(kept.slot));
+            let reads: &Vec<_> =
+                &others.filter(|it| !it.kind.is_staging()).map(|it| it.id).collect();
+            let &Record { id, kind, .. } = table.record(result);
+            self.core
+                .events
+                .emit(kind, || Event::Operation { reads, writes: core::slice::from_ref(&id) });
+        }
+    }
+
     /// Notes that an allocation was resolved, which is a use of its own unless an operation names it.
     #[inline]
     pub(crate) fn note_resolved(&mut self, slot: Slot) {

@@ -37,10 +37,11 @@ impl Operations {
         self.kept.push(Kept { key, slot, access });
     }
 
-    /// Keeps a new allocation for this thread's latest operation, if it has one.
-    pub(super) fn keep_result(&mut self, slot: Slot) {
-        let own = self.threads.iter().rev().find(|(_, thread)| *thread == Thread::current());
-        self.kept.extend(own.map(|&(key, _)| Kept { key, slot, access: Access::Overwrite }));
+    /// Keeps a new allocation for this thread's latest operation, if it has one, and returns its key.
+    pub(super) fn keep_result(&mut self, slot: Slot) -> Option<u64> {
+        let &(key, _) = self.threads.iter().rfind(|(_, thread)| *thread == Thread::current())?;
+        self.keep(key, slot, Access::Overwrite);
+        Some(key)
     }
 
     pub(crate) fn close(&mut self, key: u64) {

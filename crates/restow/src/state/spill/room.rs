@@ -19,8 +19,6 @@ const MARGIN_FRACTION: u64 = 200;
 /// A request that fits by the figures, and still finds no place, spills this fraction of the device's
 /// bytes more, or half its own size.
 const FURTHER_FRACTION: u64 = 64;
-/// An allocation that is hinted to be needed soon is due in this many uses: a few operations.
-const SOON: u64 = 16;
 
 /// Allocations that may leave, coldest first, and the sum of their sizes.
 #[derive(Debug, Default)]
@@ -89,10 +87,7 @@ impl<S: Storage> State<S> {
         if needed - victims.bytes > budget {
             return Ok(false);
         }
-        if self.send_away(&victims.slots, Reason::Cold, mover)? > 0 {
-            self.save_ahead(mover)?;
-        }
-        Ok(true)
+        self.send_away_and_save_ahead(&victims, mover).map(|()| true)
     }
 
     /// The padded bytes of the allocations under the budget.
@@ -111,7 +106,7 @@ impl<S: Storage> State<S> {
     /// How much must leave for `bytes` more to fit with the margin.
     pub(super) fn excess(&self, bytes: u64) -> u64 {
         let limit = self.device_limit();
-        let margin = limit / MARGIN_FRACTION + RESERVE.min(limit / 8);
+        let margin = limit / MARGIN_FRACTION + RESERVE.min(limit / 8) + self.room_to_spare();
         self.used_on_device().saturating_add(bytes).saturating_sub(limit - margin)
     }
 
@@ -140,7 +135,7 @@ impl<S: Storage> State<S> {
             seen.push(slot);
             if record.is_fixed() {
                 // It is in use for all that is known, and need not be met again by the next search.
-                self.forecast().expect_soon(slot, 0);
+                self.forecast().expect_now(slot);
             } else if coldest.distance < distance {
                 break;
             } else if self.may_leave(slot) && kept.binary_search(&slot).is_err() {
@@ -179,6 +174,13 @@ impl<S: Storage> State<S> {
         Ok(records.find(|record| !record.is_parked()).map(|record| record.size))
     }
 
+    /// Call when the budget is lowered, and when something goes that may have kept it from being met.
+    pub(crate) fn review_budget(&mut self) {
+        let account = self.core.pages.account(PoolKind::Device);
+        let is_over = account.cap.is_some_and(|budget| account.reserved > budget);
+        self.spill.has_chores |= is_over && self.core.config.spill.is_some();
+    }
+
     /// Spills and packs until no more is reserved than a budget that was lowered, as far as it can.
     pub(super) fn meet_budget(&mut self, mover: &mut Mover<'_, '_, S>) -> Result<()> {
         let over = |state: &Self| {
@@ -214,7 +216,7 @@ impl<S: Storage> State<S> {
             let live = table.live().filter(|(_, record)| record.can_spill());
             let mut live: Vec<_> = live.map(|(slot, record)| (record.id, slot)).collect();
             live.sort_unstable();
-            let mut forecast = Box::new(Forecast::new());
+            let mut forecast = Box::<Forecast>::default();
             for (_, slot) in live {
                 let record = table.record_mut(slot);
                 record.flags |= flag::FORECAST;
@@ -226,7 +228,9 @@ impl<S: Storage> State<S> {
 
     /// Tells the forecast and the open operations of a new allocation.
     pub(crate) fn watch(&mut self, slot: Slot) {
-        self.spill.operations.keep_result(slot);
+        if let Some(key) = self.spill.operations.keep_result(slot) {
+            self.tell_of_result(key, slot);
+        }
         let record = self.core.table.record_mut(slot);
         if let Some(forecast) = self.spill.forecast.as_mut().filter(|_| record.can_spill()) {
             record.flags |= flag::FORECAST;
@@ -244,7 +248,7 @@ impl<S: Storage> State<S> {
     pub(crate) fn take_hint(&mut self, slot: Slot, hint: Hint) {
         match hint {
             _ if self.core.config.spill.is_none() => {}
-            Hint::Soon => self.forecast().expect_soon(slot, SOON),
+            Hint::Soon => self.forecast().expect_soon(slot),
             Hint::Cold => self.forecast().expect_never(slot),
         }
     }
