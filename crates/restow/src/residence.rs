@@ -21,7 +21,8 @@ pub struct Resident {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Hint {
-    /// Within a few operations. It is the last to leave, and the first to be fetched ahead.
+    /// Within a few operations. It is the last to leave, and the first to be
+    /// [fetched ahead](Manager::with_spill_queues).
     Soon,
     /// Not for a long time. It is the first to leave.
     Cold,
