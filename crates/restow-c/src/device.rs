@@ -9,6 +9,7 @@ use restow_trace::Recorder;
 
 use crate::failure::{Failure, Result, Status};
 use crate::heap::{Block, Heap, StreamName, Waiting};
+use crate::spares::Spares;
 use crate::statistics::Statistics;
 
 /// What PyTorch's allocator gives, so that libraries choose the same kernels. Every size is a multiple
@@ -34,6 +35,8 @@ pub(crate) struct Device {
     heaps: Vec<Heap>,
     overflow_cap: u64,
     allocations: HashMap<u64, Allocation>,
+    /// Of the device's own heap. There are none while a journal is kept, which must show every free.
+    spares: Spares,
     statistics: Statistics,
     journal: Option<Recorder>,
 }
@@ -48,20 +51,17 @@ impl Device {
             ))
         })?;
         let heaps = [own].into_iter().chain(Heap::new(cuda.storage_on_host())?).collect();
-        let (overflow_cap, allocations, statistics, journal) = Default::default();
-        Ok(Self { index, heaps, overflow_cap, allocations, statistics, journal })
+        let (overflow_cap, allocations, spares, statistics, journal) = Default::default();
+        Ok(Self { index, heaps, overflow_cap, allocations, spares, statistics, journal })
     }
 
     #[inline]
     pub(crate) fn allocate(&mut self, stream: StreamName, requested: u64) -> Result<u64> {
         let size = requested.checked_next_multiple_of(ALIGNMENT).unwrap_or(u64::MAX);
-        let (side, (block, address)) =
-            match self.heap(Side::Device).allocate(stream, size, Waiting::Never) {
-                Err(Failure { status: Status::OutOfMemory, .. }) => {
-                    self.allocate_somehow(stream, size)?
-                }
-                placed => (Side::Device, placed?),
-            };
+        let (side, (block, address)) = match self.spares.take(stream, size) {
+            Some(spare) => (Side::Device, spare),
+            None => self.allocate_anew(stream, size)?,
+        };
         self.allocations.insert(address, Allocation { block, side, requested });
         self.statistics.allocations.add(1);
         self.statistics.requested_bytes.add(requested);
@@ -69,9 +69,18 @@ impl Device {
         Ok(address)
     }
 
+    #[inline(never)]
+    fn allocate_anew(&mut self, stream: StreamName, size: u64) -> Result<(Side, (Block, u64))> {
+        match self.heap(Side::Device).allocate(stream, size, Waiting::Never) {
+            Err(Failure { status: Status::OutOfMemory, .. }) => self.allocate_somehow(stream, size),
+            placed => Ok((Side::Device, placed?)),
+        }
+    }
+
     #[cold]
     fn allocate_somehow(&mut self, stream: StreamName, size: u64) -> Result<(Side, (Block, u64))> {
         self.statistics.retries += 1;
+        self.free_spares_while(|_| true)?;
         let full = match self.heap(Side::Device).allocate(stream, size, Waiting::IfNeeded) {
             Err(full) if full.status == Status::OutOfMemory && self.overflow_cap > 0 => {
                 full.message
@@ -107,7 +116,21 @@ impl Device {
         self.statistics.requested_bytes.now -= requested;
         self.statistics.allocated_bytes.now -= block.size;
         self.statistics.overflow_bytes.now -= if side == Side::Host { block.size } else { 0 };
+        if side == Side::Device && self.journal.is_none() && Spares::suits(&block) {
+            self.spares.add(block, address);
+            return Some(self.free_spares_while(Spares::are_too_many));
+        }
         Some(self.heap(side).free(block))
+    }
+
+    #[inline]
+    fn free_spares_while(&mut self, is_due: impl Fn(&Spares) -> bool) -> Result {
+        while is_due(&self.spares)
+            && let Some(block) = self.spares.take_oldest()
+        {
+            self.heap(Side::Device).free(block)?;
+        }
+        Ok(())
     }
 
     pub(crate) fn note_use(&mut self, address: u64, stream: StreamName) -> Option<Result> {
@@ -121,16 +144,19 @@ impl Device {
     }
 
     pub(crate) fn forget_stream(&mut self, stream: StreamName) -> Result {
+        self.free_spares_while(|_| true)?;
         self.heaps.iter_mut().try_for_each(|heap| heap.forget(stream))
     }
 
     pub(crate) fn trim(&mut self) -> Result {
         self.statistics();
+        self.free_spares_while(|_| true)?;
         self.heaps.iter_mut().try_for_each(Heap::trim)
     }
 
     pub(crate) fn set_budget(&mut self, bytes: u64) -> Result {
         self.statistics();
+        self.free_spares_while(|_| true)?;
         self.cap(Side::Device, bytes)
     }
 
@@ -165,6 +191,7 @@ impl Device {
     }
 
     pub(crate) fn record(&mut self, path: Option<&str>) -> Result {
+        self.free_spares_while(|_| true)?;
         let manager = &self.heaps[Side::Device as usize].manager;
         if let Some(journal) = self.journal.take() {
             manager.clear_event_hook();

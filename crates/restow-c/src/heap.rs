@@ -77,6 +77,14 @@ pub(crate) struct Block {
     other_streams: Vec<StreamName>,
 }
 
+impl Block {
+    /// Its stream, unless others use it too.
+    #[inline]
+    pub(crate) fn only_stream(&self) -> Option<StreamName> {
+        self.other_streams.is_empty().then_some(self.stream)
+    }
+}
+
 /// Whether a request may wait for the work on freed memory.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Waiting {

@@ -7,6 +7,7 @@ mod device;
 mod devices;
 mod failure;
 mod heap;
+mod spares;
 mod statistics;
 
 use std::ffi::{CStr, c_char, c_int, c_void};

@@ -149,24 +149,37 @@ static void holes_are_stitched_within_the_budget(void) {
 }
 
 static void memory_is_not_reused_under_another_streams_work(void) {
-  for (int is_noted = 0; is_noted < 2; is_noted++) {
+  for (int round = 0; round < 4; round++) {
+    const int is_noted = round % 2;
+    const size_t size = round < 2 ? mib(8) : mib(1);
     void *reader = new_stream();
     void *writer = new_stream();
     void *owner = is_noted ? writer : reader;
-    unsigned char *read = pinned(mib(8));
-    OK(restow_set_budget(0, mib(8)));
-    unsigned char *first = filled(owner, mib(8), 1);
-    CHECK(driver.synchronize(owner) == 0 && driver.copy(read, first, mib(8), reader) == 0);
+    unsigned char *read = pinned(size);
+    OK(restow_set_budget(0, size < mib(2) ? mib(2) : size));
+    unsigned char *first = filled(owner, size, 1);
+    CHECK(driver.synchronize(owner) == 0 && driver.copy(read, first, size, reader) == 0);
     OK(restow_note_use(first, 0, reader));
     OK(restow_free(first));
-    unsigned char *second = filled(writer, mib(8), 2);
+    unsigned char *second = filled(writer, size, 2);
     CHECK(driver.synchronize(writer) == 0 && driver.synchronize(reader) == 0);
-    CHECK(is_all(read, mib(8), 1));
+    CHECK(is_all(read, size, 1));
     OK(restow_free(second));
     OK(restow_forget_stream(0, reader));
     OK(restow_forget_stream(0, writer));
     CHECK(driver.destroy_stream(reader) == 0 && driver.destroy_stream(writer) == 0);
   }
+}
+
+static void small_frees_hold_little_back_and_nothing_under_a_budget(void) {
+  for (size_t less = 0; less < 64; less++) {
+    OK(restow_free(filled(NULL, mib(1) - less * KIB, 1)));
+  }
+  CHECK(statistics().reserved_bytes.peak <= mib(4));
+  OK(restow_trim(0));
+  OK(restow_set_budget(0, mib(2)));
+  OK(restow_free(filled(NULL, KIB, 1)));
+  OK(restow_free(filled(NULL, mib(2), 2)));
 }
 
 static void a_capture_is_left_unharmed(void) {
@@ -280,6 +293,7 @@ int main(int count, char **arguments) {
       bad_arguments_are_errors,
       holes_are_stitched_within_the_budget,
       memory_is_not_reused_under_another_streams_work,
+      small_frees_hold_little_back_and_nothing_under_a_budget,
       a_capture_is_left_unharmed,
       a_spike_overflows_to_the_host_and_passes,
       threads_keep_their_bytes,
