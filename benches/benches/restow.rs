@@ -4,7 +4,8 @@ use std::hint::black_box;
 use std::time::{Duration, Instant};
 
 use criterion::{BatchSize, BenchmarkId, Criterion, Throughput};
-use restow::Layout;
+use restow::storage::sim::SimStorage;
+use restow::{Access, Config, Layout, Manager};
 use restow_bench::{
     CHURN_COUNTS, Churn, Index, Moves, Player, RANGE, Resolver, Restow, Subject, Workload, player,
 };
@@ -30,6 +31,34 @@ fn resolve(criterion: &mut Criterion) {
     group.throughput(Throughput::Elements(LIVE as u64));
     group.bench_function("alone", |bencher| bencher.iter(|| resolver.resolve_all()));
     group.bench_function("in a batch", |bencher| bencher.iter(|| resolver.batch_all()));
+}
+
+/// Times a layer of a model that fits: it names its operands, reserves its result and resolves all three.
+fn operation(criterion: &mut Criterion) {
+    let mut group = criterion.benchmark_group("operation that fits");
+    for (name, spills) in [("spilling off", false), ("spilling on", true)] {
+        let (storage, config) = (SimStorage::new(), Config::new().budget(1 << 30));
+        let [mut queue, fetch, copy_out] = [(); 3].map(|()| storage.queue());
+        let manager = match spills {
+            true => Manager::new(storage, config.spill(u64::MAX))
+                .and_then(|manager| manager.with_spill_queues(fetch, copy_out)),
+            false => Manager::new(storage, config),
+        };
+        let manager = manager.expect("the simulated device can spill");
+        let reserve = || manager.reserve(4 << 20).expect("it fits");
+        let (weights, mut input) = ([(); 128].map(|()| reserve()), reserve());
+        let mut weights = weights.iter().cycle();
+        let mut layer = || -> restow::Result<()> {
+            let weight = weights.next().expect("they go round");
+            let [first, second] = [(&input, Access::Read), (weight, Access::Read)];
+            let _resident = manager.make_resident(&[first, second], &mut queue)?;
+            let result = manager.reserve_moving(4 << 20, &mut queue)?;
+            black_box(manager.resolve_all(&[first, second, (&result, Access::Overwrite)])?);
+            input = result;
+            Ok(())
+        };
+        group.bench_function(name, |bencher| bencher.iter(|| layer().expect("it fits")));
+    }
 }
 
 /// Times one free and one allocate. The state carries on from sample to sample.
@@ -79,6 +108,7 @@ fn main() {
         .configure_from_args();
     reserve_and_free(&mut criterion);
     resolve(&mut criterion);
+    operation(&mut criterion);
     churn(&mut criterion, "churn without moves", |live| compact(Moves::Forbidden, live));
     churn(&mut criterion, "churn with moves", |live| compact(Moves::Allowed, live));
     churn(&mut criterion, "churn on the index alone", |live| player(Index::new(RANGE), live));
