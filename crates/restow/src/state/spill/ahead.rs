@@ -20,7 +20,7 @@ use crate::state::{Effort, Mover, Slot, State, flag};
 const WINDOW_FRACTION: u64 = 12;
 /// This fraction of that is saved ahead. More is too often written or freed before it leaves.
 const SAVED_FRACTION: u64 = 3;
-/// And this fraction of it is kept free. That adds 2 to 4% of traffic, and spares most of the moves.
+/// And this fraction of it is kept free. That adds 2 to 9% of traffic, and spares most of the moves.
 const SPARE_FRACTION: u64 = 2;
 /// What to save is looked for this many times while as much leaves, so at a constant cost for each byte.
 const SEARCHES: u64 = 4;
