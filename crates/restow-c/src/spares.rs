@@ -9,15 +9,12 @@ use std::collections::VecDeque;
 use crate::heap::{Block, StreamName};
 
 const MOST_BLOCKS: usize = 8;
-/// One piece of memory, which is about the most that they add to what is held.
+/// The smallest piece of memory.
 const MOST_BYTES: u64 = 2 << 20;
 
 /// Blocks and their addresses, oldest first.
 #[derive(Default)]
-pub(crate) struct Spares {
-    blocks: VecDeque<(Block, u64)>,
-    bytes: u64,
-}
+pub(crate) struct Spares(VecDeque<(Block, u64)>);
 
 impl Spares {
     #[inline]
@@ -27,26 +24,22 @@ impl Spares {
 
     #[inline]
     pub(crate) fn add(&mut self, block: Block, address: u64) {
-        self.bytes += block.size;
-        self.blocks.push_back((block, address));
+        self.0.push_back((block, address));
     }
 
     #[inline]
     pub(crate) fn take(&mut self, stream: StreamName, size: u64) -> Option<(Block, u64)> {
         let fits = |(it, _): &(Block, u64)| it.size == size && it.only_stream() == Some(stream);
-        let newest = self.blocks.iter().rposition(fits)?;
-        self.bytes -= size;
-        self.blocks.remove(newest)
+        let newest = self.0.iter().rposition(fits)?;
+        self.0.remove(newest)
     }
 
     #[inline]
     pub(crate) fn are_too_many(&self) -> bool {
-        self.blocks.len() > MOST_BLOCKS || self.bytes > MOST_BYTES
+        self.0.len() > MOST_BLOCKS || self.0.iter().map(|(it, _)| it.size).sum::<u64>() > MOST_BYTES
     }
 
     pub(crate) fn take_oldest(&mut self) -> Option<Block> {
-        let (block, _) = self.blocks.pop_front()?;
-        self.bytes -= block.size;
-        Some(block)
+        self.0.pop_front().map(|(block, _)| block)
     }
 }

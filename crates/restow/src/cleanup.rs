@@ -20,7 +20,8 @@ impl<S: Storage> Manager<S> {
         self.blocking(Some(queue), |state, queue| {
             if state.core.retries == 0 {
                 state.uncleaned.clear();
-                state.review_budget();
+                // What kept a lowered budget from being met may be gone.
+                state.spill.has_chores |= state.core.config.spill.is_some();
                 state.drop_stale_copies();
             }
             state.with_queue(queue.expect("it was handed one"), |state, mover| {

@@ -123,7 +123,7 @@ impl<S: Storage> Manager<S> {
             let account = state.core.pages.account_mut(PoolKind::Device);
             account.cap = budget;
             if budget.is_some_and(|budget| account.reserved > budget) {
-                state.review_budget();
+                state.spill.has_chores |= state.core.config.spill.is_some();
                 state.catch_up()?;
                 for kind in state.pools.kinds().filter(|kind| kind.cap() == Cap::Budget) {
                     state.trim(kind, Patience::Overlap)?;

@@ -321,6 +321,24 @@ fn a_lowered_budget_that_a_binding_stood_in_the_way_of_is_met_once_that_is_gone(
 }
 
 #[test]
+fn a_budget_that_one_binding_blocks_is_not_tried_again_whenever_another_ends() {
+    let rig = Rig::on(options(), config(Layout::Arena));
+    let all = rig.many(8);
+    let last =
+        all.iter().max_by_key(|it| rig.manager.resolve_for(it, Access::Read).unwrap().offset);
+    let _in_the_way = rig.manager.bind(last.unwrap()).unwrap();
+    rig.manager.set_budget(Some(BUDGET / 2)).unwrap();
+    rig.touch(&all[0], Access::Read);
+    let before = rig.traffic();
+    for handle in all[..2].iter().cycle().take(20) {
+        rig.touch(handle, Access::Read);
+        drop(rig.manager.bind(handle).unwrap());
+    }
+    assert!(rig.manager.report().reserved_bytes > BUDGET / 2);
+    assert_eq!(rig.traffic(), (before.0, before.1 + SIZE));
+}
+
+#[test]
 fn a_refusal_speaks_of_waiting_only_if_that_could_help() {
     let rig = Rig::on(options(), config(Layout::Arena));
     let (kept, freed, lane) = (rig.many(4), rig.blank(), rig.lane());

@@ -119,7 +119,7 @@ impl<S: Storage> State<S> {
             self.pools.of(record.pool).unpin(block);
         }
         self.core.events.emit(record.kind, || Event::Unbound { id: record.id });
-        self.review_budget();
+        self.note_unfixed();
     }
 
     #[cold]
@@ -137,7 +137,7 @@ impl<S: Storage> State<S> {
             Some(Loan::Guard(page)) => {
                 self.pools.of(core.pages.get(page).pool).unguard(page);
                 self.count_guards(page, |guards| guards - 1);
-                self.review_budget();
+                self.note_unfixed();
             }
             Some(Loan::Mapping(slot)) => {
                 core.table.update_extras(slot, |extras| extras.mappings -= 1)

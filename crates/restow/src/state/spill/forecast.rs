@@ -92,9 +92,8 @@ impl Forecast {
     pub(super) fn note_use(&mut self, slot: Slot, part: Part, standing: Standing) {
         self.change(slot, |track, history| {
             if part != Part::Alone || !history.is_latest(track.trail) {
-                let gap = history.add(&mut track.trail, part);
-                track.due = track.trail.last_use() + gap.uses;
-                track.is_expected = gap.is_foreseen;
+                let (time, gap) = (history.now(), history.add(&mut track.trail, part));
+                (track.due, track.is_expected) = (time + gap.uses, gap.is_foreseen);
             }
             track.is_urgent = false;
             track.standing = Some(standing);

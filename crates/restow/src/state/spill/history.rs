@@ -70,12 +70,6 @@ pub(super) struct Trail {
     doubted_uses: u8,
 }
 
-impl Trail {
-    pub(super) fn last_use(self) -> u64 {
-        self.last
-    }
-}
-
 #[derive(Clone, Copy, Debug)]
 struct Use {
     born: u64,

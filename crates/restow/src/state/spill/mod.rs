@@ -76,6 +76,8 @@ pub(crate) struct Spill<S: Storage> {
     pub(crate) is_past_fence: bool,
     /// Whether the next call with a queue has parked allocations to bring back, or a budget to meet.
     pub(crate) has_chores: bool,
+    /// The bytes that were bound or guarded when a lowered budget could not be met, or else 0.
+    fixed_when_over_budget: u64,
     /// Whether an allocation that had to leave found no room on the host, in the present call.
     pub(crate) host_is_full: bool,
     /// The bytes that were parked for trades since the last cleanup.
@@ -95,6 +97,7 @@ impl<S: Storage> Spill<S> {
             fence: Stamps::default(),
             is_past_fence: false,
             has_chores: false,
+            fixed_when_over_budget: 0,
             host_is_full: false,
             traded_bytes: 0,
         }

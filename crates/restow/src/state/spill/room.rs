@@ -174,11 +174,11 @@ impl<S: Storage> State<S> {
         Ok(records.find(|record| !record.is_parked()).map(|record| record.size))
     }
 
-    /// Call when the budget is lowered, and when something goes that may have kept it from being met.
-    pub(crate) fn review_budget(&mut self) {
-        let account = self.core.pages.account(PoolKind::Device);
-        let is_over = account.cap.is_some_and(|budget| account.reserved > budget);
-        self.spill.has_chores |= is_over && self.core.config.spill.is_some();
+    /// Call when a binding or a guard ends. A budget that could not be met is tried again only once less
+    /// is fixed than was then, since a try in vain sends away all that it can.
+    pub(crate) fn note_unfixed(&mut self) {
+        let fixed = self.core.tallies.fixed[Cap::Budget as usize];
+        self.spill.has_chores |= fixed < self.spill.fixed_when_over_budget;
     }
 
     /// Spills and packs until no more is reserved than a budget that was lowered, as far as it can.
@@ -206,6 +206,8 @@ impl<S: Storage> State<S> {
             }
             to_spill = over(self);
         }
+        let fixed = self.core.tallies.fixed[Cap::Budget as usize];
+        self.spill.fixed_when_over_budget = if over(self) > 0 { fixed } else { 0 };
         Ok(())
     }
 
