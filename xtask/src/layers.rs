@@ -8,12 +8,22 @@ const GRAPHICS: [&str; 6] = ["ash", "gpu-allocator", "wgpu", "wgpu-core", "wgpu-
 
 /// The crates of the workspace, and the graphics crates, that each library may use. The command may
 /// use all. No crate may use one that reaches further than itself, so direct dependencies tell all.
-const ALLOWED: [(&str, &[&str]); 10] = [
+const ALLOWED: [(&str, &[&str]); 11] = [
     ("restow-handle", &[]),
     ("restow-storage", &[]),
     ("restow-relocation", &["restow-handle", "restow-storage"]),
     ("restow-pools", &["restow-handle", "restow-storage", "restow-relocation"]),
-    ("restow", &["restow-handle", "restow-storage", "restow-relocation", "restow-pools"]),
+    ("restow-residency", &[]),
+    (
+        "restow",
+        &[
+            "restow-handle",
+            "restow-storage",
+            "restow-relocation",
+            "restow-pools",
+            "restow-residency",
+        ],
+    ),
     ("restow-trace", &CORE),
     ("restow-cuda", &["restow-storage"]),
     ("restow-c", &["restow", "restow-cuda", "restow-trace"]),

@@ -9,8 +9,14 @@ use serde_json::Value;
 use crate::shell::{Run, cargo, root};
 
 /// The crates that are `no_std + alloc` without their default feature.
-pub(crate) const CORE: [&str; 5] =
-    ["restow-handle", "restow-storage", "restow-relocation", "restow-pools", "restow"];
+pub(crate) const CORE: [&str; 6] = [
+    "restow-handle",
+    "restow-storage",
+    "restow-relocation",
+    "restow-pools",
+    "restow-residency",
+    "restow",
+];
 
 pub(crate) struct Package {
     pub(crate) name: String,

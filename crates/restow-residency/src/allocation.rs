@@ -1,0 +1,53 @@
+//! The terms in which a caller describes an allocation.
+
+/// The caller's name for an allocation. It may be used again once that allocation is removed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Key(pub u32);
+
+/// Where an allocation's bytes are, which sets the cost of evicting it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Standing {
+    /// On the device, and must be copied out before it leaves.
+    Dirty,
+    /// On the device, and can leave with no copy: the host has its bytes, or it was never written.
+    Clean,
+    /// Only in host memory.
+    OnHost,
+}
+
+/// What keeps an allocation on the device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Hold {
+    /// Nothing: it may leave.
+    None,
+    /// An operation or a batch that is still open. The allocation keeps its rank.
+    Brief,
+    /// A binding or the like, under which uses go unseen. The allocation counts as in use now.
+    Lasting,
+}
+
+/// The caller's answer when an allocation is considered for eviction.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Status {
+    /// Where its bytes are now. This corrects the ranking, so a write need not be reported.
+    pub standing: Standing,
+    /// What keeps it on the device.
+    pub hold: Hold,
+}
+
+impl Status {
+    /// The status of an allocation that nothing keeps on the device.
+    pub fn free(standing: Standing) -> Self {
+        Self { standing, hold: Hold::None }
+    }
+}
+
+/// An allocation that an operation uses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Operand {
+    /// The allocation.
+    pub key: Key,
+    /// Whether the operation is known to write it, which makes it [`Standing::Dirty`].
+    pub is_written: bool,
+}

@@ -1,0 +1,216 @@
+//! The decisions: what leaves, what is saved ahead, and what is fetched next.
+
+use alloc::vec::Vec;
+
+use crate::allocation::{Hold, Key, Operand, Standing, Status};
+use crate::forecast::Forecast;
+use crate::history::Role;
+use crate::room::Room;
+
+/// A request that fits by the figures and still finds no hole evicts this fraction of the bytes on the
+/// device, or half its own size if that is more.
+const FURTHER_FRACTION: u64 = 64;
+/// This fraction of the window is saved ahead. More is too often written or freed before it leaves.
+const SAVED_FRACTION: u64 = 3;
+/// The search for what to save runs this many times while as many bytes leave, so its cost for each
+/// byte is constant.
+const SEARCHES: u64 = 4;
+/// A victim of an early fetch must be due this many times later than the allocation that is fetched.
+/// Otherwise the two would soon have to change places again.
+const FURTHER: u64 = 2;
+
+/// The allocations that should go to the host.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Victims {
+    /// The allocations, coldest first.
+    pub keys: Vec<Key>,
+    /// The sum of their sizes. It is less than was needed if no more may leave.
+    pub bytes: u64,
+}
+
+/// An allocation on the host that is expected to be used soon.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Fetch {
+    /// The allocation.
+    pub key: Key,
+    size: u64,
+    /// The number of uses until it is due.
+    distance: u64,
+}
+
+/// The policy for one device. It is told of allocations and their uses, and returns decisions.
+///
+/// A decision changes no allocation's standing: report what was done with
+/// [`set_standing`](Self::set_standing). So a decision may be carried out in part, or dropped. Every
+/// call ignores a key that was never added.
+///
+/// The calls that choose victims take a function, which gives the [`Status`] of each candidate.
+#[derive(Debug, Default)]
+pub struct Residency {
+    forecast: Forecast,
+    /// The bytes that have left since the last search for allocations to save ahead.
+    left_since_saving: u64,
+}
+
+impl Residency {
+    /// A policy that follows no allocation yet.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Follows an allocation that takes `size` bytes of the device, padding included. Adding it counts
+    /// as its first use, so add existing allocations oldest first. An empty allocation is ignored.
+    pub fn add(&mut self, key: Key, size: u64, standing: Standing) {
+        self.forecast.remove(key);
+        if size > 0 {
+            self.forecast.add(key, size, standing);
+        }
+    }
+
+    /// Forgets an allocation that was freed.
+    pub fn remove(&mut self, key: Key) {
+        self.forecast.remove(key);
+    }
+
+    /// Notes that an allocation was saved, evicted or fetched.
+    pub fn set_standing(&mut self, key: Key, standing: Standing) {
+        self.forecast.set_standing(key, standing);
+    }
+
+    /// Notes one operation or launch, once its operands are on the device. List them in the same order
+    /// each time that the operation runs.
+    pub fn note_operation(&mut self, operands: impl IntoIterator<Item = Operand, IntoIter: Clone>) {
+        let operands = operands.into_iter();
+        let count = operands.clone().count() as u8;
+        for (index, Operand { key, is_written }) in operands.enumerate() {
+            self.forecast.note_use(key, Role::Operand { index: index as u8, count, is_written });
+        }
+    }
+
+    /// Notes a use that is part of no operation.
+    pub fn note_use(&mut self, key: Key) {
+        self.forecast.note_use(key, Role::Alone);
+    }
+
+    /// Takes an allocation to be needed before any other, until its next use.
+    pub fn expect_soon(&mut self, key: Key) {
+        self.forecast.expect_soon(key);
+    }
+
+    /// Takes an allocation to be colder than any other, until its next use.
+    pub fn expect_never(&mut self, key: Key) {
+        self.forecast.expect_never(key);
+    }
+
+    /// The victims that let `bytes` more fit the limit, with the margin that keeps placing cheap. With
+    /// `bytes` at 0, they meet a limit that was lowered.
+    pub fn make_room(
+        &mut self,
+        room: Room,
+        bytes: u64,
+        status: impl FnMut(Key) -> Status,
+    ) -> Victims {
+        self.choose_victims(room.excess(bytes), status)
+    }
+
+    /// More victims, for a request of `bytes` that fits by the figures and still finds no hole.
+    pub fn make_more_room(
+        &mut self,
+        room: Room,
+        bytes: u64,
+        status: impl FnMut(Key) -> Status,
+    ) -> Victims {
+        self.choose_victims((bytes / 2).max(room.used / FURTHER_FRACTION).max(1), status)
+    }
+
+    /// The coldest allocations that may leave, until their sizes come to `bytes`.
+    pub fn choose_victims(&mut self, bytes: u64, status: impl FnMut(Key) -> Status) -> Victims {
+        self.coldest(bytes, 0, status)
+    }
+
+    /// The dirty allocations that will leave next, coldest first. Saving them now spares a wait when
+    /// their room is needed. Call it after each eviction, with the bytes that `left`.
+    pub fn save_ahead(
+        &mut self,
+        room: Room,
+        left: u64,
+        mut status: impl FnMut(Key) -> Status,
+    ) -> Vec<Key> {
+        let bytes = room.window() / SAVED_FRACTION;
+        self.left_since_saving = self.left_since_saving.saturating_add(left);
+        if left == 0 || self.left_since_saving < bytes / SEARCHES {
+            return Vec::new();
+        }
+        self.left_since_saving = 0;
+        let mut keys = self.choose_victims(bytes, &mut status).keys;
+        keys.retain(|&key| status(key).standing == Standing::Dirty);
+        keys
+    }
+
+    /// The allocation to fetch ahead now, if any. Answer with [`note_fetched_ahead`] or [`postpone`],
+    /// and ask again until there is none.
+    ///
+    /// [`note_fetched_ahead`]: Self::note_fetched_ahead
+    /// [`postpone`]: Self::postpone
+    pub fn next_fetch(&self, room: Room) -> Option<Fetch> {
+        let next = room.overlaps_copies.then(|| self.forecast.next_to_fetch(room.window()))??;
+        Some(Fetch { key: next.key, size: next.size, distance: next.distance })
+    }
+
+    /// The victims that make room for `fetch`, or `None` if too few allocations are cold enough to be
+    /// worth displacing.
+    pub fn make_room_ahead(
+        &mut self,
+        room: Room,
+        fetch: Fetch,
+        status: impl FnMut(Key) -> Status,
+    ) -> Option<Victims> {
+        let excess = room.excess(fetch.size);
+        let victims = self.coldest(excess, FURTHER * fetch.distance + 1, status);
+        (victims.bytes >= excess).then_some(victims)
+    }
+
+    /// Notes that `fetch` was begun.
+    pub fn note_fetched_ahead(&mut self, fetch: Fetch) {
+        self.forecast.note_fetched_ahead(fetch.key);
+    }
+
+    /// Notes that `fetch` found no room, or failed. Nothing is fetched ahead until it is nearer.
+    pub fn postpone(&mut self, fetch: Fetch) {
+        self.forecast.rest(fetch.distance / 2 + 1);
+    }
+
+    /// The coldest allocations that may leave, until they come to `bytes`. None of them is due within
+    /// `distance` uses.
+    fn coldest(
+        &mut self,
+        bytes: u64,
+        distance: u64,
+        mut status: impl FnMut(Key) -> Status,
+    ) -> Victims {
+        let (mut victims, mut taken) = (Victims::default(), Vec::new());
+        while victims.bytes < bytes
+            && let Some(coldest) = self.forecast.take_coldest()
+        {
+            let Status { standing, hold } = status(coldest.key);
+            if standing != coldest.standing {
+                self.forecast.set_standing(coldest.key, standing);
+                continue;
+            }
+            taken.push((coldest.key, standing));
+            match hold {
+                // The next search need not meet it again.
+                Hold::Lasting => self.forecast.expect_now(coldest.key),
+                _ if coldest.distance < distance => break,
+                Hold::Brief => {}
+                Hold::None => {
+                    victims.keys.push(coldest.key);
+                    victims.bytes = victims.bytes.saturating_add(coldest.size);
+                }
+            }
+        }
+        taken.into_iter().for_each(|(key, standing)| self.forecast.set_standing(key, standing));
+        victims
+    }
+}
