@@ -1,7 +1,8 @@
 //! Spans and views: ranges of addresses, in which one piece of memory may be mapped many times.
 //!
-//! The driver frees a piece once its name is released and its last mapping is gone. Nothing here
-//! waits for the device.
+//! This is the only module that creates, maps, opens, unmaps and releases pieces: arenas and plain
+//! pages are spans too. The driver frees a piece once its name is released and its last mapping is
+//! gone. Nothing here waits for the device.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex};
@@ -17,9 +18,9 @@ const NO_PIECE: StorageError = StorageError::Invalid("no such piece");
 
 #[derive(Debug)]
 struct Piece {
-    /// The driver's name for it.
+    /// The driver's handle for the piece.
     name: u64,
-    /// The views that show it, and where.
+    /// Each view that shows the piece, with the piece's offset in that view.
     shown_at: Vec<(PageId, u64)>,
 }
 
@@ -29,10 +30,11 @@ struct Addresses {
     start: u64,
     size: u64,
     is_span: bool,
-    /// What is mapped at each offset, by its range in its span.
+    /// The piece that is mapped at each offset. A piece is named by its range in its own span.
     mapped: BTreeMap<u64, StorageRange>,
 }
 
+/// Spans and views whose pieces are all of one kind, and open to the same users.
 #[derive(Debug)]
 pub(crate) struct Spans {
     device: CudaDevice,
@@ -45,7 +47,8 @@ pub(crate) struct Spans {
 
 impl Spans {
     pub(crate) fn new(device: &CudaDevice, kind: Pieces) -> Self {
-        // Not the host, even for its own pieces: the driver refuses to fill across pieces that it may use.
+        // The host is no user, even of host memory: the driver refuses a fill that crosses from one
+        // piece to the next if the host has access to them.
         let users = vec![Location::device(device.0.id)];
         let (pages, pieces) = Default::default();
         Self { device: device.clone(), kind, users, pages, pieces }
@@ -75,11 +78,16 @@ impl Spans {
         made.map(|()| (start, size)).inspect_err(|_| self.release(id))
     }
 
-    pub(crate) fn add_piece(&mut self, piece: StorageRange) -> Result<(), StorageError> {
+    /// Creates a piece, maps it into its span, and opens it to the users.
+    pub(crate) fn add_piece(
+        &mut self,
+        entered: &Entered<'_>,
+        piece: StorageRange,
+    ) -> Result<(), StorageError> {
         let span = self.pages.get(&piece.page).filter(|page| page.is_span);
         let span = span.ok_or(StorageError::Invalid("no such span"))?;
-        let last = span.mapped.range(..piece.end()).next_back();
-        let is_vacant = last.is_none_or(|(_, last)| last.end() <= piece.offset);
+        let last = self.last_piece_before(piece.page, piece.end());
+        let is_vacant = last.is_none_or(|last| last.end() <= piece.offset);
         let is_whole = [piece.offset, piece.size].iter().all(|n| n.is_multiple_of(self.kind.unit));
         let is_inside = piece.size > 0 && piece.end() <= span.size;
         require(
@@ -87,25 +95,27 @@ impl Spans {
             "a piece is not whole, vacant blocks of a span",
         )?;
 
-        let (start, device) = (span.start + piece.offset, self.device.clone());
-        let (entered, kind, mut name) =
-            (device.context().enter()?, PieceKind::at(self.kind.location), 0);
+        let start = span.start + piece.offset;
+        let (kind, mut name) = (PieceKind::at(self.kind.location), 0);
         // SAFETY: it reads the kind and writes one name.
         unsafe { call!(entered, cuMemCreate(&mut name, piece.size as usize, &kind, 0)) }?;
         self.pieces.insert(piece, Piece { name, shown_at: Vec::new() });
-        let mapped = self.map(&entered, (piece.page, piece.offset), piece);
-        let usable = mapped.and_then(|()| self.allow(&entered, start, piece.size, &self.users));
-        usable.inspect_err(|_| _ = self.remove_piece(piece))
+        let mapped = self.map(entered, (piece.page, piece.offset), piece);
+        let usable = mapped.and_then(|()| self.allow(entered, start, piece.size, &self.users));
+        usable.inspect_err(|_| _ = self.remove_piece(entered, piece))
     }
 
-    pub(crate) fn remove_piece(&mut self, piece: StorageRange) -> Result<(), StorageError> {
-        let device = self.device.clone();
-        let entered = device.context().enter()?;
+    /// Unmaps a piece from its span and from every view, and releases it.
+    pub(crate) fn remove_piece(
+        &mut self,
+        entered: &Entered<'_>,
+        piece: StorageRange,
+    ) -> Result<(), StorageError> {
         let views = self.pieces.get(&piece).ok_or(NO_PIECE)?.shown_at.clone();
         for place in views.into_iter().chain([(piece.page, piece.offset)]) {
-            self.unmap(&entered, place)?;
+            self.unmap(entered, place)?;
         }
-        self.release_name(&entered, piece);
+        self.release_name(entered, piece);
         Ok(())
     }
 
@@ -124,6 +134,11 @@ impl Spans {
             unsafe { call!(entered, cuMemAddressFree(start, size as usize)) }
         });
         self.pages.remove(&id);
+    }
+
+    /// The last piece of `span` that starts before `end`.
+    pub(crate) fn last_piece_before(&self, span: PageId, end: u64) -> Option<StorageRange> {
+        self.pages.get(&span)?.mapped.range(..end).next_back().map(|(_, &piece)| piece)
     }
 
     pub(crate) fn is_empty(&self) -> bool {
@@ -206,7 +221,8 @@ impl Spans {
         }
     }
 
-    fn add_user(&mut self, user: Location) -> Result<(), StorageError> {
+    /// Opens every mapping, present and future, to `user`.
+    pub(crate) fn add_user(&mut self, user: Location) -> Result<(), StorageError> {
         if !self.users.contains(&user) {
             let (entered, users) =
                 (self.device.context().enter()?, [&self.users[..], &[user]].concat());

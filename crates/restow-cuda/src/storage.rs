@@ -293,11 +293,11 @@ impl Storage for CudaStorage {
     }
 
     fn add_piece(&mut self, piece: StorageRange) -> Result<(), StorageError> {
-        self.spans()?.add_piece(piece)
+        self.spans()?.add_piece(&self.device.context().enter()?, piece)
     }
 
     fn remove_piece(&mut self, piece: StorageRange) -> Result<(), StorageError> {
-        self.spans()?.remove_piece(piece)
+        self.spans()?.remove_piece(&self.device.context().enter()?, piece)
     }
 
     fn create_view(&mut self, pieces: &[StorageRange]) -> Result<Page, StorageError> {
