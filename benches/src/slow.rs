@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use restow::storage::host::{HostMapping, HostMappingMut, HostQueue, HostStorage};
 use restow::storage::{
-    CopyList, CopyQueue, Limits, Page, PageId, PageRequest, Storage, StorageError, StorageRange,
-    Timeline, Wait,
+    CopyList, CopyQueue, Limits, Page, PageId, PageRequest, QueueLock, Storage, StorageError,
+    StorageRange, Timeline, Wait,
 };
 
 #[derive(Debug, Default)]
@@ -96,6 +96,12 @@ impl Storage for SlowStorage {
     fn buffer(&self, page: PageId) -> Option<Self::Buffer> {
         self.0.buffer(page)
     }
+
+    fn queue_lock(&self) -> Option<Arc<dyn QueueLock>> {
+        None
+    }
+
+    fn set_timeout(&mut self, _: Duration) {}
 
     fn map(&mut self, range: StorageRange) -> Result<HostMapping, StorageError> {
         self.0.map(range)

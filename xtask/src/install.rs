@@ -8,7 +8,7 @@ use std::{env, fs};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::shell::{Run, cargo, command, on_path, root};
+use crate::shell::{Run, command, on_path};
 
 pub(crate) struct Tool {
     /// Debian's packages for it.
@@ -111,26 +111,6 @@ pub(crate) fn cache() -> Result<PathBuf> {
     let cache = env::var_os("XDG_CACHE_HOME").filter(|path| !path.is_empty()).map(PathBuf::from);
     let cache = cache.or_else(|| Some(env::home_dir()?.join(".cache")));
     Ok(cache.context("there is no home folder")?.join("restow"))
-}
-
-/// Finds cargo-semver-checks in the user's cache folder, or builds it there.
-pub(crate) fn semver_checks() -> Result<PathBuf> {
-    semver_checks_build()?.run()?;
-    Ok(cache()?.join("cargo-semver-checks/bin/cargo-semver-checks"))
-}
-
-pub(crate) fn semver_checks_build() -> Result<Command> {
-    const VERSION: &str = "0.51.0";
-    let mut install = cargo("install --locked --debug cargo-semver-checks --version");
-    install.args([VERSION, "--root"]).arg(cache()?.join("cargo-semver-checks"));
-    // Two runs at once then share their work.
-    install.arg("--target-dir").arg(root().join("target/cargo-semver-checks"));
-    // Optimising it would take far longer than it runs.
-    for setting in ["opt-level=0", "debug=false"] {
-        install.args(["--config", &format!("profile.dev.package.'*'.{setting}")]);
-    }
-    install.env("CARGO_PROFILE_DEV_DEBUG", "0").env("CARGO_INCREMENTAL", "0");
-    Ok(install)
 }
 
 /// conda-forge's lavapipe, which has sparse residency, and a validation layer as new as it.

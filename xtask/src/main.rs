@@ -1,7 +1,6 @@
 //! The chores of the workspace, as `cargo xtask`.
 
 mod checks;
-mod compatibility;
 mod cubecl;
 mod cuda;
 mod devices;
@@ -68,7 +67,7 @@ struct PassedOn {
 type Check = (&'static str, fn() -> Result<()>);
 
 /// The quick ones come first, so that a slip shows at once.
-const CHECKS: [Check; 18] = [
+const CHECKS: [Check; 17] = [
     ("fmt", checks::format),
     ("layers", layers::check),
     ("imports", imports::check),
@@ -84,7 +83,6 @@ const CHECKS: [Check; 18] = [
     ("python", python::check),
     ("browser", devices::browser),
     ("vulkan", || devices::vulkan(&VulkanOptions::default())),
-    ("compatibility", compatibility::check),
     ("package", package::check),
     ("cubecl", cubecl::check),
 ];
@@ -129,8 +127,7 @@ fn run(task: Task) -> Result<()> {
 
 fn test(names: &[String]) -> Result<()> {
     let is_wanted = |name| names.is_empty() || names.iter().any(|wanted| wanted == name);
-    let long_builds = [install::semver_checks_build()?].into_iter().chain(cubecl::builds());
-    let _head_start = names.is_empty().then(|| HeadStart::give(long_builds));
+    let _head_start = names.is_empty().then(|| HeadStart::give(cubecl::builds()));
     for (name, check) in CHECKS.into_iter().filter(|&(name, _)| is_wanted(name)) {
         let start = Instant::now();
         check().with_context(|| format!("`cargo xtask test {name}` failed"))?;

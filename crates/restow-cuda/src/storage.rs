@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use restow_storage::{
-    ArenaLimits, CopyList, Leases, Limits, Memory, Page, PageId, PageRequest, Storage,
+    ArenaLimits, CopyList, Leases, Limits, Memory, Page, PageId, PageRequest, QueueLock, Storage,
     StorageError, StorageRange,
 };
 
@@ -253,6 +253,10 @@ impl Storage for CudaStorage {
 
     fn set_timeout(&mut self, timeout: Duration) {
         self.timeout = timeout;
+    }
+
+    fn queue_lock(&self) -> Option<Arc<dyn QueueLock>> {
+        None
     }
 
     fn map(&mut self, range: StorageRange) -> Result<CudaMapping, StorageError> {

@@ -3,7 +3,7 @@
 use alloc::vec::Vec;
 use core::fmt;
 
-use restow_storage::{Bytes, PageId, StorageRange};
+use restow_storage::{Bytes, PageId};
 
 use crate::policy::{Policy, outdated_pages};
 use crate::pool::Pool;
@@ -64,12 +64,6 @@ impl Pool {
     /// The sizes of all pages, scratch included.
     pub fn reserved_bytes(&self) -> u64 {
         self.backing.reserved
-    }
-
-    /// The holes that it offers. Takes time in proportion to them.
-    pub fn holes(&self) -> impl Iterator<Item = StorageRange> {
-        let holes = Class::OPEN.into_iter().flat_map(|class| self.space.index.holes_by_size(class));
-        holes.map(|hole| self.space.range_of(self.space.block(hole)))
     }
 
     /// The sizes of the allocated blocks, padding included.

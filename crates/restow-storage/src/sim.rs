@@ -4,10 +4,13 @@
 //! those limits. Every call takes constant time, but for that check.
 
 pub use crate::NoMapping;
+use alloc::sync::Arc;
+use core::time::Duration;
+
 use crate::host::HostTimeline;
 use crate::ledger::Ledger;
 use crate::{
-    ArenaLimits, CopyList, CopyQueue, Limits, Page, PageId, PageRequest, Probe, Storage,
+    ArenaLimits, CopyList, CopyQueue, Limits, Page, PageId, PageRequest, Probe, QueueLock, Storage,
     StorageError, StorageRange, Wait,
 };
 
@@ -95,6 +98,12 @@ impl Storage for SimStorage {
     fn headroom(&self) -> Option<u64> {
         self.ledger.headroom().filter(|_| self.tells_headroom)
     }
+
+    fn queue_lock(&self) -> Option<Arc<dyn QueueLock>> {
+        None
+    }
+
+    fn set_timeout(&mut self, _: Duration) {}
 
     fn map(&mut self, _range: StorageRange) -> Result<NoMapping, StorageError> {
         Err(NO_BYTES)

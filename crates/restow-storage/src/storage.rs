@@ -53,10 +53,8 @@ pub trait Storage: Send + 'static {
     }
 
     /// The lock that growing and shrinking an arena take, if a runtime can hold it too. It is the same
-    /// for the back end's life.
-    fn queue_lock(&self) -> Option<Arc<dyn QueueLock>> {
-        None
-    }
+    /// for the back end's life. A wrapper must pass on the lock of the back end that it wraps.
+    fn queue_lock(&self) -> Option<Arc<dyn QueueLock>>;
 
     /// Whether growing or shrinking an arena may have to wait for the work that signals `timeline`,
     /// as when they share a queue. A manager then waits for that work first, without its lock.
@@ -66,9 +64,7 @@ pub trait Storage: Send + 'static {
     }
 
     /// Sets how long any one wait within the back end may take. A manager calls it once.
-    fn set_timeout(&mut self, timeout: Duration) {
-        let _ = timeout;
-    }
+    fn set_timeout(&mut self, timeout: Duration);
 
     /// Maps a range, which need not be aligned, and makes finished device writes visible in it.
     ///

@@ -1,5 +1,8 @@
 //! The conformance suite passes this crate's back ends, and catches broken ones.
 
+use std::sync::Arc;
+use std::time::Duration;
+
 use restow_storage::conformance::{Failure, Suite};
 use restow_storage::faults::Faults;
 use restow_storage::host::HostStorage;
@@ -8,8 +11,8 @@ use restow_storage::reorder::{
 };
 use restow_storage::sim::SimStorage;
 use restow_storage::{
-    CopyList, CopyQueue, CopyRecorder, Limits, Page, PageId, PageRequest, Storage, StorageError,
-    StorageRange, Wait,
+    CopyList, CopyQueue, CopyRecorder, Limits, Page, PageId, PageRequest, QueueLock, Storage,
+    StorageError, StorageRange, Wait,
 };
 
 fn narrow(limits: &mut Limits) {
@@ -120,6 +123,12 @@ impl Storage for Flawed<ReorderStorage> {
     fn buffer(&self, page: PageId) -> Option<PageId> {
         self.0.buffer(page)
     }
+
+    fn queue_lock(&self) -> Option<Arc<dyn QueueLock>> {
+        None
+    }
+
+    fn set_timeout(&mut self, _: Duration) {}
 
     fn map(&mut self, mut range: StorageRange) -> Result<Self::Mapping, StorageError> {
         if self.1 == Flaw::MapsFromThePageStart && self.0.map(range).is_ok() {

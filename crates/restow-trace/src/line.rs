@@ -8,11 +8,8 @@ use restow::{Event, HandleId};
 
 use crate::limits;
 
-/// The version of the format that a file is written in, unless it may have records of operations, of
-/// trips to the host or of lending.
-pub(crate) const VERSION: u64 = 1;
-/// The version that has those, and the latest that this crate reads.
-pub(crate) const LATEST_VERSION: u64 = 2;
+/// The version of the format that files are written in. Every earlier one is read too.
+pub(crate) const VERSION: u64 = 2;
 
 /// What starts a comment that is for whoever looks at a journal's map.
 pub(crate) const NOTE: &str = "note: ";

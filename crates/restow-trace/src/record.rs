@@ -10,9 +10,9 @@ use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use restow::storage::Storage;
-use restow::{HandleId, Layout, Manager, Report};
+use restow::{HandleId, Manager};
 
-use crate::line::{Escaped, LATEST_VERSION, NOTE, Record, VERSION};
+use crate::line::{Escaped, NOTE, Record, VERSION};
 
 /// Records all that `manager` holds and does from now on in a new file, which `restow replay`,
 /// `fit` and `map` read. See [`Recorder`].
@@ -33,24 +33,19 @@ pub struct Recorder(Arc<Mutex<Sink>>);
 impl Recorder {
     /// Starts to record into `out`, in place of the manager's event hook.
     pub fn start<S: Storage>(manager: &Manager<S>, out: impl Write + Send + 'static) -> Self {
-        let mut version = version_for(manager);
-        let recording = Self::new(Box::new(out), version);
+        let recording = Self::new(Box::new(out));
         let (hook, mut operands) = (recording.share(), Vec::new());
         manager.set_event_hook(move |event| {
-            let Some(record) = Record::of(event, HandleId::get, &mut operands) else { return };
-            // Nothing says in advance whether a runtime names its operations.
-            if matches!(record, Record::Operation { .. }) && version < LATEST_VERSION {
-                version = LATEST_VERSION;
-                hook.attempt(|out| writeln!(out, "# restow journal {version}"));
+            if let Some(record) = Record::of(event, HandleId::get, &mut operands) {
+                hook.write(record);
             }
-            hook.write(record);
         });
         recording
     }
 
-    pub(crate) fn new(out: Box<dyn Write + Send>, version: u64) -> Self {
+    pub(crate) fn new(out: Box<dyn Write + Send>) -> Self {
         let mut out = BufWriter::new(out);
-        let open = writeln!(out, "# restow journal {version}").map(|()| Some(out));
+        let open = writeln!(out, "# restow journal {VERSION}").map(|()| Some(out));
         Self(Arc::new(Mutex::new(open)))
     }
 
@@ -101,12 +96,6 @@ impl Recorder {
         self.attempt(Write::flush);
         std::mem::replace(&mut *self.sink(), Ok(None)).map(drop)
     }
-}
-
-/// The version that a manager's own events may need.
-pub(crate) fn version_for<S: Storage>(manager: &Manager<S>) -> u64 {
-    let Report { may_park, layout, .. } = manager.report();
-    if may_park || layout == Layout::Stable { LATEST_VERSION } else { VERSION }
 }
 
 type Buffered = BufWriter<Box<dyn Write + Send>>;

@@ -9,7 +9,7 @@ use std::num::NonZeroU64;
 use std::sync::Arc;
 
 use crate::allocation::{Allocations, Stored};
-use crate::line::{Escaped, LATEST_VERSION, Record, VERSION};
+use crate::line::{Escaped, Record, VERSION};
 use crate::operation::Operands;
 use crate::{Allocation, Operation, Position, ReadError, limits};
 
@@ -229,8 +229,7 @@ impl Trace {
     /// Those of `out`.
     pub fn write(&self, out: impl Write) -> io::Result<()> {
         let mut out = BufWriter::new(out);
-        let version = if self.operations() > 0 { LATEST_VERSION } else { VERSION };
-        writeln!(out, "# restow trace {version}")?;
+        writeln!(out, "# restow trace {VERSION}")?;
         self.notes.iter().try_for_each(|note| writeln!(out, "# {}", Escaped(note)))?;
         self.events().try_for_each(|event| writeln!(out, "{}", event.record()))?;
         out.flush()

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use restow_storage::host::HostStorage;
 use restow_storage::{
-    CopyList, Leases, Limits, Memory, Page, PageId, PageRequest, Storage, StorageError,
+    CopyList, Leases, Limits, Memory, Page, PageId, PageRequest, QueueLock, Storage, StorageError,
     StorageRange,
 };
 use wgpu::BufferUsages;
@@ -188,6 +188,10 @@ impl Storage for WgpuStorage {
 
     fn set_timeout(&mut self, timeout: Duration) {
         self.timeout = timeout;
+    }
+
+    fn queue_lock(&self) -> Option<Arc<dyn QueueLock>> {
+        None
     }
 
     fn map(&mut self, range: StorageRange) -> Result<WgpuMapping, StorageError> {

@@ -79,7 +79,7 @@ impl<S: Storage> Manager<S> {
     ///
     /// # Errors
     /// [`Error::Unsubmitted`] if the use conflicts with another stream's open batch,
-    /// [`Error::Mapped`], [`Error::Failed`], [`Error::FailedWith`], [`Error::Empty`], [`Error::Parked`],
+    /// [`Error::Mapped`], [`Error::FailedWith`], [`Error::Empty`], [`Error::Parked`],
     /// or an error of the handle or batch.
     #[inline]
     pub fn resolve_in(
@@ -184,7 +184,7 @@ impl<S: Storage> State<S> {
         self.check_device()?;
         let write = access != Access::Read;
         match self.check_use(inbox, slot, write, &WHOLE) {
-            Err(Error::Failed(_) | Error::FailedWith(_))
+            Err(Error::FailedWith(_))
                 if self.core.table.extras(slot).is_some_and(|e| e.overwritten_at == Some(end)) => {}
             checked => checked?,
         }

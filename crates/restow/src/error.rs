@@ -1,7 +1,6 @@
 //! How the manager refuses and fails.
 
 use alloc::boxed::Box;
-use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::fmt;
 use core::ops::{Bound, Range, RangeBounds};
@@ -85,9 +84,6 @@ pub enum Error {
     /// A capture is being recorded, and nothing may move until it is finished.
     #[error("a capture is being recorded")]
     Capturing,
-    /// The allocation [was marked](crate::Manager::mark_failed), for this reason.
-    #[error("the work that was to fill this allocation failed: {0}")]
-    Failed(Arc<str>),
     /// The allocation is on the host, where it can be read and written: it was
     /// [spilled](crate::Config::spill), or a failure left it [parked](crate::Config::park).
     /// [`Manager::make_resident`](crate::Manager::make_resident) brings it back.

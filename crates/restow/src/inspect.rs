@@ -8,12 +8,11 @@ use core::cmp::Reverse;
 use restow_pools::Pool;
 use restow_storage::Storage;
 
-use crate::error::Result;
 use crate::pool_kind::Cap;
 use crate::state::{Lending, RESERVE, Record, Role, Stamps, State, Status, StreamId, flag};
 use crate::{
     Event, HandleId, Holder, Layout, Manager, PoolKind, PoolReport, Report, Shortage,
-    StagingReport, Stream, StreamReport,
+    StagingReport, StreamReport,
 };
 
 /// How many holders an error names.
@@ -72,14 +71,13 @@ impl<S: Storage> Manager<S> {
         Report {
             layout: core.config.layout,
             budget: budget.cap,
-            may_park: core.config.may_park(),
             host_cap: core.config.spill,
             live_bytes: core.tallies.live().bytes,
             peak_live_bytes: core.tallies.live().peak,
             reserved_bytes: budget.reserved,
             peak_reserved_bytes: budget.peak,
             overhead_bytes: budget.reserved.saturating_sub(core.pages.in_budgeted_pools()),
-            pending_bytes: state.pending_on_device(None),
+            pending_bytes: state.pending_bytes(PoolKind::Device, None),
             unbacked_bytes: core.pages.unbacked_bytes(),
             allocations: core.tallies.allocations,
             allocated_bytes: core.tallies.allocated_bytes,
@@ -109,14 +107,6 @@ impl<S: Storage> Manager<S> {
                 })
                 .collect(),
         }
-    }
-
-    /// The figures of one stream.
-    ///
-    /// # Errors
-    /// [`Error::ForeignStream`](crate::Error::ForeignStream).
-    pub fn stream_report(&self, stream: &Stream) -> Result<StreamReport> {
-        Ok(self.current().stream_report(stream.row(&self.inbox)?, stream.id()))
     }
 
     /// The live allocations by label, largest first. Walks them all.
@@ -186,7 +176,7 @@ impl<S: Storage> State<S> {
             live_allocations: tally.count,
             live_bytes: tally.bytes,
             peak_live_bytes: tally.peak,
-            pending_bytes: self.pending_on_device(Some(row)),
+            pending_bytes: self.pending_bytes(PoolKind::Device, Some(row)),
             submitted,
             reached,
         }
@@ -198,10 +188,6 @@ impl<S: Storage> State<S> {
         let is_shared = pool == PoolKind::Device && self.core.config.shares_one_pool();
         (bytes(pool) + if is_shared { bytes(PoolKind::Persistent) } else { 0 })
             .saturating_sub(self.spill.parked_bytes[pool as usize])
-    }
-
-    fn pending_on_device(&self, stream: Option<StreamId>) -> u64 {
-        self.pending_bytes(PoolKind::Device, stream).max(self.pending_in_holes(stream).unwrap_or(0))
     }
 
     /// The freed bytes under the same cap as `pool` that work still holds: any, or one stream's.

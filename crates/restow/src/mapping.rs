@@ -52,7 +52,7 @@ impl<S: Storage> Manager<S> {
     ///
     /// # Errors
     /// [`Error::Busy`] while unfinished work writes it, [`Error::Unsubmitted`], [`Error::Mapped`],
-    /// [`Error::Failed`], [`Error::FailedWith`], an error of the handle, or the back end's.
+    /// [`Error::FailedWith`], an error of the handle, or the back end's.
     pub fn map(&self, handle: &Handle) -> Result<Mapped<S>> {
         let mapped = self.backing(|| {
             let state = &mut *self.current();

@@ -69,31 +69,23 @@ impl Error for Failure {
 /// One allocation's marks.
 #[derive(Debug, Default)]
 pub(crate) struct Marks {
-    /// The reason of a mark on all of it, which cannot be cleared in part.
-    pub(crate) whole: Option<Arc<str>>,
     /// In order of their ranges, which are not empty and do not overlap.
     pub(crate) parts: Vec<Failure>,
 }
 
 impl Marks {
     pub(crate) fn is_empty(&self) -> bool {
-        self.whole.is_none() && self.parts.is_empty()
+        self.parts.is_empty()
     }
 
     /// It takes the place of older parts where it overlaps them.
     pub(crate) fn add(&mut self, failure: Failure) {
-        self.clear_parts(&failure.range);
+        self.clear(&failure.range);
         let at = self.parts.partition_point(|part| part.range.start < failure.range.start);
         self.parts.splice(at..at, failure.within(WHOLE));
     }
 
-    /// Clears a span of an allocation of `size` bytes.
-    pub(crate) fn clear(&mut self, span: &Range<u64>, size: u64) {
-        self.whole.take_if(|_| span.start == 0 && span.end >= size);
-        self.clear_parts(span);
-    }
-
-    fn clear_parts(&mut self, span: &Range<u64>) {
+    pub(crate) fn clear(&mut self, span: &Range<u64>) {
         if !span.is_empty() {
             let rest =
                 |part: &Failure| [0..span.start, span.end..u64::MAX].map(|it| part.within(it));

@@ -50,7 +50,7 @@ impl PoolKind {
 
     /// Whether it counts against the staging cap, and not against the budget.
     #[inline]
-    pub fn is_staging(self) -> bool {
+    pub(crate) fn is_staging(self) -> bool {
         self.cap() == Cap::Staging
     }
 

@@ -17,8 +17,6 @@ pub struct Report {
     pub layout: Layout,
     /// The cap on the reserved bytes, if there is one.
     pub budget: Option<u64>,
-    /// Whether the manager [may park](crate::Config::park).
-    pub may_park: bool,
     /// The cap on its host memory, if it [spills](crate::Config::spill).
     pub host_cap: Option<u64>,
     /// The bytes of all live allocations, on the device or parked.

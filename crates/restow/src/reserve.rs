@@ -3,7 +3,7 @@
 use alloc::boxed::Box;
 
 use restow_handle::{Handle, Inbox};
-use restow_pools::{BlockId, Fit, Layout};
+use restow_pools::{BlockId, Fit};
 use restow_storage::{CopyQueue, Memory, Storage};
 
 use crate::error::Result;
@@ -166,10 +166,6 @@ impl<S: Storage> State<S> {
         if size > limit {
             return Err(Error::BufferTooBig { size, limit });
         }
-        let config = &self.core.config;
-        if config.layout == Layout::Stable && pool == PoolKind::Device && !config.poison {
-            self.note_requester(stream);
-        }
         let slot = self.core.table.reserve();
         let fit = Fit::new(size).align(align).owner(slot.0);
         Ok(Order { slot, pool, kind, size, fit, stream, effort })
@@ -320,15 +316,12 @@ impl<S: Storage> State<S> {
 
     /// All that a plain request on a manager with no hook does without.
     #[inline(never)]
-    fn note_particulars(&mut self, slot: Slot, request: &Request<'_>, mut stamps: Option<Stamps>) {
+    fn note_particulars(&mut self, slot: Slot, request: &Request<'_>, stamps: Option<Stamps>) {
         let core = &mut self.core;
         let Record { id, size, kind, pool, block, .. } = *core.table.record(slot);
         if let Some(stream) = request.stream {
             core.tallies.by_stream.entry(stream.id()).or_default().add(size);
             core.table.ordering_mut(slot).tally = Some(stream.id());
-        }
-        if let Some(point) = core.one_stream.on_all_holes.filter(|_| pool == PoolKind::Device) {
-            stamps.get_or_insert_default().add(point, true);
         }
         if let Some(stamps) = stamps {
             core.inherit(slot, stamps);

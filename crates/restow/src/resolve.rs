@@ -81,7 +81,7 @@ impl<S: Storage> Manager<S> {
     /// [spills](crate::Config::spill), what has only been read then leaves the device without a copy.
     ///
     /// # Errors
-    /// As [`resolve`](Self::resolve), and [`Error::Mapped`], [`Error::Failed`] or [`Error::FailedWith`].
+    /// As [`resolve`](Self::resolve), and [`Error::Mapped`] or [`Error::FailedWith`].
     pub fn resolve_for(&self, handle: &Handle, access: Access) -> Result<Resolved<S::Buffer>> {
         let (slot, write) = (self.slot(handle)?, access != Access::Read);
         self.backing(|| {

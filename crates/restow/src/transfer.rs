@@ -89,7 +89,7 @@ impl<S: Storage> Manager<S> {
     /// Never moves anything.
     ///
     /// # Errors
-    /// [`Error::Failed`] or [`Error::FailedWith`] if they are marked, and otherwise as [`write`](Self::write).
+    /// [`Error::FailedWith`] if they are marked, and otherwise as [`write`](Self::write).
     pub fn read(
         &self,
         handle: &Handle,

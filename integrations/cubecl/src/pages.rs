@@ -4,11 +4,13 @@
 use std::collections::{HashMap, HashSet};
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
 use cubecl_runtime::server::BufferBinding;
 use restow::Memory;
 use restow::storage::{
-    InOrderTimeline, Limits, Page, PageId, PageRequest, Storage, StorageError, StorageRange,
+    InOrderTimeline, Limits, Page, PageId, PageRequest, QueueLock, Storage, StorageError,
+    StorageRange,
 };
 
 use crate::host_pages::{HostPages, Mapped, MappedMut};
@@ -142,6 +144,12 @@ impl Storage for Pages {
         let on_host = || self.on_host.all.get(&page).map(|_| None);
         self.on_device.get(&page).cloned().map(Some).or_else(on_host)
     }
+
+    fn queue_lock(&self) -> Option<Arc<dyn QueueLock>> {
+        None
+    }
+
+    fn set_timeout(&mut self, _: Duration) {}
 
     fn map(&mut self, range: StorageRange) -> Result<Mapped, StorageError> {
         self.read(range)

@@ -57,7 +57,7 @@ impl Model {
                 );
             }
             (it.seen, it.fixed) = (now, it.claims.iter().any(|claim| claim.reads));
-            assert_eq!(self.manager.failure(&it.handle).unwrap().is_some(), it.failed);
+            assert_eq!(self.manager.failures(&it.handle).unwrap().len(), usize::from(it.failed));
         }
         self.generation = generation;
         self.check_operands();

@@ -31,6 +31,11 @@ impl Expect {
         Self { may: self.may | u16::from(holds) << refusal as u16, ..self }
     }
 
+    pub(super) fn without(self, refusal: Refusal) -> Self {
+        let others = !(1 << refusal as u16);
+        Self { must: self.must & others, may: self.may & others }
+    }
+
     pub(super) fn and(self, other: Self) -> Self {
         Self { must: self.must | other.must, may: self.may | other.may }
     }

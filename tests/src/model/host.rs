@@ -21,6 +21,7 @@ impl Model {
             || self.lanes.iter().any(|lane| lane.is_open() && lane.uses_staging)
             || self.setup.is_cramped();
         let expect = allocation.bars(None, write).may(Refusal::Full, crowded);
+        let expect = if span.is_empty() { expect.without(Refusal::Failed) } else { expect };
         let is_copied = match allocation.memory {
             Memory::Uniform => !write && !self.setup.limits.plain_readback,
             memory => memory == Memory::Device,
@@ -46,7 +47,10 @@ impl Model {
             Err(Error::Mapped | Error::Unsubmitted) => {}
             Err(_) => it.shadow.doubt(span),
         }
-        self.judge(answer, expect);
+        // The model marks whole allocations only, and a partial write has cleared part of the mark.
+        if self.judge(answer, expect).is_some() && self.live[index].failed {
+            self.mark(index);
+        }
     }
 
     pub(super) fn read(&mut self, index: usize, rng: &mut Rng) {

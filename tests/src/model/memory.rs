@@ -1,5 +1,8 @@
 //! The model's steps that reserve, free, pin and clean up.
 
+use std::fmt;
+use std::sync::Arc;
+
 use restow::{Handle, Layout, Lifetime, Memory, Pass, PassLimits, Request};
 
 use super::expect::{Expect, Refusal};
@@ -136,8 +139,8 @@ impl Model {
 
     pub(super) fn mark(&mut self, index: usize) {
         let allocation = &mut self.live[index];
-        self.manager.mark_failed(&allocation.handle, "marked").unwrap();
-        allocation.failed = true;
+        self.manager.mark_failed_with(&allocation.handle, .., Arc::new(fmt::Error)).unwrap();
+        allocation.failed = allocation.size > 0;
         allocation.claims.iter_mut().for_each(|claim| claim.clears = false);
     }
 

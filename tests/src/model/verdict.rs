@@ -26,7 +26,7 @@ impl Model {
             Error::Parked if self.has_company => self.setup.park,
             Error::Unsubmitted => allows(Refusal::Unsubmitted),
             Error::Mapped => allows(Refusal::Mapped),
-            Error::Failed(_) => allows(Refusal::Failed),
+            Error::FailedWith(_) => allows(Refusal::Failed),
             Error::Empty => allows(Refusal::Empty),
             Error::Busy => allows(Refusal::Busy),
             Error::BufferTooBig { .. } => allows(Refusal::TooBig),

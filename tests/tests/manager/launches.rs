@@ -3,12 +3,13 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::time::Duration;
 
 use restow::storage::host::HostStorage;
 use restow::storage::reorder::{Commands, Options};
 use restow::storage::{
-    InOrderTimeline, Limits, NoMapping, Page, PageId, PageRequest, Storage, StorageError,
-    StorageRange,
+    InOrderTimeline, Limits, NoMapping, Page, PageId, PageRequest, QueueLock, Storage,
+    StorageError, StorageRange,
 };
 use restow::{Access, Config, Error, Manager, Request};
 
@@ -38,15 +39,17 @@ fn operands_that_are_resolved_together_are_each_ordered() {
 fn one_refused_operand_leaves_the_others_untouched() {
     let rig = Rig::new(Config::new());
     let (lane, result, input) = (rig.lane(), rig.filled(KIB), rig.filled(KIB));
-    [&result, &input].iter().for_each(|it| rig.manager.mark_failed(it, "wrong").unwrap());
+    for handle in [&result, &input] {
+        rig.manager.mark_failed_with(handle, .., Arc::new(std::fmt::Error)).unwrap();
+    }
     let operands = [(&result, Access::Overwrite), (&input, Access::Read)];
-    let refused = Err(Error::Failed("wrong".into()));
+    let refused = Err(Error::FailedWith(rig.manager.failures(&input).unwrap().remove(0)));
     assert_eq!(rig.manager.resolve_all(&operands), refused);
     let mut batch = rig.manager.begin(&lane.stream).unwrap();
     assert_eq!(rig.manager.resolve_all_in(&mut batch, &operands), refused);
     assert_eq!(rig.manager.wait(&result), Ok(()));
     rig.submit(&lane, batch, Commands::new());
-    assert_eq!(rig.manager.failure(&result), Ok(Some("wrong".into())));
+    assert_eq!(rig.manager.failures(&result).unwrap().len(), 1);
 }
 
 #[test]
@@ -114,6 +117,12 @@ impl Storage for Borrowed {
     fn buffer(&self, _: PageId) -> Option<()> {
         None
     }
+
+    fn queue_lock(&self) -> Option<Arc<dyn QueueLock>> {
+        None
+    }
+
+    fn set_timeout(&mut self, _: Duration) {}
 
     fn map(&mut self, _: StorageRange) -> Result<NoMapping, StorageError> {
         Err(StorageError::Unsupported("mapping"))

@@ -28,28 +28,12 @@ fn a_read_of_marked_bytes_gets_the_very_error_that_marked_them() {
     assert!(matches!(&error, Error::FailedWith(it) if it.range() == (256..512)));
     assert_eq!(rig.manager.map(&handle).unwrap_err(), error);
     assert_eq!(rig.manager.resolve_for(&handle, Access::Read), Err(error));
-    assert_eq!(rig.manager.failure(&handle), Ok(Some(fmt::Error.to_string().into())));
     assert_eq!((read(&rig, &handle, 0, 256), read(&rig, &handle, 512, KIB)), (Ok(()), Ok(())));
 
     let past_the_end = rig.manager.mark_failed_with(&handle, ..=KIB, cause(0));
     assert!(matches!(past_the_end, Err(Error::OutOfRange { .. })));
     rig.run(&rig.lane(), &handle, Access::Overwrite);
     assert_eq!(rig.manager.failures(&handle), Ok(vec![]));
-    rig.assert_intact(&handle);
-}
-
-#[test]
-fn a_mark_with_only_a_reason_is_cleared_whole_or_not_at_all() {
-    let rig = Rig::new(Config::new());
-    let handle = rig.filled(KIB);
-    rig.manager.mark_failed(&handle, "no such kernel").unwrap();
-    rig.manager.clear_failure(&handle, 1..).unwrap();
-    let failed = Error::Failed("no such kernel".into());
-    assert_eq!(read(&rig, &handle, 8, 16), Err(failed.clone()));
-    let [failure] = &rig.manager.failures(&handle).unwrap()[..] else { panic!() };
-    assert_eq!((failure.range(), failure.cause().downcast_ref()), (0..KIB, Some(&failed)));
-
-    rig.manager.clear_failure(&handle, ..).unwrap();
     rig.assert_intact(&handle);
 }
 

@@ -30,8 +30,8 @@ fn every_call_refuses_a_handle_of_another_manager_or_with_no_memory() {
             manager.guard_page(&handle).err(),
             manager.location(&handle).err(),
             manager.size(&handle).err(),
-            manager.mark_failed(&handle, "").err(),
-            manager.failure(&handle).err(),
+            manager.mark_failed_with(&handle, .., std::sync::Arc::new(std::fmt::Error)).err(),
+            manager.failures(&handle).err(),
             manager.map(&handle).err(),
             manager.map_mut(&handle).err(),
             manager.write(&handle, 0, &[0], queue).err(),
@@ -52,7 +52,6 @@ fn every_call_refuses_a_stream_batch_or_capture_of_another_manager() {
     let answers = [
         manager.begin(&foreign.stream).err(),
         manager.reserve(Request::new(8).stream(&foreign.stream)).err(),
-        manager.stream_report(&foreign.stream).err(),
         manager.resolve_in(&mut batch, &own, Access::Read).err(),
         manager.record_pass(PassLimits::NONE, &mut batch, &mut Commands::new()).err(),
         manager.resolve_captured(&mut recording, &own, Access::Read).err(),

@@ -71,10 +71,11 @@ fn a_streams_report_counts_its_own_allocations_and_pending_frees() {
         .map(|size| rig.manager.reserve(Request::new(size).stream(&lane.stream)).unwrap());
     rig.run(&lane, &freed, Access::Overwrite);
     drop(freed);
-    let [own, idle] = [&lane, &other].map(|it| rig.manager.stream_report(&it.stream).unwrap());
+    let [own, idle]: [restow::StreamReport; 2] =
+        rig.manager.report().streams[..].try_into().unwrap();
     assert_eq!((own.live_bytes, own.peak_live_bytes, own.pending_bytes), (KIB, 3 * KIB, 2 * KIB));
     assert_eq!((own.submitted, own.reached, idle.live_bytes, idle.pending_bytes), (1, 0, 0, 0));
-    assert_eq!(rig.manager.report().streams, [own, idle]);
+    assert_eq!([own.id, idle.id], [lane.stream.id(), other.stream.id()]);
 
     drop(other);
     rig.manager.synchronize().unwrap();

@@ -1,11 +1,14 @@
 //! A manager on the reordering device, which must stay clean.
 
+use std::sync::Arc;
+use std::time::Duration;
+
 use restow::storage::reorder::{
     Commands, Options, ReorderDevice, ReorderQueue, ReorderStorage, ReorderTimeline,
 };
 use restow::storage::sim::SimStorage;
 use restow::storage::{
-    Limits, NoMapping, Page, PageId, PageRequest, Storage, StorageError, StorageRange,
+    Limits, NoMapping, Page, PageId, PageRequest, QueueLock, Storage, StorageError, StorageRange,
 };
 use restow::{Access, Batch, Config, Handle, Manager, Request, Stream};
 use restow_tests::{Journal, pattern};
@@ -149,6 +152,12 @@ impl Storage for Understating {
     fn buffer(&self, page: PageId) -> Option<PageId> {
         self.inner.buffer(page)
     }
+
+    fn queue_lock(&self) -> Option<Arc<dyn QueueLock>> {
+        None
+    }
+
+    fn set_timeout(&mut self, _: Duration) {}
 
     fn map(&mut self, range: StorageRange) -> Result<NoMapping, StorageError> {
         self.inner.map(range)

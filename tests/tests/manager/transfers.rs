@@ -21,7 +21,7 @@ fn a_recorded_write_goes_to_memory_that_its_batch_has_freed() {
     let bytes = own_bytes(&new, SIZE);
     assert_eq!(rig.manager.write(&new, 0, &bytes, &mut rig.queue.clone()), Err(Error::Unsubmitted));
 
-    rig.manager.mark_failed(&new, "not yet written").unwrap();
+    rig.manager.mark_failed_with(&new, .., std::sync::Arc::new(std::fmt::Error)).unwrap();
     rig.manager.record_write(&mut batch, &new, 0, &bytes, &mut commands).unwrap();
     // This would take the same staging, if the batch did not hold it.
     let other = rig.filled(MIB);

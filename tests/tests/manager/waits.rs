@@ -155,7 +155,8 @@ fn dropped_streams_do_not_count_against_the_limit_while_their_allocations_live()
     let lane = rig.lane();
     let _own = rig.manager.reserve(Request::new(24).stream(&lane.stream)).unwrap();
     drop(live);
-    let report = rig.manager.stream_report(&lane.stream).unwrap();
+    let report =
+        rig.manager.report().streams.into_iter().find(|it| it.id == lane.stream.id()).unwrap();
     assert_eq!((report.live_allocations, report.live_bytes), (1, 24));
 }
 

@@ -151,17 +151,21 @@ pub(crate) fn a_failure_mark_follows_a_move_until_an_overwrite_clears_it<B: Back
 ) {
     let mut rig = Rig::<B>::new(device, Config::new().layout(B::LAYOUTS[0]));
     let kept = rig.fragment();
-    kept.iter().for_each(|it| rig.manager.mark_failed(&it.handle, "no such kernel").unwrap());
+    for it in &kept {
+        rig.manager.mark_failed_with(&it.handle, .., std::sync::Arc::new(std::fmt::Error)).unwrap();
+    }
     assert!(rig.cleanup().moves > 0);
     for it in &kept {
         rig.manager.write(&it.handle, 1, &[0; 8], &mut rig.queue).unwrap();
-        assert_eq!(rig.bytes(&it.handle), Err(Error::Failed("no such kernel".into())));
+        assert!(
+            matches!(rig.bytes(&it.handle), Err(Error::FailedWith(it)) if it.range() == (0..1))
+        );
     }
     let overwritten = rig.fill(kept[0].handle.clone());
     rig.assert_intact([&overwritten]);
     drop(kept);
     let reused = rig.manager.reserve(PIECE).unwrap();
-    assert_eq!(rig.manager.failure(&reused), Ok(None));
+    assert_eq!(rig.manager.failures(&reused), Ok(vec![]));
 }
 
 pub(crate) fn poison_shows_through_a_stale_address<B: Backend>(device: &B::Device) {

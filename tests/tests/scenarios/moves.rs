@@ -79,7 +79,10 @@ impl<B: Runtime> Scene<B> {
                 *it = rig.fill(handle);
             }),
             Intrusion::Mark => {
-                victims.for_each(|it| rig.manager.mark_failed(&it.handle, "").unwrap())
+                let cause = std::sync::Arc::new(std::fmt::Error);
+                victims.for_each(|it| {
+                    rig.manager.mark_failed_with(&it.handle, .., cause.clone()).unwrap()
+                })
             }
             Intrusion::Failure => {
                 rig.faults.inject(Fault::once(StorageError::TimedOut));
@@ -98,7 +101,7 @@ impl<B: Runtime> Scene<B> {
             assert_eq!(rig.manager.location(binding.handle()), Ok(location));
         }
         if let Intrusion::Mark = intrusion {
-            kept.retain(|it| !matches!(rig.bytes(&it.handle), Err(Error::Failed(_))));
+            kept.retain(|it| !matches!(rig.bytes(&it.handle), Err(Error::FailedWith(_))));
             assert_eq!(kept.len(), 4);
         }
         rig.assert_intact(kept.iter().chain([&source]));

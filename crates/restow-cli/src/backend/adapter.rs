@@ -4,9 +4,12 @@
 //! The manager sees none of that work. It makes the same decisions, and so the same figures, with
 //! `--verify` as without.
 
+use std::sync::Arc;
+use std::time::Duration;
+
 use restow::storage::{
-    CopyList, CopyQueue, Limits, Page, PageId, PageRequest, Storage, StorageError, StorageRange,
-    Wait,
+    CopyList, CopyQueue, Limits, Page, PageId, PageRequest, QueueLock, Storage, StorageError,
+    StorageRange, Wait,
 };
 
 pub(crate) struct Adapted<S> {
@@ -68,6 +71,18 @@ impl<S: Storage> Storage for Adapted<S> {
         self.inner.headroom()
     }
 
+    fn queue_lock(&self) -> Option<Arc<dyn QueueLock>> {
+        self.inner.queue_lock()
+    }
+
+    fn binds_after(&self, timeline: &S::Timeline) -> bool {
+        self.inner.binds_after(timeline)
+    }
+
+    fn set_timeout(&mut self, timeout: Duration) {
+        self.inner.set_timeout(timeout);
+    }
+
     fn map(&mut self, range: StorageRange) -> Result<S::Mapping, StorageError> {
         self.settled().map(range)
     }
@@ -110,6 +125,10 @@ pub(crate) struct AdaptedQueue<Q>(pub(crate) Q);
 impl<S: Storage, Q: CopyQueue<S>> CopyQueue<Adapted<S>> for AdaptedQueue<Q> {
     fn timeline(&self) -> &S::Timeline {
         self.0.timeline()
+    }
+
+    fn queue_lock(&self) -> Option<Arc<dyn QueueLock>> {
+        self.0.queue_lock()
     }
 
     fn submit(

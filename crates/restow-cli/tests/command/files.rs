@@ -34,7 +34,7 @@ fn a_dash_is_standard_input_or_output() {
     let folder = Folder::new();
     assert_eq!(
         folder.piped("convert - -o -", AWKWARD.as_bytes()),
-        format!("# restow trace 1\n{AWKWARD}")
+        format!("# restow trace 2\n{AWKWARD}")
     );
     assert_says(
         &folder.piped("map - -o -", AWKWARD.as_bytes()),

@@ -8,6 +8,7 @@ mod timeline;
 
 use alloc::sync::Arc;
 use core::ops::{Deref, DerefMut};
+use core::time::Duration;
 
 use block::Block;
 pub use timeline::HostTimeline;
@@ -16,7 +17,7 @@ use crate::ledger::{Ledger, NO_PAGE, check_mapping};
 use crate::lock::Lock;
 use crate::{
     CopyList, CopyQueue, Lease, Leases, Limits, MappingMut, Page, PageId, PageRequest, Probe,
-    Storage, StorageError, StorageRange, Wait,
+    QueueLock, Storage, StorageError, StorageRange, Wait,
 };
 
 /// Pages from the global allocator. A large page costs nothing until it is touched, and one that the
@@ -109,6 +110,12 @@ impl Storage for HostStorage {
     fn headroom(&self) -> Option<u64> {
         self.ledger.headroom()
     }
+
+    fn queue_lock(&self) -> Option<Arc<dyn QueueLock>> {
+        None
+    }
+
+    fn set_timeout(&mut self, _: Duration) {}
 
     fn map(&mut self, range: StorageRange) -> Result<HostMapping, StorageError> {
         self.mapping(range, Leases::read)

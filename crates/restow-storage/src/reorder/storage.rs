@@ -3,14 +3,17 @@
 //! A mapping is a snapshot, which one for writing stores back when it ends. So no misuse can alias
 //! a slice, and a write that is never flushed is never seen.
 
+use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::ops::{Deref, DerefMut, Range};
+use core::time::Duration;
 
 use super::device::State;
 use super::{Options, ReorderDevice, ReorderQueue, ReorderTimeline, Violation};
 use crate::ledger::check_mapping;
 use crate::{
-    Lease, Limits, MappingMut, Page, PageId, PageRequest, Storage, StorageError, StorageRange,
+    Lease, Limits, MappingMut, Page, PageId, PageRequest, QueueLock, Storage, StorageError,
+    StorageRange,
 };
 
 /// The memory of a simulated device. A page costs host memory only where it is written.
@@ -110,6 +113,12 @@ impl Storage for ReorderStorage {
     fn headroom(&self) -> Option<u64> {
         self.options.headroom.then(|| self.device.state().pages.ledger.headroom())?
     }
+
+    fn queue_lock(&self) -> Option<Arc<dyn QueueLock>> {
+        None
+    }
+
+    fn set_timeout(&mut self, _: Duration) {}
 
     fn map(&mut self, range: StorageRange) -> Result<ReorderMapping, StorageError> {
         self.mapping(range, false)

@@ -4,7 +4,7 @@ use super::cells::Cells;
 use super::fields::{self, SEPARATORS};
 use super::text::Lines;
 use crate::error::quote;
-use crate::line::{LATEST_VERSION, Place, Record, VERSION, unescape};
+use crate::line::{Place, Record, VERSION, unescape};
 use crate::{Cause, Format, Position, ReadError};
 
 /// Each kind of record, its form, and the names of its numbers.
@@ -222,12 +222,12 @@ pub(super) fn check_version(comment: &str) -> Result<(), ReadError> {
     if let ["restow", "trace" | "journal", version]
     | ["restow", "trace" | "journal", "version", version] = words[..]
         && let Ok(version) = version.trim_start_matches('v').parse::<u64>()
-        && !(VERSION..=LATEST_VERSION).contains(&version)
+        && !(1..=VERSION).contains(&version)
     {
         return Err(ReadError::new(
             Cause::Version,
             format!(
-                "the file is in version {version} of the format, and this restow reads up to version {LATEST_VERSION}"
+                "the file is in version {version} of the format, and this restow reads up to version {VERSION}"
             ),
         ));
     }

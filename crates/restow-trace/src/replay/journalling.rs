@@ -9,9 +9,8 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use restow::storage::Storage;
 use restow::{Event, Manager};
 
-use crate::line::{LATEST_VERSION, Record};
-use crate::record::version_for;
-use crate::{Recorder, Trace};
+use crate::Recorder;
+use crate::line::Record;
 
 /// What the replay tells the hook of the call that it is about to make.
 #[derive(Default)]
@@ -28,13 +27,8 @@ pub(super) struct Journalling {
 }
 
 impl Journalling {
-    pub(super) fn start<S: Storage>(
-        manager: &Manager<S>,
-        trace: &Trace,
-        out: Box<dyn Write + Send>,
-    ) -> Self {
-        let version = if trace.operations() > 0 { LATEST_VERSION } else { version_for(manager) };
-        let recording = Recorder::new(out, version);
+    pub(super) fn start<S: Storage>(manager: &Manager<S>, out: Box<dyn Write + Send>) -> Self {
+        let recording = Recorder::new(out);
         let journal = Self { recording, next: Arc::default() };
         let (recording, next) = (journal.recording.share(), journal.next.clone());
         let (mut ids, mut operands) = (HashMap::new(), Vec::new());

@@ -119,7 +119,7 @@ impl<'a, S: Storage> Replay<'a, S> {
         manager: &Manager<S>,
         queue: &mut dyn CopyQueue<S>,
     ) -> Result<Outcome, ReplayError> {
-        let journal = self.journal.map(|out| Journalling::start(manager, self.trace, out));
+        let journal = self.journal.map(|out| Journalling::start(manager, out));
         if let Some(Journalling { recording, .. }) = &journal {
             self.notes.iter().chain(self.trace.notes()).for_each(|note| recording.write_note(note));
         }

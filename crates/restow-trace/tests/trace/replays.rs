@@ -161,7 +161,7 @@ fn a_journal_keeps_the_notes_of_its_replay_and_of_its_trace() {
     let ((manager, mut queue), disk) = (manager(), Disk::new());
     let note = "lower,upper,size\na 9 9 # restow trace 9 ";
     Replay::new(&trace).journal(disk.clone()).note(note).run(&manager, &mut queue).unwrap();
-    assert!(disk.text().starts_with("# restow journal 1\n"));
+    assert!(disk.text().starts_with("# restow journal 2\n"));
     let journal = Journal::read(disk.text().as_bytes()).unwrap();
     assert_eq!(journal.trace().notes(), [note, &trace.notes()[0]]);
     assert_eq!(journal.figures().allocations, 1);

@@ -218,14 +218,7 @@ fn a_journal_may_not_rely_on_a_host_copy_that_an_operation_made_stale() {
 }
 
 #[test]
-fn a_recording_stays_in_version_1_until_its_first_operation() {
-    let (storage, file) = (SimStorage::new(), Disk::new());
-    let manager = Manager::new(storage, Config::new()).unwrap();
-    let recorder = Recorder::start(&manager, file.clone());
-    let handle = manager.reserve(8).unwrap();
-    drop(manager.try_make_resident(&[(&handle, Access::Write)]).unwrap());
-    recorder.finish().unwrap();
-    let text = file.text();
-    let end = format!("# restow journal 2\no > {}\n", handle.id().get());
-    assert!(text.starts_with("# restow journal 1\n") && text.ends_with(&end), "{text}");
+fn a_recording_that_changes_to_version_2_at_its_first_operation_opens_whole() {
+    let text = "# restow journal 1\n+ 0 0 8\na 1 8 0 0\n# restow journal 2\no > 1\n";
+    assert_eq!(Journal::read(text.as_bytes()).unwrap().trace().operations(), 1);
 }

@@ -306,8 +306,7 @@ impl<S: Storage> Host for PoolHost<'_, '_, '_, S> {
     }
 
     fn remove_piece(&mut self, piece: StorageRange) -> Result<bool, StorageError> {
-        let mut stamps = self.core.busy.stamps_on(piece);
-        self.core.one_stream.on_all_holes.map(|point| stamps.add(point, true));
+        let stamps = self.core.busy.stamps_on(piece);
         if self.patience == Patience::Wait {
             self.core.await_now(&stamps)?;
         }

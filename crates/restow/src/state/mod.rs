@@ -12,7 +12,6 @@ mod events;
 mod generations;
 mod host;
 mod intake;
-mod one_stream;
 mod pages;
 mod placing;
 mod poison;
@@ -41,7 +40,6 @@ use busy::Busy;
 use events::Events;
 use generations::Generations;
 pub(crate) use host::{Mover, Patience, Queue};
-use one_stream::OneStream;
 use pages::Pages;
 pub(crate) use placing::{Effort, Order, Placed};
 pub use poison::POISON;
@@ -89,7 +87,6 @@ pub(crate) struct Core<S: Storage> {
     pub(crate) streams: Streams<S::Timeline>,
     pub(crate) busy: Busy,
     pub(crate) spans: Spans,
-    pub(crate) one_stream: OneStream,
     pub(crate) generations: Generations,
     pub(crate) events: Events,
     pub(crate) tallies: Tallies,
@@ -158,7 +155,6 @@ impl<S: Storage> State<S> {
             streams: Streams::new(config.timeout),
             busy: Busy::default(),
             spans: Spans::default(),
-            one_stream: OneStream::default(),
             generations: Generations::default(),
             events: Events::default(),
             tallies: Tallies::default(),
@@ -278,10 +274,9 @@ impl<S: Storage> State<S> {
         }
         self.take_in(inbox);
         let Some(extras) = self.core.table.extras(slot) else { return Ok(()) };
-        match (&extras.marks.whole, extras.marks.part_in(span)) {
+        match extras.marks.part_in(span) {
             _ if extras.mappings > 0 && (write || extras.mapped_mut) => Err(Error::Mapped),
-            (Some(reason), _) if !write => Err(Error::Failed(reason.clone())),
-            (_, Some(part)) if !write => Err(Error::FailedWith(part.clone())),
+            Some(part) if !write => Err(Error::FailedWith(part.clone())),
             _ => Ok(()),
         }
     }

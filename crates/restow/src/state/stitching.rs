@@ -8,7 +8,7 @@ use alloc::vec::Vec;
 use restow_pools::{BlockId, Host, Pool, Reach};
 use restow_storage::{PageId, Storage, StorageError, StorageRange};
 
-use super::{Core, Mover, Order, Placed, Stamps, State, Status, StreamId};
+use super::{Core, Mover, Order, Placed, Stamps, State};
 use crate::error::Result;
 use crate::{Event, PoolKind};
 
@@ -63,9 +63,6 @@ impl<S: Storage> Core<S> {
         if parts.is_some() {
             self.spans.view_stamps.entry(range.page).or_default().inherit(&stamps);
         }
-        if self.pages.get(range.page).pool == PoolKind::Device && self.one_stream.absorbs(&stamps) {
-            return;
-        }
         match parts {
             Some(parts) => parts.into_iter().for_each(|part| self.note_freed(part, stamps.clone())),
             None => self.note_freed(range, stamps),
@@ -98,38 +95,6 @@ impl<S: Storage> Core<S> {
 }
 
 impl<S: Storage> State<S> {
-    /// Comes before each request to a stable pool.
-    #[inline]
-    pub(crate) fn note_requester(&mut self, stream: Option<StreamId>) {
-        if !self.core.one_stream.is_requester(stream) {
-            self.change_requester(stream);
-        }
-        self.core.one_stream.count_request();
-    }
-
-    /// Spreads the [one stream](super::one_stream)'s stamp over the holes, if it has one there.
-    #[cold]
-    fn change_requester(&mut self, stream: Option<StreamId>) {
-        let Core { one_stream, busy, streams, .. } = &mut self.core;
-        let Some(point) = one_stream.start_run(stream) else { return };
-        if streams.status(point) != Status::Passed {
-            for hole in self.pools.of(PoolKind::Device).holes() {
-                let mut stamps = busy.take(hole);
-                stamps.add(point, true);
-                busy.insert(hole, stamps, false);
-            }
-        }
-    }
-
-    /// The bytes that the one stamp holds, if it is this stream's or no stream is named.
-    pub(crate) fn pending_in_holes(&self, stream: Option<StreamId>) -> Option<u64> {
-        let point = self.core.one_stream.on_all_holes?;
-        let holds = stream.is_none_or(|it| it == point.stream)
-            && self.core.streams.status(point) != Status::Passed;
-        let usage = self.pools.get(PoolKind::Device).filter(|_| holds)?.usage();
-        Some(usage.reserved_bytes - usage.used_bytes)
-    }
-
     /// Lets a stable pool try its remedies. Every range that the request may not take is held
     /// first, so that no view is made in vain.
     pub(super) fn ask_stable_pool(&mut self, order: Order) -> Result<Option<Placed>> {

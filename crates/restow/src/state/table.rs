@@ -308,9 +308,8 @@ impl Table {
 
     #[inline]
     pub(crate) fn clear_marks(&mut self, slot: Slot, span: &Range<u64>) {
-        let record = *self.record(slot);
-        if record.has(flag::RESTRICTED) {
-            self.update_extras(slot, |extras| extras.marks.clear(span, record.asked()));
+        if self.record(slot).has(flag::RESTRICTED) {
+            self.update_extras(slot, |extras| extras.marks.clear(span));
         }
     }
 
