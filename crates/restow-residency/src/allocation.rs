@@ -23,6 +23,9 @@ pub enum Hold {
     None,
     /// An operation or a batch that is still open. The allocation keeps its rank.
     Brief,
+    /// A hold whose end the caller reports, with [`set_standing`](crate::Residency::set_standing). Until
+    /// then no search meets the allocation again, so an operation may keep any number of them.
+    UntilReleased,
     /// A binding or the like, under which uses go unseen. The allocation counts as in use now.
     Lasting,
 }

@@ -1,63 +1,128 @@
-//! Ranks allocations by when they are next due: which should leave the device, and which come back.
+//! Follows each allocation, and keeps it in the one queue that its standing calls for: to leave the
+//! device, or to come back.
 
-use alloc::collections::{BTreeSet, BinaryHeap};
-use core::cmp::Reverse;
+use alloc::collections::BTreeSet;
 
 use hashbrown::HashMap;
 
+use crate::ahead::{Ahead, Fetch};
 use crate::allocation::{Key, Standing};
-use crate::history::{History, Role, Trail};
+use crate::contest::{Contest, Guide, Use};
+use crate::history::{History, Prediction, Role, Trail};
+use crate::ranking::{Due, Entry, Ranking};
 
-/// What a transfer costs besides its bytes, in the bytes that would cross the link meanwhile.
-const TRANSFER_COST: u64 = 256 << 10;
-/// Sizes are ranked in this many classes, each a quarter of the one before, from 1 MiB down.
-const SIZE_CLASSES: usize = 6;
-/// An urgent allocation that is parked counts as due in this many uses: a few operations.
+/// An urgent allocation that is on the host counts as due in this many uses: a few operations.
 const SOON: u64 = 16;
+/// A use was foreseen if the prediction was off by no more than this fraction of the gap. That is about
+/// how far ahead a fetch begins, so a looser prediction is of no use for one.
+const TOLERANCE_FRACTION: u64 = 64;
+
+/// The reason why an allocation is not ranked by its uses. Each lasts until its next use.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Override {
+    /// It is due at this time.
+    Due(u64),
+    /// It was hinted at this time to be needed before any other.
+    Urgent(u64),
+}
 
 #[derive(Clone, Copy, Debug)]
 struct Track {
     trail: Trail,
+    prediction: Prediction,
     size: u64,
-    due: u64,
-    /// `None` while it is in no ranking.
+    /// `None` while it is in no queue.
     standing: Option<Standing>,
-    /// Whether it may be fetched ahead: not on a guess, and only once for each use.
-    is_expected: bool,
-    /// Whether it was hinted to be needed soon. Its due time is then that of the hint.
-    is_urgent: bool,
+    overridden: Option<Override>,
+    /// Whether it has been on the host since its last use.
+    was_away: bool,
+    /// Whether it was fetched ahead, and has since been neither used nor evicted.
+    is_early: bool,
 }
 
 impl Track {
-    /// What sending it away and back costs for each byte of room.
-    fn cost(&self) -> f64 {
-        let trips = if self.standing == Some(Standing::Dirty) { 2.0 } else { 1.0 };
-        trips * (1.0 + TRANSFER_COST as f64 / self.size as f64)
+    fn predicted_time(&self) -> u64 {
+        self.trail.last + self.prediction.gap.uses
+    }
+
+    fn due(&self, guide: Guide) -> Due {
+        let last = self.trail.last;
+        match (self.overridden, guide, self.prediction.grace) {
+            (Some(Override::Due(time) | Override::Urgent(time)), ..) => Due::at(time),
+            (None, Guide::Recency, _) => Due::at(last),
+            (None, Guide::Forecast, None) => Due::at(self.predicted_time()),
+            (None, Guide::Forecast, Some(grace)) => {
+                Due { time: last + grace.uses, otherwise: Some(last + grace.otherwise.uses) }
+            }
+        }
+    }
+
+    fn entry(&self, guide: Guide) -> Entry {
+        let is_dirty = self.standing == Some(Standing::Dirty);
+        Entry { due: self.due(guide), size: self.size, is_dirty }
     }
 }
 
-type Ranking = BTreeSet<(u64, Key)>;
+/// The allocations in the order in which they would leave or come back.
+#[derive(Debug, Default)]
+struct Queues {
+    /// The guide that `on_device` is ranked by.
+    guide: Guide,
+    on_device: Ranking,
+    /// By predicted time. An allocation is fetched ahead only once for each use, and never on a guess.
+    to_fetch: BTreeSet<(u64, Key)>,
+    /// The urgent allocations are apart, since they are never overdue.
+    urgent_on_device: BTreeSet<(u64, Key)>,
+    urgent_to_fetch: BTreeSet<(u64, Key)>,
+    /// The sizes of the early allocations.
+    early_bytes: u128,
+}
+
+impl Queues {
+    fn insert(&mut self, key: Key, track: &Track) {
+        self.early_bytes += if track.is_early { track.size.into() } else { 0 };
+        if let Some((queue, time)) = self.by_time(track) {
+            queue.insert((time, key));
+        } else if track.standing.is_some_and(|it| it != Standing::OnHost) {
+            self.on_device.insert(key, track.entry(self.guide));
+        }
+    }
+
+    fn remove(&mut self, key: Key, track: &Track) {
+        self.early_bytes -= if track.is_early { track.size.into() } else { 0 };
+        match self.by_time(track) {
+            Some((queue, time)) => _ = queue.remove(&(time, key)),
+            None => _ = self.on_device.remove(key),
+        }
+    }
+
+    /// The queue and the time of a track, if it belongs in a queue that is ordered by time alone.
+    fn by_time(&mut self, track: &Track) -> Option<(&mut BTreeSet<(u64, Key)>, u64)> {
+        match (track.standing?, track.overridden) {
+            (Standing::OnHost, Some(Override::Urgent(time))) => {
+                Some((&mut self.urgent_to_fetch, time))
+            }
+            (_, Some(Override::Urgent(time))) => Some((&mut self.urgent_on_device, time)),
+            (Standing::OnHost, None) if track.prediction.gap.is_foreseen => {
+                Some((&mut self.to_fetch, track.predicted_time()))
+            }
+            _ => None,
+        }
+    }
+}
 
 #[derive(Debug, Default)]
 pub(crate) struct Forecast {
     history: History,
     tracks: HashMap<Key, Track>,
-    /// By due time, in classes of like cost. So the coldest is at one end of one of them.
-    on_device: [[Ranking; SIZE_CLASSES]; 2],
-    parked: Ranking,
-    /// The urgent ones are apart, since they are never overdue.
-    urgent_on_device: Ranking,
-    urgent_parked: Ranking,
-    /// The due times and sizes of what was fetched ahead and is not due yet, and their sum.
-    ahead: BinaryHeap<Reverse<(u64, u64)>>,
-    ahead_bytes: u64,
-    /// Fetching ahead has found no room, and rests until this time.
-    rests_until: u64,
+    queues: Queues,
+    contest: Contest,
+    ahead: Ahead,
 }
 
-/// An allocation, and how far from the present it is due.
+/// An allocation that could leave, and how far from the present it is due.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Ranked {
+pub(crate) struct Candidate {
     pub(crate) key: Key,
     pub(crate) size: u64,
     pub(crate) distance: u64,
@@ -67,124 +132,172 @@ pub(crate) struct Ranked {
 impl Forecast {
     /// Starts to follow an allocation that is not empty.
     pub(crate) fn add(&mut self, key: Key, size: u64, standing: Standing) {
-        let trail = self.history.new_trail();
-        let standing = Some(standing);
-        let track = Track { trail, size, due: 0, standing, is_expected: false, is_urgent: false };
+        let mut trail = self.history.new_trail();
+        let prediction = self.history.add(&mut trail, Role::Made);
+        let (overridden, was_away, time) = (None, standing == Standing::OnHost, trail.last);
+        let track = Track {
+            trail,
+            prediction,
+            size,
+            standing: Some(standing),
+            overridden,
+            was_away,
+            is_early: false,
+        };
         self.tracks.insert(key, track);
-        self.note_use(key, Role::Made);
+        self.queues.insert(key, &track);
+        let due = track.due(Guide::Forecast);
+        self.contest.add(Use { key, size, time, previous: time, due, is_written: false }, standing);
+        self.follow_leader();
     }
 
     pub(crate) fn remove(&mut self, key: Key) {
-        self.change(key, |track, _| track.standing = None);
         if let Some(track) = self.tracks.remove(&key) {
+            self.queues.remove(key, &track);
+            self.contest.remove(key);
             self.history.end(track.trail);
         }
     }
 
     pub(crate) fn note_use(&mut self, key: Key, role: Role) {
-        self.change(key, |track, history| {
-            if role != Role::Alone || !history.is_latest(track.trail) {
-                let (time, gap) = (history.now(), history.add(&mut track.trail, role));
-                (track.due, track.is_expected) = (time + gap.uses, gap.is_foreseen);
-            }
-            track.is_urgent = false;
-            if matches!(role, Role::Operand { is_written: true, .. }) {
-                track.standing = Some(Standing::Dirty);
-            }
-        });
-        while let Some(&Reverse((due, size))) = self.ahead.peek()
-            && due < self.history.now()
-        {
-            self.ahead.pop();
-            self.ahead_bytes -= size;
+        let Some(&before) = self.tracks.get(&key) else { return };
+        if role == Role::Alone && self.history.is_latest(before.trail) {
+            return self.change(key, |track| track.overridden = None);
         }
+        let (mut trail, is_written) = (before.trail, role.is_written());
+        let prediction = self.history.add(&mut trail, role);
+        let mut after = Track {
+            trail,
+            prediction,
+            overridden: None,
+            was_away: false,
+            is_early: false,
+            ..before
+        };
+        if is_written && before.standing == Some(Standing::Clean) {
+            after.standing = Some(Standing::Dirty);
+        }
+        self.change(key, |track| *track = after);
+
+        let (size, time, previous) = (before.size, trail.last, before.trail.last);
+        let due = after.due(Guide::Forecast);
+        let was_missed = self.contest.note_use(Use { key, size, time, previous, due, is_written });
+        // Only the contest's misses earn trust. The real device also misses for the room that fetching
+        // ahead takes, and a loop that fits without that room would keep it busy for ever.
+        let earns_trust = was_missed
+            && before.prediction.gap.is_foreseen
+            && time.abs_diff(before.predicted_time()) <= (time - previous) / TOLERANCE_FRACTION;
+        if earns_trust || before.was_away {
+            self.ahead.score(size, earns_trust, self.contest.capacity.unwrap_or(0));
+        }
+        if before.was_away && self.queues.guide == Guide::Recency {
+            self.queues.on_device.spare_followers(previous, time);
+        }
+        self.follow_leader();
+    }
+
+    /// Ranks the device afresh if the contest has a new leader.
+    fn follow_leader(&mut self) {
+        // This visits every allocation, but much traffic lies between two changes of leader.
+        if self.queues.guide != self.contest.leader {
+            self.queues = Queues { guide: self.contest.leader, ..Queues::default() };
+            self.tracks.iter().for_each(|(&key, track)| self.queues.insert(key, track));
+        }
+    }
+
+    pub(crate) fn set_capacity(&mut self, capacity: u64) {
+        self.contest.capacity = Some(capacity);
     }
 
     pub(crate) fn set_standing(&mut self, key: Key, standing: Standing) {
-        self.change(key, |track, _| track.standing = Some(standing));
-    }
-
-    /// Takes an allocation to have been due just now, whatever its history says.
-    pub(crate) fn expect_now(&mut self, key: Key) {
-        self.change(key, |track, history| track.due = history.now());
-    }
-
-    /// Takes an allocation to be due before any other, until it is next used.
-    pub(crate) fn expect_soon(&mut self, key: Key) {
-        self.rests_until = 0;
-        self.change(key, |track, history| {
-            (track.due, track.is_expected, track.is_urgent) = (history.now(), true, true);
+        let now = self.history.now();
+        self.change(key, |track| {
+            track.standing = Some(standing);
+            track.was_away |= standing == Standing::OnHost;
+            track.is_early &= standing != Standing::OnHost;
+            // Its run has ended, so the use to fetch it for is the first of the next run.
+            if standing == Standing::OnHost
+                && track.predicted_time() < now
+                && let Some(grace) = track.prediction.grace
+            {
+                track.prediction = Prediction { gap: grace.otherwise, grace: None };
+            }
         });
     }
 
-    /// Takes an allocation to be colder than any other, until it is next used.
+    /// Takes an allocation that cannot leave to have been due just now, whatever its history says.
+    pub(crate) fn expect_now(&mut self, key: Key) {
+        let now = self.history.now();
+        self.change(key, |track| {
+            if !matches!(track.overridden, Some(Override::Urgent(_))) {
+                track.overridden = Some(Override::Due(now));
+            }
+        });
+        if let Some(track) = self.tracks.get(&key) {
+            self.contest.keep(key, track.entry(Guide::Recency));
+        }
+    }
+
+    pub(crate) fn expect_soon(&mut self, key: Key) {
+        let now = self.history.now();
+        self.ahead.rests_until = 0;
+        self.change(key, |track| track.overridden = Some(Override::Urgent(now)));
+    }
+
     pub(crate) fn expect_never(&mut self, key: Key) {
-        self.change(key, |track, _| (track.due, track.is_urgent) = (0, false));
+        self.change(key, |track| track.overridden = Some(Override::Due(0)));
     }
 
-    /// The allocation on the device whose absence costs the least: it is due far ahead, or long overdue.
-    /// It is out of the ranking until it is given a standing again.
-    pub(crate) fn take_coldest(&mut self) -> Option<Ranked> {
-        let now = self.history.now();
-        let ends = self.on_device.iter().flatten().flat_map(|it| [it.first(), it.last()]).flatten();
-        let coldness =
-            |&(due, key)| (due, key, now.abs_diff(due) as f64 / self.tracks[&key].cost());
-        let coldest = ends.map(coldness).max_by(|a, b| a.2.total_cmp(&b.2));
-        let urgent = || self.urgent_on_device.first().map(|&(_, key)| (now, key, 0.0));
-        let (due, key, _) = coldest.or_else(urgent)?;
-        let standing = self.tracks[&key].standing?;
-        self.change(key, |track, _| track.standing = None);
-        Some(Ranked { key, size: self.tracks[&key].size, distance: now.abs_diff(due), standing })
+    /// The allocation on the device whose absence costs the least. It is in no queue until it is given
+    /// a standing again.
+    pub(crate) fn take_coldest(&mut self) -> Option<Candidate> {
+        let (now, queues) = (self.history.now(), &mut self.queues);
+        let coldest = queues.on_device.take_coldest(now).map(|(key, entry)| (entry.due.time, key));
+        let (due, key) = coldest.or_else(|| Some((now, queues.urgent_on_device.pop_first()?.1)))?;
+        let track = self.tracks.get_mut(&key)?;
+        let standing = track.standing.take()?;
+        Some(Candidate { key, size: track.size, distance: now.abs_diff(due), standing })
     }
 
-    /// The parked allocation that is due next: an urgent one, or any while less than `window` bytes are
-    /// fetched ahead.
-    pub(crate) fn next_to_fetch(&self, window: u64) -> Option<Ranked> {
+    pub(crate) fn is_trusted(&self) -> bool {
+        self.ahead.is_trusted()
+    }
+
+    /// The allocation on the host that is due next: an urgent one, or any while fewer than `window`
+    /// bytes are fetched ahead.
+    pub(crate) fn next_fetch(&self, window: u64) -> Option<Fetch> {
         let now = self.history.now();
-        let urgent = self.urgent_parked.first().map(|&(_, key)| (now + SOON, key));
-        let foreseen = || self.parked.range((now, Key(0))..).next().copied();
-        let (due, key) = urgent.or_else(|| foreseen().filter(|_| self.ahead_bytes < window))?;
-        let ranked = Ranked {
-            key,
-            size: self.tracks[&key].size,
-            distance: due - now,
-            standing: Standing::OnHost,
-        };
-        (now >= self.rests_until).then_some(ranked)
+        let urgent = self.queues.urgent_to_fetch.first().map(|&(_, key)| (now + SOON, key));
+        let foreseen = || self.queues.to_fetch.range((now, Key(0))..).next().copied();
+        let (due, key) =
+            urgent.or_else(|| (self.queues.early_bytes < window.into()).then(foreseen)?)?;
+        let fetch = Fetch { key, size: self.tracks[&key].size, distance: due - now };
+        (now >= self.ahead.rests_until).then_some(fetch)
     }
 
     pub(crate) fn note_fetched_ahead(&mut self, key: Key) {
-        if let Some(track) = self.tracks.get_mut(&key) {
-            track.is_expected = false;
-            self.ahead.push(Reverse((track.due, track.size)));
-            self.ahead_bytes += track.size;
-        }
+        let Some(&track) = self.tracks.get(&key) else { return };
+        let due = track.overridden.map_or(track.predicted_time(), |_| self.history.now());
+        self.change(key, |track| {
+            track.is_early = true;
+            // By its last use it would be the first to leave again.
+            track.overridden.get_or_insert(Override::Due(due));
+            track.standing =
+                track.standing.map(|it| if it == Standing::OnHost { Standing::Clean } else { it });
+        });
     }
 
     /// Fetches nothing ahead for so many uses.
     pub(crate) fn rest(&mut self, uses: u64) {
-        self.rests_until = self.history.now() + uses;
+        self.ahead.rests_until = self.history.now() + uses;
     }
 
-    /// Changes a track, if the key has one, and keeps it in its ranking.
-    fn change(&mut self, key: Key, change: impl FnOnce(&mut Track, &mut History)) {
-        let Some(track) = self.tracks.get_mut(&key) else { return };
-        let before = *track;
-        change(track, &mut self.history);
-        let after = *track;
-        self.ranking_of(&before).map(|ranking| ranking.remove(&(before.due, key)));
-        self.ranking_of(&after).map(|ranking| ranking.insert((after.due, key)));
-    }
-
-    fn ranking_of(&mut self, track: &Track) -> Option<&mut Ranking> {
-        let class = (21u32.saturating_sub(track.size.ilog2()) as usize / 2).min(SIZE_CLASSES - 1);
-        match track.standing? {
-            Standing::OnHost if !track.is_expected => None,
-            Standing::OnHost if track.is_urgent => Some(&mut self.urgent_parked),
-            Standing::OnHost => Some(&mut self.parked),
-            _ if track.is_urgent => Some(&mut self.urgent_on_device),
-            Standing::Dirty => Some(&mut self.on_device[0][class]),
-            Standing::Clean => Some(&mut self.on_device[1][class]),
+    /// Changes the track of `key`, if there is one, and moves it to its new place in the queues.
+    fn change(&mut self, key: Key, change: impl FnOnce(&mut Track)) {
+        if let Some(track) = self.tracks.get_mut(&key) {
+            self.queues.remove(key, track);
+            change(track);
+            self.queues.insert(key, track);
         }
     }
 }

@@ -1,29 +1,46 @@
-//! Predicts an allocation's next use from the uses of all of them so far.
+//! Predicts an allocation's next use from the uses of all allocations so far.
 //!
-//! Time counts uses, and making an allocation is its first. Steps repeat, so each use has a
+//! Time counts uses, and making an allocation is its first use. Steps repeat, so each use has a
 //! *counterpart* one *lag* ago: the same allocation in the same role, or a temporary that stood in its
-//! place. What came next for the counterpart is expected to come next again. When a use does not match
-//! its counterpart, the lag is found afresh from that allocation's own earlier uses.
+//! place. The gap that followed the counterpart is expected to follow this use too. When a use does not
+//! match its counterpart, a new lag is chosen from that allocation's own earlier uses.
+//!
+//! A *run* is a series of uses of one allocation whose gaps are far shorter than the *pause* before
+//! them. A run counts once among those earlier uses, so that a long run cannot hide the period.
+//!
+//! A long gap is costly to get wrong, since it makes the allocation the first to leave. So where a short
+//! gap is plausible too, the allocation has a *grace*: it stays until the short gap has passed.
 //!
 //! A program also changes what it does, and the past then misleads. An allocation that came much sooner
-//! or later than was foreseen is *in doubt* for a few uses: it is expected early, and so stays.
+//! or later than predicted is *in doubt* for a few uses: it is expected early, and so stays.
 
 use alloc::collections::VecDeque;
 use core::cmp::Reverse;
+use core::iter::successors;
 
-/// How many uses are remembered: 12 MiB of them. A longer step is not recognised.
+/// How many uses are remembered: 16 MiB of them. A longer step is not recognised.
 const REMEMBERED: usize = 1 << 19;
 /// How many of an allocation's earlier uses are tried for a new lag.
 const CANDIDATES: usize = 16;
-/// How many uses before each of those are compared, to tell them apart.
+/// How many uses before each candidate are compared, to tell the candidates apart.
 const CONTEXT: u64 = 256;
 /// A use with no counterpart is expected again after this many times the gap before it. So in a first
 /// scan over weights, those just used seem colder than those that have waited as long and are next.
 const GAP_WITHOUT_LAG: u64 = 2;
-/// A gap that is this many times longer or shorter than was foreseen is a surprise.
+/// A gap that is this many times longer or shorter than predicted is a surprise.
 const SURPRISE: u64 = 2;
-/// How many uses an allocation is in doubt for, from a surprise on.
+/// How many uses an allocation is in doubt for after a surprise.
 const DOUBTED_USES: u8 = 2;
+/// The gaps within a run are at least this many times shorter than the pause before the run.
+const PAUSE_OVER_GAP: u64 = 8;
+/// A run has a grace from this many uses after its first. Two uses close together seldom mean a third.
+const LEAST_REPEATS: u8 = 2;
+/// Two pauses that differ by no more than this fraction are taken to be a period.
+const REGULAR_FRACTION: u64 = 8;
+/// A grace lasts this many times the short gap that it allows for.
+const GRACE: u64 = 2;
+/// A new allocation that is a result is expected to be read within this many uses: a few operations.
+const NEW_USES: u64 = 24;
 /// The first time. It leaves room for a time that is further in the past than any use.
 const START: u64 = 1 << 40;
 
@@ -31,9 +48,9 @@ const START: u64 = 1 << 40;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Role {
     Made,
-    /// It was resolved outside any operation.
+    /// It was used outside any operation.
     Alone,
-    /// Its place among an operation's operands, and how many those are. Both wrap.
+    /// Its place among an operation's operands, and how many those are. Both numbers wrap.
     Operand {
         index: u8,
         count: u8,
@@ -41,11 +58,17 @@ pub(crate) enum Role {
     },
 }
 
-/// The time from a use to the allocation's next.
+impl Role {
+    pub(crate) fn is_written(self) -> bool {
+        matches!(self, Self::Operand { is_written: true, .. })
+    }
+}
+
+/// The predicted time from a use to the allocation's next.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Gap {
     pub(crate) uses: u64,
-    /// Whether its counterpart was used again after just as long. If not, it is a guess.
+    /// Whether the counterpart was followed by a gap of this length. If not, the length is a guess.
     pub(crate) is_foreseen: bool,
 }
 
@@ -59,23 +82,87 @@ impl Gap {
     }
 }
 
-/// What an allocation keeps of its own history.
+/// When an allocation is expected to be used again, counted from its last use.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Prediction {
+    pub(crate) gap: Gap,
+    pub(crate) grace: Option<Grace>,
+}
+
+/// A time in which an allocation may well be used again, whatever the gap says.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Grace {
+    pub(crate) uses: u64,
+    /// The gap to expect if the allocation goes unused for that long.
+    pub(crate) otherwise: Gap,
+}
+
+/// The part of the history that is kept with each allocation.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Trail {
-    /// The time of its first use, which also names it.
+    /// The time of its first use, which also identifies the allocation.
     born: u64,
-    last: u64,
-    /// What the counterpart of its last use foretold.
-    foretold: Gap,
+    pub(crate) last: u64,
+    run: Run,
+    /// The gap that followed the counterpart of its last use.
+    predicted: Gap,
     doubted_uses: u8,
+    /// Whether it has only been made and filled so far.
+    is_new: bool,
+}
+
+/// An allocation's latest run.
+#[derive(Clone, Copy, Debug, Default)]
+struct Run {
+    /// The time of its first use, and the gap before that use.
+    start: u64,
+    pause: u64,
+    /// How many uses have followed the first. It saturates.
+    repeats: u8,
+    /// Whether the run before it followed a pause of about the same length.
+    is_regular: bool,
+    /// Whether the end of the run before it was foreseen.
+    was_foreseen: bool,
+}
+
+impl Run {
+    /// Notes a use at `time`, after a gap of `since` where `predicted` was expected.
+    fn note_use(&mut self, time: u64, since: u64, predicted: Gap) {
+        if self.goes_on_after(since) {
+            self.repeats = self.repeats.saturating_add(1);
+        } else {
+            let is_regular = since.abs_diff(self.pause) <= since / REGULAR_FRACTION;
+            let was_foreseen = predicted.is_foreseen && !predicted.is_surprised_by(since);
+            *self = Self { start: time, pause: since, repeats: 0, is_regular, was_foreseen };
+        }
+    }
+
+    fn goes_on_after(self, gap: u64) -> bool {
+        gap * PAUSE_OVER_GAP <= self.pause
+    }
+
+    /// The grace of a use in this run, so that a run of any length ends in a pause like the last one.
+    /// `None` if the predicted `gap` can be relied on to end the run.
+    fn grace(self, since: u64, gap: Gap) -> Option<Grace> {
+        if !self.goes_on_after(gap.uses) {
+            return (!self.was_foreseen).then_some(Grace { uses: GRACE * since, otherwise: gap });
+        }
+        let otherwise = match self.is_regular {
+            true => Gap { uses: self.pause, is_foreseen: true },
+            false => Gap::guessed(GAP_WITHOUT_LAG * self.pause),
+        };
+        Some(Grace { uses: GRACE * since.max(gap.uses), otherwise })
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
 struct Use {
     born: u64,
     role: Role,
-    /// The time since the allocation's use before this one; 0 for its first.
+    /// The time since the allocation's previous use; 0 for its first.
     since: u32,
+    /// The time since the first use of the run that the previous use was part of.
+    since_run_start: u32,
     next: Next,
 }
 
@@ -106,41 +193,69 @@ impl History {
         self.now
     }
 
-    /// The trail of an allocation whose first use is the next.
+    /// The trail of an allocation that is about to have its first use.
     pub(crate) fn new_trail(&self) -> Trail {
-        Trail { born: self.now, last: self.now, foretold: Gap::default(), doubted_uses: 0 }
+        let (now, predicted) = (self.now, Gap::default());
+        let run = Run { start: now, ..Run::default() };
+        Trail { born: now, last: now, run, predicted, doubted_uses: 0, is_new: true }
     }
 
+    /// Whether no other allocation has been used since this one.
     pub(crate) fn is_latest(&self, trail: Trail) -> bool {
         trail.last + 1 == self.now
     }
 
-    /// Notes a use, and says when the allocation's next is due. If nothing says when, that is the
-    /// present, so that it seems the colder the longer it goes unused.
-    pub(crate) fn add(&mut self, trail: &mut Trail, role: Role) -> Gap {
+    /// Notes a use, and predicts the allocation's next. With nothing to go by, the gap is 0, so that the
+    /// allocation seems colder the longer it goes unused.
+    pub(crate) fn add(&mut self, trail: &mut Trail, role: Role) -> Prediction {
         let time = self.now;
-        let since = u32::try_from(time - trail.last).unwrap_or(u32::MAX);
+        let [since, since_run_start] =
+            [trail.last, trail.run.start].map(|it| u32::try_from(time - it).unwrap_or(u32::MAX));
         self.set_next(trail.last, Next::After(since));
-        trail.last = time;
         if self.uses.len() == REMEMBERED {
             self.uses.pop_front();
         }
-        self.uses.push_back(Use { born: trail.born, role, since, next: Next::NotYet });
+        self.uses.push_back(Use {
+            born: trail.born,
+            role,
+            since,
+            since_run_start,
+            next: Next::NotYet,
+        });
         self.now += 1;
 
-        let (since, before) = (u64::from(since), trail.foretold);
-        trail.foretold = self.foretell(time, since);
+        let (since, before) = (u64::from(since), trail.predicted);
+        trail.last = time;
+        trail.run.note_use(time, since, before);
+        trail.is_new &= (role == Role::Made || role.is_written()) && since <= NEW_USES;
+        trail.predicted = self.predict(time, since);
         trail.doubted_uses = match before.is_surprised_by(since) {
             true => DOUBTED_USES,
             false => trail.doubted_uses.saturating_sub(1),
         };
-        match trail.doubted_uses {
-            0 => trail.foretold,
-            _ => Gap::guessed(trail.foretold.uses.min(before.uses).min(since)),
-        }
+        let gap = match trail.doubted_uses {
+            0 => trail.predicted,
+            _ => Gap::guessed(trail.predicted.uses.min(before.uses).min(since)),
+        };
+        Prediction { gap, grace: self.grace(trail, since, gap) }
     }
 
-    fn foretell(&mut self, time: u64, since: u64) -> Gap {
+    fn grace(&self, trail: &Trail, since: u64, gap: Gap) -> Option<Grace> {
+        if trail.is_new && !gap.is_foreseen {
+            // A result is read at once. If this one is not, it is being loaded, and a program tends to
+            // use what it loads in the order of loading. So the newest is needed last.
+            let otherwise = Gap::guessed(GAP_WITHOUT_LAG * (trail.last - START));
+            return Some(Grace { uses: NEW_USES, otherwise });
+        }
+        let in_run = trail.run.repeats >= LEAST_REPEATS;
+        in_run.then(|| trail.run.grace(since, gap)).flatten().or_else(|| {
+            // It may have just joined the loop that is running, as the cache of a new request does.
+            let may_join = !gap.is_foreseen && self.lag * PAUSE_OVER_GAP < gap.uses;
+            may_join.then_some(Grace { uses: GRACE * self.lag, otherwise: gap })
+        })
+    }
+
+    fn predict(&mut self, time: u64, since: u64) -> Gap {
         if !self.matches(time, self.lag) {
             let Some(lag) = self.best_lag(time) else {
                 return Gap::guessed(GAP_WITHOUT_LAG * since);
@@ -154,6 +269,7 @@ impl History {
         }
     }
 
+    /// Notes that an allocation was freed.
     pub(crate) fn end(&mut self, trail: Trail) {
         self.set_next(trail.last, Next::Freed);
     }
@@ -180,17 +296,21 @@ impl History {
         later.role == earlier.role && (later.born == earlier.born || later.born > time - lag)
     }
 
-    /// The lag to the earlier use of the same allocation that had the most in common with this one:
-    /// the uses before it, and then how long the allocation had been idle.
+    /// The lag to the earlier use of the same allocation that has the most in common with the use at
+    /// `time`: first by the uses before each, and then by how long the allocation had been idle.
     fn best_lag(&self, time: u64) -> Option<u64> {
-        let before = |&time: &u64| {
-            let since = self.at(time).map(|it| u64::from(it.since)).filter(|&since| since > 0)?;
-            Some(time - since)
+        let chain = |step: fn(&Use) -> u32| {
+            let before = move |&time: &u64| {
+                let back = self.at(time).map(step).filter(|&back| back > 0)?;
+                Some(time - u64::from(back))
+            };
+            successors(before(&time), before).take(CANDIDATES)
         };
         let since = |time| self.at(time).map_or(0, |it| it.since);
-        let candidates = core::iter::successors(before(&time), before).take(CANDIDATES);
-        let lags = candidates.map(|earlier| time - earlier).filter(|&lag| self.matches(time, lag));
-        lags.min_by_key(|&lag| {
+        let oldest_use = chain(|it| it.since).last()?;
+        let older_runs = chain(|it| it.since_run_start).filter(|&start| start < oldest_use);
+        let lags = chain(|it| it.since).chain(older_runs).map(|earlier| time - earlier);
+        lags.filter(|&lag| self.matches(time, lag)).min_by_key(|&lag| {
             let common = (0..CONTEXT).take_while(|back| self.matches(time - back, lag)).count();
             (Reverse(common), since(time).abs_diff(since(time - lag)))
         })

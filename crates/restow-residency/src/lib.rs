@@ -4,12 +4,16 @@
 
 extern crate alloc;
 
+mod ahead;
 mod allocation;
+mod contest;
 mod forecast;
 mod history;
+mod ranking;
 mod residency;
 mod room;
 
+pub use ahead::Fetch;
 pub use allocation::{Hold, Key, Operand, Standing, Status};
-pub use residency::{Fetch, Residency, Victims};
+pub use residency::{Residency, Victims};
 pub use room::Room;

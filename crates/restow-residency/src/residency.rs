@@ -2,6 +2,7 @@
 
 use alloc::vec::Vec;
 
+use crate::ahead::Fetch;
 use crate::allocation::{Hold, Key, Operand, Standing, Status};
 use crate::forecast::Forecast;
 use crate::history::Role;
@@ -27,16 +28,6 @@ pub struct Victims {
     pub keys: Vec<Key>,
     /// The sum of their sizes. It is less than was needed if no more may leave.
     pub bytes: u64,
-}
-
-/// An allocation on the host that is expected to be used soon.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Fetch {
-    /// The allocation.
-    pub key: Key,
-    size: u64,
-    /// The number of uses until it is due.
-    distance: u64,
 }
 
 /// The policy for one device. It is told of allocations and their uses, and returns decisions.
@@ -73,7 +64,7 @@ impl Residency {
         self.forecast.remove(key);
     }
 
-    /// Notes that an allocation was saved, evicted or fetched.
+    /// Notes that an allocation was saved, evicted or fetched, or that a [`Hold::UntilReleased`] ended.
     pub fn set_standing(&mut self, key: Key, standing: Standing) {
         self.forecast.set_standing(key, standing);
     }
@@ -111,7 +102,8 @@ impl Residency {
         bytes: u64,
         status: impl FnMut(Key) -> Status,
     ) -> Victims {
-        self.choose_victims(room.excess(bytes), status)
+        self.forecast.set_capacity(room.capacity());
+        self.choose_victims(self.trusted(room).excess(bytes), status)
     }
 
     /// More victims, for a request of `bytes` that fits by the figures and still finds no hole.
@@ -154,8 +146,7 @@ impl Residency {
     /// [`note_fetched_ahead`]: Self::note_fetched_ahead
     /// [`postpone`]: Self::postpone
     pub fn next_fetch(&self, room: Room) -> Option<Fetch> {
-        let next = room.overlaps_copies.then(|| self.forecast.next_to_fetch(room.window()))??;
-        Some(Fetch { key: next.key, size: next.size, distance: next.distance })
+        room.overlaps_copies.then(|| self.forecast.next_fetch(self.trusted(room).window()))?
     }
 
     /// The victims that make room for `fetch`, or `None` if too few allocations are cold enough to be
@@ -166,7 +157,7 @@ impl Residency {
         fetch: Fetch,
         status: impl FnMut(Key) -> Status,
     ) -> Option<Victims> {
-        let excess = room.excess(fetch.size);
+        let excess = self.trusted(room).excess(fetch.size);
         let victims = self.coldest(excess, FURTHER * fetch.distance + 1, status);
         (victims.bytes >= excess).then_some(victims)
     }
@@ -179,6 +170,11 @@ impl Residency {
     /// Notes that `fetch` found no room, or failed. Nothing is fetched ahead until it is nearer.
     pub fn postpone(&mut self, fetch: Fetch) {
         self.forecast.rest(fetch.distance / 2 + 1);
+    }
+
+    /// The room as fetching ahead sees it. While predictions fail, it has no window and keeps nothing free.
+    fn trusted(&self, room: Room) -> Room {
+        Room { overlaps_copies: room.overlaps_copies && self.forecast.is_trusted(), ..room }
     }
 
     /// The coldest allocations that may leave, until they come to `bytes`. None of them is due within
@@ -198,12 +194,12 @@ impl Residency {
                 self.forecast.set_standing(coldest.key, standing);
                 continue;
             }
-            taken.push((coldest.key, standing));
+            taken.extend((hold != Hold::UntilReleased).then_some((coldest.key, standing)));
             match hold {
                 // The next search need not meet it again.
                 Hold::Lasting => self.forecast.expect_now(coldest.key),
                 _ if coldest.distance < distance => break,
-                Hold::Brief => {}
+                Hold::Brief | Hold::UntilReleased => {}
                 Hold::None => {
                     victims.keys.push(coldest.key);
                     victims.bytes = victims.bytes.saturating_add(coldest.size);

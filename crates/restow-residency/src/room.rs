@@ -37,13 +37,17 @@ impl Room {
         if self.overlaps_copies { self.on_host.min(self.used) / WINDOW_FRACTION } else { 0 }
     }
 
+    /// The most that allocations may take while any is on the host.
+    pub(crate) fn capacity(self) -> u64 {
+        (self.limit - self.limit / MARGIN_FRACTION).saturating_sub(self.reserve)
+    }
+
     /// How many bytes must leave for `bytes` more to fit with the margin.
     pub(crate) fn excess(self, bytes: u64) -> u64 {
         if self.fits_everything(bytes) {
             return 0;
         }
-        let margin = self.limit / MARGIN_FRACTION + self.window() / SPARE_FRACTION;
-        let usable = self.limit.saturating_sub(self.reserve).saturating_sub(margin);
+        let usable = self.capacity().saturating_sub(self.window() / SPARE_FRACTION);
         self.used.saturating_add(bytes).saturating_sub(usable)
     }
 }

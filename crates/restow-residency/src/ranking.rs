@@ -1,0 +1,117 @@
+//! Orders the allocations on a device by how little their absence would cost.
+//!
+//! An allocation's *coldness* is the distance from the present to the time that it is due, ahead or
+//! overdue, over the cost of its trip. With each due at its last use, the order is least recently used.
+
+use alloc::collections::{BTreeMap, BTreeSet};
+use core::ops::Range;
+
+use hashbrown::HashMap;
+
+use crate::allocation::Key;
+
+/// What a transfer costs besides its bytes, in the bytes that would cross the link meanwhile.
+const TRANSFER_COST: u64 = 256 << 10;
+/// Costs are ranked in this many classes, each √2 times the one before. The last takes all the rest.
+const CLASSES: usize = 20;
+/// When an allocation is missed, those last used just after it are spared: those within this fraction
+/// of its idle time. Otherwise a model that is partly on the device would evict its own later layers.
+const FOLLOWER_FRACTION: u64 = 16;
+
+/// When an allocation is due.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Due {
+    pub(crate) time: u64,
+    /// The time that takes the place of `time` once that has passed.
+    pub(crate) otherwise: Option<u64>,
+}
+
+impl Due {
+    pub(crate) fn at(time: u64) -> Self {
+        Self { time, otherwise: None }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Entry {
+    pub(crate) due: Due,
+    pub(crate) size: u64,
+    pub(crate) is_dirty: bool,
+}
+
+impl Entry {
+    /// What sending the allocation away and back costs for each byte of room. It is at least 1.
+    fn cost(&self) -> f32 {
+        let trips = if self.is_dirty { 2.0 } else { 1.0 };
+        trips * (1.0 + TRANSFER_COST as f32 / self.size as f32)
+    }
+
+    fn class(&self) -> usize {
+        let cost = self.cost();
+        (((cost * cost) as u64).ilog2() as usize).min(CLASSES - 1)
+    }
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Ranking {
+    entries: HashMap<Key, Entry>,
+    /// The costs by due time, in classes of like cost. So the coldest is at one end of one class.
+    classes: [BTreeMap<(u64, Key), f32>; CLASSES],
+    /// The entries that have a second due time, by their first.
+    lapsing: BTreeSet<(u64, Key)>,
+    /// The due times of the allocations that are spared.
+    followers: Range<u64>,
+    /// The sum of the entries' sizes.
+    bytes: u128,
+}
+
+impl Ranking {
+    pub(crate) fn bytes(&self) -> u128 {
+        self.bytes
+    }
+
+    /// Adds an allocation that is not in the ranking.
+    pub(crate) fn insert(&mut self, key: Key, entry: Entry) {
+        let replaced = self.entries.insert(key, entry);
+        debug_assert!(replaced.is_none());
+        self.classes[entry.class()].insert((entry.due.time, key), entry.cost());
+        self.lapsing.extend(entry.due.otherwise.map(|_| (entry.due.time, key)));
+        self.bytes += u128::from(entry.size);
+    }
+
+    pub(crate) fn remove(&mut self, key: Key) -> Option<Entry> {
+        let entry = self.entries.remove(&key)?;
+        self.classes[entry.class()].remove(&(entry.due.time, key));
+        if entry.due.otherwise.is_some() {
+            self.lapsing.remove(&(entry.due.time, key));
+        }
+        self.bytes -= u128::from(entry.size);
+        Some(entry)
+    }
+
+    /// Spares the allocations that were used just after `last_use`, which is that of an allocation
+    /// that is needed again `now`. It suits a ranking by last use.
+    pub(crate) fn spare_followers(&mut self, last_use: u64, now: u64) {
+        self.followers = last_use..last_use + (now - last_use) / FOLLOWER_FRACTION;
+    }
+
+    /// Removes the coldest allocation.
+    pub(crate) fn take_coldest(&mut self, now: u64) -> Option<(Key, Entry)> {
+        while let Some(&(time, key)) = self.lapsing.first()
+            && time < now
+            && let Some(entry) = self.remove(key)
+        {
+            self.insert(key, Entry { due: Due::at(entry.due.otherwise.unwrap_or(time)), ..entry });
+        }
+        let past_followers = (self.followers.end, Key(0));
+        let ends = self.classes.iter().filter(|class| !class.is_empty()).flat_map(|class| {
+            [class.first_key_value(), class.range(past_followers..).next(), class.last_key_value()]
+        });
+        let coldness = ends.flatten().map(|(&(time, key), cost)| {
+            let distance = if self.followers.contains(&time) { 1 } else { now.abs_diff(time) };
+            (key, distance as f32 / cost)
+        });
+        let (key, _) = coldness.max_by(|a, b| a.1.total_cmp(&b.1))?;
+        Some((key, self.remove(key)?))
+    }
+}

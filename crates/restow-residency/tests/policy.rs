@@ -1,0 +1,273 @@
+//! The policy on a device that only counts bytes.
+
+use std::cell::Cell;
+use std::collections::BTreeMap;
+
+use fastrand::Rng;
+use restow_residency::{Hold, Key, Operand, Residency, Room, Standing, Status, Victims};
+
+const SIZE: u64 = 16 << 20;
+
+/// A device whose allocations all have one size. It carries out every decision.
+struct Device {
+    residency: Residency,
+    room: Room,
+    standings: BTreeMap<Key, Standing>,
+    /// How many allocations were fetched, and how many of those an operation had to wait for.
+    fetches: u32,
+    waits: u32,
+}
+
+impl Device {
+    /// A device with room for `slots` allocations, on which `count` were loaded.
+    fn new(slots: u64, count: u32) -> Self {
+        let room =
+            Room { limit: slots * SIZE * 101 / 100, overlaps_copies: true, ..Room::default() };
+        let (residency, standings) = Default::default();
+        let mut device = Self { residency, room, standings, fetches: 0, waits: 0 };
+        for key in (0..count).map(Key) {
+            device.make_room();
+            device.room.used += SIZE;
+            device.standings.insert(key, Standing::Dirty);
+            device.residency.add(key, SIZE, Standing::Dirty);
+        }
+        device
+    }
+
+    fn set(&mut self, key: Key, standing: Standing) {
+        self.standings.insert(key, standing);
+        self.residency.set_standing(key, standing);
+    }
+
+    fn make_room(&mut self) {
+        let victims =
+            self.residency.make_room(self.room, SIZE, |key| Status::free(self.standings[&key]));
+        self.evict(victims);
+    }
+
+    fn evict(&mut self, victims: Victims) {
+        for key in victims.keys {
+            assert_ne!(self.standings[&key], Standing::OnHost);
+            self.set(key, Standing::OnHost);
+        }
+        self.room.used -= victims.bytes;
+        self.room.on_host += victims.bytes;
+    }
+
+    fn fetch(&mut self, key: Key) {
+        assert_eq!(self.standings[&key], Standing::OnHost);
+        self.set(key, Standing::Clean);
+        self.room.used += SIZE;
+        self.room.on_host -= SIZE;
+        self.fetches += 1;
+        assert!(self.room.used <= self.room.limit);
+    }
+
+    /// Reads the allocations in turn. Returns the fetches and the waits that took.
+    fn read(&mut self, keys: impl IntoIterator<Item = u32>) -> (u32, u32) {
+        (self.fetches, self.waits) = (0, 0);
+        for key in keys.into_iter().map(Key) {
+            if self.standings[&key] == Standing::OnHost {
+                self.make_room();
+                self.fetch(key);
+                self.waits += 1;
+            }
+            self.residency.note_operation([Operand { key, is_written: false }]);
+            self.fetch_ahead();
+        }
+        (self.fetches, self.waits)
+    }
+
+    fn fetch_ahead(&mut self) {
+        while let Some(fetch) = self.residency.next_fetch(self.room) {
+            let status = |key| Status::free(self.standings[&key]);
+            let Some(victims) = self.residency.make_room_ahead(self.room, fetch, status) else {
+                return self.residency.postpone(fetch);
+            };
+            self.evict(victims);
+            self.fetch(fetch.key);
+            self.residency.note_fetched_ahead(fetch);
+        }
+    }
+}
+
+/// Passes over 200 allocations, each of which is used `burst` times in a row.
+fn passes(count: usize, burst: usize) -> impl Iterator<Item = u32> {
+    (0..200).flat_map(move |key| std::iter::repeat_n(key, burst)).cycle().take(200 * burst * count)
+}
+
+/// The fetches of a device that evicts the least recently used, and starts with the last allocations.
+fn least_recent(slots: u32, count: u32, uses: &[u32]) -> u32 {
+    let mut held: Vec<u32> = (count - slots..count).collect();
+    let missed = uses.iter().filter(|&&key| {
+        let found = held.iter().position(|&other| other == key);
+        held.remove(found.unwrap_or(0));
+        held.push(key);
+        found.is_none()
+    });
+    missed.count() as u32
+}
+
+/// Uses within a window of 60 allocations, which drifts over 200 at a changing pace.
+fn drifting(dice: &mut Rng) -> Vec<u32> {
+    let mut uses = Vec::new();
+    for first in (0..800).step_by(100) {
+        let pace = dice.u32(3..30);
+        uses.extend((0..100 * pace).map(|time| (first + time / pace + dice.u32(..60)) % 200));
+    }
+    uses
+}
+
+#[test]
+fn a_scan_fetches_little_more_than_does_not_fit_and_all_of_it_ahead() {
+    for (slots, burst) in [(150, 1), (100, 1), (60, 3), (150, 17), (100, 24), (60, 100)] {
+        let mut device = Device::new(slots, 200);
+        device.read(passes(3, burst));
+        let (fetches, waits) = device.read(passes(4, burst));
+        let least = 4 * (200 - slots as u32);
+        assert!(fetches <= least * 6 / 5 && waits == 0, "{slots}, {burst}: {fetches}, {waits}");
+    }
+}
+
+#[test]
+fn runs_of_changing_length_do_not_hide_the_period() {
+    for (seed, slots) in (0..).zip([60, 100, 150]) {
+        let mut dice = Rng::with_seed(seed);
+        let mut uneven = |count| {
+            passes(count, 1).flat_map(|key| vec![key; dice.usize(20..40)]).collect::<Vec<_>>()
+        };
+        let mut device = Device::new(slots, 200);
+        device.read(uneven(4));
+        let (fetches, waits) = device.read(uneven(4));
+        let least = 4 * (200 - slots as u32);
+        assert!(fetches <= least * 5 / 4 && waits <= least / 4, "{slots}: {fetches}, {waits}");
+    }
+}
+
+#[test]
+fn uses_with_no_period_cost_what_least_recently_used_would() {
+    for (seed, slots) in (0..).zip([50, 65, 80, 120]) {
+        let uses = drifting(&mut Rng::with_seed(seed));
+        let (fetches, _) = Device::new(slots.into(), 200).read(uses.iter().copied());
+        let yardstick = least_recent(slots, 200, &uses);
+        assert!(fetches <= yardstick * 11 / 10, "{slots}: {fetches} against {yardstick}");
+    }
+}
+
+#[test]
+fn a_scan_after_uses_with_no_period_is_foreseen_again() {
+    let mut device = Device::new(120, 200);
+    device.read(drifting(&mut Rng::with_seed(1)).into_iter().chain(passes(5, 1)));
+    let (fetches, waits) = device.read(passes(1, 1));
+    assert!(fetches <= 96 && waits == 0, "{fetches}, {waits}");
+}
+
+#[test]
+fn a_loop_that_just_fits_comes_to_have_no_traffic() {
+    let mut device = Device::new(200, 400);
+    device.read((0..400).cycle().take(2000).chain(passes(40, 1)));
+    assert_eq!(device.read(passes(2, 1)), (0, 0));
+}
+
+#[test]
+fn hints_decide_what_leaves_and_what_is_fetched() {
+    let mut device = Device::new(100, 200);
+    device.read(passes(3, 1));
+    let find = |on_host| {
+        *device.standings.iter().find(|(_, it)| (**it == Standing::OnHost) == on_host).unwrap().0
+    };
+    let (wanted, unwanted) = (find(true), find(false));
+    device.residency.expect_soon(wanted);
+    device.residency.expect_never(unwanted);
+    device.fetch_ahead();
+    assert_eq!(device.standings[&unwanted], Standing::OnHost);
+    let all = device.residency.choose_victims(u64::MAX, |key| Status::free(device.standings[&key]));
+    assert_eq!(all.keys.last(), Some(&wanted));
+}
+
+#[test]
+fn what_is_saved_ahead_is_dirty_and_next_to_leave() {
+    let mut device = Device::new(300, 600);
+    let status = |key| Status::free(device.standings[&key]);
+    let saved = device.residency.save_ahead(device.room, 4 * SIZE, status);
+    assert!(!saved.is_empty());
+    assert_eq!(saved, device.residency.choose_victims(saved.len() as u64 * SIZE, status).keys);
+    let clean = |_| Status::free(Standing::Clean);
+    assert_eq!(device.residency.save_ahead(device.room, 4 * SIZE, clean), []);
+    let room = Room { overlaps_copies: false, ..device.room };
+    assert_eq!(device.residency.save_ahead(room, 4 * SIZE, status), []);
+}
+
+#[test]
+fn a_held_allocation_never_leaves_and_only_a_brief_hold_is_met_by_every_search() {
+    for (hold, most_asked) in [(Hold::Brief, 1001), (Hold::UntilReleased, 1), (Hold::Lasting, 1)] {
+        let mut residency = Residency::new();
+        (0..2000).for_each(|key| residency.add(Key(key), SIZE, Standing::Dirty));
+        (0..1000).for_each(|key| residency.expect_never(Key(key)));
+        let asked = Cell::new(0);
+        let status = |key: Key| {
+            asked.set(asked.get() + 1);
+            Status { standing: Standing::Dirty, hold: if key.0 < 1000 { hold } else { Hold::None } }
+        };
+        for _ in 0..2 {
+            asked.set(0);
+            assert!(residency.choose_victims(1, status).keys[0] >= Key(1000));
+        }
+        assert_eq!(asked.get(), most_asked, "{hold:?}");
+        (0..1000).for_each(|key| residency.set_standing(Key(key), Standing::Dirty));
+        let all = residency.choose_victims(u64::MAX, |_| Status::free(Standing::Dirty));
+        assert_eq!(all.keys.len(), 2000);
+    }
+}
+
+#[test]
+fn any_calls_with_any_figures_leave_just_the_allocations_on_the_device_as_victims() {
+    for seed in 0..20 {
+        let (mut dice, mut residency) = (Rng::with_seed(seed), Residency::new());
+        let mut standings = BTreeMap::new();
+        for _ in 0..2000 {
+            let mut bytes = || [0, 1, SIZE, 20 * SIZE, u64::MAX][dice.usize(..5)];
+            let [size, limit, reserve, used, on_host] = [(); 5].map(|()| bytes());
+            let room = Room { limit, reserve, used, on_host, overlaps_copies: true };
+            let key = Key(u32::MAX - dice.u32(..40));
+            let standing = [Standing::Dirty, Standing::Clean, Standing::OnHost][dice.usize(..3)];
+            let status = |key| Status::free(standings[&key]);
+            match dice.u32(..10) {
+                0 => {
+                    residency.add(key, size, standing);
+                    standings.remove(&key);
+                    standings.extend((size > 0).then_some((key, standing)));
+                }
+                1 => _ = (residency.remove(key), standings.remove(&key)),
+                2 => {
+                    residency.set_standing(key, standing);
+                    standings.entry(key).and_modify(|it| *it = standing);
+                }
+                3 => residency.expect_soon(key),
+                4 => residency.expect_never(key),
+                5 => {
+                    _ = (
+                        residency.make_room(room, size, status),
+                        residency.save_ahead(room, size, status),
+                    )
+                }
+                6 => residency.next_fetch(room).into_iter().for_each(|fetch| {
+                    assert_eq!(standings[&fetch.key], Standing::OnHost);
+                    residency.make_room_ahead(room, fetch, status);
+                    residency.postpone(fetch);
+                }),
+                7 => residency.note_use(key),
+                _ => residency.note_operation([Operand { key, is_written: dice.bool() }]),
+            }
+        }
+        let here = standings.iter().filter(|(_, it)| **it != Standing::OnHost).map(|(key, _)| *key);
+        let mut victims = Vec::new();
+        residency.choose_victims(1, |key| {
+            victims.push(key);
+            Status { standing: Standing::Dirty, hold: Hold::Brief }
+        });
+        victims.sort_unstable();
+        victims.dedup();
+        assert_eq!(victims, here.collect::<Vec<_>>());
+    }
+}
