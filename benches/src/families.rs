@@ -2,13 +2,8 @@
 //!
 //! Seed 0 gives each family's standard member. Any other varies its counts and sizes.
 
-use fastrand::Rng;
-use slab::Slab;
-
-use crate::{Op, Workload};
-
-const KIB: u64 = 1 << 10;
-const MIB: u64 = 1 << 20;
+use crate::Workload;
+use crate::script::{KIB, MIB, Script};
 
 /// A kind of workload.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,8 +47,6 @@ impl Family {
 
     /// The member that `seed` picks.
     pub fn member(self, seed: u64) -> Workload {
-        let script =
-            &mut Script { ops: Vec::new(), slots: Slab::new(), seed, rng: Rng::with_seed(seed) };
         let (name, write): (_, fn(&mut Script)) = match self {
             Self::GrowingCaches => ("growing-caches", |it| growing_caches(it, 4 * KIB, 512..1536)),
             Self::CachesBesideWeights => ("caches-beside-weights", caches_beside_weights),
@@ -69,44 +62,7 @@ impl Family {
             Self::GrowingTemporaries => ("growing-temporaries", growing_temporaries),
             Self::RisingWithSurvivors => ("rising-with-survivors", rising_with_survivors),
         };
-        write(script);
-        let name = if seed == 0 { name.to_owned() } else { format!("{name} {seed}") };
-        Workload::new(&name, std::mem::take(&mut script.ops))
-    }
-}
-
-/// A workload that is being written.
-struct Script {
-    ops: Vec<Op>,
-    slots: Slab<()>,
-    seed: u64,
-    rng: Rng,
-}
-
-impl Script {
-    /// `standard`, or for another seed up to `percent` more or a third of that less.
-    fn vary(&mut self, standard: u64, percent: u64) -> u64 {
-        if self.seed == 0 {
-            standard
-        } else {
-            standard * self.rng.u64(300 - percent..=300 + 3 * percent) / 300
-        }
-    }
-
-    fn allocate(&mut self, size: u64) -> u32 {
-        let slot = self.slots.insert(()) as u32;
-        self.ops.push(Op::Allocate { slot, size });
-        slot
-    }
-
-    fn free(&mut self, slot: u32) {
-        self.ops.push(Op::Free(slot));
-        self.slots.remove(slot as usize);
-    }
-
-    fn allocate_and_free(&mut self, sizes: &[u64]) {
-        let slots: Vec<u32> = sizes.iter().map(|&size| self.allocate(size)).collect();
-        slots.into_iter().for_each(|slot| self.free(slot));
+        Script::write(name, seed, write)
     }
 }
 

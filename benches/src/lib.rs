@@ -5,8 +5,11 @@
 
 mod families;
 mod player;
+mod pytorch;
 mod resolve;
+mod script;
 mod slow;
+mod stable_families;
 mod subjects;
 mod synthetic;
 mod waits;
@@ -14,8 +17,10 @@ mod workload;
 
 pub use families::Family;
 pub use player::{Player, Refused, Subject, Usage, player};
+pub use pytorch::PyTorchDefault;
 pub use resolve::Resolver;
 pub use slow::{SlowQueue, SlowStorage, SlowTimeline};
+pub use stable_families::StableFamily;
 pub use subjects::{Index, Moves, Restow};
 pub use synthetic::{CHURN_COUNTS, Churn, Recovery};
 pub use waits::{Waiting, WaitingCall};

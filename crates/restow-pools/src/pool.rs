@@ -59,7 +59,9 @@ impl Pool {
             Layout::Arena => (Policy::Compact(Compact::on_arenas()), 0, arena),
             Layout::Adaptive => (Policy::Adaptive(Adaptive::new(&limits)), small, None),
             Layout::Exclusive => (Policy::Exclusive(Exclusive::with_buckets(&limits)), 0, None),
-            Layout::Stable => (Policy::Stable(Stable::new()), Stable::small_size(&limits), None),
+            Layout::Stable => {
+                (Policy::Stable(Stable::new(&limits)), Stable::small_size(&limits), None)
+            }
         };
         let space = Space::new(limits.alignment, small_size);
         let mut limits = limits;
@@ -92,7 +94,7 @@ impl Pool {
     pub fn set_slack(&mut self, slack: f64) {
         match &mut self.policy {
             Policy::Compact(compact) => compact.slack = slack.max(0.0),
-            Policy::Stable(stable) => stable.slack = slack.max(0.0),
+            Policy::Stable(stable) => stable.slack.fraction = slack.max(0.0),
             Policy::Adaptive(_) | Policy::Exclusive(_) => {}
         }
     }
@@ -108,11 +110,11 @@ impl Pool {
     #[inline]
     pub fn reserve_at_once(&mut self, fit: Fit) -> Option<BlockId> {
         let fit = self.padded(fit)?;
-        let block = match &self.policy {
+        let block = match &mut self.policy {
             Policy::Compact(compact) => compact.take(&mut self.space, fit),
             Policy::Adaptive(_) => Adaptive::take(&mut self.space, fit),
             Policy::Exclusive(exclusive) => exclusive.take(&mut self.space, fit),
-            Policy::Stable(_) => Stable::take(&mut self.space, fit),
+            Policy::Stable(stable) => stable.take(&mut self.space, &self.backing, fit),
         };
         block.map(|block| self.space.admit(block, fit.owner))
     }
@@ -190,8 +192,10 @@ impl Pool {
     /// Frees a block in constant time. A pinned one keeps its range until its last pin goes.
     #[inline]
     pub fn free(&mut self, block: BlockId) {
-        self.space.free(block);
-        self.backing.views.unstitch_if_vacated(&mut self.space, block);
+        match &mut self.policy {
+            Policy::Stable(stable) => stable.free(&mut self.space, &mut self.backing, block),
+            _ => self.space.free(block),
+        }
     }
 
     /// Loads into the cache all that freeing these blocks will touch. In a pool of tens of thousands,
@@ -319,7 +323,7 @@ impl Pool {
     /// The host's.
     pub fn trim(&mut self, host: &mut dyn Host) -> Result<(), StorageError> {
         match &mut self.job(host) {
-            (Policy::Stable(_), job) => Stable::trim(job),
+            (Policy::Stable(stable), job) => stable.trim(job),
             (_, job) => job.trim().map(drop),
         }
     }
@@ -334,7 +338,7 @@ impl Pool {
             Policy::Compact(compact) => compact.give_back(job, bytes),
             Policy::Adaptive(adaptive) => adaptive.give_back(job),
             Policy::Exclusive(_) => job.trim().map(drop),
-            Policy::Stable(_) => Stable::trim(job),
+            Policy::Stable(stable) => stable.trim(job),
         }
     }
 
@@ -367,7 +371,7 @@ impl Pool {
             Policy::Compact(compact) => compact.cleanup(job, &mut allowance)?,
             Policy::Adaptive(adaptive) => adaptive.cleanup(job, &mut allowance)?,
             Policy::Exclusive(_) => job.trim().map(|_| Progress::Finished)?,
-            Policy::Stable(_) => Stable::trim(job).map(|()| Progress::Finished)?,
+            Policy::Stable(stable) => stable.trim(job).map(|()| Progress::Finished)?,
         };
         if matches!(&self.policy, Policy::Compact(compact) if compact.is_shrinking()) {
             self.next_maintenance = 0;

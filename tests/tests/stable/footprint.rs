@@ -1,9 +1,11 @@
 //! What the stable layout holds and maps.
 
 use restow::storage::sim::SimStorage;
-use restow::{Config, Handle, Layout, Manager, Report};
-use restow_bench::{Op, Workload};
+use restow::{Config, Layout, Manager};
+use restow_bench::Workload;
 use restow_tests::Rng;
+
+use crate::player::{DEVICES, play, play_unlimited};
 
 const MIB: u64 = 1 << 20;
 
@@ -11,53 +13,42 @@ fn manager(budget: u64) -> Manager<SimStorage> {
     Manager::new(SimStorage::new(), Config::new().layout(Layout::Stable).budget(budget)).unwrap()
 }
 
-/// The report after each step.
-fn play(workload: &Workload, budget: u64) -> restow::Result<Vec<Report>> {
-    let (manager, mut reports) = (manager(budget), Vec::new());
-    let mut slots: Vec<Option<Handle>> = vec![None; workload.slots];
-    for &op in &workload.ops {
-        match op {
-            Op::Allocate { slot, size } => slots[slot as usize] = Some(manager.reserve(size)?),
-            Op::Free(slot) => slots[slot as usize] = None,
-            Op::Step => reports.push(manager.report()),
-            _ => {}
-        }
-    }
-    manager.check_invariants();
-    Ok(reports)
-}
-
 #[test]
 fn the_traces_stay_near_their_live_bytes_and_pass_a_tight_budget() {
-    let mut peaks = Vec::new();
-    for trace in Workload::six() {
-        let last = play(&trace, u64::MAX).unwrap().pop().unwrap();
-        let peak = last.peak_reserved_bytes as f64 / trace.peak_live as f64;
-        assert!(peak <= 1.06 && last.moves == 0, "{}: {peak}", trace.name);
-        peaks.push(peak);
-        let tight = play(&trace, trace.peak_live + trace.peak_live / 20);
-        assert!(tight.is_ok(), "{}: {tight:?}", trace.name);
+    for device in DEVICES {
+        let mut peaks = Vec::new();
+        for trace in Workload::six() {
+            let (last, peak) = play_unlimited(&trace, device);
+            assert!(peak <= 1.05 && last.moves == 0, "{}: {peak}", trace.name);
+            peaks.push(peak);
+            let tight = play(&trace, trace.peak_live + trace.peak_live / 20, device).map(drop);
+            assert!(tight.is_ok(), "{}: {tight:?}", trace.name);
+        }
+        assert!(peaks.iter().sum::<f64>() / 6.0 <= 1.02, "{peaks:?}");
     }
-    assert!(peaks.iter().sum::<f64>() / 6.0 <= 1.025, "{peaks:?}");
 }
 
 #[test]
 fn a_step_that_repeats_calls_the_driver_for_nothing() {
     let trace = Workload::six().into_iter().find(|trace| trace.name == "gpt2-train").unwrap();
-    let reports = play(&trace, u64::MAX).unwrap();
-    let (middle, last) = (&reports[reports.len() / 2], &reports[reports.len() - 1]);
-    assert!(last.driver_mappings > last.driver_allocations, "it stitches");
-    assert_eq!(
-        (middle.driver_mappings, middle.reserved_bytes),
-        (last.driver_mappings, last.reserved_bytes)
-    );
+    for device in DEVICES {
+        for budget in [u64::MAX, trace.peak_live + trace.peak_live / 25] {
+            let reports = play(&trace, budget, device).unwrap();
+            let (middle, last) = (&reports[reports.len() / 2], &reports[reports.len() - 1]);
+            assert!(last.driver_mappings > last.driver_allocations, "it stitches");
+            assert_eq!(
+                (middle.driver_mappings, middle.reserved_bytes),
+                (last.driver_mappings, last.reserved_bytes)
+            );
+        }
+    }
 }
 
 #[test]
 fn views_and_addresses_stay_bounded_when_nothing_repeats() {
     let storage = SimStorage::new();
     let probe = storage.probe();
-    let manager = Manager::new(storage, Config::new().layout(Layout::Stable)).unwrap();
+    let manager = Manager::new(storage, Config::new().layout(Layout::Stable).slack(0.0)).unwrap();
     let (mut rng, mut slots) = (Rng::new(1), vec![None; 40]);
     let mut pages = Vec::new();
     for round in 1..=30_000 {

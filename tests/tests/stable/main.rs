@@ -1,5 +1,7 @@
 //! The stable layout, on the simulated devices.
 
+mod families;
 mod footprint;
 mod model;
+mod player;
 mod rules;

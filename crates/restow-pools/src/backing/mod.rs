@@ -20,8 +20,8 @@ use crate::host::Host;
 use crate::space::{Class, Page, PageRow, Space};
 pub(crate) use arenas::{Extension, Shrunk};
 pub(crate) use grant::Grant;
-pub(crate) use spans::{Gap, Span};
-pub(crate) use views::{Run, ViewKey, Views, Window};
+pub(crate) use spans::{Span, Tier};
+pub(crate) use views::{Part, Run, ViewKey, Views, Window};
 
 /// More than any device has, and small enough that sums of a few cannot overflow.
 const MOST_RESERVED: u64 = 1 << 62;

@@ -3,21 +3,38 @@
 //! A span's pieces and *gaps* tile it. Each gap is a held block, so every hole has memory behind it.
 
 use alloc::collections::BTreeMap;
-use alloc::vec::Vec;
 use core::ops::Range;
 
 use restow_storage::{PageId, StorageRange};
 
 use crate::space::{BlockId, Class, PageRow, Space};
 
-/// The addresses of one class of blocks.
+/// The sizes of block that a span grows for. Blocks of very different sizes rarely live equally long,
+/// so new memory for each tier comes from a span of its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Tier {
+    Small,
+    Medium,
+    Large,
+}
+
+impl Tier {
+    /// Medium and large blocks reuse each other's holes.
+    pub(crate) fn class(self) -> Class {
+        if self == Self::Small { Class::Small } else { Class::Large }
+    }
+}
+
+/// A long range of addresses, and the pieces behind it.
 #[derive(Debug)]
 pub(crate) struct Span {
-    pub(super) class: Class,
+    pub(crate) tier: Tier,
     pub(crate) page: PageRow,
     pub(crate) id: PageId,
     /// The size of each piece, by its offset.
     pub(super) pieces: BTreeMap<u64, u64>,
+    /// The sum of those sizes.
+    pub(crate) bytes: u64,
     /// By offset. No two touch.
     pub(super) gaps: BTreeMap<u64, BlockId>,
 }
@@ -27,17 +44,18 @@ pub(crate) struct Span {
 pub(crate) struct Gap {
     pub(crate) offset: u64,
     pub(crate) size: u64,
-    /// The sizes of the holes just before and just after it.
+    /// The sizes of the holes just before and just after the gap.
     pub(crate) before: u64,
     pub(crate) after: u64,
 }
 
 impl Span {
     /// Adds a page to `space` that is all one gap.
-    pub(super) fn new(space: &mut Space, id: PageId, size: u64, class: Class) -> Self {
-        let page = space.add_page(id, size, class);
-        let mut span = Self { class, page, id, pieces: BTreeMap::new(), gaps: BTreeMap::new() };
-        span.open_gap(space, space.page(page).first, 0, size);
+    pub(super) fn new(space: &mut Space, id: PageId, size: u64, tier: Tier) -> Self {
+        let page = space.add_page(id, size, tier.class());
+        let mut span =
+            Self { tier, page, id, bytes: 0, pieces: BTreeMap::new(), gaps: BTreeMap::new() };
+        span.open_gap(space, space.page(page).first, 0..size);
         span
     }
 
@@ -75,25 +93,24 @@ impl Span {
         &mut self,
         space: &mut Space,
         hole: BlockId,
-        offset: u64,
-        size: u64,
+        range: Range<u64>,
     ) -> BlockId {
-        let gap = space.take_part(hole, offset, size);
-        self.gaps.insert(offset, space.hold(gap));
+        let gap = space.take_part(hole, range.start, range.end - range.start);
+        self.gaps.insert(range.start, space.hold(gap));
         gap
     }
 
-    /// Makes one gap of all that touch.
-    pub(super) fn join_gaps(&mut self, space: &mut Space) {
-        let gaps: Vec<_> = self.gaps.values().map(|&gap| (gap, *space.block(gap))).collect();
-        for run in gaps.chunk_by(|(_, left), (_, right)| left.end() == right.offset) {
-            if let [(_, first), .., (hole, last)] = *run {
-                for (gap, block) in run {
-                    self.gaps.remove(&block.offset);
-                    space.unpin(*gap);
-                }
-                self.open_gap(space, hole, first.offset, last.end() - first.offset);
-            }
+    /// Makes one gap of two that meet at `offset`, if any do. The holes beside them get new numbers.
+    pub(super) fn join_gaps_at(&mut self, space: &mut Space, offset: u64) {
+        if let Some(&right) = self.gaps.get(&offset)
+            && let Some((&start, &left)) = self.gaps.range(..offset).next_back()
+            && space.block(left).end() == offset
+        {
+            let end = space.block(right).end();
+            self.gaps.remove(&offset);
+            space.unpin(left);
+            space.unpin(right);
+            self.open_gap(space, right, start..end);
         }
     }
 

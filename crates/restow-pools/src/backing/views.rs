@@ -1,25 +1,36 @@
-//! Views, which show pieces of the large blocks' span end to end, and the blocks stitched in them.
+//! Views, which show pieces of the spans end to end, and the blocks stitched in them.
 //!
-//! A stitched block is several ordinary blocks of the span, its *parts*, and is named by the first. So
-//! no byte serves two addresses at once, and a view owns nothing: it is only kept for the next
+//! A stitched block is several ordinary blocks of the spans, its *parts*, and is named by the first. So
+//! no byte serves two addresses at once, and a view owns no memory: it is only kept for the next
 //! request that it suits.
 
+use alloc::boxed::Box;
 use alloc::collections::BTreeMap;
 use alloc::vec::Vec;
 
-use restow_storage::{PageId, StorageError, StorageRange};
+use restow_storage::{PageId, StorageRange};
 
-use super::{Grant, Span};
 use crate::host::Host;
 use crate::space::{BlockId, Space};
 
-/// Pieces that follow one another both in the span and in a view.
+/// Pieces that follow one another both in a span and in a view.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Run {
-    /// Where they start in the span, and in the view.
-    pub(crate) offset: u64,
+    pub(crate) range: StorageRange,
+    /// Where the run starts in the view.
     pub(crate) shown_at: u64,
-    pub(crate) size: u64,
+}
+
+impl Run {
+    /// Where the view shows an offset of the span.
+    pub(crate) fn shows(&self, offset: u64) -> u64 {
+        self.shown_at + (offset - self.range.offset)
+    }
+
+    fn part(&self, start: u64, end: u64) -> Option<Self> {
+        let range = StorageRange::new(self.range.page, start, end - start);
+        (start < end).then(|| Self { range, shown_at: self.shows(start) })
+    }
 }
 
 /// Names a view, and sorts it by size and then by age.
@@ -36,15 +47,23 @@ struct View {
     runs: Vec<Run>,
     blocks: u32,
     last_used: u64,
+    /// How many pieces were mapped for it, until its first block is freed. Then 0.
+    fresh_mappings: u64,
 }
 
-/// Free ranges of the span that follow one another in a view.
+/// A free range of a span, and the hole that it lies in.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Part {
+    pub(crate) hole: BlockId,
+    pub(crate) range: StorageRange,
+}
+
+/// Free ranges of the spans that follow one another in a view.
 #[derive(Debug, Default)]
 pub(crate) struct Window {
-    /// Where the first starts in the view.
+    /// Where the first part starts in the view.
     pub(crate) shown_at: u64,
-    /// The hole that each lies in, its offset and its size. No two lie in one hole.
-    pub(crate) parts: Vec<(BlockId, u64, u64)>,
+    pub(crate) parts: Vec<Part>,
 }
 
 #[derive(Debug)]
@@ -59,10 +78,12 @@ pub(crate) struct Views {
     views: BTreeMap<ViewKey, View>,
     /// The sum of their sizes.
     bytes: u64,
-    /// By the rank of the first part.
-    stitched: BTreeMap<u32, Stitched>,
+    /// By the rank of the first part. Every use of a block looks here, so it is not a map.
+    stitched: Vec<Option<Box<Stitched>>>,
     /// Rises with each view that is made or used.
     clock: u64,
+    /// A running total of the mappings that were made for blocks which have since been freed.
+    pub(crate) spent_mappings: u64,
 }
 
 impl Views {
@@ -72,40 +93,34 @@ impl Views {
         views.map(|(&key, view)| (key, &view.runs[..]))
     }
 
+    #[inline]
+    fn stitched(&self, block: BlockId) -> Option<&Stitched> {
+        self.stitched.get(block.rank() as usize)?.as_deref()
+    }
+
     /// Where a block lies in its view, if it is stitched.
     #[inline]
     pub(crate) fn range_of(&self, block: BlockId) -> Option<StorageRange> {
-        self.stitched.get(&block.rank()).map(|stitched| stitched.range)
+        self.stitched(block).map(|stitched| stitched.range)
     }
 
     /// The parts of a block but the first, which are none unless it is stitched.
     pub(crate) fn later_parts(&self, block: BlockId) -> &[BlockId] {
-        self.stitched.get(&block.rank()).map_or(&[], |stitched| &stitched.later_parts)
+        self.stitched(block).map_or(&[], |stitched| &stitched.later_parts)
     }
 
-    /// Makes a view of the pieces under a window's parts, and sets where the window lies in it. The
-    /// parts meet only at the edges of pieces.
-    pub(super) fn add(
-        &mut self,
-        span: &Span,
-        host: &mut dyn Host,
-        window: &mut Window,
-    ) -> Result<Grant<ViewKey>, StorageError> {
-        let (mut runs, mut pieces, mut size) = (Vec::new(), Vec::new(), 0);
-        for &(_, offset, bytes) in &window.parts {
-            let (start, end) = (span.edge_before(offset), span.edge_after(offset + bytes));
-            runs.push(Run { offset: start, shown_at: size, size: end - start });
-            pieces.extend(span.pieces_in(start..end));
-            size += end - start;
+    /// Enters a view that shows these ranges end to end, in so many pieces.
+    pub(super) fn add(&mut self, page: PageId, ranges: &[StorageRange], pieces: u64) -> ViewKey {
+        let (mut runs, mut size) = (Vec::new(), 0);
+        for &range in ranges {
+            runs.push(Run { range, shown_at: size });
+            size += range.size;
         }
-        window.shown_at = window.parts[0].1 - runs[0].offset;
-        let Grant::Granted(page) = Grant::of(host.create_view(&pieces))? else {
-            return Ok(Grant::Refused);
-        };
         (self.clock, self.bytes) = (self.clock + 1, self.bytes + size);
         let key = ViewKey { size, serial: self.clock };
-        self.views.insert(key, View { page, runs, blocks: 0, last_used: self.clock });
-        Ok(Grant::Granted(key))
+        let view = View { page, runs, blocks: 0, last_used: self.clock, fresh_mappings: pieces };
+        self.views.insert(key, view);
+        key
     }
 
     /// Takes a window's ranges for an owner, and returns the first, which is not yet admitted.
@@ -119,29 +134,40 @@ impl Views {
         let view = self.views.get_mut(&key).expect("the view exists");
         self.clock += 1;
         (view.blocks, view.last_used) = (view.blocks + 1, self.clock);
-        let take = |&(hole, offset, size)| space.take_part(hole, offset, size);
-        let mut later_parts: Vec<_> = window.parts.iter().map(take).collect();
+        // What is left of a hole after a part keeps the hole's number, so parts are taken rising.
+        let mut rising: Vec<_> = window.parts.iter().enumerate().collect();
+        rising.sort_unstable_by_key(|(_, part)| part.range.offset);
+        let mut later_parts = alloc::vec![BlockId::NONE; rising.len()];
+        for (index, &Part { hole, range }) in rising {
+            later_parts[index] = space.take_part(hole, range.offset, range.size);
+        }
         let first = later_parts.remove(0);
         later_parts.iter().for_each(|&part| _ = space.admit(part, owner));
-        let size = window.parts.iter().map(|&(.., size)| size).sum();
+        let size = window.parts.iter().map(|part| part.range.size).sum();
         let range = StorageRange::new(view.page, window.shown_at, size);
-        self.stitched.insert(first.rank(), Stitched { view: key, range, later_parts });
+        let rank = first.rank() as usize;
+        self.stitched.resize_with(self.stitched.len().max(rank + 1), || None);
+        self.stitched[rank] = Some(Box::new(Stitched { view: key, range, later_parts }));
         first
     }
 
     /// Frees the later parts of a block, if it is stitched and its first has just become a hole.
     #[inline]
     pub(crate) fn unstitch_if_vacated(&mut self, space: &mut Space, block: BlockId) {
-        if !self.stitched.is_empty() && space.block(block).is_hole() {
+        if self.stitched(block).is_some() && space.block(block).is_hole() {
             self.unstitch(space, block);
         }
     }
 
     /// Frees the later parts of a block, if it is stitched.
     pub(crate) fn unstitch(&mut self, space: &mut Space, block: BlockId) {
-        if let Some(Stitched { view, later_parts, .. }) = self.stitched.remove(&block.rank()) {
+        if let Some(stitched) = self.stitched.get_mut(block.rank() as usize).and_then(Option::take)
+        {
+            let Stitched { view, later_parts, .. } = *stitched;
             later_parts.into_iter().for_each(|part| space.free(part));
-            self.views.get_mut(&view).expect("a view with a block is kept").blocks -= 1;
+            let view = self.views.get_mut(&view).expect("a view with a block is kept");
+            view.blocks -= 1;
+            self.spent_mappings += core::mem::take(&mut view.fresh_mappings);
         }
     }
 
@@ -161,25 +187,27 @@ impl Views {
         }
     }
 
-    /// Cuts pieces, given by start and end, out of every view. An unused view that loses any is released.
-    pub(super) fn forget_pieces(&mut self, lost: &BTreeMap<u64, u64>, host: &mut dyn Host) {
+    /// Cuts pieces, sorted by span and offset, out of every view. An unused view that loses any is released.
+    pub(super) fn forget_pieces(&mut self, lost: &[StorageRange], host: &mut dyn Host) {
+        let within = |&Run { range, .. }: &Run| {
+            let first =
+                lost.partition_point(|it| (it.page, it.offset) < (range.page, range.offset));
+            lost[first..].iter().take_while(move |piece| piece.overlaps(&range))
+        };
         let mut useless = Vec::new();
-        for (&key, view) in &mut self.views {
-            let (mut kept, mut has_lost) = (Vec::new(), false);
-            for run in &view.runs {
-                let (mut at, end) = (run.offset, run.offset + run.size);
-                for (&start, &next) in lost.range(at..end).chain([(&end, &end)]) {
-                    let shown_at = run.shown_at + (at - run.offset);
-                    kept.extend((at < start).then(|| Run {
-                        offset: at,
-                        shown_at,
-                        size: start - at,
-                    }));
-                    (at, has_lost) = (next, has_lost || start < end);
-                }
+        for (&key, view) in self.views.iter_mut().filter(|_| !lost.is_empty()) {
+            if view.runs.iter().all(|run| within(run).next().is_none()) {
+                continue;
             }
-            view.runs = kept;
-            useless.extend((has_lost && view.blocks == 0).then_some(key));
+            for run in core::mem::take(&mut view.runs) {
+                let mut start = run.range.offset;
+                for piece in within(&run) {
+                    view.runs.extend(run.part(start, piece.offset));
+                    start = piece.end();
+                }
+                view.runs.extend(run.part(start, run.range.end()));
+            }
+            useless.extend((view.blocks == 0).then_some(key));
         }
         useless.into_iter().for_each(|key| self.release(key, host));
     }
@@ -187,16 +215,18 @@ impl Views {
     pub(super) fn check_invariants(&self, space: &Space) {
         assert_eq!(self.bytes, self.views.keys().map(|key| key.size).sum());
         let blocks: u32 = self.views.values().map(|view| view.blocks).sum();
-        assert_eq!(blocks as usize, self.stitched.len());
-        for stitched in self.stitched.values() {
+        assert_eq!(blocks as usize, self.stitched.iter().flatten().count());
+        for stitched in self.stitched.iter().flatten() {
             // The later parts end where the block does, and its view shows each in its place.
             let mut end = stitched.range.end();
-            for part in stitched.later_parts.iter().rev().map(|&part| space.allocated(part)) {
+            for &part in stitched.later_parts.iter().rev() {
+                let part = space.range_of(space.allocated(part));
                 end -= part.size;
                 let shows = |run: &Run| {
-                    let is_inside =
-                        run.offset <= part.offset && part.end() <= run.offset + run.size;
-                    is_inside && run.shown_at + (part.offset - run.offset) == end
+                    let is_inside = run.range.page == part.page
+                        && run.range.offset <= part.offset
+                        && part.end() <= run.range.end();
+                    is_inside && run.shows(part.offset) == end
                 };
                 assert!(self.views[&stitched.view].runs.iter().any(shows), "a part is not shown");
             }
