@@ -4,13 +4,13 @@ use std::ffi::{CStr, c_int, c_uint, c_void};
 use std::sync::{Arc, Mutex};
 
 use restow_storage::StorageError;
+use restow_storage::parts::TimelineList;
 
 use crate::context::{Context, call};
 use crate::copy::Kernels;
 use crate::deferred::DeferredFrees;
 use crate::driver::{Driver, Location, PieceKind, Raw};
 use crate::side::{Pieces, Side};
-use crate::timeline_list::Timelines;
 use crate::{OpenError, lock, require};
 
 const CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING: c_uint = 41;
@@ -34,7 +34,7 @@ pub(crate) struct Shared {
     pub(crate) capacity: u64,
     device_pieces: Option<Pieces>,
     host_pieces: Option<Pieces>,
-    pub(crate) timelines: Timelines,
+    pub(crate) timelines: TimelineList,
     pub(crate) deferred: DeferredFrees,
     kernels: Mutex<Option<Arc<Kernels>>>,
 }
@@ -125,7 +125,7 @@ impl CudaDevice {
                 CU_DEVICE_ATTRIBUTE_HOST_NUMA_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED,
                 nearest_node,
             )?,
-            timelines: Timelines::default(),
+            timelines: TimelineList::default(),
             deferred: DeferredFrees::new(context.clone()),
             kernels: Mutex::default(),
             context: context.clone(),

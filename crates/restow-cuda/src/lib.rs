@@ -6,7 +6,6 @@
 mod device;
 
 mod arena;
-mod blocks;
 mod context;
 mod copy;
 mod deferred;
@@ -20,8 +19,6 @@ mod spans;
 mod storage;
 mod stream;
 mod timeline;
-mod timeline_list;
-mod uses;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

@@ -5,7 +5,15 @@ use std::sync::Arc;
 
 use restow_storage::{Lease, MappingMut, StorageError};
 
-use crate::blocks::Place;
+use crate::memory::DriverMemory;
+
+/// Where a plain page's bytes are. The page and its mappings hold it.
+pub(crate) type Place = restow_storage::parts::Place<DriverMemory>;
+
+/// The address of a plain page's first byte.
+pub(crate) fn address_of(place: &Place) -> u64 {
+    place.memory().address() + place.backing().offset
+}
 
 /// A range of host memory, mapped for reading.
 #[derive(Debug)]
@@ -27,7 +35,7 @@ impl CudaMapping {
 
     fn bytes(&self) -> *mut [u8] {
         let range = self.lease.range();
-        let start = (self.place.address() + range.offset) as usize;
+        let start = (address_of(&self.place) + range.offset) as usize;
         let start = std::ptr::with_exposed_provenance_mut(start);
         std::ptr::slice_from_raw_parts_mut(start, range.size as usize)
     }

@@ -2,23 +2,23 @@
 //!
 //! Nothing is cached. Memory goes back to the driver with the last page or mapping that holds it.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
+use restow_storage::parts::{Allocated, SharedBlocks, Touch, UnfinishedCopies};
 use restow_storage::{
     ArenaLimits, CopyList, Leases, Limits, Memory, Page, PageId, PageRequest, QueueLock, Storage,
-    StorageError, StorageRange,
+    StorageError, StorageRange, Timeline,
 };
 
 use crate::arena::Arena;
-use crate::blocks::{Blocks, Place};
 use crate::context::call;
+use crate::mapping::{Place, address_of};
 use crate::memory::DriverMemory;
 use crate::side::{Pieces, Side};
 use crate::spans::Spans;
 use crate::timeline::PATIENCE;
-use crate::uses::{Touch, Uses};
 use crate::{CudaDevice, CudaMapping, CudaMappingMut, CudaTimeline, PeerAccess, lock, require};
 
 /// What `cudaMalloc` promises, and so what kernels and libraries expect.
@@ -44,12 +44,13 @@ const SPAN_TIMES: u64 = 4;
 #[derive(Debug)]
 pub struct CudaStorage {
     pages: BTreeMap<PageId, Entry>,
-    blocks: HashMap<Memory, Blocks>,
+    blocks: SharedBlocks<DriverMemory>,
     spans: Option<Arc<Mutex<Spans>>>,
     /// Where the pieces of spans lie.
     span_side: Side,
     leases: Leases,
-    pub(crate) uses: Uses,
+    /// The submitted copies to and from host memory, each noted as a [`host_touch`].
+    pub(crate) host_copies: UnfinishedCopies<CudaTimeline>,
     last_id: u64,
     limits: Limits,
     timeout: Duration,
@@ -73,7 +74,7 @@ impl Entry {
 
     fn start(&self) -> (u64, Side) {
         match self {
-            Self::Plain { memory, place, .. } => (place.address(), side(*memory)),
+            Self::Plain { memory, place, .. } => (address_of(place), side(*memory)),
             Self::Arena(arena) => (arena.address(), Side::Device),
             Self::SpanOrView { address, .. } => (*address, Side::Device),
         }
@@ -82,6 +83,12 @@ impl Entry {
 
 fn side(memory: Memory) -> Side {
     if memory == Memory::Device { Side::Device } else { Side::Host }
+}
+
+/// A read or write of host memory. It is named by address, as if all addresses were one page, because a
+/// release does not wait for copies, and a new page may then get the same bytes.
+pub(crate) fn host_touch(address: u64, size: u64, writes: bool) -> Touch {
+    Touch { range: StorageRange::new(PageId(0), address, size), writes }
 }
 
 impl CudaDevice {
@@ -115,9 +122,9 @@ impl CudaStorage {
             spans: pieces.map(|pieces| Arc::new(Mutex::new(Spans::new(device, pieces)))),
             span_side,
             pages: BTreeMap::new(),
-            blocks: HashMap::new(),
+            blocks: SharedBlocks::new(limits.min_page_size),
             leases: Leases::new(),
-            uses: Uses::default(),
+            host_copies: UnfinishedCopies::default(),
             last_id: 0,
             limits,
             timeout: PATIENCE,
@@ -157,26 +164,6 @@ impl CudaStorage {
         self.last_id
     }
 
-    fn place(&mut self, request: &PageRequest) -> Result<Arc<Place>, StorageError> {
-        let &PageRequest { size, memory, room, .. } = request;
-        let block_size = self.limits.min_page_size;
-        let shares = request.may_share && size < block_size;
-        if let Some(place) =
-            self.blocks.get_mut(&memory).filter(|_| shares).and_then(|b| b.find(size))
-        {
-            return Ok(place);
-        }
-        // A page over half a block would only strand the rest of a new one.
-        let takes_block = shares && size <= block_size / 2 && block_size <= room;
-        let wanted = if takes_block { block_size } else { size };
-        let taken = DriverMemory::new(&self.device, side(memory), wanted, room)?;
-        let place = Place::new(taken, self.new_id());
-        if shares {
-            self.blocks.entry(memory).or_default().add(&place, size);
-        }
-        Ok(place)
-    }
-
     /// The place of a range on the host, once no copy would race with the mapping.
     fn quiet_place(&self, range: StorageRange, writes: bool) -> Result<Arc<Place>, StorageError> {
         self.device.context().alive()?;
@@ -185,8 +172,10 @@ impl CudaStorage {
         let (Entry::Plain { place, .. }, (start, Side::Host)) = (entry, entry.start()) else {
             return Err(StorageError::Unsupported("mapping device memory"));
         };
-        let addresses = start + range.offset..start + range.end();
-        self.uses.wait_for(&Touch { addresses, writes }, self.timeout)?;
+        let touch = host_touch(start + range.offset, range.size, writes);
+        for point in self.host_copies.points_before(touch) {
+            point.timeline.wait(point.value, self.timeout)?;
+        }
         Ok(place.clone())
     }
 
@@ -213,18 +202,19 @@ impl Storage for CudaStorage {
     fn allocate(&mut self, request: &PageRequest) -> Result<Page, StorageError> {
         self.device.context().alive()?;
         request.check(&self.limits)?;
-        let place = self.place(request)?;
-        let id = PageId(if request.may_share { self.new_id() } else { place.backing.id });
-        let page = Page::shared(id, place.backing);
+        let id = PageId(self.new_id());
+        let place = self.blocks.place(id, request, |size| {
+            let memory = DriverMemory::new(&self.device, side(request.memory), size, request.room)?;
+            Ok(Allocated { size: memory.size(), memory, is_dedicated: false })
+        })?;
+        let page = Page::shared(id, place.backing());
         self.pages.insert(id, Entry::Plain { size: request.size, memory: request.memory, place });
         Ok(page)
     }
 
     fn release(&mut self, page: PageId) {
-        if let Some(Entry::Plain { memory, place, .. }) = self.pages.remove(&page)
-            && let Some(blocks) = self.blocks.get_mut(&memory)
-        {
-            blocks.release(&place);
+        if let Some(Entry::Plain { place, .. }) = self.pages.remove(&page) {
+            self.blocks.release(place);
         }
         self.spans.iter().for_each(|spans| lock(spans).release(page));
         let shared = &self.device.0;

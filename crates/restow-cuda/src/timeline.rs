@@ -10,11 +10,11 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use restow_storage::parts::{Drain, LastSeen};
 use restow_storage::{StorageError, Timeline};
 
 use crate::context::{Entered, call};
 use crate::driver::{NOT_READY, Raw};
-use crate::timeline_list::Drain;
 use crate::{CudaDevice, lock, require};
 
 const CU_EVENT_DISABLE_TIMING: c_uint = 2;
@@ -54,10 +54,6 @@ impl CudaTimeline {
         let counter = Arc::new(Counter { device: device.clone(), seen, submitted, events });
         device.0.timelines.add(&counter);
         Self(counter)
-    }
-
-    pub(crate) fn seen(&self) -> u64 {
-        self.0.seen.load(Ordering::Acquire)
     }
 
     pub(crate) fn submitted(&self) -> u64 {
@@ -118,7 +114,7 @@ impl CudaTimeline {
     ) -> Result<(), StorageError> {
         let events = lock(&self.0.events);
         require(value <= self.submitted(), "a wait is for a value that was never submitted")?;
-        if value <= self.seen() {
+        if value <= self.last_seen() {
             return Ok(());
         }
         let (_, event) = events.pending[events.pending.partition_point(|&(at, _)| at < value)];
@@ -149,15 +145,15 @@ impl Timeline for CudaTimeline {
     fn reached(&self) -> Result<u64, StorageError> {
         let context = self.0.device.context();
         context.alive()?;
-        if self.seen() < self.submitted() {
+        if self.last_seen() < self.submitted() {
             self.poll(&context.enter()?, &mut lock(&self.0.events))?;
         }
-        Ok(self.seen())
+        Ok(self.last_seen())
     }
 
     fn wait(&self, value: u64, timeout: Duration) -> Result<(), StorageError> {
         let start = Instant::now();
-        while self.seen() < value && self.reached()? < value {
+        while self.last_seen() < value && self.reached()? < value {
             match start.elapsed() {
                 waited if waited >= timeout => return Err(StorageError::TimedOut),
                 waited if waited < SPIN => std::thread::yield_now(),
@@ -165,6 +161,12 @@ impl Timeline for CudaTimeline {
             }
         }
         self.0.device.context().alive()
+    }
+}
+
+impl LastSeen for CudaTimeline {
+    fn last_seen(&self) -> u64 {
+        self.0.seen.load(Ordering::Acquire)
     }
 }
 

@@ -7,26 +7,18 @@ use alloc::sync::Arc;
 use alloc::vec::Vec;
 
 use crate::lock::Lock;
+use crate::touch::Touch;
 use crate::{CopyList, StorageError, StorageRange};
 
 /// The ranges that are mapped now. A back end keeps one, and puts a [`Lease`] in each mapping.
 ///
 /// Clones are the same table. Each call takes a short lock, and is linear in the leases that are out.
 #[derive(Clone, Debug, Default)]
-pub struct Leases(Arc<Lock<Vec<Use>>>);
+pub struct Leases(Arc<Lock<Vec<Touch>>>);
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-struct Use {
-    range: StorageRange,
-    writes: bool,
-}
-
-impl Use {
-    fn check(self, others: &[Use]) -> Result<(), StorageError> {
-        let excludes =
-            |other: &Use| (self.writes || other.writes) && self.range.overlaps(&other.range);
-        if others.iter().any(excludes) { Err(StorageError::Mapped) } else { Ok(()) }
-    }
+fn check_beside(wanted: Touch, held: &[Touch]) -> Result<(), StorageError> {
+    let conflicts = held.iter().any(|other| other.conflicts_with(&wanted));
+    if conflicts { Err(StorageError::Mapped) } else { Ok(()) }
 }
 
 impl Leases {
@@ -40,7 +32,7 @@ impl Leases {
     /// # Errors
     /// [`StorageError::Mapped`] if it overlaps a lease for writing.
     pub fn read(&self, range: StorageRange) -> Result<Lease, StorageError> {
-        self.take(Use { range, writes: false })
+        self.take(Touch { range, writes: false })
     }
 
     /// Leases a range for writing.
@@ -48,7 +40,7 @@ impl Leases {
     /// # Errors
     /// [`StorageError::Mapped`] if it overlaps any lease.
     pub fn write(&self, range: StorageRange) -> Result<Lease, StorageError> {
-        self.take(Use { range, writes: true })
+        self.take(Touch { range, writes: true })
     }
 
     /// Checks that `list` can run beside the leases that are out. Constant time if there are none.
@@ -60,15 +52,15 @@ impl Leases {
         if held.is_empty() {
             return Ok(());
         }
-        list.copies().iter().try_for_each(|copy| {
-            Use { range: copy.source, writes: false }.check(&held)?;
-            Use { range: copy.target, writes: true }.check(&held)
-        })
+        list.copies()
+            .iter()
+            .flat_map(Touch::of_copy)
+            .try_for_each(|touch| check_beside(touch, &held))
     }
 
-    fn take(&self, wanted: Use) -> Result<Lease, StorageError> {
+    fn take(&self, wanted: Touch) -> Result<Lease, StorageError> {
         let mut held = self.0.lock();
-        wanted.check(&held)?;
+        check_beside(wanted, &held)?;
         held.push(wanted);
         Ok(Lease { table: self.clone(), held: wanted })
     }
@@ -79,7 +71,7 @@ impl Leases {
 #[must_use = "the range is free again once the lease is dropped"]
 pub struct Lease {
     table: Leases,
-    held: Use,
+    held: Touch,
 }
 
 impl Lease {

@@ -18,6 +18,7 @@ mod ledger;
 mod limits;
 mod lock;
 mod page;
+pub mod parts;
 mod queue_lock;
 mod races;
 pub mod reorder;
@@ -25,6 +26,7 @@ pub mod sim;
 mod spans;
 mod storage;
 mod timeline;
+mod touch;
 mod transfer;
 
 pub use bytes::Bytes;

@@ -13,11 +13,11 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use ash::vk;
 use restow_storage::StorageError;
+use restow_storage::parts::TimelineList;
 
 use crate::ledger::Ledger;
 use crate::queue_lock::LockOrder;
 use crate::require;
-use crate::timeline_list::Timelines;
 
 /// Apple's PCI vendor id.
 const APPLE: u32 = 0x106b;
@@ -83,7 +83,7 @@ pub(crate) struct Shared {
     raw: ash::Device,
     pub(crate) facts: Facts,
     pub(crate) ledger: Ledger,
-    pub(crate) timelines: Timelines,
+    pub(crate) timelines: TimelineList,
     pub(crate) lock_order: LockOrder,
     /// Whether the driver told restow of a loss.
     lost: AtomicBool,
@@ -138,7 +138,7 @@ impl VulkanDevice {
             physical,
             raw: device.clone(),
             facts,
-            timelines: Timelines::default(),
+            timelines: TimelineList::default(),
             lock_order: LockOrder::default(),
             lost: AtomicBool::new(false),
             said_lost: AtomicBool::new(false),

@@ -3,14 +3,12 @@
 #![doc = include_str!("../README.md")]
 
 mod arena;
-mod blocks;
 mod buffer;
 mod commands;
 mod copy;
 mod device;
 mod driver_result;
 mod gpu;
-mod holes;
 mod ledger;
 mod mapping;
 mod memory;
@@ -22,8 +20,6 @@ mod storage;
 mod stream;
 mod streaming;
 mod timeline;
-mod timeline_list;
-mod uses;
 mod waited;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

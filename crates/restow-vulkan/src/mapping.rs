@@ -13,11 +13,7 @@ use restow_storage::{Lease, Leases, MappingMut, StorageError, StorageRange};
 use crate::memory::DriverMemory;
 
 /// Where a page's bytes are.
-#[derive(Debug)]
-pub(crate) struct Place {
-    pub(crate) memory: Arc<DriverMemory>,
-    pub(crate) offset: u64,
-}
+pub(crate) type Place = restow_storage::parts::Place<DriverMemory>;
 
 /// A range mapped for reading. It keeps its driver allocation alive.
 #[derive(Debug)]
@@ -43,12 +39,12 @@ impl VulkanMapping {
         range: StorageRange,
         lease: impl FnOnce(StorageRange) -> Result<Lease, StorageError>,
     ) -> Result<Self, StorageError> {
-        let memory = &place.memory;
+        let (memory, page_start) = (place.memory(), place.backing().offset);
         let base = memory.pointer().ok_or(NOT_MAPPABLE)?;
-        let offset = place.offset + range.offset;
+        let offset = page_start + range.offset;
         let _lease = lease(match memory.atoms(offset, range.size) {
             // A page starts on an atom, so its atoms do not start before it.
-            Some(atoms) => StorageRange::new(range.page, atoms.offset - place.offset, atoms.size),
+            Some(atoms) => StorageRange::new(range.page, atoms.offset - page_start, atoms.size),
             None => range,
         })?;
         memory.invalidate(offset, range.size)?;
@@ -112,7 +108,7 @@ impl VulkanMappingMut {
             // be reading, so no reference is made.
             unsafe { target.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
         }
-        self.mapping.place.memory.flush(self.mapping.offset, self.len() as u64)
+        self.mapping.place.memory().flush(self.mapping.offset, self.len() as u64)
     }
 }
 
@@ -142,7 +138,7 @@ impl MappingMut for VulkanMappingMut {
 
     fn finish(mut self) -> Result<(), StorageError> {
         self.flush()?;
-        self.mapping.place.memory.device().alive()
+        self.mapping.place.memory().device().alive()
     }
 }
 

@@ -7,19 +7,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ash::vk;
+use restow_storage::parts::{Allocated, SharedBlocks, Touch, UnfinishedCopies};
 use restow_storage::{
-    Backing, CopyList, Leases, Limits, Memory, Page, PageId, PageRequest, QueueLock, Storage,
-    StorageError, StorageRange, Wait,
+    CopyList, Leases, Limits, Memory, Page, PageId, PageRequest, QueueLock, Storage, StorageError,
+    StorageRange, Wait,
 };
 
 use crate::arena::Arena;
-use crate::blocks::{Blocks, Slot};
 use crate::buffer::Buffer;
 use crate::mapping::{NOT_MAPPABLE, Place};
 use crate::memory::DriverMemory;
 use crate::options::{KINDS, Setup};
 use crate::timeline::PATIENCE;
-use crate::uses::Uses;
 use crate::{
     StorageOptions, VulkanDevice, VulkanMapping, VulkanMappingMut, VulkanTimeline, require,
 };
@@ -42,10 +41,12 @@ pub struct VulkanStorage {
     pages: BTreeMap<PageId, Entry>,
     /// Released pages that work may still have been using. They go with the storage.
     in_doubt: Vec<Entry>,
-    blocks: [Blocks; KINDS.len()],
+    blocks: SharedBlocks<DriverMemory>,
     leases: Leases,
-    pub(crate) uses: Uses,
-    /// The last id given to a page or a block.
+    submitted: UnfinishedCopies<VulkanTimeline>,
+    /// What recorded copies read of mappable pages. They cannot be waited for, since their command
+    /// buffer may never be submitted. The recorder's caller promises to leave their targets unmapped.
+    recorded_reads: UnfinishedCopies<VulkanTimeline>,
     last_id: u64,
     timeout: Duration,
     setup: Setup,
@@ -62,7 +63,7 @@ pub(crate) struct Entry {
 
 #[derive(Debug)]
 enum Body {
-    Plain { size: u64, place: Arc<Place>, slot: Option<Slot> },
+    Plain { size: u64, place: Arc<Place> },
     Sparse(Arena),
 }
 
@@ -82,15 +83,17 @@ impl VulkanStorage {
     /// [`StorageError::Invalid`] or [`StorageError::Unsupported`] for options that the device
     /// cannot meet, or the driver's failure.
     pub fn new(device: &VulkanDevice, options: &StorageOptions) -> Result<Self, StorageError> {
+        let setup = Setup::new(device, options)?;
         Ok(Self {
-            setup: Setup::new(device, options)?,
             pages: BTreeMap::new(),
             in_doubt: Vec::new(),
             timeout: PATIENCE,
-            blocks: Default::default(),
+            blocks: SharedBlocks::new(setup.limits.min_page_size),
             leases: Leases::new(),
-            uses: Uses::default(),
+            submitted: UnfinishedCopies::default(),
+            recorded_reads: UnfinishedCopies::default(),
             last_id: 0,
+            setup,
             device: device.clone(),
         })
     }
@@ -117,11 +120,34 @@ impl VulkanStorage {
         self.leases.check(list)
     }
 
+    /// Notes a list that will have run once `until` has passed.
+    pub(crate) fn note_submitted(&self, list: &CopyList, until: &Wait<VulkanTimeline>) {
+        self.submitted.note(list.copies().iter().flat_map(Touch::of_copy), until);
+    }
+
     /// Notes a list that will have run, or been given up, once `until` has passed.
     pub(crate) fn note_recorded(&self, list: &CopyList, until: &Wait<VulkanTimeline>) {
         let mappable = |page| self.entry(page).is_ok_and(|entry| self.mappable(entry).is_some());
-        let sources = list.copies().iter().map(|copy| copy.source);
-        self.uses.note_recorded(sources.filter(|source| mappable(source.page)).collect(), until);
+        let reads = list.copies().iter().map(|copy| Touch { range: copy.source, writes: false });
+        self.recorded_reads.note(reads.filter(|read| mappable(read.range.page)), until);
+    }
+
+    /// Waits for the submitted copies that conflict with `touch`. False if some may still be running.
+    fn wait_for_copies(&self, touch: Touch) -> bool {
+        let points = self.submitted.points_before(touch);
+        points.iter().all(|point| point.timeline.drain_to(point.value, self.timeout))
+    }
+
+    /// Waits for the submitted copies that touch `page` from `offset` on, before those bytes are freed.
+    fn wait_before_freeing(&self, page: PageId, offset: u64) -> bool {
+        let range = StorageRange::new(page, offset, u64::MAX);
+        self.wait_for_copies(Touch { range, writes: true })
+    }
+
+    /// Whether a recorded copy may yet read a byte of `range`.
+    fn is_read_by_a_recording(&self, range: StorageRange) -> bool {
+        let points = self.recorded_reads.points_before(Touch { range, writes: true });
+        points.iter().any(|point| !point.timeline.passed(point.value))
     }
 
     fn mappable<'a>(&self, entry: &'a Entry) -> Option<&'a Arc<Place>> {
@@ -139,7 +165,7 @@ impl VulkanStorage {
         let entry = self.entry(range.page)?;
         require(range.end() <= entry.size(), "a mapping leaves its page")?;
         let place = self.mappable(entry).ok_or(NOT_MAPPABLE)?;
-        let quiet = self.uses.drain_for_mapping(range, writes, self.timeout);
+        let quiet = self.wait_for_copies(Touch { range, writes });
         self.device.alive()?;
         if quiet { Ok(place) } else { Err(StorageError::TimedOut) }
     }
@@ -179,54 +205,51 @@ impl Storage for VulkanStorage {
         let kind = kind(request.memory)?;
         let mut buffer = Buffer::new(device, request.size, *usage, Default::default())?;
         let needs = buffer.needs;
-        let take = |size, dedicated_to| {
+        let mut padded = *request;
+        padded.may_share &= !buffer.needs_dedicated;
+        padded.size = needs.size;
+        if padded.may_share {
+            padded.size = needs.size.next_multiple_of(needs.alignment.max(limits.alignment));
+        }
+
+        self.last_id += 1;
+        let id = PageId(self.last_id);
+        let place = self.blocks.place(id, &padded, |size| {
+            let is_dedicated = size == padded.size;
+            let (size, owner) =
+                if is_dedicated { (needs.size, buffer.raw) } else { (size, vk::Buffer::null()) };
             if size > request.room {
                 return Err(StorageError::OutOfMemory);
             }
-            DriverMemory::new(device, size, types[kind], dedicated_to)
-        };
-
-        let (id, block_id) = (PageId(self.last_id + 1), self.last_id + 2);
-        let block_size = limits.min_page_size;
-        let slot_size = needs.size.next_multiple_of(needs.alignment.max(limits.alignment));
-        let blocks = &mut self.blocks[kind];
-        // A page over half a block would only strand the rest of a new one.
-        let shares = request.may_share
-            && !buffer.needs_dedicated
-            && (blocks.has_room(slot_size)
-                || slot_size <= block_size / 2 && block_size <= request.room);
-        let new_block = || Ok((block_id, take(block_size, vk::Buffer::null())?));
-        let (slot, place, backing) = if shares {
-            let (slot, place, backing) = blocks.place(&mut buffer, slot_size, new_block)?;
-            (Some(slot), place, backing)
-        } else {
-            let memory = Arc::new(take(needs.size, buffer.raw)?);
-            buffer.bind(&memory, 0)?;
-            (None, Place { memory, offset: 0 }, Backing { id: id.0, size: needs.size, offset: 0 })
-        };
-        self.last_id = id.0.max(backing.id);
-        let body = Body::Plain { size: request.size, place: Arc::new(place), slot };
+            let memory = DriverMemory::new(device, size, types[kind], owner)?;
+            Ok(Allocated { memory, size, is_dedicated })
+        })?;
+        if let Err(error) = buffer.bind(place.memory(), place.backing().offset) {
+            self.blocks.release(place);
+            return Err(error);
+        }
+        let page = Page::shared(id, place.backing());
+        let body = Body::Plain { size: request.size, place };
         self.pages.insert(id, Entry { buffer, memory: request.memory, body });
-        Ok(Page::shared(id, backing))
+        Ok(page)
     }
 
     fn release(&mut self, page: PageId) {
         let Some(entry) = self.pages.remove(&page) else { return };
-        self.uses.forget_recorded(page);
+        self.recorded_reads.forget_page(page);
         // After a loss, callers release pages that they have not seen work finish with. Work on a lost
         // device lets go of its memory only when it has been waited for, and if the device may be
         // alive after all, the runtime's own work may still be running.
         let quiet = (!self.device.is_lost()
-            || !self.device.is_only_said_lost() && self.device.0.timelines.drain())
-            && self.uses.drain(page, 0, self.timeout)
+            || !self.device.is_only_said_lost() && self.device.0.timelines.drain(PATIENCE))
+            && self.wait_before_freeing(page, 0)
             && !matches!(&entry.body, Body::Sparse(arena) if !arena.is_quiet(self.timeout));
         if !quiet {
             return self.in_doubt.push(entry);
         }
-        let Entry { buffer, memory, body } = entry;
-        drop(buffer);
-        if let (Body::Plain { place, slot: Some(slot), .. }, Ok(kind)) = (body, kind(memory)) {
-            self.blocks[kind].release(slot, place);
+        drop(entry.buffer);
+        if let Body::Plain { place, .. } = entry.body {
+            self.blocks.release(place);
         }
     }
 
@@ -263,8 +286,7 @@ impl Storage for VulkanStorage {
     }
 
     fn map_mut(&mut self, range: StorageRange) -> Result<VulkanMappingMut, StorageError> {
-        let (place, may_be_read) =
-            (self.place(range, true)?, self.uses.is_read_by_a_recording(range));
+        let (place, may_be_read) = (self.place(range, true)?, self.is_read_by_a_recording(range));
         // SAFETY: as in `map`, and `place` also waited for the submitted copies that read the range.
         unsafe { VulkanMappingMut::new(place, range, &self.leases, may_be_read) }
     }
@@ -290,7 +312,7 @@ impl Storage for VulkanStorage {
     fn shrink(&mut self, arena: PageId, size: u64) -> Result<(), StorageError> {
         let timeout = self.timeout;
         self.device.alive()?;
-        if !self.uses.drain(arena, size, timeout) {
+        if !self.wait_before_freeing(arena, size) {
             return Err(StorageError::TimedOut);
         }
         let (buffer, arena) = self.arena(arena)?;
@@ -301,7 +323,7 @@ impl Storage for VulkanStorage {
 impl Drop for VulkanStorage {
     fn drop(&mut self) {
         let holds_pages = !self.pages.is_empty() || !self.in_doubt.is_empty();
-        if holds_pages && !self.device.0.timelines.drain() {
+        if holds_pages && !self.device.0.timelines.drain(PATIENCE) {
             std::mem::forget((std::mem::take(&mut self.pages), std::mem::take(&mut self.in_doubt)));
         }
     }

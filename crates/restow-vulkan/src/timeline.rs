@@ -8,9 +8,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use ash::vk::{self, Handle};
+use restow_storage::parts::{Drain, LastSeen};
 use restow_storage::{StorageError, Timeline};
 
-use crate::timeline_list::Drain;
 use crate::{VulkanDevice, require};
 
 /// How long a drop waits for the device before it leaks instead. Several times the 2 s after which
@@ -95,22 +95,24 @@ impl VulkanTimeline {
     /// Refuses a signal that would not raise the counter, or that would pass for a reset.
     pub(crate) fn check_signal(&self, value: u64) -> Result<(), StorageError> {
         require(value != AFTER_RESET, "a signal of u64::MAX would pass for a GPU reset")?;
-        require(value > self.submitted().max(self.seen()), "a signal does not raise its timeline")
-    }
-
-    pub(crate) fn seen(&self) -> u64 {
-        self.0.seen.load(Ordering::Acquire)
+        require(
+            value > self.submitted().max(self.last_seen()),
+            "a signal does not raise its timeline",
+        )
     }
 
     /// Whether `value` is known to be reached. Asks the driver only if it must.
     pub(crate) fn passed(&self, value: u64) -> bool {
-        self.seen() >= value || self.reached().is_ok_and(|reached| reached >= value)
+        self.last_seen() >= value || self.reached().is_ok_and(|reached| reached >= value)
     }
 
     /// Refuses a value that is too far ahead of the counter to be waited for or signalled.
     pub(crate) fn check_range(&self, value: u64) -> Result<(), StorageError> {
         let near = |at| value.saturating_sub(at) <= self.device().facts().max_timeline_difference;
-        require(near(self.seen()) || near(self.reached()?), "a timeline value is too far ahead")
+        require(
+            near(self.last_seen()) || near(self.reached()?),
+            "a timeline value is too far ahead",
+        )
     }
 
     /// Waits for all that restow submitted, through passing failures. True if the driver has said
@@ -122,7 +124,7 @@ impl VulkanTimeline {
     /// [`drain`](Self::drain), as far as a value that was submitted, and for at most `timeout`.
     pub(crate) fn drain_to(&self, value: u64, timeout: Duration) -> bool {
         let start = Instant::now();
-        while self.seen() < value {
+        while self.last_seen() < value {
             let left = timeout.saturating_sub(start.elapsed());
             // Not `wait`: after a loss, it is the driver's own wait that ends the work's use of
             // its resources.
@@ -168,12 +170,18 @@ impl Timeline for VulkanTimeline {
     }
 
     fn wait(&self, value: u64, timeout: Duration) -> Result<(), StorageError> {
-        if self.seen() < value && !self.device().is_lost() {
+        if self.last_seen() < value && !self.device().is_lost() {
             self.check_range(value)?;
             self.wait_in_driver(value, timeout)?;
             self.counter()?;
         }
         self.device().alive()
+    }
+}
+
+impl LastSeen for VulkanTimeline {
+    fn last_seen(&self) -> u64 {
+        self.0.seen.load(Ordering::Acquire)
     }
 }
 
@@ -195,7 +203,8 @@ impl Drop for Semaphore {
 }
 
 impl Drain for Semaphore {
-    fn drain(self: Arc<Self>) -> bool {
-        VulkanTimeline(self).drain()
+    fn drain(self: Arc<Self>, timeout: Duration) -> bool {
+        let timeline = VulkanTimeline(self);
+        timeline.drain_to(timeline.submitted(), timeout)
     }
 }

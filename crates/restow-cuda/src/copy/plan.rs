@@ -1,12 +1,13 @@
 //! Chooses how each copy of a list runs. A stream runs the steps in order, so a wave needs no barrier.
 
+use restow_storage::parts::Touch;
 use restow_storage::{CopyList, PageId, StorageCopy, StorageError, StorageRange};
 
 use super::slide::OnePass;
 use super::table::{Kernel, Launch, Region};
 use crate::CudaStorage;
 use crate::side::Side;
-use crate::uses::Touch;
+use crate::storage::host_touch;
 
 /// From this size on, a copy to or from the host goes to the copy engines, which leave the processors
 /// to the runtime. Below it the call would take longer than the bytes.
@@ -22,7 +23,7 @@ pub(super) enum Step {
 #[derive(Debug, Default)]
 pub(crate) struct Plan {
     pub(super) steps: Vec<Step>,
-    /// The host memory that it touches.
+    /// The host memory that the steps read and write.
     pub(super) on_host: Vec<Touch>,
 }
 
@@ -53,7 +54,7 @@ impl Plan {
             let (region, [from, to]) = locator.locate(copy);
             for (side, start, writes) in [(from, region.source, false), (to, region.target, true)] {
                 if side == Side::Host {
-                    self.on_host.push(Touch { addresses: start..start + region.size, writes });
+                    self.on_host.push(host_touch(start, region.size, writes));
                 }
             }
             let is_transfer = from != to && region.size >= LEAST_TRANSFER;

@@ -49,8 +49,7 @@ impl CopyQueue<CudaStorage> for CudaQueue {
         let mut plan = Plan::default();
         plan.add(storage, list)?;
         let end = self.0.submit_plan(&plan, waits)?;
-        let value = end.value;
-        storage.uses.note(end, plan.on_host);
-        Ok(value)
+        storage.host_copies.note(plan.on_host, &end);
+        Ok(end.value)
     }
 }

@@ -141,7 +141,7 @@ impl CopyQueue<VulkanStorage> for VulkanQueue {
         let end = signal.value;
         in_flight.push_back((end, commands));
         waited.hold(waits, &signal);
-        storage.uses.note_submitted(list, signal);
+        storage.note_submitted(list, &signal);
         Ok(end)
     }
 }

@@ -1,11 +1,11 @@
-//! The free ranges of the driver allocations that small pages share. Pure: it calls no driver.
+//! The free ranges of the blocks that small pages share.
 //!
 //! `by_place` and `by_size` hold the same holes, and no two holes of a block touch.
 
-use std::collections::{BTreeMap, BTreeSet};
+use alloc::collections::{BTreeMap, BTreeSet};
 
 #[derive(Debug, Default)]
-pub(crate) struct Holes {
+pub(super) struct Holes {
     /// (block, offset) to size.
     by_place: BTreeMap<(u64, u64), u64>,
     /// (size, block, offset).
@@ -14,18 +14,18 @@ pub(crate) struct Holes {
 
 impl Holes {
     /// The block and offset of the tightest hole for `size`; the oldest block wins a tie.
-    pub(crate) fn find(&self, size: u64) -> Option<(u64, u64)> {
+    pub(super) fn find(&self, size: u64) -> Option<(u64, u64)> {
         self.by_size.range((size, 0, 0)..).next().map(|&(_, block, offset)| (block, offset))
     }
 
     /// Takes `size` bytes from the start of a hole.
-    pub(crate) fn take(&mut self, block: u64, offset: u64, size: u64) {
+    pub(super) fn take(&mut self, block: u64, offset: u64, size: u64) {
         let left = self.remove(block, offset) - size;
         self.insert(block, offset + size, left);
     }
 
     /// Frees a range, and merges it with its neighbours.
-    pub(crate) fn give(&mut self, block: u64, mut offset: u64, mut size: u64) {
+    pub(super) fn give(&mut self, block: u64, mut offset: u64, mut size: u64) {
         size += self.remove(block, offset + size);
         let before = self.by_place.range((block, 0)..(block, offset)).next_back();
         if let Some((&(_, start), _)) = before.filter(|&(&(_, at), &len)| at + len == offset) {
@@ -36,7 +36,7 @@ impl Holes {
     }
 
     /// Drops every hole of a block.
-    pub(crate) fn forget(&mut self, block: u64) {
+    pub(super) fn forget(&mut self, block: u64) {
         while let Some((&(_, at), _)) = self.by_place.range((block, 0)..=(block, u64::MAX)).next() {
             self.remove(block, at);
         }
