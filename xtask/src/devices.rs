@@ -37,7 +37,7 @@ const JUDGES_SPARSE_OVERLAP: [u32; 3] = [1, 3, 268];
 
 /// The profiles of `crates/restow-vulkan/tests/profiles`. Each has the folders whose tests run behind
 /// it, and the tests that cannot.
-const PROFILES: [(&str, &[&str], &[&str]); 5] = [
+const PROFILES: [(&str, &[&str], &[&str]); 6] = [
     ("amd-discrete-linux", BOTH_BACK_ENDS, &[]),
     // One expects device memory to be local. For the other, wgpu itself chooses the heap of 256 MiB.
     (
@@ -46,6 +46,7 @@ const PROFILES: [(&str, &[&str], &[&str]); 5] = [
         &["each_use_gets_a_memory_type_that_suits_it", "no_layout_passes_the_largest_buffer"],
     ),
     ("intel-integrated-windows", BOTH_BACK_ENDS, &[]),
+    ("nvidia-discrete-linux", BOTH_BACK_ENDS, &[]),
     // On a Mac, wgpu uses Metal, and MoltenVK has no sparse residency.
     ("apple-silicon", VULKAN_ONLY, &["sparse", "wgpu"]),
     ("amd-discrete-mac", VULKAN_ONLY, &["sparse", "wgpu"]),

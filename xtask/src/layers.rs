@@ -28,7 +28,7 @@ const ALLOWED: [(&str, &[&str]); 11] = [
     ("restow-cuda", &["restow-storage"]),
     ("restow-c", &["restow", "restow-cuda", "restow-trace"]),
     ("restow-vulkan", &["restow-storage", "ash", "gpu-allocator"]),
-    ("restow-wgpu", &["restow-storage", "wgpu"]),
+    ("restow-wgpu", &["restow-storage", "ash", "wgpu"]),
 ];
 
 pub(crate) fn check() -> Result<()> {

@@ -1,19 +1,28 @@
-//! What the driver holds for wgpu's allocator while the recorded traces play, beside restow's figure.
+//! What the driver holds beneath wgpu while the recorded traces play, beside restow's figure.
 //!
-//! Each block in wgpu's report is one `vkAllocateMemory` of that size. What the device held before the
-//! manager was made is wgpu's own, and is left out.
+//! What the process held before the manager was made is left out. A software driver has no such count.
 
 use restow::{Bytes, Config, Handle, Layout, Manager};
 use restow_bench::{Op, Workload};
 use restow_storage::faults::{Call, Faults};
+use restow_vulkan::ash::vk;
 use restow_wgpu::{WgpuDevice, wgpu};
 
 use crate::lab::{Lab, MIB, Result, header};
 
-/// The bytes that wgpu's allocator has from the driver.
+/// The bytes that this process has in the device's local heaps, as `VK_EXT_memory_budget` counts them.
 pub(crate) fn driver_bytes(device: &WgpuDevice) -> Result<u64> {
-    let report = device.raw().generate_allocator_report().ok_or("wgpu has no allocator here")?;
-    Ok(report.total_reserved_bytes)
+    let mut budget = vk::PhysicalDeviceMemoryBudgetPropertiesEXT::default();
+    let mut memory = vk::PhysicalDeviceMemoryProperties2::default().push_next(&mut budget);
+    // SAFETY: the handles are only borrowed, for one query.
+    unsafe {
+        let hal = device.raw().as_hal::<wgpu::hal::api::Vulkan>().ok_or("wgpu is not on Vulkan")?;
+        let instance = hal.shared_instance().raw_instance();
+        instance.get_physical_device_memory_properties2(hal.raw_physical_device(), &mut memory);
+    }
+    let heaps = memory.memory_properties.memory_heaps.into_iter().zip(budget.heap_usage);
+    let local = heaps.filter(|(heap, _)| heap.flags.contains(vk::MemoryHeapFlags::DEVICE_LOCAL));
+    Ok(local.map(|(_, bytes)| bytes).sum())
 }
 
 /// The device that [`WgpuDevice::open`] gives, but with other hints.
@@ -83,16 +92,14 @@ pub(crate) fn run(lab: &Lab) -> Result {
         "trace",
         "sizes divided by",
         "peak reserved",
-        "restow's hints",
-        "`MemoryUsage`",
-        "`Performance`",
-        "restow's hints, `exclusive` layout",
+        "`Performance`, wgpu's default",
+        "the same, `exclusive` layout",
+        "`MEMORY_HINTS`",
     ]);
     let cases = [
-        (WgpuDevice::MEMORY_HINTS, Layout::Compact),
-        (wgpu::MemoryHints::MemoryUsage, Layout::Compact),
         (wgpu::MemoryHints::Performance, Layout::Compact),
-        (WgpuDevice::MEMORY_HINTS, Layout::Exclusive),
+        (wgpu::MemoryHints::Performance, Layout::Exclusive),
+        (WgpuDevice::MEMORY_HINTS, Layout::Compact),
     ];
     // wgpu keeps some blocks for as long as its device lives, so each case has a new one.
     for divisor in [lab.scale, 32 * lab.scale] {
@@ -110,26 +117,4 @@ pub(crate) fn run(lab: &Lab) -> Result {
         }
     }
     Ok(())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    #[ignore = "needs a Vulkan device"]
-    fn the_driver_holds_at_most_2_percent_or_16_mib_more_than_restow_reports() {
-        for workload in Workload::six() {
-            for (peak, budget) in
-                [(128 * MIB, None), (128 * MIB, Some(140 * MIB)), (512 * MIB, None)]
-            {
-                let workload = workload.scaled(workload.peak_live.div_ceil(peak));
-                let device = WgpuDevice::open().unwrap();
-                let config = budget.into_iter().fold(Config::new(), Config::budget);
-                let figures = play(&device, config, &workload).unwrap();
-                assert!(figures.reported >= workload.peak_live, "{}: {figures:?}", workload.name);
-                assert!(figures.of_allowance <= 1.0, "{}: {figures:?}", workload.name);
-            }
-        }
-    }
 }

@@ -116,22 +116,23 @@ impl<T> Ledger<T> {
     ) -> Result<Page, StorageError> {
         let &PageRequest { size, memory, room, .. } = request;
         request.check(&self.limits)?;
-        if size > room {
+        let taken = self.taken_for(memory, &[size]);
+        if taken > room {
             return Err(StorageError::OutOfMemory);
         }
-        self.admit(memory, size, 1)?;
+        self.admit(memory, taken, 1)?;
         let data = make()?;
-        self.charge(memory, size, 1);
+        self.charge(memory, taken, 1);
         let id = self.new_id();
         self.pages.insert(id, Entry { size, memory, data, pieces: None });
-        Ok(Page::new(id, size))
+        Ok(Page::new(id, taken))
     }
 
     pub(crate) fn release(&mut self, page: PageId) {
         let Some(entry) = self.pages.remove(&page) else { return };
         match self.spans.remove(page).or(entry.pieces) {
-            Some(pieces) => self.refund(entry.memory, pieces.iter().sum(), pieces.len()),
-            None => self.refund(entry.memory, entry.size, 1),
+            Some(pieces) => self.refund(entry.memory, &pieces),
+            None => self.refund(entry.memory, &[entry.size]),
         }
     }
 
@@ -157,8 +158,9 @@ impl<T> Ledger<T> {
                 return Err(StorageError::Invalid("a piece is not a multiple of the block size"));
             }
         }
-        self.admit(Memory::Device, size - old, added.len())?;
-        self.charge(Memory::Device, size - old, added.len());
+        let taken = self.taken_for(Memory::Device, added);
+        self.admit(Memory::Device, taken, added.len())?;
+        self.charge(Memory::Device, taken, added.len());
         let (held, pieces) = self.arena(arena)?;
         *held = size;
         pieces.extend_from_slice(added);
@@ -176,10 +178,9 @@ impl<T> Ledger<T> {
         if end != size {
             return Err(StorageError::Invalid("no piece of the arena starts there"));
         }
-        let (bytes, count) = (*held - size, pieces.len() - kept);
         *held = size;
-        pieces.truncate(kept);
-        self.refund(Memory::Device, bytes, count);
+        let removed = pieces.split_off(kept);
+        self.refund(Memory::Device, &removed);
         Ok(())
     }
 
@@ -198,8 +199,9 @@ impl<T> Ledger<T> {
         if !is_whole || piece.end() > limits.max_size || !self.spans.is_vacant(piece) {
             return Err(StorageError::Invalid("a piece is not whole, vacant blocks of a span"));
         }
-        self.admit(Memory::Device, piece.size, 1)?;
-        self.charge(Memory::Device, piece.size, 1);
+        let taken = self.taken_for(Memory::Device, &[piece.size]);
+        self.admit(Memory::Device, taken, 1)?;
+        self.charge(Memory::Device, taken, 1);
         self.spans.add_piece(piece);
         Ok(())
     }
@@ -207,7 +209,7 @@ impl<T> Ledger<T> {
     pub(crate) fn remove_piece(&mut self, piece: StorageRange) -> Result<(), StorageError> {
         self.limits.span.ok_or(NO_SPANS)?;
         self.spans.remove_piece(piece)?;
-        self.refund(Memory::Device, piece.size, 1);
+        self.refund(Memory::Device, &[piece.size]);
         Ok(())
     }
 
@@ -251,6 +253,13 @@ impl<T> Ledger<T> {
         Ok((&mut entry.size, entry.pieces.as_mut().ok_or(NOT_AN_ARENA)?))
     }
 
+    /// The bytes that the driver takes for allocations of these sizes.
+    fn taken_for(&self, memory: Memory, sizes: &[u64]) -> u64 {
+        let taken =
+            |&size| if memory == Memory::Device { self.limits.driver_size(size) } else { size };
+        sizes.iter().map(taken).fold(0, u64::saturating_add)
+    }
+
     fn in_heap(&self, memory: Memory, bytes: u64) -> u64 {
         if self.one_heap || memory == Memory::Device { bytes } else { 0 }
     }
@@ -273,11 +282,12 @@ impl<T> Ledger<T> {
         usage.total_allocations += count as u64;
     }
 
-    fn refund(&mut self, memory: Memory, bytes: u64, count: usize) {
+    fn refund(&mut self, memory: Memory, sizes: &[u64]) {
+        let bytes = self.taken_for(memory, sizes);
         self.heap_bytes -= self.in_heap(memory, bytes);
         let mut usage = self.probe.0.lock();
         usage.held_bytes -= bytes;
-        usage.held_allocations -= count as u64;
+        usage.held_allocations -= sizes.len() as u64;
     }
 }
 

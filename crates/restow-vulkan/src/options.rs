@@ -13,6 +13,9 @@ use crate::{SharedQueue, VulkanDevice, memory_type, require};
 /// it everywhere gives a workload the same placements on every device.
 const ALIGNMENT: u64 = 256;
 
+/// NVIDIA's PCI vendor id. Its driver rounds large allocations up, and no query says so.
+const NVIDIA: u32 = 0x10de;
+
 pub(crate) const KINDS: [Memory; 4] =
     [Memory::Device, Memory::Upload, Memory::Readback, Memory::Uniform];
 
@@ -110,6 +113,9 @@ impl Setup {
         let largest = heap.min(facts.max_allocation_size).min(facts.max_buffer_size);
         let granule = needs.alignment.max(ALIGNMENT);
         let mut limits = Limits::new(ALIGNMENT, largest - largest % granule);
+        if facts.properties.vendor_id == NVIDIA {
+            limits.round_pages_over(2 << 20);
+        }
         limits.max_driver_allocations = facts.max_allocations;
         limits.max_binding_size = facts.properties.limits.max_storage_buffer_range.into();
         limits.copy_alignment = facts.copy_alignment;

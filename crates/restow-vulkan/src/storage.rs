@@ -218,11 +218,13 @@ impl Storage for VulkanStorage {
             let is_dedicated = size == padded.size;
             let (size, owner) =
                 if is_dedicated { (needs.size, buffer.raw) } else { (size, vk::Buffer::null()) };
-            if size > request.room {
+            let counted =
+                if request.memory == Memory::Device { limits.driver_size(size) } else { size };
+            if counted > request.room {
                 return Err(StorageError::OutOfMemory);
             }
             let memory = DriverMemory::new(device, size, types[kind], owner)?;
-            Ok(Allocated { memory, size, is_dedicated })
+            Ok(Allocated { memory, size: counted, is_dedicated })
         })?;
         if let Err(error) = buffer.bind(place.memory(), place.backing().offset) {
             self.blocks.release(place);

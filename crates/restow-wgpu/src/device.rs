@@ -12,7 +12,7 @@ use wgpu::{ErrorFilter, wgt};
 use crate::native::{Native, Submission};
 
 /// The smallest block that wgpu's own allocator can be asked to carve buffers from.
-pub(crate) const SMALLEST_BLOCK: u64 = 4 << 20;
+const SMALLEST_BLOCK: u64 = 4 << 20;
 
 /// wgpu waits under a lock that destroying a buffer needs, and a manager releases pages under its own
 /// lock. So one long wait would hold up every thread, and it is cut into waits of this length.
@@ -32,11 +32,10 @@ struct Parts {
 }
 
 impl WgpuDevice {
-    /// The hints to request a device with, so that the driver holds what restow reports.
+    /// Hints that make the blocks of wgpu's own allocator as small as they can be.
     ///
-    /// On Vulkan and Direct3D 12, wgpu carves buffers out of blocks of its own, which restow cannot
-    /// count. These make the blocks as small as they can be, so that a page over 4 MiB gets exactly
-    /// its size from the driver, and gives it back when it is released.
+    /// restow's figures for device memory are right with any hints, since its pages do not come from
+    /// those blocks. Read-back pages do, and so does the staging that wgpu itself uses for uploads.
     pub const MEMORY_HINTS: wgpu::MemoryHints = wgpu::MemoryHints::Manual {
         suballocated_device_memory_block_size: SMALLEST_BLOCK..SMALLEST_BLOCK,
     };

@@ -9,6 +9,7 @@ mod mapping;
 mod native;
 #[cfg(feature = "open")]
 mod open;
+mod own_memory;
 mod read_back;
 mod storage;
 mod timeline;

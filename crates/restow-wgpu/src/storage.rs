@@ -9,13 +9,13 @@ use std::time::Duration;
 
 use restow_storage::host::HostStorage;
 use restow_storage::{
-    CopyList, Leases, Limits, Memory, Page, PageId, PageRequest, QueueLock, Storage, StorageError,
-    StorageRange,
+    Backing, CopyList, Leases, Limits, Memory, Page, PageId, PageRequest, QueueLock, Storage,
+    StorageError, StorageRange,
 };
 use wgpu::BufferUsages;
 
-use crate::device::SMALLEST_BLOCK;
 use crate::mapping::{View, Words};
+use crate::own_memory::{self, OwnMemory};
 use crate::read_back::read_back;
 use crate::{WgpuDevice, WgpuMapping, WgpuMappingMut, WgpuTimeline};
 
@@ -41,8 +41,8 @@ impl PageBuffer {
 
 /// A back end whose pages are wgpu buffers. It has no arena, no device addresses and no headroom.
 ///
-/// A page counts as its buffer's size. Releasing it destroys the buffer, whoever holds a clone, but
-/// wgpu may keep the memory for its next buffers: see [`WgpuDevice::MEMORY_HINTS`].
+/// Releasing a page destroys its buffer, whoever holds a clone, and gives its memory back to the driver.
+/// Only read-back pages, which lie in host memory, come from the blocks of wgpu's own allocator.
 ///
 /// Device memory cannot be mapped. A mapping for reading copies its range to the host. In read-back
 /// memory that blocks while work touches any part of the page, and elsewhere until the queue is idle.
@@ -53,6 +53,8 @@ pub struct WgpuStorage {
     device: WgpuDevice,
     limits: Limits,
     device_usage: BufferUsages,
+    /// `None` on a graphics API where wgpu gives each buffer memory of its own.
+    own_memory: Option<Box<dyn OwnMemory>>,
     pages: HashMap<PageId, PageBuffer>,
     last_id: u64,
     shadows: HostStorage,
@@ -69,7 +71,6 @@ fn limits_of(device: &wgpu::Limits) -> Limits {
     limits.copies_within_page = false;
     limits.max_binding_size = device.max_storage_buffer_binding_size;
     limits.min_page_size = limits.min_page_size.min(limits.max_page_size);
-    limits.hidden_block_size = SMALLEST_BLOCK;
     limits
 }
 
@@ -82,13 +83,15 @@ impl WgpuDevice {
 
 impl WgpuStorage {
     fn new(device: &WgpuDevice) -> Self {
-        let limits = limits_of(&device.raw().limits());
+        let mut limits = limits_of(&device.raw().limits());
+        let shadows = HostStorage::with_limits(limits.clone());
         Self {
+            own_memory: own_memory::connect(device.raw(), &mut limits),
             device: device.clone(),
             device_usage: BufferUsages::STORAGE | BufferUsages::UNIFORM,
             pages: HashMap::new(),
             last_id: 0,
-            shadows: HostStorage::with_limits(limits.clone()),
+            shadows,
             leases: Leases::new(),
             timeout: DEFAULT_TIMEOUT,
             limits,
@@ -97,6 +100,9 @@ impl WgpuStorage {
 
     /// Adds to the usage of later pages of device memory, which is storage, uniform and copies. If
     /// wgpu refuses the usage, each allocation fails with [`StorageError::Driver`].
+    ///
+    /// Pages with a usage for mapping or ray tracing come from the blocks of wgpu's own allocator, which
+    /// restow cannot count. Request such a device with [`WgpuDevice::MEMORY_HINTS`].
     #[must_use]
     pub fn with_usage(mut self, usage: BufferUsages) -> Self {
         self.device_usage |= usage;
@@ -118,6 +124,30 @@ impl WgpuStorage {
             }
         }
         self.leases.check(list)
+    }
+
+    fn create_buffer(
+        &mut self,
+        id: PageId,
+        request: &PageRequest,
+        descriptor: &wgpu::BufferDescriptor<'_>,
+    ) -> Result<(wgpu::Buffer, Backing), StorageError> {
+        let device = &self.device;
+        match self
+            .own_memory
+            .as_mut()
+            .filter(|_| own_memory::can_have(device.raw(), descriptor.usage))
+        {
+            Some(own) => device
+                .scoped(|| own.create_buffer(id, request, descriptor))
+                .and_then(|created| created)
+                .inspect_err(|_| own.release(id)),
+            None if request.size > request.room => Err(StorageError::OutOfMemory),
+            None => {
+                let buffer = device.scoped(|| device.raw().create_buffer(descriptor))?;
+                Ok((buffer, Page::new(id, request.size).backing))
+            }
+        }
     }
 
     fn mappable(&self, range: StorageRange) -> Result<&PageBuffer, StorageError> {
@@ -144,11 +174,8 @@ impl Storage for WgpuStorage {
     }
 
     fn allocate(&mut self, request: &PageRequest) -> Result<Page, StorageError> {
-        let &PageRequest { size, memory, room, .. } = request;
+        let &PageRequest { size, memory, .. } = request;
         request.check(&self.limits)?;
-        if size > room {
-            return Err(StorageError::OutOfMemory);
-        }
         let (label, usage) = match memory {
             Memory::Device => ("restow device page", BufferUsages::COPY_SRC | self.device_usage),
             Memory::Upload => ("restow upload page", BufferUsages::COPY_SRC),
@@ -161,21 +188,24 @@ impl Storage for WgpuStorage {
         let usage = usage | BufferUsages::COPY_DST;
         let descriptor =
             wgpu::BufferDescriptor { label: Some(label), size, usage, mapped_at_creation: false };
-        let buffer = Arc::new(self.device.scoped(|| self.device.raw().create_buffer(&descriptor))?);
-        let shadow = match memory {
-            Memory::Upload => Some(self.shadows.allocate(request)?.id),
-            _ => None,
-        };
         self.last_id += 1;
         let id = PageId(self.last_id);
-        self.pages
-            .insert(id, PageBuffer { buffer, memory, shadow, copied_into: AtomicBool::new(false) });
-        Ok(Page::new(id, size))
+        let (buffer, backing) = self.create_buffer(id, request, &descriptor)?;
+        let (buffer, copied_into) = (Arc::new(buffer), AtomicBool::new(false));
+        let mut page = PageBuffer { buffer, memory, shadow: None, copied_into };
+        let shadow = (memory == Memory::Upload)
+            .then(|| self.shadows.allocate(&PageRequest::new(size, memory)));
+        let has_shadow =
+            shadow.transpose().map(|shadow| page.shadow = shadow.map(|shadow| shadow.id));
+        self.pages.insert(id, page);
+        has_shadow.inspect_err(|_| self.release(id))?;
+        Ok(Page::shared(id, backing))
     }
 
-    fn release(&mut self, page: PageId) {
-        if let Some(page) = self.pages.remove(&page) {
+    fn release(&mut self, id: PageId) {
+        if let Some(page) = self.pages.remove(&id) {
             page.buffer.destroy();
+            self.own_memory.iter_mut().for_each(|own| own.release(id));
             if let Some(shadow) = page.shadow {
                 self.shadows.release(shadow);
             }

@@ -69,8 +69,21 @@ impl Backing {
 
     /// What the size of every page is a multiple of.
     pub(crate) fn unit(&self) -> u64 {
-        let of_pages = self.limits.alignment.max(self.limits.page_granularity);
-        self.limits.arena.or(self.limits.span).map_or(of_pages, |arena| arena.block_size)
+        let Limits { alignment, page_granularity, largest_exact_page, arena, span, .. } =
+            self.limits;
+        let of_pages =
+            if largest_exact_page > 0 { alignment } else { alignment.max(page_granularity) };
+        arena.or(span).map_or(of_pages, |arena| arena.block_size)
+    }
+
+    /// The smallest whole page that holds `bytes`, and that the driver does not round up.
+    pub(crate) fn page_at_least(&self, bytes: u64) -> u64 {
+        self.limits.driver_size(bytes.next_multiple_of(self.unit()))
+    }
+
+    /// The largest such page within `room` and the device's limit.
+    pub(crate) fn page_at_most(&self, room: u64) -> u64 {
+        self.limits.size_within(room.min(self.limits.max_page_size)) & !(self.unit() - 1)
     }
 
     /// Whether a page can only be released whole.
@@ -141,6 +154,7 @@ pub(crate) fn normalized(limits: &Limits) -> Result<Limits, StorageError> {
         && limits.copy_alignment <= limits.alignment
         && limits.page_granularity.is_power_of_two()
         && limits.page_granularity <= limits.max_page_size.min(LARGEST)
+        && limits.largest_exact_page.is_multiple_of(limits.page_granularity)
         && limits.max_page_size.min(LARGEST) >= limits.alignment
         && limits.arena.iter().chain(&limits.span).all(|arena| {
             arena.block_size.is_power_of_two()

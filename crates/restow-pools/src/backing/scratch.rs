@@ -21,7 +21,7 @@ impl Backing {
     pub(crate) fn scratch_for(&self, size: u64) -> u64 {
         let unit = self.scratch_unit();
         let floor = (self.limits.min_page_size / 32).max(unit);
-        (size / PEAK_FRACTION).max(floor).min(LARGEST).min(self.limits.max_page_size) & !(unit - 1)
+        self.page_at_most((size / PEAK_FRACTION).max(floor).min(LARGEST)) & !(unit - 1)
     }
 
     /// A scratch page has two aligned halves.
@@ -93,7 +93,8 @@ impl Backing {
         at_least: u64,
     ) -> Result<(), StorageError> {
         let room = host.limit(self.reserved).saturating_sub(self.reserved - self.scratch_size());
-        let size = self.scratch_for(self.reserved).min(room) & !(self.scratch_unit() - 1);
+        let size = self.page_at_most(self.scratch_for(self.reserved).min(room))
+            & !(self.scratch_unit() - 1);
         if size > at_least.max(self.scratch_size()) {
             self.release_scratch(space, host);
             if self.scratch.is_none()

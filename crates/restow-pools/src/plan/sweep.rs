@@ -201,8 +201,8 @@ impl Sweep {
 /// The size and class of a page within `room` for all the blocks of the next few donors, if it would
 /// be smaller than they are.
 fn page_for(job: &Job<'_>, donors: &[PageRow], room: u64) -> Option<(u64, Class)> {
-    let (space, limits, unit) = (&*job.space, &job.backing.limits, job.backing.unit());
-    let room = room.min(limits.max_page_size) & !(unit - 1);
+    let (space, limits) = (&*job.space, &job.backing.limits);
+    let room = job.backing.page_at_most(room);
     let (mut bytes, mut released, mut class) = (0u64, 0, Class::Small);
     for &donor in donors.iter().rev().take_while(|&&donor| space.page(donor).used() <= room) {
         let page = space.page(donor);
@@ -218,6 +218,6 @@ fn page_for(job: &Job<'_>, donors: &[PageRow], room: u64) -> Option<(u64, Class)
     }
     // A pool that holds anything keeps at least the smallest page.
     let least = limits.min_page_size.saturating_sub(job.reserved() - released);
-    let size = bytes.max(least).next_multiple_of(unit).min(room);
+    let size = job.backing.page_at_least(bytes.max(least)).min(room);
     (bytes > 0 && size + space.live / NEGLIGIBLE < released).then_some((size, class))
 }

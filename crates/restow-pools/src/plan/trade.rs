@@ -23,8 +23,7 @@ pub(crate) fn choose(
         space.pages_where(|row, page| backing.is_whole(row) && page.is_loose() && page.is_open());
     pages.sort_by_key(|&page| (space.page(page).density(), space.page(page).size));
     let (mut chosen, mut before, mut after) = (Vec::new(), 0u64, 0u64);
-    let gained =
-        |before: u64, after: u64| before.saturating_sub(after.next_multiple_of(backing.unit()));
+    let gained = |before: u64, after: u64| before.saturating_sub(backing.page_at_least(after));
     for page in pages {
         if gained(before, after) >= gain && after >= least {
             break;
@@ -52,14 +51,12 @@ pub(crate) fn place_together(
     let end = order.iter().try_fold(0u64, |end, &index| {
         end.checked_next_multiple_of(fits[index].align)?.checked_add(fits[index].size)
     });
-    let (limit, unit) = (job.host.limit(job.reserved()), job.backing.unit());
-    let within = |limit: u64| {
-        limit.saturating_sub(job.reserved()).min(job.backing.limits.max_page_size) & !(unit - 1)
-    };
+    let limit = job.host.limit(job.reserved());
+    let within = |limit: u64| job.backing.page_at_most(limit.saturating_sub(job.reserved()));
     let Some(least) = end.filter(|end| (1..=within(limit)).contains(end)) else { return Ok(None) };
-    let least = least.next_multiple_of(unit);
+    let least = job.backing.page_at_least(least);
     let most = within(limit.saturating_sub(job.backing.scratch_reserve(limit)));
-    let roomy = (least.saturating_add(spare) & !(unit - 1)).min(most);
+    let roomy = job.backing.page_at_most(least.saturating_add(spare)).min(most);
     let mut page = None;
     for size in [roomy].into_iter().filter(|&size| size > least).chain([least]) {
         if page.is_none() {

@@ -37,7 +37,14 @@ impl Exclusive {
         let mut buckets: Vec<u64> =
             core::iter::successors(Some(smallest), |size| Some(size * ratio))
                 .take(steps as usize)
-                .map(|size| (size as u64).next_multiple_of(limits.alignment).min(largest))
+                .map(|size| (size as u64).next_multiple_of(limits.alignment))
+                // Smaller pages share driver allocations, so the driver does not round them.
+                .map(
+                    |size| {
+                        if size > limits.min_page_size { limits.driver_size(size) } else { size }
+                    },
+                )
+                .map(|size| size.min(largest))
                 .chain([largest])
                 .collect();
         buckets.dedup();

@@ -1,5 +1,6 @@
 //! What pages take from the driver and give back, counted beneath the back end.
 
+use restow::{Config, Layout, Manager};
 use restow_storage::{Memory, Page, PageRequest, Storage, StorageError, StorageRange};
 use restow_vulkan::{StorageOptions, VulkanStorage};
 
@@ -28,6 +29,25 @@ fn the_driver_holds_exactly_the_backings_of_the_pages_that_are_left() {
     assert_eq!(held_bytes(), pages[0].backing.size);
     storage.release(pages[0].id);
     assert_eq!(held_bytes(), 0);
+}
+
+#[test]
+#[ignore = "needs a Vulkan device"]
+fn what_nvidias_driver_rounds_up_is_reported_and_within_the_budget() {
+    let shim = Shim::new(&gpu(), Disguise { nvidia: true, ..Default::default() });
+    for layout in [Layout::Compact, Layout::Adaptive, Layout::Exclusive] {
+        for (budget, size) in [(3 * MIB, 100_000), (41 * MIB, 3 * MIB + 256), (99 * MIB, 7_000_000)]
+        {
+            let config = Config::new().layout(layout).budget(budget);
+            let manager = Manager::new(shim.storage().unwrap(), config).unwrap();
+            let handles: Vec<_> = std::iter::from_fn(|| manager.reserve(size).ok()).collect();
+            assert_eq!(held_bytes(), manager.report().reserved_bytes, "{layout}, {budget}");
+            assert!(
+                held_bytes() <= budget && handles.len() as u64 * size > budget / 2,
+                "{layout}, {budget}"
+            );
+        }
+    }
 }
 
 #[test]

@@ -23,6 +23,8 @@ pub(crate) struct Disguise {
     pub(crate) no_addresses: bool,
     /// Vulkan's minimum limits, with counts lower still so that a test soon reaches them.
     pub(crate) frugal: bool,
+    /// It has NVIDIA's vendor id, and [`held_bytes`] rounds as that driver does.
+    pub(crate) nvidia: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -82,7 +84,13 @@ pub(crate) fn set_deaf(deaf: bool) {
 }
 
 pub(crate) fn held_bytes() -> u64 {
-    state(|state| state.memories.values().sum())
+    const LARGE_PAGE: u64 = 2 << 20;
+    state(|state| {
+        let rounds = |size| state.disguise.nvidia && size > LARGE_PAGE;
+        let taken =
+            |&size: &u64| if rounds(size) { size.next_multiple_of(LARGE_PAGE) } else { size };
+        state.memories.values().map(taken).sum()
+    })
 }
 
 /// The live objects other than memory.
@@ -241,6 +249,7 @@ fn wrap_instance(real: &ash::Instance) -> ash::Instance {
     wrap!(old, instance.fp_v1_0, get_physical_device_properties(p: vk::PhysicalDevice,
         out: *mut vk::PhysicalDeviceProperties), |real| {
         real(p, out);
+        (*out).vendor_id = if state(|state| state.disguise.nvidia) { 0x10de } else { 0 };
         let limits = &mut (*out).limits;
         limits.non_coherent_atom_size = ATOM;
         if state(|state| state.disguise.frugal) {

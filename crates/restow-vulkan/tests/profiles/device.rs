@@ -74,8 +74,11 @@ stand_ins! {
     b"vkAllocateMemory" =>
     fn allocate(real, device: vk::Device, info: *const vk::MemoryAllocateInfo<'_>,
         callbacks: Callbacks<'_>, out: *mut vk::DeviceMemory) -> vk::Result {
-        let heap = PROFILE.types[(*info).memory_type_index as usize].0 as usize;
-        let size = (*info).allocation_size;
+        let (heap, flags) = PROFILE.types[(*info).memory_type_index as usize];
+        let (heap, mut size) = (heap as usize, (*info).allocation_size);
+        if flags & vk::MemoryPropertyFlags::DEVICE_LOCAL.as_raw() != 0 && size > PROFILE.large_page {
+            size = size.next_multiple_of(PROFILE.large_page);
+        }
         if !fits(device, heap, size) {
             return vk::Result::ERROR_OUT_OF_DEVICE_MEMORY;
         }

@@ -46,6 +46,8 @@ pub(crate) struct Profile {
     pub(crate) lacks: &'static [&'static CStr],
     /// A copy that is not aligned to this would crawl. Here it ends the process.
     pub(crate) copy_alignment: u64,
+    /// A larger allocation of a local type takes a multiple of this from its heap.
+    pub(crate) large_page: u64,
     pub(crate) loss: Loss,
 }
 
@@ -67,6 +69,7 @@ const AMD_DISCRETE: Profile = Profile {
     has: &[ext::memory_budget::NAME],
     lacks: &[],
     copy_alignment: 1,
+    large_page: 1,
     loss: Loss::Error,
 };
 
@@ -99,6 +102,19 @@ const INTEL: Profile = Profile {
     max_storage_range: (1 << 30) - 4,
     atom: 1,
     loss: Loss::Silent,
+    ..AMD_DISCRETE
+};
+
+/// An H100 on Linux, but with a heap and buffers that are small enough for lavapipe.
+const NVIDIA: Profile = Profile {
+    name: "nvidia-discrete-linux",
+    vendor: 0x10de,
+    driver: vk::DriverId::NVIDIA_PROPRIETARY,
+    heaps: &[8 * GIB, 16 * GIB],
+    types: &[(1, 0), (0, LOCAL), (1, COHERENT), (1, COHERENT | CACHED)],
+    max_allocation_size: 4 * GIB - 2 * MIB,
+    max_buffer_size: 4 * GIB - 2 * MIB,
+    large_page: 2 * MIB,
     ..AMD_DISCRETE
 };
 
@@ -135,4 +151,5 @@ const INTEL_MAC: Profile = Profile {
     ..APPLE
 };
 
-pub(crate) const PROFILES: &[Profile] = &[AMD_DISCRETE, AMD_INTEGRATED, INTEL, APPLE, INTEL_MAC];
+pub(crate) const PROFILES: &[Profile] =
+    &[AMD_DISCRETE, AMD_INTEGRATED, INTEL, NVIDIA, APPLE, INTEL_MAC];

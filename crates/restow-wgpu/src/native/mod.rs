@@ -68,3 +68,17 @@ impl Native {
         !self.device.is_valid()
     }
 }
+
+/// Hands a resource of Direct3D 12 to wgpu-hal.
+///
+/// # Safety
+/// The resource is a buffer of at least `size` bytes.
+#[cfg(windows)]
+#[allow(unsafe_code)]
+pub(crate) unsafe fn dx12_buffer(
+    resource: windows::Win32::Graphics::Direct3D12::ID3D12Resource,
+    size: u64,
+) -> wgpu::hal::dx12::Buffer {
+    // SAFETY: the caller's promise.
+    unsafe { wgpu::hal::dx12::Device::buffer_from_raw(resource, size, None) }
+}

@@ -14,14 +14,14 @@ type ReadFence = fn(&Device) -> Option<Result<u64, hal::DeviceError>>;
 
 /// One for each API that Windows has. On Linux, Vulkan can lie over Windows too, as it does in WSL.
 const READERS: &[ReadFence] = &[
-    #[cfg(any(windows, all(target_os = "linux", feature = "open")))]
+    #[cfg(any(windows, target_os = "linux"))]
     read_fence::<hal::api::Vulkan>,
     #[cfg(windows)]
     read_fence::<hal::api::Dx12>,
 ];
 
 #[allow(unsafe_code)]
-#[cfg(any(windows, all(target_os = "linux", feature = "open")))]
+#[cfg(any(windows, target_os = "linux"))]
 fn read_fence<A: hal::Api>(device: &Device) -> Option<Result<u64, hal::DeviceError>> {
     // SAFETY: the fence is this device's, the guards keep both alive, and they are only read.
     unsafe {

@@ -123,7 +123,7 @@ impl Miss<'_, '_> {
 
     /// The smallest page that holds the request.
     pub(super) fn tight_page(&self) -> u64 {
-        self.fit.size.next_multiple_of(self.job.backing.unit())
+        self.job.backing.page_at_least(self.fit.size)
     }
 
     pub(super) fn extension(&self) -> Option<Extension> {
@@ -180,7 +180,7 @@ impl Miss<'_, '_> {
     /// `ceiling`.
     pub(super) fn add_page(&mut self, ceiling: u64, least: u64) -> Tried {
         let (fit, tight) = (self.fit, self.tight_page());
-        let size = self.page.within(self.room_under(ceiling)) & !(self.job.backing.unit() - 1);
+        let size = self.job.backing.page_at_most(self.page.within(self.room_under(ceiling)));
         if size < least.max(tight) || self.extension().is_some() {
             return Ok(Outcome::NoHelp);
         }

@@ -25,31 +25,21 @@ pub(super) struct PageSize {
     pub(super) granule: u64,
     /// The finest rounding that the driver allows.
     unit: u64,
-    /// No page is rounded to less.
-    floor: u64,
+    /// As in the device's [`Limits`](restow_storage::Limits).
+    page_granularity: u64,
+    largest_exact_page: u64,
     largest: u64,
-}
-
-/// Under a limit of fewer hidden blocks than this, whole blocks are too coarse to fill it.
-const HIDDEN_BLOCKS_IN_A_LIMIT: u64 = 16;
-
-/// The size under which a page would strand the rest of a block in an allocator beneath the back
-/// end, or 0.
-fn hidden_block(backing: &Backing, bounds: &Bounds) -> u64 {
-    let block = backing.limits.hidden_block_size & !(backing.unit() - 1);
-    if bounds.limit / HIDDEN_BLOCKS_IN_A_LIMIT >= block { block } else { 0 }
 }
 
 /// The smallest page that is worth a call to the driver.
 pub(super) fn smallest_page(backing: &Backing, bounds: &Bounds) -> u64 {
-    let usual = backing.limits.min_page_size.min(bounds.limit / PAGES_IN_A_LIMIT);
-    usual.max(hidden_block(backing, bounds)).max(1)
+    backing.limits.min_page_size.min(bounds.limit / PAGES_IN_A_LIMIT).max(1)
 }
 
 impl PageSize {
     pub(super) fn for_request(job: &Job<'_>, bounds: &Bounds, fit: Fit) -> Self {
         let (backing, limits) = (&*job.backing, &job.backing.limits);
-        let largest = limits.max_page_size & !(backing.unit() - 1);
+        let largest = backing.page_at_most(u64::MAX);
         let fine = 1 << (bounds.peak / GRANULES_IN_A_PEAK).max(1).ilog2();
         let granule = (1 << limits.min_page_size.ilog2()).min(fine).max(backing.unit());
         let (class, each) = (job.space.class_of(fit.size), fit.stride().min(largest));
@@ -69,9 +59,18 @@ impl PageSize {
                 share(bounds.slack.min(bounds.peak), by_count.min(LEAST_PAGE_SHARE)).max(smallest);
             (Cut::For(each), least, share(bounds.peak, PAGE_SHARE))
         };
-        let floor = hidden_block(backing, bounds);
-        let unit = backing.unit();
-        let size = Self { class, cut, each, least: 0, wanted: 0, granule, unit, floor, largest };
+        let size = Self {
+            class,
+            cut,
+            each,
+            least: 0,
+            wanted: 0,
+            granule,
+            unit: backing.unit(),
+            page_granularity: limits.page_granularity,
+            largest_exact_page: limits.largest_exact_page,
+            largest,
+        };
         let (least, wanted) =
             (size.run_within(least), size.run_within(wanted.max(smallest + each - 1)));
         Self { least, wanted: wanted.max(least), ..size }
@@ -97,7 +96,8 @@ impl PageSize {
 
     /// The smallest page for `bytes`, or the largest page.
     pub(super) fn rounded(&self, bytes: u64) -> u64 {
-        bytes.min(self.largest).next_multiple_of(self.granule).max(self.floor).min(self.largest)
+        let driver_unit = if bytes > self.largest_exact_page { self.page_granularity } else { 1 };
+        bytes.min(self.largest).next_multiple_of(self.granule.max(driver_unit)).min(self.largest)
     }
 
     /// A page for as many requests as fit `bytes`, and at least one.

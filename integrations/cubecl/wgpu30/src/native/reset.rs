@@ -15,7 +15,7 @@ type Make = fn(&wgpu::Device) -> Option<Box<dyn Witness>>;
 
 /// One for each API that Windows has. On Linux, Vulkan can lie over Windows too, as it does in WSL.
 const MAKERS: &[Make] = &[
-    #[cfg(any(windows, all(target_os = "linux", feature = "open")))]
+    #[cfg(any(windows, target_os = "linux"))]
     |device| Some(Box::new(IdleFence::<hal::api::Vulkan>::new(device)?)),
     #[cfg(windows)]
     |device| Some(Box::new(IdleFence::<hal::api::Dx12>::new(device)?)),
@@ -64,7 +64,7 @@ impl<A: hal::Api> Drop for IdleFence<A> {
     }
 }
 
-#[cfg(all(test, target_os = "linux", feature = "open"))]
+#[cfg(all(test, target_os = "linux"))]
 mod tests {
     use super::*;
     use crate::native::Native;

@@ -1,0 +1,1 @@
+../../../../crates/restow-wgpu/tests/driver_memory.rs

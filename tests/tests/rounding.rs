@@ -1,0 +1,98 @@
+//! A driver that rounds large pages up, as NVIDIA's does under Vulkan: all that it takes is counted, and
+//! budgets of any size still hold.
+
+use restow::storage::Probe;
+use restow::storage::sim::SimStorage;
+use restow::{Config, Error, Layout, Manager};
+use restow_bench::{Moves, Restow, Workload, player};
+
+const KIB: u64 = 1 << 10;
+const MIB: u64 = 1 << 20;
+
+fn rounding_storage() -> (SimStorage, Probe) {
+    let mut limits = SimStorage::default_limits();
+    limits.round_pages_over(2 * MIB);
+    let storage = SimStorage::with_limits(limits);
+    let probe = storage.probe();
+    (storage, probe)
+}
+
+#[test]
+fn the_traces_fit_tight_budgets_and_the_driver_holds_what_is_reported() {
+    for trace in Workload::six() {
+        for (peak, times) in [(trace.peak_live, 1.03), (256 * MIB, 1.1)] {
+            let trace = trace.scaled(trace.peak_live / peak);
+            for layout in [Layout::Compact, Layout::Arena] {
+                let ((storage, probe), name) = (rounding_storage(), &trace.name);
+                let (queue, budget) = (storage.queue(), (trace.peak_live as f64 * times) as u64);
+                let manager = Manager::new(storage, Config::new().layout(layout).budget(budget));
+                let mut player =
+                    player(Restow::new(manager.unwrap(), queue, Moves::Allowed), trace.slots);
+                assert_eq!(player.play(&trace.ops), Ok(()), "{name}, {layout}, {budget}");
+                let (reported, driver) = (player.usage(), probe.usage());
+                assert_eq!(reported.from_driver, driver.total_bytes, "{name}, {layout}, {budget}");
+                assert!(driver.peak_bytes <= budget, "{name}, {layout}, {budget}");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_budget_too_small_for_a_rounded_page_is_served_as_by_any_other_driver() {
+    for trace in Workload::six() {
+        let trace = trace.scaled(trace.peak_live / MIB);
+        let [plain, rounding] = [SimStorage::new(), rounding_storage().0].map(|storage| {
+            let (queue, config) = (storage.queue(), Config::new().layout(Layout::Compact));
+            let manager = Manager::new(storage, config.budget(2 * MIB)).unwrap();
+            let mut player = player(Restow::new(manager, queue, Moves::Allowed), trace.slots);
+            player.play(&trace.ops).unwrap();
+            player.usage()
+        });
+        assert_eq!(plain, rounding, "{}", trace.name);
+    }
+}
+
+#[test]
+fn a_small_budget_is_filled_with_pages_that_are_not_rounded() {
+    for budget in [256 * KIB, MIB, 3 * MIB, 5 * MIB + 512 * KIB, 21 * MIB] {
+        let (storage, probe) = rounding_storage();
+        let config = Config::new().layout(Layout::Compact).budget(budget);
+        let manager = Manager::new(storage, config).unwrap();
+        let handles: Vec<_> = std::iter::from_fn(|| manager.reserve(64 * KIB).ok()).collect();
+        assert_eq!((handles.len() as u64 * 64 * KIB, probe.usage().peak_bytes), (budget, budget));
+    }
+}
+
+#[test]
+fn sizes_just_over_the_drivers_unit_still_fill_a_budget() {
+    for budget in [21 * MIB, 41 * MIB, 200 * MIB, 1000 * MIB] {
+        for size in [MIB + KIB, 2 * MIB + KIB, 4 * MIB + KIB] {
+            let storage = rounding_storage().0;
+            let (mut queue, config) = (storage.queue(), Config::new().layout(Layout::Compact));
+            let manager = Manager::new(storage, config.budget(budget).park(true)).unwrap();
+            let reserve = || manager.reserve_moving(size, &mut queue).ok();
+            let handles: Vec<_> = std::iter::from_fn(reserve).collect();
+            let unused = budget - handles.len() as u64 * size;
+            // The manual promises room for any request that leaves 8 MiB of the budget free.
+            assert!(unused < size + 8 * MIB, "{unused} of {budget}, by {size}");
+        }
+    }
+}
+
+#[test]
+fn one_allocation_is_counted_at_its_rounded_size_or_refused() {
+    for (layout, lazy) in
+        [Layout::Compact, Layout::Exclusive].into_iter().flat_map(|it| [(it, false), (it, true)])
+    {
+        let manager = |budget| {
+            let ((storage, probe), config) = (rounding_storage(), Config::new().layout(layout));
+            (Manager::new(storage, config.lazy(lazy).budget(budget)).unwrap(), probe)
+        };
+        let size = 4 * MIB + KIB;
+        assert!(matches!(manager(6 * MIB - KIB).0.reserve(size), Err(Error::Full(_))), "{layout}");
+        let (manager, probe) = manager(6 * MIB);
+        let handle = manager.reserve(size).unwrap();
+        manager.resolve(&handle).unwrap();
+        assert_eq!((manager.report().reserved_bytes, probe.usage().held_bytes), (6 * MIB, 6 * MIB));
+    }
+}
