@@ -5,19 +5,22 @@
 //! are to leave it.
 
 use alloc::vec::Vec;
-use core::cmp::Reverse;
+use core::iter::successors;
+use core::ops::Range;
 
 use super::homes::Homes;
 use super::segment::{SegmentId, Site};
 use crate::backing::Backing;
 use crate::job::Work;
-use crate::space::{Block, BlockId, Class, PageRow, Space};
+use crate::space::{BlockId, Class, PageRow, Space};
 
 /// A byte from the driver counts as this many moved. It costs more time than that, but a plan
 /// that reshapes the pages serves later steps too, and moves recur.
 const DRIVER_WEIGHT: u64 = 4;
 /// How many of the largest holes are read for each page. Those further down are too small to matter.
 const HOLES_PER_PAGE: usize = 8;
+/// Most runs look at no more blocks than this, and so their lists never have to grow.
+const USUAL_ITEMS: usize = 128;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct ItemId(usize);
@@ -91,9 +94,10 @@ struct Segment {
     /// Whether it is a whole page that could be released.
     is_whole_page: bool,
     class: Class,
-    /// Every item that has ever been in it: those known at the last read, if any, and those since.
-    own: Option<Vec<ItemId>>,
-    arrivals: Vec<ItemId>,
+    /// The items that began in it, once they have been read.
+    own: Option<Range<usize>>,
+    /// The latest of the items that have ever come to it, as an index in [`DryRun::arrivals`].
+    last_arrival: Option<usize>,
 }
 
 /// A block.
@@ -125,6 +129,8 @@ pub(super) struct DryRun<'a> {
     rooms: Vec<Room>,
     homes: Homes,
     items: Vec<Item>,
+    /// Each item that came to a segment, with the one that came to that segment before it.
+    arrivals: Vec<(ItemId, Option<usize>)>,
     steps: Vec<Step>,
     undo: Vec<Undo>,
     pub(super) totals: Totals,
@@ -135,11 +141,24 @@ pub(super) struct DryRun<'a> {
 impl<'a> DryRun<'a> {
     pub(super) fn new(space: &'a Space, backing: &Backing, most: Work) -> Self {
         let totals = Totals { reserved: backing.reserved, moved: 0, added: 0 };
-        let (homes, items, steps, undo) = Default::default();
-        let pages = space.index.page_count() + 1;
+        let (homes, items) = (Homes::default(), Vec::with_capacity(USUAL_ITEMS));
+        let (steps, undo) = (Vec::with_capacity(USUAL_ITEMS), Vec::with_capacity(3 * USUAL_ITEMS));
+        let pages = space.index.page_count() + 8;
         let (segments, rooms) = (Vec::with_capacity(pages), Vec::with_capacity(pages));
-        let mut run =
-            Self { space, segments, rooms, homes, items, steps, undo, totals, visits: 0, most };
+        let arrivals = Vec::with_capacity(USUAL_ITEMS);
+        let mut run = Self {
+            space,
+            segments,
+            rooms,
+            homes,
+            items,
+            arrivals,
+            steps,
+            undo,
+            totals,
+            visits: 0,
+            most,
+        };
         let mut largest = alloc::vec![0; space.index.page_rows()];
         for class in Class::OPEN {
             let holes = space.index.holes_by_size(class);
@@ -179,15 +198,16 @@ impl<'a> DryRun<'a> {
         self.add_segment(site, false, room);
     }
 
+    #[inline]
     fn add_segment(&mut self, site: Site, is_whole_page: bool, room: Room) {
         if room.size > 0 {
-            let (class, arrivals) = (self.space.page(site.page).class, Vec::new());
+            let class = self.space.page(site.page).class;
             self.segments.push(Segment {
                 site: Some(site),
                 is_whole_page,
                 class,
                 own: None,
-                arrivals,
+                last_arrival: None,
             });
             self.rooms.push(room);
         }
@@ -204,20 +224,27 @@ impl<'a> DryRun<'a> {
     /// The segments of at least `size` bytes, those with the most free bytes first.
     pub(super) fn roomiest(&mut self, size: u64) -> Vec<SegmentId> {
         self.visits += self.rooms.len() as u64;
-        self.homes.with_at_least(0).rev().filter(|&it| self.room(it).size >= size).collect()
+        let mut segments: Vec<_> = self.homes.with_at_least(0).rev().collect();
+        segments.retain(|&segment| self.room(segment).size >= size);
+        segments
     }
 
     /// The whole pages with free bytes. The sparsest come first, as they cost the least to empty for
     /// what they return.
     pub(super) fn sparsest_pages(&mut self) -> Vec<SegmentId> {
         self.visits += self.rooms.len() as u64;
-        let pages = self.homes.with_at_least(1).filter(|page| self.segments[page.0].is_whole_page);
-        let mut pages: Vec<_> = pages.collect();
-        pages.sort_by_cached_key(|&page| {
-            let Room { size, free, .. } = self.room(page);
-            ((size.saturating_sub(free) as f64 / size as f64 * 65536.0) as u32, size, page)
-        });
-        pages
+        // By density, size and number, as one integer, which sorts faster than a tuple.
+        let mut keys = Vec::with_capacity(self.rooms.len());
+        for (page, (&Room { size, free, .. }, segment)) in
+            self.rooms.iter().zip(&self.segments).enumerate()
+        {
+            if free > 0 && segment.is_whole_page {
+                let density = (size.saturating_sub(free) as f64 / size as f64 * 65536.0) as u32;
+                keys.push(u128::from(density) << 96 | u128::from(size) << 32 | page as u128);
+            }
+        }
+        keys.sort_unstable();
+        keys.iter().map(|&key| SegmentId(key as u32 as usize)).collect()
     }
 
     pub(super) fn mark(&self) -> Mark {
@@ -228,8 +255,9 @@ impl<'a> DryRun<'a> {
         for undo in self.undo.drain(mark.undo..).rev() {
             match undo {
                 Undo::Room(segment, room) => {
-                    let free = core::mem::replace(&mut self.rooms[segment.0], room).free;
-                    self.homes.change(segment, free, room.free);
+                    if core::mem::replace(&mut self.rooms[segment.0], room).free != room.free {
+                        self.homes.set(segment, room.free);
+                    }
                 }
                 Undo::Item(item, segment) => self.items[item.0].segment = segment,
             }
@@ -241,7 +269,9 @@ impl<'a> DryRun<'a> {
     fn set_room(&mut self, segment: SegmentId, room: Room) {
         let before = core::mem::replace(&mut self.rooms[segment.0], room);
         self.undo.push(Undo::Room(segment, before));
-        self.homes.change(segment, before.free, room.free);
+        if before.free != room.free {
+            self.homes.set(segment, room.free);
+        }
     }
 
     pub(super) fn is_out_of_time(&self) -> bool {
@@ -259,22 +289,29 @@ impl<'a> DryRun<'a> {
 
     /// The items now in a segment, largest first.
     pub(super) fn contents(&mut self, segment: SegmentId) -> Vec<ItemId> {
-        let Self { space, segments, items, .. } = self;
-        let Segment { site, own, arrivals, .. } = &mut segments[segment.0];
-        let members = own.get_or_insert_with(|| {
+        let Self { space, segments, items, arrivals, .. } = self;
+        let Segment { site, own, last_arrival, .. } = &mut segments[segment.0];
+        let own = own.get_or_insert_with(|| {
+            let first = items.len();
             let blocks = site.iter().flat_map(|site| site.blocks(space));
-            let read = |(block, record): (BlockId, &Block)| {
+            blocks.filter(|(_, block)| !block.is_hole()).for_each(|(block, record)| {
                 let span = space.index.span(record.size, record.align());
                 items.push(Item { block, size: record.size, span, segment });
-                ItemId(items.len() - 1)
-            };
-            blocks.filter(|(_, block)| !block.is_hole()).map(read).collect()
+            });
+            first..items.len()
         });
-        members.append(arrivals);
-        members.sort_unstable_by_key(|&item| (Reverse(items[item.0].size), item));
-        members.dedup();
-        self.visits += members.len() as u64;
-        members.iter().copied().filter(|&item| items[item.0].segment == segment).collect()
+        // By falling size and then by number, as one integer, which sorts faster than a tuple.
+        let key = |item: usize| u128::from(!items[item].size) << 64 | item as u128;
+        let mut keys: Vec<_> = own.clone().map(key).collect();
+        keys.extend(
+            successors(*last_arrival, |&at| arrivals[at].1).map(|at| key(arrivals[at].0.0)),
+        );
+        keys.sort_unstable();
+        keys.dedup();
+        self.visits += keys.len() as u64;
+        let mut members: Vec<_> = keys.iter().map(|&key| ItemId(key as usize)).collect();
+        members.retain(|item| items[item.0].segment == segment);
+        members
     }
 
     /// Whether at least `bytes` of the blocks that began in a segment are too large for every other.
@@ -319,7 +356,8 @@ impl<'a> DryRun<'a> {
         self.set_room(from, Room { vacated: source.vacated + size, ..source });
         self.undo.push(Undo::Item(item, from));
         self.items[item.0].segment = to;
-        self.segments[to.0].arrivals.push(item);
+        let earlier = self.segments[to.0].last_arrival.replace(self.arrivals.len());
+        self.arrivals.push((item, earlier));
         self.steps.push(Step::Move { block, to });
         self.totals.moved += size;
     }
@@ -340,8 +378,14 @@ impl<'a> DryRun<'a> {
 
     pub(super) fn add_page(&mut self, size: u64) -> SegmentId {
         let segment = SegmentId(self.rooms.len());
-        let (class, arrivals) = (Class::Large, Vec::new());
-        self.segments.push(Segment { site: None, is_whole_page: true, class, own: None, arrivals });
+        let class = Class::Large;
+        self.segments.push(Segment {
+            site: None,
+            is_whole_page: true,
+            class,
+            own: None,
+            last_arrival: None,
+        });
         self.rooms.push(Room::default());
         self.homes.add(segment);
         self.set_room(segment, Room { size, free: size, vacated: 0, hole: size });

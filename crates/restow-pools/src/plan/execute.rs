@@ -128,7 +128,7 @@ impl Execution<'_, '_> {
         if ran != Ran::Landed || has_hole {
             return Ok(ran);
         }
-        let stretches: Vec<_> = site.blocks(space).map(|(id, _)| Stretch::of(space, id)).collect();
+        let stretches: Vec<_> = site.blocks(space).map(|block| Stretch::of(space, block)).collect();
         let window = cheapest_slide(&stretches, space.span(fit));
         self.job.done.visits += stretches.len() as u64;
         window.map_or(Ok(Ran::Stopped), |window| window.slide(self.job))

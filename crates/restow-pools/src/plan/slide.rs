@@ -18,8 +18,8 @@ pub(super) struct Stretch {
 }
 
 impl Stretch {
-    pub(super) fn of(space: &Space, id: BlockId) -> Self {
-        let block = space.block(id);
+    #[inline]
+    pub(super) fn of(space: &Space, (id, block): (BlockId, &Block)) -> Self {
         let loss = space.index.span(0, block.align()).min(block.offset);
         Self { block: id, size: block.size, is_hole: block.is_hole(), loss }
     }

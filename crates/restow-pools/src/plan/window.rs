@@ -25,7 +25,6 @@ const REACH: usize = 512;
 const TRIES: usize = 6;
 
 /// What the search found: windows whose blocks may fit other holes, and the cheapest one to slide.
-#[derive(Default)]
 struct Survey {
     to_clear: Vec<Window>,
     to_slide: Option<Window>,
@@ -53,8 +52,9 @@ fn survey(space: &Space, need: u64, most: u64) -> Survey {
     let largest = largest.map(|hole| space.block(hole).size).max().unwrap_or(0);
     let enough = (SEEDS * CACHED_BLOCKS / space.index.block_count().max(1)).clamp(1, SEEDS);
 
-    let (mut survey, mut around) = (Survey::default(), Vec::new());
-    let mut seen = Vec::<(PageRow, Range<u64>)>::new();
+    let mut survey = Survey { to_clear: Vec::with_capacity(SEEDS), to_slide: None, visits: 0 };
+    let mut around = Vec::with_capacity(REACH);
+    let mut seen = Vec::<(PageRow, Range<u64>)>::with_capacity(SEEDS);
     for seed in Class::OPEN.into_iter().flat_map(holes) {
         let &Block { page, offset, .. } = space.block(seed);
         let is_seen = seen.iter().any(|(other, range)| *other == page && range.contains(&offset));
@@ -92,18 +92,18 @@ fn read_around(space: &Space, seed: BlockId, need: u64, most: u64, around: &mut 
             wanted && live <= most
         }
     };
-    let stretch = |(id, _)| Stretch::of(space, id);
+    let stretch = |block| Stretch::of(space, block);
     around.clear();
     around.extend(space.index.backward(prev).take(REACH).take_while(within_reach()).map(stretch));
     around.reverse();
-    around.push(Stretch::of(space, seed));
+    around.push(Stretch::of(space, (seed, space.block(seed))));
     around.extend(space.index.onward(next).take(REACH).take_while(within_reach()).map(stretch));
 }
 
 /// Finds a hole outside the window for each of its blocks.
 fn clear(job: &mut Job<'_>, window: Window) -> Option<Draft> {
     let space = &mut *job.space;
-    let inside = window.blocks(space).map(|(id, _)| Stretch::of(space, id));
+    let inside = window.blocks(space).map(|block| Stretch::of(space, block));
     let (holes, mut blocks): (Vec<Stretch>, Vec<Stretch>) = inside.partition(|it| it.is_hole);
     job.done.visits += 4 * (holes.len() + blocks.len()) as u64;
     blocks.sort_by_key(|it| Reverse(it.size));

@@ -180,15 +180,20 @@ impl Space {
     }
 
     /// Takes a block from the pages of one class.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn take_in(&mut self, class: Class, fit: Fit) -> Option<BlockId> {
-        let hole = self.index.find_aligned(class, fit.size, fit.align)?;
+        if !self.index.always_meets(fit.align) {
+            let hole = self.index.find_aligned(class, fit.size, fit.align)?;
+            return Some(self.index.take_aligned(hole, fit.size, fit.align));
+        }
+        let hole = self.index.find(class, fit.size)?;
         if let Cut::Slots(slots) = self.page(self.block(hole).page).cut
-            && let Some(block) = self.take_slot(hole, fit, slots)
+            && slots.suit(fit.size)
+            && let Some(block) = self.take_slot(hole, fit.size, slots)
         {
             return Some(block);
         }
-        Some(self.take_from(hole, fit))
+        Some(self.index.take_front(hole, fit.size))
     }
 
     /// Takes a block from a page of its own class, or else from any that is open.
@@ -199,12 +204,12 @@ impl Space {
             .find_map(|class| self.take_in(class, fit))
     }
 
-    /// Takes a block from the start of a slot, if it suits them and the hole has one.
-    fn take_slot(&mut self, hole: BlockId, fit: Fit, slots: Slots) -> Option<BlockId> {
+    /// Takes a block from the start of a slot, if the hole has one.
+    #[inline(never)]
+    fn take_slot(&mut self, hole: BlockId, size: u64, slots: Slots) -> Option<BlockId> {
         let range = self.block(hole);
         let offset = range.offset.next_multiple_of(slots.size);
-        let suits = slots.suit(fit.size) && self.span(fit) == fit.size;
-        (suits && offset + fit.size <= range.end()).then(|| self.index.take(hole, offset, fit.size))
+        (offset + size <= range.end()).then(|| self.index.take(hole, offset, size))
     }
 
     /// Gives a block that was just taken to its owner.
@@ -221,15 +226,14 @@ impl Space {
     }
 
     /// Frees an owned block. A pinned one keeps its range until its last pin goes.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn free(&mut self, id: BlockId) {
         let block = *self.allocated(id);
         self.live -= block.size;
         self.count -= 1;
         if block.is_pinned() {
             self.index.disown(id);
-        } else {
-            self.index.vacate(id);
+        } else if self.index.vacate(id) {
             self.note_vacancy(block.page);
         }
     }
@@ -255,7 +259,6 @@ impl Space {
     }
 
     /// Lists a page that has more free bytes or fewer guards, if it could now be released.
-    #[inline]
     fn note_vacancy(&mut self, row: PageRow) {
         let page = self.index.page_mut(row);
         if page.is_releasable() {

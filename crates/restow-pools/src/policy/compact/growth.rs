@@ -31,6 +31,7 @@ impl Growth {
     pub(super) fn of(job: &Job<'_>, bounds: &Bounds, size: u64, freed: u64) -> Option<Self> {
         let space = &*job.space;
         let just_smaller = size - share(size, GROWTH_STEP)..size;
+        let just_larger = size + 1..size + share(size, GROWTH_RECORD);
         let (mut current, mut outgrown, mut in_slots, mut is_record) =
             (None, Vec::new(), size, true);
         for (row, page) in space.index.all_pages() {
@@ -47,7 +48,7 @@ impl Growth {
                 outgrown.push(row);
                 in_slots += if matches!(page.cut, Cut::Slots(_)) { page.size } else { 0 };
             }
-            is_record &= !(size + 1..size + share(size, GROWTH_RECORD)).contains(&each);
+            is_record &= !just_larger.contains(&each);
         }
         let steps_up = is_record
             && freed >= just_smaller.start

@@ -4,6 +4,7 @@
 
 use alloc::boxed::Box;
 use core::fmt;
+use core::num::NonZero;
 
 use super::ids::BlockId;
 
@@ -61,10 +62,16 @@ impl Bin {
         usize::from(self.0) % (CLASSES * PER_CLASS)
     }
 
+    /// Its level's place among the levels of all classes.
+    #[inline]
+    fn row(self) -> usize {
+        usize::from((self.0 >> STEP_BITS) as u8)
+    }
+
     /// The class, the level within it, and the step within that.
     #[inline]
     fn parts(self) -> (usize, usize, usize) {
-        (self.index() / PER_CLASS, self.index() / STEPS % LEVELS, self.index() % STEPS)
+        (self.row() / LEVELS, self.row() % LEVELS, usize::from(self.0) % STEPS)
     }
 
     #[inline]
@@ -76,14 +83,15 @@ impl Bin {
 pub(super) struct Bins {
     /// The first hole of each bin.
     heads: Box<[BlockId; CLASSES * PER_CLASS]>,
-    steps: [[u32; LEVELS]; CLASSES],
+    /// A bit for each step of each level, class by class.
+    steps: [u32; CLASSES * LEVELS],
     levels: [u64; CLASSES],
 }
 
 impl Bins {
     pub(super) fn new() -> Self {
         let heads = Box::new([BlockId::NONE; CLASSES * PER_CLASS]);
-        Self { heads, steps: [[0; LEVELS]; CLASSES], levels: [0; CLASSES] }
+        Self { heads, steps: [0; CLASSES * LEVELS], levels: [0; CLASSES] }
     }
 
     #[inline]
@@ -95,7 +103,7 @@ impl Bins {
     #[inline]
     pub(super) fn push(&mut self, bin: Bin, hole: BlockId) -> BlockId {
         let (class, level, step) = bin.parts();
-        self.steps[class][level] |= 1 << step;
+        self.steps[bin.row()] |= 1 << step;
         self.levels[class] |= 1 << level;
         core::mem::replace(&mut self.heads[bin.index()], hole)
     }
@@ -106,7 +114,7 @@ impl Bins {
         let (class, level, step) = bin.parts();
         self.heads[bin.index()] = next;
         // Whether a bin empties is as good as random, so this does not branch.
-        let steps = &mut self.steps[class][level];
+        let steps = &mut self.steps[bin.row()];
         *steps &= !(u32::from(next == BlockId::NONE) << step);
         self.levels[class] &= !(u64::from(*steps == 0) << level);
     }
@@ -115,22 +123,22 @@ impl Bins {
     #[inline]
     pub(super) fn above(&self, bin: Bin) -> Option<Bin> {
         let (class, level, step) = bin.parts();
-        let steps = self.steps[class][level] & (!1 << step);
+        let steps = self.steps[bin.row()] & (!1 << step);
         if steps != 0 {
             return Some(Bin::at(class, level as u32, steps.trailing_zeros()));
         }
-        let level = (self.levels[class] & (!1 << level)).trailing_zeros();
-        Some(Bin::at(class, level, self.steps[class].get(level as usize)?.trailing_zeros()))
+        let level = NonZero::new(self.levels[class] & (!1 << level))?.trailing_zeros();
+        Some(Bin::at(class, level, self.steps[class * LEVELS + level as usize].trailing_zeros()))
     }
 
     /// The first bin of the class below `bin` that is not empty.
     pub(super) fn below(&self, bin: Bin) -> Option<Bin> {
         let (class, level, step) = bin.parts();
-        if let Some(step) = (self.steps[class][level] & ((1 << step) - 1)).checked_ilog2() {
+        if let Some(step) = (self.steps[bin.row()] & ((1 << step) - 1)).checked_ilog2() {
             return Some(Bin::at(class, level as u32, step));
         }
         let level = (self.levels[class] & ((1 << level) - 1)).checked_ilog2()?;
-        Some(Bin::at(class, level, self.steps[class][level as usize].ilog2()))
+        Some(Bin::at(class, level, self.steps[class * LEVELS + level as usize].ilog2()))
     }
 
     /// The last bin of the class that is not empty.

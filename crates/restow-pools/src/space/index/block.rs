@@ -7,11 +7,14 @@ use super::ids::{BlockId, PageRow};
 
 /// What a block is at the moment.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
 pub(super) enum Role {
     /// Free, and linked to the other holes of its bin.
     Hole { bin: Bin, bin_prev: BlockId, bin_next: BlockId },
     /// Not free. Its offset must stay a multiple of `1 << align_log2`.
     Taken { owned: bool, align_log2: u8, pins: u32, owner: u32 },
+    /// Its row is not in use.
+    Spare,
 }
 
 impl Role {
@@ -33,6 +36,10 @@ pub(crate) struct Block {
 }
 
 impl Block {
+    pub(super) fn spare(next: BlockId) -> Self {
+        Self { offset: 0, size: 0, page: PageRow(0), prev: BlockId::NONE, next, role: Role::Spare }
+    }
+
     #[inline]
     pub(crate) fn end(&self) -> u64 {
         self.offset + self.size
@@ -57,10 +64,12 @@ impl Block {
         matches!(self.role, Role::Taken { pins: 0, .. })
     }
 
+    #[inline]
     pub(crate) fn owner(&self) -> u32 {
         if let Role::Taken { owner, .. } = self.role { owner } else { 0 }
     }
 
+    #[inline]
     pub(crate) fn align(&self) -> u64 {
         if let Role::Taken { align_log2, .. } = self.role { 1 << align_log2 } else { 1 }
     }

@@ -30,6 +30,7 @@ impl FreeRanges {
                     }
                     Role::Taken { owned: true, .. } => assert_eq!(block.offset % block.align(), 0),
                     Role::Taken { owned: false, .. } => assert!(block.is_pinned()),
+                    Role::Spare => panic!("a page has a spare row"),
                 }
                 pinned += u32::from(block.is_pinned());
                 (end, last) = (block.end(), id);
@@ -48,6 +49,6 @@ impl FreeRanges {
             }
         }
         assert_eq!(binned, holes, "every hole is in a bin");
-        assert_eq!(blocks, self.blocks.len(), "no block is lost");
+        assert_eq!(blocks, self.blocks.in_use(), "no block is lost");
     }
 }

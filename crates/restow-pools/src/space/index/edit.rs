@@ -23,7 +23,8 @@ impl FreeRanges {
             empty_since: 0,
             cut: Cut::Unknown,
         };
-        let page = PageRow(row_number(self.pages.insert(record)));
+        let page =
+            PageRow(self.pages.insert(record).try_into().expect("too many pages for one pool"));
         self.extend_page(page, size);
         page
     }
@@ -33,7 +34,7 @@ impl FreeRanges {
         assert!(record.is_releasable(), "only an empty page is removed");
         if let Some(hole) = record.first.some() {
             self.unbin(hole);
-            self.recycle(hole);
+            self.blocks.remove(hole);
         }
         self.pages.remove(page.row());
     }
@@ -73,24 +74,27 @@ impl FreeRanges {
     }
 
     /// Allocates the first `size` bytes of a hole.
-    #[inline]
+    #[inline(always)]
     pub(in crate::space) fn take_front(&mut self, hole: BlockId, size: u64) -> BlockId {
-        let Block { offset, size: whole, page, prev, role, .. } = *self.block(hole);
+        let (id, rows) = (self.blocks.next_id(), &mut self.blocks.all[..]);
+        let block = &mut rows[hole.row()];
+        let Block { offset, size: whole, page, prev, role, .. } = *block;
         let Role::Hole { bin, .. } = role else { panic!("the range is not free") };
-        self.page_mut(page).free -= size;
+        let record = &mut self.pages[page.row()];
+        record.free -= size;
         if whole == size {
-            self.unbin(hole);
-            self.block_mut(hole).role = Role::NEWLY_TAKEN;
+            block.role = Role::NEWLY_TAKEN;
+            leave_bin(rows, &mut self.bins, role);
             return hole;
         }
-        let block = self.block_mut(hole);
-        (block.offset, block.size) = (offset + size, whole - size);
+        (block.offset, block.size, block.prev) = (offset + size, whole - size, id);
         let smaller = bin.resized(whole - size);
         if smaller != bin {
-            self.unbin(hole);
-            self.rebin(hole, smaller);
+            leave_bin(rows, &mut self.bins, role);
+            enter_bin(rows, &mut self.bins, hole, smaller);
         }
-        self.insert(page, offset, size, prev, hole)
+        *link_after(rows, record, prev) = id;
+        self.blocks.insert(Block { offset, size, page, prev, next: hole, role: Role::NEWLY_TAKEN })
     }
 
     /// Allocates any part of a hole.
@@ -107,7 +111,6 @@ impl FreeRanges {
     }
 
     /// Allocates `size` bytes at the first multiple of `align` in a hole that holds them.
-    #[inline]
     pub(in crate::space) fn take_aligned(
         &mut self,
         hole: BlockId,
@@ -139,7 +142,7 @@ impl FreeRanges {
     }
 
     pub(in crate::space) fn pin(&mut self, block: BlockId) {
-        let block = &mut self.blocks[block.row()];
+        let block = &mut self.blocks.all[block.row()];
         let Role::Taken { pins, .. } = &mut block.role else {
             panic!("the block is not allocated")
         };
@@ -149,7 +152,7 @@ impl FreeRanges {
 
     /// Takes one pin away. With the last, a block that nobody owns becomes a hole.
     pub(in crate::space) fn unpin(&mut self, id: BlockId) {
-        let block = &mut self.blocks[id.row()];
+        let block = &mut self.blocks.all[id.row()];
         let Role::Taken { pins: pins @ 1.., owned, .. } = &mut block.role else {
             panic!("the block is not pinned")
         };
@@ -161,31 +164,53 @@ impl FreeRanges {
     }
 
     /// Makes an unpinned block a hole, merged with any beside it. The hole keeps the block's number.
-    #[inline]
-    pub(in crate::space) fn vacate(&mut self, id: BlockId) {
-        let Block { mut offset, mut size, page, prev, next, .. } = *self.block(id);
-        let record = self.page_mut(page);
+    /// Returns whether it is now the whole page.
+    #[inline(always)]
+    pub(in crate::space) fn vacate(&mut self, id: BlockId) -> bool {
+        let Self { blocks, pages, bins, .. } = self;
+        let Block { mut offset, mut size, page, mut prev, mut next, .. } = blocks.all[id.row()];
+        let record = &mut pages[page.row()];
         record.free += size;
-        let class = record.offered_to();
-        for side in [prev, next] {
-            if let Some(hole) = self.get(side).filter(|block| block.is_hole()) {
-                (offset, size) = (offset.min(hole.offset), size + hole.size);
-                self.unbin(side);
-                self.unlink(side);
-            }
+        if let Some(&hole) = blocks.all.get(prev.row()).filter(|block| block.is_hole()) {
+            blocks.remove(prev);
+            (offset, size, prev) = (hole.offset, size + hole.size, hole.prev);
+            let rows = &mut blocks.all[..];
+            leave_bin(rows, bins, hole.role);
+            *link_after(rows, record, prev) = id;
         }
-        let block = self.block_mut(id);
-        (block.offset, block.size) = (offset, size);
-        self.rebin(id, Bin::of(class, size));
+        if let Some(&hole) = blocks.all.get(next.row()).filter(|block| block.is_hole()) {
+            blocks.remove(next);
+            (size, next) = (size + hole.size, hole.next);
+            let rows = &mut blocks.all[..];
+            leave_bin(rows, bins, hole.role);
+            *link_before(rows, record, next) = id;
+        }
+        let rows = &mut blocks.all[..];
+        let block = &mut rows[id.row()];
+        (block.offset, block.size, block.prev, block.next) = (offset, size, prev, next);
+        enter_bin(rows, bins, id, Bin::of(record.offered_to(), size));
+        size == record.size
     }
 
     /// Exchanges the places of two taken blocks of one size. They keep their numbers and their pins.
     pub(in crate::space) fn swap_places(&mut self, one: BlockId, other: BlockId) {
-        let spare = self.new_block(*self.block(one));
-        self.transplant(one, spare);
-        self.transplant(other, one);
-        self.transplant(spare, other);
-        self.recycle(spare);
+        // A link to either block must lead to the other from now on, also if they are neighbours.
+        let swapped = |id| {
+            if id == one {
+                other
+            } else if id == other {
+                one
+            } else {
+                id
+            }
+        };
+        for (id, place) in [(one, *self.block(other)), (other, *self.block(one))] {
+            let block = self.block_mut(id);
+            (block.offset, block.page) = (place.offset, place.page);
+            (block.prev, block.next) = (swapped(place.prev), swapped(place.next));
+        }
+        self.link_neighbours(one);
+        self.link_neighbours(other);
         for (block, came_from) in [(one, other), (other, one)] {
             let pinned = u32::from(self.block(block).is_pinned());
             self.page_mut(self.block(block).page).pinned += pinned;
@@ -211,7 +236,7 @@ impl FreeRanges {
         let pages: Vec<PageRow> = self.all_pages().map(|(row, _)| row).collect();
         for page in pages {
             let (mut at, mut prev) = (self.page(page).first, BlockId::NONE);
-            while let Some(block) = old.get(at.row()) {
+            while let Some(block) = old.all.get(at.row()) {
                 prev = self.insert(page, block.offset, block.size, prev, BlockId::NONE);
                 match block.role {
                     Role::Hole { bin, .. } => self.rebin(prev, bin),
@@ -227,7 +252,7 @@ impl FreeRanges {
 
     #[inline]
     fn block_mut(&mut self, block: BlockId) -> &mut Block {
-        &mut self.blocks[block.row()]
+        &mut self.blocks.all[block.row()]
     }
 
     #[inline]
@@ -235,17 +260,7 @@ impl FreeRanges {
         &mut self.pages[page.row()]
     }
 
-    /// Gives `to` the place of `from` in its page.
-    fn transplant(&mut self, from: BlockId, to: BlockId) {
-        let Block { offset, page, prev, next, .. } = *self.block(from);
-        let block = self.block_mut(to);
-        (block.offset, block.page, block.prev, block.next) = (offset, page, prev, next);
-        self.join(page, prev, to);
-        self.join(page, to, next);
-    }
-
     /// A new taken block between two neighbours.
-    #[inline]
     fn insert(
         &mut self,
         page: PageRow,
@@ -254,86 +269,73 @@ impl FreeRanges {
         prev: BlockId,
         next: BlockId,
     ) -> BlockId {
-        let id = self.new_block(Block { offset, size, page, prev, next, role: Role::NEWLY_TAKEN });
-        *self.link_after(page, prev) = id;
-        *self.link_before(page, next) = id;
+        let id =
+            self.blocks.insert(Block { offset, size, page, prev, next, role: Role::NEWLY_TAKEN });
+        self.link_neighbours(id);
         id
     }
 
-    #[inline]
+    /// Makes the neighbours that a block names point back at it.
+    fn link_neighbours(&mut self, id: BlockId) {
+        let Block { page, prev, next, .. } = *self.block(id);
+        let (rows, record) = (&mut self.blocks.all[..], &mut self.pages[page.row()]);
+        *link_after(rows, record, prev) = id;
+        *link_before(rows, record, next) = id;
+    }
+
     fn unlink(&mut self, id: BlockId) {
         let Block { page, prev, next, .. } = *self.block(id);
-        self.join(page, prev, next);
-        self.recycle(id);
+        let (rows, record) = (&mut self.blocks.all[..], &mut self.pages[page.row()]);
+        *link_after(rows, record, prev) = next;
+        *link_before(rows, record, next) = prev;
+        self.blocks.remove(id);
     }
 
-    #[inline]
-    fn join(&mut self, page: PageRow, left: BlockId, right: BlockId) {
-        *self.link_after(page, left) = right;
-        *self.link_before(page, right) = left;
-    }
-
-    #[inline]
-    fn link_after(&mut self, page: PageRow, block: BlockId) -> &mut BlockId {
-        match self.blocks.get_mut(block.row()) {
-            Some(block) => &mut block.next,
-            None => &mut self.pages[page.row()].first,
-        }
-    }
-
-    #[inline]
-    fn link_before(&mut self, page: PageRow, block: BlockId) -> &mut BlockId {
-        match self.blocks.get_mut(block.row()) {
-            Some(block) => &mut block.prev,
-            None => &mut self.pages[page.row()].last,
-        }
-    }
-
-    #[inline]
-    fn new_block(&mut self, block: Block) -> BlockId {
-        if self.blocks.len() == self.blocks.capacity() {
-            // Doubling would waste up to as much host memory as the blocks use.
-            self.blocks.reserve_exact(self.blocks.len() / 8 + 64);
-        }
-        BlockId(row_number(self.blocks.insert(block)))
-    }
-
-    #[inline]
-    fn recycle(&mut self, id: BlockId) {
-        self.blocks.remove(id.row());
-    }
-
-    #[inline]
     fn rebin(&mut self, hole: BlockId, bin: Bin) {
-        let bin_next = self.bins.push(bin, hole);
-        self.block_mut(hole).role = Role::Hole { bin, bin_prev: BlockId::NONE, bin_next };
-        if let Some(Role::Hole { bin_prev, .. }) = self.role_mut(bin_next) {
-            *bin_prev = hole;
-        }
+        enter_bin(&mut self.blocks.all, &mut self.bins, hole, bin);
     }
 
-    #[inline]
     fn unbin(&mut self, hole: BlockId) {
-        let Role::Hole { bin, bin_prev: prev, bin_next: next } = self.block(hole).role else {
-            unreachable!("only holes are in bins")
-        };
-        if let Some(Role::Hole { bin_prev, .. }) = self.role_mut(next) {
-            *bin_prev = prev;
-        }
-        match self.role_mut(prev) {
-            Some(Role::Hole { bin_next, .. }) => *bin_next = next,
-            _ => self.bins.pop(bin, next),
-        }
-    }
-
-    #[inline]
-    fn role_mut(&mut self, block: BlockId) -> Option<&mut Role> {
-        self.blocks.get_mut(block.row()).map(|block| &mut block.role)
+        let role = self.block(hole).role;
+        leave_bin(&mut self.blocks.all, &mut self.bins, role);
     }
 }
 
-/// Four billion blocks take 160 GiB of host memory, so this fails only where allocating would.
-#[inline]
-fn row_number(row: usize) -> u32 {
-    u32::try_from(row).ok().filter(|&row| row != u32::MAX).expect("too many blocks for one pool")
+// These take the rows as a slice, so that a whole edit keeps its start and length in registers.
+
+/// The link that leads on from `block`, or to the page's first block if `block` is none.
+#[inline(always)]
+fn link_after<'a>(rows: &'a mut [Block], page: &'a mut Page, block: BlockId) -> &'a mut BlockId {
+    rows.get_mut(block.row()).map_or(&mut page.first, |block| &mut block.next)
+}
+
+/// The link that leads back from `block`, or to the page's last block if `block` is none.
+#[inline(always)]
+fn link_before<'a>(rows: &'a mut [Block], page: &'a mut Page, block: BlockId) -> &'a mut BlockId {
+    rows.get_mut(block.row()).map_or(&mut page.last, |block| &mut block.prev)
+}
+
+/// Makes a block the first hole of a bin.
+#[inline(always)]
+fn enter_bin(rows: &mut [Block], bins: &mut Bins, hole: BlockId, bin: Bin) {
+    let bin_next = bins.push(bin, hole);
+    rows[hole.row()].role = Role::Hole { bin, bin_prev: BlockId::NONE, bin_next };
+    if let Some(Block { role: Role::Hole { bin_prev, .. }, .. }) = rows.get_mut(bin_next.row()) {
+        *bin_prev = hole;
+    }
+}
+
+/// Closes the gap in its bin that a hole with this role leaves.
+#[inline(always)]
+fn leave_bin(rows: &mut [Block], bins: &mut Bins, role: Role) {
+    let Role::Hole { bin, bin_prev: prev, bin_next: next } = role else {
+        unreachable!("only holes are in bins")
+    };
+    if let Some(Block { role: Role::Hole { bin_prev, .. }, .. }) = rows.get_mut(next.row()) {
+        *bin_prev = prev;
+    }
+    match rows.get_mut(prev.row()) {
+        Some(Block { role: Role::Hole { bin_next, .. }, .. }) => *bin_next = next,
+        _ => bins.pop(bin, next),
+    }
 }

@@ -10,6 +10,7 @@ mod block;
 mod check;
 mod edit;
 mod ids;
+mod rows;
 mod walk;
 
 use restow_storage::PageId;
@@ -17,9 +18,11 @@ use slab::Slab;
 
 pub(crate) use bins::Class;
 use bins::{Bin, Bins};
+use block::Role;
 pub(crate) use block::{Block, Cut, Page, Slots};
 pub use ids::BlockId;
 pub(crate) use ids::PageRow;
+use rows::Rows;
 
 /// How many holes of a request's own bin are tried before a larger bin. Workloads repeat their
 /// sizes, so an exact fit is often among the first few.
@@ -34,7 +37,7 @@ const ALIGNED_TRIES: usize = 64;
 /// It takes 40 bytes of host memory for each block and each hole.
 #[derive(Debug)]
 pub struct FreeRanges {
-    blocks: Slab<Block>,
+    blocks: Rows,
     pages: Slab<Page>,
     bins: Bins,
     alignment: u64,
@@ -47,7 +50,7 @@ impl FreeRanges {
     /// If `alignment` is not a power of two.
     pub fn new(alignment: u64) -> Self {
         assert!(alignment.is_power_of_two(), "an alignment is a power of two");
-        Self { blocks: Slab::new(), pages: Slab::new(), bins: Bins::new(), alignment }
+        Self { blocks: Rows::default(), pages: Slab::new(), bins: Bins::new(), alignment }
     }
 
     /// Adds a page of `size` bytes, rounded down to the alignment, and returns its number.
@@ -93,13 +96,13 @@ impl FreeRanges {
 
     #[inline]
     pub(crate) fn block(&self, block: BlockId) -> &Block {
-        &self.blocks[block.row()]
+        &self.blocks.all[block.row()]
     }
 
     /// A block, unless the number is [`BlockId::NONE`] or not in use.
     #[inline]
     pub(crate) fn get(&self, block: BlockId) -> Option<&Block> {
-        self.blocks.get(block.row())
+        self.blocks.all.get(block.row()).filter(|block| !matches!(block.role, Role::Spare))
     }
 
     #[inline]
@@ -123,12 +126,12 @@ impl FreeRanges {
     }
 
     /// A hole of at least `size` bytes, if there is any.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn find(&self, class: Class, size: u64) -> Option<BlockId> {
         let bin = Bin::of(class, size);
         let mut hole = self.bins.head(bin);
         for _ in 0..OWN_BIN_TRIES {
-            let Some(block) = self.get(hole) else { break };
+            let Some(block) = self.blocks.all.get(hole.row()) else { break };
             if block.size >= size {
                 return Some(hole);
             }
@@ -136,12 +139,22 @@ impl FreeRanges {
         }
         match self.bins.above(bin) {
             Some(bin) => Some(self.bins.head(bin)),
-            None => self.chain(hole).find(|&hole| self.block(hole).size >= size),
+            None => self.find_in_chain(hole, size),
         }
     }
 
-    /// A hole that holds `size` bytes at `align`.
+    #[cold]
+    fn find_in_chain(&self, first: BlockId, size: u64) -> Option<BlockId> {
+        self.chain(first).find(|&hole| self.block(hole).size >= size)
+    }
+
+    /// Whether every hole starts at a multiple of `align`.
     #[inline]
+    pub(crate) fn always_meets(&self, align: u64) -> bool {
+        align <= self.alignment
+    }
+
+    /// A hole that holds `size` bytes at `align`.
     pub(crate) fn find_aligned(&self, class: Class, size: u64, align: u64) -> Option<BlockId> {
         if align <= self.alignment {
             return self.find(class, size);

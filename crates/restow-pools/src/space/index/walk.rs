@@ -1,7 +1,8 @@
 //! Ways through the index that change nothing.
 
 use core::hint::black_box;
-use core::iter::successors;
+use core::iter::{from_fn, successors};
+use core::mem::replace;
 
 use super::FreeRanges;
 use super::bins::{Bin, Class};
@@ -24,22 +25,32 @@ impl FreeRanges {
 
     /// How many blocks and holes there are.
     pub(crate) fn block_count(&self) -> usize {
-        self.blocks.len()
+        self.blocks.in_use()
     }
 
     /// How many blocks and holes there is host memory for.
     pub(crate) fn block_rows(&self) -> usize {
-        self.blocks.capacity()
+        self.blocks.all.len()
     }
 
     /// A block and those after it in its page.
     pub(crate) fn onward(&self, first: BlockId) -> impl Iterator<Item = (BlockId, &Block)> {
-        successors(first.some(), |&at| self.block(at).next.some()).map(|at| (at, self.block(at)))
+        self.follow(first, |block| block.next)
     }
 
     /// A block and those before it in its page.
     pub(crate) fn backward(&self, last: BlockId) -> impl Iterator<Item = (BlockId, &Block)> {
-        successors(last.some(), |&at| self.block(at).prev.some()).map(|at| (at, self.block(at)))
+        self.follow(last, |block| block.prev)
+    }
+
+    #[inline]
+    fn follow(
+        &self,
+        mut at: BlockId,
+        link: impl Fn(&Block) -> BlockId,
+    ) -> impl Iterator<Item = (BlockId, &Block)> {
+        let rows = &self.blocks.all[..];
+        from_fn(move || rows.get(at.row()).map(|block| (replace(&mut at, link(block)), block)))
     }
 
     pub(crate) fn blocks_of(&self, page: PageRow) -> impl Iterator<Item = (BlockId, &Block)> {
@@ -62,7 +73,7 @@ impl FreeRanges {
 
     /// A hole and those after it in its bin.
     pub(super) fn chain(&self, first: BlockId) -> impl Iterator<Item = BlockId> {
-        successors(first.some(), |&hole| self.block(hole).bin_next().some())
+        self.follow(first, Block::bin_next).map(|(hole, _)| hole)
     }
 
     /// The holes of a class, from the largest bin down.

@@ -1,0 +1,58 @@
+//! The table of blocks. A block's number is its row, and the row that was freed last is used next.
+//!
+//! It is a plain slice with a list of spare rows, so that following a link costs one comparison:
+//! [`BlockId::NONE`] lies past the end.
+
+use alloc::vec::Vec;
+
+use super::block::{Block, Role};
+use super::ids::BlockId;
+
+#[derive(Debug, Default)]
+pub(super) struct Rows {
+    pub(super) all: Vec<Block>,
+    /// The first spare row, or the length of `all`. Each spare row's `next` leads on in the same way.
+    first_spare: u32,
+    in_use: usize,
+}
+
+impl Rows {
+    pub(super) fn in_use(&self) -> usize {
+        self.in_use
+    }
+
+    /// The number that the next block will get.
+    #[inline]
+    pub(super) fn next_id(&self) -> BlockId {
+        BlockId(self.first_spare)
+    }
+
+    #[inline(always)]
+    pub(super) fn insert(&mut self, block: Block) -> BlockId {
+        let id = self.next_id();
+        if id.row() >= self.all.len() {
+            self.add_spare_rows();
+        }
+        self.first_spare = core::mem::replace(&mut self.all[id.row()], block).next.0;
+        self.in_use += 1;
+        id
+    }
+
+    #[inline(always)]
+    pub(super) fn remove(&mut self, id: BlockId) {
+        let row = &mut self.all[id.row()];
+        (row.role, row.next) = (Role::Spare, BlockId(self.first_spare));
+        self.first_spare = id.0;
+        self.in_use -= 1;
+    }
+
+    #[cold]
+    fn add_spare_rows(&mut self) {
+        // Doubling would waste up to as much host memory as the blocks use.
+        let (old, added) = (self.all.len(), self.all.len() / 8 + 64);
+        // Four billion blocks take 160 GiB of host memory, so this fails only where allocating would.
+        let end = u32::try_from(old + added).expect("too many blocks for one pool");
+        self.all.reserve_exact(added);
+        self.all.extend((old as u32..end).map(|row| Block::spare(BlockId(row + 1))));
+    }
+}
