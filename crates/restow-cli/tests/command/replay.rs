@@ -32,7 +32,7 @@ fn empty_allocations_nested_bindings_and_reused_ids_are_journalled_and_verified(
 #[test]
 fn the_stable_layout_stitches_any_size_and_needs_virtual_memory() {
     let folder = Folder::with(
-        "a 1 3000000000\na 2 3000000\na 3 3000000000\nf 1\nf 3\na 4 5900000000\nf 4\n",
+        "a 1 3000000000\na 2 30000000\na 3 3000000000\nf 1\nf 3\na 4 5900000000\nf 4\n",
     );
     let report = folder.audited(1, "--backend sim --layout stable --budget 1.01x");
     assert!(number(&report, "driver_mappings") > number(&report, "driver_allocations"));
