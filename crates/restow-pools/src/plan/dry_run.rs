@@ -332,18 +332,20 @@ impl<'a> DryRun<'a> {
     /// The other segment that suits an item best: one where no slide is needed, of its class, and tight.
     pub(super) fn home_for(&mut self, item: ItemId) -> Option<SegmentId> {
         let Item { span, segment: from, .. } = self.item(item);
-        let (class, mut best) = (self.space.class_of(span), None);
-        for to in self.homes.with_at_least(span).filter(|&to| to != from) {
-            let faults = (self.room(to).hole < span, self.segments[to.0].class != class);
-            if best.is_none_or(|(fewest, _)| faults < fewest) {
-                best = Some((faults, to));
-            }
-            if faults == (false, false) {
-                break;
+        let (class, mut best, mut least_cost) = (self.space.class_of(span), None, u8::MAX);
+        for to in self.homes.with_at_least(span) {
+            let (needs_slide, is_other_class) =
+                (self.rooms[to.0].hole < span, self.segments[to.0].class != class);
+            let cost = 2 * u8::from(needs_slide) + u8::from(is_other_class);
+            if cost < least_cost && to != from {
+                (best, least_cost) = (Some(to), cost);
+                if cost == 0 {
+                    break;
+                }
             }
         }
         self.visits += 1 + self.rooms.len() as u64 / 16;
-        best.map(|(_, to)| to)
+        best
     }
 
     pub(super) fn transfer(&mut self, item: ItemId, to: SegmentId) {

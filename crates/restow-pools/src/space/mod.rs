@@ -189,9 +189,8 @@ impl Space {
         let hole = self.index.find(class, fit.size)?;
         if let Cut::Slots(slots) = self.page(self.block(hole).page).cut
             && slots.suit(fit.size)
-            && let Some(block) = self.take_slot(hole, fit.size, slots)
         {
-            return Some(block);
+            return Some(self.take_slot(hole, fit.size, slots));
         }
         Some(self.index.take_front(hole, fit.size))
     }
@@ -204,12 +203,16 @@ impl Space {
             .find_map(|class| self.take_in(class, fit))
     }
 
-    /// Takes a block from the start of a slot, if the hole has one.
+    /// Takes a block from the start of a slot if the hole has one, and else from the hole's start.
     #[inline(never)]
-    fn take_slot(&mut self, hole: BlockId, size: u64, slots: Slots) -> Option<BlockId> {
+    fn take_slot(&mut self, hole: BlockId, size: u64, slots: Slots) -> BlockId {
         let range = self.block(hole);
         let offset = range.offset.next_multiple_of(slots.size);
-        (offset + size <= range.end()).then(|| self.index.take(hole, offset, size))
+        self.index.take(
+            hole,
+            if offset + size <= range.end() { offset } else { range.offset },
+            size,
+        )
     }
 
     /// Gives a block that was just taken to its owner.

@@ -100,7 +100,7 @@ impl Bins {
     }
 
     /// Makes `hole` the first of its bin, and returns the one that was.
-    #[inline]
+    #[inline(always)]
     pub(super) fn push(&mut self, bin: Bin, hole: BlockId) -> BlockId {
         let (class, level, step) = bin.parts();
         self.steps[bin.row()] |= 1 << step;
@@ -109,7 +109,7 @@ impl Bins {
     }
 
     /// Drops the first hole of a bin, which `next` follows.
-    #[inline]
+    #[inline(always)]
     pub(super) fn pop(&mut self, bin: Bin, next: BlockId) {
         let (class, level, step) = bin.parts();
         self.heads[bin.index()] = next;

@@ -7,7 +7,6 @@ use super::ids::{BlockId, PageRow};
 
 /// What a block is at the moment.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[repr(u8)]
 pub(super) enum Role {
     /// Free, and linked to the other holes of its bin.
     Hole { bin: Bin, bin_prev: BlockId, bin_next: BlockId },

@@ -93,7 +93,7 @@ impl FreeRanges {
             leave_bin(rows, &mut self.bins, role);
             enter_bin(rows, &mut self.bins, hole, smaller);
         }
-        *link_after(rows, record, prev) = id;
+        set_next(rows, record, prev, id);
         self.blocks.insert(Block { offset, size, page, prev, next: hole, role: Role::NEWLY_TAKEN })
     }
 
@@ -176,14 +176,14 @@ impl FreeRanges {
             (offset, size, prev) = (hole.offset, size + hole.size, hole.prev);
             let rows = &mut blocks.all[..];
             leave_bin(rows, bins, hole.role);
-            *link_after(rows, record, prev) = id;
+            set_next(rows, record, prev, id);
         }
         if let Some(&hole) = blocks.all.get(next.row()).filter(|block| block.is_hole()) {
             blocks.remove(next);
             (size, next) = (size + hole.size, hole.next);
             let rows = &mut blocks.all[..];
             leave_bin(rows, bins, hole.role);
-            *link_before(rows, record, next) = id;
+            set_prev(rows, record, next, id);
         }
         let rows = &mut blocks.all[..];
         let block = &mut rows[id.row()];
@@ -279,15 +279,15 @@ impl FreeRanges {
     fn link_neighbours(&mut self, id: BlockId) {
         let Block { page, prev, next, .. } = *self.block(id);
         let (rows, record) = (&mut self.blocks.all[..], &mut self.pages[page.row()]);
-        *link_after(rows, record, prev) = id;
-        *link_before(rows, record, next) = id;
+        set_next(rows, record, prev, id);
+        set_prev(rows, record, next, id);
     }
 
     fn unlink(&mut self, id: BlockId) {
         let Block { page, prev, next, .. } = *self.block(id);
         let (rows, record) = (&mut self.blocks.all[..], &mut self.pages[page.row()]);
-        *link_after(rows, record, prev) = next;
-        *link_before(rows, record, next) = prev;
+        set_next(rows, record, prev, next);
+        set_prev(rows, record, next, prev);
         self.blocks.remove(id);
     }
 
@@ -303,16 +303,28 @@ impl FreeRanges {
 
 // These take the rows as a slice, so that a whole edit keeps its start and length in registers.
 
-/// The link that leads on from `block`, or to the page's first block if `block` is none.
+/// Makes `next` follow `block`, or start the page if `block` is none.
 #[inline(always)]
-fn link_after<'a>(rows: &'a mut [Block], page: &'a mut Page, block: BlockId) -> &'a mut BlockId {
-    rows.get_mut(block.row()).map_or(&mut page.first, |block| &mut block.next)
+fn set_next(rows: &mut [Block], page: &mut Page, block: BlockId, next: BlockId) {
+    match rows.get_mut(block.row()) {
+        Some(block) => block.next = next,
+        None => set_end(&mut page.first, next),
+    }
 }
 
-/// The link that leads back from `block`, or to the page's last block if `block` is none.
+/// Makes `prev` come before `block`, or end the page if `block` is none.
 #[inline(always)]
-fn link_before<'a>(rows: &'a mut [Block], page: &'a mut Page, block: BlockId) -> &'a mut BlockId {
-    rows.get_mut(block.row()).map_or(&mut page.last, |block| &mut block.prev)
+fn set_prev(rows: &mut [Block], page: &mut Page, block: BlockId, prev: BlockId) {
+    match rows.get_mut(block.row()) {
+        Some(block) => block.prev = prev,
+        None => set_end(&mut page.last, prev),
+    }
+}
+
+/// Marked as rare, so that the usual case above is a plain branch.
+#[cold]
+fn set_end(end: &mut BlockId, block: BlockId) {
+    *end = block;
 }
 
 /// Makes a block the first hole of a bin.

@@ -30,10 +30,11 @@ impl Rows {
     #[inline(always)]
     pub(super) fn insert(&mut self, block: Block) -> BlockId {
         let id = self.next_id();
-        if id.row() >= self.all.len() {
-            self.add_spare_rows();
-        }
-        self.first_spare = core::mem::replace(&mut self.all[id.row()], block).next.0;
+        let row = match self.all.get_mut(id.row()) {
+            Some(row) => row,
+            None => self.add_spare_rows(),
+        };
+        self.first_spare = core::mem::replace(row, block).next.0;
         self.in_use += 1;
         id
     }
@@ -46,13 +47,15 @@ impl Rows {
         self.in_use -= 1;
     }
 
+    /// Returns the first new row.
     #[cold]
-    fn add_spare_rows(&mut self) {
+    fn add_spare_rows(&mut self) -> &mut Block {
         // Doubling would waste up to as much host memory as the blocks use.
         let (old, added) = (self.all.len(), self.all.len() / 8 + 64);
         // Four billion blocks take 160 GiB of host memory, so this fails only where allocating would.
         let end = u32::try_from(old + added).expect("too many blocks for one pool");
         self.all.reserve_exact(added);
         self.all.extend((old as u32..end).map(|row| Block::spare(BlockId(row + 1))));
+        &mut self.all[old]
     }
 }
