@@ -28,3 +28,10 @@ fn the_tutorial_shows_all_of_the_glue_after_its_imports() {
     let shown: String = quotations().filter(|quotation| glue.contains(quotation)).collect();
     assert_eq!(shown, glue);
 }
+
+#[test]
+fn the_example_without_the_manager_is_the_one_that_the_vulkan_tests_run() {
+    let page = include_str!("../../../docs/without-the-manager.md");
+    let shown = page.split("```").find_map(|block| block.strip_prefix("rust,no_run")).unwrap();
+    assert!(bare(include_str!("../../restow-vulkan/examples/pools.rs")).contains(&bare(shown)));
+}

@@ -14,10 +14,11 @@ mod plan;
 mod policy;
 mod pool;
 mod space;
+mod storage_host;
 mod usage;
 
 pub use fit::{Fit, Reach};
-pub use host::{Host, Moves, StorageHost};
+pub use host::{Host, Moves, PoolWatch};
 pub use layout::{Layout, UnknownLayout};
 pub use pass::Pass;
 pub use pool::Pool;
@@ -25,4 +26,5 @@ pub use restow_relocation as relocation;
 pub use restow_relocation::PassLimits;
 pub use restow_storage as storage;
 pub use space::{BlockId, FreeRanges};
+pub use storage_host::{MovingHost, StorageHost};
 pub use usage::{BucketUsage, OutdatedPages, PoolUsage};

@@ -1,5 +1,6 @@
 //! A pool: the one public face of a space, its backing and its policy.
 
+use alloc::sync::Arc;
 use alloc::vec::Vec;
 
 use restow_relocation::{Landed, PassLimits};
@@ -7,7 +8,7 @@ use restow_storage::{Limits, PageId, StorageError, StorageRange};
 
 use crate::backing::{Backing, normalized};
 use crate::fit::{Fit, Reach};
-use crate::host::Host;
+use crate::host::{Host, PoolWatch};
 use crate::job::Job;
 use crate::layout::Layout;
 use crate::pass::{Allowance, Pass, Progress};
@@ -22,7 +23,7 @@ const SMALL_FRACTION: u64 = 64;
 /// Blocks within pages, under one [`Layout`]. The same calls give the same placements.
 ///
 /// Only calls that are handed a [`Host`] can reach the driver or block, and only through it. A pool
-/// that is dropped releases nothing: its pages go with the back end.
+/// that is dropped leaves its pages to its host: a [`StorageHost`](crate::StorageHost) releases them.
 ///
 /// # Panics
 /// Every method that takes a [`BlockId`] panics if the block is not in the state that it needs.
@@ -34,6 +35,9 @@ pub struct Pool {
     /// The count of allocations at which `maintain` next has work.
     next_maintenance: u64,
     max_size: u64,
+    /// Dropped with the pool, which is how its host finds out.
+    _life: Arc<()>,
+    watch: PoolWatch,
 }
 
 impl Pool {
@@ -67,7 +71,9 @@ impl Pool {
         let mut limits = limits;
         limits.arena = arena;
         let backing = Backing::new(limits);
-        Ok(Self { max_size: backing.largest_block(), space, backing, policy, next_maintenance: 0 })
+        let (max_size, life) = (backing.largest_block(), Arc::new(()));
+        let watch = PoolWatch::of(&life);
+        Ok(Self { max_size, space, backing, policy, next_maintenance: 0, _life: life, watch })
     }
 
     /// A pool that gives each block a page of just its size, and releases it with the block.
@@ -398,6 +404,7 @@ impl Pool {
     }
 
     pub(crate) fn job<'a>(&'a mut self, host: &'a mut dyn Host) -> (&'a mut Policy, Job<'a>) {
+        host.serve(&self.watch);
         (&mut self.policy, Job::new(&mut self.space, &mut self.backing, host))
     }
 

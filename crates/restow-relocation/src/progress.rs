@@ -5,7 +5,7 @@ use core::fmt;
 
 use restow_storage::{StorageError, Timeline, Wait};
 
-/// Shared by a plan, in whichever state it is, and its one watch.
+/// Shared by a plan, in whichever state it is, and its watch.
 #[derive(Default)]
 pub(crate) struct Progress {
     /// Set once the copies may be running. Says whether they have stopped.

@@ -11,7 +11,7 @@ use crate::{Landed, Relocation};
 pub struct Watch(Arc<Progress>);
 
 impl Relocation {
-    /// The planner's view of this plan. Take only one.
+    /// A view of this plan. While two views exist, neither sees the plan as abandoned.
     pub fn watch(&self) -> Watch {
         Watch(self.progress.clone())
     }

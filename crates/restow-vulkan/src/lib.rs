@@ -24,9 +24,8 @@ mod waited;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use restow_storage::StorageError;
-
 pub use ash;
+pub use restow_storage::StorageError;
 
 pub use copy::{CopyEngine, VulkanQueue, VulkanRecorder};
 pub use device::{DeviceDesc, VulkanDevice};
