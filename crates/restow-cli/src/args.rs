@@ -227,7 +227,7 @@ pub(crate) enum Backend {
     Wgpu,
     /// Host memory
     Host,
-    /// A simulated device that holds no bytes, so that any size runs anywhere
+    /// A simulated device that holds no bytes, so that up to 32 TiB run anywhere
     Sim,
 }
 

@@ -69,6 +69,9 @@ impl ReadError {
     }
 
     pub(crate) fn limit(limit: impl fmt::Display, what: &str) -> Self {
+        let digits = limit.to_string();
+        let groups = digits.as_bytes().rchunks(3).rev().map(String::from_utf8_lossy);
+        let limit = groups.collect::<Vec<_>>().join(",");
         Self::new(Cause::Limit, format!("over the limit of {limit} {what}"))
     }
 

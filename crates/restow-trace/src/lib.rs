@@ -4,9 +4,12 @@
 #![forbid(unsafe_code)]
 
 mod allocation;
+mod allowance;
+mod builder;
 mod error;
 mod figures;
 mod journal;
+mod labels;
 pub mod limits;
 mod line;
 mod map;
@@ -27,5 +30,5 @@ pub use pattern::Pattern;
 pub use read::ReadOptions;
 pub use record::{Recorder, record};
 pub use replay::{Outcome, Replay, ReplayError};
-pub use trace::{Event, FailedRequest, Format, Trace};
+pub use trace::{DriverUse, Event, FailedRequest, Format, Trace};
 pub use verify::{HostVerifier, Subject, Verifier, VerifyError};

@@ -10,8 +10,9 @@ use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use restow::storage::Storage;
-use restow::{HandleId, Manager};
+use restow::{HandleId, Layout, Manager};
 
+use crate::journal::ending::Ending;
 use crate::line::{Escaped, NOTE, Record, VERSION};
 
 /// Records all that `manager` holds and does from now on in a new file, which `restow replay`,
@@ -34,6 +35,10 @@ impl Recorder {
     /// Starts to record into `out`, in place of the manager's event hook.
     pub fn start<S: Storage>(manager: &Manager<S>, out: impl Write + Send + 'static) -> Self {
         let recording = Self::new(Box::new(out));
+        if manager.report().layout == Layout::Stable {
+            // The records need not show that nothing can move, and the map's advice depends on it.
+            recording.write_note("recorded with the stable layout");
+        }
         let (hook, mut operands) = (recording.share(), Vec::new());
         manager.set_event_hook(move |event| {
             if let Some(record) = Record::of(event, HandleId::get, &mut operands) {
@@ -60,6 +65,10 @@ impl Recorder {
     /// Only a note that comes before the first record is read back.
     pub(crate) fn write_note(&self, note: &str) {
         self.attempt(|out| writeln!(out, "# {NOTE}{}", Escaped(note)));
+    }
+
+    pub(crate) fn write_ending(&self, ending: &Ending) {
+        self.attempt(|out| write!(out, "{ending}"));
     }
 
     pub(crate) fn write(&self, record: Record<'_>) {

@@ -3,15 +3,14 @@
 //! Every `Trace` is consistent: no two live allocations share an id, only live allocations are
 //! freed, bound or used, a bound one is not freed, and the sum of all sizes fits a `u64`.
 
-use std::collections::HashMap;
 use std::io::{self, BufWriter, Write};
 use std::num::NonZeroU64;
-use std::sync::Arc;
+use std::time::Duration;
 
-use crate::allocation::{Allocations, Stored};
+use crate::allocation::Allocations;
 use crate::line::{Escaped, Record, VERSION};
 use crate::operation::Operands;
-use crate::{Allocation, Operation, Position, ReadError, limits};
+use crate::{Allocation, Operation, Position};
 
 /// The kind of file that a [`Trace`] was read from.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -42,6 +41,18 @@ pub struct FailedRequest {
     pub reserved_bytes: u64,
     /// What the device had free besides, if the file says.
     pub device_free_bytes: Option<u64>,
+}
+
+/// How often PyTorch's own allocator asked the driver for memory during a recording.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct DriverUse {
+    /// The segments that it took whole, with `cudaMalloc`.
+    pub segments: u64,
+    /// The pieces that it created and mapped into expandable segments.
+    pub pieces: u64,
+    /// The time from the first entry to the last, if the file says.
+    pub duration: Option<Duration>,
 }
 
 /// One thing that a workload does.
@@ -80,9 +91,9 @@ impl<'a> Event<'a> {
     }
 }
 
-/// An event, with the index of its allocation or operation. [`limits::EVENTS`] keeps that within a `u32`.
+/// An event, with the index of its allocation or operation. [`crate::limits::EVENTS`] keeps that within a `u32`.
 #[derive(Clone, Copy, Debug)]
-enum Op {
+pub(crate) enum Op {
     Allocate(u32),
     Free(u32),
     Bind(u32),
@@ -98,13 +109,14 @@ enum Op {
 #[derive(Clone, Debug, Default)]
 pub struct Trace {
     /// Each with the line or history entry that it came from, or 0.
-    ops: Vec<(Op, u32)>,
-    allocations: Allocations,
+    pub(crate) ops: Vec<(Op, u32)>,
+    pub(crate) allocations: Allocations,
     pub(crate) operands: Operands,
     peak_live_bytes: u64,
     pub(crate) format: Format,
     pub(crate) notes: Vec<String>,
     pub(crate) recorded_reserved_bytes: Option<u64>,
+    pub(crate) recorded_driver_use: Option<DriverUse>,
     pub(crate) failed_request: Option<FailedRequest>,
     pub(crate) lacks_history: bool,
 }
@@ -171,6 +183,11 @@ impl Trace {
         self.recorded_reserved_bytes
     }
 
+    /// For a snapshot or a profiler trace, how often PyTorch itself called the driver.
+    pub fn recorded_driver_use(&self) -> Option<DriverUse> {
+        self.recorded_driver_use
+    }
+
     /// The last request for which PyTorch ran out of memory. The events include it, as an
     /// allocation that is freed at once.
     pub fn failed_request(&self) -> Option<FailedRequest> {
@@ -210,7 +227,14 @@ impl Trace {
         self
     }
 
-    fn measure(&mut self) {
+    /// The same workload with no cleanups. Takes linear time.
+    #[must_use]
+    pub fn without_cleanups(mut self) -> Self {
+        self.ops.retain(|(op, _)| !matches!(op, Op::Cleanup));
+        self
+    }
+
+    pub(crate) fn measure(&mut self) {
         let mut live = 0;
         self.peak_live_bytes = 0;
         for &(op, _) in &self.ops {
@@ -233,130 +257,5 @@ impl Trace {
         self.notes.iter().try_for_each(|note| writeln!(out, "# {}", Escaped(note)))?;
         self.events().try_for_each(|event| writeln!(out, "{}", event.record()))?;
         out.flush()
-    }
-}
-
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Live {
-    pub(crate) index: u32,
-    pub(crate) bindings: u32,
-}
-
-/// Makes a [`Trace`], refusing any record that would make it inconsistent.
-#[derive(Debug, Default)]
-pub(crate) struct Builder {
-    trace: Trace,
-    live: HashMap<u64, Live>,
-    labels: HashMap<Arc<str>, u32>,
-    allocated_bytes: u64,
-}
-
-impl Builder {
-    /// Adds the record from line or history entry `number`. Only journals heed `m`, `+` and `-`.
-    pub(crate) fn push(&mut self, record: Record<'_>, number: u64) -> Result<(), ReadError> {
-        if self.trace.ops.len() >= limits::EVENTS {
-            return Err(ReadError::limit(limits::EVENTS, "events"));
-        }
-        let op = match record {
-            Record::Allocate { id, size, label, .. } => self.allocate(id, size, label)?,
-            Record::Free(id) => match self.live.remove(&id) {
-                Some(Live { index, bindings: 0 }) => Op::Free(index),
-                Some(_) => {
-                    return Err(ReadError::inconsistent(format!(
-                        "id {id} is freed while it is bound: `u {id}` must come first"
-                    )));
-                }
-                None => return Err(self.not_live(id, "double free")),
-            },
-            Record::Bind(id) | Record::Unbind(id) => {
-                let Some(live) = self.live.get_mut(&id) else {
-                    return Err(self.not_live(id, "use after free"));
-                };
-                if let Record::Bind(_) = record {
-                    live.bindings += 1;
-                    Op::Bind(live.index)
-                } else {
-                    let unbound = || ReadError::inconsistent(format!("id {id} is not bound"));
-                    live.bindings = live.bindings.checked_sub(1).ok_or_else(unbound)?;
-                    Op::Unbind(live.index)
-                }
-            }
-            Record::Step => Op::Step,
-            Record::Cleanup => Op::Cleanup,
-            Record::Operation { reads, writes } => self.operate(reads, writes)?,
-            Record::Move(..)
-            | Record::Back(..)
-            | Record::Unback(..)
-            | Record::Lend(..)
-            | Record::CopyToHost(_)
-            | Record::Evict(_)
-            | Record::Fetch(..) => return Ok(()),
-        };
-        self.trace.ops.push((op, u32::try_from(number).unwrap_or(0)));
-        Ok(())
-    }
-
-    fn allocate(&mut self, id: u64, size: u64, label: Option<&str>) -> Result<Op, ReadError> {
-        let index = self.trace.allocations.stored.len() as u32;
-        if self.live.insert(id, Live { index, bindings: 0 }).is_some() {
-            return Err(ReadError::inconsistent(format!(
-                "id {id} is allocated again while it is still live"
-            )));
-        }
-        let overflow = || ReadError::limit(u64::MAX, "bytes allocated in all");
-        self.allocated_bytes = self.allocated_bytes.checked_add(size).ok_or_else(overflow)?;
-        let label = label.filter(|label| !label.is_empty()).map(|label| self.intern(label));
-        self.trace.allocations.stored.push(Stored { id, size, label });
-        Ok(Op::Allocate(index))
-    }
-
-    fn operate(&mut self, reads: &[u64], writes: &[u64]) -> Result<Op, ReadError> {
-        let start = self.trace.operands.ids.len();
-        let (middle, end) = (start + reads.len(), start + reads.len() + writes.len());
-        if end > limits::EVENTS {
-            return Err(ReadError::limit(limits::EVENTS, "operands"));
-        }
-        for &id in reads.iter().chain(writes) {
-            let index = self.live(id)?.index;
-            self.trace.operands.ids.push(id);
-            self.trace.operands.indices.push(index);
-        }
-        self.trace.operands.bounds.push([start, middle, end].map(|at| at as u32));
-        Ok(Op::Operation(self.trace.operations() as u32 - 1))
-    }
-
-    fn intern(&mut self, label: &str) -> u32 {
-        if let Some(&known) = self.labels.get(label) {
-            return known;
-        }
-        let (label, number) = (Arc::<str>::from(label), self.trace.allocations.labels.len() as u32);
-        self.trace.allocations.labels.push(label.clone());
-        self.labels.insert(label, number);
-        number
-    }
-
-    pub(crate) fn live(&self, id: u64) -> Result<Live, ReadError> {
-        self.live.get(&id).copied().ok_or_else(|| self.not_live(id, "use after free"))
-    }
-
-    /// Searches the past, which is dear but happens once: reading stops at the first error.
-    fn not_live(&self, id: u64, fault: &str) -> ReadError {
-        let stored = &self.trace.allocations.stored;
-        let freed = self
-            .trace
-            .ops
-            .iter()
-            .rev()
-            .find(|(op, _)| matches!(op, Op::Free(index) if stored[*index as usize].id == id));
-        ReadError::inconsistent(match freed {
-            Some((_, line)) => format!("{fault}: id {id} was already freed on line {line}"),
-            None => format!("unknown id {id}: it was never allocated"),
-        })
-    }
-
-    pub(crate) fn finish(mut self, format: Format) -> Trace {
-        self.trace.format = format;
-        self.trace.measure();
-        self.trace
     }
 }

@@ -5,9 +5,10 @@
 
 use restow::storage::Limits;
 use restow::{Bytes, Layout};
-use restow_trace::{Figures, Replay, ReplayError, Trace};
-use serde_json::json;
+use restow_trace::{Outcome, Replay, ReplayError, Trace};
+use serde_json::{Value, json};
 
+use super::driver_time::{self, DriverTime};
 use super::room::Room;
 use super::traffic;
 use super::verdict::{self, Need, least_multiple, multiple};
@@ -20,12 +21,16 @@ use crate::output::{self, count};
 /// The search stops within this fraction of the peak live bytes, the last digit of the table.
 const RESOLUTION: u64 = 1000;
 
+/// The layouts are tried side by side, each with tables of its own, for up to this many allocations.
+/// A larger workload takes one layout at a time, to save memory.
+const SIDE_BY_SIDE_ALLOCATIONS: usize = 1_000_000;
+
 struct Fit {
     /// With no budget.
-    free: Figures,
+    free: Outcome,
     budget: u64,
     /// Under that budget.
-    tight: Figures,
+    tight: Outcome,
 }
 
 pub(crate) fn run(arguments: &args::Fit) -> Result<(), Failure> {
@@ -36,25 +41,14 @@ pub(crate) fn run(arguments: &args::Fit) -> Result<(), Failure> {
         Some(choice) => vec![LayoutChoice::on(Some(choice), &limits)],
         None => super::every_layout().collect(),
     };
+    let room = Room { limits: &limits, bytes: None, layout: layouts[layouts.len() - 1], policy };
+    room.check_peak(&trace, workload.scale)?;
     let layout = spilling.layout.map_or(Layout::Arena, |_| layouts[0]);
     let traffic = spilling.spill.map(|_| traffic::measure(&trace, &limits, layout, spilling));
     let (traffic_text, traffic_json) = traffic.transpose()?.unzip();
-    let bar = output::progress(layouts.len(), "fitting");
-    bar.tick();
-    let fits = std::thread::scope(|scope| {
-        let (trace, limits, bar) = (&trace, &limits, &bar);
-        let start =
-            |&layout| scope.spawn(move || (search(trace, limits, layout, policy), bar.inc(1)).0);
-        let searches: Vec<_> = layouts.iter().map(start).collect();
-        let ended = searches.into_iter().map(|search| search.join());
-        ended
-            .map(|fit| fit.unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
-            .collect::<Result<Vec<_>, _>>()
-    })?;
-    drop(bar);
+    let fits = search_all(&trace, &limits, &layouts, policy)?;
     if let (false, Some(Err(error))) = (fits.iter().any(Result::is_ok), fits.last()) {
-        let layout = layouts[layouts.len() - 1];
-        Room { limits: &limits, bytes: None, layout, policy }.check(&trace, workload.scale)?;
+        room.check(&trace, workload.scale)?;
         return Err(Failure::run(error));
     }
 
@@ -68,29 +62,28 @@ pub(crate) fn run(arguments: &args::Fit) -> Result<(), Failure> {
         let layout = kind.to_string();
         match fit {
             Ok(Fit { free, budget, tight }) => {
-                let (moved, calls) =
-                    (Bytes(free.moved_bytes).to_string(), count(free.driver_allocations));
-                let at_budget = output::figures_json(tight, json!({}));
+                let moved = Bytes(free.figures.moved_bytes).to_string();
+                let at_budget = outcome_json(tight, json!({}));
                 let more = json!({ "layout": layout, "smallest_budget_bytes": budget, "at_smallest_budget": at_budget });
-                if tight.spilled_bytes > 0 {
-                    let parked = Bytes(tight.spilled_bytes);
+                if tight.figures.spilled_bytes > 0 {
+                    let parked = Bytes(tight.figures.spilled_bytes);
                     notes += &format!(
                         "{layout} parks {parked} on the host to meet that budget, which is slow: see --no-park.\n"
                     );
                 }
                 needs.push(Need {
                     layout: kind,
-                    peak_reserved_bytes: free.peak_reserved_bytes,
+                    peak_reserved_bytes: free.figures.peak_reserved_bytes,
                     smallest_budget: *budget,
-                    parks: tight.spilled_bytes > 0,
+                    parks: tight.figures.spilled_bytes > 0,
                 });
-                entries.push(output::figures_json(free, more));
+                entries.push(outcome_json(free, more));
                 rows.push([
                     layout,
-                    multiple(free.peak_reserved_bytes, &trace),
+                    multiple(free.figures.peak_reserved_bytes, &trace),
                     least_multiple(*budget, &trace),
                     moved,
-                    calls,
+                    count(driver_time::calls(free)),
                 ]);
             }
             Err(error) => {
@@ -106,12 +99,21 @@ pub(crate) fn run(arguments: &args::Fit) -> Result<(), Failure> {
         notes.insert_str(0, "stable is the layout that a PyTorch program can have.\n");
     }
     if let Some(reserved) = verdict::recorded(&trace) {
-        rows.push(["PyTorch itself", &reserved, "", "", ""].map(String::from));
+        let calls = trace.recorded_driver_use().filter(|_| !trace.lacks_history());
+        let calls = calls.map(|it| count(driver_time::pytorch_calls(it))).unwrap_or_default();
+        rows.push(["PyTorch itself", &reserved, "", "", &calls].map(String::from));
     }
     notes += &verdict::pytorch_did_better(&trace, &needs);
+    let stable = layouts.iter().zip(&fits).find(|(layout, _)| **layout == Layout::Stable);
+    let stable = stable.and_then(|(_, fit)| fit.as_ref().ok()).filter(|_| !trace.lacks_history());
+    let time = stable.zip(trace.recorded_driver_use());
+    let time = time.map(|(fit, pytorch)| DriverTime { stable: fit.free, pytorch });
+    let warning = time.as_ref().filter(|time| time.is_slower());
+    let warning = warning.map(|time| warn_of_time(time, &trace, &limits, policy)).transpose()?;
     let mut text = format!(
-        "{}{}: {} allocations, {} live at the peak\n\n{}\n{notes}Peak reserved, moved and driver calls are with no budget.",
+        "{}{}{}: {} allocations, {} live at the peak\n\n{}\n{notes}Peak reserved, moved and driver calls are with no budget. The calls are allocations and mappings.",
         verdict::lead(&trace, &needs),
+        warning.unwrap_or_default(),
         workload.name(),
         count(trace.allocations() as u64),
         Bytes(live),
@@ -124,10 +126,53 @@ pub(crate) fn run(arguments: &args::Fit) -> Result<(), Failure> {
         "pytorch_reserved_bytes": trace.recorded_reserved_bytes(),
         "failed_request": verdict::failure_json(&trace, &needs),
         "lacks_history": trace.lacks_history(),
+        "cleanups": driver_time::cleanups(&trace),
+        "driver_time": time.as_ref().map(DriverTime::json),
         "layouts": entries,
         "spill": traffic_json,
     });
     output::report(*json, &report, &text)
+}
+
+fn outcome_json(outcome: &Outcome, mut more: Value) -> Value {
+    more["driver_mappings"] = json!(outcome.driver_mappings);
+    more["driver_calls"] = json!(driver_time::calls(outcome));
+    output::figures_json(&outcome.figures, more)
+}
+
+/// Replays the workload without its cleanups, to tell whether they are what makes restow slower.
+fn warn_of_time(
+    time: &DriverTime,
+    trace: &Trace,
+    limits: &Limits,
+    policy: &Policy,
+) -> Result<String, Failure> {
+    let cleanups = driver_time::cleanups(trace);
+    let uncleaned = (cleanups > 0).then(|| {
+        let config = super::config(Layout::Stable, policy, None);
+        sim::replay(Replay::new(&trace.clone().without_cleanups()), limits, config)
+    });
+    Ok(time.warning(cleanups, uncleaned.transpose()?.and_then(Result::ok)))
+}
+
+fn search_all(
+    trace: &Trace,
+    limits: &Limits,
+    layouts: &[Layout],
+    policy: &Policy,
+) -> Result<Vec<Result<Fit, ReplayError>>, Failure> {
+    let bar = output::progress(layouts.len(), "fitting");
+    bar.tick();
+    let fit = |layout| (search(trace, limits, layout, policy), bar.inc(1)).0;
+    if trace.allocations() > SIDE_BY_SIDE_ALLOCATIONS {
+        return layouts.iter().copied().map(fit).collect();
+    }
+    std::thread::scope(|scope| {
+        let searches: Vec<_> =
+            layouts.iter().map(|&layout| scope.spawn(move || fit(layout))).collect();
+        let ended = searches.into_iter().map(|search| search.join());
+        ended.map(|fit| fit.unwrap_or_else(|panic| std::panic::resume_unwind(panic))).collect()
+    })
 }
 
 /// The inner error says why the layout cannot run the workload at all.
@@ -137,28 +182,26 @@ fn search(
     layout: Layout,
     policy: &Policy,
 ) -> Result<Result<Fit, ReplayError>, Failure> {
-    let under = |budget| {
-        let run = sim::replay(Replay::new(trace), limits, super::config(layout, policy, budget));
-        run.map(|outcome| outcome.map(|outcome| outcome.figures))
-    };
+    let under =
+        |budget| sim::replay(Replay::new(trace), limits, super::config(layout, policy, budget));
     let free = match under(None)? {
-        Ok(figures) => figures,
+        Ok(outcome) => outcome,
         Err(error) => return Ok(Err(error)),
     };
     // A budget changes the layout's choices, so even its own peak is not sure to pass.
     let (mut too_small, mut budget) =
-        (free.peak_live_bytes.saturating_sub(1), free.peak_reserved_bytes);
+        (free.figures.peak_live_bytes.saturating_sub(1), free.figures.peak_reserved_bytes);
     let mut tight = loop {
         match under(Some(budget))? {
-            Ok(figures) => break figures,
+            Ok(outcome) => break outcome,
             Err(error) if budget == u64::MAX => return Ok(Err(error)),
             Err(_) => (too_small, budget) = (budget, budget.saturating_add(budget / 8 + 1)),
         }
     };
-    while budget - too_small > (free.peak_live_bytes / RESOLUTION).max(1) {
+    while budget - too_small > (free.figures.peak_live_bytes / RESOLUTION).max(1) {
         let middle = too_small.midpoint(budget);
         match under(Some(middle))? {
-            Ok(figures) => (budget, tight) = (middle, figures),
+            Ok(outcome) => (budget, tight) = (middle, outcome),
             Err(_) => too_small = middle,
         }
     }

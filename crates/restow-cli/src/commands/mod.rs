@@ -3,6 +3,7 @@
 pub(crate) mod convert;
 pub(crate) mod demo;
 pub(crate) mod devices;
+mod driver_time;
 pub(crate) mod fit;
 pub(crate) mod map;
 pub(crate) mod replay;

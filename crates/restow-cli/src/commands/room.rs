@@ -11,6 +11,10 @@ use crate::args::Policy;
 use crate::backend::sim;
 use crate::failure::Failure;
 
+/// The room of a device that does not say, as `sim` does not. That is far above any real device, and
+/// keeps the tables of a layout that gets its memory in small pieces to a few hundred MiB.
+const MOST_BYTES: u64 = 32 << 40;
+
 pub(super) struct Room<'a> {
     pub(super) limits: &'a Limits,
     /// The most that the device can give now, if that is known.
@@ -20,6 +24,11 @@ pub(super) struct Room<'a> {
 }
 
 impl Room<'_> {
+    /// Refuses only a workload that is too large to be simulated at all.
+    pub(super) fn check_peak(&self, trace: &Trace, scale: NonZeroU64) -> Result<(), Failure> {
+        if trace.peak_live_bytes() > MOST_BYTES { self.check(trace, scale) } else { Ok(()) }
+    }
+
     /// `trace` has already been divided by `scale`.
     pub(super) fn check(&self, trace: &Trace, scale: NonZeroU64) -> Result<(), Failure> {
         let addresses = match self.layout {
@@ -28,7 +37,7 @@ impl Room<'_> {
             _ => None,
         };
         let largest = addresses.map_or(0, |it| it.max_size).max(self.limits.max_page_size).max(1);
-        let room = self.bytes.unwrap_or(u64::MAX).max(1);
+        let room = self.bytes.unwrap_or(MOST_BYTES).max(1);
         let (peak, needed) = (trace.peak_live_bytes(), trace.largest_bytes());
         let reason = if peak > room {
             format!("its peak is {} live, and there is room for {}", Bytes(peak), Bytes(room))

@@ -26,7 +26,7 @@ function choose(id, index) {
 }
 
 /** @param {string} key */
-const type = (key) => document.activeElement?.dispatchEvent(new KeyboardEvent("keydown", { key, bubbles: true }));
+const type = (key, shiftKey = false) => document.activeElement?.dispatchEvent(new KeyboardEvent("keydown", { key, shiftKey, bubbles: true }));
 
 /** @param {number} t */
 function slide(t) {
@@ -56,7 +56,7 @@ function tap(canvas, x, y) {
 function colourAt(canvas, x, y) {
   const [red, green, blue] = canvas.getContext("2d")?.getImageData(x, y, 1, 1).data ?? [];
   const hex = `#${((red << 16) | (green << 8) | blue).toString(16).padStart(6, "0")}`;
-  return [...Pages.COLOURS, "hole", "released", "parked"].find((name) => colour(name) === hex) ?? hex;
+  return [...Pages.COLOURS, "hole", "idle", "released"].find((name) => colour(name) === hex) ?? hex;
 }
 
 /** Where a byte is on the canvas. @param {number} page @param {number} offset @returns {[number, number]} */
@@ -76,6 +76,27 @@ function hover(page, offset) {
 function isOnScreen(page, offset) {
   const [[, y], top] = [spot(page, offset), pages.scroller.getBoundingClientRect().y];
   return y >= 0 && y < pages.scroller.clientHeight && top + y >= 0 && top + y < innerHeight;
+}
+
+/** Whether an element's middle is in the window, and neither covered nor scrolled away. @param {Element} target */
+function isInView(target) {
+  const { x, y, width, height } = target.getBoundingClientRect();
+  return target.contains(document.elementFromPoint(x + width / 2, y + height / 2));
+}
+
+/** The header's totals, by name. */
+const header = () => Object.fromEntries([...element("totals").children].map((pair) => [...pair.children].map((part) => part.textContent)));
+
+/** How many bytes the canvas shows in each colour, from the pixels along each row. */
+function bytesDrawn() {
+  const drawn = {};
+  for (let y = 1; y < pages.canvas.height; y += Ribbon.PITCH) {
+    for (let x = 0; x < pages.canvas.width; x++) {
+      const name = colourAt(pages.canvas, x, y);
+      drawn[name] = (drawn[name] ?? 0) + ribbon.bytesPerPixel;
+    }
+  }
+  return drawn;
 }
 
 /** How often `act` calls a method of drawing. @param {"fillRect" | "stroke"} method @param {() => void} act */

@@ -1,70 +1,9 @@
-//! The map in headless Chromium. A script added to the page's end plays the user, and logs what
-//! it saw.
+//! The map of a plain run, in a browser.
 
-use std::io::{BufRead, BufReader};
-use std::process::{Command, Stdio};
-use std::sync::mpsc;
-use std::time::Duration;
+use serde_json::json;
 
-use serde_json::{Value, json};
-
+use crate::chromium::{browse, browse_at, open, says};
 use crate::support::{Folder, assert_says};
-
-/// Maps the file `in`, and gives what `script`, the body of an async function, returns there.
-fn browse(folder: &Folder, script: &str) -> Value {
-    browse_at(folder, "", "", script)
-}
-
-/// The same, with flags for the map and a fragment for its address.
-fn browse_at(folder: &Folder, flags: &str, fragment: &str, script: &str) -> Value {
-    folder.text(&format!("map in -o page.html {flags}"));
-    let page = folder.read("page.html");
-    assert!(!page.contains("http:") && !page.contains("https:"), "the page names the network");
-    let driver = include_str!("browser.js");
-    std::fs::write(
-        folder.path("page.html"),
-        format!("{page}<script>{driver}\nonload = () => setTimeout(() => play(async () => {{ {script} }}));</script>"),
-    )
-    .unwrap();
-
-    let mut chromium = Command::new(std::env::var_os("CHROMIUM").unwrap_or("chromium".into()));
-    chromium.args([
-        "--headless",
-        "--disable-gpu",
-        "--disable-quic",
-        "--no-first-run",
-        "--disable-sync",
-    ]);
-    chromium.args([
-        "--disable-background-networking",
-        "--disable-component-update",
-        "--window-size=1280,900",
-    ]);
-    // Chromium will not start its sandbox as root. The folder belongs to whoever runs this.
-    #[cfg(unix)]
-    if std::os::unix::fs::MetadataExt::uid(&folder.path("in").metadata().unwrap()) == 0 {
-        chromium.arg("--no-sandbox");
-    }
-    chromium.arg(format!("--user-data-dir={}", folder.path("profile").display()));
-    // The browser stays open, so that the script can wait for it to go back and forward.
-    chromium.arg("--enable-logging=stderr");
-    chromium.arg(format!("file://{}{fragment}", folder.path("page.html").display()));
-    let mut child = chromium.stderr(Stdio::piped()).spawn().expect("Chromium is installed");
-    let log = BufReader::new(child.stderr.take().unwrap());
-    let (sender, receiver) = mpsc::channel();
-    std::thread::spawn(move || {
-        let ends = |line: &String| line.contains("<seen>") || line.contains("Uncaught");
-        sender.send(log.lines().map_while(Result::ok).find(ends))
-    });
-    let line = receiver.recv_timeout(Duration::from_secs(300));
-    child.kill().unwrap();
-    child.wait().unwrap();
-    let line = line.ok().flatten().expect("the page did not run");
-    let seen = line.split_once("<seen>").and_then(|(_, rest)| rest.rsplit_once("</seen>"));
-    let seen: Value = serde_json::from_str(seen.unwrap_or_else(|| panic!("{line}")).0).unwrap();
-    assert!(seen.get("error").is_none(), "{seen}");
-    seen
-}
 
 #[test]
 #[ignore = "needs Chromium"]
@@ -116,7 +55,7 @@ fn chromium_shows_lent_memory_where_it_serves() {
          return { view, span, now, after: (slide(5), hover(1, 2000).tip) };",
     );
     for (key, words) in [
-        ("view", "stitched"),
+        ("view", "stitched from 1 hole"),
         ("span", "lent"),
         ("now", "4.00 KiB reserved"),
         ("after", "hole of 4.00 KiB"),
@@ -201,10 +140,6 @@ fn many_holders() -> Folder {
     Folder::with(format!("+ 1 0 225280\n{made}s\nf 0\nm 216 1 223232\n"))
 }
 
-fn says(value: &Value, parts: &[&str]) {
-    assert_says(value.as_str().unwrap_or_else(|| panic!("{value} is no text")), parts);
-}
-
 #[test]
 #[ignore = "needs Chromium"]
 fn chromium_keeps_the_view_in_the_address_and_goes_back_and_forward() {
@@ -241,7 +176,7 @@ fn chromium_picks_by_keyboard_and_touch_and_keeps_the_pick() {
          return { keys: ['ArrowRight', 'ArrowRight', 'ArrowLeft', 'Escape'].map((key) => after(() => type(key))),
                   tapped: after(() => tap(pages.canvas, ...spot(1, 2000))),
                   kept: after(() => press('next-move')), colour: hover(2, 2000).colour,
-                  move: after(() => choose('moves', 1)), holder: after(() => choose('holders', 0)),
+                  move: after(() => choose('moves', 0)), holder: after(() => choose('holders', 0)),
                   dropped: after(() => choose('holders', 0)),
                   hole: (tap(pages.canvas, ...spot(2, 3500)), text('tip')) };",
     );
@@ -351,35 +286,133 @@ fn chromium_updates_the_tip_when_the_moment_changes_under_it() {
 #[ignore = "needs Chromium"]
 fn chromium_explains_every_colour_and_the_lack_of_a_label() {
     let seen = browse(
-        &Folder::with("a 1 1024\n"),
+        &Folder::with("+ 1 0 4096\na 1 1024 1 0\nt 1 2048 2 0 1024\nm 1 2 0\nh 1\ne 1\ni 1 1 0\n"),
         "const keyed = [...document.querySelectorAll('#memory .key')].map((key) => getComputedStyle(key).getPropertyValue('--colour'));
-         return { missing: [...Pages.COLOURS, 'hole', 'released'].filter((name) => !keyed.includes(colour(name))),
+         return { missing: [...Pages.COLOURS, 'hole', 'idle', 'released'].filter((name) => name !== 'parked-other' && !keyed.includes(colour(name))),
                   tables: element('tables').innerText };",
     );
     assert_eq!(seen["missing"], json!([]));
     says(&seen["tables"], &["no label, 1.00 KiB each", "grouped by size"]);
 }
 
+/// 20,000 records in steps of 1,000, with a run of 30 moves in each.
+fn long_run() -> Folder {
+    let made: String =
+        (0..30).map(|id| format!("a {id} {} 1 {} # layer {id}\n", 100 + id, id * 256)).collect();
+    let step = |nth: u64| {
+        let moves = (0..30).map(|id| format!("m {id} 1 {}\n", (1 - nth % 2) * 8192 + id * 256));
+        format!("{}{}s\n", moves.collect::<String>(), "c\n".repeat(969))
+    };
+    Folder::with(format!("+ 1 0 16384\n{made}{}", (0..20).map(step).collect::<String>()))
+}
+
 #[test]
 #[ignore = "needs Chromium"]
-fn chromium_shows_a_parked_allocation_as_live_but_in_no_page() {
-    let seen = browse(
-        &Folder::with(
-            "# restow journal 2\n+ 1 0 4096\na 1 2048 1 0 # cold\na 2 512 1 2048\nh 1\ne 1\ni 1 1 0\n\
-             h 2\ne 2\nf 2\n",
-        ),
-        "slide(4);
-         const parked = { now: text('now'), left: hover(1, 1000).colour,
-                          chart: colourAt(timeline.canvas, Timeline.MARGIN + timeline.column(4) + 20, timeline.floor - 40) };
-         choose('moves', 0);
-         return { ...parked, details: text('details'), back: (slide(5), text('details')), run: text('run-total'),
-                  end: (slide(7), text('now')), totals: text('totals') };",
+fn chromium_keeps_the_holders_in_view_beside_a_long_run_of_moves() {
+    let folder = long_run();
+    folder.text("map in -o page.html");
+    let script = "press('next-move');
+        return { holders: rows('holders').slice(0, 3).every(isInView), moves: isInView(rows('moves')[0]),
+                 scrolls: document.documentElement.scrollHeight > innerHeight };";
+    assert_eq!(
+        open(&folder, 800, "#0", script),
+        json!({ "holders": true, "moves": true, "scrolls": false })
     );
-    says(&seen["now"], &["2.50 KiB live (2.00 KiB parked on the host) in 2 allocations"]);
-    assert_eq!((&seen["left"], &seen["chart"]), (&json!("hole"), &json!("parked")));
-    says(&seen["details"], &["cold", "parked on the host"]);
-    says(&seen["back"], &["moved here from the host"]);
-    assert_eq!(seen["run"], "2.50 KiB parked on the host; 2.00 KiB fetched back");
-    says(&seen["end"], &["2.00 KiB live in 1 allocation"]);
-    says(&seen["totals"], &["Moved0 B", "Most parked on the host2.00 KiB"]);
+}
+
+#[test]
+#[ignore = "needs Chromium"]
+fn chromium_gives_three_runs_for_three_clicks_on_one_spot_of_a_low_window() {
+    let folder = long_run();
+    folder.text("map in -o page.html");
+    let script = "const { x, y } = element('next-move').getBoundingClientRect();
+        const click = () => (document.elementFromPoint(x + 5, y + 5).click(), slider.valueAsNumber);
+        return { moments: [click(), click(), click()], scrolled: scrollY };";
+    // In the lower window, the pages reach below the bottom.
+    for height in [720, 560] {
+        assert_eq!(
+            open(&folder, height, "#0", script),
+            json!({ "moments": [61, 1061, 2061], "scrolled": 0 })
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs Chromium"]
+fn chromium_shows_a_pick_after_back_took_a_row_from_under_the_mouse() {
+    let seen = browse(
+        &Folder::with(MOVES),
+        "press('next-move');
+         rows('moves')[0].dispatchEvent(new PointerEvent('pointerenter'));
+         const hovered = hover(2, 500).colour;
+         await go(-1);
+         const back = hover(1, 500).colour;
+         tap(pages.canvas, ...spot(1, 2000));
+         return { hovered, back, picked: hover(1, 2000).colour };",
+    );
+    assert_eq!(seen, json!({ "hovered": "picked", "back": "live-other", "picked": "picked" }));
+}
+
+#[test]
+#[ignore = "needs Chromium"]
+fn chromium_steps_the_slider_by_a_stride_a_record_or_a_step() {
+    let seen = browse(
+        &long_run(),
+        "slide(5000);
+         slider.focus();
+         const after = (...key) => (type(...key), slider.valueAsNumber);
+         return { moments: [after('ArrowRight'), after('ArrowLeft', true), after('PageUp'), after('PageDown'), after('ArrowLeft')] };",
+    );
+    assert_eq!(seen["moments"], json!([5101, 5100, 6031, 5031, 4930]));
+}
+
+#[test]
+#[ignore = "needs Chromium"]
+fn chromium_keeps_the_place_of_a_zoomed_link_in_another_window() {
+    let folder = many_holders();
+    let look = "const top = () => pages.find(2, 2).of.label;";
+    let seen = browse(
+        &folder,
+        &format!(
+            "{look} zoomTo(64);
+             const entries = history.length;
+             pages.scroller.scrollTop = Math.floor(ribbon.position(1, 150 * 1024 + 500) / ribbon.width) * Ribbon.PITCH;
+             pages.scroller.dispatchEvent(new Event('scroll'));
+             await wait(2 * Address.INTERVAL_MS);
+             const [link, before, added] = [location.hash, top(), history.length - entries];
+             zoomTo(1);
+             await go(-1);
+             return {{ link, before, added, back: top() }};"
+        ),
+    );
+    says(&seen["before"], &[":150"]);
+    assert_eq!((&seen["back"], &seen["added"]), (&seen["before"], &json!(0)));
+    let script =
+        "return { shown: isOnScreen(1, 150 * 1024 + 500), start: isOnScreen(1, 140 * 1024) };";
+    let opened = open(&folder, 760, seen["link"].as_str().unwrap(), script);
+    assert_eq!(opened, json!({ "shown": true, "start": false }));
+}
+
+#[test]
+#[ignore = "needs Chromium"]
+fn chromium_shows_a_run_that_does_not_fit_up_to_its_failure() {
+    let folder = Folder::with(
+        "a 1 8000000 # first\nf 1\na 2 3000000 # weights\na 3 20000000 # too large\nf 2\n",
+    );
+    let flags = "--budget 12MiB --no-park";
+    let script = "return { failure: element('failure').innerText, shown: isInView(element('failure')), holders: cells('holders'),
+                           title: text('holders-title'), atEnd: slider.value === slider.max };";
+    let message = folder.fails(1, &format!("map in -o page.html {flags}"));
+    assert_says(&message, &["wrote page.html", "up to its failure", "line 4"]);
+    let simulated = open(&folder, 800, "", script);
+    folder.fails(1, &format!("replay in --backend sim --journal journal {flags}"));
+    for seen in [simulated, browse(&Folder::with(folder.read("journal")), script)] {
+        says(
+            &seen["failure"],
+            &["The run failed", "Line 4", "a 3 20000000", "out of device memory"],
+        );
+        says(&seen["title"], &["at the failure"]);
+        assert_eq!(seen["holders"], json!([["weights", "1", "2.86 MiB", "100.0%"]]));
+        assert_eq!((&seen["shown"], &seen["atEnd"]), (&json!(true), &json!(true)));
+    }
 }

@@ -18,6 +18,14 @@ fn a_bad_file_ends_each_command_with_status_2_its_line_and_no_output() {
 }
 
 #[test]
+fn a_file_past_a_limit_ends_each_command_with_status_2() {
+    let folder = Folder::with(format!("{{\"ignored\":{}", "[".repeat(17 << 20)));
+    for command in READERS {
+        assert_says(&folder.fails(2, command), &["over the limit of 16 MiB in one event"]);
+    }
+}
+
+#[test]
 fn a_snapshot_converts_to_a_trace_with_the_same_replay() {
     let folder = Folder::with_real("transformer-snapshot.pickle");
     let summary = folder.json("convert in -o out");

@@ -94,6 +94,49 @@ fn fit_says_when_pytorch_did_better() {
     assert!(!text(900).contains("did better"));
 }
 
+/// 28 rounds that each fill one segment with 100 tensors and free them, with or without
+/// `empty_cache` after each.
+fn rounds(empties_its_cache: bool) -> Folder {
+    let all = |action| (0..100).map(move |nth| (action, nth << 25, 30));
+    let mut entries = Vec::new();
+    for round in 0..28 {
+        entries.extend((empties_its_cache || round == 0).then_some(("segment_alloc", 0, 3000)));
+        entries.extend(all("alloc").chain(all("free_completed")));
+        entries.extend(empties_its_cache.then_some(("segment_free", 0, 3000)));
+    }
+    snapshot(&entries, 0)
+}
+
+#[test]
+fn fit_keeps_empty_cache_counts_mappings_and_says_when_restow_would_be_slower() {
+    let folder = rounds(true);
+    let replay = folder.json("replay in --backend sim --layout stable");
+    assert!(number(&replay, "driver_bytes") >= 28 * 3000 * MIB, "{replay}");
+    assert!(number(&replay, "driver_mappings") > 0);
+    let calls = number(&replay, "driver_allocations") + number(&replay, "driver_mappings");
+
+    let report = folder.json("fit in --layout stable");
+    assert_eq!(
+        (number(&report, "cleanups"), number(&report["layouts"][0], "driver_calls")),
+        (28, calls)
+    );
+    assert_eq!(report["driver_time"]["slower"], true);
+
+    let text = folder.text("fit in --layout stable");
+    assert!(text.starts_with("restow would be slower"), "{text}");
+    assert_says(&text, &["`empty_cache`, which gave memory back 28 times", "PyTorch made 28,"]);
+    let row = text.lines().find(|line| line.starts_with("stable  ")).unwrap();
+    assert!(row.replace(',', "").ends_with(&format!(" {calls}")), "{row}");
+}
+
+#[test]
+fn growing_once_does_not_make_restow_slower() {
+    for folder in [rounds(false), Folder::with_real("transformer-snapshot.pickle")] {
+        assert!(!folder.text("fit in --layout stable").contains("slower"));
+        assert_eq!(folder.json("fit in --layout stable")["driver_time"]["slower"], false);
+    }
+}
+
 #[test]
 fn a_profiler_trace_is_a_workload() {
     let report =

@@ -62,6 +62,16 @@ fn the_arena_is_advised_before_a_scale_for_an_allocation_larger_than_a_page() {
 }
 
 #[test]
+fn a_workload_far_beyond_any_device_is_not_simulated() {
+    let folder =
+        Folder::with((0..33).map(|id| format!("a {id} {}\n", 1u64 << 40)).collect::<String>());
+    for command in ["fit in", "replay in --backend sim", "map in -o out"] {
+        let message = folder.fails(1, &format!("{command} --layout exclusive"));
+        assert_says(&message, &["33.00 TiB live", "room for 32.00 TiB", "--scale"]);
+    }
+}
+
+#[test]
 fn a_workload_with_nothing_in_it_has_a_report() {
     for trace in ["# restow trace 1\n", "a 1 0\ns\n"] {
         let folder = Folder::with(trace);
@@ -87,6 +97,13 @@ fn a_map_has_the_figures_of_its_journal_or_of_a_replay_on_sim() {
             "{source}"
         );
     }
+}
+
+#[test]
+fn a_map_gives_its_two_peaks_as_two_moments() {
+    let folder = Folder::with("+ 1 0 1024\na 1 1024 1 0\nf 1\n+ 2 0 1024\n");
+    let text = folder.text("map in -o out");
+    assert_eq!(text, "wrote out: peak live 1.00 KiB, peak reserved 2.00 KiB (2.000x)\n");
 }
 
 #[test]

@@ -1,8 +1,10 @@
 //! Follows a journal's memory byte for byte. It shares no code with the pools, so that it can judge
 //! them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 
+use crate::allowance::Allowance;
+use crate::limits::Limit;
 use crate::line::Place;
 use crate::{Figures, ReadError};
 
@@ -19,6 +21,12 @@ impl Ranges {
 
     fn overlaps(&self, place: Place, end: u64) -> bool {
         self.at_or_before(place.page, end - 1).is_some_and(|(_, until)| until > place.offset)
+    }
+
+    fn remove(&mut self, Allocation { size, place, .. }: Allocation) {
+        if let Some(place) = place.filter(|_| size > 0) {
+            self.0.remove(&(place.page, place.offset));
+        }
     }
 
     fn covering(&self, place: Place, end: u64) -> Result<(u64, u64), ReadError> {
@@ -40,8 +48,12 @@ pub(super) struct Ledger {
     /// Neighbours are merged.
     backed: Ranges,
     used: Ranges,
-    /// By index.
-    allocations: Vec<Allocation>,
+    /// The live allocations, by index.
+    allocations: HashMap<usize, Allocation>,
+    allowance: Allowance,
+    /// The bytes of the allocations that have a good copy on the host.
+    saved_bytes: u64,
+    pub(super) peak_saved_bytes: u64,
     pub(super) figures: Figures,
 }
 
@@ -58,11 +70,32 @@ fn end_of_backing(place: Place, size: u64) -> Result<u64, ReadError> {
 }
 
 impl Ledger {
+    pub(super) fn new(allowance: Allowance) -> Self {
+        Self { allowance, ..Self::default() }
+    }
+
+    /// The trace's builder has already checked that the allocation is live.
+    fn live(&mut self, index: usize) -> &mut Allocation {
+        self.allocations.get_mut(&index).expect("the allocation is live")
+    }
+
+    fn set_saved(&mut self, index: usize, is_saved: bool) {
+        let allocation = self.live(index);
+        let size = allocation.size;
+        match (std::mem::replace(&mut allocation.has_host_copy, is_saved), is_saved) {
+            (false, true) => self.saved_bytes += size,
+            (true, false) => self.saved_bytes -= size,
+            _ => {}
+        }
+        self.peak_saved_bytes = self.peak_saved_bytes.max(self.saved_bytes);
+    }
+
     /// The trace's builder has already checked that the sum of all sizes fits.
     pub(super) fn allocate(&mut self, place: Place, size: u64) -> Result<(), ReadError> {
         self.occupy(place, size)?;
-        self.allocations.push(Allocation { size, place: Some(place), has_host_copy: false });
         let figures = &mut self.figures;
+        let allocation = Allocation { size, place: Some(place), has_host_copy: false };
+        self.allocations.insert(figures.allocations as usize, allocation);
         figures.allocations += 1;
         figures.allocated_bytes += size;
         figures.final_live_bytes += size;
@@ -71,40 +104,44 @@ impl Ledger {
     }
 
     pub(super) fn free(&mut self, index: usize) {
-        self.figures.final_live_bytes -= self.vacate(index);
+        let allocation = self.allocations.remove(&index).expect("the allocation is live");
+        self.used.remove(allocation);
+        self.figures.final_live_bytes -= allocation.size;
+        self.saved_bytes -= if allocation.has_host_copy { allocation.size } else { 0 };
     }
 
     pub(super) fn relocate(&mut self, index: usize, place: Place) -> Result<(), ReadError> {
         self.check_on_device(index)?;
         let size = self.vacate(index);
         self.occupy(place, size)?;
-        self.allocations[index].place = Some(place);
+        self.live(index).place = Some(place);
         self.figures.moved_bytes = add(self.figures.moved_bytes, size)?;
         Ok(())
     }
 
     pub(super) fn check_on_device(&self, index: usize) -> Result<(), ReadError> {
-        let place = self.allocations[index].place;
+        let place = self.allocations[&index].place;
         place
             .map(drop)
             .ok_or_else(|| ReadError::inconsistent("this allocation is not on the device"))
     }
 
     pub(super) fn write(&mut self, index: usize) -> Result<(), ReadError> {
-        self.allocations[index].has_host_copy = false;
+        self.set_saved(index, false);
         self.check_on_device(index)
     }
 
     pub(super) fn copy_to_host(&mut self, index: usize) -> Result<(), ReadError> {
         self.check_on_device(index)?;
-        self.allocations[index].has_host_copy = true;
-        self.figures.spilled_bytes = add(self.figures.spilled_bytes, self.allocations[index].size)?;
+        self.set_saved(index, true);
+        self.figures.spilled_bytes =
+            add(self.figures.spilled_bytes, self.allocations[&index].size)?;
         Ok(())
     }
 
     pub(super) fn evict(&mut self, index: usize) -> Result<(), ReadError> {
         self.check_on_device(index)?;
-        if !self.allocations[index].has_host_copy {
+        if !self.allocations[&index].has_host_copy {
             return Err(ReadError::inconsistent("the host has no good copy of this allocation"));
         }
         self.vacate(index);
@@ -112,11 +149,11 @@ impl Ledger {
     }
 
     pub(super) fn fetch(&mut self, index: usize, place: Place) -> Result<(), ReadError> {
-        let Allocation { size, place: None, .. } = self.allocations[index] else {
+        let Allocation { size, place: None, .. } = self.allocations[&index] else {
             return Err(ReadError::inconsistent("this allocation is on the device already"));
         };
         self.occupy(place, size)?;
-        self.allocations[index].place = Some(place);
+        self.live(index).place = Some(place);
         self.figures.fetched_bytes = add(self.figures.fetched_bytes, size)?;
         Ok(())
     }
@@ -133,12 +170,12 @@ impl Ledger {
         Ok(())
     }
 
+    /// Takes an allocation off the device, and gives its size.
     fn vacate(&mut self, index: usize) -> u64 {
-        let Allocation { size, ref mut place, .. } = self.allocations[index];
-        if let Some(place) = place.take().filter(|_| size > 0) {
-            self.used.0.remove(&(place.page, place.offset));
-        }
-        size
+        let allocation = *self.live(index);
+        self.used.remove(allocation);
+        self.live(index).place = None;
+        allocation.size
     }
 
     pub(super) fn lend(&mut self, from: Place, to: Place, size: u64) -> Result<(), ReadError> {
@@ -156,7 +193,7 @@ impl Ledger {
             before.filter(|&(_, until)| until == place.offset).map_or(place.offset, |b| b.0);
         let end = self.backed.0.remove(&(place.page, end)).unwrap_or(end);
         self.backed.0.insert((place.page, start), end);
-        Ok(())
+        self.allowance.check(Limit::RANGES, self.backed.0.len() as u64)
     }
 
     pub(super) fn back(&mut self, place: Place, size: u64) -> Result<(), ReadError> {
@@ -189,6 +226,6 @@ impl Ledger {
                 self.backed.0.insert((place.page, start), end);
             }
         }
-        Ok(())
+        self.allowance.check(Limit::RANGES, self.backed.0.len() as u64)
     }
 }

@@ -3,6 +3,8 @@
 //! Every `Journal` is valid one record at a time: an allocation lies in backed memory and overlaps
 //! no other, a bound one never moves, and memory goes back to the driver only when empty.
 
+pub(crate) mod ending;
+mod entries;
 mod ledger;
 
 use std::io::Read;
@@ -10,33 +12,25 @@ use std::io::Read;
 use restow::storage::{Limits, Storage};
 use restow::{HandleId, Manager};
 
-use crate::line::{Place, Record};
+use crate::allowance::Allowance;
+use crate::builder::Builder;
+use crate::limits::Limit;
+use crate::line::Record;
 use crate::read::{Content, recognise, records};
-use crate::trace::Builder;
-use crate::{Cause, Event, Figures, Format, Position, ReadError, Trace, limits};
+use crate::{Cause, Event, Figures, Format, Position, ReadError, Trace};
+use ending::Ending;
+use entries::Entries;
+pub(crate) use entries::Entry;
 use ledger::Ledger;
-
-/// A record of a journal. What its trace holds is not repeated here.
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Entry {
-    /// The trace's next event, with the place of an allocation.
-    Event(Option<Place>),
-    /// The allocation of this index now lies there.
-    Move(u32, Place),
-    Back(Place, u64),
-    Unback(Place, u64),
-    Lend(Place, Place, u64),
-    /// The allocation of this index left the device, or came back to there.
-    Evict(u32),
-    Fetch(u32, Place),
-}
 
 /// A journal that has been read and checked, with figures worked out from its records alone.
 #[derive(Clone, Debug)]
 pub struct Journal {
     pub(crate) trace: Trace,
-    /// Each with its line.
-    pub(crate) entries: Vec<(Entry, u64)>,
+    pub(crate) entries: Entries,
+    pub(crate) ending: Ending,
+    /// The most bytes that had a good copy on the host at once.
+    pub(crate) peak_saved_bytes: u64,
     figures: Figures,
 }
 
@@ -48,12 +42,16 @@ impl Journal {
     /// As [`Trace::read`]. Any other workload gives [`Cause::NotAJournal`], no later than at its
     /// first allocation.
     pub fn read(input: impl Read) -> Result<Self, ReadError> {
-        let Content::Records { lines, notes } = recognise(input)? else {
+        Self::read_within(input, Allowance::default())
+    }
+
+    pub(crate) fn read_within(input: impl Read, allowance: Allowance) -> Result<Self, ReadError> {
+        let Content::Records { lines, notes } = recognise(input, allowance)? else {
             return Err(not_a_journal());
         };
-        let mut assembly = Assembly::default();
-        records::read(lines, |record, line| assembly.push(record, line))?;
-        let mut journal = assembly.finish();
+        let (mut assembly, mut ending) = (Assembly::new(lines.allowance), Ending::default());
+        records::read(lines, |record, line| assembly.push(record, line), |text| ending.read(text))?;
+        let mut journal = Self { ending, ..assembly.finish() };
         journal.trace.notes = notes;
         Ok(journal)
     }
@@ -62,10 +60,10 @@ impl Journal {
     /// manager's lock for time linear in its allocations, and does not wait for the device.
     ///
     /// # Errors
-    /// [`Cause::Limit`] past [`limits::EVENTS`] allocations, or [`Cause::Inconsistent`] if an
+    /// [`Cause::Limit`] past [`crate::limits::EVENTS`] allocations, or [`Cause::Inconsistent`] if an
     /// allocation lies in a lazily carved page that has no memory behind it yet.
     pub fn of<S: Storage>(manager: &Manager<S>) -> Result<Self, ReadError> {
-        let mut assembly = Assembly::default();
+        let mut assembly = Assembly::new(Allowance::default());
         let (mut result, mut line, mut operands) = (Ok(()), 0, Vec::new());
         manager.describe(|event| {
             if let (Ok(()), Some(record)) =
@@ -99,7 +97,7 @@ impl Journal {
         let mut pages = std::collections::HashMap::new();
         let (mut paged, mut block) = (true, limits.arena.map(|arena| arena.block_size));
         let aligned = |offset: u64| offset.is_multiple_of(limits.alignment);
-        for &(entry, line) in &self.entries {
+        for (entry, line) in self.entries.iter() {
             let broken = match entry {
                 Entry::Event(_) if ours.next().map(unlabelled) != theirs.next().map(unlabelled) => {
                     "this is not the trace's next event"
@@ -148,18 +146,20 @@ fn not_a_journal() -> ReadError {
     ReadError::new(Cause::NotAJournal, message)
 }
 
-#[derive(Default)]
 struct Assembly {
     builder: Builder,
     ledger: Ledger,
-    entries: Vec<(Entry, u64)>,
+    entries: Entries,
 }
 
 impl Assembly {
+    fn new(allowance: Allowance) -> Self {
+        let (ledger, entries) = (Ledger::new(allowance), Entries::default());
+        Self { builder: Builder::new(allowance), ledger, entries }
+    }
+
     fn push(&mut self, record: Record<'_>, line: u64) -> Result<(), ReadError> {
-        if self.entries.len() >= limits::EVENTS {
-            return Err(ReadError::limit(limits::EVENTS, "records"));
-        }
+        self.builder.allowance.check(Limit::EVENTS, self.entries.len() as u64 + 1)?;
         let freed = if let Record::Free(id) = record { self.builder.live(id).ok() } else { None };
         self.builder.push(record, line)?;
         let entry = match record {
@@ -173,7 +173,9 @@ impl Assembly {
                 Entry::Move(index, place)
             }
             Record::CopyToHost(id) => {
-                return self.ledger.copy_to_host(self.builder.live(id)?.index as usize);
+                let index = self.builder.live(id)?.index;
+                self.ledger.copy_to_host(index as usize)?;
+                Entry::CopyToHost(index)
             }
             Record::Evict(id) => {
                 let index = self.unbound(id)?;
@@ -215,7 +217,7 @@ impl Assembly {
                 Entry::Event(None)
             }
         };
-        self.entries.push((entry, line));
+        self.entries.push(entry, line);
         Ok(())
     }
 
@@ -230,6 +232,13 @@ impl Assembly {
 
     fn finish(self) -> Journal {
         let trace = self.builder.finish(Format::Journal);
-        Journal { trace, entries: self.entries, figures: self.ledger.figures }
+        let Ledger { figures, peak_saved_bytes, .. } = self.ledger;
+        Journal {
+            trace,
+            entries: self.entries,
+            ending: Ending::default(),
+            peak_saved_bytes,
+            figures,
+        }
     }
 }

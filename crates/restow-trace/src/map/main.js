@@ -32,54 +32,61 @@ const holderTable = new Table(
     row: (holder) => ({ cells: [holderName(holder.of), ...holderFigures([holder])], picks: { kind: "holder", of: holder.of } }),
     sum: holderFigures,
   },
-  { pick: (picked) => toggle(picked, model.peakLive), preview },
+  { pick: (picked) => toggle(picked, model.focus), preview },
 );
 
-/** @type {Table<Stay>} */
+/** @type {Table<Transfer>} */
 const moveTable = new Table(
   typed("moves", HTMLTableSectionElement),
   {
-    row: (stay) => ({
-      cells: [`${stay.of.label || `id ${stay.of.id}`}\n${placeOf(stay.before ?? stay)} → ${placeOf(stay)}`, human(stay.of.size)],
-      picks: { kind: "allocation", of: stay.of },
-    }),
+    row: (transfer) => ({ cells: [describeTransfer(transfer), human(transfer.of.size)], picks: { kind: "allocation", of: transfer.of } }),
     sum: (rest) => [human(sizeOf(rest))],
   },
   { pick: (picked) => toggle(picked, listed?.to ?? view.t), preview },
 );
 
-/** @param {Stay[]} stays */
-const sizeOf = (stays) => stays.reduce((sum, stay) => sum + stay.of.size, 0);
+/** @param {{of: Allocation}[]} items */
+const sizeOf = (items) => sum(items, ({ of }) => of.size);
 
 /** @param {Holder[]} holders */
 function holderFigures(holders) {
-  const [count, bytes] = holders.reduce(([count, bytes], holder) => [count + holder.count, bytes + holder.bytes], [0, 0]);
-  return [grouped(count), human(bytes), percent(bytes, model.live[model.peakLive])];
+  /** @type {Map<Place, number>} */
+  const places = new Map();
+  for (const [place, bytes] of holders.flatMap((holder) => [...holder.places])) addTo(places, place, bytes);
+  const bytes = sum(holders, (holder) => holder.bytes);
+  const figures = [grouped(sum(holders, (holder) => holder.count)), human(bytes), percent(bytes, model.live[model.focus])];
+  return model.away.size ? [...figures, describeShares(places)] : figures;
+}
+
+/** The live bytes, and how many of them are in each further place. @param {number} t */
+function describeLive(t) {
+  const away = [...model.away].filter(([, series]) => series[t]).map(([place, series]) => `${human(series[t])} ${place.where}`);
+  return `${human(model.live[t])} live${away.length ? ` (${away.join(", ")})` : ""}`;
 }
 
 function describeNow() {
   const { t } = view;
   const step = model.steps.length ? `step ${firstWhere(model.steps.length, (n) => model.steps[n] >= t) + 1}, ` : "";
-  const parked = model.parked[t] ? ` (${human(model.parked[t])} parked on the host)` : "";
   return (
-    `${step}record ${grouped(t)} of ${grouped(model.end)}: ${human(model.live[t])} live${parked} in ` +
+    `${step}record ${grouped(t)} of ${grouped(model.end)}: ${describeLive(t)} in ` +
     `${counted(ribbon.stays.length, "allocation")}, ${human(model.reserved[t])} reserved in ${counted(ribbon.pageCount, "page")}`
   );
 }
 
 function describePick() {
-  const { t, picked } = view;
+  const { picked } = view;
   if (!picked) return "Click an allocation or a row to keep it picked. In the pages, the left and right keys step through them.";
-  if (picked.kind === "allocation") return describeAllocation(picked.of, t);
+  if (picked.kind === "allocation") return ribbon.describe(picked.of);
   const stays = ribbon.stays.filter((stay) => isPicked(picked, stay.of));
-  return `${holderName(picked.of)}\n${human(sizeOf(stays))} in ${counted(stays.length, "allocation")} at this moment`;
+  const places = ribbon.sections.map(({ place }) => `${human(sizeOf(stays.filter((stay) => stay.place === place)))} ${place.where}`);
+  return `${holderName(picked.of)}\n${human(sizeOf(stays))} in ${counted(stays.length, "allocation")} at this moment\n${places.join(", ")}`;
 }
 
 /** @param {MouseEvent} event */
 function describePointer(event) {
   if (event.target === pages.canvas) return pages.find(...pointIn(pages.canvas, event)).text;
   const { t, run } = timeline.find(...pointIn(timeline.canvas, event));
-  return run ? describeRun(run) : `${human(model.live[t])} live\n${human(model.reserved[t])} reserved`;
+  return run ? describeRun(run) : `${describeLive(t)}\n${human(model.reserved[t])} reserved`;
 }
 
 function drawTip() {
@@ -104,21 +111,31 @@ function render() {
   zoomMenu.value = String(zoom);
   timeline.draw(t);
   pages.arrange(t, zoom);
-  pages.draw(previewed ?? picked);
   const run = model.recentRun(t);
-  if (run !== listed) moveTable.fill([...(run?.stays ?? [])].sort((a, b) => b.of.size - a.of.size));
+  if (run !== listed) {
+    // A row that is taken from under the mouse never reports that the mouse left it.
+    if (previewed?.kind === "allocation") previewed = undefined;
+    moveTable.fill(run?.transfers ?? []);
+  }
   listed = run;
+  pages.draw(previewed ?? picked);
   element("run").hidden = !run;
+  element("no-run").hidden = Boolean(run) || !model.runs.length;
   setText("run-total", run ? describeRun(run) : "");
   holderTable.mark(picked);
   moveTable.mark(picked);
   setText("now", describeNow());
   setText("details", describePick());
   setText("scale", `A row is ${human(ribbon.bytesPerPixel * ribbon.width)}. A gap parts one page from the next.`);
+  setText("excess", describeExcess(model, t, sum(ribbon.idle, (laid) => laid.size)));
   typed("clear", HTMLButtonElement).disabled = !picked;
   typed("previous-move", HTMLButtonElement).disabled = !runBefore(t);
   typed("next-move", HTMLButtonElement).disabled = !runAfter(t);
   drawTip();
+  if (String(pages.top) !== String(view.top)) {
+    view = { ...view, top: pages.top };
+    address.amend(view);
+  }
 }
 
 /** Draws once in the next frame, however many inputs come before it. */
@@ -134,6 +151,7 @@ function redraw() {
 /** @param {Partial<View>} change @param {string} gesture The control, if it sends a stream of changes. */
 function show(change, gesture = "") {
   view = { ...view, ...change };
+  if ("picked" in change) previewed = undefined;
   address.write(view, gesture);
   redraw();
 }
@@ -143,23 +161,37 @@ function show(change, gesture = "") {
 function reveal(picked) {
   pages.arrange(view.t, view.zoom);
   const stays = ribbon.stays.filter((stay) => isPicked(picked, stay.of)).sort((a, b) => b.of.size - a.of.size);
-  const stay = stays.at(0) ?? ribbon.moved.at(0);
-  if (stay) pages.reveal(stay);
+  const largest = stays.at(0) ?? ribbon.recent.at(0);
+  if (largest) pages.reveal(largest.of);
   render();
 }
 
-/** Picks, and brings it on screen. @param {Partial<View>} change @param {string} [gesture] */
+/** Shows the view that the address names. A link that does not say where it was scrolled to goes to its pick. */
+function followAddress() {
+  view = address.read();
+  previewed = undefined;
+  pages.arrange(view.t, view.zoom);
+  pages.top = view.top;
+  if (view.top) render();
+  else reveal(view.picked);
+}
+
+/** Changes the view, and scrolls the pages to the pick or the move. The window never scrolls, so a button stays
+ * under the mouse. @param {Partial<View>} change @param {string} [gesture] */
 function showAndReveal(change, gesture) {
   show(change, gesture);
   reveal(change.picked);
-  element("memory").scrollIntoView({ block: "nearest" });
 }
 
 /** Picks a row, or drops the pick if it is that row.
  * @param {Picked} picked @param {number} t The moment to go to if none of it is live now. */
 function toggle(picked, t) {
   if (picked.kind === view.picked?.kind && isPicked(view.picked, picked.of)) show({ picked: undefined });
-  else showAndReveal({ picked, t: ribbon.stays.some((stay) => isPicked(picked, stay.of)) ? view.t : t });
+  else {
+    showAndReveal({ picked, t: ribbon.stays.some((stay) => isPicked(picked, stay.of)) ? view.t : t });
+    // In a narrow window the tables lie below the pages.
+    element("memory").scrollIntoView({ block: "nearest" });
+  }
 }
 
 /** @param {number} t @returns {Run | undefined} */
@@ -181,42 +213,46 @@ function stepThroughAllocations(event) {
   showAndReveal({ picked: { kind: "allocation", of: stay.of } }, "keys");
 }
 
-function fillHeader() {
-  const { title, notes } = data;
-  setText("title", title);
-  document.title = `${title}: restow map`;
-  for (const note of notes) append(element("notes"), "li", note);
-  const [live, reserved] = [model.live[model.peakLive], model.reserved[model.peakReserved]];
-  const moved = model.runs.reduce((sum, run) => sum + run.moved, 0);
-  const allocated = model.allocations.reduce((sum, of) => sum + of.size, 0);
-  for (const [name, value] of [
-    ["Peak live", human(live)],
-    ["Peak reserved", human(reserved) + (live ? ` (${(reserved / live).toFixed(3)}×)` : "")],
-    ["Allocations", grouped(model.allocations.length)],
-    ["Moved", `${human(moved)} (${percent(moved, allocated)} of allocated)`],
-    ["Driver allocations", grouped(model.backings.filter((backing) => backing.backs && !backing.isLent).length)],
-    ...(model.mostParked ? [["Most parked on the host", human(model.mostParked)]] : []),
-  ]) {
-    const pair = append(element("totals"), "div");
-    append(pair, "dt", name);
-    append(pair, "dd", value);
-  }
-  element("parked-key").hidden = !model.mostParked;
+/** The slider's arrow keys go this fraction of the run, or one record with Shift. */
+const ARROW_STRIDE = 1 / 200;
+
+/** Page Up and Page Down go to the end of the next or previous step, or a tenth of a run that has no steps.
+ * @param {KeyboardEvent} event */
+function stepThroughTime(event) {
+  if (event.altKey || event.ctrlKey || event.metaKey) return;
+  const [{ t }, { end, steps }] = [view, model];
+  const [stride, tenth] = [event.shiftKey ? 1 : Math.ceil(end * ARROW_STRIDE), Math.ceil(end / 10)];
+  /** @type {Record<string, number | undefined>} */
+  const targets = {
+    ArrowLeft: t - stride,
+    ArrowDown: t - stride,
+    ArrowRight: t + stride,
+    ArrowUp: t + stride,
+    PageDown: steps.length ? (steps.findLast((step) => step < t) ?? 0) : t - tenth,
+    PageUp: steps.length ? (steps.find((step) => step > t) ?? end) : t + tenth,
+  };
+  const target = targets[event.key];
+  if (target === undefined) return;
+  event.preventDefault();
+  show({ t: Math.max(0, Math.min(end, target)) }, "slider");
 }
 
 function wire() {
-  window.onresize = matchMedia("(prefers-color-scheme: dark)").onchange = pages.scroller.onscroll = redraw;
-  window.onscroll = () => movePointer();
-  window.onhashchange = () => {
-    view = address.read();
-    reveal(view.picked);
+  window.onresize = () => {
+    pages.arrange(view.t, view.zoom);
+    pages.top = view.top;
+    redraw();
   };
+  matchMedia("(prefers-color-scheme: dark)").onchange = pages.scroller.onscroll = redraw;
+  window.onscroll = () => movePointer();
+  window.onhashchange = followAddress;
   document.onpointerup = () => address.endGesture();
   document.onkeyup = () => address.flush();
   document.onkeydown = ({ key }) => {
     if (key === "Escape" && view.picked) show({ picked: undefined });
   };
   slider.oninput = () => show({ t: slider.valueAsNumber }, "slider");
+  slider.onkeydown = stepThroughTime;
   element("peak-live").onclick = () => show({ t: model.peakLive });
   element("peak-reserved").onclick = () => show({ t: model.peakReserved });
   element("previous-move").onclick = () => showAndReveal({ t: runBefore(view.t)?.to ?? view.t });
@@ -248,14 +284,17 @@ function wire() {
 }
 
 function start() {
-  fillHeader();
-  const holders = model.holdersAt(model.peakLive);
+  fillHeader(model, data);
+  if (data.failure !== null) setText("holders-title", "Largest holders at the failure");
+  element("where").hidden = !model.away.size;
+  element("tables").classList.toggle("has-runs", model.runs.length > 0);
+  const holders = model.holdersAt(model.focus);
   holderTable.fill(holders);
   element("no-label").hidden = holders.every((holder) => holder.of.label);
   for (const zoom of ZOOMS) append(zoomMenu, "option", `${zoom}×`).value = String(zoom);
   slider.max = String(model.end);
   wire();
-  reveal(view.picked);
+  followAddress();
 }
 
 start();

@@ -13,8 +13,10 @@ use crate::{Event, Journal};
 
 const PAGE: &str = include_str!("page.html");
 const STYLE: &str = include_str!("style.css");
-const SCRIPTS: [&str; 9] = [
+const SCRIPTS: [&str; 12] = [
     include_str!("dom.js"),
+    include_str!("places.js"),
+    include_str!("memory.js"),
     include_str!("model.js"),
     include_str!("words.js"),
     include_str!("timeline.js"),
@@ -22,6 +24,7 @@ const SCRIPTS: [&str; 9] = [
     include_str!("pages.js"),
     include_str!("address.js"),
     include_str!("table.js"),
+    include_str!("header.js"),
     include_str!("main.js"),
 ];
 
@@ -38,12 +41,17 @@ impl Journal {
         let (body, end) =
             rest.split_once("<!-- scripts -->").expect("the page has a mark for them");
         write!(out, "{head}<style>\n{STYLE}</style>{body}")?;
-        write!(
-            out,
-            "<script type=\"application/json\" id=\"data\">{{\"title\":{},\"notes\":{},\"records\":[",
-            script_json(title)?,
-            script_json(self.trace.notes())?
-        )?;
+        write!(out, "<script type=\"application/json\" id=\"data\">{{")?;
+        for (key, value) in [
+            ("title", script_json(title)?),
+            ("notes", script_json(self.trace.notes())?),
+            ("failure", script_json(&self.ending.failure)?),
+            ("hostBytes", script_json(self.ending.peak_host_bytes)?),
+            ("savedBytes", script_json(self.peak_saved_bytes)?),
+        ] {
+            write!(out, "\"{key}\":{value},")?;
+        }
+        write!(out, "\"records\":[")?;
         let labels = write_records(self, &mut out)?;
         write!(out, "],\"labels\":{}", script_json(labels)?)?;
         write!(
@@ -60,18 +68,17 @@ impl Journal {
 fn write_records<'a>(journal: &'a Journal, out: &mut impl Write) -> io::Result<Vec<&'a str>> {
     let (mut labels, mut numbers) = (vec![""], HashMap::new());
     let mut events = journal.trace.events();
-    let entries = journal.entries.iter().map(|&(entry, _)| match entry {
+    let entries = journal.entries.iter().map(|(entry, _)| match entry {
         Entry::Event(_) => (entry, events.next()),
         _ => (entry, None),
     });
-    // An operation changes nothing that the map shows.
-    let shown = entries.filter(|(_, event)| !matches!(event, Some(Event::Operation(_))));
-    for (nth, (entry, event)) in shown.enumerate() {
+    for (nth, (entry, event)) in entries.enumerate() {
         if nth > 0 {
             out.write_all(b",")?;
         }
         match entry {
             Entry::Move(index, place) => write!(out, "\"m\",{index},{}", Where(place))?,
+            Entry::CopyToHost(index) => write!(out, "\"h\",{index}")?,
             Entry::Evict(index) => write!(out, "\"e\",{index}")?,
             Entry::Fetch(index, place) => write!(out, "\"i\",{index},{}", Where(place))?,
             Entry::Back(place, size) => write!(out, "\"+\",{},{size}", Where(place))?,
@@ -100,7 +107,7 @@ fn write_records<'a>(journal: &'a Journal, out: &mut impl Write) -> io::Result<V
                 Event::Unbind(allocation) => write!(out, "\"u\",{}", allocation.index)?,
                 Event::Step => write!(out, "\"s\"")?,
                 Event::Cleanup => write!(out, "\"c\"")?,
-                Event::Operation(_) => unreachable!("operations are left out"),
+                Event::Operation(_) => write!(out, "\"o\"")?,
             },
         }
     }

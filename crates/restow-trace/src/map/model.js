@@ -2,17 +2,17 @@
 // after the first `t` records, and what begins at `from` and ends at `to` is there if from <= t < to.
 
 /** @typedef {number | string} Name An id. One too large for a number is a string. */
-/** @typedef {{title: string, notes: string[], records: Name[], labels: string[]}} Data What mod.rs writes. */
+/** @typedef {{title: string, notes: string[], failure: string | null, hostBytes: number | null, savedBytes: number,
+ *   records: Name[], labels: string[]}} Data What mod.rs writes. */
 /** @typedef {{index: number, id: Name, size: number, label: string, stays: Stay[], bindings: number[]}} Allocation
  * `bindings` has the moments at which it became bound and unbound, in turn. */
-/** @typedef {{of: Allocation, page: Name | null, offset: number, from: number, to: number, before: Stay | null}} Stay
- * The time that an allocation spends in one place. With no page, it is parked on the host. `before`
- * is where it moved from. */
-/** @typedef {{at: number, page: Name, offset: number, size: number, backs: boolean, isLent?: boolean}} Backing
- * Memory that is lent leaves one range and backs another, and the driver has no part in it. */
-/** @typedef {{from: number, to: number, stays: Stay[], moved: number, parked: number, fetched: number}} Run
- * Moves with one cause, up to the last page that they free: the stays that they begin, and their bytes. */
-/** @typedef {{of: Allocation, count: number, bytes: number}} Holder `of` is one of its allocations. */
+/** @typedef {{of: Allocation, place: Place, page: Name, offset: number, from: number, to: number, before: Stay | null}} Stay
+ * The time that an allocation spends at one address, or in a further place, whose key is then its `page`.
+ * `before` is where it came from. */
+/** @typedef {{way: Way, of: Allocation, at: number, source: Stay, target: Stay}} Transfer One move, copy or trip. */
+/** @typedef {{from: number, to: number, transfers: Transfer[], bytes: Map<Way, number>}} Run
+ * The transfers that have one cause, in order, up to the last page that they free. */
+/** @typedef {{of: Allocation, count: number, bytes: number, places: Map<Place, number>}} Holder `of` is one of its allocations. */
 
 /** Past any moment, and still a small integer, which keeps the stays compact. */
 const FOREVER = 2 ** 30 - 1;
@@ -29,6 +29,22 @@ function firstWhere(length, holds) {
   return low;
 }
 
+/** @template Item @param {Item[]} items @param {(item: Item) => number} amount */
+const sum = (items, amount) => items.reduce((total, item) => total + amount(item), 0);
+
+/** @template Key @param {Map<Key, number>} totals @param {Key} key @param {number} amount */
+const addTo = (totals, key, amount) => totals.set(key, (totals.get(key) ?? 0) + amount);
+
+/** @template {{from: number, to: number}} Item @param {Item[]} items In the order that they begin. @param {number} t */
+function presentAt(items, t) {
+  const begun = firstWhere(items.length, (index) => items[index].from > t);
+  const present = [];
+  for (let index = 0; index < begun; index++) {
+    if (items[index].to > t) present.push(items[index]);
+  }
+  return present;
+}
+
 /** @param {Allocation} of @param {number} t */
 const stayAt = (of, t) => of.stays.find(({ from, to }) => from <= t && t < to);
 
@@ -41,115 +57,126 @@ const holderKey = (of) => of.label || of.size;
 class Model {
   /** @type {Allocation[]} */ allocations = [];
   /** @type {Stay[]} In the order that they begin. */ stays = [];
-  /** @type {Backing[]} */ backings = [];
+  memory = new Memory();
   /** @type {number[]} The moments at which a step ends. */ steps = [];
   /** @type {Run[]} */ runs = [];
-  /** The bytes at each moment. What is parked is also live. */
+  /** @type {Map<Way, number>} The bytes that went each way. */ traffic = new Map();
+  /** The bytes at each moment. What is in a further place is also live. */
   live = [0];
-  parked = [0];
   reserved = [0];
+  /** @type {Map<Place, number[]>} The same for each further place that the run uses. */ away = new Map();
 
   /** @param {Data} data */
-  constructor({ records, labels }) {
-    let [at, live, parked, reserved] = [0, 0, 0, 0];
+  constructor({ records, labels, failure, title, notes }) {
+    let [at, reserved] = [0, 0];
     const name = () => records[at++];
     const number = () => Number(records[at++]);
     /** @type {Map<Allocation, number>} */
     const depths = new Map();
+    /** @type {Map<Place, number>} */
+    const bytes = new Map();
     /** @type {Run | undefined} The run that the last record was part of. */
     let run;
     while (at < records.length) {
       const [kind, now] = [String(name()), this.live.length];
-      if (!"mhei+-".includes(kind)) run = undefined;
+      const way = WAYS[kind];
+      if (!way && kind !== "+" && kind !== "-") run = undefined;
+      // An operation ends the run that it caused, and changes nothing that the map shows.
+      if (kind === "o") continue;
+      let live = this.live[now - 1];
       if (kind === "a") {
         /** @type {Allocation} */
         const of = { index: this.allocations.length, id: name(), size: number(), label: "", stays: [], bindings: [] };
-        this.settle(of, name(), number(), now);
+        this.settle(of, DEVICE, name(), number(), now);
         of.label = labels[number()];
         this.allocations.push(of);
+        addTo(bytes, DEVICE, of.size);
         live += of.size;
       } else if (kind === "f") {
         const { size, stays } = this.allocations[number()];
         const last = stays[stays.length - 1];
         last.to = now;
+        addTo(bytes, last.place, -size);
         live -= size;
-        if (last.page === null) parked -= size;
       } else if (kind === "p" || kind === "u") {
         const of = this.allocations[number()];
         const before = depths.get(of) ?? 0;
         depths.set(of, before + (kind === "p" ? 1 : -1));
         if (before === 0 || depths.get(of) === 0) of.bindings.push(now);
-      } else if (kind === "m" || kind === "e" || kind === "i") {
+      } else if (way) {
         const of = this.allocations[number()];
-        if (!run) {
-          run = { from: now, to: now, stays: [], moved: 0, parked: 0, fetched: 0 };
-          this.runs.push(run);
-        }
-        run.stays.push(kind === "e" ? this.settle(of, null, 0, now) : this.settle(of, name(), number(), now));
-        run[/** @type {const} */ ({ m: "moved", e: "parked", i: "fetched" })[kind]] += of.size;
-        parked += { m: 0, e: of.size, i: -of.size }[kind];
-        run.to = now;
+        const source = of.stays[of.stays.length - 1];
+        let target = source;
+        if (way.to === DEVICE) target = this.settle(of, DEVICE, name(), number(), now);
+        else if (way.to) target = this.settle(of, way.to, way.to.key, 0, now);
+        addTo(bytes, source.place, -of.size);
+        addTo(bytes, target.place, of.size);
+        run = this.extend(run, { way, of, at: now, source, target });
       } else if (kind === "+" || kind === "-") {
-        const backing = { at: now, page: name(), offset: number(), size: number(), backs: kind === "+" };
-        this.backings.push(backing);
-        reserved += backing.backs ? backing.size : -backing.size;
-        if (run && !backing.backs) run.to = now;
+        const [page, offset, size] = [name(), number(), number()];
+        this.memory[kind === "+" ? "back" : "release"](page, offset, size, now);
+        reserved += kind === "+" ? size : -size;
+        if (run && kind === "-") run.to = now;
       } else if (kind === "t") {
-        const [from, to] = [0, 1].map(() => ({ at: now, page: name(), offset: number(), isLent: true }));
-        const size = number();
-        this.backings.push({ ...from, size, backs: false }, { ...to, size, backs: true });
+        this.memory.lend([name(), number()], [name(), number()], number(), now);
       } else if (kind === "s") {
         this.steps.push(now);
       }
       this.live.push(live);
-      this.parked.push(parked);
       this.reserved.push(reserved);
+      for (const place of AWAY) {
+        if (bytes.has(place) && !this.away.has(place)) this.away.set(place, Array(now).fill(0));
+        this.away.get(place)?.push(bytes.get(place) ?? 0);
+      }
     }
     this.end = this.live.length - 1;
     /** @param {number[]} series */
     const peak = (series) => series.reduce((best, value, t) => (value > series[best] ? t : best), 0);
     this.peakLive = peak(this.live);
     this.peakReserved = peak(this.reserved);
-    this.mostParked = this.parked[peak(this.parked)];
     // A manager's present state only ever grows, and has its bindings last.
     if (this.live[this.end] === this.live[this.peakLive]) this.peakLive = this.end;
+    /** The moment that the page opens at, and lists the holders of. */
+    this.focus = failure === null ? this.peakLive : this.end;
+
+    const away = [...this.away.values()];
+    /** The live bytes that are in the pages, at each moment. */
+    this.onDevice = away.length ? this.live.map((live, t) => live - sum(away, (series) => series[t])) : this.live;
+    /** All that is drawn at each moment: the reserved bytes, and those in further places. */
+    this.held = away.length ? this.reserved.map((reserved, t) => reserved + this.live[t] - this.onDevice[t]) : this.reserved;
+    this.mostHeld = this.held[peak(this.held)];
+    /** The ways that carried traffic in this run. */
+    this.ways = Object.values(WAYS).filter((way) => way.traffic && this.traffic.has(way));
+    /** Only the stable layout lends memory. A run of it that never did is known by its settings. */
+    this.isStable = this.memory.hasLent || [title, ...notes].some((text) => text.includes("with the stable layout"));
   }
 
   /** Ends an allocation's stay, if it has one, and begins the next.
-   * @param {Allocation} of @param {Name | null} page @param {number} offset @param {number} from */
-  settle(of, page, offset, from) {
+   * @param {Allocation} of @param {Place} place @param {Name} page @param {number} offset @param {number} from */
+  settle(of, place, page, offset, from) {
     const before = of.stays.at(-1) ?? null;
     if (before) before.to = from;
-    const stay = { of, page, offset, from, to: FOREVER, before };
+    const stay = { of, place, page, offset, from, to: FOREVER, before };
     of.stays.push(stay);
     this.stays.push(stay);
     return stay;
   }
 
-  /** @param {number} t */
-  staysAt(t) {
-    const begun = firstWhere(this.stays.length, (index) => this.stays[index].from > t);
-    const present = [];
-    for (let index = 0; index < begun; index++) {
-      if (this.stays[index].to > t) present.push(this.stays[index]);
-    }
-    return present;
+  /** Adds a transfer to the open run, or to a new one. @param {Run | undefined} open @param {Transfer} transfer */
+  extend(open, transfer) {
+    /** @type {Run} */
+    const run = open ?? { from: transfer.at, to: transfer.at, transfers: [], bytes: new Map() };
+    if (!open) this.runs.push(run);
+    run.transfers.push(transfer);
+    run.to = transfer.at;
+    addTo(run.bytes, transfer.way, transfer.of.size);
+    addTo(this.traffic, transfer.way, transfer.of.size);
+    return run;
   }
 
-  /** The backed ranges of each page, as sorted edges: start, end, start, end.
-   * @param {number} t @returns {Map<Name, number[]>} */
-  pagesAt(t) {
-    // Backing and unbacking a range both flip it, so each just toggles its two edges.
-    /** @type {Map<Name, Set<number>>} */
-    const pages = new Map();
-    for (const { at, page, offset, size } of this.backings) {
-      if (at > t) break;
-      const edges = pages.get(page) ?? new Set();
-      for (const edge of [offset, offset + size]) if (!edges.delete(edge)) edges.add(edge);
-      if (edges.size) pages.set(page, edges);
-      else pages.delete(page);
-    }
-    return new Map([...pages].map(([page, edges]) => [page, [...edges].sort((a, b) => a - b)]));
+  /** The live bytes in a place. @param {Place} place @param {number} t */
+  bytesIn(place, t) {
+    return (place === DEVICE ? this.onDevice : this.away.get(place))?.[t] ?? 0;
   }
 
   /** The last run to have begun, if it is near. @param {number} t @returns {Run | undefined} */
@@ -162,8 +189,9 @@ class Model {
   holdersAt(t) {
     /** @type {Map<Name, Holder>} */
     const holders = new Map();
-    for (const { of } of this.staysAt(t)) {
-      const holder = holders.get(holderKey(of)) ?? { of, count: 0, bytes: 0 };
+    for (const { of, place } of presentAt(this.stays, t)) {
+      const holder = holders.get(holderKey(of)) ?? { of, count: 0, bytes: 0, places: new Map() };
+      addTo(holder.places, place, of.size);
       holder.count += 1;
       holder.bytes += of.size;
       holders.set(holderKey(of), holder);

@@ -1,4 +1,4 @@
-// Draws the ribbon of pages. Only the rows in view are drawn, and what is thinner than a pixel is
+// Draws the ribbon. Only the rows in view are drawn, and what is thinner than a pixel is
 // summed into it, so drawing costs the same however much is live.
 
 /** @typedef {{kind: "allocation" | "holder", of: Allocation}} Picked One allocation, or all of its holder's. */
@@ -10,7 +10,15 @@ class Pages {
   /** More arrows than this hide what they point at. */
   static ARROWS = 12;
   /** Where several share a pixel, the later wins. */
-  static COLOURS = ["live", "live-other", "bound", "moved", "picked"];
+  static COLOURS = [
+    ...[DEVICE, ...AWAY].flatMap((place) => [place.colour, `${place.colour}-other`]),
+    "stitched",
+    "bound",
+    ...new Set(Object.values(WAYS).map((way) => way.colour)),
+    "picked",
+  ];
+  /** The colours before this index only tell neighbours apart. */
+  static PLAIN = Pages.COLOURS.indexOf("stitched");
 
   /** The positions in view. */
   first = 0;
@@ -41,10 +49,21 @@ class Pages {
     return this.ribbon.find(Math.floor((y + this.scroller.scrollTop) / Ribbon.PITCH) * this.ribbon.width + x);
   }
 
-  /** Scrolls until a stay's start is in view, or if it is parked, the place that it left. @param {Stay} stay */
-  reveal(stay) {
-    const { page, offset } = stay.page === null && stay.before ? stay.before : stay;
-    const [, y] = this.point(this.ribbon.position(page, offset));
+  /** The home of the first byte in view, which names the scroll position in a window of any size. */
+  get top() {
+    const row = Math.round(this.scroller.scrollTop / Ribbon.PITCH);
+    return row ? this.ribbon.homeFrom(row * this.ribbon.width + 0.5) : undefined;
+  }
+
+  /** @param {[string, number] | undefined} home */
+  set top(home) {
+    const position = home ? this.ribbon.homePosition(...home) : 0;
+    this.scroller.scrollTop = Math.floor(position / this.ribbon.width) * Ribbon.PITCH;
+  }
+
+  /** Scrolls until an allocation's start is in view. @param {Allocation} of */
+  reveal(of) {
+    const [, y] = this.point(this.ribbon.blocks.find((block) => block.stay.of === of)?.from ?? NaN);
     const height = this.scroller.clientHeight;
     if (y < 0 || y + Ribbon.ROW > height) this.scroller.scrollTop += y - height / 3;
   }
@@ -65,38 +84,51 @@ class Pages {
     const [context, { ribbon }] = [freshContext(this.canvas), this];
     this.first = Math.floor(this.scroller.scrollTop / Ribbon.PITCH) * ribbon.width;
     this.last = this.first + (Math.ceil(this.canvas.clientHeight / Ribbon.PITCH) + 1) * ribbon.width;
-    const [released, hole] = ["released", "hole"].map(colour);
-    for (const [page, { low, high, edges }] of ribbon.strips) {
-      // From edge to edge, the memory is in turn the driver's and ours.
-      const positions = [low, ...edges, high].map((offset) => ribbon.position(page, offset));
-      for (let edge = 1; edge < positions.length; edge++) {
-        context.fillStyle = edge % 2 ? released : hole;
-        this.paint(context, positions[edge - 1], positions[edge]);
-      }
+    for (const [name, strips] of Object.entries({ hole: ribbon.held, released: ribbon.released })) {
+      context.fillStyle = colour(name);
+      for (const strip of strips) this.paint(context, strip.start, ribbon.along(strip, strip.high));
     }
+    context.fillStyle = colour("idle");
+    // Neighbours overlap by a little, or a seam would show between them.
+    for (const laid of ribbon.idle) {
+      const end = Math.min(Math.ceil(ribbon.within(laid, laid.offset + laid.size)), ribbon.along(laid.strip, laid.strip.high));
+      this.paint(context, ribbon.within(laid, laid.offset), end);
+    }
+    this.drawHeadings(context);
     this.drawAllocations(context, picked);
     this.drawArrows(context, picked);
   }
 
-  /** An index into `COLOURS`. @param {Stay} stay @param {Picked | undefined} picked @param {number} recent */
-  shade({ of, before, from }, picked, recent) {
-    if (isPicked(picked, of)) return 4;
-    if (isBound(of, this.ribbon.t)) return 2;
-    if (before && from >= recent) return 3;
-    return (of.index + 1) % 2;
+  /** @param {CanvasRenderingContext2D} context */
+  drawHeadings(context) {
+    context.fillStyle = colour("ink");
+    context.font = "12px system-ui, sans-serif";
+    for (const { place, start, count, bytes } of this.ribbon.sections) {
+      const [x, y] = this.point(start);
+      context.fillText(`${capitalised(place.where)}: ${human(bytes)} in ${counted(count, "allocation")}`, x, y + Ribbon.ROW - 2);
+    }
+  }
+
+  /** An index into `COLOURS`. @param {Block} block @param {Picked | undefined} picked
+   * @param {Map<Allocation, Way>} recent The last way that the recent run took each allocation. */
+  shade({ stay: { of, place }, isStitched }, picked, recent) {
+    let name = recent.get(of)?.colour ?? (isStitched ? "stitched" : "");
+    if (isBound(of, this.ribbon.t)) name = "bound";
+    if (isPicked(picked, of)) name = "picked";
+    return name ? Pages.COLOURS.indexOf(name) : Pages.COLOURS.indexOf(place.colour) + ((of.index + 1) % 2);
   }
 
   /** @param {CanvasRenderingContext2D} context @param {Picked | undefined} picked */
   drawAllocations(context, picked) {
     const { ribbon } = this;
-    const [colours, recent] = [Pages.COLOURS.map(colour), ribbon.model.recentRun(ribbon.t)?.from ?? Infinity];
-    const cover = new Float32Array(this.last - this.first + 1);
+    const colours = Pages.COLOURS.map(colour);
+    const recent = new Map(ribbon.recent.toSorted((a, b) => a.at - b.at).map(({ of, way }) => [of, way]));
+    const cover = new Float32Array(this.last - this.first);
     const shades = new Uint8Array(cover.length);
-    for (const stay of ribbon.stays) {
-      const from = ribbon.position(stay.page, stay.offset);
-      const to = ribbon.position(stay.page, stay.offset + stay.of.size);
+    for (const block of ribbon.blocks) {
+      const { from, to } = block;
       if (!(from < to && this.first < to && from < this.last)) continue;
-      const shade = this.shade(stay, picked, recent);
+      const shade = this.shade(block, picked, recent);
       if (to - from >= 4) {
         context.fillStyle = colours[shade];
         this.paint(context, from, to - 1);
@@ -107,40 +139,41 @@ class Pages {
       }
       for (let pixel = Math.max(Math.floor(from), this.first); pixel < Math.min(to, this.last); pixel++) {
         cover[pixel - this.first] += Math.min(to, pixel + 1) - Math.max(from, pixel);
-        shades[pixel - this.first] = Math.max(shades[pixel - this.first], shade < 2 ? 0 : shade);
+        shades[pixel - this.first] = Math.max(shades[pixel - this.first], shade < Pages.PLAIN ? shade - (shade % 2) : shade);
       }
     }
     this.drawThin(context, cover, shades, colours);
   }
 
-  /** Paints runs of like pixels. A bound, moved or picked allocation shows however thin it is.
+  /** Paints the summed pixels as one image, which has a line for each row. A bound, moved or picked
+   * allocation shows however thin it is.
    * @param {CanvasRenderingContext2D} context @param {Float32Array} cover
-   * @param {Uint8Array} shades @param {string[]} colours */
+   * @param {Uint8Array} shades @param {string[]} colours Each as `#rrggbb`. */
   drawThin(context, cover, shades, colours) {
-    /** @param {number} pixel */
-    const alpha = (pixel) => (shades[pixel] ? 1 : Math.min(1, Math.ceil(cover[pixel] * 7.99) / 8));
-    for (let from = 0, to = 1; to <= cover.length; to++) {
-      if (to < cover.length && shades[to] === shades[from] && alpha(to) === alpha(from)) continue;
-      if (cover[from] > 0) {
-        context.fillStyle = colours[shades[from]];
-        context.globalAlpha = alpha(from);
-        this.paint(context, this.first + from, this.first + to);
-      }
-      from = to;
+    const { width } = this.ribbon;
+    const image = new ImageData(width, cover.length / width);
+    const channels = colours.map((hex) => [1, 3, 5].map((at) => Number.parseInt(hex.slice(at, at + 2), 16)));
+    for (const [pixel, covered] of cover.entries()) {
+      if (!covered) continue;
+      image.data.set(channels[shades[pixel]], 4 * pixel);
+      image.data[4 * pixel + 3] = 255 * (shades[pixel] >= Pages.PLAIN ? 1 : Math.max(covered, 1 / 8));
     }
-    context.globalAlpha = 1;
+    const lines = new OffscreenCanvas(image.width, image.height);
+    lines.getContext("2d")?.putImageData(image, 0, 0);
+    context.imageSmoothingEnabled = false;
+    for (let row = 0; row < image.height; row++) {
+      context.drawImage(lines, 0, row, width, 1, 0, this.point(this.first + row * width)[1], width, Ribbon.ROW);
+    }
   }
 
   /** Joins the sources of the picked moves, or else of the largest, to their targets.
    * @param {CanvasRenderingContext2D} context @param {Picked | undefined} picked */
   drawArrows(context, picked) {
     context.strokeStyle = context.fillStyle = colour("ink");
-    const moves = this.ribbon.moved.filter((stay) => stay.page !== null && stay.before?.page !== null);
-    const chosen = moves.filter((stay) => isPicked(picked, stay.of));
-    for (const stay of (chosen.length ? chosen : moves).slice(0, Pages.ARROWS)) {
-      const [[x0, y0], [x1, y1]] = [stay.before ?? stay, stay].map(({ page, offset }) =>
-        this.point(this.ribbon.position(page, offset + stay.of.size / 2)),
-      );
+    const { moves } = this.ribbon;
+    const chosen = moves.filter((move) => isPicked(picked, move.of));
+    for (const { of, source, target } of (chosen.length ? chosen : moves).slice(0, Pages.ARROWS)) {
+      const [[x0, y0], [x1, y1]] = [source, target].map(({ page, offset }) => this.point(this.ribbon.position(page, offset + of.size / 2)));
       if (Number.isNaN(x0 + x1)) continue;
       context.save();
       context.translate(x1, y1 + Ribbon.ROW / 2);

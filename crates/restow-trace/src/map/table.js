@@ -23,6 +23,7 @@ class Table {
   fill(items) {
     this.body.replaceChildren();
     this.buttons.clear();
+    this.body.closest(".rows")?.scrollTo(0, 0);
     this.add(items, Table.FIRST);
   }
 

@@ -20,8 +20,8 @@ impl From<OpenQuote> for ReadError {
 /// Keep one for all the rows of a file: a parser takes far longer to build than a row to split.
 #[derive(Default)]
 pub(super) struct Cells {
-    /// The last row's parser, after its delimiter.
-    parser: Option<(char, Reader)>,
+    /// A parser for each delimiter that has been met.
+    parsers: Vec<(char, Reader)>,
     text: Vec<u8>,
     ranges: Vec<Range<usize>>,
 }
@@ -31,14 +31,44 @@ impl Cells {
     /// or `None` for any run of white space.
     pub(super) fn split<'a>(
         &'a mut self,
-        row: &str,
+        row: &'a str,
         separator: Option<char>,
     ) -> Result<impl Iterator<Item = &'a str> + use<'a>, OpenQuote> {
+        self.ranges.clear();
+        let text = if row.bytes().all(|byte| matches!(byte, b' '..=b'~') && byte != b'"') {
+            self.split_plain(row, separator);
+            row
+        } else {
+            let length = self.split_any(row, separator)?;
+            str::from_utf8(&self.text[..length]).expect("only ASCII was taken out")
+        };
+        Ok(self.ranges.iter().map(move |range| {
+            let cell = text[range.clone()].trim();
+            // Python prints its strings in single quotes.
+            cell.strip_prefix('\'').and_then(|cell| cell.strip_suffix('\'')).map_or(cell, str::trim)
+        }))
+    }
+
+    /// Finds the cells in a row of printable ASCII with no quotes, as nearly every row is.
+    fn split_plain(&mut self, row: &str, separator: Option<char>) {
+        let (delimiter, mut start) = (separator.unwrap_or(' ') as u8, 0);
+        for cell in row.as_bytes().split(|&byte| byte == delimiter) {
+            if separator.is_some() || !cell.is_empty() {
+                self.ranges.push(start..start + cell.len());
+            }
+            start += cell.len() + 1;
+        }
+    }
+
+    /// Copies the cells of any row to `text`, and gives their length in all.
+    fn split_any(&mut self, row: &str, separator: Option<char>) -> Result<usize, OpenQuote> {
         let delimiter = separator.unwrap_or(' ');
-        self.parser.take_if(|(known, _)| *known != delimiter);
-        let (_, parser) = self.parser.get_or_insert_with(|| {
-            (delimiter, ReaderBuilder::new().delimiter(delimiter as u8).build())
+        let known = self.parsers.iter().position(|(known, _)| *known == delimiter);
+        let index = known.unwrap_or_else(|| {
+            self.parsers.push((delimiter, ReaderBuilder::new().delimiter(delimiter as u8).build()));
+            self.parsers.len() - 1
         });
+        let (_, parser) = &mut self.parsers[index];
         parser.reset();
         let other_space = |c: char| c.is_whitespace() && !matches!(c, ' ' | '\n');
         let row = match separator {
@@ -46,7 +76,6 @@ impl Cells {
             _ => Cow::Borrowed(row),
         };
         self.text.resize(row.len() + 1, 0);
-        self.ranges.clear();
         let (mut rest, mut filled) = (&*row, 0);
         loop {
             // People put spaces before a quote, where CSV has none.
@@ -67,12 +96,7 @@ impl Cells {
                 }
             }
         }
-        let text = str::from_utf8(&self.text[..filled]).expect("only ASCII was taken out");
-        Ok(self.ranges.iter().map(move |range| {
-            let cell = text[range.clone()].trim();
-            // Python prints its strings in single quotes.
-            cell.strip_prefix('\'').and_then(|cell| cell.strip_suffix('\'')).map_or(cell, str::trim)
-        }))
+        Ok(filled)
     }
 }
 

@@ -28,7 +28,6 @@ const NAMES: [&[&str]; 6] = [
 /// The first three columns must be there.
 const REQUIRED: usize = 3;
 
-#[derive(PartialEq)]
 pub(crate) struct Header {
     /// `None` stands for any run of white space.
     pub(super) separator: Option<char>,
@@ -40,13 +39,12 @@ pub(crate) struct Header {
 
 impl Header {
     /// The header that this line is, if it is one.
-    pub(super) fn parse(line: &str) -> Result<Option<Self>, ReadError> {
+    pub(super) fn parse(line: &str, splitter: &mut Cells) -> Result<Option<Self>, ReadError> {
         // NumPy writes its header as a comment. Only one that is all names counts, since a trace's
         // comment may well speak of lower and upper sizes.
         let comment =
             line.trim_start().strip_prefix('#').filter(|rest| !rest.starts_with(SEPARATORS));
         let line = comment.unwrap_or(line);
-        let mut splitter = Cells::default();
         for separator in SEPARATORS.map(Some).into_iter().chain([None]) {
             let Ok(cells) = splitter.split(line, separator) else { continue };
             let names: Vec<_> = cells.map(column_name).collect();
@@ -76,6 +74,12 @@ impl Header {
             return Ok(Some(Self { separator, names, positions }));
         }
         Ok(None)
+    }
+
+    /// Whether a row is this header again, as in tables that were joined.
+    pub(super) fn is_repeated_by(&self, cells: &[&str]) -> bool {
+        cells.len() == self.width()
+            && cells.iter().zip(&self.names).all(|(cell, name)| column_name(cell) == *name)
     }
 
     pub(super) fn width(&self) -> usize {

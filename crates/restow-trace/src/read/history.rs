@@ -2,19 +2,18 @@
 //! were live before the recording began, and a request that failed.
 
 use std::collections::BTreeMap;
-use std::rc::Rc;
 
 use restow::Bytes;
 
+use crate::builder::Builder;
+use crate::labels::Label;
+use crate::limits::Limit;
 use crate::line::Record;
-use crate::trace::Builder;
-use crate::{Cause, FailedRequest, Format, ReadError, Trace, limits};
+use crate::{Cause, DriverUse, FailedRequest, Format, ReadError, Trace};
 
 /// A recording that begins mid-run and makes fewer allocations than this shows little but a state.
 /// One training step of a model with three layers makes about 50.
 const FEW_ALLOCATIONS: usize = 32;
-
-pub(super) type Label = Option<Rc<str>>;
 
 /// How much a file says about one device. Of several, the greatest is taken.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -61,21 +60,24 @@ enum Action {
     Free,
     /// Allocates what PyTorch could not.
     Fail,
+    Cleanup,
 }
 
 /// One device's allocations, before they have ids. Each is known by its index.
-#[derive(Default)]
 pub(super) struct History {
+    /// It holds the labels from the start, and gets the events at the end.
+    pub(super) builder: Builder,
     /// Each one's size and label.
     allocations: Vec<(u64, Label)>,
     /// Those that were live at the start, each after its address.
     earlier: Vec<(u64, usize)>,
     /// What happened, to which allocation, at which entry of the file.
-    events: Vec<(Action, usize, u64)>,
+    events: Vec<(Action, u32, u32)>,
     /// The allocation that failed last, and what the file says of that moment.
     pub(super) failure: Option<(usize, FailedRequest)>,
     failures: usize,
     pub(super) notes: Vec<String>,
+    pub(super) driver_use: DriverUse,
 }
 
 /// What PyTorch held from the driver.
@@ -85,10 +87,31 @@ pub(super) struct Reserved {
 }
 
 impl History {
-    fn add(&mut self, size: u64, label: Label) -> Result<usize, ReadError> {
-        if self.allocations.len() >= limits::EVENTS {
-            return Err(ReadError::limit(limits::EVENTS, "events"));
+    pub(super) fn new(builder: Builder) -> Self {
+        let (allocations, earlier, events, notes, driver_use) = Default::default();
+        Self {
+            builder,
+            allocations,
+            earlier,
+            events,
+            failure: None,
+            failures: 0,
+            notes,
+            driver_use,
         }
+    }
+
+    pub(super) fn label(&mut self, text: &str) -> Result<Label, ReadError> {
+        self.builder.labels.label(text)
+    }
+
+    /// The limits keep the index and the entry within a `u32`.
+    fn note(&mut self, action: Action, index: usize, entry: u64) {
+        self.events.push((action, index as u32, entry as u32));
+    }
+
+    fn add(&mut self, size: u64, label: Label) -> Result<usize, ReadError> {
+        self.builder.allowance.check(Limit::ENTRIES, self.allocations.len() as u64 + 1)?;
         self.allocations.push((size, label));
         Ok(self.allocations.len() - 1)
     }
@@ -112,17 +135,22 @@ impl History {
         entry: u64,
     ) -> Result<usize, ReadError> {
         let index = self.add(size, label)?;
-        self.events.push((Action::Allocate, index, entry));
+        self.note(Action::Allocate, index, entry);
         Ok(index)
     }
 
     /// Keeps an allocation in its place to the end.
     pub(super) fn bind(&mut self, index: usize, entry: u64) {
-        self.events.push((Action::Bind, index, entry));
+        self.note(Action::Bind, index, entry);
     }
 
     pub(super) fn free(&mut self, index: usize, entry: u64) {
-        self.events.push((Action::Free, index, entry));
+        self.note(Action::Free, index, entry);
+    }
+
+    /// Adds a call of `empty_cache`.
+    pub(super) fn clean_up(&mut self, entry: u64) {
+        self.note(Action::Cleanup, 0, entry);
     }
 
     pub(super) fn size(&self, index: usize) -> u64 {
@@ -137,9 +165,10 @@ impl History {
         label: Label,
         entry: u64,
     ) -> Result<(), ReadError> {
-        let label = label.map_or("failed request".into(), |at| format!("failed request: {at}"));
-        let index = self.add(request.size, Some(label.into()))?;
-        self.events.push((Action::Fail, index, entry));
+        let origin = label.map(|label| format!(": {}", self.builder.labels.text(label)));
+        let label = self.label(&format!("failed request{}", origin.unwrap_or_default()))?;
+        let index = self.add(request.size, label)?;
+        self.note(Action::Fail, index, entry);
         self.failure = Some((index, request));
         self.failures += 1;
         Ok(())
@@ -147,45 +176,21 @@ impl History {
 
     pub(super) fn finish(mut self, format: Format, reserved: Reserved) -> Result<Trace, ReadError> {
         self.earlier.sort_unstable();
-        let earlier = self.earlier.iter().map(|&(_, index)| (Action::Allocate, index, 0));
-        let mut builder = Builder::default();
-        let (mut ids, mut last_id, mut live) = (vec![0; self.allocations.len()], 0, 0);
-        for (action, index, entry) in earlier.chain(self.events.iter().copied()) {
-            let (size, label) = (self.allocations[index].0, self.allocations[index].1.as_deref());
-            let allocate = |id| Record::Allocate { id, size, place: None, label };
-            match (action, &mut self.failure) {
-                (Action::Allocate, _) => {
-                    last_id += 1;
-                    ids[index] = last_id;
-                    builder.push(allocate(last_id), entry)?;
-                    live += size;
-                }
-                (Action::Bind, _) => builder.push(Record::Bind(ids[index]), entry)?,
-                (Action::Free, _) => {
-                    builder.push(Record::Free(ids[index]), entry)?;
-                    live -= size;
-                }
-                // What follows in the file happened without it, so it is freed at once.
-                (Action::Fail, Some((last, request))) if *last == index => {
-                    last_id += 1;
-                    builder.push(allocate(last_id), entry)?;
-                    builder.push(Record::Free(last_id), entry)?;
-                    request.needed_bytes = live + size;
-                }
-                (Action::Fail, _) => {}
-            }
-        }
-        let mut trace = builder.finish(format);
+        let live = self.build()?;
+        let failure_note = self.failure_note();
+        let mut trace = self.builder.finish(format);
+        trace.recorded_driver_use = Some(self.driver_use);
         trace.recorded_reserved_bytes = Some(reserved.peak).filter(|&peak| peak > 0);
         trace.failed_request = self.failure.map(|(_, request)| request);
-        trace.notes.extend(self.failure_note());
+        trace.notes.extend(failure_note);
 
         let made = self.events.iter().filter(|(action, ..)| matches!(action, Action::Allocate));
         let (made, earlier) = (made.count(), self.earlier.len());
         let mid_run = earlier > 0 || reserved.at_start > 0;
         trace.lacks_history = mid_run && made < FEW_ALLOCATIONS.max(earlier);
         if earlier > 0 && self.events.iter().any(|&(_, _, entry)| entry > 0) {
-            let bytes = Bytes(self.earlier.iter().map(|&(_, index)| self.size(index)).sum());
+            let bytes =
+                Bytes(self.earlier.iter().map(|&(_, index)| self.allocations[index].0).sum());
             self.notes.push(format!(
                 "the history starts mid-run, with {bytes} in {earlier} allocations already live"
             ));
@@ -195,6 +200,40 @@ impl History {
         }
         trace.notes.append(&mut self.notes);
         Ok(trace)
+    }
+
+    /// Gives each allocation an id, and the builder its events. Returns the bytes live at the end.
+    fn build(&mut self) -> Result<u64, ReadError> {
+        let earlier = self.earlier.iter().map(|&(_, index)| (Action::Allocate, index as u32, 0));
+        let (mut ids, mut last_id, mut live) = (vec![0; self.allocations.len()], 0, 0);
+        let builder = &mut self.builder;
+        for (action, index, entry) in earlier.chain(self.events.iter().copied()) {
+            let (index, entry) = (index as usize, u64::from(entry));
+            let (size, label) = self.allocations.get(index).copied().unwrap_or_default();
+            match (action, &mut self.failure) {
+                (Action::Allocate, _) => {
+                    last_id += 1;
+                    ids[index] = last_id;
+                    builder.allocate(last_id, size, label, entry)?;
+                    live += size;
+                }
+                (Action::Bind, _) => builder.push(Record::Bind(ids[index]), entry)?,
+                (Action::Free, _) => {
+                    builder.push(Record::Free(ids[index]), entry)?;
+                    live -= size;
+                }
+                (Action::Cleanup, _) => builder.push(Record::Cleanup, entry)?,
+                // What follows in the file happened without it, so it is freed at once.
+                (Action::Fail, Some((last, request))) if *last == index => {
+                    last_id += 1;
+                    builder.allocate(last_id, size, label, entry)?;
+                    builder.push(Record::Free(last_id), entry)?;
+                    request.needed_bytes = live + size;
+                }
+                (Action::Fail, _) => {}
+            }
+        }
+        Ok(live)
     }
 
     fn failure_note(&self) -> Option<String> {

@@ -3,10 +3,13 @@
 
 mod cells;
 mod fields;
+mod foreign;
 mod frames;
 mod header;
 mod history;
+mod json_scalar;
 mod pickle;
+mod pickle_machine;
 mod private_pools;
 mod profile;
 mod profile_json;
@@ -14,16 +17,20 @@ pub(crate) mod records;
 mod snapshot;
 mod source;
 mod table;
+#[cfg(test)]
+mod tests;
 mod text;
 
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
+use crate::allowance::Allowance;
+use crate::builder::Builder;
 use crate::error::quote;
 use crate::line::{NOTE, unescape};
-use crate::trace::Builder;
 use crate::{Cause, Position, ReadError, Trace, limits};
+use cells::Cells;
 use header::Header;
 use source::Source;
 use text::Lines;
@@ -32,6 +39,7 @@ use text::Lines;
 #[derive(Clone, Debug, Default)]
 pub struct ReadOptions {
     device: Option<usize>,
+    allowance: Allowance,
 }
 
 impl ReadOptions {
@@ -66,13 +74,14 @@ impl ReadOptions {
     /// # Errors
     /// A [`ReadError`] that names the cause, and the line where there is one.
     pub fn read(&self, input: impl Read) -> Result<Trace, ReadError> {
-        match recognise(input)? {
-            Content::Pickle(source) => snapshot::read(&pickle::load(source)?, self.device),
+        match recognise(input, self.allowance)? {
+            Content::Pickle(source) => snapshot::read(pickle_machine::load(source)?, self.device),
             Content::Profile(source) => profile::read(profile_json::load(source)?, self.device),
             Content::Table(lines, header) => table::read(lines, &header),
             Content::Records { lines, .. } => {
-                let mut builder = Builder::default();
-                let format = records::read(lines, |record, line| builder.push(record, line))?;
+                let mut builder = Builder::new(lines.allowance);
+                let format =
+                    records::read(lines, |record, line| builder.push(record, line), |_| ())?;
                 Ok(builder.finish(format))
             }
         }
@@ -109,22 +118,33 @@ pub(crate) enum Content<'a> {
     },
 }
 
-pub(crate) fn recognise<'a>(input: impl Read + 'a) -> Result<Content<'a>, ReadError> {
-    let source = Source::open(input)?;
-    if pickle::starts(source.head()) {
+pub(crate) fn recognise<'a>(
+    input: impl Read + 'a,
+    allowance: Allowance,
+) -> Result<Content<'a>, ReadError> {
+    let source = Source::open(input, allowance)?;
+    if pickle_machine::starts(&source.head) {
         return Ok(Content::Pickle(source));
-    } else if profile_json::starts(source.head()) {
+    } else if profile_json::starts(&source.head) {
         return Ok(Content::Profile(source));
     }
-    let mut lines = Lines::new(source);
+    let (mut lines, mut splitter) = (Lines::new(source), Cells::default());
     let (mut titles, mut commented, mut notes) = (0, false, Vec::new());
+    let (mut title_bytes, mut comment_bytes) = (0, 0);
     // The first line that may be a title, and the first that may be a mistyped record.
     let (mut first_title, mut first_misspelt) = (None, None::<(u64, String)>);
-    while let Some((number, line)) = lines.next()? {
+    while let Some((number, line)) = lines.next_skipping_empty()? {
+        if fields::is_blank(line) {
+            continue;
+        }
         let here = |error: ReadError| error.at(Position::Line(number));
-        if let Some(header) = Header::parse(line).map_err(here)? {
+        let comment = fields::comment(line);
+        comment_bytes += comment.map_or(0, |_| line.len());
+        // To try a line as a header is slow, and a header in a comment stands near the top.
+        let may_be_header = comment.is_none() || comment_bytes <= limits::LINE_BYTES;
+        if may_be_header && let Some(header) = Header::parse(line, &mut splitter).map_err(here)? {
             return Ok(Content::Table(lines, header));
-        } else if let Some(comment) = fields::comment(line) {
+        } else if let Some(comment) = comment {
             records::check_version(comment).map_err(here)?;
             commented = true;
             let note =
@@ -136,12 +156,12 @@ pub(crate) fn recognise<'a>(input: impl Read + 'a) -> Result<Content<'a>, ReadEr
             }
             lines.put_back();
             return Ok(Content::Records { lines, notes });
-        } else if !fields::is_blank(line) {
+        } else {
             let first =
                 if records::is_misspelt(line) { &mut first_misspelt } else { &mut first_title };
             first.get_or_insert_with(|| (number, line.to_owned()));
-            titles += 1;
-            if titles > limits::TITLE_LINES {
+            (titles, title_bytes) = (titles + 1, title_bytes + line.len());
+            if titles > limits::TITLE_LINES || title_bytes > limits::LINE_BYTES {
                 break;
             }
         }

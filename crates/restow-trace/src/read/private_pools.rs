@@ -9,6 +9,7 @@ use std::collections::BTreeMap;
 use super::history::History;
 use super::pickle::{Pickle, Value};
 use crate::ReadError;
+use crate::limits::Limit;
 
 const LABEL: &str = "private pool (CUDA graph or MemPool)";
 
@@ -45,6 +46,7 @@ impl PrivatePools {
         // The segments whose `since` is not yet known.
         let mut open = BTreeMap::new();
         for &segment in segments.iter().filter(|&&segment| is_private(pickle, segment)) {
+            pickle.allowance.check(Limit::LIVE, open.len() as u64 + 1)?;
             let start = pickle.field(segment, "address")?;
             let size = pickle.field(segment, "total_size")?;
             let end = start.saturating_add(size);
@@ -95,7 +97,8 @@ impl PrivatePools {
     /// Adds what the pools held before the history began.
     pub(super) fn add_earlier(&self, history: &mut History) -> Result<(), ReadError> {
         for (&address, segment) in self.segments.iter().filter(|(_, s)| s.older_bytes > 0) {
-            let index = history.add_earlier(address, segment.older_bytes, Some(LABEL.into()))?;
+            let label = history.label(LABEL)?;
+            let index = history.add_earlier(address, segment.older_bytes, label)?;
             history.bind(index, 0);
         }
         Ok(())
@@ -104,7 +107,8 @@ impl PrivatePools {
     /// Adds what the pools took at this entry, if anything.
     pub(super) fn add_growth(&self, history: &mut History, entry: u64) -> Result<(), ReadError> {
         if let Some(bytes @ 1..) = self.growth.get(&entry).copied() {
-            let index = history.allocate(bytes, Some(LABEL.into()), entry)?;
+            let label = history.label(LABEL)?;
+            let index = history.allocate(bytes, label, entry)?;
             history.bind(index, entry);
         }
         Ok(())

@@ -29,15 +29,18 @@ const KINDS: [(&str, &str, &[&str]); 14] = [
     ("i", "i ID PAGE OFFSET", &["the id", "the page", "the offset"]),
 ];
 
-/// Hands each record and its line number to `sink`, and says whether they made a journal.
+/// Hands each record and its line number to `sink`, and each comment's text to `on_comment`. Says
+/// whether the records made a journal.
 pub(crate) fn read(
     mut lines: Lines<'_>,
     mut sink: impl FnMut(Record<'_>, u64) -> Result<(), ReadError>,
+    mut on_comment: impl FnMut(&str),
 ) -> Result<Format, ReadError> {
     let (mut format, mut splitter, mut operands) = (None, Cells::default(), Vec::new());
-    while let Some((number, line)) = lines.next()? {
+    while let Some((number, line)) = lines.next_skipping_empty()? {
         let mut take = || {
             if let Some(comment) = fields::comment(line) {
+                on_comment(comment);
                 return check_version(comment);
             } else if fields::is_blank(line) {
                 return Ok(());
@@ -100,8 +103,8 @@ fn unpadded(text: &str) -> (&str, Option<char>) {
 /// The cells of a line that may be a title. Its quotes are dropped first, since they need not pair.
 fn words(line: &str) -> Vec<String> {
     let (text, separator) = unpadded(split_comment(line).0);
-    let mut splitter = Cells::default();
-    let cells = splitter.split(&text.replace('"', ""), separator).expect("no quote is left");
+    let (mut splitter, text) = (Cells::default(), text.replace('"', ""));
+    let cells = splitter.split(&text, separator).expect("no quote is left");
     cells.map(String::from).collect()
 }
 
@@ -217,6 +220,9 @@ fn is_numeric(cell: &str) -> bool {
 /// Refuses a version line, such as `restow trace 3`, from a later format.
 pub(super) fn check_version(comment: &str) -> Result<(), ReadError> {
     let words = comment.split(|c: char| !c.is_alphanumeric()).filter(|word| !word.is_empty());
+    if !words.clone().next().is_some_and(|first| first.eq_ignore_ascii_case("restow")) {
+        return Ok(());
+    }
     let words: Vec<_> = words.take(5).map(str::to_ascii_lowercase).collect();
     let words: Vec<_> = words.iter().map(String::as_str).collect();
     if let ["restow", "trace" | "journal", version]

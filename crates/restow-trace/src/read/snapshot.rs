@@ -4,19 +4,35 @@
 //! order over all streams, and a free completes only when every stream is done with the memory, so
 //! streams need no more care. What is freed with no `alloc`, or is live in `segments` though no
 //! entry made it, was live before the history began.
+//!
+//! `empty_cache` has no entry of its own. It shows as a run of segments that go back to the driver.
 
 use std::collections::{BTreeMap, HashMap};
+use std::time::Duration;
 
 use restow::Bytes;
 
 use super::frames;
-use super::history::{Device, HOW_TO_RECORD, History, Label, Reserved, choose_device};
+use super::history::{Device, HOW_TO_RECORD, History, Reserved, choose_device};
 use super::pickle::{Pickle, Value};
 use super::private_pools::{PrivatePools, is_private};
+use crate::builder::Builder;
+use crate::labels::Label;
+use crate::limits::Limit;
 use crate::{Cause, FailedRequest, Format, Position, ReadError, Trace};
 
-pub(super) fn read(pickle: &Pickle, wanted: Option<usize>) -> Result<Trace, ReadError> {
-    let root = pickle.root.unwrap_or(Value::Other);
+/// PyTorch maps an expandable segment in pieces of this size, or of 2 MiB for small allocations.
+const PIECE_BYTES: u64 = 20 << 20;
+
+pub(super) fn read(pickle: Pickle, wanted: Option<usize>) -> Result<Trace, ReadError> {
+    let (history, reserved) = walk(&pickle, wanted)?;
+    // The pickle is the larger part of the memory, so it goes before the trace is built.
+    drop(pickle);
+    history.finish(Format::Snapshot, reserved)
+}
+
+fn walk(pickle: &Pickle, wanted: Option<usize>) -> Result<(History, Reserved), ReadError> {
+    let root = pickle.root.unwrap_or_default();
     let list = |key| pickle.get(root, key).and_then(|value| pickle.list(value));
     // `torch.cuda.memory_snapshot()` gives the segments alone.
     let bare_segments = || {
@@ -28,11 +44,11 @@ pub(super) fn read(pickle: &Pickle, wanted: Option<usize>) -> Result<Trace, Read
         let message = "this pickle is no PyTorch memory snapshot: it has no `device_traces`";
         return Err(ReadError::new(Cause::UnknownFormat, message));
     }
-    let histories: Vec<_> =
-        histories.unwrap_or_default().iter().map(|&h| pickle.list(h).unwrap_or_default()).collect();
-    let segments = segments.unwrap_or_default();
+    let (histories, segments) = (histories.unwrap_or_default(), segments.unwrap_or_default());
+    check_length(pickle, histories, segments)?;
+    let histories: Vec<_> = histories.iter().map(|&h| pickle.list(h).unwrap_or_default()).collect();
 
-    let mut history = History::default();
+    let mut history = History::new(Builder::new(pickle.allowance));
     let devices = survey(pickle, &histories, segments)?;
     let Some(device) = choose_device(&devices, wanted, &mut history.notes)? else {
         let message = format!("the snapshot has no history and no memory. {HOW_TO_RECORD}");
@@ -59,13 +75,39 @@ pub(super) fn read(pickle: &Pickle, wanted: Option<usize>) -> Result<Trace, Read
     }
     pools.add_earlier(&mut history)?;
 
+    let time = |entry: Option<&Value>| pickle.field(*entry?, "time_us").ok();
+    let length = time(entries.last())
+        .zip(time(entries.first()))
+        .and_then(|(end, start)| end.checked_sub(start));
+    history.driver_use.duration = length.map(Duration::from_micros);
+
     let (addresses, labels, change) = Default::default();
-    let mut reader = Reader { pickle, history, pools, frees_at_request, addresses, labels, change };
+    let mut reader =
+        Reader { pickle, entries, history, pools, frees_at_request, addresses, labels, change };
     for (&entry, number) in entries.iter().zip(1..) {
         reader.enter(entry, number).map_err(|error| error.at(Position::Entry(number)))?;
     }
     reader.add_blocks(&segments)?;
-    reader.finish(devices[&device].reserved_bytes)
+    Ok(reader.finish(devices[&device].reserved_bytes))
+}
+
+/// Refuses a snapshot with too many entries, segments and blocks. Lists that share their items can
+/// hold far more of them than the file has bytes, so this comes before any walk over them.
+fn check_length(pickle: &Pickle, histories: &[Value], segments: &[Value]) -> Result<(), ReadError> {
+    let lists = (histories.len() + segments.len()) as u64;
+    pickle.allowance.check(Limit::ENTRIES, lists)?;
+    let blocks = segments.iter().filter_map(|&segment| pickle.get(segment, "blocks"));
+    let inner = histories.iter().copied().chain(blocks).filter_map(|list| pickle.list(list));
+    let items = inner.map(|list| list.len() as u64).sum::<u64>();
+    pickle.allowance.check(Limit::ENTRIES, lists + items)?;
+    match items > pickle.length {
+        true => Err(ReadError::malformed("the snapshot repeats its entries or its blocks")),
+        false => Ok(()),
+    }
+}
+
+fn is_release(action: Option<&[u8]>) -> bool {
+    matches!(action, Some(b"segment_free" | b"segment_unmap"))
 }
 
 fn action(pickle: &Pickle, entry: Value) -> Option<&[u8]> {
@@ -77,7 +119,7 @@ fn device_of(pickle: &Pickle, segment: Value) -> u64 {
 }
 
 fn in_segments(error: ReadError) -> ReadError {
-    ReadError::malformed(format!("in `segments`, {error}"))
+    ReadError::new(error.cause(), format!("in `segments`, {error}"))
 }
 
 /// The devices that have a history or hold memory.
@@ -87,10 +129,6 @@ fn survey(
     segments: &[Value],
 ) -> Result<BTreeMap<u64, Device>, ReadError> {
     let mut devices = BTreeMap::<u64, Device>::new();
-    // Only histories that share their entries can have more of them than the file has bytes.
-    if histories.iter().map(|history| history.len() as u64).sum::<u64>() > pickle.length {
-        return Err(ReadError::malformed("`device_traces` repeats its entries"));
-    }
     for (history, number) in histories.iter().zip(0..) {
         // Taking a snapshot leaves an entry of its own, even on an idle device.
         let actions = history.iter().map(|&entry| action(pickle, entry));
@@ -126,6 +164,7 @@ impl Change {
 
 struct Reader<'a> {
     pickle: &'a Pickle,
+    entries: &'a [Value],
     history: History,
     pools: PrivatePools,
     /// PyTorch can be told to leave `free_completed` out of its history.
@@ -138,10 +177,32 @@ struct Reader<'a> {
 }
 
 impl Reader<'_> {
-    fn label(&mut self, holder: Value) -> Label {
-        let stack = self.pickle.get(holder, "frames")?;
-        let label = || frames::label(self.pickle, stack).map(Into::into);
-        self.labels.entry(stack).or_insert_with(label).clone()
+    fn label(&mut self, holder: Value) -> Result<Label, ReadError> {
+        let Some(stack) = self.pickle.get(holder, "frames") else { return Ok(None) };
+        if let Some(&known) = self.labels.get(&stack) {
+            return Ok(known);
+        }
+        let label = self.history.label(&frames::label(self.pickle, stack).unwrap_or_default())?;
+        self.labels.insert(stack, label);
+        Ok(label)
+    }
+
+    /// Whether the release at this entry ends a call of `empty_cache`. PyTorch also releases segments
+    /// to make room for a request. The request then comes next, and has the same stack or fails.
+    fn ends_cleanup(&self, release: Value, at: u64) -> bool {
+        let pickle = self.pickle;
+        let Some(&next) = self.entries.get(at as usize) else { return true };
+        let stack = |entry| {
+            let stack = pickle.get(entry, "frames");
+            stack.filter(|&stack| pickle.list(stack).is_some_and(|frames| !frames.is_empty()))
+        };
+        match action(pickle, next) {
+            Some(b"oom") => false,
+            Some(b"segment_alloc" | b"segment_map") => {
+                stack(release).is_none() || stack(release) != stack(next)
+            }
+            other => !is_release(other),
+        }
     }
 
     fn enter(&mut self, entry: Value, at: u64) -> Result<(), ReadError> {
@@ -152,13 +213,26 @@ impl Reader<'_> {
             // Early versions of PyTorch have the one action `free`.
             b"free_completed" | b"free" => self.free(entry, at)?,
             b"free_requested" if self.frees_at_request => self.free(entry, at)?,
-            b"segment_alloc" | b"segment_map" => self.change.add(field("size")?.into()),
-            b"segment_free" | b"segment_unmap" => self.change.add(-i128::from(field("size")?)),
+            b"segment_alloc" => {
+                self.change.add(field("size")?.into());
+                self.history.driver_use.segments += 1;
+            }
+            b"segment_map" => {
+                self.change.add(field("size")?.into());
+                let pieces = &mut self.history.driver_use.pieces;
+                *pieces = pieces.saturating_add(field("size")?.div_ceil(PIECE_BYTES));
+            }
+            other if is_release(Some(other)) => {
+                self.change.add(-i128::from(field("size")?));
+                if self.ends_cleanup(entry, at) {
+                    self.history.clean_up(at);
+                }
+            }
             b"oom" => {
                 let (size, device_free_bytes) = (field("size")?, field("device_free").ok());
                 let request =
                     FailedRequest { size, needed_bytes: 0, reserved_bytes: 0, device_free_bytes };
-                let label = self.label(entry);
+                let label = self.label(entry)?;
                 self.history.fail(request, label, at)?;
                 self.change.at_failure = self.change.now;
             }
@@ -172,7 +246,7 @@ impl Reader<'_> {
         if self.pools.holds(address, at) {
             return Ok(());
         }
-        let label = self.label(entry);
+        let label = self.label(entry)?;
         let index = self.history.allocate(self.pickle.field(entry, "size")?, label, at)?;
         match self.addresses.insert(address, Some(index)).flatten() {
             None => Ok(()),
@@ -200,16 +274,11 @@ impl Reader<'_> {
 
     /// Adds the live blocks that no entry made.
     fn add_blocks(&mut self, segments: &[Value]) -> Result<(), ReadError> {
-        let (pickle, mut blocks_seen) = (self.pickle, 0);
+        let pickle = self.pickle;
         for &segment in segments.iter().filter(|&&segment| !is_private(pickle, segment)) {
             let blocks = pickle.get(segment, "blocks").and_then(|blocks| pickle.list(blocks));
             let mut next = pickle.field(segment, "address").unwrap_or(0);
             for &block in blocks.unwrap_or_default() {
-                // Only segments that share their blocks can have more of them than the file has bytes.
-                blocks_seen += 1;
-                if blocks_seen > pickle.length {
-                    return Err(ReadError::malformed("`segments` repeats its blocks"));
-                }
                 // Before PyTorch 2.1 a block has no address: it follows the one before it.
                 let address = pickle.field(block, "address").unwrap_or(next);
                 let size = pickle.field(block, "size").map_err(in_segments)?;
@@ -219,7 +288,7 @@ impl Reader<'_> {
                     && !self.addresses.contains_key(&address)
                 {
                     let asked = pickle.field(block, "requested_size").unwrap_or(size);
-                    let label = self.label(block);
+                    let label = self.label(block)?;
                     let index = self.history.add_earlier(address, asked, label)?;
                     self.addresses.insert(address, Some(index));
                 }
@@ -229,13 +298,13 @@ impl Reader<'_> {
     }
 
     /// Works PyTorch's reserved bytes back from those at the end.
-    fn finish(mut self, reserved_at_end: u64) -> Result<Trace, ReadError> {
+    fn finish(mut self, reserved_at_end: u64) -> (History, Reserved) {
         let Change { now, least, most, at_failure } = self.change;
         let at_start = (i128::from(reserved_at_end) - now).max(-least);
         let after = |change: i128| u64::try_from(at_start + change).unwrap_or(u64::MAX);
         if let Some((_, request)) = &mut self.history.failure {
             request.reserved_bytes = after(at_failure);
         }
-        self.history.finish(Format::Snapshot, Reserved { at_start: after(0), peak: after(most) })
+        (self.history, Reserved { at_start: after(0), peak: after(most) })
     }
 }

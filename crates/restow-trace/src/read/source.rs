@@ -1,71 +1,114 @@
-//! The bytes of a file: unzipped, counted against the limit, in UTF-8 if a byte-order mark names
+//! The bytes of a file: unzipped, counted against the limits, in UTF-8 if a byte-order mark names
 //! another encoding, and with their start in view.
 
-use std::io::{self, BufRead, BufReader, Cursor, Read};
+use std::cell::Cell;
+use std::io::{self, BufReader, Cursor, Read};
+use std::rc::Rc;
 
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use flate2::read::MultiGzDecoder;
 
-use crate::{Cause, ReadError, limits};
+use super::foreign;
+use crate::allowance::{Allowance, UNZIP_IT};
+use crate::{ReadError, limits};
 
-/// Enough for every signature below, and for the first keys of a profiler trace.
-const HEAD_BYTES: u64 = 4096;
+/// Enough for every signature, and for the first keys of a profiler trace.
+pub(super) const HEAD_BYTES: u64 = 4096;
 
-/// Files that people pass by mistake, by their first bytes, and what to do about each.
-const FOREIGN: [(&[u8], &str); 5] = [
-    (b"PK\x03\x04", "a zip archive: unpack it, or save a spreadsheet as CSV"),
-    (b"\xd0\xcf\x11\xe0", "an Excel workbook: save it as CSV"),
-    (b"\x28\xb5\x2f\xfd", "compressed with zstd: pipe it through `zstd -dc`"),
-    (b"\xfd7zXZ\0", "compressed with xz: pipe it through `xz -dc`"),
-    (b"BZh9", "compressed with bzip2: pipe it through `bzip2 -dc`"),
-];
+const GZIP_SIGNATURE: &[u8] = b"\x1f\x8b";
+
+pub(super) type Bytes<'a> = Box<dyn Read + 'a>;
 
 pub(crate) struct Source<'a> {
-    head: Vec<u8>,
-    bytes: BufReader<Box<dyn Read + 'a>>,
+    pub(super) allowance: Allowance,
+    /// The first few bytes, which `bytes` still gives.
+    pub(super) head: Vec<u8>,
+    pub(super) bytes: Bytes<'a>,
 }
 
 impl<'a> Source<'a> {
-    pub(super) fn open(input: impl Read + 'a) -> Result<Self, ReadError> {
-        let mut bytes: Box<dyn Read + 'a> = Box::new(input);
+    pub(super) fn open(input: impl Read + 'a, mut allowance: Allowance) -> Result<Self, ReadError> {
+        let file_bytes = Rc::new(Cell::new(0));
+        let (counter, most) = (file_bytes.clone(), allowance.lowered(limits::CONTENT_BYTES));
+        let mut bytes = metered(input, move |count| {
+            counter.set(counter.get() + count);
+            if counter.get() > most { Err(too_large()) } else { Ok(()) }
+        });
         for _ in 0..=limits::GZIP_LAYERS {
-            let capped = Capped { inner: bytes, left: limits::CONTENT_BYTES };
             // Bytes with no mark, as those of a gzip or a pickle, pass through unchanged.
-            let mut decoded = DecodeReaderBytesBuilder::new().build(capped);
+            let mut decoded = DecodeReaderBytesBuilder::new().build(bytes);
             let mut head = Vec::new();
             decoded.by_ref().take(HEAD_BYTES).read_to_end(&mut head)?;
             bytes = Box::new(Cursor::new(head.clone()).chain(decoded));
-            if let Some((_, what)) = FOREIGN.iter().find(|(magic, _)| head.starts_with(magic)) {
-                return Err(ReadError::new(Cause::UnknownFormat, format!("the file is {what}")));
+            let is_gzip = head.starts_with(GZIP_SIGNATURE);
+            if allowance.is_gzipped {
+                let swelling = if is_gzip { Swelling::TO_GZIP } else { Swelling::TO_CONTENT };
+                bytes = swelling.limit(bytes, file_bytes.clone(), allowance);
             }
-            if !head.starts_with(b"\x1f\x8b") {
-                return Ok(Self { head, bytes: BufReader::with_capacity(64 << 10, bytes) });
+            if !is_gzip {
+                foreign::check(&head)?;
+                return Ok(Self { allowance, head, bytes });
             }
             bytes = Box::new(Gunzip(MultiGzDecoder::new(bytes)));
+            allowance.is_gzipped = true;
         }
         Err(ReadError::limit(limits::GZIP_LAYERS, "layers of gzip"))
     }
+}
 
-    /// The first few bytes, which reading still gives.
-    pub(super) fn head(&self) -> &[u8] {
-        &self.head
-    }
-
-    pub(super) fn into_reader(self) -> impl BufRead + 'a {
-        self.bytes
-    }
+pub(super) fn buffered(bytes: Bytes<'_>) -> BufReader<Bytes<'_>> {
+    BufReader::with_capacity(64 << 10, bytes)
 }
 
 pub(super) fn too_large() -> ReadError {
     ReadError::limit(limits::CONTENT_BYTES >> 30, "GiB in a file")
 }
 
-struct Capped<R> {
-    inner: R,
-    left: u64,
+/// How far a file may unzip: to `free_bytes`, and `times` the bytes read from it besides.
+struct Swelling {
+    free_bytes: u64,
+    times: u64,
+    what: &'static str,
 }
 
-impl<R: Read> Read for Capped<R> {
+impl Swelling {
+    const TO_CONTENT: Self =
+        Self { free_bytes: limits::FREE_SWELLING_BYTES, times: limits::SWELLING, what: "unzipped" };
+
+    /// A gzip inside a gzip hardly shrinks. Its empty blocks would cost time and give no content,
+    /// so the limit on the content would never stop them.
+    const TO_GZIP: Self = Self { free_bytes: 1 << 20, times: 2, what: "in an inner gzip" };
+
+    fn limit(self, bytes: Bytes<'_>, file_bytes: Rc<Cell<u64>>, allowance: Allowance) -> Bytes<'_> {
+        let (Self { free_bytes, times, what }, mut unzipped) = (self, 0);
+        metered(bytes, move |count| {
+            unzipped += count;
+            if unzipped > allowance.lowered(limits::CONTENT_BYTES) {
+                Err(too_large())
+            } else if unzipped > allowance.lowered(free_bytes) + times * file_bytes.get() {
+                let rest = format!("MiB {what} plus {times} times the file's size. {UNZIP_IT}");
+                Err(ReadError::limit(free_bytes >> 20, &rest))
+            } else {
+                Ok(())
+            }
+        })
+    }
+}
+
+/// Tells `meter` how many bytes each read gave. An error from the meter ends the reading.
+pub(super) fn metered<'a>(
+    inner: impl Read + 'a,
+    meter: impl FnMut(u64) -> Result<(), ReadError> + 'a,
+) -> Bytes<'a> {
+    Box::new(Metered { inner, meter })
+}
+
+struct Metered<R, M> {
+    inner: R,
+    meter: M,
+}
+
+impl<R: Read, M: FnMut(u64) -> Result<(), ReadError>> Read for Metered<R, M> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = loop {
             match self.inner.read(buffer) {
@@ -73,8 +116,7 @@ impl<R: Read> Read for Capped<R> {
                 result => break result?,
             }
         };
-        self.left =
-            self.left.checked_sub(count as u64).ok_or_else(|| io::Error::other(too_large()))?;
+        (self.meter)(count as u64).map_err(io::Error::other)?;
         Ok(count)
     }
 }
@@ -91,17 +133,5 @@ impl<R: Read> Read for Gunzip<R> {
             }
             _ => error,
         })
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn an_endless_input_is_refused_at_the_limit() {
-        let mut capped = Capped { inner: io::repeat(b'\n'), left: 100_000 };
-        let error = ReadError::from(io::copy(&mut capped, &mut io::sink()).unwrap_err());
-        assert_eq!(error.cause(), Cause::Limit);
     }
 }

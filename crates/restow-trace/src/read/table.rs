@@ -9,20 +9,20 @@ use super::cells::{Cells, OpenQuote};
 use super::fields;
 use super::header::{Column, Header, column_name};
 use super::text::Lines;
+use crate::builder::Builder;
 use crate::error::quote;
+use crate::labels::{Label, Labels};
+use crate::limits::Limit;
 use crate::line::Record;
-use crate::trace::Builder;
 use crate::{Format, Position, ReadError, Trace, limits};
 
 struct Row {
-    line: u64,
+    line: u32,
     id: Id,
-    size: u64,
-    /// The times at which it holds memory: one span, unless it has gaps.
-    spans: Vec<Span>,
-    label: Option<Box<str>>,
+    label: Label,
 }
 
+/// A time for which a buffer holds memory. Its life is one span, unless it has gaps.
 #[derive(Clone, Copy)]
 struct Span {
     lower: i128,
@@ -30,22 +30,41 @@ struct Span {
     size: u64,
 }
 
-#[derive(PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Id {
     Number(u64),
-    Name(Box<str>),
+    /// The number of the name among the labels.
+    Name(u32),
+}
+
+/// The start or the end of a span. The fields are in the order that events are sorted by.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Event {
+    time: i128,
+    allocates: bool,
+    id: u64,
+    row: u32,
+    size: u64,
 }
 
 pub(super) fn read(mut lines: Lines<'_>, header: &Header) -> Result<Trace, ReadError> {
-    let (mut rows, mut spans) = (Vec::new(), 0);
+    let allowance = lines.allowance;
+    let mut builder = Builder::new(allowance);
+    let (mut rows, mut events, mut spans) = (Vec::new(), Vec::new(), Vec::new());
     let (mut text, mut splitter) = (String::new(), Cells::default());
-    let (mut sum, mut total_line) = (0, None);
-    while let Some((number, line)) = lines.next()? {
+    let (mut sum, mut total_line, mut counted) = (0, None, 0);
+    while let Some((number, line)) = lines.next_skipping_empty()? {
         if fields::is_blank(line) {
             continue;
         }
-        line.clone_into(&mut text);
         let here = |error: ReadError| error.at(Position::Line(number));
+        counted += 1;
+        allowance.check(Limit::ROWS, counted).map_err(here)?;
+        // `#7` may be an id, but `# 7,0,1,64` is a row commented out.
+        if line.trim_start().starts_with("# ") {
+            continue;
+        }
+        line.clone_into(&mut text);
         let is_comment = fields::comment(line).is_some();
         if !is_comment && text.contains('"') && splitter.split(&text, header.separator).is_err() {
             close_quote(&mut text, &mut lines).map_err(here)?;
@@ -59,24 +78,23 @@ pub(super) fn read(mut lines: Lines<'_>, header: &Header) -> Result<Trace, ReadE
             total_line = Some(number);
             continue;
         }
-        match parse_row(&cells, header, number) {
-            // `#7` may be an id, but `# 7,0,1,64` is a row commented out.
-            Ok(_) if text.trim_start().starts_with("# ") => {}
-            Ok(row) => {
-                sum += u128::from(row.size);
-                spans += row.spans.len().max(1);
-                rows.push(row);
-            }
-            Err(_) if is_comment => {}
-            // Tables that were joined repeat their header.
-            Err(_) if Header::parse(&text).map_err(here)?.as_ref() == Some(header) => {}
+        let (row, size) = match parse_row(&cells, header, number, &mut builder.labels, &mut spans) {
+            Ok(parsed) => parsed,
+            Err(error) if is_comment && error.cause() != crate::Cause::Limit => continue,
+            Err(_) if header.is_repeated_by(&cells) => continue,
             Err(error) => return Err(here(error)),
+        };
+        sum += u128::from(size);
+        counted += spans.len().saturating_sub(1) as u64;
+        allowance.check(Limit::ROWS, counted).map_err(here)?;
+        for &Span { lower, upper, size } in &spans {
+            let event =
+                |time, allocates| Event { time, allocates, id: 0, row: rows.len() as u32, size };
+            events.extend([event(lower, true), event(upper, false)]);
         }
-        if spans > limits::EVENTS / 2 {
-            return Err(here(ReadError::limit(limits::EVENTS, "events")));
-        }
+        rows.push(row);
     }
-    let mut trace = order(&rows)?;
+    let mut trace = order(&rows, events, builder)?;
     trace.notes = header.notes();
     trace.notes.extend(total_line.map(|number| {
         format!("line {number} is taken for the total of the rows above, and left out")
@@ -106,7 +124,14 @@ fn close_quote(text: &mut String, lines: &mut Lines<'_>) -> Result<(), ReadError
     Err(OpenQuote.into())
 }
 
-fn parse_row(cells: &[&str], header: &Header, line: u64) -> Result<Row, ReadError> {
+/// Gives the row and its size, and leaves its spans in `spans`.
+fn parse_row(
+    cells: &[&str],
+    header: &Header,
+    line: u64,
+    labels: &mut Labels,
+    spans: &mut Vec<Span>,
+) -> Result<(Row, u64), ReadError> {
     if let Some(cell) = cells.iter().skip(header.width()).find(|cell| !cell.is_empty()) {
         return Err(ReadError::malformed(format!(
             "the row has more cells than the header's {}: {} is in no column",
@@ -143,17 +168,25 @@ fn parse_row(cells: &[&str], header: &Header, line: u64) -> Result<Row, ReadErro
     let id = match id {
         None => Id::Number(line),
         Some("") => return Err(ReadError::malformed("the id is missing")),
-        Some(id) => fields::unsigned(id, "the id", header.separator)
-            .map_or_else(|_| Id::Name(id.into()), Id::Number),
+        Some(id) => match fields::unsigned(id, "the id", header.separator) {
+            Ok(number) => Id::Number(number),
+            Err(_) => Id::Name(labels.number(id)?),
+        },
     };
-    let spans = cut_gaps(life, cell(Column::Gaps).unwrap_or_default(), header)?;
-    let label = cell(Column::Label).filter(|label| !label.is_empty()).map(Box::from);
-    Ok(Row { line, id, size, spans, label })
+    cut_gaps(life, cell(Column::Gaps).unwrap_or_default(), header, spans)?;
+    let label = labels.label(cell(Column::Label).unwrap_or_default())?;
+    Ok((Row { line: line as u32, id, label }, size))
 }
 
-/// What is left of a buffer's life without its gaps.
-fn cut_gaps(life: Span, gaps: &str, header: &Header) -> Result<Vec<Span>, ReadError> {
-    let (mut spans, mut lower) = (Vec::with_capacity(1), life.lower);
+/// Leaves in `spans` what remains of a buffer's life without its gaps.
+fn cut_gaps(
+    life: Span,
+    gaps: &str,
+    header: &Header,
+    spans: &mut Vec<Span>,
+) -> Result<(), ReadError> {
+    spans.clear();
+    let mut lower = life.lower;
     for text in gaps.split_whitespace() {
         let refuse = |why| ReadError::malformed(format!("the gap {} {why}", quote(text)));
         let mut gap =
@@ -170,7 +203,7 @@ fn cut_gaps(life: Span, gaps: &str, header: &Header) -> Result<Vec<Span>, ReadEr
     }
     spans.push(Span { lower, ..life });
     spans.retain(|span| span.lower < span.upper);
-    Ok(spans)
+    Ok(())
 }
 
 /// `3-5` holds nothing from time 3 to 5, and `3-5@0:64` holds only the bytes from 0 to 64.
@@ -184,42 +217,41 @@ fn parse_gap(text: &str) -> Option<Span> {
     Some(Span { lower: lower.into(), upper: upper.into(), size: high.checked_sub(low)? })
 }
 
-fn order(rows: &[Row]) -> Result<Trace, ReadError> {
-    // Names become labels, and then every id is numbered in the order that it first appears.
-    let named = rows.iter().any(|row| matches!(row.id, Id::Name(_)));
-    let mut numbers = HashMap::new();
-    let mut events = Vec::with_capacity(2 * rows.len());
-    for (index, row) in rows.iter().enumerate() {
-        let next = numbers.len() as u64;
-        let id = match row.id {
-            Id::Number(id) if !named => id,
-            _ => *numbers.entry(&row.id).or_insert(next),
-        };
-        for &Span { lower, upper, size } in &row.spans {
-            events.push((lower, true, id, index as u32, size));
-            events.push((upper, false, id, index as u32, size));
-        }
-    }
+fn order(rows: &[Row], mut events: Vec<Event>, mut builder: Builder) -> Result<Trace, ReadError> {
+    let ids = number_ids(rows);
+    events.iter_mut().for_each(|event| event.id = ids[event.row as usize]);
     events.sort_unstable();
-    let mut builder = Builder::default();
-    for (_, allocates, id, index, size) in events {
-        let row = &rows[index as usize];
-        let name = if let Id::Name(name) = &row.id { Some(&**name) } else { None };
-        let label = row.label.as_deref().or(name);
-        let record = match allocates {
-            true => Record::Allocate { id, size, place: None, label },
-            false => Record::Free(id),
+    for Event { allocates, id, row, size, .. } in events {
+        let row = &rows[row as usize];
+        let name = if let Id::Name(name) = row.id { Some(name) } else { None };
+        let added = match allocates {
+            true => builder.allocate(id, size, row.label.or(name), row.line.into()),
+            false => builder.push(Record::Free(id), row.line.into()),
         };
-        builder.push(record, row.line).map_err(|error| {
-            let error = match &row.id {
+        added.map_err(|error| {
+            let error = match row.id {
                 _ if error.cause() != crate::Cause::Inconsistent => error,
-                Id::Name(name) => shared_id(&quote(name)),
+                Id::Name(name) => shared_id(&quote(builder.labels.text(name))),
                 Id::Number(id) => shared_id(&id.to_string()),
             };
-            error.at(Position::Line(row.line))
+            error.at(Position::Line(row.line.into()))
         })?;
     }
     Ok(builder.finish(Format::Table))
+}
+
+/// The id of each row in the trace. If any id is a name, all are numbered as they first appear.
+fn number_ids(rows: &[Row]) -> Vec<u64> {
+    let named = rows.iter().any(|row| matches!(row.id, Id::Name(_)));
+    let mut numbers = HashMap::new();
+    let number = |row: &Row| match row.id {
+        Id::Number(id) if !named => id,
+        id => {
+            let next = numbers.len() as u64;
+            *numbers.entry(id).or_insert(next)
+        }
+    };
+    rows.iter().map(number).collect()
 }
 
 fn shared_id(id: &str) -> ReadError {

@@ -1,13 +1,16 @@
 //! Lines of text, with whichever line ends a file was saved. No more than one line, of bounded
 //! length, is ever held.
 
-use std::io::BufRead;
+use std::io::{BufRead, BufReader};
 
-use super::source::Source;
+use super::source::{Bytes, Source, buffered};
+use crate::allowance::Allowance;
+use crate::limits::Limit;
 use crate::{Cause, Position, ReadError, limits};
 
 pub(crate) struct Lines<'a> {
-    bytes: Box<dyn BufRead + 'a>,
+    pub(crate) allowance: Allowance,
+    bytes: BufReader<Bytes<'a>>,
     raw: Vec<u8>,
     line: String,
     number: u64,
@@ -18,8 +21,9 @@ pub(crate) struct Lines<'a> {
 
 impl<'a> Lines<'a> {
     pub(super) fn new(source: Source<'a>) -> Self {
-        let (bytes, (raw, line)) = (Box::new(source.into_reader()), Default::default());
-        Self { bytes, raw, line, number: 0, after_cr: false, put_back: false }
+        let (allowance, bytes) = (source.allowance, buffered(source.bytes));
+        let (raw, line) = Default::default();
+        Self { allowance, bytes, raw, line, number: 0, after_cr: false, put_back: false }
     }
 
     /// Makes [`next`](Self::next) give the same line again.
@@ -33,7 +37,10 @@ impl<'a> Lines<'a> {
         if !std::mem::take(&mut self.put_back) {
             self.number += 1;
             let position = Position::Line(self.number);
-            if !self.read_raw().map_err(|error| error.at(position))? {
+            let has_line = self.read_raw().map_err(|error| error.at(position))?;
+            let lines = self.number - u64::from(!has_line);
+            self.allowance.check(Limit::LINES, lines).map_err(|error| error.at(position))?;
+            if !has_line {
                 return Ok(None);
             }
             self.line.clear();
@@ -42,6 +49,21 @@ impl<'a> Lines<'a> {
         // Files that were joined have a mark at each seam, and DOS ends a file with Ctrl-Z.
         let line = self.line.trim_start_matches('\u{feff}').trim_end_matches('\x1a');
         Ok(Some((self.number, line)))
+    }
+
+    /// As [`next`](Self::next), but first passes quickly over the empty lines that are in the buffer.
+    pub(super) fn next_skipping_empty(&mut self) -> Result<Option<(u64, &str)>, ReadError> {
+        if !self.put_back {
+            let ends = self.bytes.buffer().iter().take_while(|byte| matches!(byte, b'\n' | b'\r'));
+            let mut skipped = 0;
+            for &end in ends {
+                self.number += u64::from(!(self.after_cr && end == b'\n'));
+                self.after_cr = end == b'\r';
+                skipped += 1;
+            }
+            self.bytes.consume(skipped);
+        }
+        self.next()
     }
 
     fn read_raw(&mut self) -> Result<bool, ReadError> {

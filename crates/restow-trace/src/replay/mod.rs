@@ -13,6 +13,7 @@ use std::io::{self, Write};
 use restow::storage::{CopyQueue, Storage};
 use restow::{Access, Binding, Handle, Manager, Report, Request};
 
+use crate::journal::ending::Ending;
 use crate::{Allocation, Event, Figures, Operation, Position, Trace, Verifier, VerifyError};
 use checks::Checks;
 use journalling::Journalling;
@@ -79,7 +80,7 @@ impl<'a, S: Storage> Replay<'a, S> {
     }
 
     /// Writes a journal to `out`, which it buffers. This replaces the manager's event hook. After a
-    /// failure the journal holds all that came before.
+    /// failure the journal holds all that came before, and the cause in a comment.
     #[must_use]
     pub fn journal(mut self, out: impl Write + Send + 'static) -> Self {
         self.journal = Some(Box::new(out));
@@ -130,7 +131,13 @@ impl<'a, S: Storage> Replay<'a, S> {
         let mut run =
             Run { trace, manager, queue, spills, checks, journal, held, bindings: HashMap::new() };
         let outcome = run.all(self.progress);
-        let written = run.journal.take().map_or(Ok(()), |journal| journal.recording.finish());
+        let written = run.journal.take().map_or(Ok(()), |Journalling { recording, .. }| {
+            recording.write_ending(&Ending {
+                peak_host_bytes: Some(manager.report().peak_host_bytes).filter(|&bytes| bytes > 0),
+                failure: outcome.as_ref().err().map(ReplayError::to_string),
+            });
+            recording.finish()
+        });
         written.map_err(ReplayError::Journal).and(outcome)
     }
 }

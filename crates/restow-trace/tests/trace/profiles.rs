@@ -3,7 +3,7 @@
 use restow_trace::{Cause, Format, ReadOptions, Trace};
 use serde_json::{Value, json};
 
-use crate::support::{assert_refused, input, records, saved, written};
+use crate::support::{assert_refused, gzip, input, records, saved, written};
 
 fn memory(time: u64, address: u64, bytes: i64, total: u64) -> Value {
     json!({ "ph": "i", "name": "[memory]", "tid": 1, "ts": time, "args": {
@@ -86,6 +86,81 @@ fn the_device_that_failed_is_taken_with_its_request() {
     assert_eq!((request.size, request.needed_bytes, request.reserved_bytes), (5000, 5070, 4096));
     let other = ReadOptions::new().device(0).read(file.as_bytes()).unwrap();
     assert_eq!((other.peak_live_bytes(), other.failed_request()), (3, None));
+}
+
+#[test]
+fn a_whole_number_may_be_written_as_a_float() {
+    let file = r#"[{"name": "[memory]", "ph": "i", "tid": 7.0, "ts": 2.0, "args": {"Device Type": 1.0,
+        "Device Id": 0.0, "Addr": 1.40565521891328e14, "Bytes": 512.0, "Total Allocated": 768.0, "Total Reserved": 4096.0}},
+        {"name": "[memory]", "tid": 7, "ts": 3, "args": {"Device Type": 1, "Device Id": 0, "Addr": 140565521891328, "Bytes": -512.0}},
+        {"cat": "cpu_op", "name": "aten::add", "tid": 7, "ts": 1, "dur": 1.5}]"#;
+    assert_eq!(
+        records(file),
+        "a 1 256 # live before the profile began\na 2 512 # aten::add\nf 2\n"
+    );
+    assert_eq!(Trace::read(file.as_bytes()).unwrap().recorded_reserved_bytes(), Some(4096));
+    assert_refused(
+        file.replace("512.0", "512.5"),
+        Cause::Malformed,
+        "history entry 1: ",
+        "`Bytes`",
+    );
+}
+
+#[test]
+fn with_no_addresses_a_free_ends_the_latest_allocation_of_its_size() {
+    let event = |(time, bytes): (usize, i64)| {
+        json!({ "ph": "i", "name": "[memory]", "tid": "25738", "ts": time,
+                "args": { "Device Type": 1, "Device Id": 0, "Bytes": bytes } })
+    };
+    let mut events: Vec<_> =
+        [10, 20, 10, -10, -30, -10, -10].into_iter().enumerate().map(event).collect();
+    events
+        .push(json!({ "cat": "Operator", "name": "aten::add", "tid": "25738", "ts": 1, "dur": 0 }));
+    let trace = Trace::read(profile(&events).as_bytes()).unwrap();
+    assert_eq!(
+        written(&trace).replace("live before the profile began", "earlier"),
+        "a 1 30 # earlier\na 2 10 # earlier\na 3 10\na 4 20 # aten::add\na 5 10\nf 5\nf 1\nf 3\nf 2\n"
+    );
+    assert!(trace.notes()[0].contains("no `Addr`"), "{:?}", trace.notes());
+}
+
+#[test]
+fn a_fall_in_the_reserved_bytes_is_a_cleanup() {
+    let reserving = |event, bytes: u64| with(event, "Total Reserved", json!(bytes));
+    let events = [
+        memory(1, 16, 100, 100),
+        reserving(memory(2, 32, 10, 110), 8192),
+        reserving(memory(4, 32, -10, 100), 2048),
+    ];
+    let trace = Trace::read(profile(&events).as_bytes()).unwrap();
+    assert_eq!(written(&trace), "a 1 100\na 2 10\nc\nf 2\n");
+    let recorded = trace.recorded_driver_use().unwrap();
+    assert_eq!((recorded.segments, recorded.duration.unwrap().as_micros()), (1, 3));
+}
+
+#[test]
+fn another_kind_of_memory_profile_is_named_with_what_to_record_instead() {
+    let times = "1700000000, ".repeat(100_000);
+    let jax = b"\x0a\x04\x08\x01\x10\x02\x0a\x04\x08\x03\x10\x04\x32\x00\x32\x0ballocations";
+    for (file, what, remedy) in [
+        (
+            format!("[[{times}1], [[0, 512]]]").into(),
+            "export_memory_timeline",
+            "export_chrome_trace",
+        ),
+        (
+            gzip("[[-1, 1, 512, 0], [17, 4, -512, 0]]"),
+            "export_memory_timeline",
+            "export_chrome_trace",
+        ),
+        (b"[[], []]".to_vec(), "export_memory_timeline", "export_chrome_trace"),
+        (b"<html>\n<head><title>GPU Memory Timeline HTML".to_vec(), "HTML page", "_dump_snapshot"),
+        (gzip(jax), "JAX", "id,lower,upper,size"),
+    ] {
+        assert_refused(&file, Cause::UnknownFormat, "the file is ", what);
+        assert_refused(&file, Cause::UnknownFormat, "the file is ", remedy);
+    }
 }
 
 #[test]

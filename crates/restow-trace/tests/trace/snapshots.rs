@@ -102,7 +102,7 @@ fn what_was_live_before_the_history_began_is_live_from_the_start() {
     let trace =
         Trace::read(&snapshot(&[ours, segment(1, 5000, &[(512, 55, active)])], &[&history])[..])
             .unwrap();
-    assert_eq!(written(&trace), "a 1 11\na 2 33\na 3 44\nf 1\na 4 22\n");
+    assert_eq!(written(&trace), "a 1 11\na 2 33\na 3 44\nf 1\na 4 22\nc\n");
     assert_eq!(trace.recorded_reserved_bytes(), Some(2048 + 50 + 700));
     assert!(trace.notes()[1].contains("3 allocations already live"));
 }
@@ -123,6 +123,35 @@ fn of_several_devices_the_longest_history_is_taken_unless_another_is_asked_for()
         "",
         "only for 0, 2",
     );
+}
+
+#[test]
+fn a_run_of_releases_is_one_cleanup_unless_it_made_room_for_a_request() {
+    // The stack is made at its first use, and later entries refer to that same object.
+    let frames = [list(&[dict(&[("name", text("forward"))])]), b"\x94".to_vec()].concat();
+    let with_stack = |action, frames: &[u8]| {
+        dict(&[("action", text(action)), ("size", number(50 << 20)), ("frames", frames.to_vec())])
+    };
+    let history = [
+        entry("segment_alloc", 0, 100),
+        entry("alloc", 1, 10),
+        entry("segment_free", 100, 100),
+        entry("segment_unmap", 200, 100),
+        entry("segment_alloc", 0, 100),
+        entry("alloc", 2, 20),
+        with_stack("segment_free", &frames),
+        with_stack("segment_map", b"h\0"),
+        entry("alloc", 3, 30),
+        with_stack("segment_free", &frames),
+        with_stack("segment_alloc", b"h\0"),
+        entry("segment_free", 100, 100),
+        entry("oom", 0, 40),
+    ];
+    let trace = Trace::read(&snapshot(&[], &[&history])[..]).unwrap();
+    assert_eq!(written(&trace), "a 1 10\nc\na 2 20\na 3 30\nc\na 4 40 # failed request\nf 4\n");
+    let recorded = trace.recorded_driver_use().unwrap();
+    assert_eq!((recorded.segments, recorded.pieces, recorded.duration), (3, 3, None));
+    assert!(!written(&trace.without_cleanups()).contains("c\n"));
 }
 
 #[test]
@@ -155,7 +184,7 @@ fn a_private_pool_counts_from_when_its_memory_was_taken_and_its_contents_do_not(
     let records = records(snapshot(&[pool(1000, 160), pool(5000, 70)], &[&history]));
     assert_eq!(
         records.replace("private pool (CUDA graph or MemPool)", "pool"),
-        "a 1 70 # pool\np 1\na 2 11\nf 2\na 3 100 # pool\np 3\na 4 60 # pool\np 4\na 5 44\n"
+        "a 1 70 # pool\np 1\na 2 11\nf 2\nc\na 3 100 # pool\np 3\na 4 60 # pool\np 4\na 5 44\n"
     );
 }
 
@@ -182,7 +211,7 @@ fn the_device_that_failed_is_preferred_and_only_its_last_failure_counts() {
         entry("segment_free", 0, 64),
     ];
     let trace = Trace::read(&snapshot(&[], &[&long, &failed])[..]).unwrap();
-    assert_eq!(written(&trace), "a 1 10\na 2 70 # failed request\nf 2\n");
+    assert_eq!(written(&trace), "a 1 10\na 2 70 # failed request\nf 2\nc\n");
     assert_eq!(trace.failed_request().unwrap().reserved_bytes, 64);
     assert!(trace.notes()[0].contains("the last of 2"));
     assert!(trace.notes()[1].contains("device 1, which ran out of memory"));
