@@ -24,8 +24,7 @@ fn empty_allocations_nested_bindings_and_reused_ids_are_journalled_and_verified(
         assert_eq!(number(&report, "allocations"), 6);
         assert_eq!(number(&report, "peak_live_bytes"), 39_000_083);
         assert_eq!(number(&report, "final_live_bytes"), 9_000_006);
-        let version = if layout == "stable" { "journal 2\n" } else { "journal 1\n" };
-        assert_says(&folder.read("journal"), &[version, " # weights\n"]);
+        assert_says(&folder.read("journal"), &["journal 2\n", " # weights\n"]);
     }
 }
 

@@ -20,6 +20,11 @@ pub(super) enum Scalar {
 }
 
 impl Scalar {
+    fn of_float(number: f64) -> Self {
+        let is_whole = number.abs() <= EXACT && number as i64 as f64 == number;
+        if is_whole { Self::Whole((number as i64).into()) } else { Self::Real(number) }
+    }
+
     /// Its text, which is empty unless it is a string.
     pub(super) fn text(&self) -> &str {
         if let Self::Text(text) = self { text } else { "" }
@@ -71,12 +76,17 @@ impl<'de> Visitor<'de> for AnyValue {
     }
 
     fn visit_f64<E>(self, number: f64) -> Result<Scalar, E> {
-        let is_whole = number.abs() <= EXACT && number as i64 as f64 == number;
-        Ok(if is_whole { Scalar::Whole((number as i64).into()) } else { Scalar::Real(number) })
+        Ok(Scalar::of_float(number))
     }
 
     fn visit_str<E>(self, text: &str) -> Result<Scalar, E> {
-        Ok(Scalar::Text(text.into()))
+        // Some tools write large numbers as strings, so that JavaScript does not round them.
+        let text = text.trim();
+        let is_number = text.starts_with(|c: char| c.is_ascii_digit() || c == '-');
+        let number = is_number.then(|| {
+            text.parse().map(Scalar::Whole).or_else(|_| text.parse().map(Scalar::of_float)).ok()
+        });
+        Ok(number.flatten().unwrap_or_else(|| Scalar::Text(text.into())))
     }
 
     fn visit_bool<E>(self, _: bool) -> Result<Scalar, E> {

@@ -89,11 +89,11 @@ fn the_device_that_failed_is_taken_with_its_request() {
 }
 
 #[test]
-fn a_whole_number_may_be_written_as_a_float() {
+fn a_whole_number_may_be_written_as_a_float_or_a_string() {
     let file = r#"[{"name": "[memory]", "ph": "i", "tid": 7.0, "ts": 2.0, "args": {"Device Type": 1.0,
         "Device Id": 0.0, "Addr": 1.40565521891328e14, "Bytes": 512.0, "Total Allocated": 768.0, "Total Reserved": 4096.0}},
-        {"name": "[memory]", "tid": 7, "ts": 3, "args": {"Device Type": 1, "Device Id": 0, "Addr": 140565521891328, "Bytes": -512.0}},
-        {"cat": "cpu_op", "name": "aten::add", "tid": 7, "ts": 1, "dur": 1.5}]"#;
+        {"name": "[memory]", "tid": 7, "ts": 3, "args": {"Device Type": 1, "Device Id": 0, "Addr": "140565521891328", "Bytes": -512.0}},
+        {"cat": "cpu_op", "name": " aten::add ", "tid": "7", "ts": 1, "dur": "1.5"}]"#;
     assert_eq!(
         records(file),
         "a 1 256 # live before the profile began\na 2 512 # aten::add\nf 2\n"
