@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use restow::Bytes;
 
-use super::frames;
+use super::frames::Frames;
 use super::history::{Device, HOW_TO_RECORD, History, Reserved, choose_device};
 use super::pickle::{Pickle, Value};
 use super::private_pools::{PrivatePools, is_private};
@@ -82,8 +82,18 @@ fn walk(pickle: &Pickle, wanted: Option<usize>) -> Result<(History, Reserved), R
     history.driver_use.duration = length.map(Duration::from_micros);
 
     let (addresses, labels, change) = Default::default();
-    let mut reader =
-        Reader { pickle, entries, history, pools, frees_at_request, addresses, labels, change };
+    let frames = Frames::new(pickle);
+    let mut reader = Reader {
+        pickle,
+        entries,
+        history,
+        pools,
+        frees_at_request,
+        addresses,
+        labels,
+        frames,
+        change,
+    };
     for (&entry, number) in entries.iter().zip(1..) {
         reader.enter(entry, number).map_err(|error| error.at(Position::Entry(number)))?;
     }
@@ -173,6 +183,7 @@ struct Reader<'a> {
     addresses: HashMap<u64, Option<usize>>,
     /// By `frames`, which many entries share.
     labels: HashMap<Value, Label>,
+    frames: Frames<'a>,
     change: Change,
 }
 
@@ -182,7 +193,7 @@ impl Reader<'_> {
         if let Some(&known) = self.labels.get(&stack) {
             return Ok(known);
         }
-        let label = self.history.label(&frames::label(self.pickle, stack).unwrap_or_default())?;
+        let label = self.history.label(&self.frames.label(stack).unwrap_or_default())?;
         self.labels.insert(stack, label);
         Ok(label)
     }
