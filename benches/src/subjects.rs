@@ -42,7 +42,8 @@ impl Restow<SimStorage, SimQueue> {
     pub fn simulated(layout: Layout, moves: Moves, budget: Option<u64>) -> Self {
         let storage = SimStorage::new();
         let queue = storage.queue();
-        let config = budget.into_iter().fold(Config::new().layout(layout), Config::budget);
+        let config =
+            budget.into_iter().fold(Config::new().layout(layout).park(false), Config::budget);
         Self::new(Manager::new(storage, config).expect("it has every layout"), queue, moves)
     }
 }

@@ -57,7 +57,7 @@ fn small_allocations_stay_near_their_live_bytes_with_few_driver_calls() {
         let report = play(&workload, Config::new());
         let is_near = report.peak_reserved_bytes <= times(&workload, 1.12);
         assert!(is_near && report.driver_allocations <= 1000, "{}: {report}", workload.name);
-        play(&workload, Config::new().budget(times(&workload, 1.15)));
+        play(&workload, Config::new().budget(times(&workload, 1.15)).park(false));
     }
 }
 
@@ -80,8 +80,8 @@ fn every_workload_passes_at_its_aligned_peak_and_8_mib_and_above() {
     for workload in every_member().chain(Workload::six()) {
         for over in [0, times(&workload, 0.02), times(&workload, 0.3)] {
             let config = Config::new().budget(aligned_peak(&workload) + 8 * MIB + over);
-            play(&workload, config.clone().park(true));
-            play(&workload, config.layout(Layout::Arena));
+            play(&workload, config.clone());
+            play(&workload, config.layout(Layout::Arena).park(false));
         }
     }
 }
@@ -111,7 +111,8 @@ fn a_device_that_counts_its_allocations_is_filled_to_its_budget() {
     for workload in members([Family::ThreeSizes, Family::ExpertWeights]) {
         for layout in [Layout::Compact, Layout::Arena] {
             for lifetime in [Lifetime::Transient, Lifetime::Persistent] {
-                let config = Config::new().layout(layout).budget(times(&workload, 1.15));
+                let config =
+                    Config::new().layout(layout).budget(times(&workload, 1.15)).park(false);
                 play_as(&workload, limited(4 * GIB), config, lifetime);
             }
         }

@@ -89,7 +89,8 @@ fn a_cleanup_recovers_nearly_all_and_moves_each_byte_at_most_once() {
 #[test]
 fn small_allocations_in_a_large_page_do_not_block_its_return() {
     for &layout in Layout::ALL.iter().filter(|&&layout| layout != Layout::Adaptive) {
-        let (manager, mut queue) = manager(Config::new().layout(layout).budget(160 * MIB));
+        let (manager, mut queue) =
+            manager(Config::new().layout(layout).budget(160 * MIB).park(false));
         drop(manager.reserve_moving(110 * MIB, &mut queue).unwrap());
         let kept: Vec<_> =
             (0..10).map(|_| manager.reserve_moving(MIB, &mut queue).unwrap()).collect();
@@ -102,8 +103,9 @@ fn small_allocations_in_a_large_page_do_not_block_its_return() {
 fn a_buffer_that_keeps_growing_rarely_calls_the_driver() {
     for layout in [Layout::Compact, Layout::Arena] {
         for (free_first, budget) in [(false, None), (true, None), (false, Some(150 * MIB))] {
-            let (manager, mut queue) =
-                manager(budget.into_iter().fold(Config::new().layout(layout), Config::budget));
+            let (manager, mut queue) = manager(
+                budget.into_iter().fold(Config::new().layout(layout).park(false), Config::budget),
+            );
             let mut buffer = None;
             for step in 0..=2000 {
                 buffer.take_if(|_| free_first);

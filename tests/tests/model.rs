@@ -54,6 +54,7 @@ fn the_compact_layout_keeps_every_byte_through_many_moves() {
 fn the_arena_keeps_every_byte_through_many_moves() {
     let mean = run_all(Layout::Arena);
     assert!(mean(|c| c.moves) >= 40 && mean(|c| c.slides) >= 2 && mean(|c| c.recorded_moves) >= 1);
+    assert!(mean(|c| c.sleeping_captures << 8) > 0);
 }
 
 #[test]
@@ -76,6 +77,7 @@ fn spilling_keeps_every_byte_through_many_trips_to_the_host() {
         |figure: fn(&Counts) -> u64| runs.iter().map(figure).sum::<u64>() / runs.len() as u64;
     let (parked, fetched) = (mean(|c| c.parked_bytes), mean(|c| c.fetched_bytes));
     assert!(parked >= 20_000 && fetched >= 10_000, "{parked} and {fetched}");
+    assert!(mean(|c| c.given_up_overwrites << 8) >= 16);
 }
 
 fn run_on_four_threads(setup: Setup, seed: u64) -> Counts {

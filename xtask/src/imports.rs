@@ -2,6 +2,10 @@
 //!
 //! A file imports from another when it names an item that is defined there, through any re-exports.
 //! Declaring a module or re-exporting from it does not count, and nor do a file's own tests.
+//!
+//! A method needs no import, so methods that are spread over files could hide a circle. In the manager's
+//! crate a type therefore has its methods in its own file. Only `Manager` spreads its public API, and there
+//! a call on `self` counts as an import of the file that has the method.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -11,7 +15,7 @@ use anyhow::{Context, Result, bail};
 use petgraph::algo::tarjan_scc;
 use petgraph::graphmap::DiGraphMap;
 use syn::visit::{self, Visit};
-use syn::{ItemMod, ItemUse, UseTree, Visibility};
+use syn::{Expr, ExprMethodCall, ImplItem, ItemImpl, ItemMod, ItemUse, Type, UseTree, Visibility};
 
 use crate::shell::root;
 use crate::workspace::Workspace;
@@ -19,6 +23,9 @@ use crate::workspace::Workspace;
 /// The crates outside the main workspace that have several files of their own.
 const APART: [&str; 3] =
     ["benches/peers", "integrations/cubecl", "integrations/cubecl/burn-examples"];
+
+/// The crate whose methods are checked too, and the one type whose methods may be spread.
+const MANAGER: (&str, &str) = ("crates/restow", "Manager");
 
 /// A path such as `crate::state::Core`, in parts. A module's own has no `crate`.
 type Name = Vec<String>;
@@ -30,6 +37,11 @@ struct Module {
     /// What each name that a `use` brings in stands for.
     uses: BTreeMap<String, Name>,
     named: BTreeSet<Name>,
+    /// The types that it has `impl` blocks of no trait for.
+    extended: BTreeSet<Name>,
+    /// The methods that it gives the type whose methods may be spread, and those that it calls there on `self`.
+    methods: BTreeSet<String>,
+    called: BTreeSet<String>,
 }
 
 pub(crate) fn check() -> Result<()> {
@@ -37,7 +49,8 @@ pub(crate) fn check() -> Result<()> {
     let folders = folders.chain(APART.map(|folder| root().join(folder)));
     let tops = folders.flat_map(|folder| ["src/lib.rs", "src/main.rs"].map(|it| folder.join(it)));
     for top in tops.filter(|top| top.exists()) {
-        if let Some(circle) = circles(&top)?.first() {
+        let checks_methods = top.starts_with(root().join(MANAGER.0));
+        if let Some(circle) = circles(&top, checks_methods)?.first() {
             bail!("these files import from each other in a circle: {circle:#?}");
         }
     }
@@ -45,13 +58,24 @@ pub(crate) fn check() -> Result<()> {
 }
 
 /// The circles among the files of the crate whose top file is `top`.
-fn circles(top: &Path) -> Result<Vec<Vec<PathBuf>>> {
+fn circles(top: &Path, checks_methods: bool) -> Result<Vec<Vec<PathBuf>>> {
     let mut modules = BTreeMap::new();
     read(top.to_owned(), top.parent().context("it has no folder")?, Name::new(), &mut modules)?;
     let mut imports = DiGraphMap::<&Name, ()>::new();
     for (from, module) in &modules {
         for to in module.named.iter().filter_map(|name| home(&modules, from, name)) {
             imports.add_edge(from, to, ());
+        }
+        if checks_methods {
+            let is_foreign = |name: &&Name| home(&modules, from, name).is_some_and(|it| it != from);
+            if let Some(name) = module.extended.iter().find(is_foreign) {
+                bail!(
+                    "{} adds methods to {name:?}, which another file defines",
+                    module.file.display()
+                );
+            }
+            let callees = modules.iter().filter(|(_, it)| !it.methods.is_disjoint(&module.called));
+            callees.for_each(|(to, _)| _ = imports.add_edge(from, to, ()));
         }
     }
     let circles = tarjan_scc(&imports).into_iter().filter(|circle| circle.len() > 1);
@@ -124,6 +148,29 @@ impl Visit<'_> for Module {
         self.note_use(Name::new(), &item.tree, matches!(item.vis, Visibility::Inherited));
     }
 
+    fn visit_item_impl(&mut self, item: &ItemImpl) {
+        let called_before = self.called.clone();
+        visit::visit_item_impl(self, item);
+        let Type::Path(own) = &*item.self_ty else { return };
+        let name: Name = own.path.segments.iter().map(|part| part.ident.to_string()).collect();
+        if name.last().is_some_and(|last| last == MANAGER.1) {
+            self.methods.extend(item.items.iter().filter_map(|item| match item {
+                ImplItem::Fn(method) => Some(method.sig.ident.to_string()),
+                _ => None,
+            }));
+        } else {
+            self.called = called_before;
+            self.extended.extend(item.trait_.is_none().then_some(name));
+        }
+    }
+
+    fn visit_expr_method_call(&mut self, call: &ExprMethodCall) {
+        if matches!(&*call.receiver, Expr::Path(receiver) if receiver.path.is_ident("self")) {
+            self.called.insert(call.method.to_string());
+        }
+        visit::visit_expr_method_call(self, call);
+    }
+
     /// The path in `pub(super)` is no import.
     fn visit_visibility(&mut self, _: &Visibility) {}
 
@@ -139,24 +186,44 @@ impl Visit<'_> for Module {
 
 #[cfg(test)]
 mod tests {
+    /// The number of circles in a crate of two files, or `None` if it is refused for its methods.
+    fn circles(first: &str, second: &str) -> Option<usize> {
+        let folder = tempfile::tempdir().unwrap();
+        let top = "mod a; mod b; pub use {a::{A, Manager}, b::B};";
+        for (file, text) in [("lib.rs", top), ("a.rs", first), ("b.rs", second)] {
+            std::fs::write(folder.path().join(file), text).unwrap();
+        }
+        super::circles(&folder.path().join("lib.rs"), true).ok().map(|found| found.len())
+    }
+
     #[test]
     fn a_circle_is_found_through_re_exports_but_not_through_tests() {
-        for (second, circles) in [
+        for (second, found) in [
             ("pub(crate) struct B;", 0),
             ("use crate::A; pub struct B(A);", 1),
             ("pub struct B(super::a::A);", 1),
             ("pub struct B; mod tests { use crate::A; }", 0),
         ] {
-            let folder = tempfile::tempdir().unwrap();
-            for (file, text) in [
-                ("lib.rs", "mod a; mod b; pub use {a::A, b::B};"),
-                ("a.rs", "use crate::{B}; pub struct A(B);"),
-                ("b.rs", second),
-            ] {
-                std::fs::write(folder.path().join(file), text).unwrap();
-            }
-            let found = super::circles(&folder.path().join("lib.rs")).unwrap();
-            assert_eq!(found.len(), circles, "{second}");
+            assert_eq!(
+                circles("use crate::{B}; pub struct A(B);", second),
+                Some(found),
+                "{second}"
+            );
+        }
+    }
+
+    #[test]
+    fn no_circle_hides_in_methods() {
+        let first =
+            "pub struct A; pub struct Manager; impl Manager { fn up(&self) { self.down() } }";
+        for (second, found) in [
+            ("use crate::A; impl A { fn more(&self) {} }", None),
+            ("impl<S> super::a::A<S> {}", None),
+            ("use crate::A; impl Clone for A {} pub struct B; impl B {}", Some(0)),
+            ("use crate::Manager; impl Manager { fn other(&self) { self.up() } }", Some(0)),
+            ("use crate::Manager; impl Manager { fn down(&self) {} }", Some(1)),
+        ] {
+            assert_eq!(circles(first, second), found, "{second}");
         }
     }
 }

@@ -34,7 +34,7 @@ fn churn(lab: &Lab, layout: Layout, time: Duration) -> Result {
     let cap = (2 * GIB / lab.scale).max(64 * MIB);
     // Over the cap, room for the largest allocation and its copy, and 2%.
     let budget = cap + cap / 50 + 32 * MIB;
-    let mut runtime = Runtime::new(lab, Config::new().layout(layout).budget(budget))?;
+    let mut runtime = Runtime::new(lab, Config::new().layout(layout).budget(budget).park(false))?;
     let (mut items, mut live, mut checked, mut steps) = (Vec::new(), 0, 0, 0);
     let start = Instant::now();
     while start.elapsed() < time {

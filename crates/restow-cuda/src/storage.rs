@@ -113,6 +113,7 @@ impl CudaStorage {
         if let Some(Pieces { unit, .. }) = device.pieces(Side::Device) {
             (limits.min_page_size, limits.page_granularity) = (unit, unit);
             limits.arena = Some(ArenaLimits::new(unit, capacity.next_multiple_of(unit)));
+            limits.prefers_arena = true;
         }
         let pieces = device.pieces(span_side);
         limits.span = pieces.map(|Pieces { unit, .. }| {

@@ -61,7 +61,7 @@ pub fn compare(
 
     let cap = (first.report.peak_live_bytes as f64 * budget) as u64;
     // A small workload's budget leaves less than a page to spare, so plain pages may have to park.
-    let config = Config::new().layout(layout).budget(cap).park(true);
+    let config = Config::new().layout(layout).budget(cap);
     let tight = || -> Result<Run> {
         let run = Run::of(workload, device, &config, true).context("with moves")?;
         ensure!(run.report.moves > 0, "nothing moved under a budget of {}", Bytes(cap));

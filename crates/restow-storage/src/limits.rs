@@ -38,6 +38,8 @@ pub struct Limits {
     pub plain_readback: bool,
     /// Present if the back end has pages that grow and shrink.
     pub arena: Option<ArenaLimits>,
+    /// Whether an arena is both smaller and faster than plain pages here, and so the default layout.
+    pub prefers_arena: bool,
     /// Present if the back end has [spans](crate::Storage::create_span) and views: the unit of their
     /// pieces, and the size of a span.
     pub span: Option<ArenaLimits>,
@@ -61,6 +63,7 @@ impl Limits {
             maps_device_memory: false,
             plain_readback: false,
             arena: None,
+            prefers_arena: false,
             span: None,
         }
     }

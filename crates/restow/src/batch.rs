@@ -6,8 +6,9 @@ use restow_handle::{Handle, Inbox, Ticket};
 use restow_storage::{Storage, StorageError, Wait};
 
 use crate::error::Result;
-use crate::marks::WHOLE;
-use crate::state::{Loan, Point, Role, Slot, State, Status};
+use crate::pooling::moves;
+use crate::records::{Point, Role};
+use crate::state::{Loan, intake, uses};
 use crate::{Access, Error, Manager, Resolved, Stream};
 
 /// Work that is being recorded for a stream. It owns that stream's next timeline value.
@@ -48,7 +49,7 @@ impl<S: Storage> Manager<S> {
     /// [`Error::Invalid`] if the timeline serves another stream or a copy queue, or the back end's.
     pub fn stream(&self, timeline: S::Timeline) -> Result<Stream> {
         let mut state = self.current();
-        let role = Role::Stream(state.next_loan());
+        let role = Role::Stream(state.next_loan);
         let row = state.core.streams.enrol(&timeline, role)?;
         Ok(Stream::new(state.lend(&self.inbox, Loan::Stream(row)), row))
     }
@@ -60,7 +61,7 @@ impl<S: Storage> Manager<S> {
     pub fn begin(&self, stream: &Stream) -> Result<Batch> {
         let row = stream.row(&self.inbox)?;
         let mut state = self.current();
-        state.check_device()?;
+        state.core.check_device()?;
         if state.core.streams.clock(row).batch.is_some() {
             return Err(Error::BatchOpen);
         }
@@ -91,10 +92,10 @@ impl<S: Storage> Manager<S> {
         let (end, slot) = (batch.end(&self.inbox)?, self.slot(handle)?);
         self.backing(|| {
             let state = &mut *self.lock();
-            state.check_stamp(&self.inbox, slot, end, access)?;
-            let resolved = state.resolved(slot)?;
-            state.stamp(slot, end, access);
-            state.note_resolved(slot);
+            uses::check_in_batch(state, &self.inbox, slot, end, access)?;
+            let resolved = uses::resolved(&mut state.core, slot)?;
+            uses::stamp(&mut state.core, slot, end, access);
+            uses::note_resolved(&mut state.core, slot);
             Ok(resolved)
         })
     }
@@ -113,13 +114,13 @@ impl<S: Storage> Manager<S> {
             let (state, mut places) = (&mut *self.lock(), Vec::with_capacity(operands.len()));
             for &(handle, access) in operands {
                 let slot = self.slot(handle)?;
-                state.check_stamp(&self.inbox, slot, end, access)?;
-                places.push(state.resolved(slot)?);
+                uses::check_in_batch(state, &self.inbox, slot, end, access)?;
+                places.push(uses::resolved(&mut state.core, slot)?);
             }
             for &(handle, access) in operands {
                 let slot = self.slot(handle)?;
-                state.stamp(slot, end, access);
-                state.note_resolved(slot);
+                uses::stamp(&mut state.core, slot, end, access);
+                uses::note_resolved(&mut state.core, slot);
             }
             Ok(places)
         })
@@ -135,11 +136,7 @@ impl<S: Storage> Manager<S> {
         let (end, slot) = (batch.end(&self.inbox)?, self.slot(handle)?);
         let core = &mut self.lock().core;
         if core.table.stamps_mut(slot).add(end, false) {
-            core.streams
-                .clock_mut(end.stream)
-                .batch
-                .iter_mut()
-                .for_each(|it| it.touched.push(slot));
+            core.streams.open_batch(end.stream).touched.push(slot);
         }
         Ok(())
     }
@@ -160,80 +157,14 @@ impl<S: Storage> Manager<S> {
         let end = batch.end(&self.inbox)?;
         let (waits, signal) = {
             let state = self.lock();
-            state.check_device()?;
-            let (streams, after) = (&state.core.streams, state.core.before_batch(end.stream));
+            state.core.check_device()?;
+            let (streams, after) =
+                (&state.core.streams, moves::before_batch(&state.core, end.stream));
             (streams.waits(after.uses(), Some(end.stream))?, streams.wait_at(end))
         };
         let submitted = submit(&waits, &signal);
         let mut state = self.current();
-        state.close_batch(end.stream, submitted.is_ok());
+        intake::close_batch(&mut state, end.stream, submitted.is_ok());
         Ok(state.core.streams.note(submitted)?)
-    }
-}
-
-impl<S: Storage> State<S> {
-    /// Refuses a use by the open batch that ends at `end`, if it cannot be ordered.
-    #[inline]
-    pub(crate) fn check_stamp(
-        &mut self,
-        inbox: &Inbox,
-        slot: Slot,
-        end: Point,
-        access: Access,
-    ) -> Result<()> {
-        self.check_device()?;
-        let write = access != Access::Read;
-        match self.check_use(inbox, slot, write, &WHOLE) {
-            Err(Error::FailedWith(_))
-                if self.core.table.extras(slot).is_some_and(|e| e.overwritten_at == Some(end)) => {}
-            checked => checked?,
-        }
-        let is_blocked = |state: &Self| {
-            let mut before = state.core.table.stamps(slot).before(write);
-            before.any(|point| {
-                point.stream != end.stream && state.core.streams.status(point) == Status::Open
-            })
-        };
-        if is_blocked(self) {
-            // That batch may have been dropped.
-            self.take_in(inbox);
-            if is_blocked(self) {
-                return Err(Error::Unsubmitted);
-            }
-        }
-        Ok(())
-    }
-
-    /// Notes a use by the open batch that ends at `end`, which then waits for the uses before it.
-    #[inline]
-    pub(crate) fn stamp(&mut self, slot: Slot, end: Point, access: Access) {
-        let (core, write) = (&mut self.core, access != Access::Read);
-        if write {
-            core.table.record_mut(slot).note_write();
-        }
-        let clears = access == Access::Overwrite
-            && core.table.extras(slot).is_some_and(|e| !e.marks.is_empty());
-        if clears {
-            core.table.update_extras(slot, |extras| extras.overwritten_at = Some(end));
-        }
-        let stamps = core.table.stamps_mut(slot);
-        if stamps.uses().any(|point| point.stream != end.stream) {
-            stamps.retain(|point| core.streams.status(point) != Status::Passed);
-        }
-        let batch = core
-            .streams
-            .clock_mut(end.stream)
-            .batch
-            .as_mut()
-            .expect("a batch is open while it exists");
-        for point in stamps.before(write).filter(|point| point.stream != end.stream) {
-            batch.after.add(point, true);
-        }
-        if stamps.add(end, write) {
-            batch.touched.push(slot);
-        }
-        if clears {
-            batch.overwritten.push(slot);
-        }
     }
 }

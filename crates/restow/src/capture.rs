@@ -6,7 +6,10 @@ use restow_handle::{Binding, Handle, HandleId, Ticket};
 use restow_storage::{CopyQueue, Storage};
 
 use crate::error::Result;
-use crate::state::{Loan, Mover, OwnQueues, Patience, Slot, Stamps, State};
+use crate::pooling::host::{Patience, Terms, lend};
+use crate::pooling::poison;
+use crate::records::{Slot, Stamps, flag};
+use crate::state::{Loan, State, uses};
 use crate::{Access, Batch, Error, Manager, Resolved};
 
 /// Whether device memory may grow while a capture is being recorded.
@@ -44,7 +47,8 @@ impl Recording {
     }
 }
 
-/// Keeps all that a recorded command buffer touches alive and in place, until it is dropped.
+/// Keeps all that a recorded command buffer touches alive and at its address, until it is dropped. In an
+/// arena, those allocations leave for a [sleep](Manager::sleep), and come back to the same addresses.
 /// Dropping it never blocks, and is safe while replays are in flight.
 #[derive(Debug)]
 #[must_use = "what it touches may move or be freed once this is dropped"]
@@ -54,6 +58,8 @@ pub struct Capture {
 
 #[derive(Debug)]
 struct Use {
+    /// Counts the binding as a capture's. It is dropped first, while the allocation is sure to live.
+    _ticket: Ticket,
     binding: Binding,
     first: Access,
     /// What all the accesses amount to.
@@ -72,21 +78,21 @@ impl<S: Storage> Manager<S> {
         queue: &mut dyn CopyQueue<S>,
     ) -> Result<Recording> {
         let forbids_pages = new_pages == NewPages::Forbid;
-        let ticket = self.blocking(Some(queue), |state, queue| {
-            state.with_queue(queue.expect("it was handed one"), |state, mover| {
-                let &mut Mover::Queue(_, copies) = mover else { return Ok(()) };
-                state.do_chores(mover)?;
-                for kind in state.pools.kinds() {
-                    state.with_host(kind, mover, Patience::Wait, |pool, host| {
-                        pool.consolidate(host)
-                    })?;
+        let ticket = self.blocking(Some(queue), |state, call| {
+            if call.has_queue() {
+                state.do_chores(call)?;
+                // The capture may run at any time, unseen, so no block that it could use may be unfilled.
+                state.swapper(call).fill_all()?;
+                let (core, terms) = (&mut state.core, Terms::moving(Patience::Wait));
+                for kind in core.pools.kinds() {
+                    lend(core, call, kind, terms, |pool, host| pool.consolidate(host))?;
                 }
-                state.core.await_copies(copies);
-                for stream in state.spill.queues.iter().flat_map(OwnQueues::streams) {
-                    state.core.await_later(&Stamps::written_at(state.core.streams.end(stream)));
+                poison::fill_freed(core, call)?;
+                call.await_copies(core);
+                for &(_, stream) in &state.swap.link.queues {
+                    call.await_at_end(core, &Stamps::written_at(core.streams.end(stream)));
                 }
-                Ok(())
-            })?;
+            }
             state.core.recordings += 1;
             state.core.pages_forbidden += u32::from(forbids_pages);
             Ok(state.lend(&self.inbox, Loan::Recording { forbids_pages }))
@@ -119,17 +125,22 @@ impl<S: Storage> Manager<S> {
         (handle, slot): (&Handle, Slot),
         access: Access,
     ) -> Result<Resolved<S::Buffer>> {
-        state.check_device()?;
-        let resolved = state.resolved(slot)?;
-        let uses = &mut recording.capture.uses;
-        match uses.get_mut(&handle.id()) {
+        state.core.check_device()?;
+        if state.core.table.record(slot).has(flag::UNFILLED) {
+            return Err(Error::Parked);
+        }
+        let resolved = uses::resolved(&mut state.core, slot)?;
+        let captured = &mut recording.capture.uses;
+        match captured.get_mut(&handle.id()) {
             Some(used) if access != Access::Read && used.access != Access::Overwrite => {
                 used.access = access
             }
             Some(_) => {}
             None => {
-                let binding = state.bind(&self.inbox, handle, Access::Write)?;
-                uses.insert(handle.id(), Use { binding, first: access, access });
+                let binding = uses::bind(&mut state.core, &self.inbox, handle, Access::Write)?;
+                state.core.table.update_extras(slot, |extras| extras.captures += 1);
+                let _ticket = state.lend(&self.inbox, Loan::Captured(slot));
+                captured.insert(handle.id(), Use { _ticket, binding, first: access, access });
             }
         }
         Ok(resolved)
@@ -139,19 +150,21 @@ impl<S: Storage> Manager<S> {
     /// through it. Takes time in proportion to those allocations, and never blocks.
     ///
     /// # Errors
-    /// As [`resolve_in`](Self::resolve_in). The batch is then as it was.
+    /// As [`resolve_in`](Self::resolve_in), so [`Error::Parked`] between a sleep and a wake. The batch is
+    /// then as it was.
     pub fn replay(&self, batch: &mut Batch, capture: &Capture) -> Result<()> {
         let end = batch.end(&self.inbox)?;
         let state = &mut *self.current();
         let slot = |used: &Use| self.slot(used.binding.handle()).map_err(|_| Error::ForeignStream);
         for used in capture.uses.values() {
+            state.core.range(slot(used)?)?;
             if used.first == Access::Read {
-                state.check_stamp(&self.inbox, slot(used)?, end, Access::Read)?;
+                uses::check_in_batch(state, &self.inbox, slot(used)?, end, Access::Read)?;
             }
-            state.check_stamp(&self.inbox, slot(used)?, end, used.access)?;
+            uses::check_in_batch(state, &self.inbox, slot(used)?, end, used.access)?;
         }
         for used in capture.uses.values() {
-            state.stamp(slot(used)?, end, used.access);
+            uses::stamp(&mut state.core, slot(used)?, end, used.access);
         }
         Ok(())
     }

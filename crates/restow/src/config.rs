@@ -3,13 +3,22 @@
 use core::time::Duration;
 
 use restow_pools::Layout;
+use restow_storage::Limits;
+
+/// How the layout is chosen once the device is known.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Choice {
+    Preferred,
+    Best,
+    Given,
+}
 
 /// How a [`Manager`](crate::Manager) behaves. The defaults suit most workloads.
 #[derive(Clone, Debug, PartialEq)]
 #[must_use]
 pub struct Config {
     pub(crate) layout: Layout,
-    pub(crate) wants_best_layout: bool,
+    choice: Choice,
     pub(crate) budget: Option<u64>,
     pub(crate) slack: Option<f64>,
     pub(crate) staging_cap: u64,
@@ -21,30 +30,31 @@ pub struct Config {
 }
 
 impl Config {
-    /// The compact layout, with no budget but the driver's.
+    /// No budget but the driver's, and the layout that the back end [prefers](Limits::prefers_arena): the
+    /// arena on CUDA, and else compact.
     pub fn new() -> Self {
         Self {
             layout: Layout::default(),
-            wants_best_layout: false,
+            choice: Choice::Preferred,
             budget: None,
             slack: None,
             staging_cap: 256 << 20,
             timeout: Duration::from_secs(60),
             lazy: false,
             poison: false,
-            park: false,
+            park: true,
             spill: None,
         }
     }
 
     /// How device memory is laid out.
     pub fn layout(self, layout: Layout) -> Self {
-        Self { layout, wants_best_layout: false, ..self }
+        Self { layout, choice: Choice::Given, ..self }
     }
 
     /// The layout that [`Layout::best`] picks, for whichever device the manager gets.
     pub fn best_layout(self) -> Self {
-        Self { wants_best_layout: true, ..self }
+        Self { choice: Choice::Best, ..self }
     }
 
     /// A cap on the reserved bytes: all pages and scratch, staging apart. They never grow past it.
@@ -56,9 +66,9 @@ impl Config {
         Self { budget: Some(bytes), ..self }
     }
 
-    /// Lets [`reserve_moving`](crate::Manager::reserve_moving) *park* allocations in host memory while it
-    /// trades their pages for one that fits, where it would otherwise fail. With that, the compact
-    /// layout places whatever fits: the aligned live bytes, the request and 8 MiB.
+    /// Whether [`reserve_moving`](crate::Manager::reserve_moving) may *park* allocations in host memory
+    /// while it trades their pages for one that fits, where it would otherwise fail. By default it may, and
+    /// the compact layout then places whatever fits: the aligned live bytes, the request and 8 MiB.
     ///
     /// Parking is slow, and holds the manager's lock. The allocations are back when the call returns,
     /// unless the back end fails meanwhile: see [`Error::Parked`](crate::Error::Parked).
@@ -67,6 +77,7 @@ impl Config {
     }
 
     /// Lets the live bytes exceed the budget: cold allocations wait in up to `host_bytes` of host memory.
+    /// restow keeps some of that as room to swap, so that whatever was reserved can be made resident.
     /// It implies [parking](Self::park), and needs the compact or the arena layout.
     ///
     /// Any allocation may then be parked unless something keeps it on the device, so call
@@ -105,8 +116,19 @@ impl Config {
         Self { poison, ..self }
     }
 
-    pub(crate) fn may_park(&self) -> bool {
-        self.park || self.spill.is_some()
+    /// The same settings, with the layout that they choose on a device with these limits.
+    pub(crate) fn on_device(self, limits: &Limits) -> Self {
+        match self.choice {
+            Choice::Preferred if !limits.prefers_arena => self,
+            Choice::Preferred | Choice::Best => self.layout(Layout::best(limits)),
+            Choice::Given => self,
+        }
+    }
+
+    /// Whether a request may trade pages through the host.
+    pub(crate) fn may_trade(&self) -> bool {
+        (self.park || self.spill.is_some())
+            && matches!(self.layout, Layout::Compact | Layout::Arena)
     }
 
     /// Whether persistent allocations lie among the transient ones. Two arenas would each strand the end

@@ -84,10 +84,12 @@ pub enum Error {
     /// A capture is being recorded, and nothing may move until it is finished.
     #[error("a capture is being recorded")]
     Capturing,
-    /// The allocation is on the host, where it can be read and written: it was
-    /// [spilled](crate::Config::spill), or a failure left it [parked](crate::Config::park).
-    /// [`Manager::make_resident`](crate::Manager::make_resident) brings it back.
-    #[error("the allocation is parked on the host: `make_resident` brings it back")]
+    /// The allocation's bytes are on the host, where they can be read and written. It was
+    /// [spilled](crate::Config::spill), the manager [sleeps](crate::Manager::sleep), or a failure left it
+    /// [parked](crate::Config::park). [`Manager::make_resident`](crate::Manager::make_resident) brings it back.
+    #[error(
+        "the allocation is parked on the host: `make_resident` brings it back, or `wake` after a sleep"
+    )]
     Parked,
     /// Some of the bytes to be read [were marked](crate::Manager::mark_failed_with). These are the first.
     #[error(transparent)]
@@ -166,7 +168,8 @@ pub struct Shortage {
     pub host_cap: Option<u64>,
     /// The host memory that is held for parking and spilling.
     pub host_reserved: u64,
-    /// Whether allocations would have left the device, but that cap or the host itself had no room.
+    /// Whether that cap or the host itself had no room for what must leave the device, or would then have
+    /// had none left to swap.
     pub host_is_full: bool,
     /// Whether a capture forbade new pages.
     pub new_pages_forbidden: bool,

@@ -1,5 +1,6 @@
 //! Gathering reports.
 
+use alloc::boxed::Box;
 use alloc::collections::BTreeMap;
 use alloc::sync::Arc;
 use alloc::vec::Vec;
@@ -8,10 +9,13 @@ use core::cmp::Reverse;
 use restow_pools::Pool;
 use restow_storage::Storage;
 
+use crate::call::{Call, Stop};
 use crate::pool_kind::Cap;
-use crate::state::{Lending, RESERVE, Record, Role, Stamps, State, Status, StreamId, flag};
+use crate::pooling::views::{Lending, lent};
+use crate::records::{RESERVE, Record, Role, Stamps, Status, StreamId, flag};
+use crate::state::State;
 use crate::{
-    Event, HandleId, Holder, Layout, Manager, PoolKind, PoolReport, Report, Shortage,
+    Error, Event, HandleId, Holder, Layout, Manager, PoolKind, PoolReport, Report, Shortage,
     StagingReport, StreamReport,
 };
 
@@ -77,7 +81,7 @@ impl<S: Storage> Manager<S> {
             reserved_bytes: budget.reserved,
             peak_reserved_bytes: budget.peak,
             overhead_bytes: budget.reserved.saturating_sub(core.pages.in_budgeted_pools()),
-            pending_bytes: state.pending_bytes(PoolKind::Device, None),
+            pending_bytes: pending_bytes(&state, PoolKind::Device, None),
             unbacked_bytes: core.pages.unbacked_bytes(),
             allocations: core.tallies.allocations,
             allocated_bytes: core.tallies.allocated_bytes,
@@ -85,7 +89,7 @@ impl<S: Storage> Manager<S> {
             moved_bytes: core.tallies.moved_bytes,
             spilled_bytes: core.tallies.spilled_bytes,
             fetched_bytes: core.tallies.fetched_bytes,
-            parked_bytes: core.tallies.by_pool[PoolKind::Host as usize].bytes,
+            parked_bytes: core.tallies.parked(),
             host_bytes: core.pages.account(PoolKind::Host).reserved,
             peak_host_bytes: core.pages.account(PoolKind::Host).peak,
             driver_allocations: budget.allocations,
@@ -98,11 +102,11 @@ impl<S: Storage> Manager<S> {
                 peak_reserved_bytes: staging.peak,
             },
             pools: (PoolKind::ALL.into_iter().filter(|&kind| kind != PoolKind::Host))
-                .map(|kind| state.pool_report(kind))
+                .map(|kind| pool_report(&state, kind))
                 .collect(),
             streams: (core.streams.all())
                 .filter_map(|(row, clock)| match clock.role {
-                    Role::Stream(id) => Some(state.stream_report(row, id)),
+                    Role::Stream(id) => Some(stream_report(&state, row, id)),
                     Role::Dropped | Role::CopyQueue | Role::SpillQueue => None,
                 })
                 .collect(),
@@ -111,152 +115,148 @@ impl<S: Storage> Manager<S> {
 
     /// The live allocations by label, largest first. Walks them all.
     pub fn holders(&self) -> Vec<Holder> {
-        self.current().holders()
+        holders(&self.current())
     }
 
     /// Calls `hook` with events that would rebuild the present state: each driver allocation, then
     /// each allocation with its bindings. It runs once the manager's lock is released.
     pub fn describe(&self, mut hook: impl FnMut(&Event<'_>)) {
-        let description = self.current().describe();
+        let description = describe(&self.current());
         description.replay(&mut hook);
     }
 }
 
-impl<S: Storage> State<S> {
-    pub(crate) fn describe(&self) -> Description {
-        let live = self.core.table.live().filter(|(_, record)| !record.kind.is_staging());
-        let describe = |(slot, record @ &Record { id, size, bindings, .. })| {
-            let first = self.ranges_of(slot, &(0..1)).pop();
-            let position = first.map_or((0, 0), |range| self.core.position(range));
-            let (is_parked, is_saved) = (Record::is_parked(record), record.has(flag::SAVED));
-            let label = self.core.table.label(slot).cloned();
-            Described { id, size, position, bindings, label, is_parked, is_saved }
-        };
-        let mut allocations: Vec<_> = live.map(describe).collect();
-        allocations.sort_unstable_by_key(|it| it.id);
-        let mut backed = self.core.spans.pieces.clone();
-        for (page, size) in self.core.pages.budgeted().into_iter().filter(|&(_, size)| size > 0) {
-            if backed.range((page, 0)..=(page, u64::MAX)).next().is_none() {
-                backed.insert((page, 0), size);
-            }
-        }
-        let backed =
-            backed.into_iter().map(|((page, offset), size)| Event::Backed { page, offset, size });
-        let blocks =
-            self.core.table.live().filter_map(|(_, it)| self.pools.get(it.pool).zip(it.block));
-        let lent = blocks.flat_map(|(pool, block)| self.core.lent(pool, block, Lending::ToView));
-        Description { memory: backed.chain(lent).collect(), allocations }
-    }
-
-    fn pool_report(&self, kind: PoolKind) -> PoolReport {
-        let usage = self.pools.get(kind).map(Pool::usage).unwrap_or_default();
-        let live = self.core.tallies.by_pool[kind as usize];
-        let (reserved_bytes, peak_reserved_bytes) = self.core.pages.by_pool[kind as usize];
-        PoolReport {
-            kind,
-            pages: usage.pages,
-            live_allocations: live.count,
-            live_bytes: live.bytes,
-            peak_live_bytes: live.peak,
-            padding_bytes: usage.used_bytes.saturating_sub(self.bytes_in(kind)),
-            reserved_bytes,
-            peak_reserved_bytes,
-            page_size: usage.page_size,
-            outdated_pages: usage.outdated_pages,
-            buckets: usage.buckets,
+pub(crate) fn describe<S: Storage>(state: &State<S>) -> Description {
+    let live = state.core.table.live().filter(|(_, record)| !record.kind.is_staging());
+    let describe = |(slot, record @ &Record { id, size, bindings, .. })| {
+        let first = state
+            .core
+            .range(slot)
+            .ok()
+            .or_else(|| state.swap.ranges_of(&state.core, slot, &(0..1)).pop());
+        let position = first.map_or((0, 0), |range| state.core.position(range));
+        let (is_parked, is_saved) = (Record::is_parked(record), record.has(flag::SAVED));
+        let label = state.core.table.label(slot).cloned();
+        Described { id, size, position, bindings, label, is_parked, is_saved }
+    };
+    let mut allocations: Vec<_> = live.map(describe).collect();
+    allocations.sort_unstable_by_key(|it| it.id);
+    let mut backed = state.core.spans.pieces.clone();
+    for (page, size) in state.core.pages.budgeted().into_iter().filter(|&(_, size)| size > 0) {
+        if backed.range((page, 0)..=(page, u64::MAX)).next().is_none() {
+            backed.insert((page, 0), size);
         }
     }
+    let backed =
+        backed.into_iter().map(|((page, offset), size)| Event::Backed { page, offset, size });
+    let lent = state.core.table.live().flat_map(|(_, it)| lent(&state.core, it, Lending::ToView));
+    Description { memory: backed.chain(lent).collect(), allocations }
+}
 
-    fn stream_report(&self, row: StreamId, id: u64) -> StreamReport {
-        let clock = self.core.streams.clock(row);
-        let (submitted, reached) = clock.progress();
-        let tally = self.core.tallies.by_stream.get(&id).copied().unwrap_or_default();
-        StreamReport {
-            id,
-            live_allocations: tally.count,
-            live_bytes: tally.bytes,
-            peak_live_bytes: tally.peak,
-            pending_bytes: self.pending_bytes(PoolKind::Device, Some(row)),
-            submitted,
-            reached,
-        }
+fn pool_report<S: Storage>(state: &State<S>, kind: PoolKind) -> PoolReport {
+    let usage = state.core.pools.get(kind).map(Pool::usage).unwrap_or_default();
+    let live = state.core.tallies.by_pool[kind as usize];
+    let (reserved_bytes, peak_reserved_bytes) = state.core.pages.by_pool[kind as usize];
+    PoolReport {
+        kind,
+        pages: usage.pages,
+        live_allocations: live.count,
+        live_bytes: live.bytes,
+        peak_live_bytes: live.peak,
+        padding_bytes: usage.used_bytes.saturating_sub(bytes_in(state, kind)),
+        reserved_bytes,
+        peak_reserved_bytes,
+        page_size: usage.page_size,
+        outdated_pages: usage.outdated_pages,
+        buckets: usage.buckets,
     }
+}
 
-    /// The live bytes that lie in a pool's pages.
-    fn bytes_in(&self, pool: PoolKind) -> u64 {
-        let bytes = |kind: PoolKind| self.core.tallies.by_pool[kind as usize].bytes;
-        let is_shared = pool == PoolKind::Device && self.core.config.shares_one_pool();
-        (bytes(pool) + if is_shared { bytes(PoolKind::Persistent) } else { 0 })
-            .saturating_sub(self.spill.parked_bytes[pool as usize])
+fn stream_report<S: Storage>(state: &State<S>, row: StreamId, id: u64) -> StreamReport {
+    let clock = state.core.streams.clock(row);
+    let (submitted, reached) = clock.progress();
+    let tally = state.core.tallies.by_stream.get(&id).copied().unwrap_or_default();
+    StreamReport {
+        id,
+        live_allocations: tally.count,
+        live_bytes: tally.bytes,
+        peak_live_bytes: tally.peak,
+        pending_bytes: pending_bytes(state, PoolKind::Device, Some(row)),
+        submitted,
+        reached,
     }
+}
 
-    /// The freed bytes under the same cap as `pool` that work still holds: any, or one stream's.
-    fn pending_bytes(&self, pool: PoolKind, stream: Option<StreamId>) -> u64 {
-        let core = &self.core;
-        let beside =
-            core.busy.all().filter(|e| core.pages.get(e.range.page).pool.cap() == pool.cap());
-        let holds = |stamps: &Stamps| {
-            let mut own =
-                stamps.uses().filter(|point| stream.is_none_or(|stream| stream == point.stream));
-            own.any(|point| core.streams.status(point) != Status::Passed)
-        };
-        let freed = beside
-            .map(|entry| (entry.range.size, &entry.stamps))
-            .chain(core.pages.retiring_beside(pool));
-        freed.filter(|(_, stamps)| holds(stamps)).map(|(size, _)| size).sum()
-    }
+/// The live bytes that lie in a pool's pages.
+fn bytes_in<S: Storage>(state: &State<S>, pool: PoolKind) -> u64 {
+    let bytes = |kind: PoolKind| state.core.tallies.by_pool[kind as usize].bytes;
+    let is_shared = pool == PoolKind::Device && state.core.config.shares_one_pool();
+    (bytes(pool) + if is_shared { bytes(PoolKind::Persistent) } else { 0 })
+        .saturating_sub(state.swap.parked_bytes[pool as usize])
+}
 
-    fn holders(&self) -> Vec<Holder> {
-        let mut by_label = BTreeMap::<_, (u64, u64)>::new();
-        for (slot, record) in self.core.table.live() {
-            let (allocations, bytes) =
-                by_label.entry(self.core.table.label(slot).cloned()).or_default();
-            (*allocations, *bytes) = (*allocations + 1, *bytes + record.size);
-        }
-        let holder = |(label, (allocations, bytes))| Holder { label, allocations, bytes };
-        let mut holders: Vec<_> = by_label.into_iter().map(holder).collect();
-        holders.sort_by_key(|holder| Reverse(holder.bytes));
-        holders
-    }
+/// The freed bytes under the same cap as `pool` that work still holds: any, or one stream's.
+fn pending_bytes<S: Storage>(state: &State<S>, pool: PoolKind, stream: Option<StreamId>) -> u64 {
+    let core = &state.core;
+    let holds = |stamps: &Stamps| {
+        let mut own =
+            stamps.uses().filter(|point| stream.is_none_or(|stream| stream == point.stream));
+        own.any(|point| core.streams.status(point) != Status::Passed)
+    };
+    core.pending_frees(pool).filter(|(_, stamps)| holds(stamps)).map(|(size, _)| size).sum()
+}
 
-    /// Takes time in proportion to the pending frees and to what open batches use, but not to what is live.
-    pub(crate) fn shortage(&self, pool: PoolKind, asked: u64) -> Shortage {
-        let (core, cap) = (&self.core, pool.cap() as usize);
-        let batches = core.streams.all().filter_map(|(_, clock)| clock.batch.as_ref());
-        let mut in_use: Vec<_> = batches.flat_map(|batch| batch.touched.iter().copied()).collect();
-        in_use.retain(|&slot| core.streams.any_open(core.table.stamps(slot)));
-        in_use.extend(self.spill.operations.kept());
-        in_use.sort_unstable();
-        in_use.dedup();
-        let in_use = in_use.into_iter().map(|slot| core.table.record(slot)).filter(|record| {
-            record.pool.cap() == pool.cap() && !record.has(flag::FREED) && !record.is_fixed()
-        });
-        let arenas = self.pools.get(PoolKind::Device).map_or(0, Pool::arenas);
-        let reserves = match core.config.layout {
-            _ if pool.cap() != Cap::Budget => 0,
-            Layout::Arena => arenas.max(1),
-            layout => u64::from(layout == Layout::Compact && core.config.may_park()),
-        };
-        let live = core.tallies.by_cap[cap];
-        Shortage {
-            pool,
-            asked,
-            live: live.bytes,
-            reserved: core.pages.account(pool).reserved,
-            pinned: core.tallies.fixed[cap] + in_use.map(|record| record.size).sum::<u64>(),
-            pending: self.pending_bytes(pool, None),
-            budget: core.pages.account(pool).cap,
-            reserve: reserves * RESERVE,
-            parked: if pool.is_staging() {
-                0
-            } else {
-                core.tallies.by_pool[PoolKind::Host as usize].bytes
-            },
-            host_cap: core.config.spill,
-            host_reserved: core.pages.account(PoolKind::Host).reserved,
-            host_is_full: self.spill.host_is_full && !pool.is_staging(),
-            new_pages_forbidden: core.pages_forbidden > 0,
-            holders: core.tallies.labels[cap].largest(LARGEST_HOLDERS, live),
-        }
+fn holders<S: Storage>(state: &State<S>) -> Vec<Holder> {
+    let mut by_label = BTreeMap::<_, (u64, u64)>::new();
+    for (slot, record) in state.core.table.live() {
+        let (allocations, bytes) =
+            by_label.entry(state.core.table.label(slot).cloned()).or_default();
+        (*allocations, *bytes) = (*allocations + 1, *bytes + record.size);
     }
+    let holder = |(label, (allocations, bytes))| Holder { label, allocations, bytes };
+    let mut holders: Vec<_> = by_label.into_iter().map(holder).collect();
+    holders.sort_by_key(|holder| Reverse(holder.bytes));
+    holders
+}
+
+/// The refusal of `asked` bytes of `pool`. It takes time in proportion to the pending frees and to what
+/// is in use, but not to what is live.
+pub(crate) fn full<S: Storage>(
+    state: &State<S>,
+    call: &Call<'_, S>,
+    pool: PoolKind,
+    asked: u64,
+) -> Stop {
+    let (core, cap) = (&state.core, pool.cap() as usize);
+    let mut in_use: Vec<_> = core.streams.touched_by_open_batches().collect();
+    in_use.retain(|&slot| core.streams.any_open(core.table.stamps(slot)));
+    in_use.extend(core.operations.all_kept(&core.table));
+    in_use.sort_unstable();
+    in_use.dedup();
+    let in_use = in_use.into_iter().map(|slot| core.table.record(slot)).filter(|record| {
+        record.pool.cap() == pool.cap() && !record.has(flag::FREED) && !record.is_fixed()
+    });
+    let arenas = state.core.pools.get(PoolKind::Device).map_or(0, Pool::arenas);
+    let reserves = match core.config.layout {
+        _ if pool.cap() != Cap::Budget => 0,
+        Layout::Arena => arenas.max(1),
+        layout => u64::from(layout == Layout::Compact && core.config.may_trade()),
+    };
+    let live = core.tallies.by_cap[cap];
+    Stop::Failed(Error::Full(Box::new(Shortage {
+        pool,
+        asked,
+        live: live.bytes,
+        reserved: core.pages.account(pool).reserved,
+        pinned: core.tallies.fixed[cap] + in_use.map(|record| record.size).sum::<u64>(),
+        pending: pending_bytes(state, pool, None),
+        budget: core.pages.account(pool).cap,
+        reserve: reserves * RESERVE,
+        parked: if pool.is_staging() { 0 } else { core.tallies.parked() },
+        host_cap: core.config.spill,
+        host_reserved: core.pages.account(PoolKind::Host).reserved,
+        host_is_full: call.host_is_full && !pool.is_staging(),
+        new_pages_forbidden: core.pages_forbidden > 0,
+        holders: core.tallies.labels[cap].largest(LARGEST_HOLDERS, live),
+    })))
 }

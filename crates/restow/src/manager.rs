@@ -1,19 +1,24 @@
-//! The manager itself: making one, its lock, and shutting it down.
+//! The manager itself: making one, its locks, and how a call waits.
+//!
+//! Locks are taken in this order: the copy queue's, the back end's, the spill queues', the manager's. A
+//! runtime that calls the manager while it holds its queue's lock keeps that order too.
 
-use alloc::boxed::Box;
 use alloc::sync::Arc;
+use alloc::vec::Vec;
 use core::fmt;
 use core::sync::atomic::AtomicU64;
 
 use restow_handle::{Handle, Inbox};
-use restow_storage::{CopyQueue, Limits, QueueLock, Storage, StorageError, Timeline};
+use restow_storage::{CopyQueue, Limits, QueueLock, Storage, Timeline, Wait};
 
+use crate::call::{Call, Mover, Step, Stop};
 use crate::error::Result;
-use crate::pool_kind::Cap;
+use crate::pooling::{driver, poison};
+use crate::records::{Role, Slot};
 use crate::staging::Transfers;
-use crate::state::{Loan, Mover, Patience, Role, Slot, State};
-use crate::sync::{Guard, Mutex, Signal, Thread};
-use crate::{Config, Error, Event, Layout, Leaks, Lifetime, PoolKind, Scope};
+use crate::state::{State, intake};
+use crate::sync::{Guard, Mutex, Thread};
+use crate::{Config, Error, Layout};
 
 /// Manages the memory of one device.
 ///
@@ -42,10 +47,10 @@ pub struct Manager<S: Storage> {
     pub(crate) config: Config,
     limits: Limits,
     /// The lock that growing and shrinking an arena take.
-    pub(crate) arena_lock: Option<Arc<dyn QueueLock>>,
-    /// Those of the queues that spilling has to itself.
+    arena_lock: Option<Arc<dyn QueueLock>>,
+    /// The locks of the queues that spilling has to itself.
     pub(crate) spill_locks: [Option<Arc<dyn QueueLock>>; 2],
-    pub(crate) transfers: Signal<Transfers>,
+    pub(crate) transfers: Transfers,
 }
 
 /// The manager's state, locked.
@@ -76,8 +81,7 @@ impl<S: Storage> Manager<S> {
     /// [`Error::Storage`] if the device cannot have the layout.
     pub fn new(mut storage: S, config: Config) -> Result<Self> {
         let limits = storage.limits().clone();
-        let config =
-            if config.wants_best_layout { config.layout(Layout::best(&limits)) } else { config };
+        let config = config.on_device(&limits);
         if config.slack.is_some_and(|slack| !(0.0..).contains(&slack)) {
             return Err(Error::Invalid("the slack must be a fraction of 0 or more"));
         }
@@ -102,7 +106,7 @@ impl<S: Storage> Manager<S> {
             limits,
             arena_lock,
             spill_locks: [None, None],
-            transfers: Signal::default(),
+            transfers: Transfers::default(),
         })
     }
 
@@ -111,108 +115,8 @@ impl<S: Storage> Manager<S> {
         &self.limits
     }
 
-    /// Changes the budget, or lifts it. If more than that is reserved, empty pages are released now
-    /// and nothing grows until the rest fits; a [cleanup](Self::cleanup) gets there soonest. A manager that
-    /// [spills](Config::spill) gets there in its next `reserve_moving`, `make_resident` or `cleanup`, as
-    /// far as pins and the host's cap allow.
-    ///
-    /// # Errors
-    /// The back end's, from releasing. The budget has changed all the same.
-    pub fn set_budget(&self, budget: Option<u64>) -> Result<()> {
-        self.blocking(None, |state, _| {
-            let account = state.core.pages.account_mut(PoolKind::Device);
-            account.cap = budget;
-            if budget.is_some_and(|budget| account.reserved > budget) {
-                state.spill.has_chores |= state.core.config.spill.is_some();
-                state.catch_up()?;
-                for kind in state.pools.kinds().filter(|kind| kind.cap() == Cap::Budget) {
-                    state.trim(kind, Patience::Overlap)?;
-                }
-            }
-            Ok(())
-        })
-    }
-
-    /// Gives `lifetime` to this thread's requests that name none, until the scope is dropped. The
-    /// newest scope wins. Without the `std` feature a scope covers every thread.
-    pub fn scope(&self, lifetime: Lifetime) -> Scope {
-        let mut state = self.current();
-        let ticket = state.lend(&self.inbox, Loan::Scope);
-        state.scopes.push((ticket.key(), Thread::current(), lifetime));
-        Scope { _ticket: ticket }
-    }
-
-    /// Calls `hook` with the events that [describe](Self::describe) the present, and then with every
-    /// later one but those of shutting down. It replaces any earlier hook, and is dropped with the
-    /// manager. It runs under the manager's lock, so it must not call the manager or panic.
-    pub fn set_event_hook(&self, mut hook: impl FnMut(&Event<'_>) + Send + 'static) {
-        let mut state = self.current();
-        state.describe().replay(&mut hook);
-        let old = state.core.events.0.replace(Box::new(hook));
-        drop(state);
-        drop(old);
-    }
-
-    /// Removes the event hook.
-    pub fn clear_event_hook(&self) {
-        let old = self.current().core.events.0.take();
-        drop(old);
-    }
-
-    /// Tells the event hook that a step of the workload has ended. It changes nothing else.
-    pub fn mark_step(&self) {
-        self.current().core.events.emit(PoolKind::Device, || Event::Step);
-    }
-
-    /// Takes in dropped handles, asks the streams how far they have got, and releases the pages that
-    /// are due. Never waits for their work.
-    ///
-    /// # Errors
-    /// The back end's.
-    pub fn poll(&self) -> Result<()> {
-        self.blocking(None, |state, _| {
-            state.catch_up()?;
-            state.maintain(PoolKind::Device, &mut Mover::None)?;
-            state.check_device()
-        })
-    }
-
-    /// Blocks until all that has been submitted is finished, and then [polls](Self::poll).
-    ///
-    /// # Errors
-    /// [`Error::TimedOut`] or [`Error::DeviceLost`].
-    pub fn synchronize(&self) -> Result<()> {
-        let (waits, timelines) = {
-            let streams = &self.lock().core.streams;
-            (streams.waits(streams.all_submitted().uses(), None)?, streams.timelines())
-        };
-        self.wait_unlocked(&waits)?;
-        let drained = timelines.iter().try_for_each(|it| it.drain(self.config.timeout));
-        self.lock().core.streams.note(drained)?;
-        self.poll()
-    }
-
-    /// Waits for submitted work, frees everything, and says what was still live. Dropping the
-    /// manager does the same. Handles may outlive it, and are then only names.
-    ///
-    /// # Errors
-    /// [`Error::TimedOut`], or another failure of the wait. The memory is then leaked rather than
-    /// freed under running work; to be able to retry, [`synchronize`](Self::synchronize) first.
-    /// A lost device is no error here.
-    pub fn shutdown(mut self) -> Result<Leaks> {
-        let holders = self.holders();
-        self.release_all().map(|()| Leaks { holders })
-    }
-
-    /// Walks every allocation and page. For tests.
-    ///
-    /// # Panics
-    /// If one of the manager's invariants is broken.
-    pub fn check_invariants(&self) {
-        self.current().check_invariants();
-    }
-
-    fn release_all(&mut self) -> Result<()> {
+    /// Waits for submitted work, and frees all memory.
+    pub(crate) fn release_all(&mut self) -> Result<()> {
         let Some(mut state) = self.state.get_mut().take() else { return Ok(()) };
         let streams = &mut state.core.streams;
         let ends = streams.all_submitted();
@@ -243,7 +147,7 @@ impl<S: Storage> Manager<S> {
     #[inline]
     pub(crate) fn current(&self) -> Locked<'_, S> {
         let mut state = self.lock();
-        state.take_in(&self.inbox);
+        intake::take_in(&mut state, &self.inbox);
         state
     }
 
@@ -251,32 +155,132 @@ impl<S: Storage> Manager<S> {
     pub(crate) fn slot(&self, handle: &Handle) -> Result<Slot> {
         self.inbox.slot(handle).map(Slot).map_err(Error::of_handle)
     }
+
+    /// Runs `attempt` under the locks until it is done or has failed. Whenever it [stops](Stop) for device
+    /// work, this waits with the manager's lock released, and starts it again.
+    ///
+    /// Also returns the waits that must pass before the call returns.
+    pub(crate) fn retrying<R>(
+        &self,
+        mut queue: Option<&mut dyn CopyQueue<S>>,
+        mut attempt: impl FnMut(&mut State<S>, &mut Call<'_, S>) -> Step<R>,
+    ) -> Result<(R, Vec<Wait<S::Timeline>>)> {
+        let queue_lock = queue.as_ref().and_then(|queue| queue.queue_lock());
+        let [fetch, copy_out] =
+            self.spill_locks.each_ref().map(|it| queue.as_ref().and(it.as_ref()));
+        // A call with no queue takes the back end's lock only once it has found that it must bind.
+        let (mut restarts, mut may_bind) = (0, queue.is_some() || self.arena_lock.is_none());
+        loop {
+            let arena_lock = self.arena_lock.as_ref().filter(|_| may_bind);
+            let (outcome, waits) =
+                holding(&[queue_lock.as_ref(), arena_lock, fetch, copy_out], || {
+                    loop {
+                        let queue =
+                            queue.as_mut().map(|queue| &mut **queue as &mut dyn CopyQueue<S>);
+                        let (outcome, waits) =
+                            self.attempt(queue, restarts, may_bind, &mut attempt);
+                        restarts += 1;
+                        if !(may_bind && matches!(outcome, Err(Stop::Bind(_)))) {
+                            return Ok::<_, Error>((outcome, waits));
+                        }
+                        self.wait_unlocked(&waits)?;
+                    }
+                })?;
+            match outcome {
+                Ok(value) => return Ok((value, waits)),
+                Err(Stop::Failed(error)) => return Err(error),
+                Err(Stop::Bind(_)) => may_bind = true,
+                // It may be waiting for another thread's request, and not for the device.
+                Err(Stop::Wait(_)) if waits.is_empty() && self.lock().core.waiting_requests > 0 => {
+                    Thread::pause()
+                }
+                Err(Stop::Wait(_)) => {}
+            }
+            self.wait_unlocked(&waits)?;
+        }
+    }
+
+    /// One attempt under the manager's lock, and the waits that follow from it. The call may use its queue
+    /// unless a capture is being recorded.
+    fn attempt<R>(
+        &self,
+        queue: Option<&mut dyn CopyQueue<S>>,
+        restarts: u32,
+        may_bind: bool,
+        attempt: &mut impl FnMut(&mut State<S>, &mut Call<'_, S>) -> Step<R>,
+    ) -> (Step<R>, Vec<Wait<S::Timeline>>) {
+        let (state, mut call) = (&mut *self.current(), Call::new(Mover::None, restarts, may_bind));
+        let outcome = (|| {
+            if let Some(queue) = queue {
+                state.core.check_device()?;
+                if state.core.recordings == 0 {
+                    let stream = state.core.streams.enrol(queue.timeline(), Role::CopyQueue)?;
+                    call.mover = Mover::Queue(queue, stream);
+                }
+            }
+            poison::fill_freed(&mut state.core, &mut call)?;
+            // The call can then have the ranges that were just filled.
+            crate::call::wait_for(&state.core, &call.awaited)?;
+            let value = attempt(state, &mut call)?;
+            // The call's own work is done, and a debugging aid must not undo it. A later call tries again.
+            _ = poison::fill_freed(&mut state.core, &mut call);
+            Ok(value)
+        })();
+        if let Err(Stop::Wait(work) | Stop::Bind(work)) = &outcome {
+            call.awaited.inherit(work);
+        }
+        let waits = state.core.streams.waits(call.awaited.uses(), None);
+        (outcome, waits.expect("only submitted work is awaited"))
+    }
+
+    /// As [`retrying`](Self::retrying), and then waits as the call must.
+    pub(crate) fn blocking<R>(
+        &self,
+        queue: Option<&mut dyn CopyQueue<S>>,
+        attempt: impl FnMut(&mut State<S>, &mut Call<'_, S>) -> Step<R>,
+    ) -> Result<R> {
+        let (value, waits) = self.retrying(queue, attempt)?;
+        if !waits.is_empty() {
+            self.wait_unlocked(&waits)?;
+            driver::catch_up(&mut self.lock().core)?;
+        }
+        Ok(value)
+    }
+
+    /// Runs `work`, which may put memory behind a lazy arena, with the lock that this takes.
+    #[inline]
+    pub(crate) fn backing<R>(&self, work: impl FnOnce() -> R) -> R {
+        match self.arena_lock.as_ref().filter(|_| self.config.lazy) {
+            None => work(),
+            lock => holding(&[lock], work),
+        }
+    }
+
+    /// Blocks with the lock released, so that other threads carry on.
+    pub(crate) fn wait_unlocked(&self, waits: &[Wait<S::Timeline>]) -> Result<()> {
+        for wait in waits {
+            let timeline = &wait.timeline;
+            // After a reset, some drivers let every wait succeed. Only the value shows it.
+            let reached =
+                timeline.wait(wait.value, self.config.timeout).and_then(|()| timeline.reached());
+            self.lock().core.streams.note_wait(wait, reached)?;
+        }
+        Ok(())
+    }
 }
 
-impl<S: Storage> State<S> {
-    /// Runs `call` with the right to move through `queue`, unless a capture is being recorded.
-    pub(crate) fn with_queue<R>(
-        &mut self,
-        queue: &mut dyn CopyQueue<S>,
-        call: impl FnOnce(&mut Self, &mut Mover<'_, '_, S>) -> Result<R>,
-    ) -> Result<R> {
-        self.check_device()?;
-        if self.core.recordings > 0 {
-            return call(self, &mut Mover::None);
+/// Runs `work` with each of the queues' `locks` held, in their order.
+pub(crate) fn holding<R>(locks: &[Option<&Arc<dyn QueueLock>>], work: impl FnOnce() -> R) -> R {
+    fn nest(locks: &[Option<&Arc<dyn QueueLock>>], work: &mut dyn FnMut()) {
+        match locks {
+            [] => work(),
+            [None, rest @ ..] => nest(rest, work),
+            [Some(lock), rest @ ..] => lock.hold(&mut || nest(rest, work)),
         }
-        self.poison_if_asked(queue)?;
-        if self.core.has_waits() {
-            // The call can then have the ranges that were just filled.
-            return Err(StorageError::WouldBlock.into());
-        }
-        let stream = self.core.streams.enrol(queue.timeline(), Role::CopyQueue)?;
-        let outcome = call(self, &mut Mover::Queue(queue, stream))?;
-        self.poison_if_asked(queue).map(|()| outcome)
     }
-
-    fn poison_if_asked(&mut self, queue: &mut dyn CopyQueue<S>) -> Result<()> {
-        if self.core.config.poison { self.core.poison(queue) } else { Ok(()) }
-    }
+    let (mut work, mut result) = (Some(work), None);
+    nest(locks, &mut || result = work.take().map(|work| work()));
+    result.expect("a queue's lock runs the work once")
 }
 
 impl<S: Storage> Drop for Manager<S> {

@@ -8,7 +8,9 @@ use restow_storage::{MappingMut, Storage, StorageError, StorageRange};
 
 use crate::error::Result;
 use crate::marks::WHOLE;
-use crate::state::{Loan, State, flag};
+use crate::pooling::driver;
+use crate::records::flag;
+use crate::state::{Loan, State, intake, uses};
 use crate::{Access, Error, Manager};
 
 /// A mapping, and what keeps its bytes still. The fields drop in this order: unmap, then let go.
@@ -56,8 +58,8 @@ impl<S: Storage> Manager<S> {
     pub fn map(&self, handle: &Handle) -> Result<Mapped<S>> {
         let mapped = self.backing(|| {
             let state = &mut *self.current();
-            state.check_device()?;
-            state.check_use(&self.inbox, self.slot(handle)?, false, &WHOLE)?;
+            state.core.check_device()?;
+            uses::check_restrictions(state, &self.inbox, self.slot(handle)?, false, &WHOLE)?;
             self.map_locked(state, handle, false, S::map)
         });
         mapped.map(Mapped)
@@ -91,10 +93,10 @@ impl<S: Storage> Manager<S> {
         map: impl FnOnce(&mut S, StorageRange) -> Result<M, StorageError>,
     ) -> Result<View<M>> {
         let slot = self.slot(handle)?;
-        state.take_in(&self.inbox);
-        state.check_device()?;
+        intake::take_in(state, &self.inbox);
+        state.core.check_device()?;
         // The caller has checked the marks of the bytes that it reads.
-        state.check_use(&self.inbox, slot, write, &(0..0))?;
+        uses::check_restrictions(state, &self.inbox, slot, write, &(0..0))?;
         let core = &mut state.core;
         // Even a cancelled move's copy runs, and would read the bytes while the host writes them.
         if write && core.table.record(slot).has(flag::MOVING) {
@@ -105,17 +107,21 @@ impl<S: Storage> Manager<S> {
             return Err(Error::Busy);
         }
         let size = core.table.record(slot).asked();
-        let mapping = match state.range_on_device(slot) {
+        let access = if write { Access::Write } else { Access::Read };
+        uses::check_filled(state, &self.inbox, slot, access)?;
+        let mapping = match state.core.range(slot) {
             Ok(_) if size == 0 => None,
             Ok(range) => {
-                let range = state.core.backed_range(StorageRange { size, ..range })?;
+                let range = driver::backed_range(&mut state.core, StorageRange { size, ..range })?;
                 Some(state.core.streams.note(map(&mut state.core.storage, range))?)
             }
             Err(Error::Empty) => None,
             Err(error) => return Err(error),
         };
-        let access = if write { Access::Write } else { Access::Read };
-        let binding = state.bind(&self.inbox, handle, access)?;
+        let binding = uses::bind(&mut state.core, &self.inbox, handle, access)?;
+        if write {
+            state.core.table.record_mut(slot).note_filled();
+        }
         state.core.table.update_extras(slot, |extras| {
             extras.mappings += 1;
             extras.mapped_mut = write;

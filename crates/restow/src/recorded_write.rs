@@ -6,6 +6,8 @@ use restow_handle::Handle;
 use restow_storage::{CopyList, CopyRecorder, Memory, Storage, StorageCopy, StorageRange};
 
 use crate::error::{Result, span_at};
+use crate::pooling::driver;
+use crate::state::uses;
 use crate::{Access, Batch, Error, Manager};
 
 impl<S: Storage> Manager<S> {
@@ -54,19 +56,22 @@ impl<S: Storage> Manager<S> {
         let access = if span == (0..size) { Access::Overwrite } else { Access::Write };
         self.backing(|| {
             let state = &mut *self.current();
-            state.check_stamp(&self.inbox, slot, end, access)?;
-            let own = state.range_on_device(slot)?;
-            let (own, mut list) = (state.core.backed_range(own)?, CopyList::new());
+            uses::check_in_batch(state, &self.inbox, slot, end, access)?;
+            let own = state.core.range(slot)?;
+            let (own, mut list) = (driver::backed_range(&mut state.core, own)?, CopyList::new());
             for (staging, chunk, _) in &staged {
-                let (source, size) = (state.range(*staging)?, chunk.end - chunk.start);
-                let source = state.core.backed_range(StorageRange { size, ..source })?;
+                let (source, size) = (state.core.range(*staging)?, chunk.end - chunk.start);
+                let source =
+                    driver::backed_range(&mut state.core, StorageRange { size, ..source })?;
                 let target = StorageRange::new(own.page, own.offset + chunk.start, size);
                 list.push(StorageCopy { source, target });
             }
             let core = &mut state.core;
             core.streams.note(recorder.record(&core.storage, &list, &core.streams.wait_at(end)))?;
-            staged.iter().for_each(|&(staging, ..)| state.stamp(staging, end, Access::Read));
-            state.stamp(slot, end, access);
+            staged.iter().for_each(|&(staging, ..)| {
+                uses::stamp(&mut state.core, staging, end, Access::Read)
+            });
+            uses::stamp(&mut state.core, slot, end, access);
             Ok(())
         })
     }

@@ -46,7 +46,7 @@ pub struct Report {
     pub spilled_bytes: u64,
     /// See [`spilled_bytes`](Self::spilled_bytes).
     pub fetched_bytes: u64,
-    /// The live bytes that are on the host: spilled, or left [parked](crate::Config::park) by a failure.
+    /// The live bytes that are on the host: spilled, asleep, or left [parked](crate::Config::park) by a failure.
     pub parked_bytes: u64,
     /// The host memory that is held for parking and spilling.
     pub host_bytes: u64,
@@ -148,6 +148,37 @@ pub struct Holder {
 pub struct Leaks {
     /// By label, largest first. Empty if nothing leaked.
     pub holders: Vec<Holder>,
+}
+
+/// What a [sleep](crate::Manager::sleep) had to leave on the device. The live bytes are given by reason.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Asleep {
+    /// The bytes that are still held from the driver: the pages of the allocations below, or an arena up
+    /// to the last of them.
+    pub reserved_bytes: u64,
+    /// Bound, guarded or mapped.
+    pub bound_bytes: u64,
+    /// Used by a capture. These leave only from an arena in which nothing else must stay.
+    pub captured_bytes: u64,
+    /// Kept for an operation, or used by an open batch.
+    pub in_use_bytes: u64,
+    /// [Uniform memory](crate::Memory::Uniform).
+    pub uniform_bytes: u64,
+}
+
+impl fmt::Display for Asleep {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} of device memory are still held", Bytes(self.reserved_bytes))?;
+        let reasons = [
+            (self.bound_bytes, "bound, guarded or mapped"),
+            (self.captured_bytes, "captured, outside an arena that could be emptied"),
+            (self.in_use_bytes, "kept for an operation or an open batch"),
+            (self.uniform_bytes, "uniform memory"),
+        ];
+        let mut reasons = reasons.into_iter().filter(|&(bytes, _)| bytes > 0);
+        reasons.try_for_each(|(bytes, reason)| write!(f, "; {} are {reason}", Bytes(bytes)))
+    }
 }
 
 impl fmt::Display for Report {

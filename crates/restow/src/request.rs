@@ -35,6 +35,8 @@ pub struct Request<'a> {
     pub(crate) wait: bool,
     /// Whether its one byte only gives an empty allocation an address.
     pub(crate) is_placeholder: bool,
+    /// The key of the operation whose result it is.
+    pub(crate) operation: Option<u64>,
 }
 
 impl<'a> Request<'a> {
@@ -51,6 +53,7 @@ impl<'a> Request<'a> {
             handle: None,
             wait: false,
             is_placeholder: false,
+            operation: None,
         }
     }
 
@@ -95,6 +98,17 @@ impl<'a> Request<'a> {
     /// Whether the call may block until submitted work frees memory, rather than fail.
     pub const fn wait(self, wait: bool) -> Self {
         Self { wait, ..self }
+    }
+
+    /// Whether it asks for some bytes of device memory, and for nothing else.
+    #[inline(always)]
+    pub(crate) fn is_plain(&self) -> bool {
+        let Self { size, align, memory, lifetime, label, stream, handle, operation, .. } = *self;
+        (size > 0 && align == 1 && memory == Memory::Device && !self.is_placeholder)
+            && matches!(
+                (lifetime, label, stream, handle, operation),
+                (None, None, None, None, None)
+            )
     }
 }
 

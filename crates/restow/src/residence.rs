@@ -1,16 +1,23 @@
-//! Spilling, as a runtime sees it: operations, hints, sleep, and the queues that carry the bytes.
+//! Spilling, as a runtime sees it: operations, hints, and the queues that carry the bytes.
 
 use alloc::boxed::Box;
+use alloc::vec::Vec;
 
 use restow_handle::{Handle, Ticket};
+use restow_residency::Key;
 use restow_storage::{CopyQueue, Storage};
 
 use crate::error::Result;
-use crate::state::{Loan, Mover, OwnQueues, State};
-use crate::{Access, Error, Manager, PoolKind};
+use crate::inspect::full;
+use crate::placing::room;
+use crate::reserve::try_reserve_all;
+use crate::spilling::operands;
+use crate::state::{Loan, State};
+use crate::sync::Thread;
+use crate::{Access, Error, Manager, Request};
 
-/// Keeps an operation's operands on the device, and with them all that its thread reserves meanwhile.
-/// They may still move, so resolve them once the results are reserved. Dropping it never blocks.
+/// Keeps an operation's allocations on the device. They may still move, so resolve them once the results
+/// are reserved. Dropping it never blocks.
 #[derive(Debug)]
 #[must_use = "the operands may be spilled once this is dropped"]
 pub struct Resident {
@@ -41,75 +48,98 @@ impl<S: Storage> Manager<S> {
         fetch: impl CopyQueue<S> + Send + 'static,
         copy_out: impl CopyQueue<S> + Send + 'static,
     ) -> Result<Self> {
-        self.check_spills()?;
+        if self.config.spill.is_none() {
+            let why = "the manager may not spill: give it host memory with `Config::spill`";
+            return Err(Error::Invalid(why));
+        }
         self.spill_locks = [fetch.queue_lock(), copy_out.queue_lock()];
         {
-            let state = &mut *self.lock();
-            let queues =
-                OwnQueues::new(&mut state.core.streams, Box::new(fetch), Box::new(copy_out))?;
-            if state.spill.queues.replace(queues).is_some() {
-                return Err(Error::Invalid("the manager has spill queues already"));
-            }
+            let State { core, swap, .. } = &mut *self.lock();
+            swap.link.set_queues(core, [Box::new(fetch), Box::new(copy_out)])?;
         }
         Ok(self)
     }
 
-    /// Brings an operation's operands to the device together, and keeps them there until the guard is
-    /// dropped. Call it for every operation, in order: that is also how the manager learns what comes
-    /// next. An operand that is only [overwritten](Access::Overwrite) may lose its old bytes.
+    /// Prepares one operation: reserves its `results`, and brings its `operands` to the device. The guard
+    /// keeps exactly those there until it is dropped. Call it for every operation, in order, since that is
+    /// also how the manager learns what comes next.
     ///
-    /// It may spill and move other allocations, as [`reserve_moving`](Self::reserve_moving) does. It
-    /// does not wait for its copies: whatever uses the operands does.
+    /// It may spill and move other allocations, as [`reserve_moving`](Self::reserve_moving) does. It does
+    /// not wait for its fetches: the work that uses the operands does.
+    ///
+    /// An operand that is only [overwritten](Access::Overwrite) may come back without a fetch. It keeps its
+    /// own bytes on the host until the overwrite is submitted, so an operation can always be given up.
     ///
     /// # Errors
-    /// [`Error::Full`] if the operands cannot fit beside what must stay, or the host has no room for
-    /// what must leave. [`Error::Capturing`] if one is parked while a capture is being recorded. An
-    /// error of a handle, or the back end's. Every allocation keeps its bytes.
+    /// [`Error::Full`] if these cannot fit beside what must stay, or the host has no room for what must
+    /// leave. [`Error::Capturing`] if an operand is parked while a capture is being recorded. An error of a
+    /// handle or a request, or the back end's. Every allocation keeps its bytes, and the results are dropped.
+    pub fn prepare(
+        &self,
+        operands: &[(&Handle, Access)],
+        results: &[Request<'_>],
+        queue: &mut dyn CopyQueue<S>,
+    ) -> Result<(Resident, Vec<Handle>)> {
+        let resident = self.open_operation(&mut self.current(), operands, None)?;
+        let reserve = |request| self.reserve_moving(resident.result(request), queue);
+        let results = results.iter().map(reserve).collect::<Result<_>>()?;
+        if !begin_if_ready(&mut self.current(), &resident) {
+            self.fetch_and_begin(&resident, queue)?;
+        }
+        Ok((resident, results))
+    }
+
+    /// The same, or `None` if there is anything to fetch, now or ahead, or a result fits no hole. It never
+    /// moves, grows or blocks, and on `None` has reserved nothing.
+    ///
+    /// Nothing that an open batch uses can leave. So a runtime tries this first, and on `None` submits its
+    /// batch before it calls [`prepare`](Self::prepare).
+    ///
+    /// # Errors
+    /// An error of a handle or a request, or the back end's.
+    pub fn try_prepare(
+        &self,
+        operands: &[(&Handle, Access)],
+        results: &[Request<'_>],
+    ) -> Result<Option<(Resident, Vec<Handle>)>> {
+        let state = &mut *self.current();
+        let resident = self.open_operation(state, operands, None)?;
+        if !is_ready(state, &resident) {
+            return Ok(None);
+        }
+        let results: Vec<_> = results.iter().map(|request| resident.result(request)).collect();
+        let Some(results) = try_reserve_all(state, &self.inbox, &results)? else { return Ok(None) };
+        operands::begin(&mut state.core, resident.ticket.key());
+        Ok(Some((resident, results)))
+    }
+
+    /// As [`prepare`](Self::prepare), for a runtime that reserves an operation's results afterwards. So
+    /// this guard also keeps every allocation that its thread reserves, until it is dropped.
+    ///
+    /// # Errors
+    /// As [`prepare`](Self::prepare).
     pub fn make_resident(
         &self,
         operands: &[(&Handle, Access)],
         queue: &mut dyn CopyQueue<S>,
     ) -> Result<Resident> {
-        let (resident, has_begun) = self.open_operation(operands)?;
-        if !has_begun {
-            let key = resident.ticket.key();
-            let ((), waits) = self.retrying(Some(queue), |state, queue| {
-                state.fetch_and_begin(key, queue.expect("it was handed one"))
-            })?;
-            // Only poisoning is left to wait for. If that fails the operation has begun all the same,
-            // and an error would promise old bytes that an operand may no longer have.
-            _ = self.wait_unlocked(&waits);
+        let mut state = self.current();
+        let resident = self.open_operation(&mut state, operands, Some(Thread::current()))?;
+        if !begin_if_ready(&mut state, &resident) {
+            drop(state);
+            self.fetch_and_begin(&resident, queue)?;
         }
         Ok(resident)
     }
 
-    /// The same, or `None` if there is anything to fetch, now or ahead. Never moves or blocks.
-    ///
-    /// What an open batch uses cannot leave. So a runtime tries this first, and on `None` submits its
-    /// batch before it calls [`make_resident`](Self::make_resident).
+    /// The same, or `None` if there is anything to fetch, as with [`try_prepare`](Self::try_prepare).
     ///
     /// # Errors
     /// [`Error::ForeignHandle`], [`Error::NoMemory`] or [`Error::DeviceLost`].
     pub fn try_make_resident(&self, operands: &[(&Handle, Access)]) -> Result<Option<Resident>> {
-        let (resident, has_begun) = self.open_operation(operands)?;
-        Ok(has_begun.then_some(resident))
-    }
-
-    /// Also begins it if that needs no queue, and says so.
-    fn open_operation(&self, operands: &[(&Handle, Access)]) -> Result<(Resident, bool)> {
         let state = &mut *self.current();
-        state.check_device()?;
-        let resident = Resident { ticket: state.lend(&self.inbox, Loan::Operation) };
-        let key = resident.ticket.key();
-        state.spill.operations.open(key);
-        for &(handle, access) in operands {
-            state.spill.operations.keep(key, self.slot(handle)?, access);
-        }
-        let is_ready = state.is_ready(key);
-        if is_ready {
-            state.begin_operation(key);
-        }
-        Ok((resident, is_ready))
+        let resident = self.open_operation(state, operands, Some(Thread::current()))?;
+        Ok(begin_if_ready(state, &resident).then_some(resident))
     }
 
     /// Says when an allocation will next be used, where its past would mislead. Copies nothing.
@@ -117,56 +147,62 @@ impl<S: Storage> Manager<S> {
     /// # Errors
     /// [`Error::ForeignHandle`] or [`Error::NoMemory`].
     pub fn hint(&self, handle: &Handle, hint: Hint) -> Result<()> {
-        self.current().take_hint(self.slot(handle)?, hint);
+        let (key, core) = (Key(self.slot(handle)?.0), &mut self.current().core);
+        if core.spills() {
+            room::ask(core, |policy, _| match hint {
+                Hint::Soon => policy.expect_soon(key),
+                Hint::Cold => policy.expect_never(key),
+            });
+        }
         Ok(())
     }
 
-    /// Sends every allocation to the host, and gives the device's memory back. Blocks until that is done.
-    /// Handles stay good: they can be read, written and dropped, and an operation fetches what it needs.
-    ///
-    /// What is bound, guarded, kept for an operation or used by an open batch stays, as does
-    /// [uniform memory](crate::Memory::Uniform).
-    ///
-    /// # Errors
-    /// [`Error::Invalid`] if the manager does not [spill](crate::Config::spill). [`Error::Full`] if the
-    /// host had room for only some, which have left. [`Error::Capturing`], or the back end's.
-    pub fn sleep(&self, queue: &mut dyn CopyQueue<S>) -> Result<()> {
-        let shortage = self.while_spilling(queue, |state, mover| {
-            let size = state.send_all_away(mover)?;
-            Ok(size.map(|size| state.shortage(PoolKind::Device, size)))
-        })?;
-        self.cleanup(queue)?;
-        shortage.map_or(Ok(()), |shortage| Err(Error::Full(Box::new(shortage))))
-    }
-
-    /// Brings back all that [`sleep`](Self::sleep) sent away. It does not wait for its copies.
-    ///
-    /// # Errors
-    /// [`Error::Full`] if some no longer fit. They stay on the host until an operation needs them.
-    /// Otherwise as [`sleep`](Self::sleep).
-    pub fn wake(&self, queue: &mut dyn CopyQueue<S>) -> Result<()> {
-        self.while_spilling(queue, |state, mover| match state.bring_back(mover)? {
-            Some(order) => Err(Error::Full(Box::new(state.shortage(order.kind, order.size)))),
-            None => Ok(()),
-        })
-    }
-
-    fn while_spilling<R>(
+    /// Starts to keep `operands`, and all that `thread` reserves.
+    fn open_operation(
         &self,
-        queue: &mut dyn CopyQueue<S>,
-        call: impl Fn(&mut State<S>, &mut Mover<'_, '_, S>) -> Result<R>,
-    ) -> Result<R> {
-        self.check_spills()?;
-        self.blocking(Some(queue), |state, queue| {
-            state.with_queue(queue.expect("it was handed one"), |state, mover| match mover {
-                Mover::None => Err(Error::Capturing),
-                _ => call(state, mover),
-            })
-        })
+        state: &mut State<S>,
+        operands: &[(&Handle, Access)],
+        thread: Option<Thread>,
+    ) -> Result<Resident> {
+        state.core.check_device()?;
+        let resident = Resident { ticket: state.lend(&self.inbox, Loan::Operation) };
+        let (key, core) = (resident.ticket.key(), &mut state.core);
+        core.operations.open(key, thread, operands.len());
+        for &(handle, access) in operands {
+            core.operations.keep(key, &mut core.table, self.slot(handle)?, access);
+        }
+        Ok(resident)
     }
 
-    fn check_spills(&self) -> Result<()> {
-        let why = "the manager may not spill: give it host memory with `Config::spill`";
-        self.config.spill.map(drop).ok_or(Error::Invalid(why))
+    fn fetch_and_begin(&self, resident: &Resident, queue: &mut dyn CopyQueue<S>) -> Result<()> {
+        self.blocking(Some(queue), |state, call| {
+            state.do_chores(call)?;
+            match operands::fetch_and_begin(&mut state.swapper(call), resident.ticket.key())? {
+                Some((slot, size)) => {
+                    Err(full(state, call, state.core.table.record(slot).kind, size))
+                }
+                None => Ok(()),
+            }
+        })
     }
+}
+
+impl Resident {
+    /// The request for a result that this operation keeps.
+    fn result<'a>(&self, request: &Request<'a>) -> Request<'a> {
+        Request { operation: Some(self.ticket.key()), ..*request }
+    }
+}
+
+/// Whether an operation can begin with no queue.
+fn is_ready<S: Storage>(state: &State<S>, resident: &Resident) -> bool {
+    !state.has_chores() && operands::is_ready(&state.core, &state.swap, resident.ticket.key())
+}
+
+fn begin_if_ready<S: Storage>(state: &mut State<S>, resident: &Resident) -> bool {
+    let is_ready = is_ready(state, resident);
+    if is_ready {
+        operands::begin(&mut state.core, resident.ticket.key());
+    }
+    is_ready
 }

@@ -1,51 +1,17 @@
 //! From a handle to its address, and keeping that address good.
 
 use alloc::vec::Vec;
-use core::ops::RangeBounds;
 use core::sync::atomic::Ordering;
 
-use restow_handle::{Binding, Handle, HandleId, Inbox, Location, Ticket};
-use restow_storage::{PageId, Storage};
+use restow_handle::{Binding, Handle, HandleId, Location, Ticket};
+use restow_storage::Storage;
 
-use crate::error::{Result, span_of};
+use crate::error::Result;
 use crate::manager::Locked;
 use crate::marks::WHOLE;
-use crate::state::{Core, Loan, Slot, State, Status, flag};
-use crate::{Access, Error, Event, Layout, Manager};
-
-/// Where an allocation lies. It holds until the allocation is moved or freed.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Resolved<B> {
-    /// The buffer of its page.
-    pub buffer: B,
-    /// Its offset in the buffer.
-    pub offset: u64,
-    /// The size that was asked for.
-    pub size: u64,
-    /// The device address of its first byte, where the device has addresses.
-    pub address: Option<u64>,
-    /// Changes whenever it moves. With the handle's id, it is a key for caches of descriptor sets.
-    pub generation: u64,
-    /// The back end's name for its page.
-    pub page: PageId,
-}
-
-impl<B: Clone> Resolved<B> {
-    /// Where some of its bytes lie. Aligning them as a binding needs is up to the caller.
-    ///
-    /// # Errors
-    /// [`Error::OutOfRange`], or [`Error::Invalid`] for a range that ends before it starts.
-    pub fn slice(&self, bytes: impl RangeBounds<u64>) -> Result<Self> {
-        let span = span_of(&bytes, self.size)?;
-        Ok(Self {
-            offset: self.offset + span.start,
-            size: span.end - span.start,
-            address: self.address.map(|first| first + span.start),
-            ..self.clone()
-        })
-    }
-}
+use crate::records::Slot;
+use crate::state::{Loan, intake, uses};
+use crate::{Access, Error, Layout, Manager, Resolved};
 
 /// Freezes a page: nothing in it moves, no byte of it is handed out again, and it is not released,
 /// even if every allocation in it is freed. In an arena that is the whole arena, and new
@@ -70,8 +36,12 @@ impl<S: Storage> Manager<S> {
         let slot = self.slot(handle)?;
         self.backing(|| {
             let state = &mut *self.idle(slot, true)?;
-            let resolved = state.resolved(slot)?;
-            state.note_resolved_without_stream(slot);
+            // Whoever has bound an unfilled allocation needs no open operation to overwrite it.
+            if state.core.table.record(slot).bindings == 0 {
+                uses::check_filled(state, &self.inbox, slot, Access::Write)?;
+            }
+            let resolved = uses::resolved(&mut state.core, slot)?;
+            uses::note_without_stream(state, slot, Access::Write);
             state.core.table.record_mut(slot).expose();
             Ok(resolved)
         })
@@ -86,9 +56,10 @@ impl<S: Storage> Manager<S> {
         let (slot, write) = (self.slot(handle)?, access != Access::Read);
         self.backing(|| {
             let state = &mut *self.idle(slot, write)?;
-            state.check_use(&self.inbox, slot, write, &WHOLE)?;
-            let resolved = state.resolved(slot)?;
-            state.note_access_without_stream(slot, access);
+            uses::check_restrictions(state, &self.inbox, slot, write, &WHOLE)?;
+            uses::check_filled(state, &self.inbox, slot, access)?;
+            let resolved = uses::resolved(&mut state.core, slot)?;
+            uses::note_without_stream(state, slot, access);
             Ok(resolved)
         })
     }
@@ -103,9 +74,10 @@ impl<S: Storage> Manager<S> {
             let mut state = self.lock();
             while let Some(&(handle, access)) = operands.get(places.len()) {
                 let (slot, write) = (self.slot(handle)?, access != Access::Read);
-                if state.is_idle(slot, write) {
-                    state.check_use(&self.inbox, slot, write, &WHOLE)?;
-                    places.push(state.resolved(slot)?);
+                if uses::is_idle(&state.core, slot, write) {
+                    uses::check_restrictions(&mut state, &self.inbox, slot, write, &WHOLE)?;
+                    uses::check_filled(&mut state, &self.inbox, slot, access)?;
+                    places.push(uses::resolved(&mut state.core, slot)?);
                 } else {
                     // The earlier operands may move while the lock is released.
                     places.clear();
@@ -114,7 +86,7 @@ impl<S: Storage> Manager<S> {
                 }
             }
             for &(handle, access) in operands {
-                state.note_access_without_stream(self.slot(handle)?, access);
+                uses::note_without_stream(&mut state, self.slot(handle)?, access);
             }
             Ok(places)
         })
@@ -134,7 +106,7 @@ impl<S: Storage> Manager<S> {
     /// # Errors
     /// [`Error::ForeignHandle`], [`Error::NoMemory`] or [`Error::Parked`].
     pub fn bind(&self, handle: &Handle) -> Result<Binding> {
-        self.current().bind(&self.inbox, handle, Access::Write)
+        uses::bind(&mut self.current().core, &self.inbox, handle, Access::Write)
     }
 
     /// Freezes the page that an allocation lies in. Takes time in proportion to its allocations.
@@ -148,9 +120,9 @@ impl<S: Storage> Manager<S> {
         }
         let slot = self.slot(handle)?;
         let state = &mut *self.current();
-        let (page, record) = (state.range_on_device(slot)?.page, *state.core.table.record(slot));
-        record.block.map(|block| state.pools.of(record.pool).guard(block));
-        state.count_guards(page, |guards| guards + 1);
+        let (page, record) = (state.core.range(slot)?.page, *state.core.table.record(slot));
+        record.block.map(|block| state.core.pools.of(record.pool).guard(block));
+        intake::count_guards(&mut state.core, page, 1);
         Ok(PageGuard { _ticket: state.lend(&self.inbox, Loan::Guard(page)) })
     }
 
@@ -160,7 +132,7 @@ impl<S: Storage> Manager<S> {
     /// [`Error::ForeignHandle`], [`Error::NoMemory`], [`Error::Empty`] or [`Error::Parked`].
     pub fn location(&self, handle: &Handle) -> Result<Location> {
         let (slot, state) = (self.slot(handle)?, self.lock());
-        let (page, offset) = state.core.position(state.range_on_device(slot)?);
+        let (page, offset) = state.core.position(state.core.range(slot)?);
         Ok(Location { pool: state.core.table.record(slot).kind as usize, page, offset })
     }
 
@@ -189,7 +161,7 @@ impl<S: Storage> Manager<S> {
     #[inline]
     pub(crate) fn idle(&self, slot: Slot, write: bool) -> Result<Locked<'_, S>> {
         let state = self.lock();
-        if state.is_idle(slot, write) {
+        if uses::is_idle(&state.core, slot, write) {
             return Ok(state);
         }
         drop(state);
@@ -200,7 +172,7 @@ impl<S: Storage> Manager<S> {
     fn wait_until_idle(&self, slot: Slot, write: bool) -> Result<Locked<'_, S>> {
         loop {
             let state = self.current();
-            state.check_device()?;
+            state.core.check_device()?;
             let waits =
                 state.core.streams.waits(state.core.table.stamps(slot).before(write), None)?;
             if waits.is_empty() {
@@ -209,99 +181,5 @@ impl<S: Storage> Manager<S> {
             drop(state);
             self.wait_unlocked(&waits)?;
         }
-    }
-}
-
-impl<S: Storage> State<S> {
-    #[inline]
-    pub(crate) fn resolved(&mut self, slot: Slot) -> Result<Resolved<S::Buffer>> {
-        let range = self.range_on_device(slot)?;
-        loop {
-            if let Some(page) = self.core.pages.backed(range.page) {
-                let record = self.core.table.record(slot);
-                return Ok(Resolved {
-                    buffer: page.buffer.clone(),
-                    offset: range.offset,
-                    size: record.asked(),
-                    address: page.address.map(|base| base + range.offset),
-                    generation: record.generation,
-                    page: page.id,
-                });
-            }
-            self.core.back(range.page)?;
-        }
-    }
-
-    #[inline]
-    fn is_idle(&self, slot: Slot, write: bool) -> bool {
-        let Core { table, streams, .. } = &self.core;
-        let has_passed = |point| streams.status(point) == Status::Passed;
-        !streams.lost
-            && (!table.record(slot).has(flag::ORDERED)
-                || table.stamps(slot).before(write).all(has_passed))
-    }
-
-    #[inline]
-    fn note_resolved_without_stream(&mut self, slot: Slot) {
-        self.spill.is_past_fence = true;
-        self.note_resolved(slot);
-    }
-
-    #[inline]
-    fn note_access_without_stream(&mut self, slot: Slot, access: Access) {
-        self.note_resolved_without_stream(slot);
-        let table = &mut self.core.table;
-        match access {
-            Access::Read => table.record_mut(slot).cancel_move(),
-            Access::Write | Access::Overwrite => table.record_mut(slot).note_write(),
-        }
-        if access == Access::Overwrite {
-            table.clear_marks(slot, &WHOLE);
-        }
-    }
-
-    /// Changes the count of a page's guards, and marks its allocations if that starts or ends them.
-    pub(crate) fn count_guards(&mut self, page: PageId, change: impl FnOnce(u32) -> u32) {
-        let record = self.core.pages.get_mut(page);
-        let (before, pool) = (record.guards, record.pool);
-        record.guards = change(before);
-        if (before == 0) != (record.guards == 0) {
-            let flag = if before == 0 { flag::GUARDED } else { 0 };
-            for slot in self.pools.of(pool).owners_in(page).map(Slot) {
-                if !self.core.table.record(slot).has(flag::FREED) {
-                    self.core.set_fixed(slot, |it| it.flags = it.flags & !flag::GUARDED | flag);
-                    self.core.table.record_mut(slot).expose();
-                }
-            }
-        }
-    }
-
-    /// Whoever holds the binding may write the allocation, unless the access is to read.
-    pub(crate) fn bind(
-        &mut self,
-        inbox: &Inbox,
-        handle: &Handle,
-        access: Access,
-    ) -> Result<Binding> {
-        let slot = Slot(inbox.slot(handle).map_err(Error::of_handle)?);
-        let record = *self.core.table.record(slot);
-        if record.is_parked() {
-            return Err(Error::Parked);
-        }
-        // Moves pin it too, so the count stops well short of its type's limit.
-        if record.bindings >= u32::MAX / 2 {
-            return Err(Error::Invalid("an allocation has too many bindings"));
-        }
-        let binding = inbox.bind(handle).map_err(Error::of_handle)?;
-        self.core.set_fixed(slot, |record| record.bindings += 1);
-        match access {
-            Access::Read => self.core.table.record_mut(slot).cancel_move(),
-            Access::Write | Access::Overwrite => self.core.table.record_mut(slot).expose(),
-        }
-        if let Some(block) = record.block {
-            self.pools.of(record.pool).pin(block);
-        }
-        self.core.events.emit(record.kind, || Event::Bound { id: record.id });
-        Ok(binding)
     }
 }

@@ -8,11 +8,14 @@ use restow_handle::Handle;
 
 use crate::Error;
 use crate::error::Result;
-use crate::state::Slot;
+use crate::records::Slot;
 use crate::sync::Signal;
 
 #[derive(Default)]
-pub(crate) struct Transfers {
+pub(crate) struct Transfers(Signal<Claims>);
+
+#[derive(Default)]
+struct Claims {
     /// How many pieces of staging were ever asked for, given up as refused, and used and freed.
     asked: u64,
     refused: u64,
@@ -37,7 +40,7 @@ impl Deref for Staging<'_> {
 }
 
 /// Ends a transfer's claim when it is dropped.
-pub(crate) struct Finally<'a>(&'a Signal<Transfers>, Claim);
+pub(crate) struct Finally<'a>(&'a Signal<Claims>, Claim);
 
 enum Claim {
     Staging,
@@ -53,7 +56,7 @@ impl Drop for Finally<'_> {
     }
 }
 
-impl Signal<Transfers> {
+impl Transfers {
     /// Staging from `reserve`. A transfer that holds none waits for other threads' transfers to free
     /// theirs, and one that holds some never does, so one of them can always go on.
     pub(crate) fn staging(
@@ -63,22 +66,22 @@ impl Signal<Transfers> {
         reserve: impl Fn() -> Result<Handle>,
     ) -> Result<Staging<'_>> {
         loop {
-            let freed = self.change(|transfers| {
+            let freed = self.0.change(|transfers| {
                 transfers.asked += 1;
                 transfers.freed
             });
             let error = match reserve() {
                 Ok(handle) => {
-                    return Ok(Staging { handle, _freed: Finally(self, Claim::Staging) });
+                    return Ok(Staging { handle, _freed: Finally(&self.0, Claim::Staging) });
                 }
                 Err(error) => error,
             };
-            self.change(|transfers| transfers.refused += 1);
+            self.0.change(|transfers| transfers.refused += 1);
             if !(holds_none && matches!(error, Error::Full(_))) {
                 return Err(error);
             }
             let mut some_was_freed = false;
-            let waited = self.wait_until(timeout, |transfers| {
+            let waited = self.0.wait_until(timeout, |transfers| {
                 some_was_freed = transfers.freed > freed;
                 some_was_freed || transfers.asked == transfers.refused + transfers.freed
             });
@@ -91,11 +94,11 @@ impl Signal<Transfers> {
 
     /// Waits until no other transfer has its turn at the allocation, and keeps others waiting meanwhile.
     pub(crate) fn take_turn(&self, slot: Slot, timeout: Duration) -> Result<Finally<'_>> {
-        let claimed = self.wait_until(timeout, |transfers| {
+        let claimed = self.0.wait_until(timeout, |transfers| {
             let is_free = !transfers.turns.contains(&slot);
             transfers.turns.extend(is_free.then_some(slot));
             is_free
         });
-        claimed.map(|()| Finally(self, Claim::Turn(slot))).ok_or(Error::TimedOut)
+        claimed.map(|()| Finally(&self.0, Claim::Turn(slot))).ok_or(Error::TimedOut)
     }
 }

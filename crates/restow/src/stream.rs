@@ -6,7 +6,7 @@ use restow_handle::{Inbox, Ticket};
 
 use crate::Error;
 use crate::error::Result;
-use crate::state::StreamId;
+use crate::records::StreamId;
 
 /// A timeline, and the runtime's promise that the work which signals it runs in order: each command
 /// sees the writes of the ones before it, within a batch and from one batch to the next.

@@ -10,10 +10,12 @@ use core::ops::Range;
 use restow_handle::Handle;
 use restow_storage::{CopyList, CopyQueue, Memory, Storage, StorageCopy, StorageRange};
 
-use crate::blocking::holding;
 use crate::error::{Result, span_at};
+use crate::manager::holding;
+use crate::pooling::driver;
+use crate::records::{Record, Role, Slot, flag};
 use crate::staging::{Finally, Staging};
-use crate::state::{Record, Role, Slot, State};
+use crate::state::{State, uses};
 use crate::{Error, Manager, MappedMut, Request};
 
 /// Large enough that a submission costs little beside it, and small enough that the device starts
@@ -140,14 +142,20 @@ impl<S: Storage> Manager<S> {
         queue: &mut dyn CopyQueue<S>,
     ) -> Result<(Slot, Record, Range<u64>)> {
         let (slot, len, mut state) = (self.slot(handle)?, len as u64, self.current());
-        state.check_device()?;
+        state.core.check_device()?;
         let record = *state.core.table.record(slot);
         let span = span_at(offset, len, record.asked())?;
-        state.check_use(&self.inbox, slot, write, &span)?;
+        uses::check_restrictions(&mut state, &self.inbox, slot, write, &span)?;
         drop(state);
-        if self.config.poison {
-            self.blocking(Some(queue), |state, queue| {
-                queue.map_or(Ok(()), |it| state.core.poison(it))
+        // An unfilled allocation may be resolved after the write, with no further call that could fill it.
+        let fills = write && len > 0 && record.has(flag::UNFILLED);
+        // Any call with a queue also poisons what was freed.
+        if fills || self.config.poison {
+            self.blocking(Some(queue), |state, call| {
+                if fills && call.has_queue() && state.core.table.record(slot).has(flag::UNFILLED) {
+                    state.swapper(call).fill(slot)?;
+                }
+                Ok(())
             })?;
         }
         Ok((slot, record, span))
@@ -209,9 +217,9 @@ impl<S: Storage> Manager<S> {
         (start..end).step_by(size as usize).map(move |at| at..end.min(at + size))
     }
 
-    /// Reads a span straight from the host pool. `None` if the allocation is not parked.
+    /// Reads a span straight from the host pool. `None` if the bytes are on the device.
     fn read_parked(&self, slot: Slot, span: &Range<u64>, bytes: &mut [u8]) -> Result<Option<()>> {
-        if !self.lock().core.table.record(slot).is_parked() {
+        if !self.lock().core.table.record(slot).is_on_host() {
             return Ok(None);
         }
         // The lock is released between chunks, so that other threads wait for at most one.
@@ -219,13 +227,15 @@ impl<S: Storage> Manager<S> {
             (span.start..).step_by(CHUNK as usize).zip(bytes.chunks_mut(CHUNK as usize))
         {
             let state = &mut *self.idle(slot, false)?;
-            if !state.core.table.record(slot).is_parked() {
+            if !state.core.table.record(slot).is_on_host() {
                 return Ok(None);
             }
-            for range in state.ranges_of(slot, &(start..start + rest.len() as u64)) {
+            for range in
+                state.swap.ranges_of(&state.core, slot, &(start..start + rest.len() as u64))
+            {
                 let (core, (part, after)) =
                     (&mut state.core, rest.split_at_mut(range.size as usize));
-                let range = core.backed_range(range)?;
+                let range = driver::backed_range(core, range)?;
                 part.copy_from_slice(&core.streams.note(core.storage.map(range))?);
                 rest = after;
             }
@@ -250,49 +260,50 @@ impl<S: Storage> Manager<S> {
     ) -> Result<()> {
         let staging = self.slot(staging)?;
         let lock = queue.queue_lock();
-        holding(lock.as_ref(), || {
-            self.backing(|| self.current().submit_chunk(slot, chunk, staging, direction, queue))
+        holding(&[lock.as_ref()], || {
+            self.backing(|| copy_chunk(&mut self.current(), slot, chunk, staging, direction, queue))
         })
     }
 }
 
-impl<S: Storage> State<S> {
-    fn submit_chunk(
-        &mut self,
-        slot: Slot,
-        chunk: &Range<u64>,
-        staging: Slot,
-        direction: Direction,
-        queue: &mut dyn CopyQueue<S>,
-    ) -> Result<()> {
-        let up = direction == Direction::Up;
-        if !up && self.core.table.record(slot).is_parked() {
-            return Err(Error::Parked);
-        }
-        let stream = self.core.streams.enrol(queue.timeline(), Role::CopyQueue)?;
-        let waits =
-            self.core.streams.waits(self.core.table.stamps(slot).before(up), Some(stream))?;
-
-        let (parts, staged) = (self.ranges_of(slot, chunk), self.range(staging)?);
-        let (core, mut list) = (&mut self.core, CopyList::new());
-        let mut staged = core.backed_range(staged)?;
-        for part in parts {
-            let (own, host) =
-                (core.backed_range(part)?, StorageRange { size: part.size, ..staged });
-            let (source, target) = if up { (host, own) } else { (own, host) };
-            list.push(StorageCopy { source, target });
-            staged.offset += part.size;
-        }
-        let value = core.streams.note(queue.submit(&core.storage, &list, &waits))?;
-
-        let copy = core.streams.copied(stream, value);
-        core.table.stamps_mut(slot).add(copy, up);
-        core.table.stamps_mut(staging).add(copy, !up);
-        if up {
-            core.table.record_mut(slot).note_write();
-        }
-        Ok(())
+/// Submits the copy between one chunk of an allocation and its staging.
+fn copy_chunk<S: Storage>(
+    State { core, swap, .. }: &mut State<S>,
+    slot: Slot,
+    chunk: &Range<u64>,
+    staging: Slot,
+    direction: Direction,
+    queue: &mut dyn CopyQueue<S>,
+) -> Result<()> {
+    let up = direction == Direction::Up;
+    if !up && core.table.record(slot).is_on_host() {
+        return Err(Error::Parked);
     }
+    let stream = core.streams.enrol(queue.timeline(), Role::CopyQueue)?;
+    let waits = core.streams.waits(core.table.stamps(slot).before(up), Some(stream))?;
+
+    let (parts, staged) = (swap.ranges_of(core, slot, chunk), core.range(staging)?);
+    let mut list = CopyList::new();
+    let mut staged = driver::backed_range(core, staged)?;
+    for part in parts {
+        let (own, host) =
+            (driver::backed_range(core, part)?, StorageRange { size: part.size, ..staged });
+        let (source, target) = if up { (host, own) } else { (own, host) };
+        list.push(StorageCopy { source, target });
+        staged.offset += part.size;
+    }
+    let value = core.streams.note(queue.submit(&core.storage, &list, &waits))?;
+
+    let copy = core.streams.copied(stream, value);
+    core.table.stamps_mut(slot).add(copy, up);
+    core.table.stamps_mut(staging).add(copy, !up);
+    if core.table.record(slot).has(flag::UNFILLED) {
+        swap.copies.stamps_mut(slot).add(copy, true);
+    }
+    if up {
+        core.table.record_mut(slot).note_write();
+    }
+    Ok(())
 }
 
 /// Copies the bytes that two views of one allocation have in common. Each covers its span.

@@ -69,7 +69,7 @@ type Found = Result<Handle, BufferBinding>;
 impl Memory {
     pub(crate) fn new(stock: Stock, config: Config) -> Result<Self, Error> {
         let pages = Pages::new(stock.clone()).map_err(restow::Error::from)?;
-        let mut manager = Manager::new(pages, config.park(true))?;
+        let mut manager = Manager::new(pages, config)?;
         let [copies, fetch, copy_out] = [(); 3].map(|()| Copies::new(stock.clone()));
         copies.try_out(manager.limits().alignment)?;
         if stock.link.runs_beside_kernels() && manager.report().host_cap.is_some() {
@@ -293,14 +293,14 @@ impl Memory {
     }
 
     /// Runs a call that gives memory back, and waits until the driver has it.
-    pub(crate) fn give_back(
+    pub(crate) fn give_back<T>(
         &mut self,
-        call: impl FnOnce(&Manager<Pages>, &mut Copies) -> restow::Result<()>,
-    ) -> restow::Result<()> {
+        call: impl FnOnce(&Manager<Pages>, &mut Copies) -> restow::Result<T>,
+    ) -> restow::Result<T> {
         self.free_all_dropped();
         self.known.peak_bytes = self.known.bytes;
         let outcome = call(&self.manager, &mut self.copies);
         self.stock.clean();
-        outcome.and_then(|()| self.manager.synchronize())
+        outcome.and_then(|value| self.manager.synchronize().map(|()| value))
     }
 }

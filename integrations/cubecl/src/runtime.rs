@@ -200,10 +200,11 @@ impl Restow {
     }
 
     /// Sends every tensor to the host, and gives the device's memory back. Later work fetches what it needs.
+    /// The result says what had to stay: a graph's tensors count as bound.
     ///
     /// # Errors
-    /// As [`Manager::sleep`]. The device must have been opened with [`Config::spill`].
-    pub fn sleep(&self) -> restow::Result<()> {
+    /// As [`Manager::sleep`].
+    pub fn sleep(&self) -> restow::Result<restow::Asleep> {
         self.with_engine(|engine| engine.memory.give_back(|manager, copies| manager.sleep(copies)))
     }
 

@@ -70,7 +70,7 @@ impl Model {
         (0..LANES).for_each(|lane| self.submit(lane));
         self.drop_capture();
         self.guards.clear();
-        self.operations.clear();
+        self.end_operations();
         self.journal.set_guarded(Vec::new());
     }
 

@@ -70,8 +70,27 @@ impl Model {
             assert!(!early.has_memory(), "a refused request gave a handle memory");
             return;
         };
+        self.adopt(handle, size, align, memory).claims[lane].inherits =
+            streamed && self.lanes[lane].is_open();
+        match rng.below(4) {
+            0 => {}
+            // Pages stay unbacked only if most allocations are never touched.
+            _ if self.setup.lazy && !rng.one_in(8) => {}
+            1 if !streamed => self.write(self.live.len() - 1, rng),
+            _ => self.use_in(lane, self.live.len() - 1, rng),
+        }
+    }
+
+    /// Adds a new allocation to those that the model knows.
+    pub(super) fn adopt(
+        &mut self,
+        handle: Handle,
+        size: u64,
+        align: u64,
+        memory: Memory,
+    ) -> &mut Allocation {
         self.counts.allocations += 1;
-        let mut allocation = Allocation {
+        self.live.push_mut(Allocation {
             mappings: Vec::new(),
             mapping_mut: None,
             bindings: Vec::new(),
@@ -81,19 +100,12 @@ impl Model {
             memory,
             shadow: Shadow::new(size),
             failed: false,
+            may_be_unfilled: false,
+            is_promised: false,
             claims: Default::default(),
             seen: None,
             fixed: false,
-        };
-        allocation.claims[lane].inherits = streamed && self.lanes[lane].is_open();
-        self.live.push(allocation);
-        match rng.below(4) {
-            0 => {}
-            // Pages stay unbacked only if most allocations are never touched.
-            _ if self.setup.lazy && !rng.one_in(8) => {}
-            1 if !streamed => self.write(self.live.len() - 1, rng),
-            _ => self.use_in(lane, self.live.len() - 1, rng),
-        }
+        })
     }
 
     pub(super) fn free(&mut self, index: usize) {

@@ -60,6 +60,10 @@ struct Allocation {
     memory: Memory,
     shadow: Shadow,
     failed: bool,
+    /// Whether it may have come back from the host without its bytes, and whether an operation that is
+    /// still open was the last to name it, and promised to overwrite it.
+    may_be_unfilled: bool,
+    is_promised: bool,
     claims: [Claim; LANES],
     /// Where it was at the last check, and whether it must still be there.
     seen: Option<Location>,
@@ -120,6 +124,10 @@ pub struct Counts {
     pub parked_bytes: u64,
     /// The bytes that came back.
     pub fetched_bytes: u64,
+    /// Captured allocations that a sleep sent to the host.
+    pub sleeping_captures: u64,
+    /// Operands that came back to be overwritten, by an operation that was then given up.
+    pub given_up_overwrites: u64,
     /// A hash of every placement.
     pub digest: u64,
 }

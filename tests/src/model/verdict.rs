@@ -23,7 +23,7 @@ impl Model {
         let allowed = match error {
             // Another thread may take the room, record a capture, or park and bring back at any moment.
             Error::Full(_) | Error::Capturing if self.has_company => true,
-            Error::Parked if self.has_company => self.setup.park,
+            Error::Parked if self.has_company => true,
             Error::Unsubmitted => allows(Refusal::Unsubmitted),
             Error::Mapped => allows(Refusal::Mapped),
             Error::FailedWith(_) => allows(Refusal::Failed),
@@ -35,10 +35,15 @@ impl Model {
             Error::Full(_) => allows(Refusal::Full) || struck,
             // A lazy page meets the driver only when it is first used.
             Error::Storage(StorageError::OutOfMemory) => {
-                struck || ((self.setup.lazy || self.setup.park) && self.setup.is_cramped())
+                // So does the page that parked bytes are relayed through.
+                let may_relay = self.setup.park || self.manager.report().peak_host_bytes > 0;
+                struck || ((self.setup.lazy || may_relay) && self.setup.is_cramped())
             }
             Error::TimedOut => struck,
-            Error::Parked => self.manager.report().parked_bytes > 0,
+            Error::Parked => {
+                self.manager.report().parked_bytes > 0
+                    || self.live.iter().any(|it| it.may_be_unfilled)
+            }
             Error::DeviceLost => self.is_lost(),
             _ => false,
         };

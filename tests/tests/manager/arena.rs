@@ -18,7 +18,8 @@ fn churn(seed: u64, budget: u64, copies_within_page: bool) -> u64 {
     let (unit, storage) = (limits.alignment, SimStorage::with_limits(limits));
     let (mut queue, probe, mut rng) = (storage.queue(), storage.probe(), Rng::new(seed));
     let manager =
-        Manager::new(storage, Config::new().layout(Layout::Arena).budget(budget)).unwrap();
+        Manager::new(storage, Config::new().layout(Layout::Arena).budget(budget).park(false))
+            .unwrap();
     let (journal, mut live, mut room) = (Journal::of(&manager), Vec::new(), budget - RESERVE);
     let usual = budget >> rng.below(8);
     for step in 0..300 {
@@ -68,7 +69,11 @@ fn keeping_the_promise_takes_moves() {
 fn arena(budget: u64) -> (Manager<SimStorage>, SimQueue) {
     let storage = SimStorage::new();
     let queue = storage.queue();
-    (Manager::new(storage, Config::new().layout(Layout::Arena).budget(budget)).unwrap(), queue)
+    (
+        Manager::new(storage, Config::new().layout(Layout::Arena).budget(budget).park(false))
+            .unwrap(),
+        queue,
+    )
 }
 
 #[test]

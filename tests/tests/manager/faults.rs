@@ -47,6 +47,21 @@ fn spilling_workload(seed: u64) -> Vec<Op> {
     workload(seed).into_iter().enumerate().map(op).collect()
 }
 
+/// Captures, sleeps and replays, with few other pins, so that an arena's memory goes back and returns.
+fn sleeping_workload(seed: u64) -> Vec<Op> {
+    let op = |(step, op): (usize, Op)| match (step % 85, op.kind) {
+        (28..31, _) => Op { kind: Kind::Capture, ..op },
+        (31..40 | 52..60, _) => Op { kind: Kind::Submit, ..op },
+        (40..43 | 60..63, _) => Op { kind: Kind::Sleep, ..op },
+        (26 | 70, _)
+        | (_, Kind::Guard | Kind::Capture | Kind::Bind | Kind::Map | Kind::Operate) => {
+            Op { kind: Kind::Replay, ..op }
+        }
+        _ => op,
+    };
+    workload(seed).into_iter().take(85).enumerate().map(op).collect()
+}
+
 fn sweep(layout: Layout, unused: &[Call]) {
     sweep_from(Setup::new, workload, layout, unused);
 }
@@ -117,6 +132,18 @@ fn any_call_may_fail_while_allocations_are_spilled() {
         &[Call::Grow, Call::Shrink, Call::Record],
     );
     sweep_from(setup, spilling_workload, Layout::Arena, &[Call::Record]);
+}
+
+#[test]
+fn any_call_may_fail_while_captures_sleep() {
+    let setup = |seed| {
+        let mut setup = Setup::new(seed).roomy();
+        (setup.layout, setup.budget) = (Layout::Arena, None);
+        setup
+    };
+    let slept = |seed| Model::new(setup(seed)).run(sleeping_workload(seed)).sleeping_captures;
+    assert!((0..WORKLOADS).map(slept).sum::<u64>() > 0);
+    sweep_from(setup, sleeping_workload, Layout::Arena, &[Call::Record]);
 }
 
 #[test]

@@ -34,7 +34,7 @@ fn members(families: &[Family]) -> impl Iterator<Item = Workload> {
 fn passes_when_it_fits(layout: Layout, workload: &Workload) -> bool {
     let budget = workload.peak_live + (ALIGNMENT - 1) * workload.slots as u64 + RESERVE;
     let storage = SimStorage::new();
-    let (queue, config) = (storage.queue(), Config::new().layout(layout).budget(budget).park(true));
+    let (queue, config) = (storage.queue(), Config::new().layout(layout).budget(budget));
     let manager = Manager::new(storage, config).expect("it has every layout");
     player(Restow::new(manager, queue, Moves::Allowed), workload.slots).play(&workload.ops).is_ok()
 }

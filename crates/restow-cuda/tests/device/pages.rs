@@ -86,7 +86,10 @@ fn a_full_device_refuses_and_then_gives_what_was_released() {
 fn plain_pages_keep_the_promise_though_the_driver_rounds_them_up() {
     for device in devices() {
         let (budget, rng, mut live) = (96 * MIB, &mut Rng::new(1), Vec::new());
-        let manager = Manager::new(device.storage(), Config::new().budget(budget).park(true));
+        let manager = Manager::new(
+            device.storage(),
+            Config::new().layout(restow::Layout::Compact).budget(budget),
+        );
         let (manager, mut queue) = (manager.unwrap(), device.copy_queue().unwrap());
         for _ in 0..300 {
             let size = 256 * (1 + rng.below(3 * MIB / 256));

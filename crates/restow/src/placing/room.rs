@@ -1,0 +1,147 @@
+//! Makes room on the device: asks the policy which allocations should leave, and sends them to the host.
+
+use alloc::vec::Vec;
+
+use restow_residency::{Hold, Key, Residency, Room, Status, Victims};
+use restow_storage::Storage;
+
+use crate::PoolKind;
+use crate::call::Step;
+use crate::records::{Core, RESERVE, Slot, flag};
+use crate::swapping::{Reason, Swap, Swapper};
+
+/// The device's figures, as the policy wants them.
+pub(crate) fn figures<S: Storage>(core: &Core<S>, swap: &Swap<S>) -> Room {
+    let account = core.pages.account(PoolKind::Device);
+    let estimate = account.reserved.saturating_add(core.estimate_for(PoolKind::Device));
+    figures_within(core, swap, estimate.min(account.cap.unwrap_or(u64::MAX)))
+}
+
+/// The same for a given limit, which spares a call to the driver.
+pub(crate) fn figures_within<S: Storage>(core: &Core<S>, swap: &Swap<S>, limit: u64) -> Room {
+    Room {
+        limit,
+        reserve: RESERVE.min(limit / 8),
+        used: core.pools.used_on_device(),
+        on_host: core.tallies.parked(),
+        overlaps_copies: !swap.link.queues.is_empty(),
+    }
+}
+
+/// What keeps an allocation on the device.
+pub(crate) fn hold_on<S: Storage>(core: &Core<S>, slot: Slot) -> Hold {
+    match core.table.record(slot) {
+        record if record.is_fixed() => Hold::Lasting,
+        // The end of the last operation that keeps it tells the policy.
+        record if record.keepers > 0 => Hold::UntilReleased,
+        _ if core.is_in_open_batch(slot) => Hold::Brief,
+        _ => Hold::None,
+    }
+}
+
+/// Puts a question to the policy, with a function that tells it the status of any allocation.
+pub(crate) fn ask<S: Storage, R>(
+    core: &mut Core<S>,
+    question: impl FnOnce(&mut Residency, &dyn Fn(Key) -> Status) -> R,
+) -> R {
+    core.start_tracking();
+    let mut policy = core.tracker.policy.take().expect("tracking has started");
+    let answer = question(&mut policy, &|Key(row)| Status {
+        standing: core.table.record(Slot(row)).standing(),
+        hold: hold_on(core, Slot(row)),
+    });
+    core.tracker.policy = Some(policy);
+    answer
+}
+
+/// Spills until `bytes` more fit with the policy's margin. If not even all that may leave could make them
+/// fit the budget, it spills nothing and says so.
+pub(crate) fn make<S: Storage>(swapper: &mut Swapper<'_, '_, S>, bytes: u64) -> Step<bool> {
+    let room = figures(swapper.core, swapper.swap);
+    if room.fits_everything(bytes) {
+        return Ok(true);
+    }
+    let victims = ask(swapper.core, |policy, status| policy.make_room(room, bytes, status));
+    let budget = swapper.core.pages.account(PoolKind::Device).cap.unwrap_or(u64::MAX);
+    if room.used.saturating_add(bytes).saturating_sub(victims.bytes) > budget {
+        return Ok(false);
+    }
+    send_away_and_save_ahead(swapper, &victims).map(|()| true)
+}
+
+/// Spills some more for a request that fits by the figures, and says whether anything left.
+pub(super) fn make_more<S: Storage>(swapper: &mut Swapper<'_, '_, S>, size: u64) -> Step<bool> {
+    let room = figures(swapper.core, swapper.swap);
+    let victims = ask(swapper.core, |policy, status| policy.make_more_room(room, size, status));
+    if send_away(swapper, &victims)? {
+        return Ok(true);
+    }
+    // The host is full, or nothing may leave. An unfilled allocation takes room on both sides.
+    let mut unfilled = swapper.swap.copies.unfilled(swapper.core);
+    unfilled.retain(|&slot| hold_on(swapper.core, slot) == Hold::None);
+    Ok(swapper.send_away(&unfilled, Reason::Cold)? > 0)
+}
+
+/// Sends victims to the host as far as it has room, and says whether any left.
+pub(crate) fn send_away<S: Storage>(
+    swapper: &mut Swapper<'_, '_, S>,
+    victims: &Victims,
+) -> Step<bool> {
+    let slots: Vec<_> = victims.keys.iter().map(|key| Slot(key.0)).collect();
+    Ok(swapper.send_away(&slots, Reason::Cold)? > 0)
+}
+
+/// Also saves the allocations that would leave next, so that whatever takes their room need not wait.
+pub(crate) fn send_away_and_save_ahead<S: Storage>(
+    swapper: &mut Swapper<'_, '_, S>,
+    victims: &Victims,
+) -> Step {
+    if send_away(swapper, victims)? && !swapper.swap.link.queues.is_empty() {
+        let room = figures(swapper.core, swapper.swap);
+        let next =
+            ask(swapper.core, |policy, status| policy.save_ahead(room, victims.bytes, status));
+        for slot in next.into_iter().map(|key| Slot(key.0)) {
+            // An address that was given to keep may be written at any time. Each save has a submission of
+            // its own, so that the first allocation need not stay until the last is copied.
+            if !swapper.core.table.record(slot).has(flag::EXPOSED) {
+                swapper.save(&[slot], false)?;
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Whether a new allocation of `size` may be made, as far as the room to swap goes.
+pub(super) fn admits<S: Storage>(swapper: &mut Swapper<'_, '_, S>, size: u64) -> bool {
+    let Swapper { core, swap, call } = swapper;
+    let room = figures(core, swap);
+    if room.fits_everything(core.padded(size)) {
+        return true;
+    }
+    core.start_tracking();
+    let admits = leaves_room_to_swap(core, room, size);
+    call.host_is_full |= !admits;
+    admits
+}
+
+/// Whether the same is sure from the memory that is held, with no call to the driver.
+#[inline]
+pub(crate) fn surely_admits<S: Storage>(core: &Core<S>, swap: &Swap<S>, size: u64) -> bool {
+    let held = core.pages.account(PoolKind::Device).reserved;
+    core.tallies.parked() == 0 || leaves_room_to_swap(core, figures_within(core, swap, held), size)
+}
+
+/// Whether every allocation could still be fetched, if one of `size` were added.
+///
+/// To fetch an allocation, others leave one at a time until the device has room for it. That never gets
+/// stuck while the free bytes of the device and the host together cover the two largest allocations.
+fn leaves_room_to_swap<S: Storage>(core: &Core<S>, room: Room, size: u64) -> bool {
+    let Some(cap) = core.pages.account(PoolKind::Host).cap else { return true };
+    // Where each piece of a host copy has a page to itself, rounding to a bucket wastes up to a third.
+    let host = if core.storage.limits().plain_readback { cap } else { cap / 3 * 2 };
+    let uniform = core.pools.get(PoolKind::Uniform).map_or(0, |pool| pool.reserved_bytes());
+    let size = core.padded(size);
+    let live = (core.tracker.bytes + uniform).saturating_add(size);
+    let needed = live.saturating_add(core.tracker.two_largest_with(size));
+    live <= room.limit - room.reserve || needed <= (room.limit - room.reserve).saturating_add(host)
+}

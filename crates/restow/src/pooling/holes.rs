@@ -1,0 +1,174 @@
+//! Gets a block from one pool, and makes sure that the work which still touches its range allows that.
+//!
+//! A pool offers any hole. If a freed range in the hole has stamps that the request may not inherit,
+//! that range is *held* out of the pool, and the pool is asked again.
+
+use alloc::vec;
+use alloc::vec::Vec;
+
+use restow_pools::{BlockId, Fit, Layout, Pool, Reach};
+use restow_storage::{Memory, Storage, StorageError, StorageRange, Timeline};
+
+use super::driver;
+use super::host::{Terms, lend};
+use crate::PoolKind;
+use crate::call::{Call, Step};
+use crate::records::{Core, Placed, Stamps, Status, StreamId, Streams};
+
+/// A request for a block.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Order {
+    pub(crate) pool: PoolKind,
+    /// The size that was asked for, which `fit` has too.
+    pub(crate) size: u64,
+    pub(crate) fit: Fit,
+    /// The stream that will use the block first.
+    pub(crate) stream: Option<StreamId>,
+}
+
+impl Order {
+    /// Whether the request may take a range with these stamps now.
+    ///
+    /// Its own stream's work is kept in order for it. A copy is soon over and is waited for on the
+    /// device, so that where an allocation lands on a single stream does not depend on timing. A fetch
+    /// waits on the device for any work that is submitted.
+    fn may_inherit<T: Timeline>(&self, streams: &Streams<T>, stamps: &Stamps) -> bool {
+        // The host writes the other kinds of memory itself, and no stream keeps the host in order.
+        let stream = self.stream.filter(|_| self.pool.memory() == Memory::Device);
+        let only_copies = |stream| streams.clock(stream).role.only_copies();
+        stamps.uses().all(|point| match streams.status(point) {
+            Status::Passed => true,
+            Status::Open => Some(point.stream) == stream,
+            Status::Submitted(_) => stream.is_some_and(|stream| {
+                stream == point.stream || only_copies(stream) || only_copies(point.stream)
+            }),
+        })
+    }
+}
+
+/// A hole that `find` picks in the pages that are held. Polls only the stamps that are in the way.
+#[inline]
+pub(crate) fn take<S: Storage>(
+    core: &mut Core<S>,
+    order: Order,
+    find: impl Fn(&mut Pool, Fit) -> Option<BlockId>,
+) -> Result<Option<Placed>, StorageError> {
+    if core.busy.wants_sweep() {
+        driver::catch_up(core)?;
+    }
+    first_usable(core, order, |core| Ok(find(core.pools.of(order.pool), order.fit)))
+}
+
+/// Any hole in the pages that are held, after polling every stream if need be.
+pub(crate) fn take_any<S: Storage>(
+    core: &mut Core<S>,
+    order: Order,
+) -> Result<Option<Placed>, StorageError> {
+    if let Some(placed) = take(core, order, Pool::try_reserve)? {
+        return Ok(Some(placed));
+    }
+    offer_what_has_passed(core, order)?;
+    take(core, order, Pool::try_reserve)
+}
+
+/// Lets the pool try its own remedies: growing, and moving if `terms` and the call allow.
+pub(crate) fn ask_pool<S: Storage>(
+    core: &mut Core<S>,
+    call: &mut Call<'_, S>,
+    order: Order,
+    terms: Terms,
+) -> Step<Option<Placed>> {
+    let was_settled = core.is_settled();
+    offer_what_has_passed(core, order)?;
+    let moves = call.has_queue() && order.pool.memory() == Memory::Device;
+    let mut reserve = |core: &mut Core<S>, reach, terms| {
+        let block =
+            lend(core, call, order.pool, terms, |pool, host| pool.reserve(order.fit, reach, host));
+        block.map(Option::flatten)
+    };
+    let still = terms.without_moves();
+    if (order.pool, core.config.layout) == (PoolKind::Device, Layout::Stable) {
+        // Every range that the request may not take is held first, so that no view is made in vain.
+        hold_all_in_the_way(core, order);
+        return Ok(reserve(core, Reach::Limit, still)?.map(|block| claim(core, order, block)));
+    }
+    // A request with no stream will wait for its range anyway, if it has to move.
+    let prefers_free_range = !was_settled && (order.stream.is_some() || !core.busy.is_empty());
+    if !moves || prefers_free_range {
+        let reach = if moves { Reach::Slack } else { Reach::Limit };
+        let placed = first_usable(core, order, |core| reserve(core, reach, still))?;
+        if placed.is_some() || !moves {
+            return Ok(placed);
+        }
+    }
+    // Like a copy, the request may now take any range that it can wait for on the device.
+    let placed = reserve(core, Reach::Limit, terms).map(|it| Some(claim(core, order, it?)));
+    // The ranges that were held for the planner's sake go back to their own stream.
+    core.let_go(|streams, stamps| order.may_inherit(streams, stamps));
+    match placed? {
+        // Growth may have joined new bytes to a range that only this stream can use.
+        None if !core.busy.is_empty() => {
+            first_usable(core, order, |core| reserve(core, Reach::Limit, still))
+        }
+        placed => Ok(placed),
+    }
+}
+
+/// Polls, and returns to the pools the held ranges that the request may now take.
+fn offer_what_has_passed<S: Storage>(core: &mut Core<S>, order: Order) -> Result<(), StorageError> {
+    if !core.is_settled() {
+        driver::catch_up(core)?;
+        core.let_go(|streams, stamps| order.may_inherit(streams, stamps));
+    }
+    Ok(())
+}
+
+fn hold_all_in_the_way<S: Storage>(core: &mut Core<S>, order: Order) {
+    let barred = (core.busy.all())
+        .filter(|entry| entry.held.is_none() && !order.may_inherit(&core.streams, &entry.stamps))
+        .map(|entry| entry.range);
+    let barred: Vec<_> = barred.filter(|it| core.pages.get(it.page).pool == order.pool).collect();
+    core.busy.set_held(&barred, core.pools.of(order.pool).hold(&barred));
+}
+
+/// Takes the stamps off a block's range, or off its parts if it is stitched.
+fn claim<S: Storage>(core: &mut Core<S>, order: Order, block: BlockId) -> Placed {
+    let (pool, mut stamps) = (core.pools.of(order.pool), Stamps::default());
+    for part in pool.stitched_from(block).unwrap_or_else(|| vec![pool.range(block)]) {
+        stamps.inherit(&core.busy.take(part));
+    }
+    Placed { pool: order.pool, block, stamps }
+}
+
+/// Takes blocks from `next` until one has only stamps that the request may inherit.
+#[inline]
+fn first_usable<S: Storage, E: From<StorageError>>(
+    core: &mut Core<S>,
+    order: Order,
+    mut next: impl FnMut(&mut Core<S>) -> Result<Option<BlockId>, E>,
+) -> Result<Option<Placed>, E> {
+    while let Some(block) = next(core)? {
+        let Core { pools, busy, streams, .. } = core;
+        if busy.is_empty() {
+            return Ok(Some(Placed { pool: order.pool, block, stamps: Stamps::default() }));
+        }
+        let pool = pools.of(order.pool);
+        let range = pool.range(block);
+        let barred = |streams: &Streams<_>| -> Vec<StorageRange> {
+            let barred = busy.within(range).filter(|it| !order.may_inherit(streams, &it.stamps));
+            barred.map(|entry| entry.range).collect()
+        };
+        let mut in_the_way = barred(streams);
+        if !in_the_way.is_empty() {
+            streams.poll_for(busy.stamps_on(range).uses()).inspect_err(|_| pool.free(block))?;
+            in_the_way = barred(streams);
+        }
+        if in_the_way.is_empty() {
+            return Ok(Some(Placed { pool: order.pool, block, stamps: busy.take(range) }));
+        }
+        let held = pool.exchange(block, &in_the_way);
+        assert!(held.iter().all(Option::is_some), "a freed range lies within one hole");
+        busy.set_held(&in_the_way, held);
+    }
+    Ok(None)
+}

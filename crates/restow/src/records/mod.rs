@@ -1,0 +1,261 @@
+//! The manager's records of the device: allocations, pools, pages, clocks and counts.
+//!
+//! Each file here defines one record. [`Core`] holds them all, and has the few updates that must touch
+//! several at once. Nothing here calls the driver for memory, waits or chooses what to move.
+
+mod busy;
+mod events;
+mod generations;
+mod operations;
+mod pages;
+mod pools;
+mod spans;
+mod stamps;
+mod streams;
+mod table;
+mod tallies;
+mod tracker;
+
+use restow_pools::BlockId;
+use restow_storage::{Memory, Storage, StorageRange};
+
+use crate::error::Result;
+use crate::pool_kind::Cap;
+use crate::{Config, Error, Event, PoolKind};
+use busy::{Busy, Entry};
+use events::Events;
+use generations::Generations;
+pub(crate) use operations::Kept;
+use operations::Operations;
+use pages::Pages;
+pub(crate) use pages::{Backed, Page};
+use pools::Pools;
+use spans::Spans;
+pub(crate) use stamps::{Point, Stamps, StreamId};
+pub(crate) use streams::{Recorded, Role, Status, Streams};
+use table::Table;
+pub(crate) use table::{Record, Slot, flag};
+use tallies::Tallies;
+pub(crate) use tallies::Tally;
+use tracker::Tracker;
+
+/// The bytes of the budget that the promise leaves to the compact layout, and to each arena.
+pub(crate) const RESERVE: u64 = 8 << 20;
+
+/// A block of a pool, and the stamps of the work that may still touch it.
+#[derive(Debug)]
+pub(crate) struct Placed {
+    pub(crate) pool: PoolKind,
+    pub(crate) block: BlockId,
+    pub(crate) stamps: Stamps,
+}
+
+pub(crate) struct Core<S: Storage> {
+    pub(crate) storage: S,
+    pub(crate) config: Config,
+    pub(crate) table: Table,
+    pub(crate) pools: Pools,
+    pub(crate) pages: Pages<S::Buffer>,
+    pub(crate) streams: Streams<S::Timeline>,
+    pub(crate) busy: Busy,
+    pub(crate) spans: Spans,
+    pub(crate) generations: Generations,
+    pub(crate) events: Events,
+    pub(crate) tallies: Tallies,
+    pub(crate) operations: Operations,
+    pub(crate) tracker: Tracker,
+    /// Whether copies were submitted on a call's queue that no blocking call has waited for.
+    pub(crate) copies_unawaited: bool,
+    /// How many requests have a block, and wait for the work on it with the lock released.
+    pub(crate) waiting_requests: u32,
+    /// How many captures are being recorded, and how many of those forbid new pages.
+    pub(crate) recordings: u32,
+    pub(crate) pages_forbidden: u32,
+}
+
+impl<S: Storage> Core<S> {
+    pub(crate) fn new(storage: S, config: Config) -> Result<Self> {
+        let mut pools = Pools::default();
+        pools.make(PoolKind::Device, &config, storage.limits())?;
+        Ok(Self {
+            table: Table::new(),
+            pools,
+            pages: Pages::new(config.budget, config.staging_cap),
+            streams: Streams::new(config.timeout),
+            busy: Busy::default(),
+            spans: Spans::default(),
+            generations: Generations::default(),
+            events: Events::default(),
+            tallies: Tallies::default(),
+            operations: Operations::default(),
+            tracker: Tracker::default(),
+            copies_unawaited: false,
+            waiting_requests: 0,
+            recordings: 0,
+            pages_forbidden: 0,
+            storage,
+            config,
+        })
+    }
+
+    #[inline]
+    pub(crate) fn check_device(&self) -> Result<()> {
+        if self.streams.lost { Err(Error::DeviceLost) } else { Ok(()) }
+    }
+
+    #[inline]
+    pub(crate) fn spills(&self) -> bool {
+        self.config.spill.is_some()
+    }
+
+    pub(crate) fn start_tracking(&mut self) {
+        self.tracker.start(&mut self.table, self.storage.limits().alignment);
+    }
+
+    /// Whether no freed range or page still waits for device work.
+    #[inline]
+    pub(crate) fn is_settled(&self) -> bool {
+        self.busy.is_empty() && self.pages.retiring.is_empty()
+    }
+
+    pub(crate) fn padded(&self, size: u64) -> u64 {
+        size.next_multiple_of(self.storage.limits().alignment)
+    }
+
+    /// The driver's estimate of how much more a pool may take, where that limits the pool.
+    pub(crate) fn estimate_for(&self, pool: PoolKind) -> u64 {
+        let applies = pool.memory() == Memory::Device && !self.config.lazy;
+        applies.then(|| self.storage.headroom()).flatten().unwrap_or(u64::MAX)
+    }
+
+    /// Whether the bytes on the device leave the cap of `pool` room for `size` more.
+    pub(crate) fn could_fit(&self, pool: PoolKind, size: u64) -> bool {
+        let needed = (self.tallies.live().bytes - self.tallies.parked()).saturating_add(size);
+        self.pages.account(pool).cap.is_none_or(|cap| needed <= cap)
+    }
+
+    /// The size and the stamps of each freed range and retiring page under the same cap as `pool`.
+    pub(crate) fn pending_frees(&self, pool: PoolKind) -> impl Iterator<Item = (u64, &Stamps)> {
+        let cap_of = |entry: &Entry| self.pages.get(entry.range.page).pool.cap();
+        let freed = self.busy.all().filter(move |entry| cap_of(entry) == pool.cap());
+        freed.map(|entry| (entry.range.size, &entry.stamps)).chain(self.pages.retiring_beside(pool))
+    }
+
+    /// The padded range of an allocation's block, in its pool's terms.
+    #[inline]
+    pub(crate) fn range(&self, slot: Slot) -> Result<StorageRange> {
+        let record = self.table.record(slot);
+        match (self.pools.get(record.pool), record.block) {
+            (Some(pool), Some(block)) => Ok(pool.range(block)),
+            _ => Err(if record.is_parked() { Error::Parked } else { Error::Empty }),
+        }
+    }
+
+    /// The number of a range's driver allocation, and its offset there.
+    pub(crate) fn position(&self, range: StorageRange) -> (u64, u64) {
+        let page = self.pages.get(range.page);
+        (page.number, page.base + range.offset)
+    }
+
+    /// The same for an allocation, or zeros if it has no block.
+    pub(crate) fn position_of(&self, slot: Slot) -> (u64, u64) {
+        self.range(slot).map_or((0, 0), |range| self.position(range))
+    }
+
+    /// Whether an open batch uses an allocation, or has recorded a move of it.
+    pub(crate) fn is_in_open_batch(&self, slot: Slot) -> bool {
+        self.table.record(slot).has(flag::MOVING) || self.streams.any_open(self.table.stamps(slot))
+    }
+
+    /// Changes an allocation's bindings or guard, and keeps the count of the bytes that those fix.
+    pub(crate) fn set_fixed(&mut self, slot: Slot, change: impl FnOnce(&mut Record)) {
+        let record = self.table.record_mut(slot);
+        let fixed = &mut self.tallies.fixed[record.kind.cap() as usize];
+        *fixed -= if record.is_fixed() { record.size } else { 0 };
+        change(record);
+        *fixed += if record.is_fixed() { record.size } else { 0 };
+    }
+
+    /// Marks an allocation as guarded or not, to match the page that it lies in.
+    pub(crate) fn follow_page_guard(&mut self, slot: Slot) {
+        let is_guarded = self.range(slot).is_ok_and(|range| self.pages.get(range.page).guards > 0);
+        if is_guarded != self.table.record(slot).has(flag::GUARDED) {
+            self.set_fixed(slot, |record| record.flags ^= flag::GUARDED);
+            self.table.record_mut(slot).expose();
+        }
+    }
+
+    /// Remembers a range that has just lost its owner, if work may still touch it.
+    pub(crate) fn note_freed(&mut self, range: StorageRange, mut stamps: Stamps) {
+        stamps.retain(|point| self.streams.status(point) != Status::Passed);
+        let moves =
+            matches!(self.pages.get(range.page).pool, PoolKind::Device | PoolKind::Persistent);
+        self.busy.insert(range, stamps, self.config.poison && moves);
+    }
+
+    /// Returns a block to its pool, and remembers its stamps.
+    ///
+    /// The stamps of a stitched block go back to its parts in the span. Its view gathers them too,
+    /// and is unmapped only after they have passed.
+    pub(crate) fn free_block(&mut self, Placed { pool, block, stamps }: Placed) {
+        let pool = self.pools.of(pool);
+        let (range, parts) = (pool.range(block), pool.stitched_from(block));
+        pool.free(block);
+        let Some(parts) = parts else { return self.note_freed(range, stamps) };
+        self.spans.view_stamps.entry(range.page).or_default().inherit(&stamps);
+        parts.into_iter().for_each(|part| self.note_freed(part, stamps.clone()));
+    }
+
+    /// Returns to their pools the held ranges whose stamps are `chosen`. The ranges keep their stamps.
+    pub(crate) fn let_go(&mut self, chosen: impl Fn(&Streams<S::Timeline>, &Stamps) -> bool) {
+        for Entry { range, stamps, held, .. } in self.busy.all_mut() {
+            if let Some(block) = held.take_if(|_| chosen(&self.streams, stamps)) {
+                self.pools.of(self.pages.get(range.page).pool).unpin(block);
+            }
+        }
+    }
+
+    /// Notes that an allocation has a new place, as of the present generation.
+    pub(crate) fn note_new_place(&mut self, slot: Slot) {
+        let record = self.table.record_mut(slot);
+        record.generation = self.generations.current();
+        self.generations.log(record.id);
+    }
+
+    /// Counts a move that has taken effect in the present generation.
+    pub(crate) fn note_moved(&mut self, slot: Slot, target: StorageRange) {
+        self.note_new_place(slot);
+        let ((page, offset), record) = (self.position(target), self.table.record(slot));
+        self.tallies.moves += 1;
+        self.tallies.moved_bytes = self.tallies.moved_bytes.saturating_add(record.size);
+        self.events.emit(record.kind, || Event::Moved { id: record.id, page, offset });
+    }
+
+    /// Walks every allocation and every pool.
+    pub(crate) fn check_invariants(&self) {
+        self.pools.all().for_each(|(_, pool)| pool.check_invariants());
+        self.operations.check_invariants(&self.table);
+        let (mut live, mut fixed) = (0, 0);
+        for (slot, record) in self.table.live() {
+            live += if record.kind.cap() == Cap::Budget { record.size } else { 0 };
+            fixed += if record.is_fixed() { record.size } else { 0 };
+            if let Ok(range) = self.range(slot) {
+                let page = self.pages.get(range.page);
+                assert!(range.size >= record.size && page.pool == record.pool);
+                assert_eq!(record.has(flag::GUARDED), page.guards > 0);
+                let parts = self.pools.get(record.pool).zip(record.block);
+                let parts = parts.and_then(|(pool, block)| pool.stitched_from(block));
+                let mut ranges = parts.into_iter().flatten().chain([range]);
+                assert!(
+                    ranges.all(|range| self.busy.within(range).next().is_none()),
+                    "a live range is also freed"
+                );
+            }
+        }
+        assert_eq!(live, self.tallies.live().bytes);
+        assert_eq!(fixed, self.tallies.fixed.iter().sum());
+        let held: u64 = self.pages.budgeted().iter().map(|(_, size)| size).sum();
+        assert_eq!(held, self.pages.account(PoolKind::Device).reserved);
+        assert!(self.pages.in_budgeted_pools() <= held, "the pools have more than is held");
+    }
+}

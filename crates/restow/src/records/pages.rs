@@ -1,0 +1,253 @@
+//! The manager's pages, and the account of what they take from the driver.
+//!
+//! Pools name a page by its row here, so that it can exist before it has memory, and stay after its
+//! pool has let it go while unfinished work still touches it.
+
+use alloc::vec::Vec;
+
+use hashbrown::HashMap;
+use restow_storage::{PageId, StorageRange};
+use slab::Slab;
+
+use super::events::Events;
+use super::stamps::Stamps;
+use crate::Event;
+use crate::pool_kind::{Cap, PoolKind};
+
+/// A page with memory behind it.
+#[derive(Debug)]
+pub(crate) struct Backed<B> {
+    pub(crate) id: PageId,
+    pub(crate) buffer: B,
+    pub(crate) address: Option<u64>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Page<B> {
+    pub(crate) pool: PoolKind,
+    /// The number of its driver allocation, and its offset there.
+    pub(crate) number: u64,
+    pub(crate) base: u64,
+    pub(crate) guards: u32,
+    pub(crate) size: u64,
+    pub(crate) backed: Option<Backed<B>>,
+    /// The pieces of an arena, and how many of them have memory.
+    pub(crate) pieces: Option<(Vec<u64>, usize)>,
+    /// False while any of it has no memory.
+    pub(crate) complete: bool,
+}
+
+#[derive(Debug)]
+struct DriverAllocation {
+    pool: PoolKind,
+    size: u64,
+    pages: u64,
+    /// The back end's name for it.
+    backing: Option<u64>,
+}
+
+/// What is held from the driver under one cap.
+#[derive(Debug, Default)]
+pub(crate) struct Account {
+    pub(crate) cap: Option<u64>,
+    pub(crate) reserved: u64,
+    pub(crate) peak: u64,
+    pub(crate) allocations: u64,
+    pub(crate) bytes: u64,
+}
+
+impl Account {
+    pub(crate) fn room(&self) -> u64 {
+        self.cap.unwrap_or(u64::MAX).saturating_sub(self.reserved)
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Pages<B> {
+    rows: Slab<Page<B>>,
+    /// By number.
+    drivers: HashMap<u64, DriverAllocation>,
+    numbers: HashMap<u64, u64>,
+    next_number: u64,
+    /// Pages that no pool has any more, with the stamps that keep each from the driver.
+    pub(crate) retiring: Vec<(PageId, Stamps)>,
+    accounts: [Account; Cap::COUNT],
+    /// The sizes of each pool's pages, now and at most.
+    pub(crate) by_pool: [(u64, u64); PoolKind::ALL.len()],
+}
+
+impl<B> Pages<B> {
+    pub(crate) fn new(budget: Option<u64>, staging_cap: u64) -> Self {
+        let (rows, drivers, numbers, retiring, by_pool) = Default::default();
+        let accounts =
+            [budget, Some(staging_cap), None].map(|cap| Account { cap, ..Account::default() });
+        Self { rows, drivers, numbers, next_number: 0, retiring, accounts, by_pool }
+    }
+
+    #[inline]
+    pub(crate) fn get(&self, page: PageId) -> &Page<B> {
+        self.rows.get(page.0 as usize).expect("pools name only pages that exist")
+    }
+
+    pub(crate) fn get_mut(&mut self, page: PageId) -> &mut Page<B> {
+        self.rows.get_mut(page.0 as usize).expect("pools name only pages that exist")
+    }
+
+    /// The memory behind a page, if all of it has some.
+    #[inline]
+    pub(crate) fn backed(&self, page: PageId) -> Option<&Backed<B>> {
+        let page = self.get(page);
+        page.backed.as_ref().filter(|_| page.complete)
+    }
+
+    /// The back end's name for a page, if any of it has memory.
+    pub(crate) fn locate(&self, page: PageId) -> Option<PageId> {
+        self.get(page).backed.as_ref().map(|backed| backed.id)
+    }
+
+    pub(crate) fn account(&self, pool: PoolKind) -> &Account {
+        &self.accounts[pool.cap() as usize]
+    }
+
+    /// The sizes of the pages of all the pools that the budget covers.
+    pub(crate) fn in_budgeted_pools(&self) -> u64 {
+        let budgeted = PoolKind::ALL.into_iter().filter(|pool| pool.cap() == Cap::Budget);
+        budgeted.map(|pool| self.by_pool[pool as usize].0).sum()
+    }
+
+    pub(crate) fn account_mut(&mut self, pool: PoolKind) -> &mut Account {
+        &mut self.accounts[pool.cap() as usize]
+    }
+
+    /// The retiring pages that count against the same cap as `pool`.
+    pub(crate) fn retiring_beside(&self, pool: PoolKind) -> impl Iterator<Item = (u64, &Stamps)> {
+        let pages = self.retiring.iter().map(|(page, stamps)| (self.get(*page), stamps));
+        pages.filter(move |(page, _)| page.pool.cap() == pool.cap()).map(|(p, s)| (p.size, s))
+    }
+
+    /// All the work that keeps retiring pages from the driver.
+    pub(crate) fn retiring_stamps(&self) -> Stamps {
+        let mut all = Stamps::default();
+        self.retiring.iter().for_each(|(_, stamps)| all.inherit(stamps));
+        all
+    }
+
+    pub(crate) fn unbacked_bytes(&self) -> u64 {
+        let unbacked = |page: &Page<B>| match &page.pieces {
+            Some((pieces, backed)) => pieces[*backed..].iter().sum(),
+            None => {
+                if page.complete {
+                    0
+                } else {
+                    page.size
+                }
+            }
+        };
+        self.rows.iter().map(|(_, page)| unbacked(page)).sum()
+    }
+
+    /// The number and size of each driver allocation under the budget, oldest first.
+    pub(crate) fn budgeted(&self) -> Vec<(u64, u64)> {
+        let budgeted = self.drivers.iter().filter(|(_, driver)| driver.pool.cap() == Cap::Budget);
+        let mut all: Vec<_> = budgeted.map(|(&number, driver)| (number, driver.size)).collect();
+        all.sort_unstable();
+        all
+    }
+
+    /// The back end's names of all pages.
+    pub(crate) fn all_backed(&self) -> impl Iterator<Item = PageId> {
+        self.rows.iter().filter_map(|(_, page)| Some(page.backed.as_ref()?.id))
+    }
+
+    /// Whether any page lies in the driver allocation that the back end calls `backing`.
+    pub(crate) fn has_backing(&self, backing: u64) -> bool {
+        self.numbers.contains_key(&backing)
+    }
+
+    /// A row for a page of size 0, in the driver allocation that the back end calls `backing`.
+    pub(crate) fn insert(&mut self, pool: PoolKind, backing: Option<u64>) -> PageId {
+        let shared = backing.and_then(|backing| self.numbers.get(&backing).copied());
+        let number = shared.unwrap_or(self.next_number);
+        self.next_number += u64::from(shared.is_none());
+        self.numbers.extend(backing.map(|backing| (backing, number)));
+        self.drivers
+            .entry(number)
+            .or_insert(DriverAllocation { pool, size: 0, pages: 0, backing })
+            .pages += 1;
+        let (backed, pieces) = (None, None);
+        let page =
+            Page { pool, number, base: 0, guards: 0, size: 0, backed, pieces, complete: false };
+        let row = self.rows.insert(page);
+        PageId(row as u64)
+    }
+
+    /// Forgets a page, and with the last of its pages the driver allocation.
+    pub(crate) fn remove(&mut self, page: PageId, events: &mut Events) {
+        self.resize(page, 0);
+        let number = self.get(page).number;
+        if let Some(driver) = self.drivers.get_mut(&number) {
+            driver.pages -= 1;
+            if driver.pages == 0 {
+                self.refund(page, 0, events);
+                let backing = self.drivers.remove(&number).and_then(|driver| driver.backing);
+                backing.map(|backing| self.numbers.remove(&backing));
+            }
+        }
+        self.rows.remove(page.0 as usize);
+    }
+
+    pub(crate) fn resize(&mut self, page: PageId, size: u64) {
+        let page = self.get_mut(page);
+        let (pool, old) = (page.pool, core::mem::replace(&mut page.size, size));
+        let (now, peak) = &mut self.by_pool[pool as usize];
+        *now = *now - old + size;
+        *peak = (*peak).max(*now);
+    }
+
+    /// Counts `size` more bytes at the end of a page's driver allocation.
+    pub(crate) fn charge(&mut self, page: PageId, size: u64, events: &mut Events) {
+        self.charge_at(page, None, size, events);
+    }
+
+    pub(crate) fn charge_piece(&mut self, piece: StorageRange, events: &mut Events) {
+        self.resize(piece.page, self.get(piece.page).size + piece.size);
+        self.charge_at(piece.page, Some(piece.offset), piece.size, events);
+    }
+
+    pub(crate) fn refund_piece(&mut self, piece: StorageRange, events: &mut Events) {
+        let StorageRange { page, offset, size } = piece;
+        let Page { pool, number, size: held, .. } = *self.get(page);
+        self.resize(page, held - size);
+        self.drivers.entry(number).and_modify(|driver| driver.size -= size);
+        events.emit(pool, || Event::Unbacked { page: number, offset, size });
+        self.account_mut(pool).reserved -= size;
+    }
+
+    fn charge_at(&mut self, page: PageId, offset: Option<u64>, size: u64, events: &mut Events) {
+        let Page { pool, number, .. } = *self.get(page);
+        let Some(driver) = self.drivers.get_mut(&number) else { return };
+        events.emit(pool, || Event::Backed {
+            page: number,
+            offset: offset.unwrap_or(driver.size),
+            size,
+        });
+        driver.size += size;
+        let account = self.account_mut(pool);
+        account.reserved += size;
+        account.peak = account.peak.max(account.reserved);
+        account.allocations += 1;
+        account.bytes = account.bytes.saturating_add(size);
+    }
+
+    /// Stops counting a page's driver allocation from `offset` on.
+    pub(crate) fn refund(&mut self, page: PageId, offset: u64, events: &mut Events) {
+        let Page { pool, number, .. } = *self.get(page);
+        let Some(driver) = self.drivers.get_mut(&number).filter(|driver| driver.size > offset)
+        else {
+            return;
+        };
+        let size = core::mem::replace(&mut driver.size, offset) - offset;
+        events.emit(pool, || Event::Unbacked { page: number, offset, size });
+        self.account_mut(pool).reserved -= size;
+    }
+}

@@ -1,0 +1,131 @@
+//! Stamps: for each stream that touched a range, the values after which it no longer does.
+
+use alloc::boxed::Box;
+use core::num::NonZeroU16;
+
+/// A row of the manager's table of streams.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct StreamId(pub(super) NonZeroU16);
+
+/// A value on one stream's clock.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Point {
+    pub(crate) stream: StreamId,
+    pub(crate) value: u64,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Stamp {
+    stream: StreamId,
+    /// The last use of any kind, and the last write, which is 0 if there was none.
+    used: u64,
+    written: u64,
+}
+
+/// At most one stamp for each stream. A write never erases another stream's stamp: the batch that
+/// would have waited for it may yet be given up.
+#[derive(Clone, Debug)]
+pub(crate) enum Stamps {
+    One(Stamp),
+    Many(Box<[Stamp]>),
+}
+
+impl Default for Stamps {
+    #[inline]
+    fn default() -> Self {
+        Self::Many(Box::default())
+    }
+}
+
+impl Stamps {
+    pub(crate) fn written_at(point: Point) -> Self {
+        Self::One(Stamp { stream: point.stream, used: point.value, written: point.value })
+    }
+
+    /// The points are on different streams.
+    pub(crate) fn written_at_each(points: impl Iterator<Item = Point>) -> Self {
+        Self::Many(
+            points
+                .map(|it| Stamp { stream: it.stream, used: it.value, written: it.value })
+                .collect(),
+        )
+    }
+
+    #[inline]
+    fn all(&self) -> &[Stamp] {
+        match self {
+            Self::One(stamp) => core::slice::from_ref(stamp),
+            Self::Many(stamps) => stamps,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.all().is_empty()
+    }
+
+    /// The points that a use must come after: all of them for a write, the writes for a read.
+    #[inline]
+    pub(crate) fn before(&self, write: bool) -> impl Iterator<Item = Point> {
+        let point = move |s: &Stamp| Point {
+            stream: s.stream,
+            value: if write { s.used } else { s.written },
+        };
+        self.all().iter().map(point)
+    }
+
+    /// The points after which nothing touches the range.
+    #[inline]
+    pub(crate) fn uses(&self) -> impl Iterator<Item = Point> {
+        self.before(true)
+    }
+
+    /// Whether the last write on the point's stream is at that point.
+    pub(crate) fn is_written_at(&self, point: Point) -> bool {
+        self.before(false).any(|write| write == point)
+    }
+
+    /// Notes a use. Returns whether it is the first at this point.
+    #[inline]
+    pub(crate) fn add(&mut self, point: Point, write: bool) -> bool {
+        let Point { stream, value } = point;
+        self.merge(Stamp { stream, used: value, written: if write { value } else { 0 } })
+    }
+
+    /// Takes on a freed range's stamps. Whatever they were, the new owner must come after them.
+    pub(crate) fn inherit(&mut self, other: &Self) {
+        for point in other.uses() {
+            self.add(point, true);
+        }
+    }
+
+    pub(crate) fn retain(&mut self, mut keep: impl FnMut(Point) -> bool) {
+        if !self.uses().all(&mut keep) {
+            let old = core::mem::take(self);
+            for (stamp, point) in old.all().iter().zip(old.uses()) {
+                if keep(point) {
+                    self.merge(*stamp);
+                }
+            }
+        }
+    }
+
+    #[inline]
+    fn merge(&mut self, new: Stamp) -> bool {
+        let stamps = match self {
+            Self::One(stamp) => core::slice::from_mut(stamp),
+            Self::Many(stamps) => stamps,
+        };
+        if let Some(stamp) = stamps.iter_mut().find(|stamp| stamp.stream == new.stream) {
+            let first = new.used > stamp.used;
+            (stamp.used, stamp.written) =
+                (stamp.used.max(new.used), stamp.written.max(new.written));
+            return first;
+        }
+        *self = match &*stamps {
+            [] => Self::One(new),
+            others => Self::Many(others.iter().copied().chain([new]).collect()),
+        };
+        true
+    }
+}

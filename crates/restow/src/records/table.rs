@@ -1,0 +1,391 @@
+//! The table of live allocations. A handle's slot is a row of it.
+//!
+//! A row is kept small. What few allocations have lives beside it, behind a flag.
+
+use alloc::sync::Arc;
+use alloc::vec::Vec;
+use core::ops::Range;
+
+use hashbrown::HashMap;
+use restow_handle::{Handle, HandleId};
+use restow_pools::BlockId;
+use restow_residency::Standing;
+use restow_storage::Memory;
+use slab::Slab;
+
+use super::stamps::{Point, Stamps};
+use super::tallies::TallyId;
+use crate::PoolKind;
+use crate::marks::Marks;
+
+/// Bits of [`Record::flags`].
+pub(crate) mod flag {
+    /// Its [`Ordering`](super::Ordering) may not be empty.
+    pub(crate) const ORDERED: u16 = 1;
+    /// It has [`Extras`](super::Extras).
+    pub(crate) const EXTRAS: u16 = 2;
+    /// Its extras have a failure or a mapping, which a use must check.
+    pub(crate) const RESTRICTED: u16 = 4;
+    /// A batch that is still open has recorded a move of it.
+    pub(crate) const MOVING: u16 = 8;
+    /// That move must not take effect.
+    pub(crate) const CANCELLED: u16 = 16;
+    /// Nobody owns it. With `MOVING`, its range and row are freed when that batch closes.
+    pub(crate) const FREED: u16 = 32;
+    /// Its page is guarded.
+    pub(crate) const GUARDED: u16 = 64;
+    /// Nobody has had write access, so it has no bytes to keep. Only a manager that spills sets this.
+    pub(crate) const BLANK: u16 = 1 << 7;
+    /// Its address was given out with no word of when it is written.
+    pub(crate) const EXPOSED: u16 = 1 << 8;
+    /// It has host memory for its bytes.
+    pub(crate) const HOST_COPY: u16 = 1 << 9;
+    /// Nobody has had write access since they were copied there.
+    pub(crate) const SAVED: u16 = 1 << 10;
+    /// The policy of spilling follows it.
+    pub(crate) const TRACKED: u16 = 1 << 11;
+    /// It was asked for with size 0, and has one byte so as to have an address.
+    pub(crate) const EMPTY: u16 = 1 << 12;
+    /// It has a block, but its bytes are still only in its host copy.
+    pub(crate) const UNFILLED: u16 = 1 << 13;
+    /// It is unfilled, and the last operation that named it promised to overwrite it.
+    pub(crate) const TO_OVERWRITE: u16 = 1 << 14;
+
+    /// The flags with which freeing it takes more than freeing its row and its block.
+    pub(crate) const PARTICULARS: u16 = ORDERED | EXTRAS | MOVING | GUARDED | HOST_COPY | TRACKED;
+}
+
+/// A row of the table. Handles and pools carry it as a plain number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct Slot(pub(crate) u32);
+
+impl Slot {
+    #[inline]
+    fn row(self) -> usize {
+        self.0 as usize
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Record {
+    pub(crate) id: HandleId,
+    pub(crate) size: u64,
+    pub(crate) generation: u64,
+    /// `None` for size 0, and while it is parked.
+    pub(crate) block: Option<BlockId>,
+    pub(crate) bindings: u32,
+    /// How many times open operations name it.
+    pub(crate) keepers: u32,
+    /// The pool that has its block.
+    pub(crate) pool: PoolKind,
+    /// The pool that reports count it in. It differs while it is parked, and for persistent memory in
+    /// an arena.
+    pub(crate) kind: PoolKind,
+    pub(crate) flags: u16,
+}
+
+impl Record {
+    #[inline]
+    pub(crate) fn has(&self, flags: u16) -> bool {
+        self.flags & flags != 0
+    }
+
+    /// The size that its owner sees.
+    #[inline]
+    pub(crate) fn asked(&self) -> u64 {
+        if self.has(flag::EMPTY) { 0 } else { self.size }
+    }
+
+    /// Whether a binding or a guard keeps it where it is.
+    #[inline]
+    pub(crate) fn is_fixed(&self) -> bool {
+        self.bindings > 0 || self.has(flag::GUARDED)
+    }
+
+    #[inline]
+    pub(crate) fn is_parked(&self) -> bool {
+        self.pool == PoolKind::Host
+    }
+
+    /// Whether its bytes are only in its host copy.
+    #[inline]
+    pub(crate) fn is_on_host(&self) -> bool {
+        self.is_parked() || self.has(flag::UNFILLED)
+    }
+
+    /// Whether it is of a kind that can go to the host.
+    pub(crate) fn can_leave(&self) -> bool {
+        self.size > 0 && self.kind.memory() == Memory::Device
+    }
+
+    /// Whether it can leave the device with no copy.
+    pub(crate) fn is_clean(&self) -> bool {
+        self.has(flag::UNFILLED)
+            || (self.has(flag::BLANK | flag::SAVED) && !self.has(flag::EXPOSED))
+    }
+
+    pub(crate) fn standing(&self) -> Standing {
+        match (self.is_parked(), self.is_clean()) {
+            (true, _) => Standing::OnHost,
+            (false, true) => Standing::Clean,
+            (false, false) => Standing::Dirty,
+        }
+    }
+
+    /// Call when a write to its block is submitted, after which the block has its bytes.
+    #[inline]
+    pub(crate) fn note_filled(&mut self) {
+        self.flags &= !(flag::UNFILLED | flag::TO_OVERWRITE);
+        self.note_write();
+    }
+
+    /// Call before anyone may write it: every copy that was made or recorded would be stale.
+    #[inline]
+    pub(crate) fn note_write(&mut self) {
+        self.flags &= !(flag::BLANK | flag::SAVED);
+        self.cancel_move();
+    }
+
+    /// Call before anyone gets its address to keep.
+    #[inline]
+    pub(crate) fn expose(&mut self) {
+        self.flags |= flag::EXPOSED;
+        self.note_write();
+    }
+
+    /// Keeps a move that was recorded from taking effect.
+    #[inline]
+    pub(crate) fn cancel_move(&mut self) {
+        if self.has(flag::MOVING) {
+            self.flags |= flag::CANCELLED;
+        }
+    }
+}
+
+/// What an allocation has to do with streams.
+#[derive(Debug, Default)]
+pub(crate) struct Ordering {
+    pub(crate) stamps: Stamps,
+    /// The tally of the stream that it was requested for.
+    pub(crate) tally: Option<TallyId>,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Extras {
+    pub(crate) label: Option<Arc<str>>,
+    pub(crate) marks: Marks,
+    /// The end of the open batch that will clear the marks.
+    pub(crate) overwritten_at: Option<Point>,
+    /// How many mappings it has, and whether that is one for writing.
+    pub(crate) mappings: u32,
+    pub(crate) mapped_mut: bool,
+    /// How many of its bindings are those of captures.
+    pub(crate) captures: u32,
+}
+
+#[derive(Debug)]
+pub(crate) struct Table {
+    records: Slab<Record>,
+    /// Grows only when streams are used.
+    orderings: Vec<Ordering>,
+    /// The rows past the end of `records`. Handles keep their slots for life, so these are the few
+    /// that were left up there when the table last shrank.
+    strays: HashMap<Slot, (Record, Ordering)>,
+    extras: HashMap<Slot, Extras>,
+    /// What a row with no allocation reads as.
+    vacant: (Record, Ordering),
+}
+
+impl Table {
+    pub(crate) fn new() -> Self {
+        let (records, orderings, strays, extras) = Default::default();
+        let vacant = Record {
+            id: Handle::new().id(),
+            size: 0,
+            generation: 0,
+            block: None,
+            bindings: 0,
+            keepers: 0,
+            pool: PoolKind::Device,
+            kind: PoolKind::Device,
+            flags: flag::FREED,
+        };
+        Self { records, orderings, strays, extras, vacant: (vacant, Ordering::default()) }
+    }
+
+    /// The slot that the next [`insert`](Self::insert) fills.
+    #[inline]
+    pub(crate) fn next_slot(&mut self) -> Slot {
+        if self.records.vacant_key() == self.records.len() {
+            self.prepare_to_append();
+        }
+        Slot(self.records.vacant_key() as u32)
+    }
+
+    #[inline]
+    pub(crate) fn insert(&mut self, record: Record) {
+        self.records.insert(record);
+    }
+
+    /// A slot with no allocation yet, which is the caller's until it [removes](Self::remove) it.
+    #[inline]
+    pub(crate) fn reserve(&mut self) -> Slot {
+        let slot = self.next_slot();
+        self.insert(self.vacant.0);
+        slot
+    }
+
+    /// Makes room for a row at the end, and takes back the strays that lie in its way.
+    #[cold]
+    fn prepare_to_append(&mut self) {
+        loop {
+            if self.records.len() == self.records.capacity() {
+                // Doubling would waste up to as much host memory as the rows use.
+                self.records.reserve_exact(self.records.len() / 8 + 64);
+            }
+            // Four billion allocations take over 600 GiB of host memory, so that runs out first.
+            let slot =
+                Slot(self.records.vacant_key().try_into().expect("too many live allocations"));
+            let Some((record, ordering)) = self.strays.remove(&slot) else { return };
+            self.records.insert(record);
+            *self.ordering_mut(slot) = ordering;
+        }
+    }
+
+    /// Empties a row, and returns what lay beside it.
+    #[inline]
+    pub(crate) fn remove(&mut self, slot: Slot) -> Option<Ordering> {
+        let flags = self.record(slot).flags;
+        if flags & flag::EXTRAS != 0 {
+            self.extras.remove(&slot);
+        }
+        if self.records.try_remove(slot.row()).is_none() {
+            return self.strays.remove(&slot).map(|(_, ordering)| ordering);
+        }
+        (flags & flag::ORDERED != 0).then(|| core::mem::take(&mut self.orderings[slot.row()]))
+    }
+
+    /// Frees the host memory of vacant rows, if they are most of it.
+    pub(crate) fn release_spare_rows(&mut self) {
+        let in_use = self.records.len();
+        if self.records.capacity() <= 4 * in_use + 1024 {
+            return;
+        }
+        let kept = 2 * in_use;
+        self.records.retain(|row, record| {
+            if row >= kept {
+                let ordering = self.orderings.get_mut(row).map(core::mem::take).unwrap_or_default();
+                self.strays.insert(Slot(row as u32), (*record, ordering));
+            }
+            row < kept
+        });
+        self.orderings.truncate(kept);
+        self.records.shrink_to_fit();
+        self.orderings.shrink_to_fit();
+        self.strays.shrink_to_fit();
+        self.extras.shrink_to_fit();
+    }
+
+    #[inline]
+    pub(crate) fn record(&self, slot: Slot) -> &Record {
+        self.records.get(slot.row()).unwrap_or_else(|| &self.stray(slot).0)
+    }
+
+    /// `None` if the slot's allocation has been freed, and no other has taken it.
+    pub(crate) fn live_record(&self, slot: Slot) -> Option<&Record> {
+        let stray = || self.strays.get(&slot).map(|(record, _)| record);
+        self.records.get(slot.row()).or_else(stray).filter(|record| !record.has(flag::FREED))
+    }
+
+    #[inline]
+    pub(crate) fn record_mut(&mut self, slot: Slot) -> &mut Record {
+        match self.records.get_mut(slot.row()) {
+            Some(record) => record,
+            None => &mut stray_mut(&mut self.strays, slot).0,
+        }
+    }
+
+    #[cold]
+    fn stray(&self, slot: Slot) -> &(Record, Ordering) {
+        self.strays.get(&slot).unwrap_or(&self.vacant)
+    }
+
+    /// The live allocations, in no order.
+    pub(crate) fn live(&self) -> impl Iterator<Item = (Slot, &Record)> {
+        let strays = self.strays.iter().map(|(&slot, (record, _))| (slot, record));
+        let all = self.records.iter().map(|(row, record)| (Slot(row as u32), record)).chain(strays);
+        all.filter(|(_, record)| !record.has(flag::FREED))
+    }
+
+    #[inline]
+    pub(crate) fn ordering(&self, slot: Slot) -> &Ordering {
+        if !self.records.contains(slot.row()) {
+            return &self.stray(slot).1;
+        }
+        self.orderings.get(slot.row()).unwrap_or(&self.vacant.1)
+    }
+
+    #[inline]
+    pub(crate) fn ordering_mut(&mut self, slot: Slot) -> &mut Ordering {
+        self.record_mut(slot).flags |= flag::ORDERED;
+        if !self.records.contains(slot.row()) {
+            return &mut stray_mut(&mut self.strays, slot).1;
+        }
+        if slot.row() >= self.orderings.len() {
+            self.orderings.reserve_exact(self.records.capacity() - self.orderings.len());
+            self.orderings.resize_with(self.records.capacity(), Ordering::default);
+        }
+        &mut self.orderings[slot.row()]
+    }
+
+    #[inline]
+    pub(crate) fn stamps(&self, slot: Slot) -> &Stamps {
+        &self.ordering(slot).stamps
+    }
+
+    #[inline]
+    pub(crate) fn stamps_mut(&mut self, slot: Slot) -> &mut Stamps {
+        &mut self.ordering_mut(slot).stamps
+    }
+
+    pub(crate) fn replace_stamps(&mut self, slot: Slot, stamps: Stamps) -> Stamps {
+        if stamps.is_empty() && !self.record(slot).has(flag::ORDERED) {
+            return stamps;
+        }
+        core::mem::replace(self.stamps_mut(slot), stamps)
+    }
+
+    #[inline]
+    pub(crate) fn extras(&self, slot: Slot) -> Option<&Extras> {
+        self.record(slot).has(flag::EXTRAS).then(|| self.extras.get(&slot))?
+    }
+
+    #[inline]
+    pub(crate) fn label(&self, slot: Slot) -> Option<&Arc<str>> {
+        self.extras(slot)?.label.as_ref()
+    }
+
+    #[inline]
+    pub(crate) fn clear_marks(&mut self, slot: Slot, span: &Range<u64>) {
+        if self.record(slot).has(flag::RESTRICTED) {
+            self.update_extras(slot, |extras| extras.marks.clear(span));
+        }
+    }
+
+    pub(crate) fn update_extras(&mut self, slot: Slot, change: impl FnOnce(&mut Extras)) {
+        let extras = self.extras.entry(slot).or_default();
+        change(extras);
+        let restricted =
+            if !extras.marks.is_empty() || extras.mappings > 0 { flag::RESTRICTED } else { 0 };
+        let record = self.record_mut(slot);
+        record.flags = record.flags & !flag::RESTRICTED | flag::EXTRAS | restricted;
+    }
+}
+
+#[cold]
+fn stray_mut(
+    strays: &mut HashMap<Slot, (Record, Ordering)>,
+    slot: Slot,
+) -> &mut (Record, Ordering) {
+    strays.get_mut(&slot).expect("only a row that is in use is changed")
+}

@@ -1,0 +1,71 @@
+//! Giving the device to another program for a while.
+
+use restow_storage::{CopyQueue, Storage};
+
+use crate::call::Step;
+use crate::error::Result;
+use crate::inspect::full;
+use crate::records::Slot;
+use crate::spilling::{fetching, sleep};
+use crate::swapping::{Reason, Swapper};
+use crate::{Asleep, Error, Layout, Manager};
+
+impl<S: Storage> Manager<S> {
+    /// Sends every allocation to the host, and gives the device's memory back. Blocks until that is done.
+    /// Handles stay good: they can be read, written and dropped, and an operation fetches what it needs.
+    ///
+    /// A [capture](crate::Capture)'s allocations leave too if they lie in an arena, and come back to the
+    /// same addresses. The result says how many bytes had to stay, and why.
+    ///
+    /// It takes as much host memory as it needs, or at most the cap of a manager that
+    /// [spills](crate::Config::spill).
+    ///
+    /// # Errors
+    /// [`Error::Full`] if the host had room for only some allocations, which have left. [`Error::Invalid`]
+    /// in the stable layout, [`Error::Capturing`], or the back end's.
+    pub fn sleep(&self, queue: &mut dyn CopyQueue<S>) -> Result<Asleep> {
+        if self.config.layout == Layout::Stable {
+            return Err(Error::Invalid(
+                "the stable layout cannot sleep, since its addresses must stay good",
+            ));
+        }
+        let sent = self.swapping(queue, sleep::send_all_away);
+        if let Ok(()) | Err(Error::Full(_)) = sent {
+            // An arena wakes at the size that it has now.
+            self.cleanup(queue)?;
+        }
+        sent?;
+        self.swapping(queue, sleep::send_captures_away)?;
+        self.blocking(Some(queue), |state, call| {
+            sleep::empty_arenas(&mut state.swapper(call))?;
+            Ok(sleep::what_stays(&state.core))
+        })
+    }
+
+    /// Brings back all that [`sleep`](Self::sleep) sent away. It waits only for the allocations of captures:
+    /// the work that uses any other waits for its copy.
+    ///
+    /// # Errors
+    /// [`Error::Full`] if some no longer fit. They stay on the host until an operation or another wake
+    /// needs them. [`Error::Capturing`], or the back end's.
+    pub fn wake(&self, queue: &mut dyn CopyQueue<S>) -> Result<()> {
+        self.swapping(queue, |swapper| {
+            fetching::bring_back(swapper, &[Reason::Asleep, Reason::Traded])
+        })
+    }
+
+    /// Runs `work` with a queue. If that names an allocation which found no room, the call fails for it.
+    fn swapping(
+        &self,
+        queue: &mut dyn CopyQueue<S>,
+        work: impl Fn(&mut Swapper<'_, '_, S>) -> Step<Option<Slot>>,
+    ) -> Result<()> {
+        self.blocking(Some(queue), |state, call| {
+            if !call.has_queue() {
+                return Err(Error::Capturing.into());
+            }
+            let refused = work(&mut state.swapper(call))?.map(|slot| state.core.table.record(slot));
+            refused.map_or(Ok(()), |record| Err(full(state, call, record.kind, record.size)))
+        })
+    }
+}

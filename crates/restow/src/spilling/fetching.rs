@@ -1,0 +1,88 @@
+//! Brings parked allocations back: finds each a block, and starts its copy.
+
+use alloc::vec;
+use alloc::vec::Vec;
+use core::cmp::Reverse;
+
+use restow_residency::Fetch;
+use restow_storage::Storage;
+
+use crate::call::Step;
+use crate::placing::remedies::{Purpose, place, wake_arenas};
+use crate::placing::room;
+use crate::pooling::holes::Order;
+use crate::pooling::host;
+use crate::records::{Core, Placed, Slot, Stamps};
+use crate::swapping::{Contents, Reason, Swap, Swapper};
+
+/// Fetches one parked allocation, and says whether the device had room for it.
+pub(super) fn fetch<S: Storage>(
+    swapper: &mut Swapper<'_, '_, S>,
+    slot: Slot,
+    purpose: Purpose,
+    contents: Contents,
+) -> Step<bool> {
+    let (parked, size) = (swapper.swap.parked[&slot], swapper.core.table.record(slot).size);
+    let Some(block) = parked.anchor else {
+        let order =
+            Order { pool: parked.pool, size, fit: parked.fit, stream: swapper.call.stream() };
+        let Some(placed) = place(swapper, order, purpose)? else { return Ok(false) };
+        swapper.fetch(vec![(slot, placed)], contents)?;
+        return Ok(true);
+    };
+    let is_awake = wake_arenas(swapper)?;
+    if is_awake {
+        let placed = Placed { pool: parked.pool, block, stamps: Stamps::default() };
+        swapper.fetch(vec![(slot, placed)], Contents::Wanted)?;
+        // The capture has the address, and may be run without a batch that would wait for the copy.
+        swapper.call.await_at_end(swapper.core, swapper.core.table.stamps(slot));
+    }
+    Ok(is_awake)
+}
+
+/// Fetches the allocations that left for one of `reasons`. Returns the first that found no room, if any.
+pub(crate) fn bring_back<S: Storage>(
+    swapper: &mut Swapper<'_, '_, S>,
+    reasons: &[Reason],
+) -> Step<Option<Slot>> {
+    let parked = swapper.swap.parked.iter().filter(|(_, parked)| reasons.contains(&parked.reason));
+    // Anchors come first, and then the largest, which fit between the anchors least easily.
+    let size = |slot| swapper.core.table.record(slot).size;
+    let mut order: Vec<_> = parked
+        .map(|(&slot, parked)| (parked.anchor.is_none(), Reverse(size(slot)), slot))
+        .collect();
+    order.sort_unstable();
+    for (.., slot) in order {
+        if !fetch(swapper, slot, Purpose::Return, Contents::Wanted)? {
+            return Ok(Some(slot));
+        }
+    }
+    host::trim_host_pool(swapper.core, swapper.call).map(|()| None)
+}
+
+/// The allocation that the policy wants fetched ahead now, if any.
+pub(super) fn next_ahead<S: Storage>(core: &Core<S>, swap: &Swap<S>) -> Option<Fetch> {
+    let policy = core.tracker.policy.as_ref().filter(|_| core.recordings == 0)?;
+    let held = core.pages.account(crate::PoolKind::Device).reserved;
+    policy.next_fetch(room::figures_within(core, swap, held))
+}
+
+/// Fetches what is due soon. It never waits, and leaves a failure to the call that needs the bytes.
+pub(super) fn fetch_ahead<S: Storage>(swapper: &mut Swapper<'_, '_, S>) {
+    while let Some(next) = next_ahead(swapper.core, swapper.swap) {
+        let is_fetched = matches!(fetch_early(swapper, next), Ok(true));
+        room::ask(swapper.core, |policy, _| match is_fetched {
+            true => policy.note_fetched_ahead(next),
+            false => policy.postpone(next),
+        });
+    }
+}
+
+fn fetch_early<S: Storage>(swapper: &mut Swapper<'_, '_, S>, next: Fetch) -> Step<bool> {
+    let room = room::figures(swapper.core, swapper.swap);
+    let victims =
+        room::ask(swapper.core, |policy, status| policy.make_room_ahead(room, next, status));
+    let Some(victims) = victims else { return Ok(false) };
+    room::send_away_and_save_ahead(swapper, &victims)?;
+    fetch(swapper, Slot(next.key.0), Purpose::Ahead, Contents::Wanted)
+}

@@ -1,0 +1,13 @@
+//! The reasons for which allocations leave the device or come back, other than one request for a block.
+//!
+//! | file | job |
+//! |---|---|
+//! | [`fetching`] | places one parked allocation and fetches it, now or ahead of need |
+//! | [`operands`] | brings an operation's operands to the device, and begins it |
+//! | [`budget`] | meets a budget that was lowered |
+//! | [`sleep`] | sends everything away |
+
+pub(crate) mod budget;
+pub(crate) mod fetching;
+pub(crate) mod operands;
+pub(crate) mod sleep;

@@ -1,0 +1,124 @@
+//! Begins an operation: fetches its operands, and notes their uses. Each step is linear in the operands.
+
+use alloc::vec::Vec;
+
+use hashbrown::HashSet;
+use restow_handle::HandleId;
+use restow_residency::{Key, Operand};
+use restow_storage::Storage;
+
+use super::fetching;
+use crate::call::Step;
+use crate::placing::remedies::Purpose;
+use crate::placing::room;
+use crate::records::{Core, Kept, Slot, flag};
+use crate::swapping::{Contents, Swap, Swapper};
+use crate::{Access, Error, Event, PoolKind};
+
+/// The operands that must be fetched or filled before the operation `key` begins, each once.
+fn missing<S: Storage>(core: &Core<S>, key: u64) -> Vec<(Slot, Contents)> {
+    let away = core.operations.of(key).iter().filter(|it| core.table.record(it.slot).is_on_host());
+    if away.clone().next().is_none() {
+        return Vec::new();
+    }
+    let read = away.clone().filter(|kept| kept.access != Access::Overwrite);
+    let (read, mut seen): (HashSet<_>, _) = (read.map(|kept| kept.slot).collect(), HashSet::new());
+    let missing =
+        away.filter(|kept| seen.insert(kept.slot)).filter_map(|&Kept { slot, .. }| {
+            let contents = if read.contains(&slot) { Contents::Wanted } else { Contents::Unwanted };
+            // An unfilled operand needs nothing if this operation, or an open batch, overwrites it.
+            let needs_filling =
+                contents == Contents::Wanted && !core.streams.any_open(core.table.stamps(slot));
+            (core.table.record(slot).is_parked() || needs_filling).then_some((slot, contents))
+        });
+    missing.collect()
+}
+
+/// Whether the operation `key` can begin with nothing to fetch, now or ahead.
+pub(crate) fn is_ready<S: Storage>(core: &Core<S>, swap: &Swap<S>, key: u64) -> bool {
+    missing(core, key).is_empty() && fetching::next_ahead(core, swap).is_none()
+}
+
+/// Notes the uses of the operation `key`, whose operands are all on the device.
+pub(crate) fn begin<S: Storage>(core: &mut Core<S>, key: u64) {
+    let Core { operations, table, tracker, events, .. } = core;
+    let operands = operations.of(key);
+    for kept in operands.iter().filter(|kept| kept.access != Access::Read) {
+        let record = table.record_mut(kept.slot);
+        record.note_write();
+        record.flags |= if record.has(flag::UNFILLED) { flag::TO_OVERWRITE } else { 0 };
+    }
+    for kept in operands.iter().filter(|kept| kept.access != Access::Overwrite) {
+        table.record_mut(kept.slot).flags &= !flag::TO_OVERWRITE;
+    }
+    let is_written = |kept: &Kept| kept.access != Access::Read;
+    if let Some(policy) = &mut tracker.policy {
+        let operand = |kept: &Kept| Operand { key: Key(kept.slot.0), is_written: is_written(kept) };
+        policy.note_operation(operands.iter().map(operand));
+    }
+    if events.0.is_some() {
+        let ids = |written: bool| -> Vec<HandleId> {
+            let chosen = operands.iter().filter(|kept| is_written(kept) == written);
+            let records = chosen.map(|kept| table.record(kept.slot));
+            records.filter(|record| !record.kind.is_staging()).map(|record| record.id).collect()
+        };
+        let (reads, writes) = (&ids(false), &ids(true));
+        events.emit(PoolKind::Device, || Event::Operation { reads, writes });
+    }
+}
+
+/// Keeps a new allocation for this thread's latest operation, if that keeps all that the thread reserves.
+/// The hook hears that the allocation must be on the device with the rest of that operation.
+pub(crate) fn keep_for_thread<S: Storage>(core: &mut Core<S>, result: Slot) {
+    let Core { operations, table, events, .. } = core;
+    let Some(key) = operations.of_this_thread() else { return };
+    if events.0.is_some() {
+        let others = operations.of(key).iter().filter(|kept| kept.is_live(table));
+        let others = others.map(|kept| table.record(kept.slot)).filter(|it| !it.kind.is_staging());
+        let (reads, result): (Vec<_>, _) = (others.map(|it| it.id).collect(), table.record(result));
+        let writes = core::slice::from_ref(&result.id);
+        events.emit(result.kind, || Event::Operation { reads: &reads, writes });
+    }
+    operations.keep(key, table, result, Access::Overwrite);
+}
+
+/// Fetches the operands of the operation `key` and begins it, and then fetches ahead. If the operands do
+/// not fit, returns one of them and the bytes that found no room.
+pub(crate) fn fetch_and_begin<S: Storage>(
+    swapper: &mut Swapper<'_, '_, S>,
+    key: u64,
+) -> Step<Option<(Slot, u64)>> {
+    let wanted = missing(swapper.core, key);
+    if let Some(&(first, _)) = wanted.first() {
+        if !swapper.call.has_queue() {
+            return Err(Error::Capturing.into());
+        }
+        let core = &*swapper.core;
+        let parked = wanted.iter().map(|&(slot, _)| core.table.record(slot));
+        let sizes = parked.filter(|it| it.is_parked() && !it.is_fixed()).map(|record| record.size);
+        let (bytes, padded) = (sizes.clone().sum(), sizes.map(|size| core.padded(size)).sum());
+        // An unfilled allocation takes room on both sides, and a manager that does not spill drops its copy.
+        let may_skip = core.spills() && room::surely_admits(core, swapper.swap, padded);
+        if core.spills() && !room::make(swapper, padded)? {
+            return Ok(Some((first, bytes)));
+        }
+        for (slot, contents) in wanted {
+            let record = *swapper.core.table.record(slot);
+            let contents = if may_skip { contents } else { Contents::Wanted };
+            if record.has(flag::UNFILLED) {
+                swapper.fill(slot)?;
+            } else if record.is_parked()
+                && !fetching::fetch(swapper, slot, Purpose::Operand, contents)?
+            {
+                return Ok(Some((slot, record.size)));
+            }
+        }
+        // A trade that the driver cut short may have left some of them parked.
+        if !missing(swapper.core, key).is_empty() {
+            return Ok(Some((first, bytes)));
+        }
+    }
+    begin(swapper.core, key);
+    fetching::fetch_ahead(swapper);
+    Ok(None)
+}

@@ -1,0 +1,193 @@
+//! Turns a request into an order for a block, and a block into a handle.
+
+use restow_handle::{Handle, HandleId, Inbox};
+use restow_pools::{BlockId, Fit};
+use restow_storage::{Memory, Storage};
+
+use super::State;
+use crate::error::Result;
+use crate::pooling::holes::Order;
+use crate::pooling::views::{Lending, tell_lent};
+use crate::records::{Core, Placed, Record, Slot, Stamps, Status, flag};
+use crate::spilling::operands;
+use crate::sync::Thread;
+use crate::{Access, Error, Event, Lifetime, PoolKind, Request};
+
+/// The whole of the common request: `size` bytes of transient device memory, which a hole fits, while no
+/// stamp, hook, scope, operation or spilling needs to hear of it. Returns `None` for any other case.
+#[inline(always)]
+pub(crate) fn reserve_plainly<S: Storage>(
+    state: &mut State<S>,
+    inbox: &Inbox,
+    size: u64,
+) -> Option<Handle> {
+    const POOL: PoolKind = PoolKind::Device;
+    let core = &state.core;
+    let is_plain = core.is_settled()
+        && !core.streams.lost
+        && core.events.0.is_none()
+        && core.tracker.policy.is_none()
+        && core.operations.is_empty()
+        && state.scopes.is_empty()
+        && !state.needs_upkeep(POOL);
+    if !is_plain {
+        return None;
+    }
+    let core = &mut state.core;
+    let slot = core.table.next_slot();
+    let block = core.pools.of(POOL).reserve_at_once(Fit::new(size).owner(slot.0))?;
+    let handle = inbox.issue(slot.0);
+    core.table.insert(new_record(core, handle.id(), size, Some(block), [POOL; 2]));
+    core.tallies.add(POOL, size);
+    Some(handle)
+}
+
+#[inline(always)]
+fn new_record<S: Storage>(
+    core: &Core<S>,
+    id: HandleId,
+    size: u64,
+    block: Option<BlockId>,
+    [pool, kind]: [PoolKind; 2],
+) -> Record {
+    let (generation, flags) =
+        (core.generations.current(), if core.spills() { flag::BLANK } else { 0 });
+    Record { id, size, generation, block, bindings: 0, keepers: 0, pool, kind, flags }
+}
+
+/// A request that has been checked and has a row of the table. It must be admitted or cancelled.
+#[derive(Debug)]
+pub(crate) struct Application {
+    pub(crate) order: Order,
+    /// The pool that reports count the allocation in.
+    pub(crate) kind: PoolKind,
+    /// The block that was found for it. An empty request has none.
+    pub(crate) placed: Option<Placed>,
+}
+
+impl Application {
+    #[inline]
+    pub(crate) fn new<S: Storage>(
+        state: &mut State<S>,
+        inbox: &Inbox,
+        request: &Request<'_>,
+    ) -> Result<Self> {
+        let (core, Request { size, align, .. }) = (&mut state.core, *request);
+        core.check_device()?;
+        if !align.is_power_of_two() {
+            return Err(Error::Invalid("an alignment must be a power of two"));
+        }
+        if request.handle.is_some_and(Handle::has_memory) {
+            return Err(Error::HasMemory);
+        }
+        let stream = request.stream.map(|stream| stream.row(inbox)).transpose()?;
+        let scoped = || state.scopes.iter().rfind(|it| it.1 == Thread::current()).map(|it| it.2);
+        let kind = match request.memory {
+            Memory::Device => match request.lifetime.or_else(scoped).unwrap_or_default() {
+                Lifetime::Transient => PoolKind::Device,
+                Lifetime::Persistent => PoolKind::Persistent,
+                Lifetime::Dedicated => PoolKind::Dedicated,
+            },
+            Memory::Upload => PoolKind::Upload,
+            Memory::Readback => PoolKind::Readback,
+            Memory::Uniform => PoolKind::Uniform,
+            _ => return Err(Error::Invalid("this manager has no pool for that kind of memory")),
+        };
+        let is_shared = kind == PoolKind::Persistent && core.config.shares_one_pool();
+        let pool = if is_shared { PoolKind::Device } else { kind };
+        let limit = core.pools.make(pool, &core.config, core.storage.limits())?.max_size();
+        if size > limit {
+            return Err(Error::BufferTooBig { size, limit });
+        }
+        let fit = Fit::new(size).align(align).owner(core.table.reserve().0);
+        Ok(Self { order: Order { pool, size, fit, stream }, kind, placed: None })
+    }
+
+    fn slot(&self) -> Slot {
+        Slot(self.order.fit.owned_by())
+    }
+
+    /// Keeps the block while the lock is released. It is pinned, as it has no handle that could move.
+    pub(crate) fn start_waiting<S: Storage>(&mut self, core: &mut Core<S>) {
+        let (slot, placed) = (self.slot(), self.placed.as_mut().expect("it has a block"));
+        core.pools.of(placed.pool).pin(placed.block);
+        // A cleanup may renumber the block meanwhile, and then updates the row.
+        core.table.record_mut(slot).block = Some(placed.block);
+        core.waiting_requests += 1;
+    }
+
+    pub(crate) fn stop_waiting<S: Storage>(&mut self, core: &mut Core<S>) {
+        let (slot, placed) = (self.slot(), self.placed.as_mut().expect("it has a block"));
+        placed.block = core.table.record(slot).block.expect("the row keeps the block");
+        core.pools.of(placed.pool).unpin(placed.block);
+        core.waiting_requests -= 1;
+    }
+
+    pub(crate) fn cancel<S: Storage>(self, core: &mut Core<S>) {
+        core.table.remove(self.slot());
+        self.placed.into_iter().for_each(|placed| core.free_block(placed));
+    }
+
+    /// Makes the allocation, and tells all that must hear of it.
+    #[inline]
+    pub(crate) fn admit<S: Storage>(
+        self,
+        core: &mut Core<S>,
+        inbox: &Inbox,
+        request: &Request<'_>,
+    ) -> Result<Handle> {
+        let (slot, size) = (self.slot(), self.order.size);
+        let handle = match request.handle {
+            None => inbox.issue(slot.0),
+            Some(handle) if inbox.assign(handle, slot.0).is_ok() => handle.clone(),
+            // Another request has won a race for the handle.
+            Some(_) => {
+                self.cancel(core);
+                return Err(Error::HasMemory);
+            }
+        };
+        // It counts in the pool of the other lifetime if that is where it found room.
+        let pool = self.placed.as_ref().map_or(self.order.pool, |placed| placed.pool);
+        let (id, kind) = (handle.id(), if pool == self.order.pool { self.kind } else { pool });
+        let block = self.placed.as_ref().map(|placed| placed.block);
+        let mut record = new_record(core, id, size, block, [pool, kind]);
+        record.flags |= if request.is_placeholder { flag::EMPTY } else { 0 };
+        *core.table.record_mut(slot) = record;
+        core.tallies.add(kind, size);
+        if let Some(stream) = request.stream {
+            core.tallies.by_stream.entry(stream.id()).or_default().add(size);
+            core.table.ordering_mut(slot).tally = Some(stream.id());
+        }
+        if let Some(placed) = self.placed.filter(|placed| !placed.stamps.is_empty()) {
+            inherit(core, slot, placed.stamps);
+        }
+        if let Some(label) = request.label {
+            let label = core.tallies.labels[kind.cap() as usize].add(label, size);
+            core.table.update_extras(slot, |extras| extras.label = Some(label));
+        }
+        if core.events.0.is_some() {
+            tell_lent(core, &record, Lending::ToView);
+            let ((page, offset), label) = (core.position_of(slot), request.label);
+            core.events.emit(kind, || Event::Allocated { id, size, page, offset, label });
+        }
+        match request.operation {
+            Some(key) => core.operations.keep(key, &mut core.table, slot, Access::Overwrite),
+            None if core.operations.is_empty() => {}
+            None => operands::keep_for_thread(core, slot),
+        }
+        core.tracker.add(&mut core.table, slot);
+        Ok(handle)
+    }
+}
+
+/// Gives a new allocation the stamps of the range that it took.
+fn inherit<S: Storage>(core: &mut Core<S>, slot: Slot, mut stamps: Stamps) {
+    stamps.retain(|point| core.streams.status(point) != Status::Passed);
+    for point in stamps.uses() {
+        // An open batch has used these bytes, so they are pinned like all else that it touched.
+        if core.streams.status(point) == Status::Open {
+            core.streams.open_batch(point.stream).touched.push(slot);
+        }
+    }
+    core.table.replace_stamps(slot, stamps);
+}

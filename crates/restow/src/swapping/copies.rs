@@ -1,0 +1,162 @@
+//! Host copies: the host memory that holds an allocation's bytes.
+//!
+//! A copy is a list of pieces, so the host pool never has to move anything to use all of its cap.
+
+use alloc::collections::BTreeSet;
+use alloc::vec::Vec;
+
+use hashbrown::HashMap;
+use restow_pools::{BlockId, Fit, Reach};
+use restow_storage::{Storage, StorageRange};
+
+use crate::PoolKind;
+use crate::call::{Call, Step, wait_for};
+use crate::pooling::host::{Terms, lend};
+use crate::records::{Core, Placed, Slot, Stamps, flag};
+
+/// A piece of this size crosses the link at its full rate.
+const LARGEST_PIECE: u64 = 16 << 20;
+/// A piece that finds no room is halved down to this, before any other copy is dropped for it.
+const SMALL_PIECE: u64 = 64 << 10;
+
+#[derive(Debug, Default)]
+struct HostCopy {
+    /// Each with the bytes that it holds, which may be fewer than its block has.
+    pieces: Vec<(BlockId, u64)>,
+    /// The transfers that touch the pieces, while the allocation is on the device.
+    stamps: Stamps,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Copies {
+    all: HashMap<Slot, HostCopy>,
+    /// The copies of allocations that are on the device. These can be dropped for room, unless the
+    /// allocation is unfilled.
+    pub(super) spare: BTreeSet<Slot>,
+}
+
+impl Copies {
+    pub(crate) fn stamps_mut(&mut self, slot: Slot) -> &mut Stamps {
+        &mut self.all.get_mut(&slot).expect("the allocation has a host copy").stamps
+    }
+
+    /// The pieces of an allocation's host copy, in order. There are none if it has no copy.
+    pub(super) fn pieces<S: Storage>(
+        &self,
+        core: &Core<S>,
+        slot: Slot,
+    ) -> impl Iterator<Item = StorageRange> {
+        let pieces = self.all.get(&slot).into_iter().flat_map(|copy| &copy.pieces);
+        pieces.filter_map(|&(block, size)| {
+            Some(StorageRange { size, ..core.pools.get(PoolKind::Host)?.range(block) })
+        })
+    }
+
+    /// Gives an allocation on the device host memory for its bytes, and says whether there was room.
+    /// If it `is_leaving`, spare copies are dropped to make room.
+    pub(super) fn add<S: Storage>(
+        &mut self,
+        core: &mut Core<S>,
+        call: &mut Call<'_, S>,
+        slot: Slot,
+        is_leaving: bool,
+    ) -> Step<bool> {
+        if core.table.record(slot).has(flag::HOST_COPY) {
+            return Ok(true);
+        }
+        let (mut copy, bytes) = (HostCopy::default(), core.padded(core.table.record(slot).size));
+        let is_whole = self.add_pieces(core, call, &mut copy, bytes, is_leaving);
+        if matches!(is_whole, Ok(true)) {
+            self.all.insert(slot, copy);
+            core.table.record_mut(slot).flags |= flag::HOST_COPY;
+        } else {
+            free_pieces(core, copy);
+        }
+        is_whole
+    }
+
+    fn add_pieces<S: Storage>(
+        &mut self,
+        core: &mut Core<S>,
+        call: &mut Call<'_, S>,
+        copy: &mut HostCopy,
+        mut bytes: u64,
+        is_leaving: bool,
+    ) -> Step<bool> {
+        let alignment = core.storage.limits().alignment;
+        let pool = core.pools.make(PoolKind::Host, &core.config, core.storage.limits())?;
+        let largest = LARGEST_PIECE.max(alignment).min(pool.max_size());
+        // As a last resort the smallest holes are used too, where pieces share pages.
+        let uses_crumbs = is_leaving && core.storage.limits().plain_readback;
+        let (smallest, mut most) =
+            (if uses_crumbs { alignment } else { SMALL_PIECE.max(alignment) }, largest);
+        while bytes > 0 {
+            let size = bytes.min(most);
+            let piece = lend(core, call, PoolKind::Host, Terms::STILL, |pool, host| {
+                pool.reserve(Fit::new(size), Reach::Limit, host)
+            })?;
+            if let Some(piece) = piece.flatten() {
+                copy.stamps.inherit(&core.busy.take(core.pools.of(PoolKind::Host).range(piece)));
+                copy.pieces.push((piece, size));
+                bytes -= size;
+            } else if size <= SMALL_PIECE && is_leaving && self.drop_spares(core, call, bytes)? {
+                most = largest;
+            } else if size > smallest {
+                most = (size / 2).next_multiple_of(alignment);
+            } else {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    /// Drops about `bytes` of the copies that nothing depends on, and says whether there were any.
+    fn drop_spares<S: Storage>(
+        &mut self,
+        core: &mut Core<S>,
+        call: &Call<'_, S>,
+        bytes: u64,
+    ) -> Step<bool> {
+        if call.is_patient() {
+            let mut retiring = Stamps::default();
+            core.pages.retiring_beside(PoolKind::Host).for_each(|(_, it)| retiring.inherit(it));
+            wait_for(core, &retiring)?;
+        }
+        let mut dropped = 0;
+        while dropped < bytes
+            && let Some(&slot) =
+                self.spare.iter().find(|&&slot| !core.table.record(slot).has(flag::UNFILLED))
+        {
+            dropped += core.table.record(slot).size;
+            self.remove(core, slot);
+        }
+        Ok(dropped > 0)
+    }
+
+    /// The allocations whose blocks are unfilled.
+    pub(crate) fn unfilled<S: Storage>(&self, core: &Core<S>) -> Vec<Slot> {
+        self.spare.iter().copied().filter(|&it| core.table.record(it).has(flag::UNFILLED)).collect()
+    }
+
+    /// Frees the copies of the allocations that have been written since they were saved.
+    pub(crate) fn drop_stale<S: Storage>(&mut self, core: &mut Core<S>) {
+        let spare = self.spare.iter().copied();
+        let stale: Vec<_> = spare.filter(|&slot| !core.table.record(slot).is_clean()).collect();
+        stale.into_iter().for_each(|slot| self.remove(core, slot));
+    }
+
+    /// Frees the host copy of an allocation that is not parked, if it has one.
+    pub(crate) fn remove<S: Storage>(&mut self, core: &mut Core<S>, slot: Slot) {
+        if let Some(copy) = self.all.remove(&slot) {
+            self.spare.remove(&slot);
+            core.table.record_mut(slot).flags &= !(flag::HOST_COPY | flag::SAVED);
+            free_pieces(core, copy);
+        }
+    }
+}
+
+fn free_pieces<S: Storage>(core: &mut Core<S>, HostCopy { pieces, stamps }: HostCopy) {
+    for (block, _) in pieces {
+        core.free_block(Placed { pool: PoolKind::Host, block, stamps: stamps.clone() });
+    }
+}

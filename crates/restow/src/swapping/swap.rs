@@ -1,0 +1,143 @@
+//! The record of what is on the host, and where each parked allocation belongs.
+
+use alloc::collections::BTreeMap;
+use alloc::vec::Vec;
+use core::ops::Range;
+
+use restow_pools::{BlockId, Fit};
+use restow_storage::{PageId, Storage, StorageRange};
+
+use super::copies::Copies;
+use super::link::Link;
+use crate::PoolKind;
+use crate::records::{Core, Placed, Slot, Stamps, flag};
+
+/// Why an allocation left the device, which decides when it comes back.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Reason {
+    /// To make room. It comes back for an operation that needs it.
+    Cold,
+    /// For a sleep, or for a trade of a manager that spills. It also comes back at a wake.
+    Asleep,
+    /// For a trade of a manager that does not spill. It also comes back as soon as a call has room.
+    Traded,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Parked {
+    /// The pool that it left, and the request that would get it a block there.
+    pub(crate) pool: PoolKind,
+    pub(crate) fit: Fit,
+    pub(crate) reason: Reason,
+    /// The pinned block that it must come back to, because a capture has its address.
+    pub(crate) anchor: Option<BlockId>,
+}
+
+/// An arena that holds only anchors. Its pool keeps it guarded, while its memory goes back to the driver.
+#[derive(Debug)]
+pub(crate) struct SleepingArena {
+    pub(crate) page: PageId,
+    /// The work that must pass before the memory goes.
+    pub(crate) work: Stamps,
+    /// The sizes of the pieces that have gone.
+    pub(crate) pieces: Vec<u64>,
+}
+
+pub(crate) struct Swap<S: Storage> {
+    pub(crate) parked: BTreeMap<Slot, Parked>,
+    /// The sizes of the parked allocations, by the pool that they left.
+    pub(crate) parked_bytes: [u64; PoolKind::ALL.len()],
+    /// How many are parked as [`Reason::Traded`].
+    pub(crate) traded: u64,
+    /// The bytes that were parked for trades since the last cleanup.
+    pub(crate) traded_bytes: u64,
+    pub(crate) sleeping_arenas: Vec<SleepingArena>,
+    pub(crate) copies: Copies,
+    pub(crate) link: Link<S>,
+}
+
+impl<S: Storage> Swap<S> {
+    pub(crate) fn new() -> Self {
+        let (parked, parked_bytes, traded, traded_bytes, sleeping_arenas, copies) =
+            Default::default();
+        let link = Link::new();
+        Self { parked, parked_bytes, traded, traded_bytes, sleeping_arenas, copies, link }
+    }
+
+    /// The ranges that hold some `bytes` of an allocation, on the device or on the host, in order.
+    pub(crate) fn ranges_of(
+        &self,
+        core: &Core<S>,
+        slot: Slot,
+        bytes: &Range<u64>,
+    ) -> Vec<StorageRange> {
+        let block = core.range(slot).ok().filter(|_| !core.table.record(slot).is_on_host());
+        let mut piece_end = 0;
+        let parts = block.into_iter().chain(self.copies.pieces(core, slot)).map_while(|piece| {
+            let piece_start = piece_end;
+            piece_end += piece.size;
+            let (start, end) = (bytes.start.max(piece_start), bytes.end.min(piece_end));
+            let offset = piece.offset + (start - piece_start);
+            (piece_start < bytes.end)
+                .then(|| StorageRange::new(piece.page, offset, end.saturating_sub(start)))
+        });
+        parts.filter(|part| part.size > 0).collect()
+    }
+
+    /// Counts an allocation as parked. It takes its host copy's stamps, and its old ones are returned.
+    pub(super) fn park(&mut self, core: &mut Core<S>, slot: Slot, parked: Parked) -> Stamps {
+        let size = core.table.record(slot).size;
+        self.parked.insert(slot, parked);
+        self.parked_bytes[parked.pool as usize] += size;
+        self.traded += u64::from(parked.reason == Reason::Traded);
+        self.copies.spare.remove(&slot);
+        core.tallies.by_pool[PoolKind::Host as usize].add(size);
+        core.table.replace_stamps(slot, core::mem::take(self.copies.stamps_mut(slot)))
+    }
+
+    /// Undoes [`park`](Self::park), for an allocation that was freed or has come back with `stamps`.
+    pub(super) fn unpark(&mut self, core: &mut Core<S>, slot: Slot, stamps: Stamps) {
+        let size = core.table.record(slot).size;
+        let parked = self.parked.remove(&slot).expect("the allocation is parked");
+        self.parked_bytes[parked.pool as usize] -= size;
+        self.traded -= u64::from(parked.reason == Reason::Traded);
+        core.tallies.by_pool[PoolKind::Host as usize].remove(size);
+        *self.copies.stamps_mut(slot) = core.table.replace_stamps(slot, stamps);
+    }
+
+    /// Frees the anchor of a parked allocation whose last capture has been dropped.
+    pub(crate) fn drop_anchor(&mut self, core: &mut Core<S>, slot: Slot) {
+        if let Some(parked) = self.parked.get_mut(&slot)
+            && let Some(block) = parked.anchor.take()
+        {
+            core.pools.of(parked.pool).unpin(block);
+            let stamps = core.table.stamps(slot).clone();
+            core.free_block(Placed { pool: parked.pool, block, stamps });
+        }
+    }
+
+    /// Forgets an allocation that nobody owns, and frees its host copy.
+    pub(crate) fn forget(&mut self, core: &mut Core<S>, slot: Slot) {
+        if core.table.record(slot).is_parked() {
+            self.unpark(core, slot, Stamps::default());
+        }
+        self.copies.remove(core, slot);
+    }
+
+    /// Walks every allocation.
+    pub(crate) fn check_invariants(&self, core: &Core<S>) {
+        let mut parked_bytes = 0;
+        for (slot, record) in core.table.live() {
+            let parked = self.parked.get(&slot);
+            assert_eq!(record.is_parked(), parked.is_some());
+            assert!(parked.is_none_or(|it| it.anchor.is_some() == record.is_fixed()));
+            assert!(!(record.is_parked() && record.block.is_some()));
+            let copied: u64 = self.copies.pieces(core, slot).map(|piece| piece.size).sum();
+            assert_eq!(copied > 0, record.has(flag::HOST_COPY));
+            assert!(copied >= record.size || !(record.is_on_host() || record.has(flag::SAVED)));
+            parked_bytes += if record.is_parked() { record.size } else { 0 };
+        }
+        assert_eq!(parked_bytes, self.parked_bytes.iter().sum());
+        assert_eq!(parked_bytes, core.tallies.parked());
+    }
+}
