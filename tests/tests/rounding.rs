@@ -1,4 +1,4 @@
-//! A driver that rounds large pages up, as NVIDIA's does under Vulkan: all that it takes is counted, and
+//! A driver that rounds pages up, as NVIDIA's does under Vulkan: all that it takes is counted, and
 //! budgets of any size still hold.
 
 use restow::storage::Probe;
@@ -11,7 +11,7 @@ const MIB: u64 = 1 << 20;
 
 fn rounding_storage() -> (SimStorage, Probe) {
     let mut limits = SimStorage::default_limits();
-    limits.round_pages_over(2 * MIB);
+    limits.round_pages(64 << 10, 2 * MIB);
     let storage = SimStorage::with_limits(limits);
     let probe = storage.probe();
     (storage, probe)
@@ -20,7 +20,7 @@ fn rounding_storage() -> (SimStorage, Probe) {
 #[test]
 fn the_traces_fit_tight_budgets_and_the_driver_holds_what_is_reported() {
     for trace in Workload::six() {
-        for (peak, times) in [(trace.peak_live, 1.03), (256 * MIB, 1.1)] {
+        for (peak, times) in [(trace.peak_live, 1.03), (256 * MIB, 1.1), (MIB, 2.0)] {
             let trace = trace.scaled(trace.peak_live / peak);
             for layout in [Layout::Compact, Layout::Arena] {
                 let ((storage, probe), name) = (rounding_storage(), &trace.name);
@@ -38,22 +38,7 @@ fn the_traces_fit_tight_budgets_and_the_driver_holds_what_is_reported() {
 }
 
 #[test]
-fn a_budget_too_small_for_a_rounded_page_is_served_as_by_any_other_driver() {
-    for trace in Workload::six() {
-        let trace = trace.scaled(trace.peak_live / MIB);
-        let [plain, rounding] = [SimStorage::new(), rounding_storage().0].map(|storage| {
-            let (queue, config) = (storage.queue(), Config::new().layout(Layout::Compact));
-            let manager = Manager::new(storage, config.budget(2 * MIB)).unwrap();
-            let mut player = player(Restow::new(manager, queue, Moves::Allowed), trace.slots);
-            player.play(&trace.ops).unwrap();
-            player.usage()
-        });
-        assert_eq!(plain, rounding, "{}", trace.name);
-    }
-}
-
-#[test]
-fn a_small_budget_is_filled_with_pages_that_are_not_rounded() {
+fn a_small_budget_is_filled_with_pages_that_are_rounded_finely() {
     for budget in [256 * KIB, MIB, 3 * MIB, 5 * MIB + 512 * KIB, 21 * MIB] {
         let (storage, probe) = rounding_storage();
         let config = Config::new().layout(Layout::Compact).budget(budget);

@@ -57,7 +57,7 @@ fn a_dropped_pool_gives_back_its_pages_and_their_budget_and_no_other_pools() {
 #[test]
 fn what_the_driver_rounds_up_counts_against_the_budget() {
     let mut limits = SimStorage::default_limits();
-    limits.round_pages_over(2 * MIB);
+    limits.round_pages(64 << 10, 2 * MIB);
     let mut pool = Pool::dedicated(&limits).unwrap();
     let mut host = StorageHost::new(SimStorage::with_limits(limits)).with_budget(11 * MIB);
     let reserve = || pool.reserve(Fit::new(3 * MIB), Reach::Limit, &mut host).unwrap();

@@ -116,7 +116,7 @@ impl<T> Ledger<T> {
     ) -> Result<Page, StorageError> {
         let &PageRequest { size, memory, room, .. } = request;
         request.check(&self.limits)?;
-        let taken = self.taken_for(memory, &[size]);
+        let taken = self.taken_for(memory, size);
         if taken > room {
             return Err(StorageError::OutOfMemory);
         }
@@ -131,8 +131,8 @@ impl<T> Ledger<T> {
     pub(crate) fn release(&mut self, page: PageId) {
         let Some(entry) = self.pages.remove(&page) else { return };
         match self.spans.remove(page).or(entry.pieces) {
-            Some(pieces) => self.refund(entry.memory, &pieces),
-            None => self.refund(entry.memory, &[entry.size]),
+            Some(pieces) => self.refund(entry.memory, pieces.iter().sum(), pieces.len()),
+            None => self.refund(entry.memory, self.taken_for(entry.memory, entry.size), 1),
         }
     }
 
@@ -158,9 +158,8 @@ impl<T> Ledger<T> {
                 return Err(StorageError::Invalid("a piece is not a multiple of the block size"));
             }
         }
-        let taken = self.taken_for(Memory::Device, added);
-        self.admit(Memory::Device, taken, added.len())?;
-        self.charge(Memory::Device, taken, added.len());
+        self.admit(Memory::Device, size - old, added.len())?;
+        self.charge(Memory::Device, size - old, added.len());
         let (held, pieces) = self.arena(arena)?;
         *held = size;
         pieces.extend_from_slice(added);
@@ -178,9 +177,10 @@ impl<T> Ledger<T> {
         if end != size {
             return Err(StorageError::Invalid("no piece of the arena starts there"));
         }
+        let (bytes, count) = (*held - size, pieces.len() - kept);
         *held = size;
-        let removed = pieces.split_off(kept);
-        self.refund(Memory::Device, &removed);
+        pieces.truncate(kept);
+        self.refund(Memory::Device, bytes, count);
         Ok(())
     }
 
@@ -199,9 +199,8 @@ impl<T> Ledger<T> {
         if !is_whole || piece.end() > limits.max_size || !self.spans.is_vacant(piece) {
             return Err(StorageError::Invalid("a piece is not whole, vacant blocks of a span"));
         }
-        let taken = self.taken_for(Memory::Device, &[piece.size]);
-        self.admit(Memory::Device, taken, 1)?;
-        self.charge(Memory::Device, taken, 1);
+        self.admit(Memory::Device, piece.size, 1)?;
+        self.charge(Memory::Device, piece.size, 1);
         self.spans.add_piece(piece);
         Ok(())
     }
@@ -209,7 +208,7 @@ impl<T> Ledger<T> {
     pub(crate) fn remove_piece(&mut self, piece: StorageRange) -> Result<(), StorageError> {
         self.limits.span.ok_or(NO_SPANS)?;
         self.spans.remove_piece(piece)?;
-        self.refund(Memory::Device, &[piece.size]);
+        self.refund(Memory::Device, piece.size, 1);
         Ok(())
     }
 
@@ -253,11 +252,9 @@ impl<T> Ledger<T> {
         Ok((&mut entry.size, entry.pieces.as_mut().ok_or(NOT_AN_ARENA)?))
     }
 
-    /// The bytes that the driver takes for allocations of these sizes.
-    fn taken_for(&self, memory: Memory, sizes: &[u64]) -> u64 {
-        let taken =
-            |&size| if memory == Memory::Device { self.limits.driver_size(size) } else { size };
-        sizes.iter().map(taken).fold(0, u64::saturating_add)
+    /// The bytes that the driver takes for a whole page.
+    fn taken_for(&self, memory: Memory, size: u64) -> u64 {
+        if memory == Memory::Device { self.limits.driver_size(size) } else { size }
     }
 
     fn in_heap(&self, memory: Memory, bytes: u64) -> u64 {
@@ -282,12 +279,11 @@ impl<T> Ledger<T> {
         usage.total_allocations += count as u64;
     }
 
-    fn refund(&mut self, memory: Memory, sizes: &[u64]) {
-        let bytes = self.taken_for(memory, sizes);
+    fn refund(&mut self, memory: Memory, bytes: u64, count: usize) {
         self.heap_bytes -= self.in_heap(memory, bytes);
         let mut usage = self.probe.0.lock();
         usage.held_bytes -= bytes;
-        usage.held_allocations -= sizes.len() as u64;
+        usage.held_allocations -= count as u64;
     }
 }
 

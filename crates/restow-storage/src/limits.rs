@@ -15,8 +15,9 @@ pub struct Limits {
     /// The driver rounds a page of device memory up to a multiple of this power of two. The compact
     /// layout sizes its pages so, and uses those bytes.
     pub page_granularity: u64,
-    /// The driver does not round a page of up to this size, which is a multiple of `page_granularity`.
-    pub largest_exact_page: u64,
+    /// If this power of two is less than `page_granularity`, the driver rounds pages of up to
+    /// `page_granularity` bytes only to a multiple of this.
+    pub small_page_granularity: u64,
     /// The largest page.
     pub max_page_size: u64,
     /// The most driver allocations that may exist at once. The back end enforces it, with
@@ -54,7 +55,7 @@ impl Limits {
             // The large page of current GPUs.
             min_page_size: 2 << 20,
             page_granularity: 1,
-            largest_exact_page: 0,
+            small_page_granularity: 1 << 63,
             max_page_size,
             max_driver_allocations: u64::MAX,
             max_binding_size: u64::MAX,
@@ -68,27 +69,29 @@ impl Limits {
         }
     }
 
-    /// States that the driver rounds each page of over `unit` bytes up to a multiple of `unit`, which is
-    /// a power of two. Lowers the largest page to such a multiple.
-    pub fn round_pages_over(&mut self, unit: u64) {
-        if self.max_page_size > unit {
-            (self.page_granularity, self.largest_exact_page) = (unit, unit);
+    /// States that the driver rounds pages up to multiples of `large`, or of `small` if they have at most
+    /// `large` bytes. Both are powers of two. Lowers the largest page to such a multiple.
+    pub fn round_pages(&mut self, small: u64, large: u64) {
+        if self.max_page_size >= large {
+            (self.small_page_granularity, self.page_granularity) = (small, large);
             self.max_page_size = self.size_within(self.max_page_size);
         }
     }
 
-    /// The bytes that the driver takes for a page, or for an arena's piece, of `size` bytes of device
-    /// memory. Saturates.
-    pub fn driver_size(&self, size: u64) -> u64 {
-        if size <= self.largest_exact_page {
-            return size;
-        }
-        size.checked_next_multiple_of(self.page_granularity).unwrap_or(u64::MAX)
+    /// What the driver rounds a page of `size` bytes of device memory to a multiple of.
+    pub fn granularity_at(&self, size: u64) -> u64 {
+        let large = self.page_granularity;
+        if size <= large { self.small_page_granularity.min(large) } else { large }
     }
 
-    /// The largest size for which the driver takes at most `room` bytes of device memory.
+    /// The bytes that the driver takes for a page of `size` bytes of device memory. Saturates.
+    pub fn driver_size(&self, size: u64) -> u64 {
+        size.checked_next_multiple_of(self.granularity_at(size)).unwrap_or(u64::MAX)
+    }
+
+    /// The largest page for which the driver takes at most `room` bytes of device memory.
     pub fn size_within(&self, room: u64) -> u64 {
-        if room <= self.largest_exact_page { room } else { room - room % self.page_granularity }
+        room - room % self.granularity_at(room)
     }
 }
 

@@ -13,7 +13,9 @@ use crate::{SharedQueue, VulkanDevice, memory_type, require};
 /// it everywhere gives a workload the same placements on every device.
 const ALIGNMENT: u64 = 256;
 
-/// NVIDIA's PCI vendor id. Its driver rounds large allocations up, and no query says so.
+/// NVIDIA's PCI vendor id. Its driver rounds allocations up to 64 KiB, and those of over 2 MiB that are
+/// dedicated to a buffer up to 2 MiB. No query says so. Pages are dedicated all the same, since the
+/// driver makes such memory twenty times faster.
 const NVIDIA: u32 = 0x10de;
 
 pub(crate) const KINDS: [Memory; 4] =
@@ -114,7 +116,7 @@ impl Setup {
         let granule = needs.alignment.max(ALIGNMENT);
         let mut limits = Limits::new(ALIGNMENT, largest - largest % granule);
         if facts.properties.vendor_id == NVIDIA {
-            limits.round_pages_over(2 << 20);
+            limits.round_pages(64 << 10, 2 << 20);
         }
         limits.max_driver_allocations = facts.max_allocations;
         limits.max_binding_size = facts.properties.limits.max_storage_buffer_range.into();

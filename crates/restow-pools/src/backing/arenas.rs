@@ -139,22 +139,10 @@ impl Backing {
             // Drivers map a piece with their large pages only if it starts and ends on one.
             let end = (start + done + most) & !(self.large_unit() - 1);
             let size = end.saturating_sub(start + done).max(self.unit()).min(bytes - done);
-            let size = self.unrounded_piece(start + done, size);
             sizes.push(size);
             done += size;
         }
         sizes
-    }
-
-    /// Shortens a piece at offset `start` that the driver would round up. The next piece then starts
-    /// on a multiple of the driver's granularity.
-    fn unrounded_piece(&self, start: u64, size: u64) -> u64 {
-        let limits = &self.limits;
-        match start.next_multiple_of(limits.page_granularity) - start {
-            _ if limits.driver_size(size) == size => size,
-            0 => limits.size_within(size).max(self.unit()),
-            to_boundary => to_boundary.min(size),
-        }
     }
 
     /// The size of the next piece, when the pool holds `bytes` in `count` driver allocations.

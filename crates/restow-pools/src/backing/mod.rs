@@ -69,11 +69,8 @@ impl Backing {
 
     /// What the size of every page is a multiple of.
     pub(crate) fn unit(&self) -> u64 {
-        let Limits { alignment, page_granularity, largest_exact_page, arena, span, .. } =
-            self.limits;
-        let of_pages =
-            if largest_exact_page > 0 { alignment } else { alignment.max(page_granularity) };
-        arena.or(span).map_or(of_pages, |arena| arena.block_size)
+        let of_pages = self.limits.alignment.max(self.limits.granularity_at(0));
+        self.limits.arena.or(self.limits.span).map_or(of_pages, |arena| arena.block_size)
     }
 
     /// The smallest whole page that holds `bytes`, and that the driver does not round up.
@@ -154,7 +151,7 @@ pub(crate) fn normalized(limits: &Limits) -> Result<Limits, StorageError> {
         && limits.copy_alignment <= limits.alignment
         && limits.page_granularity.is_power_of_two()
         && limits.page_granularity <= limits.max_page_size.min(LARGEST)
-        && limits.largest_exact_page.is_multiple_of(limits.page_granularity)
+        && limits.small_page_granularity.is_power_of_two()
         && limits.max_page_size.min(LARGEST) >= limits.alignment
         && limits.arena.iter().chain(&limits.span).all(|arena| {
             arena.block_size.is_power_of_two()

@@ -23,7 +23,7 @@ pub(crate) struct Disguise {
     pub(crate) no_addresses: bool,
     /// Vulkan's minimum limits, with counts lower still so that a test soon reaches them.
     pub(crate) frugal: bool,
-    /// It has NVIDIA's vendor id, and [`held_bytes`] rounds as that driver does.
+    /// It has NVIDIA's vendor id, and [`held_bytes`] rounds as that driver does for whole pages.
     pub(crate) nvidia: bool,
 }
 
@@ -84,12 +84,13 @@ pub(crate) fn set_deaf(deaf: bool) {
 }
 
 pub(crate) fn held_bytes() -> u64 {
-    const LARGE_PAGE: u64 = 2 << 20;
     state(|state| {
-        let rounds = |size| state.disguise.nvidia && size > LARGE_PAGE;
-        let taken =
-            |&size: &u64| if rounds(size) { size.next_multiple_of(LARGE_PAGE) } else { size };
-        state.memories.values().map(taken).sum()
+        let unit = |size| match state.disguise.nvidia {
+            true if size > 2 << 20 => 2 << 20,
+            true => 64 << 10,
+            false => 1,
+        };
+        state.memories.values().map(|&size| size.next_multiple_of(unit(size))).sum()
     })
 }
 

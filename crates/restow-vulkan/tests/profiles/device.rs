@@ -8,6 +8,7 @@ use std::sync::Mutex;
 use ash::vk;
 
 use crate::PROFILE;
+use crate::queries::find;
 use crate::vendors::Loss;
 
 type Callbacks<'a> = *const vk::AllocationCallbacks<'a>;
@@ -76,8 +77,11 @@ stand_ins! {
         callbacks: Callbacks<'_>, out: *mut vk::DeviceMemory) -> vk::Result {
         let (heap, flags) = PROFILE.types[(*info).memory_type_index as usize];
         let (heap, mut size) = (heap as usize, (*info).allocation_size);
-        if flags & vk::MemoryPropertyFlags::DEVICE_LOCAL.as_raw() != 0 && size > PROFILE.large_page {
-            size = size.next_multiple_of(PROFILE.large_page);
+        if flags & vk::MemoryPropertyFlags::DEVICE_LOCAL.as_raw() != 0 {
+            let dedicated = find::<vk::MemoryDedicatedAllocateInfo<'_>>((*info).p_next.cast_mut());
+            let is_dedicated = dedicated.is_some_and(|it| it.buffer != vk::Buffer::null());
+            let is_large = is_dedicated && size > PROFILE.large_page;
+            size = size.next_multiple_of(if is_large { PROFILE.large_page } else { PROFILE.small_page });
         }
         if !fits(device, heap, size) {
             return vk::Result::ERROR_OUT_OF_DEVICE_MEMORY;

@@ -11,7 +11,7 @@ use crate::PROFILE;
 ///
 /// # Safety
 /// `next` is null, or starts a valid chain that outlives the result.
-unsafe fn find<'a, T: TaggedStructure>(next: *mut c_void) -> Option<&'a mut T> {
+pub(crate) unsafe fn find<'a, T: TaggedStructure>(next: *mut c_void) -> Option<&'a mut T> {
     let mut next = next.cast::<vk::BaseOutStructure<'_>>();
     // SAFETY: the caller's promise, and each structure's tag gives its type.
     unsafe {

@@ -46,7 +46,9 @@ pub(crate) struct Profile {
     pub(crate) lacks: &'static [&'static CStr],
     /// A copy that is not aligned to this would crawl. Here it ends the process.
     pub(crate) copy_alignment: u64,
-    /// A larger allocation of a local type takes a multiple of this from its heap.
+    /// An allocation of a local type takes a multiple of this from its heap.
+    pub(crate) small_page: u64,
+    /// If it is dedicated to a buffer and larger than this, it takes a multiple of this.
     pub(crate) large_page: u64,
     pub(crate) loss: Loss,
 }
@@ -69,6 +71,7 @@ const AMD_DISCRETE: Profile = Profile {
     has: &[ext::memory_budget::NAME],
     lacks: &[],
     copy_alignment: 1,
+    small_page: 1,
     large_page: 1,
     loss: Loss::Error,
 };
@@ -114,6 +117,7 @@ const NVIDIA: Profile = Profile {
     types: &[(1, 0), (0, LOCAL), (1, COHERENT), (1, COHERENT | CACHED)],
     max_allocation_size: 4 * GIB - 2 * MIB,
     max_buffer_size: 4 * GIB - 2 * MIB,
+    small_page: 64 << 10,
     large_page: 2 * MIB,
     ..AMD_DISCRETE
 };

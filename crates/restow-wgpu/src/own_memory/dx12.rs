@@ -21,8 +21,7 @@ struct Dx12 {
 pub(super) fn connect(device: &wgpu::Device, limits: &mut Limits) -> Option<Box<dyn OwnMemory>> {
     // SAFETY: the device is only borrowed.
     let raw = unsafe { device.as_hal::<api::Dx12>() }?.raw_device().clone();
-    limits.round_pages_over(GRANULARITY);
-    limits.largest_exact_page = 0;
+    limits.round_pages(GRANULARITY, GRANULARITY);
     Some(Box::new(Dx12 { raw, device: device.clone() }))
 }
 

@@ -14,7 +14,7 @@ use wgpu::hal::{self, api};
 
 use super::{OwnMemory, padded_size};
 
-/// NVIDIA's PCI vendor id.
+/// NVIDIA's PCI vendor id. Its driver rounds allocations up, and no query says so.
 const NVIDIA: u32 = 0x10de;
 /// One in this many of the driver's allocations is left to wgpu.
 const SHARE_LEFT_TO_WGPU: u64 = 8;
@@ -57,7 +57,7 @@ pub(super) fn connect(device: &wgpu::Device, limits: &mut Limits) -> Option<Box<
     let count = u64::from(properties.limits.max_memory_allocation_count);
     limits.max_driver_allocations = count - count / SHARE_LEFT_TO_WGPU;
     if properties.vendor_id == NVIDIA {
-        limits.round_pages_over(2 << 20);
+        limits.round_pages(64 << 10, 2 << 20);
     }
     let can_dedicate = instance_version.min(properties.api_version) >= vk::API_VERSION_1_1;
     Some(Box::new(Vulkan {

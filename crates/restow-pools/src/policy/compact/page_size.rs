@@ -25,9 +25,8 @@ pub(super) struct PageSize {
     pub(super) granule: u64,
     /// The finest rounding that the driver allows.
     unit: u64,
-    /// As in the device's [`Limits`](restow_storage::Limits).
+    /// The driver rounds a page of more than this to a multiple of it.
     page_granularity: u64,
-    largest_exact_page: u64,
     largest: u64,
 }
 
@@ -68,7 +67,6 @@ impl PageSize {
             granule,
             unit: backing.unit(),
             page_granularity: limits.page_granularity,
-            largest_exact_page: limits.largest_exact_page,
             largest,
         };
         let (least, wanted) =
@@ -96,7 +94,7 @@ impl PageSize {
 
     /// The smallest page for `bytes`, or the largest page.
     pub(super) fn rounded(&self, bytes: u64) -> u64 {
-        let driver_unit = if bytes > self.largest_exact_page { self.page_granularity } else { 1 };
+        let driver_unit = if bytes > self.page_granularity { self.page_granularity } else { 1 };
         bytes.min(self.largest).next_multiple_of(self.granule.max(driver_unit)).min(self.largest)
     }
 
