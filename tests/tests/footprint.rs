@@ -166,3 +166,20 @@ fn where_moving_stops_paying_the_pool_grows() {
         assert!(report.moved_bytes <= report.allocated_bytes, "{report}");
     }
 }
+
+#[test]
+fn loading_large_allocations_of_unlike_sizes_moves_little() {
+    let runs = [(200, 200..400), (100, 200..400), (400, 100..200), (60, 500..1500), (500, 8..64)];
+    for (count, sizes) in runs {
+        for seed in 0..4 {
+            let (manager, mut queue) = manager(Config::new().layout(Layout::Compact));
+            let mut rng = restow_tests::Rng::new(seed);
+            let mut size = || sizes.start * MIB + rng.below((sizes.end - sizes.start) * MIB);
+            let _held: Vec<_> =
+                (0..count).map(|_| manager.reserve_moving(size(), &mut queue).unwrap()).collect();
+            let report = manager.report();
+            assert!(ratio(report.moved_bytes, report.allocated_bytes) <= 0.1, "{report}");
+            assert!(ratio(report.peak_reserved_bytes, report.live_bytes) <= 1.05, "{report}");
+        }
+    }
+}

@@ -5,6 +5,8 @@
 extern crate alloc;
 
 mod backing;
+#[cfg(test)]
+mod bounded_work;
 mod fit;
 mod host;
 mod job;

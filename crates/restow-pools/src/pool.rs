@@ -348,6 +348,20 @@ impl Pool {
         }
     }
 
+    /// The cheap part of [`give_back`](Self::give_back): in the compact and arena layouts it moves only
+    /// a few times `bytes`. Returns the [owners](Fit::owner) of the blocks that found no other place. Free
+    /// those and call it again, and the pool holds `bytes` less unless pinned blocks prevent it.
+    ///
+    /// # Errors
+    /// The host's.
+    pub fn retreat(&mut self, bytes: u64, host: &mut dyn Host) -> Result<Vec<u32>, StorageError> {
+        let (Policy::Compact(compact), job) = &mut self.job(host) else {
+            return self.give_back(bytes, host).map(|()| Vec::new());
+        };
+        let blocks = compact.retreat(job, bytes)?;
+        Ok(blocks.into_iter().map(|block| self.space.block(block).owner()).collect())
+    }
+
     /// Moves blocks together, if the host allows, but keeps the pages that new blocks could use.
     /// It suits the moment before many blocks are pinned for long.
     ///

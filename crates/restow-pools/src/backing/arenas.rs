@@ -50,6 +50,11 @@ impl Backing {
         self.arenas.list.iter().map(|arena| arena.page)
     }
 
+    /// The offsets at which the pieces of an arena start, in rising order. `None` for a whole page.
+    pub(crate) fn piece_starts(&self, page: PageRow) -> Option<&[u64]> {
+        self.arena(page).map(|arena| &arena.pieces[..])
+    }
+
     /// Forgets that the host refused a new arena. It may have address space again.
     pub(crate) fn allow_new_arenas(&mut self) {
         self.arenas.no_more = false;

@@ -4,6 +4,7 @@
 //! |---|---|---|
 //! | [`window`] | one hole | a few runs of neighbouring blocks |
 //! | [`repack`] | one hole, or room for a new page | all pages, by their counts of free bytes |
+//! | [`retreat`] | nothing: it empties a few pages, or a little of an arena's end | the blocks there |
 //! | [`sweep`] | nothing: it empties pages and the ends of arenas | every block once, over many passes |
 //! | [`trade`] | room for a new page, through memory outside the pool | the pages with the most free bytes |
 
@@ -12,6 +13,7 @@ mod dry_run;
 mod execute;
 mod homes;
 pub(crate) mod repack;
+pub(crate) mod retreat;
 mod segment;
 pub(crate) mod slide;
 pub(crate) mod stitch;

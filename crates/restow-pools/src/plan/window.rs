@@ -19,10 +19,31 @@ const SEED_SEARCH: usize = 96;
 /// About as many blocks as a core's own cache holds. Among more, each visit misses the cache, and
 /// there are holes for almost any window, so fewer seeds are tried.
 const CACHED_BLOCKS: usize = 8192;
-/// How many blocks are visited on each side of a seed.
+/// How many blocks a quick search visits on each side of a seed.
 const REACH: usize = 512;
 /// How many windows are tried before a slide.
 const TRIES: usize = 6;
+
+/// What to look for, and how far.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Search {
+    /// The size of the hole.
+    need: u64,
+    /// The most bytes to move.
+    most: u64,
+    /// The most blocks to visit on each side of a seed.
+    reach: usize,
+}
+
+impl Search {
+    pub(crate) fn quick(need: u64, most: u64) -> Self {
+        Self { need, most, reach: REACH }
+    }
+
+    pub(crate) fn wide(need: u64, most: u64, reach: usize) -> Self {
+        Self { need, most, reach }
+    }
+}
 
 /// What the search found: windows whose blocks may fit other holes, and the cheapest one to slide.
 struct Survey {
@@ -31,9 +52,13 @@ struct Survey {
     visits: u64,
 }
 
-/// Opens a hole of `need` bytes by moving at most `most`.
-pub(crate) fn open_hole(job: &mut Job<'_>, need: u64, most: u64) -> Result<Ran, StorageError> {
-    let Survey { mut to_clear, to_slide, visits } = survey(job.space, need, most);
+/// Opens a hole, if the search finds a way.
+pub(crate) fn open_hole(job: &mut Job<'_>, search: Search) -> Result<Ran, StorageError> {
+    let Survey { mut to_clear, to_slide, visits } = match search.reach > REACH {
+        true => survey(job.space, search, scattered_holes(job.space)),
+        false => survey(job.space, search, largest_holes(job.space)),
+    };
+    let most = search.most;
     job.done.visits += visits;
     to_clear.sort_by_key(|window| window.live);
     // A slide copies some bytes twice and has many waves, so clearing may cost half as much again.
@@ -46,23 +71,37 @@ pub(crate) fn open_hole(job: &mut Job<'_>, need: u64, most: u64) -> Result<Ran, 
     to_slide.map_or(Ok(Ran::Stopped), |window| window.slide(job))
 }
 
-fn survey(space: &Space, need: u64, most: u64) -> Survey {
-    let holes = |class| space.index.holes_by_size(class).take(SEED_SEARCH);
-    let largest = Class::OPEN.into_iter().filter_map(|class| holes(class).next());
+fn largest_holes(space: &Space) -> impl Iterator<Item = BlockId> {
+    Class::OPEN.into_iter().flat_map(|class| space.index.holes_by_size(class).take(SEED_SEARCH))
+}
+
+/// A few of the largest holes, and then holes of all sizes. The largest are often left over from
+/// earlier windows, with no others near.
+fn scattered_holes(space: &Space) -> impl Iterator<Item = BlockId> {
+    let holes = Class::OPEN.into_iter().flat_map(|class| space.index.holes_of_each_size(class));
+    let holes: Vec<_> = holes.collect();
+    let step = holes.len() / SEEDS + 1;
+    largest_holes(space).take(SEEDS / 4).chain(holes.into_iter().step_by(step).rev())
+}
+
+fn survey(space: &Space, search: Search, seeds: impl Iterator<Item = BlockId>) -> Survey {
+    let Search { need, most, .. } = search;
+    let largest =
+        Class::OPEN.into_iter().filter_map(|class| space.index.holes_by_size(class).next());
     let largest = largest.map(|hole| space.block(hole).size).max().unwrap_or(0);
     let enough = (SEEDS * CACHED_BLOCKS / space.index.block_count().max(1)).clamp(1, SEEDS);
 
     let mut survey = Survey { to_clear: Vec::with_capacity(SEEDS), to_slide: None, visits: 0 };
     let mut around = Vec::with_capacity(REACH);
     let mut seen = Vec::<(PageRow, Range<u64>)>::with_capacity(SEEDS);
-    for seed in Class::OPEN.into_iter().flat_map(holes) {
+    for seed in seeds {
         let &Block { page, offset, .. } = space.block(seed);
         let is_seen = seen.iter().any(|(other, range)| *other == page && range.contains(&offset));
         if is_seen || space.page(page).size < need {
             continue;
         }
         let most = survey.to_slide.map_or(most, |slide| most.min(2 * slide.live));
-        read_around(space, seed, need, most, &mut around);
+        read_around(space, seed, Search { most, ..search }, &mut around);
         survey.visits += around.len() as u64;
 
         // A block that is larger than every hole has nowhere to go.
@@ -82,7 +121,8 @@ fn survey(space: &Space, need: u64, most: u64) -> Survey {
 }
 
 /// Reads each way from a hole, up to a pinned block, `need` free bytes or `most` live ones.
-fn read_around(space: &Space, seed: BlockId, need: u64, most: u64, around: &mut Vec<Stretch>) {
+fn read_around(space: &Space, seed: BlockId, search: Search, around: &mut Vec<Stretch>) {
+    let Search { need, most, reach } = search;
     let &Block { size, prev, next, .. } = space.block(seed);
     let within_reach = || {
         let (mut free, mut live) = (size, 0);
@@ -94,10 +134,10 @@ fn read_around(space: &Space, seed: BlockId, need: u64, most: u64, around: &mut 
     };
     let stretch = |block| Stretch::of(space, block);
     around.clear();
-    around.extend(space.index.backward(prev).take(REACH).take_while(within_reach()).map(stretch));
+    around.extend(space.index.backward(prev).take(reach).take_while(within_reach()).map(stretch));
     around.reverse();
     around.push(Stretch::of(space, (seed, space.block(seed))));
-    around.extend(space.index.onward(next).take(REACH).take_while(within_reach()).map(stretch));
+    around.extend(space.index.onward(next).take(reach).take_while(within_reach()).map(stretch));
 }
 
 /// Finds a hole outside the window for each of its blocks.

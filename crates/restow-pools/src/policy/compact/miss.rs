@@ -5,7 +5,7 @@ use restow_storage::StorageError;
 
 use super::bounds::Bounds;
 use super::page_size::{PageSize, smallest_page};
-use super::tuning::{OVERSHOOT_SHARE, PAGE_SHARE, share};
+use super::tuning::{OVERSHOOT_SHARE, PAGE_SHARE, WALKED_BLOCKS, WALKING_SHARE, share};
 use crate::backing::{Extension, Grant};
 use crate::fit::{Fit, Reach};
 use crate::host::Moves;
@@ -95,6 +95,13 @@ impl Miss<'_, '_> {
     /// Whether the ceiling has no room for one more of the smallest pages.
     pub(super) fn is_cramped(&self) -> bool {
         self.room_under(self.ceiling()) < smallest_page(self.job.backing, &self.bounds)
+    }
+
+    /// Whether the pool is small enough, or the request large enough, to visit every block for it.
+    pub(super) fn may_walk_the_pool(&self) -> bool {
+        let space = &*self.job.space;
+        space.index.block_count() <= WALKED_BLOCKS
+            || self.fit.size >= share(space.live, WALKING_SHARE)
     }
 
     pub(super) fn ceiling(&self) -> u64 {

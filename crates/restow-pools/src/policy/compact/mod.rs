@@ -19,6 +19,7 @@ mod remedies;
 mod tuning;
 
 use alloc::boxed::Box;
+use alloc::vec::Vec;
 
 use restow_relocation::PassLimits;
 use restow_storage::StorageError;
@@ -29,6 +30,7 @@ use crate::host::Moves;
 use crate::job::{Job, Work};
 use crate::pass::{Allowance, Progress};
 use crate::plan::cursor::NEGLIGIBLE;
+use crate::plan::retreat::retreat;
 use crate::plan::slide::pack_every_page;
 use crate::plan::sweep::{Aim, Sweep};
 use crate::space::{BlockId, Class, Space};
@@ -181,12 +183,21 @@ impl Compact {
         space.restart_peak();
     }
 
-    /// Tries to hold `bytes` less. It forgets its peak, or its next page would take them back.
-    pub(crate) fn give_back(&mut self, job: &mut Job<'_>, bytes: u64) -> Result<(), StorageError> {
+    /// Tries to hold `bytes` less with few moves, and returns the blocks that are still in the way. The
+    /// peak is forgotten, or the next page would take the bytes back.
+    pub(crate) fn retreat(
+        &mut self,
+        job: &mut Job<'_>,
+        bytes: u64,
+    ) -> Result<Vec<BlockId>, StorageError> {
         self.forget_peak(job.space);
+        retreat(job, job.reserved().saturating_sub(bytes))
+    }
+
+    /// Tries to hold `bytes` less, and packs the whole pool if a retreat leaves blocks in the way.
+    pub(crate) fn give_back(&mut self, job: &mut Job<'_>, bytes: u64) -> Result<(), StorageError> {
         let target = job.reserved().saturating_sub(bytes);
-        job.release_towards(target)?;
-        if job.reserved() > target {
+        if !self.retreat(job, bytes)?.is_empty() {
             let aim = Aim { target, ceiling: u64::MAX, is_whole: true };
             Sweep::new(job, aim).pass(job, &mut Allowance::unlimited())?;
         }

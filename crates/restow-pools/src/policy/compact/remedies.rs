@@ -5,12 +5,14 @@
 
 use super::growth::{Growth, empty_stragglers};
 use super::miss::{Miss, Needs, Outcome, Remedy, Tried};
+use super::page_size::smallest_page;
 use super::tuning::{
-    LAST_RESORT_VISITS, PAGE_SHARE, PARTIAL_GAIN, SLACK_BESIDE_HEADROOM, WINDOW_COST, share,
+    LAST_RESORT_VISITS, PAGE_SHARE, PAGES_PER_TIGHT_STEP, PARTIAL_GAIN, SLACK_BESIDE_HEADROOM,
+    TIGHT_STEPS, WIDE_REACH, WIDE_REACH_PER_BLOCK, WINDOW_COST, share,
 };
 use crate::job::{Job, Ran, Work};
 use crate::plan::slide::pack_every_page;
-use crate::plan::window::open_hole;
+use crate::plan::window::{Search, open_hole};
 use crate::space::{Class, Cut};
 
 /// The remedies of the compact layout.
@@ -18,11 +20,14 @@ pub(super) const ON_PAGES: &[Remedy] = &[
     Remedy(Needs::Slack, add_page_of_slots),
     Remedy(Needs::Slack, add_page_within_slack),
     Remedy(Needs::Nothing, use_any_hole),
+    Remedy(Needs::Slack, add_tight_page_within_slack),
     Remedy(Needs::Moves, clear_window),
+    Remedy(Needs::Moves, clear_wide_window),
     Remedy(Needs::Moves, repack_within_slack),
     Remedy(Needs::Moves, repack_past_slack),
     Remedy(Needs::Limit, add_page_past_slack),
     Remedy(Needs::Limit, add_page_in_place_of_scratch),
+    Remedy(Needs::Moves, clear_wide_window_at_any_cost),
     Remedy(Needs::Moves, repack_at_any_cost),
 ];
 
@@ -32,10 +37,12 @@ pub(super) const ON_ARENAS: &[Remedy] = &[
     Remedy(Needs::Slack, add_page_within_slack),
     Remedy(Needs::Moves, take_up_slack),
     Remedy(Needs::Moves, clear_window),
+    Remedy(Needs::Moves, clear_wide_window),
     Remedy(Needs::Moves, repack_within_slack),
     Remedy(Needs::Limit, extend_past_slack),
     Remedy(Needs::Limit, add_page_past_slack),
     Remedy(Needs::Moves, extend_to_limit),
+    Remedy(Needs::Moves, clear_wide_window_at_any_cost),
     Remedy(Needs::Moves, repack_at_any_cost),
     Remedy(Needs::Moves, pack_everything),
 ];
@@ -72,6 +79,20 @@ fn add_page_within_slack(miss: &mut Miss<'_, '_>) -> Tried {
     }
 }
 
+/// A run of large requests of unlike sizes wastes the tail of every page that is cut for several, and
+/// the slack soon has no room for such a page. A page of just the request's size wastes nothing.
+fn add_tight_page_within_slack(miss: &mut Miss<'_, '_>) -> Tried {
+    let Job { space, backing, .. } = &*miss.job;
+    let by_count = (space.index.page_count() as u64 / PAGES_PER_TIGHT_STEP).clamp(1, TIGHT_STEPS);
+    let least = (by_count * smallest_page(backing, &miss.bounds))
+        .max(backing.least_allocation(space, miss.bounds.limit));
+    if miss.fit.size < least || miss.freed >= miss.fit.size {
+        return Ok(Outcome::NoHelp);
+    }
+    let tight = miss.page.rounded(miss.fit.size);
+    miss.add_page(miss.ceiling().min(miss.job.reserved() + tight), tight)
+}
+
 /// Takes a hole in a page of another class, or in one that is outgrown.
 fn use_any_hole(miss: &mut Miss<'_, '_>) -> Tried {
     Ok(miss.take_any_hole())
@@ -81,8 +102,39 @@ fn use_any_hole(miss: &mut Miss<'_, '_>) -> Tried {
 fn clear_window(miss: &mut Miss<'_, '_>) -> Tried {
     let (need, left) = (miss.job.space.span(miss.fit), miss.job.left());
     let most = left.moved_bytes.min(need.saturating_mul(WINDOW_COST));
-    let opened = left.visits > 0 && open_hole(miss.job, need, most)? == Ran::Landed;
-    if !opened {
+    open_and_place(miss, Search::quick(need, most))
+}
+
+/// Stands in for the thorough planner where the request cannot pay for a walk over the pool.
+fn clear_wide_window(miss: &mut Miss<'_, '_>) -> Tried {
+    if miss.may_walk_the_pool() {
+        return Ok(Outcome::NoHelp);
+    }
+    let (need, most) = (miss.job.space.span(miss.fit), miss.job.left().moved_bytes);
+    open_and_place(miss, Search::wide(need, most, wide_reach(miss)))
+}
+
+/// Reaches further each time, so that its work follows the window that it finds.
+fn clear_wide_window_at_any_cost(miss: &mut Miss<'_, '_>) -> Tried {
+    let (need, mut reach) = (miss.job.space.span(miss.fit), wide_reach(miss));
+    miss.job.most = Work::UNLIMITED;
+    while !miss.may_walk_the_pool() && reach < miss.job.space.index.block_count() {
+        match open_and_place(miss, Search::wide(need, u64::MAX, reach))? {
+            Outcome::NoHelp => reach *= 4,
+            outcome => return Ok(outcome),
+        }
+    }
+    Ok(Outcome::NoHelp)
+}
+
+fn wide_reach(miss: &Miss<'_, '_>) -> usize {
+    let mean_size = miss.job.reserved() / miss.job.space.index.block_count().max(1) as u64;
+    let blocks = (miss.fit.size / mean_size.max(1)).min(1 << 24) as usize;
+    WIDE_REACH + WIDE_REACH_PER_BLOCK * blocks
+}
+
+fn open_and_place(miss: &mut Miss<'_, '_>, search: Search) -> Tried {
+    if miss.job.left().visits == 0 || open_hole(miss.job, search)? != Ran::Landed {
         return Ok(Outcome::NoHelp);
     }
     // At an arena's very end, the rest of the hole lies below the block, and joins the next range
@@ -94,12 +146,18 @@ fn clear_window(miss: &mut Miss<'_, '_>) -> Tried {
 
 /// The thorough planner.
 fn repack_within_slack(miss: &mut Miss<'_, '_>) -> Tried {
+    if !miss.may_walk_the_pool() {
+        return Ok(Outcome::NoHelp);
+    }
     miss.repack_and_place(miss.ceiling(), miss.top(), miss.page.least, u64::MAX)
 }
 
 /// The pool is about to pass its slack by a page. That much room for a moment may let ill-fitting
 /// pages be swapped, where a page added for good would leave the next request as stuck.
 fn repack_past_slack(miss: &mut Miss<'_, '_>) -> Tried {
+    if !miss.may_walk_the_pool() {
+        return Ok(Outcome::NoHelp);
+    }
     let on_the_way = (miss.job.reserved() + miss.page.least).min(miss.usable());
     miss.repack_and_place(
         miss.ceiling(),

@@ -28,6 +28,11 @@ pub(super) const PAGE_SHARE: f64 = 0.125;
 /// then on every page is sized for one request.
 pub(super) const LEAST_SHARE_PER_PAGE: f64 = 0.005;
 pub(super) const LEAST_PAGE_SHARE: f64 = 0.6;
+/// While little is freed, a request gets a page of just its size rather than move other blocks. It must
+/// be as large as one of the smallest pages for every so many pages that the pool has, up to so many of
+/// them. Otherwise thousands of small requests would each call the driver.
+pub(super) const PAGES_PER_TIGHT_STEP: u64 = 64;
+pub(super) const TIGHT_STEPS: u64 = 16;
 /// A page for small blocks is this share of those before it, so that their count stays low.
 pub(super) const SMALL_PAGE_SHARE: f64 = 0.25;
 /// Under a small limit, the smallest page by choice is this fraction of it, not the device's.
@@ -66,6 +71,14 @@ pub(super) const SAVED_VISITS: u64 = 1 << 21;
 pub(super) const LAST_RESORT_VISITS: u64 = 1 << 24;
 /// A window moves at most this many times the request. Past that, repacking finds cheaper plans.
 pub(super) const WINDOW_COST: u64 = 4;
+/// The thorough planner may walk every block. By choice it runs only in a pool of up to this many blocks
+/// and holes, which takes a few milliseconds, or for a request of this share of the live bytes.
+pub(super) const WALKED_BLOCKS: usize = 1 << 15;
+pub(super) const WALKING_SHARE: f64 = 1.0 / 32.0;
+/// Elsewhere a window reaches this many blocks each way, and this many more for each block of the mean
+/// size that the request would hold. If that is too few the pool grows, and its holes soon lie closer.
+pub(super) const WIDE_REACH: usize = 1 << 12;
+pub(super) const WIDE_REACH_PER_BLOCK: usize = 8;
 /// Before the pool passes its slack by a page, it takes any plan that releases this share of that
 /// page. Otherwise missing the slack by a byte would cost the whole page.
 pub(super) const PARTIAL_GAIN: f64 = 0.1;

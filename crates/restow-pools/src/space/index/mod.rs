@@ -41,6 +41,9 @@ pub struct FreeRanges {
     pages: Slab<Page>,
     bins: Bins,
     alignment: u64,
+    /// How many blocks the walks along pages have read, for the tests of bounded work.
+    #[cfg(test)]
+    pub(crate) reads: core::cell::Cell<u64>,
 }
 
 impl FreeRanges {
@@ -50,7 +53,14 @@ impl FreeRanges {
     /// If `alignment` is not a power of two.
     pub fn new(alignment: u64) -> Self {
         assert!(alignment.is_power_of_two(), "an alignment is a power of two");
-        Self { blocks: Rows::default(), pages: Slab::new(), bins: Bins::new(), alignment }
+        Self {
+            blocks: Rows::default(),
+            pages: Slab::new(),
+            bins: Bins::new(),
+            alignment,
+            #[cfg(test)]
+            reads: 0.into(),
+        }
     }
 
     /// Adds a page of `size` bytes, rounded down to the alignment, and returns its number.

@@ -50,7 +50,11 @@ impl FreeRanges {
         link: impl Fn(&Block) -> BlockId,
     ) -> impl Iterator<Item = (BlockId, &Block)> {
         let rows = &self.blocks.all[..];
-        from_fn(move || rows.get(at.row()).map(|block| (replace(&mut at, link(block)), block)))
+        from_fn(move || {
+            #[cfg(test)]
+            self.reads.update(|reads| reads + 1);
+            rows.get(at.row()).map(|block| (replace(&mut at, link(block)), block))
+        })
     }
 
     pub(crate) fn blocks_of(&self, page: PageRow) -> impl Iterator<Item = (BlockId, &Block)> {
@@ -80,6 +84,11 @@ impl FreeRanges {
     pub(crate) fn holes_by_size(&self, class: Class) -> impl Iterator<Item = BlockId> {
         successors(self.bins.top(class), |&bin| self.bins.below(bin))
             .flat_map(|bin| self.chain(self.bins.head(bin)))
+    }
+
+    /// One hole from each bin of a class, from the largest bin down.
+    pub(crate) fn holes_of_each_size(&self, class: Class) -> impl Iterator<Item = BlockId> {
+        successors(self.bins.top(class), |&bin| self.bins.below(bin)).map(|bin| self.bins.head(bin))
     }
 
     /// The holes of a class in the bin of `size`, the most recently freed first.
