@@ -62,10 +62,10 @@ def install_the_wheel(scratch: Path) -> Path:
 
 
 def check_the_c_library(scratch: Path, library: Path) -> None:
-    source, flags = C_LIBRARY / "tests/library.c", ["-std=c11", f"-I{C_LIBRARY / 'include'}"]
-    run("cc", *flags, *WARNINGS, source, library, "-pthread", "-ldl", "-o", scratch / "library")
-    run(scratch / "library", scratch / "journal")
-    run(TOOLS / "clang-tidy", "--quiet", source, "--", *flags)
+    sources, flags = list(C_LIBRARY.glob("tests/*.c")), ["-std=gnu11", f"-I{C_LIBRARY / 'include'}"]
+    run("cc", *flags, *WARNINGS, *sources, library, "-pthread", "-ldl", "-o", scratch / "library")
+    run(scratch / "library")
+    run(TOOLS / "clang-tidy", "--quiet", *sources, "--", *flags)
 
 
 def main() -> None:

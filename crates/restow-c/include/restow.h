@@ -1,8 +1,11 @@
 /* CUDA memory at addresses that never change, with little more held than is live.
  *
  * There is one manager a device, in its primary context, made on first use. Any thread may call any
- * function. A `device` is the CUDA ordinal. A `stream` is a `cudaStream_t` or `CUstream` of that
- * device, or NULL for its default stream; the per-thread default stream is refused. */
+ * function, and no call holds a lock while it waits for the device. A `device` is the CUDA ordinal. A
+ * `stream` is a `cudaStream_t` or `CUstream` of that device, or NULL for its default stream. restow
+ * keeps a stream's handle only as a key, so the stream may be destroyed at any time after the call.
+ *
+ * The child of a fork cannot use CUDA. There, frees do nothing and requests are refused. */
 #ifndef RESTOW_H
 #define RESTOW_H
 
@@ -44,44 +47,86 @@ struct restow_statistics {
   uint64_t retries; /* Requests that fell back on waiting for the device. */
 };
 
+/* Starts to follow the process's stream captures, so that restow never ruins one. It does not start
+ * CUDA. The first use of a device does the same, so call this only if that first use may come while a
+ * capture is under way. */
+void restow_initialize(void);
+
 /* Allocates for work on `stream`, at a multiple of 512. Size 0 gives NULL. It waits for the device
- * only where it would otherwise fail. */
+ * only where it would otherwise fail. What is allocated while `stream` captures a graph is kept for
+ * that graph until the graph is destroyed, even if it is freed. */
 enum restow_status restow_allocate(int device, void *stream, size_t size, void **pointer);
 
-/* Frees an allocation, or ignores NULL. Never waits. Its own stream may be given the memory at once,
- * and others once the work launched on it so far has finished. Keep what a CUDA graph uses for as
- * long as the graph is launched. */
+/* Frees an allocation, or ignores NULL. Never waits. Its own stream may be given the memory at once.
+ * Other streams get it, and the driver gets it back, only after the work that any stream has now. */
 enum restow_status restow_free(void *pointer);
 
-/* Notes that another stream, of any device, uses an allocation. Once that is freed, nobody is given
- * its memory before the work then on that stream has finished. */
+/* Notes that another stream, of any device, uses an allocation. Once that is freed, not even its own
+ * stream is given the memory before the work that any stream has then. */
 enum restow_status restow_note_use(void *pointer, int device, void *stream);
 
-/* Call it before destroying a stream that restow has been given. It is RESTOW_INVALID while the
- * stream has or uses a live allocation, or is capturing. Without it, later calls on any stream may hand
- * the destroyed one to the driver, and fail for good. */
+/* The same, for a stream that will still exist when the allocation is freed. The allocation's own
+ * stream then has to wait for the work of this stream alone. */
+enum restow_status restow_note_lasting_use(void *pointer, int device, void *stream);
+
+/* Says that a stream will allocate no more. It is RESTOW_INVALID while the stream has or uses a live
+ * allocation. Destroying a stream has the same effect on x86-64 Linux. */
 enum restow_status restow_forget_stream(int device, void *stream);
 
 /* The device and the rounded size of an allocation. */
 enum restow_status restow_find(void *pointer, int *device, size_t *size);
 
-/* Waits for the work on freed memory, and returns to the driver all that holds no allocation. */
+/* Returns to the driver all that holds no allocation. It waits only if work may still use such memory. */
 enum restow_status restow_trim(int device);
 
 /* Caps reserved_bytes. If more is held, what is idle goes back now. Live allocations stay even if
  * they are over the cap, and nothing grows until they fit. What they leave is reused, and goes back at
- * restow_trim.
- *
- * Holes within a piece of 2 to 16 MiB cannot be joined, so no margin is promised. Recorded PyTorch
- * workloads need 5% over their live bytes. Many scattered survivors of a few MiB can need far more. */
+ * restow_trim. */
 enum restow_status restow_set_budget(int device, uint64_t bytes);
 
 /* Lets requests that the device or the budget has no room for take up to this much host memory,
  * which kernels reach far more slowly. The first to do so prints a warning. The default is 0. */
 enum restow_status restow_set_overflow(int device, uint64_t bytes);
 
-/* Lets kernels of `peer` use the allocations of `device`, present and future. */
+/* Lets kernels of `peer` use the allocations of `device`, present and future. It starts no context on
+ * `peer`. */
 enum restow_status restow_allow_peer(int device, int peer);
+
+/* Every ticket starts with this. */
+#define RESTOW_TICKET_START "restow "
+
+/* Gives a ticket, with which another process of the same user can map an allocation, and the
+ * allocation's offset in what is mapped. The text is good until this thread's next call. Keep the
+ * allocation until the receiver has closed it. Linux only, as are the next two. */
+enum restow_status restow_share(void *pointer, const char **ticket, size_t *offset);
+
+/* Maps the memory of a ticket for `device`, while the sender is running. It takes about a millisecond
+ * for each piece. Allocations with equal tickets may use one mapping. */
+enum restow_status restow_open_shared(int device, const char *ticket, void **base);
+
+/* Waits for the work launched so far, and unmaps what restow_open_shared gave. */
+enum restow_status restow_close_shared(void *base);
+
+/* Segments are ranges of addresses that show each byte that restow holds exactly once. A stitched
+ * allocation is a segment at its own address, and its bytes are left out where they came from. */
+enum restow_range_kind { RESTOW_SEGMENT, RESTOW_ALLOCATION, RESTOW_GAINED, RESTOW_LOST };
+
+struct restow_range {
+  enum restow_range_kind kind;
+  uint64_t address;
+  uint64_t size;
+  uint64_t requested; /* Of an allocation only, as is the stream. */
+  void *stream;
+};
+
+/* Visits each segment and then that segment's live allocations, by rising address. */
+enum restow_status restow_list(int device, void (*visit)(void *context, const struct restow_range *),
+                               void *context);
+
+/* Visits what the segments have lost since the last call, and then what they have gained. */
+enum restow_status restow_list_changes(int device,
+                                       void (*visit)(void *context, const struct restow_range *),
+                                       void *context);
 
 /* All zeros for a device that has not been used, on which it makes no context. */
 enum restow_status restow_read_statistics(int device, struct restow_statistics *statistics);

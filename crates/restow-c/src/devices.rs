@@ -1,5 +1,7 @@
 //! The process's devices, each behind a lock of its own. None is ever closed: the driver may be gone
 //! by the time that a process runs its destructors.
+//!
+//! In the [child of a fork](forks), the parent's devices count as not open.
 
 use std::cell::Cell;
 use std::ffi::{c_int, c_void};
@@ -7,6 +9,7 @@ use std::sync::{Mutex, MutexGuard, OnceLock};
 
 use crate::device::Device;
 use crate::failure::{Result, Status};
+use crate::forks;
 
 /// More than any machine has.
 const MOST_DEVICES: usize = 64;
@@ -27,6 +30,11 @@ pub(crate) fn index(device: c_int) -> Result<usize> {
 }
 
 #[inline]
+fn opened(index: usize) -> Option<&'static Mutex<Device>> {
+    DEVICES[index].get().filter(|_| !forks::is_child())
+}
+
+#[inline]
 fn lock(device: &'static Mutex<Device>) -> Result<Locked> {
     device
         .lock()
@@ -35,23 +43,33 @@ fn lock(device: &'static Mutex<Device>) -> Result<Locked> {
 
 /// A device, which is opened if need be.
 #[inline]
-pub(crate) fn open(device: c_int) -> Result<Locked> {
-    let index = index(device)?;
-    match DEVICES[index].get() {
-        Some(device) => lock(device),
-        // A new device holds no memory, so the loser of a race is simply dropped.
-        None => {
-            Device::open(index).and_then(|new| lock(DEVICES[index].get_or_init(|| Mutex::new(new))))
-        }
-    }
+pub(crate) fn open(index: usize) -> Result<Locked> {
+    lock(opened(index).map_or_else(|| open_first(index), Ok)?)
 }
 
-pub(crate) fn if_open(device: c_int) -> Result<Option<Locked>> {
-    DEVICES[index(device)?].get().map(lock).transpose()
+#[cold]
+fn open_first(index: usize) -> Result<&'static Mutex<Device>> {
+    if forks::is_child() {
+        return Err(Status::Unsupported.because(
+            "CUDA cannot be used after a fork of a process that has used it: start a new program instead",
+        ));
+    }
+    forks::watch();
+    // A new device holds no memory, so the loser of a race is simply dropped.
+    let new = Device::open(index)?;
+    Ok(DEVICES[index].get_or_init(|| Mutex::new(new)))
+}
+
+pub(crate) fn if_open(index: usize) -> Result<Option<Locked>> {
+    opened(index).map(lock).transpose()
+}
+
+pub(crate) fn is_open(index: usize) -> bool {
+    opened(index).is_some()
 }
 
 pub(crate) fn all_open() -> impl Iterator<Item = Result<Locked>> {
-    DEVICES.iter().filter_map(OnceLock::get).map(lock)
+    (0..MOST_DEVICES).filter_map(opened).map(lock)
 }
 
 /// Offers a pointer's address to each device, until one knows it.
@@ -62,7 +80,7 @@ pub(crate) fn with_owner<R>(
 ) -> Result<R> {
     let first = LAST_OWNER.get();
     for index in (first..MOST_DEVICES).chain(0..first) {
-        if let Some(device) = DEVICES[index].get()
+        if let Some(device) = opened(index)
             && let Some(answer) = call(&mut *lock(device)?, pointer.addr() as u64)
         {
             LAST_OWNER.set(index);

@@ -3,26 +3,76 @@
 //! `include/restow.h` describes each function, and its rules are their safety contracts. Where it asks
 //! for a pointer to write to, the function takes an optional reference.
 
+#[cfg_attr(not(all(target_os = "linux", target_arch = "x86_64")), allow(dead_code))]
+mod captures;
 mod device;
 mod devices;
 mod failure;
+mod fences;
+mod forks;
 mod heap;
+mod held;
+#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+mod hooks;
+mod journal;
+mod lanes;
+mod listing;
+mod segments;
+#[cfg(target_os = "linux")]
+mod sharing;
 mod spares;
 mod statistics;
+mod stream_name;
+mod waiting;
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::mem::MaybeUninit;
 use std::ptr;
 
+use device::Side;
 use failure::{Result, Status, guarded};
-use heap::StreamName;
+use held::Use;
+use listing::ListedRange;
 use statistics::Statistics;
+use stream_name::StreamName;
 
 type Out<'a, T> = Option<&'a mut MaybeUninit<T>>;
+type Visitor = unsafe extern "C" fn(context: *mut c_void, range: &ListedRange);
 
 #[inline]
 fn given<T>(out: Out<'_, T>) -> Result<&mut MaybeUninit<T>> {
     out.ok_or_else(|| Status::Invalid.because("a pointer to write the answer to is null"))
+}
+
+/// # Safety
+/// `text` is null or a string.
+unsafe fn text<'a>(text: *const c_char) -> Result<Option<&'a str>> {
+    // SAFETY: the caller vouches for it.
+    let text = (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) }.to_str());
+    text.transpose().map_err(|_| Status::Invalid.because("a path or ticket is not UTF-8"))
+}
+
+fn pointer_to(address: u64) -> *mut c_void {
+    ptr::with_exposed_provenance_mut(address as usize)
+}
+
+/// A device, after the hooks are in place.
+#[inline]
+fn opened(device: c_int) -> Result<usize> {
+    let index = devices::index(device)?;
+    if !devices::is_open(index) {
+        restow_initialize();
+        drop(devices::open(index)?);
+    }
+    Ok(index)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn restow_initialize() {
+    #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+    if !forks::is_child() {
+        hooks::install();
+    }
 }
 
 #[unsafe(no_mangle)]
@@ -33,12 +83,12 @@ unsafe extern "C" fn restow_allocate(
     pointer: Out<'_, *mut c_void>,
 ) -> Status {
     guarded(|| {
-        let (pointer, mut owner) = (given(pointer)?.write(ptr::null_mut()), devices::open(device)?);
+        let (pointer, index) = (given(pointer)?.write(ptr::null_mut()), opened(device)?);
         if size > 0 {
             // SAFETY: the caller vouches for the stream.
-            let stream = unsafe { StreamName::new(devices::index(device)?, stream) };
-            *pointer =
-                ptr::with_exposed_provenance_mut(owner.allocate(stream, size as u64)? as usize);
+            *pointer = pointer_to(unsafe {
+                waiting::allocate(StreamName::new(index, stream), size as u64)
+            }?);
         }
         Ok(())
     })
@@ -46,31 +96,55 @@ unsafe extern "C" fn restow_allocate(
 
 #[unsafe(no_mangle)]
 extern "C" fn restow_free(pointer: *mut c_void) -> Status {
-    if pointer.is_null() {
+    if pointer.is_null() || forks::is_child() {
         return Status::Ok;
     }
     guarded(|| devices::with_owner(pointer, |owner, address| owner.free(address))?)
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn restow_note_use(
+fn note_use(
     pointer: *mut c_void,
     device: c_int,
     stream: *mut c_void,
+    stream_lasts: bool,
 ) -> Status {
     guarded(|| {
-        // SAFETY: the caller vouches for the stream.
-        let stream = unsafe { StreamName::new(devices::index(device)?, stream) };
-        devices::with_owner(pointer, |owner, address| owner.note_use(address, stream))?
+        let stream = StreamName::new(devices::index(device)?, stream);
+        if !devices::is_open(stream.device) {
+            // This refuses a device that does not exist.
+            restow_cuda::CudaDevice::open_if_started(stream.device)?;
+        }
+        devices::with_owner(pointer, |owner, address| {
+            owner.note_use(address, Use { stream, stream_lasts })
+        })
     })
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn restow_forget_stream(device: c_int, stream: *mut c_void) -> Status {
+extern "C" fn restow_note_use(pointer: *mut c_void, device: c_int, stream: *mut c_void) -> Status {
+    note_use(pointer, device, stream, false)
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn restow_note_lasting_use(
+    pointer: *mut c_void,
+    device: c_int,
+    stream: *mut c_void,
+) -> Status {
+    note_use(pointer, device, stream, true)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn restow_forget_stream(device: c_int, stream: *mut c_void) -> Status {
     guarded(|| {
-        // SAFETY: the caller vouches for the stream.
-        let stream = unsafe { StreamName::new(devices::index(device)?, stream) };
-        devices::all_open().try_for_each(|device| device?.forget_stream(stream))
+        let name = StreamName::new(devices::index(device)?, stream);
+        for owner in devices::all_open() {
+            if owner?.is_used_by(name) {
+                return Err(Status::Invalid.because("the stream has or uses a live allocation"));
+            }
+        }
+        devices::if_open(name.device)?.iter_mut().for_each(|owner| owner.forget_stream(stream));
+        Ok(())
     })
 }
 
@@ -81,7 +155,9 @@ extern "C" fn restow_find(
     size: Out<'_, usize>,
 ) -> Status {
     guarded(|| {
-        let (index, bytes) = devices::with_owner(pointer, |owner, address| owner.find(address))?;
+        let (index, bytes) = devices::with_owner(pointer, |owner, address| {
+            Some((owner.index, owner.find(address)?.0))
+        })?;
         given(device)?.write(index as c_int);
         given(size)?.write(bytes as usize);
         Ok(())
@@ -90,28 +166,78 @@ extern "C" fn restow_find(
 
 #[unsafe(no_mangle)]
 extern "C" fn restow_trim(device: c_int) -> Status {
-    guarded(|| devices::if_open(device)?.map_or(Ok(()), |mut device| device.trim()))
+    guarded(|| {
+        let index = devices::index(device)?;
+        if devices::is_open(index) { waiting::trim(index) } else { Ok(()) }
+    })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn restow_set_budget(device: c_int, bytes: u64) -> Status {
-    guarded(|| devices::open(device)?.set_budget(bytes))
+    guarded(|| waiting::set_budget(opened(device)?, Side::Device, bytes))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn restow_set_overflow(device: c_int, bytes: u64) -> Status {
-    guarded(|| devices::open(device)?.set_overflow(bytes))
+    guarded(|| waiting::set_budget(opened(device)?, Side::Host, bytes))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn restow_allow_peer(device: c_int, peer: c_int) -> Status {
-    guarded(|| devices::open(device)?.allow_peer(devices::index(peer)?))
+    guarded(|| {
+        let (index, peer) = (opened(device)?, devices::index(peer)?);
+        devices::open(index)?.allow_peer(peer)?;
+        #[cfg(target_os = "linux")]
+        sharing::allow_peer(index, peer)?;
+        Ok(())
+    })
+}
+
+#[cfg(target_os = "linux")]
+#[unsafe(no_mangle)]
+extern "C" fn restow_share(
+    pointer: *mut c_void,
+    ticket: Out<'_, *const c_char>,
+    offset: Out<'_, usize>,
+) -> Status {
+    use std::cell::RefCell;
+    use std::ffi::CString;
+    thread_local!(static LAST_TICKET: RefCell<CString> = RefCell::default());
+    guarded(|| {
+        let (text, start) = devices::with_owner(pointer, |owner, it| sharing::share(owner, it))??;
+        LAST_TICKET.set(CString::new(text).expect("a ticket is words and numbers"));
+        given(ticket)?.write(LAST_TICKET.with_borrow(|text| text.as_ptr()));
+        given(offset)?.write(start as usize);
+        Ok(())
+    })
+}
+
+#[cfg(target_os = "linux")]
+#[unsafe(no_mangle)]
+unsafe extern "C" fn restow_open_shared(
+    device: c_int,
+    ticket: *const c_char,
+    base: Out<'_, *mut c_void>,
+) -> Status {
+    guarded(|| {
+        // SAFETY: the caller gives a string.
+        let (base, ticket) = (given(base)?.write(ptr::null_mut()), unsafe { text(ticket) }?);
+        *base = pointer_to(sharing::open(opened(device)?, ticket.unwrap_or_default())?);
+        Ok(())
+    })
+}
+
+#[cfg(target_os = "linux")]
+#[unsafe(no_mangle)]
+extern "C" fn restow_close_shared(base: *mut c_void) -> Status {
+    if forks::is_child() { Status::Ok } else { guarded(|| sharing::close(base.addr() as u64)) }
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn restow_read_statistics(device: c_int, statistics: Out<'_, Statistics>) -> Status {
     guarded(|| {
-        let read = devices::if_open(device)?.map(|mut device| *device.statistics());
+        let read =
+            devices::if_open(devices::index(device)?)?.map(|mut device| *device.statistics());
         given(statistics)?.write(read.unwrap_or_default());
         Ok(())
     })
@@ -120,23 +246,58 @@ extern "C" fn restow_read_statistics(device: c_int, statistics: Out<'_, Statisti
 #[unsafe(no_mangle)]
 extern "C" fn restow_reset_peaks(device: c_int) -> Status {
     guarded(|| {
-        if let Some(mut device) = devices::if_open(device)? {
+        if let Some(mut device) = devices::if_open(devices::index(device)?)? {
             device.statistics().reset_peaks();
         }
         Ok(())
     })
 }
 
+/// Hands the ranges of a list to the visitor, with no lock held.
+///
+/// # Safety
+/// `visit` may be called with `context`.
+unsafe fn visit_list(
+    device: c_int,
+    visit: Option<Visitor>,
+    context: *mut c_void,
+    list: impl FnOnce(&mut device::Device) -> Vec<ListedRange>,
+) -> Status {
+    guarded(|| {
+        let visit = visit.ok_or_else(|| Status::Invalid.because("the visitor is null"))?;
+        let ranges = devices::if_open(devices::index(device)?)?.map(|mut device| list(&mut device));
+        // SAFETY: the caller vouches for the visitor.
+        ranges.iter().flatten().for_each(|range| unsafe { visit(context, range) });
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn restow_list(
+    device: c_int,
+    visit: Option<Visitor>,
+    context: *mut c_void,
+) -> Status {
+    // SAFETY: the caller vouches for the visitor.
+    unsafe { visit_list(device, visit, context, |device| listing::everything(device)) }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn restow_list_changes(
+    device: c_int,
+    visit: Option<Visitor>,
+    context: *mut c_void,
+) -> Status {
+    // SAFETY: the caller vouches for the visitor.
+    unsafe { visit_list(device, visit, context, listing::changes) }
+}
+
 #[unsafe(no_mangle)]
 unsafe extern "C" fn restow_record(device: c_int, path: *const c_char) -> Status {
-    guarded(|| {
-        if path.is_null() {
-            return devices::if_open(device)?.map_or(Ok(()), |mut device| device.record(None));
-        }
-        // SAFETY: the caller gives a string.
-        let path = unsafe { CStr::from_ptr(path) }.to_str();
-        let path = path.map_err(|_| Status::Invalid.because("the journal's path is not UTF-8"))?;
-        devices::open(device)?.record(Some(path))
+    // SAFETY: the caller gives a string, or null.
+    guarded(|| match unsafe { text(path) }? {
+        None => devices::if_open(devices::index(device)?)?.map_or(Ok(()), |mut it| it.record(None)),
+        path => devices::open(opened(device)?)?.record(path),
     })
 }
 

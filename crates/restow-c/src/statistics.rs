@@ -13,7 +13,7 @@ pub(crate) struct Counter {
 
 impl Counter {
     #[inline]
-    pub(crate) fn add(&mut self, amount: u64) {
+    fn add(&mut self, amount: u64) {
         self.now += amount;
         self.peak = self.peak.max(self.now);
         self.total = self.total.wrapping_add(amount);
@@ -24,8 +24,8 @@ impl Counter {
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
 pub(crate) struct Statistics {
-    pub(crate) allocations: Counter,
-    pub(crate) requested_bytes: Counter,
+    allocations: Counter,
+    requested_bytes: Counter,
     pub(crate) allocated_bytes: Counter,
     reserved_bytes: Counter,
     pub(crate) overflow_bytes: Counter,
@@ -35,11 +35,26 @@ pub(crate) struct Statistics {
 }
 
 impl Statistics {
-    /// Takes the manager's own figures. The reserved bytes' peak is seen only if this is called
-    /// before each trim.
-    pub(crate) fn update(&mut self, report: &Report) {
-        let (now, peak) = (report.reserved_bytes, self.reserved_bytes.peak);
-        self.reserved_bytes = Counter { now, peak: peak.max(now), total: report.driver_bytes };
+    #[inline]
+    pub(crate) fn add(&mut self, requested: u64, size: u64, is_on_host: bool) {
+        self.allocations.add(1);
+        self.requested_bytes.add(requested);
+        self.allocated_bytes.add(size);
+        self.overflow_bytes.add(if is_on_host { size } else { 0 });
+    }
+
+    #[inline]
+    pub(crate) fn remove(&mut self, requested: u64, size: u64, is_on_host: bool) {
+        self.allocations.now -= 1;
+        self.requested_bytes.now -= requested;
+        self.allocated_bytes.now -= size;
+        self.overflow_bytes.now -= if is_on_host { size } else { 0 };
+    }
+
+    /// Takes in the manager's own figures, and the most that was reserved since the last call.
+    pub(crate) fn update(&mut self, report: &Report, peak_reserved: u64) {
+        let (now, peak) = (report.reserved_bytes, self.reserved_bytes.peak.max(peak_reserved));
+        self.reserved_bytes = Counter { now, peak, total: report.driver_bytes };
         self.driver_allocations = report.driver_allocations;
         self.driver_mappings = report.driver_mappings;
     }

@@ -4,6 +4,8 @@ use std::cell::Cell;
 use std::thread::{self, ThreadId};
 
 use crate::commands::Command;
+use crate::graphs::Graph;
+use crate::handle::Handle;
 use crate::status::{Outcome, STREAM_CAPTURE_INVALIDATED, STREAM_CAPTURE_UNSUPPORTED, Status};
 
 const GLOBAL: u32 = 0;
@@ -19,33 +21,36 @@ pub(crate) fn exchange_mode(mode: u32) -> u32 {
 pub(crate) struct Capture {
     mode: u32,
     thread: ThreadId,
+    /// The capture's id, which is also the handle of its graph.
+    pub(crate) id: Handle,
     /// `None` once a forbidden call has ruined it.
-    commands: Option<Vec<Command>>,
+    pub(crate) graph: Option<Graph>,
 }
 
 impl Capture {
-    pub(crate) fn begin(mode: u32) -> Self {
-        Self { mode, thread: thread::current().id(), commands: Some(vec![]) }
+    pub(crate) fn begin(mode: u32, id: Handle) -> Self {
+        Self { mode, thread: thread::current().id(), id, graph: Some(Graph::default()) }
     }
 
-    pub(crate) fn end(self) -> Outcome<Vec<Command>> {
-        self.commands.ok_or(STREAM_CAPTURE_INVALIDATED)
+    pub(crate) fn end(self) -> Outcome<Graph> {
+        self.graph.ok_or(STREAM_CAPTURE_INVALIDATED)
     }
 
     pub(crate) fn push(&mut self, command: Command) -> Outcome {
         if let Command::Wait(_) = command {
             return Err(self.ruin());
         }
-        self.commands.as_mut().map(|all| all.push(command)).ok_or(STREAM_CAPTURE_INVALIDATED)
+        self.graph.as_mut().map(|it| it.commands.push(command)).ok_or(STREAM_CAPTURE_INVALIDATED)
     }
 
     pub(crate) fn ruin(&mut self) -> Status {
-        self.commands = None;
+        self.graph = None;
         STREAM_CAPTURE_UNSUPPORTED
     }
 
-    pub(crate) fn is_ruined(&self) -> bool {
-        self.commands.is_none()
+    /// Its `CUstreamCaptureStatus`: active, or invalidated.
+    pub(crate) fn status(&self) -> u32 {
+        if self.graph.is_some() { 1 } else { 2 }
     }
 
     pub(crate) fn binds_this_thread(&self) -> bool {

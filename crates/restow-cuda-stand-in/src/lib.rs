@@ -7,6 +7,7 @@
 //! | streams that run only what a wait needs, as late as they can | a missing wait |
 //! | a sticky error for work on memory that is gone | a release that came too early |
 //! | frees that wait for all work, and the rules of captures | a call that blocks, or ruins a graph |
+//! | `stand_in_lack` | a machine that keeps less than its attributes promise |
 //! | `stand_in_fail` and `stand_in_objects` | every failure's handling, and leaks |
 //!
 //! It runs no PTX. It knows restow's kernels by name, and does what each should do.
@@ -21,8 +22,10 @@ mod commands;
 mod devices;
 mod exports;
 mod faults;
+mod graphs;
 mod handle;
 mod kernels;
+mod lacks;
 mod memory;
 mod schedule;
 mod state;

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
-use std::os::fd::{AsRawFd, FromRawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, IntoRawFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -10,6 +10,7 @@ use libc::{MAP_ANONYMOUS, MAP_FIXED, MAP_NORESERVE, MAP_PRIVATE, MAP_SHARED, PRO
 
 use crate::devices::DEVICES;
 use crate::handle::Handle;
+use crate::lacks::{HOST_PIECES, RDMA, lacks};
 use crate::status::{INVALID_VALUE, NOT_SUPPORTED, OUT_OF_MEMORY, Outcome, require};
 
 const READ_WRITE: i32 = libc::PROT_READ | libc::PROT_WRITE;
@@ -44,8 +45,13 @@ impl Drop for Charge {
 /// The start of a `CUmemAllocationProp`.
 #[repr(C)]
 pub(crate) struct PieceKind {
-    kind_and_handle_types: [u32; 2],
+    kind: u32,
+    handle_types: u32,
     location: u32,
+    location_id: u32,
+    win32_metadata: usize,
+    compression: u8,
+    allows_rdma: u8,
 }
 
 /// A `CUmemAccessDesc`.
@@ -61,6 +67,7 @@ const ON_HOST: u32 = 3;
 pub(crate) struct Piece {
     file: File,
     size: usize,
+    is_exportable: bool,
     /// `None` on the host.
     charge: Option<Arc<Charge>>,
 }
@@ -68,6 +75,8 @@ pub(crate) struct Piece {
 impl Piece {
     pub(crate) fn new(size: usize, kind: &PieceKind, device: usize) -> Outcome<Self> {
         granularity(device, &[size]).and(require(size > 0, INVALID_VALUE))?;
+        require(kind.location == ON_DEVICE || !lacks(HOST_PIECES), INVALID_VALUE)?;
+        require(kind.allows_rdma == 0 || !lacks(RDMA), NOT_SUPPORTED)?;
         let charge = (kind.location == ON_DEVICE).then(|| Charge::new(device, size)).transpose()?;
         // SAFETY: the name ends with a NUL, and nothing else owns the new descriptor.
         let file = unsafe {
@@ -76,7 +85,14 @@ impl Piece {
             File::from_raw_fd(descriptor)
         };
         file.set_len(size as u64).map_err(|_| OUT_OF_MEMORY)?;
-        Ok(Self { file, size, charge })
+        Ok(Self { file, size, is_exportable: kind.handle_types != 0, charge })
+    }
+
+    /// The exporting process pays for the piece.
+    pub(crate) fn import(file: BorrowedFd<'_>) -> Outcome<Self> {
+        let file = File::from(file.try_clone_to_owned().map_err(|_| INVALID_VALUE)?);
+        let size = file.metadata().map_err(|_| INVALID_VALUE)?.len() as usize;
+        Ok(Self { file, size, is_exportable: false, charge: Some(Charge::new(0, 0)?) })
     }
 }
 
@@ -199,6 +215,12 @@ impl Memory {
 
     pub(crate) fn add_piece(&mut self, name: Handle, piece: Piece) {
         self.pieces.insert(name, piece);
+    }
+
+    /// A new descriptor for a piece, which the caller owns.
+    pub(crate) fn export(&self, piece: Handle) -> Outcome<i32> {
+        let piece = self.pieces.get(&piece).filter(|it| it.is_exportable).ok_or(INVALID_VALUE)?;
+        Ok(piece.file.try_clone().map_err(|_| OUT_OF_MEMORY)?.into_raw_fd())
     }
 
     /// Forgets a piece's name. Its mappings keep its memory.

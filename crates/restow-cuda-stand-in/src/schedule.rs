@@ -3,6 +3,7 @@
 
 use std::sync::atomic::{AtomicU32, Ordering};
 
+use crate::captures::Capture;
 use crate::commands::{Command, Point};
 use crate::handle::Handle;
 use crate::state::State;
@@ -18,8 +19,10 @@ impl State {
                 .entry(device)
                 .or_insert(Stream { device, ..Stream::default() }));
         }
-        let stream = self.streams.get_mut(&handle);
-        stream.filter(|it| it.is_owned && it.device == device).ok_or(INVALID_HANDLE)
+        let stream = self.streams.get_mut(&handle).ok_or(INVALID_HANDLE)?;
+        // The real driver reads freed memory here, and mostly crashes.
+        assert!(stream.is_owned, "a stream was used after it was destroyed");
+        Some(stream).filter(|it| it.device == device).ok_or(INVALID_HANDLE)
     }
 
     pub(crate) fn push(&mut self, device: usize, handle: Handle, command: Command) -> Outcome {
@@ -72,16 +75,26 @@ impl State {
 
     /// Runs all of a device's work, newest stream first. False if a closed gate holds some.
     pub(crate) fn run_everything(&mut self, device: usize) -> bool {
+        self.all_ends(device).into_iter().all(|end| self.run_to(end))
+    }
+
+    /// The end of the work of each busy stream of a device, newest stream first.
+    pub(crate) fn all_ends(&self, device: usize) -> Vec<Point> {
         let busy =
             self.streams.iter().filter(|(_, it)| it.device == device && !it.waiting.is_empty());
         let ends =
             busy.map(|(&stream, it)| Point { stream, count: it.finished + it.waiting.len() });
-        ends.rev().collect::<Vec<_>>().into_iter().all(|end| self.run_to(end))
+        ends.rev().collect()
+    }
+
+    pub(crate) fn captures(&mut self) -> impl Iterator<Item = &mut Capture> {
+        self.streams.values_mut().filter_map(|stream| stream.capture.as_mut())
     }
 
     /// Starts a call that a graph could not repeat: one that allocates, frees, polls or waits.
     pub(crate) fn refuse_while_capturing(&mut self) -> Outcome {
-        let mut captures = self.streams.values_mut().filter_map(|stream| stream.capture.as_mut());
-        captures.find(|it| it.binds_this_thread()).map_or(Ok(()), |capture| Err(capture.ruin()))
+        self.captures()
+            .find(|it| it.binds_this_thread())
+            .map_or(Ok(()), |capture| Err(capture.ruin()))
     }
 }

@@ -1,12 +1,12 @@
 //! All that the driver holds, behind one lock, and the checks that every call starts with.
 
 use std::collections::BTreeMap;
-use std::sync::{LazyLock, Mutex, MutexGuard};
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard};
 use std::time::Duration;
 
-use crate::commands::Command;
 use crate::devices::{self, Context, DEVICES};
 use crate::faults;
+use crate::graphs::{Graph, UserObject};
 use crate::handle::Handle;
 use crate::kernels::Kernel;
 use crate::memory::Memory;
@@ -22,7 +22,8 @@ pub(crate) struct State {
     pub(crate) modules: BTreeMap<Handle, String>,
     /// Each with its module.
     pub(crate) functions: BTreeMap<Handle, (Handle, Kernel)>,
-    pub(crate) graphs: BTreeMap<Handle, Vec<Command>>,
+    pub(crate) graphs: BTreeMap<Handle, Graph>,
+    pub(crate) user_objects: BTreeMap<Handle, Arc<UserObject>>,
     handles: usize,
 }
 
@@ -71,6 +72,7 @@ extern "C" fn stand_in_objects() -> usize {
     let state = lock();
     let streams = state.streams.values().filter(|stream| stream.is_owned).count();
     let contexts: usize = state.contexts.iter().map(|context| context.retains).sum();
-    let others = state.events.len() + state.modules.len() + state.graphs.len();
+    let others =
+        state.events.len() + state.modules.len() + state.graphs.len() + state.user_objects.len();
     contexts + streams + others + state.memory.objects()
 }

@@ -13,10 +13,12 @@ pub(crate) struct Stream {
     pub(crate) capture: Option<Capture>,
     /// False for a default stream, and once it is destroyed. Its work still runs then.
     pub(crate) is_owned: bool,
+    /// Whether it belongs to a green context, which takes none of the primary context's events.
+    pub(crate) is_green: bool,
 }
 
 #[derive(Default)]
 pub(crate) struct Event {
-    pub(crate) recorded: Option<Point>,
+    pub(crate) recorded: Vec<Point>,
     pub(crate) polls: u32,
 }

@@ -7,7 +7,7 @@
 use restow_storage::{PageId, StorageError, StorageRange};
 
 use crate::context::Entered;
-use crate::side::Pieces;
+use crate::pieces::Pieces;
 use crate::spans::Spans;
 use crate::{CudaDevice, require};
 
@@ -27,12 +27,12 @@ impl Arena {
     /// Reserves addresses, and no memory. `max_size` is a multiple of the pieces' unit.
     pub(crate) fn new(
         device: &CudaDevice,
-        kind: Pieces,
+        pieces: Pieces,
         max_size: u64,
     ) -> Result<Self, StorageError> {
-        let mut spans = Spans::new(device, kind);
+        let mut spans = Spans::new(device, pieces);
         // The host maps pages of host memory, so it needs access to their pieces.
-        spans.add_user(kind.location)?;
+        spans.add_user(pieces.kind.location)?;
         let address = spans.add_span(SPAN, max_size)?;
         Ok(Self { device: device.clone(), spans, address, max_size, size: 0 })
     }

@@ -95,6 +95,14 @@ impl Entered<'_> {
         self.context.check(function, status)
     }
 
+    /// An attribute of a device, or 0 if the driver is older than the attribute.
+    pub(crate) fn attribute(&self, attribute: c_uint, device: c_int) -> c_int {
+        let mut value = 0;
+        // SAFETY: it writes one integer.
+        unsafe { call!(self, cuDeviceGetAttribute(&mut value, attribute, device)) }
+            .map_or(0, |()| value)
+    }
+
     /// Declares the device lost, because a submission has run only in part and cannot be taken
     /// back. A loss promises that nothing is running, so this waits for the device first.
     pub(crate) fn abandon(&self) -> StorageError {

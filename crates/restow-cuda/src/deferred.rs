@@ -5,6 +5,7 @@
 //! thread's calls meanwhile. Only memory that is not virtual comes here.
 
 use std::ffi::c_void;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use crate::context::{Context, call};
@@ -15,11 +16,13 @@ use crate::side::Side;
 pub(crate) struct DeferredFrees {
     context: Arc<Context>,
     addresses: Mutex<Vec<(Side, u64)>>,
+    /// Whether the device's user has taken over the choice of when to free.
+    is_postponed: AtomicBool,
 }
 
 impl DeferredFrees {
     pub(crate) fn new(context: Arc<Context>) -> Self {
-        Self { context, addresses: Mutex::default() }
+        Self { context, addresses: Mutex::default(), is_postponed: AtomicBool::new(false) }
     }
 
     /// Takes an allocation that nothing uses any more.
@@ -29,6 +32,16 @@ impl DeferredFrees {
 
     pub(crate) fn is_empty(&self) -> bool {
         lock(&self.addresses).is_empty()
+    }
+
+    pub(crate) fn postpone(&self) {
+        self.is_postponed.store(true, Ordering::Relaxed);
+    }
+
+    pub(crate) fn run_unless_postponed(&self) {
+        if !self.is_postponed.load(Ordering::Relaxed) {
+            self.run();
+        }
     }
 
     /// Frees them all, which waits for the device if there are any.

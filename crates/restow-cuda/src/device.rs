@@ -9,14 +9,12 @@ use restow_storage::parts::TimelineList;
 use crate::context::{Context, call};
 use crate::copy::Kernels;
 use crate::deferred::DeferredFrees;
-use crate::driver::{Driver, Location, PieceKind, Raw};
-use crate::side::{Pieces, Side};
+use crate::driver::{Driver, Raw};
+use crate::pieces::{PieceSupport, Pieces};
+use crate::side::Side;
 use crate::{OpenError, lock, require};
 
 const CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING: c_uint = 41;
-const CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED: c_uint = 102;
-const CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID: c_uint = 134;
-const CU_DEVICE_ATTRIBUTE_HOST_NUMA_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED: c_uint = 141;
 
 /// A CUDA context that restow works in. Clones are the same device.
 ///
@@ -32,8 +30,8 @@ pub(crate) struct Shared {
     pub(crate) id: c_int,
     name: String,
     pub(crate) capacity: u64,
-    device_pieces: Option<Pieces>,
-    host_pieces: Option<Pieces>,
+    device_pieces: PieceSupport,
+    host_pieces: PieceSupport,
     pub(crate) timelines: TimelineList,
     pub(crate) deferred: DeferredFrees,
     kernels: Mutex<Option<Arc<Kernels>>>,
@@ -54,18 +52,24 @@ impl CudaDevice {
     /// # Errors
     /// As [`count`](Self::count), or if there is no such device.
     pub fn open(index: usize) -> Result<Self, OpenError> {
-        let (driver, count) = (Driver::get()?, Self::count()?);
-        if index >= count {
-            return Err(OpenError::NoDevice { index, count });
-        }
-        let (mut id, mut raw) = (0, Raw::NULL);
-        // SAFETY: each writes one value.
-        unsafe {
-            driver.check("cuDeviceGet", (driver.cuDeviceGet)(&mut id, index as c_int))?;
-            let retained = (driver.cuDevicePrimaryCtxRetain)(&mut raw, id);
-            driver.check("cuDevicePrimaryCtxRetain", retained)?;
-        }
+        let (driver, id, mut raw) = (Driver::get()?, device_id(index)?, Raw::NULL);
+        // SAFETY: it writes one handle.
+        let retained = unsafe { (driver.cuDevicePrimaryCtxRetain)(&mut raw, id) };
+        driver.check("cuDevicePrimaryCtxRetain", retained)?;
         Ok(Self::describe(Context::new(driver, raw, Some(id)))?)
+    }
+
+    /// Opens a device's primary context only if the process has started that context already. Starting
+    /// one takes some hundreds of MiB of the device's memory.
+    ///
+    /// # Errors
+    /// As [`open`](Self::open).
+    pub fn open_if_started(index: usize) -> Result<Option<Self>, OpenError> {
+        let (driver, id, mut flags, mut is_active) = (Driver::get()?, device_id(index)?, 0, 0);
+        // SAFETY: it writes two integers.
+        let status = unsafe { (driver.cuDevicePrimaryCtxGetState)(id, &mut flags, &mut is_active) };
+        driver.check("cuDevicePrimaryCtxGetState", status)?;
+        (is_active != 0).then(|| Self::open(index)).transpose()
     }
 
     /// Borrows the runtime's `CUcontext`.
@@ -91,40 +95,16 @@ impl CudaDevice {
             call!(entered, cuDeviceGetName(name.as_mut_ptr().cast(), 255, id))?;
             call!(entered, cuMemGetInfo_v2(&mut free, &mut total))?;
         }
-        // A driver refuses the attributes that are newer than itself.
-        let attribute = |attribute| {
-            let mut value = 0;
-            // SAFETY: it writes one integer.
-            unsafe { call!(entered, cuDeviceGetAttribute(&mut value, attribute, id)) }
-                .map_or(0, |()| value)
-        };
-        if attribute(CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING) == 0 {
+        if entered.attribute(CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING, id) == 0 {
             return Err(StorageError::Unsupported("a device without unified addressing"));
         }
-        let pieces = |supported, location| {
-            if attribute(supported) == 0 {
-                return Ok(None);
-            }
-            let (mut unit, kind) = (0, PieceKind::at(location));
-            // SAFETY: it reads the kind and writes one integer.
-            unsafe { call!(entered, cuMemGetAllocationGranularity(&mut unit, &kind, 0)) }
-                .map(|()| Some(Pieces { location, unit: unit as u64 }))
-        };
-        // It is -1 on a host that has only one node.
-        let nearest_node = Location::host(attribute(CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID).max(0));
         let name = CStr::from_bytes_until_nul(&name).unwrap_or_default();
         Ok(Self(Arc::new(Shared {
             id,
             name: name.to_string_lossy().into_owned(),
             capacity: total as u64,
-            device_pieces: pieces(
-                CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED,
-                Location::device(id),
-            )?,
-            host_pieces: pieces(
-                CU_DEVICE_ATTRIBUTE_HOST_NUMA_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED,
-                nearest_node,
-            )?,
+            device_pieces: PieceSupport::on(Side::Device, &entered, id)?,
+            host_pieces: PieceSupport::on(Side::Host, &entered, id)?,
             timelines: TimelineList::default(),
             deferred: DeferredFrees::new(context.clone()),
             kernels: Mutex::default(),
@@ -163,8 +143,8 @@ impl CudaDevice {
     /// The virtual memory of one side, where the driver has that.
     pub(crate) fn pieces(&self, side: Side) -> Option<Pieces> {
         match side {
-            Side::Device => self.0.device_pieces,
-            Side::Host => self.0.host_pieces,
+            Side::Device => self.0.device_pieces.pieces(self.context()),
+            Side::Host => self.0.host_pieces.pieces(self.context()),
         }
     }
 
@@ -181,4 +161,15 @@ impl CudaDevice {
             none => Ok(none.insert(Arc::new(Kernels::load(&self.0.context)?)).clone()),
         }
     }
+}
+
+/// The driver's name for the device with this number.
+pub(crate) fn device_id(index: usize) -> Result<c_int, OpenError> {
+    let (driver, count, mut id) = (Driver::get()?, CudaDevice::count()?, 0);
+    if index >= count {
+        return Err(OpenError::NoDevice { index, count });
+    }
+    // SAFETY: it writes one integer.
+    driver.check("cuDeviceGet", unsafe { (driver.cuDeviceGet)(&mut id, index as c_int) })?;
+    Ok(id)
 }

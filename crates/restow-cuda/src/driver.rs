@@ -84,21 +84,44 @@ impl Location {
     }
 }
 
+/// The handle type of a piece that can be exported as a file descriptor.
+pub(crate) const CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR: c_uint = 1;
+
 /// A `CUmemAllocationProp`.
+#[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub(crate) struct PieceKind {
     kind: c_uint,
     handle_types: c_uint,
-    location: Location,
+    pub(crate) location: Location,
     win32_metadata: usize,
-    flags: [u8; 8],
+    compression: u8,
+    allows_rdma: bool,
+    other_flags: [u8; 6],
 }
 
 impl PieceKind {
     pub(crate) fn at(location: Location) -> Self {
         const CU_MEM_ALLOCATION_TYPE_PINNED: c_uint = 1;
-        let kind = CU_MEM_ALLOCATION_TYPE_PINNED;
-        Self { kind, handle_types: 0, location, win32_metadata: 0, flags: [0; 8] }
+        Self {
+            kind: CU_MEM_ALLOCATION_TYPE_PINNED,
+            handle_types: 0,
+            location,
+            win32_metadata: 0,
+            compression: 0,
+            allows_rdma: false,
+            other_flags: [0; 6],
+        }
+    }
+
+    /// Pieces of this kind can be sent to another process.
+    pub(crate) fn exportable(self) -> Self {
+        Self { handle_types: CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, ..self }
+    }
+
+    /// Pieces of this kind can be registered with a network card.
+    pub(crate) fn with_rdma(self) -> Self {
+        Self { allows_rdma: true, ..self }
     }
 }
 
@@ -122,6 +145,8 @@ macro_rules! functions {
         #[allow(non_snake_case, reason = "the driver's own names")]
         pub(crate) struct Driver {
             pub(crate) library: Library,
+            /// Drivers before CUDA 12.5 lack this function.
+            pub(crate) cuCtxRecordEvent: Option<unsafe extern "system" fn(Raw, Raw) -> Status>,
             $(pub(crate) $name: unsafe extern "system" fn($($argument),*) -> Status,)+
         }
 
@@ -130,6 +155,8 @@ macro_rules! functions {
                 Ok(Self {
                     // SAFETY: the type is that of cuda.h, and the table keeps the library loaded.
                     $($name: *unsafe { library.get(stringify!($name).as_bytes()) }?,)+
+                    // SAFETY: as above.
+                    cuCtxRecordEvent: unsafe { library.get(b"cuCtxRecordEvent") }.ok().map(|f| *f),
                     library,
                 })
             }
@@ -147,6 +174,7 @@ functions! {
     cuDeviceGetAttribute(*mut c_int, c_uint, c_int);
     cuDevicePrimaryCtxRetain(*mut Raw, c_int);
     cuDevicePrimaryCtxRelease_v2(c_int);
+    cuDevicePrimaryCtxGetState(c_int, *mut c_uint, *mut c_int);
     cuCtxPushCurrent_v2(Raw);
     cuCtxPopCurrent_v2(*mut Raw);
     cuCtxGetDevice(*mut c_int);
@@ -163,6 +191,8 @@ functions! {
     cuMemAddressFree(u64, usize);
     cuMemCreate(*mut u64, usize, *const PieceKind, u64);
     cuMemRelease(u64);
+    cuMemExportToShareableHandle(*mut c_int, u64, c_uint, u64);
+    cuMemImportFromShareableHandle(*mut u64, isize, c_uint);
     cuMemMap(u64, usize, usize, u64, u64);
     cuMemUnmap(u64, usize);
     cuMemSetAccess(u64, usize, *const Access, usize);
@@ -172,6 +202,7 @@ functions! {
 
     cuStreamCreate(*mut Raw, c_uint);
     cuStreamDestroy_v2(Raw);
+    cuStreamGetCtx(Raw, *mut Raw);
     cuStreamSynchronize(Raw);
     cuStreamWaitEvent(Raw, Raw, c_uint);
     cuEventCreate(*mut Raw, c_uint);
@@ -188,12 +219,16 @@ functions! {
     );
 
     cuStreamIsCapturing(Raw, *mut c_uint);
+    cuStreamGetCaptureInfo_v2(Raw, *mut c_uint, *mut u64, *mut Raw, *mut c_void, *mut usize);
     cuStreamBeginCapture_v2(Raw, c_uint);
     cuStreamEndCapture(Raw, *mut Raw);
     cuGraphInstantiateWithFlags(*mut Raw, Raw, u64);
     cuGraphDestroy(Raw);
     cuGraphLaunch(Raw, Raw);
     cuGraphExecDestroy(Raw);
+    cuUserObjectCreate(*mut Raw, *const c_void, unsafe extern "system" fn(*const c_void), c_uint, c_uint);
+    cuUserObjectRelease(Raw, c_uint);
+    cuGraphRetainUserObject(Raw, Raw, c_uint, c_uint);
 }
 
 impl Driver {

@@ -15,7 +15,7 @@ const CU_MEMHOSTALLOC_PORTABLE_DEVICEMAP: c_uint = 1 | 2;
 #[derive(Debug)]
 pub(crate) enum DriverMemory {
     /// One piece of virtual memory, which the driver frees without waiting.
-    Virtual(Arena),
+    Virtual(Box<Arena>),
     /// Memory whose free is [deferred](crate::deferred).
     Plain { device: CudaDevice, side: Side, address: u64, size: u64 },
 }
@@ -32,7 +32,7 @@ impl DriverMemory {
             Some((pieces, rounded)) if rounded <= room => {
                 let mut arena = Arena::new(device, pieces, rounded)?;
                 arena.grow(&[rounded])?;
-                Ok(Self::Virtual(arena))
+                Ok(Self::Virtual(Box::new(arena)))
             }
             // Plain device memory would only hide that the driver takes a whole unit for it.
             Some(_) if side == Side::Device => Err(StorageError::OutOfMemory),
@@ -43,7 +43,7 @@ impl DriverMemory {
 
     fn plain(device: &CudaDevice, side: Side, size: u64) -> Result<Self, StorageError> {
         // The caller counts what it has released as free, so that must be true before it takes more.
-        device.0.deferred.run();
+        device.0.deferred.run_unless_postponed();
         let (entered, mut address) = (device.context().enter()?, 0);
         match side {
             // SAFETY: it writes one address.
@@ -70,6 +70,34 @@ impl DriverMemory {
             Self::Virtual(arena) => arena.size(),
             Self::Plain { size, .. } => *size,
         }
+    }
+}
+
+impl CudaDevice {
+    /// Waits for the work that every stream of the context has now. Unlike `cuCtxSynchronize` it leaves
+    /// captures unharmed. It waits by freeing a little pinned memory, and the driver holds up other
+    /// threads' calls meanwhile, as it does during any `cudaFree`.
+    ///
+    /// # Errors
+    /// The driver's.
+    pub fn wait_for_all_streams(&self) -> Result<(), StorageError> {
+        let (entered, mut start) = (self.context().enter()?, std::ptr::null_mut());
+        // SAFETY: the first call writes one pointer, which only the second uses.
+        unsafe {
+            call!(entered, cuMemHostAlloc(&mut start, 1, 0))?;
+            call!(entered, cuMemFreeHost(start))
+        }
+    }
+
+    /// From now on, memory whose free would wait for the device goes back only in
+    /// [`run_postponed_frees`](Self::run_postponed_frees), so that the caller can wait with no lock held.
+    pub fn postpone_waiting_frees(&self) {
+        self.0.deferred.postpone();
+    }
+
+    /// Frees the released pages that are not virtual memory. If there are any, it waits for the device.
+    pub fn run_postponed_frees(&self) {
+        self.0.deferred.run();
     }
 }
 

@@ -5,14 +5,14 @@
 //! gone. Nothing here waits for the device.
 
 use std::collections::{BTreeMap, HashMap};
-use std::sync::{Arc, Mutex};
+use std::ops::Range;
 
 use restow_storage::{PageId, StorageError, StorageRange};
 
 use crate::context::{Entered, call};
-use crate::driver::{Access, Location, PieceKind};
-use crate::side::Pieces;
-use crate::{CudaDevice, lock, require};
+use crate::driver::{Access, Location};
+use crate::pieces::Pieces;
+use crate::{CudaDevice, require};
 
 const NO_PIECE: StorageError = StorageError::Invalid("no such piece");
 
@@ -37,12 +37,19 @@ struct Addresses {
 /// Spans and views whose pieces are all of one kind, and open to the same users.
 #[derive(Debug)]
 pub(crate) struct Spans {
-    device: CudaDevice,
+    pub(crate) device: CudaDevice,
     kind: Pieces,
     /// Who may read and write every mapping.
     users: Vec<Location>,
     pages: BTreeMap<PageId, Addresses>,
+    /// Each span and view, by its address.
+    by_address: BTreeMap<u64, PageId>,
     pieces: HashMap<StorageRange, Piece>,
+    /// The sum of the pieces' sizes, and its highest value since the peak was last reset.
+    pub(crate) bytes: u64,
+    pub(crate) peak_bytes: u64,
+    /// How often a piece has been added or released.
+    pub(crate) changes: u64,
 }
 
 impl Spans {
@@ -50,8 +57,9 @@ impl Spans {
         // The host is no user, even of host memory: the driver refuses a fill that crosses from one
         // piece to the next if the host has access to them.
         let users = vec![Location::device(device.0.id)];
-        let (pages, pieces) = Default::default();
-        Self { device: device.clone(), kind, users, pages, pieces }
+        let (pages, by_address, pieces, bytes, peak_bytes, changes) = Default::default();
+        let device = device.clone();
+        Self { device, kind, users, pages, by_address, pieces, bytes, peak_bytes, changes }
     }
 
     /// Makes a span, and returns its address.
@@ -84,6 +92,20 @@ impl Spans {
         entered: &Entered<'_>,
         piece: StorageRange,
     ) -> Result<(), StorageError> {
+        let kind = self.kind.kind;
+        // SAFETY: it reads the kind and writes one name.
+        self.add_piece_from(entered, piece, |name| unsafe {
+            call!(entered, cuMemCreate(name, piece.size as usize, &kind, 0))
+        })
+    }
+
+    /// As [`add_piece`](Self::add_piece), with `obtain` writing the driver's handle of the new piece.
+    pub(crate) fn add_piece_from(
+        &mut self,
+        entered: &Entered<'_>,
+        piece: StorageRange,
+        obtain: impl FnOnce(&mut u64) -> Result<(), StorageError>,
+    ) -> Result<(), StorageError> {
         let span = self.pages.get(&piece.page).filter(|page| page.is_span);
         let span = span.ok_or(StorageError::Invalid("no such span"))?;
         let last = self.last_piece_before(piece.page, piece.end());
@@ -95,11 +117,11 @@ impl Spans {
             "a piece is not whole, vacant blocks of a span",
         )?;
 
-        let start = span.start + piece.offset;
-        let (kind, mut name) = (PieceKind::at(self.kind.location), 0);
-        // SAFETY: it reads the kind and writes one name.
-        unsafe { call!(entered, cuMemCreate(&mut name, piece.size as usize, &kind, 0)) }?;
+        let (start, mut name) = (span.start + piece.offset, 0);
+        obtain(&mut name)?;
         self.pieces.insert(piece, Piece { name, shown_at: Vec::new() });
+        (self.bytes, self.changes) = (self.bytes + piece.size, self.changes + 1);
+        self.peak_bytes = self.peak_bytes.max(self.bytes);
         let mapped = self.map(entered, (piece.page, piece.offset), piece);
         let usable = mapped.and_then(|()| self.allow(entered, start, piece.size, &self.users));
         usable.inspect_err(|_| _ = self.remove_piece(entered, piece))
@@ -134,6 +156,7 @@ impl Spans {
             unsafe { call!(entered, cuMemAddressFree(start, size as usize)) }
         });
         self.pages.remove(&id);
+        self.by_address.remove(&start);
     }
 
     /// The last piece of `span` that starts before `end`.
@@ -158,11 +181,46 @@ impl Spans {
         true
     }
 
+    /// The addresses that a piece has in its own span.
+    fn addresses_of(&self, piece: StorageRange) -> Range<u64> {
+        let span = self.pages[&piece.page].start;
+        span + piece.offset..span + piece.end()
+    }
+
+    /// The addresses of every piece in its own span, in rising order.
+    pub(crate) fn all_pieces(&self) -> impl Iterator<Item = Range<u64>> {
+        let spans = self.by_address.values().map(|id| &self.pages[id]).filter(|page| page.is_span);
+        spans.flat_map(|span| span.mapped.values()).map(|&piece| self.addresses_of(piece))
+    }
+
+    /// Each piece behind a range of a span or view: the address at which the piece starts there, and
+    /// the addresses that it has in its own span.
+    pub(crate) fn pieces_behind(&self, range: Range<u64>) -> Vec<(u64, Range<u64>)> {
+        let Some((page, offset)) = self.holding(range.start) else { return Vec::new() };
+        let first = page.mapped.range(..=offset).next_back().map_or(0, |(&first, _)| first);
+        let pieces = page.mapped.range(first..range.end - page.start);
+        let pieces = pieces.filter(|&(&start, piece)| start + piece.size > offset);
+        pieces.map(|(&start, &piece)| (page.start + start, self.addresses_of(piece))).collect()
+    }
+
+    /// The driver's handle for the piece that starts at an address of a span.
+    pub(crate) fn name_at(&self, address: u64) -> Result<u64, StorageError> {
+        let piece = self.holding(address).and_then(|(page, offset)| page.mapped.get(&offset));
+        Ok(self.pieces[piece.ok_or(NO_PIECE)?].name)
+    }
+
+    /// The span or view that holds an address, and the address's offset there.
+    fn holding(&self, address: u64) -> Option<(&Addresses, u64)> {
+        let (&start, id) = self.by_address.range(..=address).next_back()?;
+        Some((&self.pages[id], address - start)).filter(|(page, offset)| *offset < page.size)
+    }
+
     fn reserve(&mut self, id: PageId, size: u64, is_span: bool) -> Result<u64, StorageError> {
         let (entered, mut start) = (self.device.context().enter()?, 0);
         // SAFETY: it writes one address.
         unsafe { call!(entered, cuMemAddressReserve(&mut start, size as usize, 0, 0, 0)) }?;
         self.pages.insert(id, Addresses { start, size, is_span, mapped: BTreeMap::new() });
+        self.by_address.insert(start, id);
         Ok(start)
     }
 
@@ -202,6 +260,7 @@ impl Spans {
 
     fn release_name(&mut self, entered: &Entered<'_>, piece: StorageRange) {
         if let Some(Piece { name, .. }) = self.pieces.remove(&piece) {
+            (self.bytes, self.changes) = (self.bytes - piece.size, self.changes + 1);
             // SAFETY: the name is not used again. A failure can only leak the piece.
             _ = unsafe { call!(entered, cuMemRelease(name)) };
         }
@@ -234,21 +293,5 @@ impl Spans {
             self.users = users;
         }
         Ok(())
-    }
-}
-
-/// Opens a [storage's](crate::CudaStorage::peer_access) spans and views to other devices, which
-/// enabling peer access between contexts does not do.
-#[derive(Clone, Debug)]
-pub struct PeerAccess(pub(crate) Arc<Mutex<Spans>>);
-
-impl PeerAccess {
-    /// Lets kernels of `peer` read and write all that is mapped, now or later. Takes time in
-    /// proportion to the mappings.
-    ///
-    /// # Errors
-    /// The driver's, which refuses devices that cannot reach one another.
-    pub fn allow(&self, peer: &CudaDevice) -> Result<(), StorageError> {
-        lock(&self.0).add_user(Location::device(peer.0.id))
     }
 }

@@ -16,10 +16,13 @@ use crate::arena::Arena;
 use crate::context::call;
 use crate::mapping::{Place, address_of};
 use crate::memory::DriverMemory;
-use crate::side::{Pieces, Side};
+use crate::pieces::Pieces;
+use crate::side::Side;
 use crate::spans::Spans;
 use crate::timeline::PATIENCE;
-use crate::{CudaDevice, CudaMapping, CudaMappingMut, CudaTimeline, PeerAccess, lock, require};
+use crate::{
+    CudaDevice, CudaMapping, CudaMappingMut, CudaTimeline, PeerAccess, SpanMap, lock, require,
+};
 
 /// What `cudaMalloc` promises, and so what kernels and libraries expect.
 const ALIGNMENT: u64 = 256;
@@ -60,7 +63,7 @@ pub struct CudaStorage {
 #[derive(Debug)]
 enum Entry {
     Plain { size: u64, memory: Memory, place: Arc<Place> },
-    Arena(Arena),
+    Arena(Box<Arena>),
     SpanOrView { address: u64, size: u64 },
 }
 
@@ -97,8 +100,8 @@ impl CudaDevice {
         CudaStorage::new(self, Side::Device)
     }
 
-    /// A storage whose spans have their pieces in host memory, which kernels reach over the link at the
-    /// same addresses. It has no [spans](restow_storage::Limits::span) if the driver cannot do that.
+    /// A storage whose spans and pages all lie in host memory, which kernels reach over the link. It has
+    /// no arenas, and no [spans](restow_storage::Limits::span) if the driver cannot put those on the host.
     pub fn storage_on_host(&self) -> CudaStorage {
         CudaStorage::new(self, Side::Host)
     }
@@ -112,8 +115,9 @@ impl CudaStorage {
         limits.plain_readback = true;
         if let Some(Pieces { unit, .. }) = device.pieces(Side::Device) {
             (limits.min_page_size, limits.page_granularity) = (unit, unit);
-            limits.arena = Some(ArenaLimits::new(unit, capacity.next_multiple_of(unit)));
-            limits.prefers_arena = true;
+            let arena = ArenaLimits::new(unit, capacity.next_multiple_of(unit));
+            limits.arena = (span_side == Side::Device).then_some(arena);
+            limits.prefers_arena = limits.arena.is_some();
         }
         let pieces = device.pieces(span_side);
         limits.span = pieces.map(|Pieces { unit, .. }| {
@@ -136,6 +140,12 @@ impl CudaStorage {
     /// The way to open its spans to other devices, once a manager has taken it. `None` if it has none.
     pub fn peer_access(&self) -> Option<PeerAccess> {
         self.spans.clone().map(PeerAccess)
+    }
+
+    /// The way to learn what lies behind its spans and views, once a manager has taken the storage.
+    /// `None` if it has none.
+    pub fn span_map(&self) -> Option<SpanMap> {
+        self.spans.clone().map(SpanMap)
     }
 
     fn spans(&self) -> Result<MutexGuard<'_, Spans>, StorageError> {
@@ -203,8 +213,12 @@ impl Storage for CudaStorage {
     fn allocate(&mut self, request: &PageRequest) -> Result<Page, StorageError> {
         self.device.context().alive()?;
         request.check(&self.limits)?;
+        let mut request = *request;
+        if self.span_side == Side::Host && request.memory == Memory::Device {
+            request.memory = Memory::Readback;
+        }
         let id = PageId(self.new_id());
-        let place = self.blocks.place(id, request, |size| {
+        let place = self.blocks.place(id, &request, |size| {
             let memory = DriverMemory::new(&self.device, side(request.memory), size, request.room)?;
             Ok(Allocated { size: memory.size(), memory, is_dedicated: false })
         })?;
@@ -220,7 +234,7 @@ impl Storage for CudaStorage {
         self.spans.iter().for_each(|spans| lock(spans).release(page));
         let shared = &self.device.0;
         if !shared.deferred.is_empty() && shared.timelines.drain(Duration::ZERO) {
-            shared.deferred.run();
+            shared.deferred.run_unless_postponed();
         }
     }
 
@@ -268,7 +282,7 @@ impl Storage for CudaStorage {
             self.device.pieces(Side::Device).zip(self.limits.arena).ok_or(NO_ARENAS)?;
         let arena = Arena::new(&self.device, pieces, limits.max_size)?;
         let id = PageId(self.new_id());
-        self.pages.insert(id, Entry::Arena(arena));
+        self.pages.insert(id, Entry::Arena(Box::new(arena)));
         Ok(Page::new(id, 0))
     }
 

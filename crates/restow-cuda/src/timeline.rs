@@ -95,14 +95,33 @@ impl CudaTimeline {
         stream: Raw,
         value: u64,
     ) -> Result<(), StorageError> {
+        // SAFETY: both are alive. Earlier waits on this event keep the work that it stood for then.
+        self.signal_with(value, |event| unsafe { call!(entered, cuEventRecord(event, stream)) })
+    }
+
+    /// Raises the counter to `value` once the event that `record` is given has finished.
+    pub(crate) fn signal_with(
+        &self,
+        value: u64,
+        record: impl FnOnce(Raw) -> Result<(), StorageError>,
+    ) -> Result<(), StorageError> {
         let events = &mut *lock(&self.0.events);
         let event = *events.spare.last().expect("each signal is prepared");
-        // SAFETY: both are alive. Earlier waits on this event keep the work that it stood for then.
-        unsafe { call!(entered, cuEventRecord(event, stream)) }?;
+        record(event)?;
         events.spare.pop();
         events.pending.push_back((value, event));
         self.0.submitted.store(value, Ordering::Release);
         Ok(())
+    }
+
+    /// Raises the counter to `value` now, with no event.
+    pub(crate) fn raise(&self, value: u64) {
+        let events = &mut *lock(&self.0.events);
+        while let Some((_, event)) = events.pending.pop_front_if(|&mut (at, _)| at <= value) {
+            events.spare.push(event);
+        }
+        self.0.submitted.fetch_max(value, Ordering::Release);
+        self.0.seen.fetch_max(value, Ordering::Release);
     }
 
     /// Makes later work on `stream` wait until the counter is at least `value`.

@@ -18,7 +18,7 @@ check(library().restow_set_budget(0, 1 << 30))
 assert restow.statistics().reserved_bytes == 0
 ";
 
-/// Builds the library as its README says, and runs its tests as the program.
+/// Builds the library as its README says, and runs one of its tests as the program.
 pub(super) fn run_a_c_program(outsider: &Outsider<'_>) -> Result<()> {
     let home = match &outsider.source {
         Source::Packages => outsider.folder.join("restow-c"),
@@ -33,9 +33,11 @@ pub(super) fn run_a_c_program(outsider: &Outsider<'_>) -> Result<()> {
     outsider.cargo("build").current_dir(&home).run()?;
     let program = outsider.folder.join("c-program");
     let mut cc = command("cc");
-    cc.args(["tests/library.c", "-Iinclude"]).arg(outsider.target().join("debug/librestow_c.so"));
+    let files = fs::read_dir(home.join("tests"))?.flatten().map(|file| file.path());
+    cc.args(files.filter(|file| file.extension().is_some_and(|it| it == "c")));
+    cc.arg("-Iinclude").arg(outsider.target().join("debug/librestow_c.so"));
     cc.args(["-pthread", "-ldl", "-o"]).arg(&program).current_dir(home).run()?;
-    command(program).env("LD_LIBRARY_PATH", stand_in_path()?).run()
+    command(program).arg("holes_are_stitched").env("LD_LIBRARY_PATH", stand_in_path()?).run()
 }
 
 pub(super) fn run_a_python_program(outsider: &Outsider<'_>) -> Result<()> {

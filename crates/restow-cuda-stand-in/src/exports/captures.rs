@@ -1,7 +1,10 @@
 //! The calls that capture a stream, and that make and launch graphs.
 
+use std::sync::Arc;
+
 use crate::captures::{Capture, exchange_mode};
 use crate::devices::current;
+use crate::graphs::UserObject;
 use crate::handle::Handle;
 use crate::state::{call, lock};
 use crate::status::{ILLEGAL_STATE, INVALID_VALUE, STREAM_CAPTURE_UNSUPPORTED, Status, require};
@@ -16,7 +19,7 @@ extern "C" fn cuThreadExchangeStreamCaptureMode(mode: &mut u32) -> Status {
 extern "C" fn cuStreamIsCapturing(stream: Handle, capturing: &mut u32) -> Status {
     call("cuStreamIsCapturing", |state, device| {
         let capture = state.stream(device, stream)?.capture.as_ref();
-        *capturing = capture.map_or(0, |capture| if capture.is_ruined() { 2 } else { 1 });
+        *capturing = capture.map_or(0, Capture::status);
         Ok(())
     })
 }
@@ -25,9 +28,10 @@ extern "C" fn cuStreamIsCapturing(stream: Handle, capturing: &mut u32) -> Status
 extern "C" fn cuStreamBeginCapture_v2(stream: Handle, mode: u32) -> Status {
     call("cuStreamBeginCapture", |state, device| {
         require(stream != 0, STREAM_CAPTURE_UNSUPPORTED)?;
+        let id = state.new_handle();
         let capture = &mut state.stream(device, stream)?.capture;
         require(capture.is_none(), ILLEGAL_STATE)?;
-        *capture = Some(Capture::begin(mode));
+        *capture = Some(Capture::begin(mode, id));
         Ok(())
     })
 }
@@ -37,9 +41,9 @@ extern "C" fn cuStreamEndCapture(stream: Handle, graph: &mut Handle) -> Status {
     // The capture ends even if the call fails.
     let ended = current().and_then(|device| Ok(lock().stream(device, stream)?.capture.take()));
     call("cuStreamEndCapture", |state, _| {
-        let commands = ended?.ok_or(ILLEGAL_STATE)?.end()?;
-        *graph = state.new_handle();
-        state.graphs.insert(*graph, commands);
+        let capture = ended?.ok_or(ILLEGAL_STATE)?;
+        *graph = capture.id;
+        state.graphs.insert(*graph, capture.end()?);
         Ok(())
     })
 }
@@ -47,9 +51,9 @@ extern "C" fn cuStreamEndCapture(stream: Handle, graph: &mut Handle) -> Status {
 #[unsafe(no_mangle)]
 extern "C" fn cuGraphInstantiateWithFlags(made: &mut Handle, graph: Handle, _: u64) -> Status {
     call("cuGraphInstantiateWithFlags", |state, _| {
-        let commands = state.graphs.get(&graph).ok_or(INVALID_VALUE)?.clone();
+        let copy = state.graphs.get(&graph).ok_or(INVALID_VALUE)?.clone();
         *made = state.new_handle();
-        state.graphs.insert(*made, commands);
+        state.graphs.insert(*made, copy);
         Ok(())
     })
 }
@@ -57,7 +61,7 @@ extern "C" fn cuGraphInstantiateWithFlags(made: &mut Handle, graph: Handle, _: u
 #[unsafe(no_mangle)]
 extern "C" fn cuGraphLaunch(graph: Handle, stream: Handle) -> Status {
     call("cuGraphLaunch", |state, device| {
-        let commands = state.graphs.get(&graph).ok_or(INVALID_VALUE)?.clone();
+        let commands = state.graphs.get(&graph).ok_or(INVALID_VALUE)?.commands.clone();
         commands.into_iter().try_for_each(|command| state.push(device, stream, command))
     })
 }
@@ -70,4 +74,54 @@ extern "C" fn cuGraphDestroy(graph: Handle) -> Status {
 #[unsafe(no_mangle)]
 extern "C" fn cuGraphExecDestroy(graph: Handle) -> Status {
     cuGraphDestroy(graph)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuStreamGetCaptureInfo_v2(
+    stream: Handle,
+    capturing: &mut u32,
+    id: &mut Handle,
+    graph: &mut Handle,
+    _dependencies: usize,
+    _count: usize,
+) -> Status {
+    call("cuStreamGetCaptureInfo", |state, device| {
+        let capture = state.stream(device, stream)?.capture.as_ref();
+        *capturing = capture.map_or(0, Capture::status);
+        (*id, *graph) = capture.map_or((0, 0), |capture| (capture.id, capture.id));
+        Ok(())
+    })
+}
+
+/// The object has one reference, whatever the count.
+#[unsafe(no_mangle)]
+extern "C" fn cuUserObjectCreate(
+    object: &mut Handle,
+    argument: usize,
+    destroy: extern "C" fn(usize),
+    _count: u32,
+    _flags: u32,
+) -> Status {
+    call("cuUserObjectCreate", |state, _| {
+        *object = state.new_handle();
+        state.user_objects.insert(*object, Arc::new(UserObject { destroy, argument }));
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuUserObjectRelease(object: Handle, _count: u32) -> Status {
+    call("cuUserObjectRelease", |state, _| {
+        state.user_objects.remove(&object).map(drop).ok_or(INVALID_VALUE)
+    })
+}
+
+/// Only for a graph that is being captured.
+#[unsafe(no_mangle)]
+extern "C" fn cuGraphRetainUserObject(graph: Handle, object: Handle, _: u32, _: u32) -> Status {
+    call("cuGraphRetainUserObject", |state, _| {
+        let object = state.user_objects.get(&object).ok_or(INVALID_VALUE)?.clone();
+        let graph = state.captures().find(|it| it.id == graph).and_then(|it| it.graph.as_mut());
+        graph.map(|graph| graph.objects.push(object)).ok_or(INVALID_VALUE)
+    })
 }

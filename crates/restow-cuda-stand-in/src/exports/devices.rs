@@ -41,12 +41,14 @@ unsafe extern "C" fn cuDeviceGetName(name: *mut u8, room: i32, id: i32) -> Statu
 extern "C" fn cuDeviceGetAttribute(value: &mut i32, attribute: u32, id: i32) -> Status {
     const UNIFIED_ADDRESSING: u32 = 41;
     const VIRTUAL_MEMORY: u32 = 102;
+    const FILE_DESCRIPTORS: u32 = 103;
+    const RDMA: u32 = 110;
     const HOST_NUMA_ID: u32 = 134;
     const HOST_VIRTUAL_MEMORY: u32 = 141;
     status(device(id).and_then(|device| {
         *value = match attribute {
             UNIFIED_ADDRESSING => 1,
-            VIRTUAL_MEMORY => device.granularity.is_some().into(),
+            VIRTUAL_MEMORY | FILE_DESCRIPTORS | RDMA => device.granularity.is_some().into(),
             HOST_NUMA_ID => -1,
             // The device without virtual memory has an old driver, which does not know this one.
             HOST_VIRTUAL_MEMORY if device.granularity.is_some() => 1,
@@ -70,6 +72,11 @@ extern "C" fn cuDevicePrimaryCtxRelease_v2(id: i32) -> Status {
         let retains = &mut lock().contexts[id as usize].retains;
         retains.checked_sub(1).map(|fewer| *retains = fewer).ok_or(INVALID_CONTEXT)
     }))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuDevicePrimaryCtxGetState(id: i32, _flags: &mut u32, is_active: &mut i32) -> Status {
+    status(device(id).map(|_| *is_active = (lock().contexts[id as usize].retains > 0).into()))
 }
 
 #[unsafe(no_mangle)]

@@ -1,9 +1,11 @@
 //! The calls that allocate, map and free memory.
 
+use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
 use crate::devices::DEVICES;
 use crate::handle::Handle;
+use crate::lacks::{FREE_FIGURE, lacks};
 use crate::memory::{Access, Kind, Piece, PieceKind, free_bytes, granularity};
 use crate::state::call;
 use crate::status::Status;
@@ -12,7 +14,7 @@ use crate::status::Status;
 extern "C" fn cuMemGetInfo_v2(free: &mut usize, total: &mut usize) -> Status {
     call("cuMemGetInfo", |_, device| {
         *total = DEVICES[device].capacity;
-        *free = free_bytes(device);
+        *free = if lacks(FREE_FIGURE) { 0 } else { free_bytes(device) };
         Ok(())
     })
 }
@@ -90,6 +92,31 @@ extern "C" fn cuMemCreate(
         let made = Piece::new(size, kind, device)?;
         *piece = state.new_handle();
         state.memory.add_piece(*piece, made);
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuMemExportToShareableHandle(
+    file: &mut i32,
+    piece: Handle,
+    _: u32,
+    _: u64,
+) -> Status {
+    call("cuMemExportToShareableHandle", |state, _| state.memory.export(piece).map(|it| *file = it))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cuMemImportFromShareableHandle(
+    piece: &mut Handle,
+    file: isize,
+    _: u32,
+) -> Status {
+    call("cuMemImportFromShareableHandle", |state, _| {
+        // SAFETY: the caller gives an open descriptor.
+        let imported = Piece::import(unsafe { BorrowedFd::borrow_raw(file as i32) })?;
+        *piece = state.new_handle();
+        state.memory.add_piece(*piece, imported);
         Ok(())
     })
 }

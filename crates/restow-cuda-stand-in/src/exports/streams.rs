@@ -1,10 +1,12 @@
 //! The calls on streams and events, and the fills and copies that go on a stream.
 
+use crate::captures::Capture;
 use crate::commands::Command;
 use crate::handle::Handle;
 use crate::kernels::Job;
+use crate::lacks::{CONTEXT_EVENTS, lacks};
 use crate::state::{blocking_call, call};
-use crate::status::{INVALID_HANDLE, INVALID_VALUE, NOT_READY, Status, require};
+use crate::status::{INVALID_HANDLE, INVALID_VALUE, NOT_READY, NOT_SUPPORTED, Status, require};
 use crate::streams::{Event, Stream};
 
 /// An event's work runs when it has been asked about this often.
@@ -15,6 +17,25 @@ extern "C" fn cuStreamCreate(handle: &mut Handle, _flags: u32) -> Status {
     call("cuStreamCreate", |state, device| {
         *handle = state.new_handle();
         state.streams.insert(*handle, Stream { device, is_owned: true, ..Stream::default() });
+        Ok(())
+    })
+}
+
+/// There is one green context a device, so its handle is ignored.
+#[unsafe(no_mangle)]
+extern "C" fn cuGreenCtxStreamCreate(handle: &mut Handle, _: Handle, flags: u32, _: i32) -> Status {
+    match cuStreamCreate(handle, flags) {
+        0 => call("cuGreenCtxStreamCreate", |state, device| {
+            state.stream(device, *handle).map(|stream| stream.is_green = true)
+        }),
+        error => error,
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuStreamGetCtx(stream: Handle, context: &mut Handle) -> Status {
+    call("cuStreamGetCtx", |state, device| {
+        *context = if state.stream(device, stream)?.is_green { Handle::MAX } else { device + 1 };
         Ok(())
     })
 }
@@ -45,8 +66,8 @@ extern "C" fn cuCtxSynchronize() -> Status {
 #[unsafe(no_mangle)]
 extern "C" fn cuStreamWaitEvent(stream: Handle, event: Handle, _flags: u32) -> Status {
     call("cuStreamWaitEvent", |state, device| {
-        let recorded = state.events.get(&event).ok_or(INVALID_HANDLE)?.recorded;
-        recorded.map_or(Ok(()), |point| state.push(device, stream, Command::Wait(point)))
+        let recorded = state.events.get(&event).ok_or(INVALID_HANDLE)?.recorded.clone();
+        recorded.into_iter().try_for_each(|point| state.push(device, stream, Command::Wait(point)))
     })
 }
 
@@ -75,7 +96,21 @@ extern "C" fn cuEventDestroy_v2(event: Handle) -> Status {
 #[unsafe(no_mangle)]
 extern "C" fn cuEventRecord(event: Handle, stream: Handle) -> Status {
     call("cuEventRecord", |state, device| {
-        let recorded = Some(state.end_of(device, stream)?);
+        require(!state.stream(device, stream)?.is_green, INVALID_HANDLE)?;
+        let recorded = vec![state.end_of(device, stream)?];
+        *state.events.get_mut(&event).ok_or(INVALID_HANDLE)? = Event { recorded, polls: 0 };
+        Ok(())
+    })
+}
+
+/// Like the driver's, it ruins every capture, whatever its mode.
+#[unsafe(no_mangle)]
+extern "C" fn cuCtxRecordEvent(context: Handle, event: Handle) -> Status {
+    call("cuCtxRecordEvent", |state, device| {
+        require(!lacks(CONTEXT_EVENTS), NOT_SUPPORTED)?;
+        require(context == device + 1, INVALID_HANDLE)?;
+        state.captures().map(Capture::ruin).max().map_or(Ok(()), Err)?;
+        let recorded = state.all_ends(device);
         *state.events.get_mut(&event).ok_or(INVALID_HANDLE)? = Event { recorded, polls: 0 };
         Ok(())
     })
@@ -87,8 +122,9 @@ extern "C" fn cuEventQuery(event: Handle) -> Status {
         state.refuse_while_capturing()?;
         let event = state.events.get_mut(&event).ok_or(INVALID_HANDLE)?;
         event.polls = event.polls.saturating_add(1);
-        let (Some(point), is_due) = (event.recorded, event.polls >= POLLS) else { return Ok(()) };
-        require(state.has_passed(point) || is_due && state.run_to(point), NOT_READY)
+        let (points, is_due) = (event.recorded.clone(), event.polls >= POLLS);
+        let has_passed = |point| state.has_passed(point) || is_due && state.run_to(point);
+        require(points.into_iter().all(has_passed), NOT_READY)
     })
 }
 

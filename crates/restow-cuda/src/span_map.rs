@@ -1,0 +1,45 @@
+//! Questions about the memory behind a storage's spans and views.
+
+use std::ops::Range;
+use std::sync::{Arc, Mutex};
+
+use crate::lock;
+use crate::spans::Spans;
+
+/// Tells which pieces lie behind a [storage's](crate::CudaStorage::span_map) spans and views. It
+/// names a piece by the addresses that the piece has in its own span.
+#[derive(Clone, Debug)]
+pub struct SpanMap(pub(crate) Arc<Mutex<Spans>>);
+
+/// A piece, as a span or a view shows it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ShownPiece {
+    /// The addresses of the piece in its own span.
+    pub piece: Range<u64>,
+    /// The address at which the piece starts in the span or view that was asked about.
+    pub shown_at: u64,
+}
+
+impl SpanMap {
+    /// Every piece, in rising order.
+    pub fn pieces(&self) -> Vec<Range<u64>> {
+        lock(&self.0).all_pieces().collect()
+    }
+
+    /// The pieces behind a range of one span or view, in order. Any other range has none.
+    pub fn behind(&self, range: Range<u64>) -> Vec<ShownPiece> {
+        let pieces = lock(&self.0).pieces_behind(range).into_iter();
+        pieces.map(|(shown_at, piece)| ShownPiece { piece, shown_at }).collect()
+    }
+
+    /// A count that rises whenever a piece is added or removed.
+    pub fn changes(&self) -> u64 {
+        lock(&self.0).changes
+    }
+
+    /// The most bytes that the pieces have had together since the last call.
+    pub fn take_peak_bytes(&self) -> u64 {
+        let spans = &mut *lock(&self.0);
+        std::mem::replace(&mut spans.peak_bytes, spans.bytes)
+    }
+}
