@@ -4,8 +4,11 @@
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAFunctions.h>
 
+#include <algorithm>
+#include <bit>
 #include <cstdlib>
 #include <iostream>
+#include <set>
 #include <string_view>
 
 namespace {
@@ -13,6 +16,7 @@ namespace {
 constexpr size_t kMiB = size_t{1024} * 1024;
 constexpr size_t kTotal = 2048 * kMiB;
 int current_device = 0;
+void *last_plain = nullptr;
 
 template <typename Error>
 bool throws(std::string_view words, const std::function<void()> &call) {
@@ -33,7 +37,9 @@ void setHasPrimaryContext(bool (*has)(DeviceIndex));
 
 extern "C" {
 
-const char *restow_torch_install(uint64_t budget, uint64_t overflow, const char *journal);
+bool restow_torch_install(uint64_t budget, double share, uint64_t overflow, const char *journal,
+                          int (*is_python_ending)());
+void restow_torch_allow_virtual_memory(bool is_allowed);
 
 cudaError_t cudaGetDeviceCount(int *count) { return *count = 3, cudaSuccess; }
 cudaError_t cudaGetDevice(int *device) { return *device = current_device, cudaSuccess; }
@@ -53,7 +59,7 @@ cudaError_t cudaStreamIsCapturing(cudaStream_t /*stream*/, cudaStreamCaptureStat
 }
 cudaError_t cudaGetLastError() { return cudaSuccess; }
 cudaError_t cudaMalloc(void **pointer, size_t size) {
-  return *pointer = std::aligned_alloc(kMiB, size), cudaSuccess;
+  return *pointer = last_plain = std::aligned_alloc(kMiB, size), cudaSuccess;
 }
 cudaError_t cudaFree(void *pointer) { return std::free(pointer), cudaSuccess; }
 cudaError_t cudaDeviceEnablePeerAccess(int /*peer*/, unsigned /*flags*/) { return cudaSuccess; }
@@ -62,7 +68,7 @@ cudaError_t cudaDeviceEnablePeerAccess(int /*peer*/, unsigned /*flags*/) { retur
 
 int main() try {
   c10::cuda::_internal::setHasPrimaryContext([](c10::DeviceIndex) { return true; });
-  TORCH_CHECK(restow_torch_install(UINT64_MAX, 0, "") == nullptr);
+  TORCH_CHECK(restow_torch_install(UINT64_MAX, 0.5, 0, "", [] { return 0; }));
   auto &allocator = *c10::cuda::CUDACachingAllocator::get();
   TORCH_CHECK(c10::GetAllocator(c10::kCUDA) == &allocator && allocator.name() == "restow");
   allocator.init(3);
@@ -82,6 +88,62 @@ int main() try {
   TORCH_CHECK(reserved().current == 2 * kMiB && reserved().peak == 102 * kMiB);
   allocator.resetPeakStats(0);
   TORCH_CHECK(reserved().peak == 2 * kMiB && allocator.allocate(0).get() == nullptr);
+
+  // Each tensor has its own block, and the history has each event.
+  using c10::CachingDeviceAllocator::RecordContext;
+  using c10::CachingDeviceAllocator::TraceEntry;
+  const auto gather = [] { return std::make_shared<c10::GatheredContext>(); };
+  allocator.recordHistory(true, gather, 100, RecordContext::ALL, false, {});
+  c10::DataPtr second = allocator.allocate(3 * kMiB);
+  allocator.allocate(20 * kMiB).clear();
+  allocator.emptyCache();
+  const auto snapshot = allocator.snapshot();
+  std::set<void *> blocks;
+  for (const auto &segment : snapshot.segments) {
+    size_t address = segment.address;
+    for (const auto &block : segment.blocks) {
+      if (block.allocated) {
+        blocks.insert(std::bit_cast<void *>(address));
+        TORCH_CHECK((block.context_when_allocated != nullptr) == (block.size == 3 * kMiB));
+      }
+      address += block.size;
+    }
+    TORCH_CHECK(address == segment.address + segment.total_size);
+  }
+  TORCH_CHECK(blocks == std::set({kept.get(), second.get()}));
+  std::vector<TraceEntry::Action> actions;
+  std::ranges::transform(snapshot.device_traces[0], back_inserter(actions), &TraceEntry::action_);
+  std::erase(actions, TraceEntry::SNAPSHOT);
+  actions.erase(std::ranges::unique(actions).begin(), actions.end());
+  TORCH_CHECK(actions == std::vector({TraceEntry::SEGMENT_MAP, TraceEntry::ALLOC,
+                                      TraceEntry::SEGMENT_MAP, TraceEntry::ALLOC,
+                                      TraceEntry::FREE_REQUESTED, TraceEntry::FREE_COMPLETED,
+                                      TraceEntry::SEGMENT_UNMAP}));
+  allocator.recordHistory(false, nullptr, 1, RecordContext::NEVER, false, {});
+
+  // A shared tensor is seen through its ticket.
+  const auto [offset, ticket] = allocator.shareIpcHandle(second.get());
+  *static_cast<char *>(second.get()) = 7;
+  TORCH_CHECK(static_cast<char *>(allocator.getIpcDevPtr(ticket).get())[offset] == 7);
+  second.clear();
+
+  // With virtual memory switched off, PyTorch's own allocator serves.
+  restow_torch_allow_virtual_memory(false);
+  c10::DataPtr plain = allocator.allocate(20 * kMiB);
+  restow_torch_allow_virtual_memory(true);
+  TORCH_CHECK(plain.get() == last_plain && allocator.allocate(20 * kMiB).get() != last_plain);
+  plain.clear();
+  allocator.emptyCache();
+
+  // A refusal leads with the limit that was met.
+  const auto is_refused_by = [&](const std::string &words, size_t size) {
+    return throws<c10::OutOfMemoryError>("GiB. " + words, [&] { allocator.allocate(size); });
+  };
+  TORCH_CHECK(is_refused_by("restow's budget allows 1024.00 MiB on GPU 0", 1100 * kMiB));
+  allocator.setMemoryFraction(0.25, 0);
+  TORCH_CHECK(is_refused_by("The memory fraction allows 512.00 MiB", 1100 * kMiB));
+  allocator.resetAccumulatedStats(0);
+  allocator.resetPeakStats(0);
 
   // One limit covers restow's memory and a private pool's, and each gives way to the other.
   allocator.setMemoryFraction(0.125, 0);
@@ -104,7 +166,6 @@ int main() try {
   TORCH_CHECK(far.device().index() == 2 && allocated(2).current == 4 * kMiB);
   allocator.enablePeerAccess(2, 0);
   allocator.recordStream(kept, c10::cuda::getDefaultCUDAStream(2));
-  TORCH_CHECK(throws<c10::Error>("restow: ", [&] { allocator.shareIpcHandle(kept.get()); }));
   kept.clear();
   TORCH_CHECK(allocated(0).current == 0 && allocated(2).current == 4 * kMiB);
   current_device = 1;

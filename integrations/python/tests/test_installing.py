@@ -4,6 +4,7 @@ PyTorch's real headers and core libraries but almost no Python."""
 import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -12,22 +13,30 @@ from programs import run
 
 import restow
 from restow import _glue
-from restow._settings import parse_size
+from restow._settings import parse_budget, parse_size
 
 LAUNCH = ("-m", "restow")
 
 
 @pytest.mark.parametrize(
-    ("text", "size"), [(7, 7), ("7", 7), ("20GiB", 20 << 30), ("1.5 gb", 1_500_000_000)]
+    ("text", "size"),
+    [(0, 0), (7 << 20, 7 << 20), ("20GiB", 20 << 30), ("20G", 20 << 30), ("1.5 gb", 1_500_000_000)],
 )
 def test_sizes_are_read(text: str | int, size: int) -> None:
     assert parse_size(text) == size
 
 
-@pytest.mark.parametrize("text", [-1, "", "20G", "lots", "1,5GB", True, 0.5, "1.5b"])
+@pytest.mark.parametrize("text", [-1, "", 20, "20", "80%", "lots", "1,5GB", True, 0.5, "1.5b"])
 def test_what_is_no_size_is_refused(text: str | int) -> None:
     with pytest.raises(restow.RestowError, match="not a size"):
         parse_size(text)
+
+
+def test_a_budget_may_be_a_share_of_the_device() -> None:
+    assert parse_budget("80%")[1] == 0.8 and parse_budget("1M") == (1 << 20, 1)
+    for text in ("0%", "101%"):
+        with pytest.raises(restow.RestowError, match="not a share"):
+            parse_budget(text)
 
 
 def test_a_script_runs_as_it_would_alone(tmp_path: Path) -> None:
@@ -54,6 +63,112 @@ def test_the_script_and_the_processes_that_it_starts_get_restow(tmp_path: Path) 
     assert parent == "True j" and child.startswith("True j.pid")
 
 
+REPORT = """
+    import torch, restow.torch
+    print(torch.allocator_is_restows(), restow.torch._installed and restow.torch._installed.budget)
+"""
+
+
+@pytest.mark.parametrize(
+    ("value", "expected"),
+    [("--budget 1G", f"True {2**30}"), ("1", f"True {2**64 - 1}"), ("0", "False None")],
+)
+def test_one_variable_switches_restow_on(tmp_path: Path, value: str, expected: str) -> None:
+    assert run(tmp_path, REPORT, RESTOW=value).stdout == expected + "\n"
+
+
+@pytest.mark.parametrize("value", ["yes", "--budget", "--budget '"])
+def test_a_bad_variable_is_refused(tmp_path: Path, value: str) -> None:
+    assert "RESTOW must be 1, 0 or" in run(tmp_path, REPORT, status=1, RESTOW=value).stderr
+
+
+def test_a_child_that_replaces_its_path_keeps_restow_and_its_budget(tmp_path: Path) -> None:
+    (tmp_path / "child.py").write_text("if True:" + REPORT)
+    source = f"""
+        import os, subprocess, sys
+        path = {{"PYTHONPATH": {os.environ["PYTHONPATH"]!r}}}
+        subprocess.run([sys.executable, "child.py"], env=os.environ | path, check=True)
+    """
+    assert run(tmp_path, source, *LAUNCH, "--budget", "1G").stdout == f"True {2**30}\n"
+
+
+def test_the_launcher_works_outside_site_packages(tmp_path: Path) -> None:
+    (tmp_path / "target").mkdir()
+    (tmp_path / "target/restow").symlink_to(Path(restow.__file__).parent)
+    source = """
+        import os, subprocess, sys
+        print(os.environ["PYTHONPATH"].count("_site"))
+        del os.environ["RESTOW"]
+        subprocess.run([sys.executable, "-c", "import torch"], check=True)
+    """
+    path = os.pathsep.join([str(tmp_path / "target"), os.environ["PYTHONPATH"]])
+    ended = run(tmp_path, source, *LAUNCH, PYTHONPATH=path)
+    assert ended.stdout == "1\n" and not ended.stderr
+
+
+def test_an_installed_command_is_launched(tmp_path: Path) -> None:
+    (tmp_path / "bin").mkdir()
+    command = tmp_path / "bin/launcher"
+    command.write_text(f'#!/bin/sh\nshift\nexec {sys.executable} "$@"\n')
+    command.chmod(0o755)
+    path = os.pathsep.join([str(command.parent), os.environ["PATH"]])
+    ended = run(tmp_path, REPORT, *LAUNCH, "--budget", "1G", "launcher", "launch", PATH=path)
+    assert ended.stdout == f"True {2**30}\n"
+
+
+@pytest.mark.parametrize("first", ["", "import torch"])
+def test_a_program_that_names_another_backend_runs_on_restow(tmp_path: Path, first: str) -> None:
+    source = f"""
+        import os
+        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "backend:cudaMallocAsync,max_split_size_mb:64"
+        {first}
+        import restow.torch
+        restow.torch.install()
+        import torch
+        print(torch.allocator_is_restows(), os.environ["PYTORCH_CUDA_ALLOC_CONF"])
+    """
+    ended = run(tmp_path, source)
+    assert ended.stdout == "True max_split_size_mb:64,expandable_segments:True\n"
+    assert ended.stderr.count("cudaMallocAsync") == 1
+
+
+def test_python_finds_virtual_memory_in_the_settings_and_pytorch_does_not(tmp_path: Path) -> None:
+    source = """
+        import ctypes, os, subprocess, sys, torch
+        name, c_library = "PYTORCH_CUDA_ALLOC_CONF", ctypes.CDLL(None)
+        print(os.environ[name], c_library.getenv(name.encode()), flush=True)
+        if len(sys.argv) == 1:
+            subprocess.run([sys.executable, "program.py", "child"], env=os.environ.copy())
+    """
+    assert run(tmp_path, source, *LAUNCH).stdout == "expandable_segments:True 0\n" * 2
+
+
+def test_a_process_that_receives_a_ticket_gets_restow(tmp_path: Path) -> None:
+    sender = "import pickle, torch; print(pickle.dumps(torch.UntypedStorage()._share_cuda_()))"
+    receiver = f"""
+        import pickle, torch
+        print(pickle.loads({run(tmp_path, sender, *LAUNCH).stdout.strip()})[1])
+        assert torch.allocator_is_restows()
+    """
+    assert run(tmp_path, receiver).stdout == "b'restow socket 0-2097152'\n"
+
+
+def test_a_daemon_thread_that_python_ends_in_a_destructor_aborts_nothing(tmp_path: Path) -> None:
+    source = """
+        import ctypes, torch
+        terminate, wait = ctypes.CDLL("libstdc++.so.6")._ZSt9terminatev, ctypes.CDLL(None).usleep
+
+        class EndsLast:
+            def __del__(self, wait=wait, create=ctypes.CDLL(None).pthread_create, end=terminate,
+                        thread=ctypes.byref(ctypes.c_ulong())):
+                create(thread, None, end, None), wait(200_000)
+
+        last = EndsLast()
+    """
+    run(tmp_path, source, status=-6)
+    run(tmp_path, source, *LAUNCH)
+
+
 def test_install_works_from_inside_and_only_one_way(tmp_path: Path) -> None:
     source = """
         import torch, restow.torch
@@ -71,8 +186,6 @@ def test_install_works_from_inside_and_only_one_way(tmp_path: Path) -> None:
     ("first", "environment", "words"),
     [
         ("torch.cuda.is_initialized = lambda: True", {}, "install() earlier"),
-        ("", {"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}, "another allocator"),
-        ("", {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}, "unset PYTORCH_NO_CUDA_MEMORY_CACHING"),
         ("", {"CXX": "no-such-compiler"}, "needs a C++20 compiler"),
         ("", {"CXX": "false"}, "Use PyTorch 2.11"),
     ],
@@ -86,7 +199,7 @@ def test_a_refusal_names_the_way_out(
 
 
 @pytest.mark.parametrize(
-    "option", [("--budget", "lots"), ("--journal", "no/such/folder"), ("--journal", "program.py")]
+    "option", [("--budget", "20"), ("--journal", "no/such/folder"), ("--journal", "program.py")]
 )
 def test_a_bad_option_is_refused_before_the_script_runs(
     tmp_path: Path, option: tuple[str, str]
@@ -119,7 +232,7 @@ def test_the_librarys_statistics_are_read(tmp_path: Path) -> None:
         import ctypes, restow
         from restow._library import check, library
         check(library().restow_allocate(0, None, 3_000_000, ctypes.c_void_p()))
-        assert restow.statistics() == restow.Statistics(3_000_320, 4 << 20, 0, 2)
+        assert restow.statistics() == restow.Statistics(3_000_320, 4 << 20, 0, 1)
     """
     run(tmp_path, source)
 

@@ -14,16 +14,20 @@ import tempfile
 from pathlib import Path
 
 from . import _library
-from ._library import RestowError
+from ._library import RestowError, say
 
 SOURCES = Path(__file__).with_name("glue")
 _HEADERS = ("c10/cuda/CUDACachingAllocator.h", "c10/core/CachingDeviceAllocator.h")
 _WAY_OUT = "Use PyTorch 2.11 to 2.16 for CUDA, or run without restow."
 
 
+def is_built_for_cuda(torch: Path) -> bool:
+    return (torch / "lib/libc10_cuda.so").exists()
+
+
 def virtual_functions(torch: Path) -> set[str]:
     """The names of the allocator's virtual functions, in the PyTorch package at that path."""
-    if not (torch / "lib/libc10_cuda.so").exists():
+    if not is_built_for_cuda(torch):
         raise RestowError(f"restow: this PyTorch was not built for CUDA on Linux. {_WAY_OUT}")
     text = "".join((torch / "include" / header).read_text() for header in _HEADERS)
     classes = re.findall(r"^\w+ [\w ]*(?:CUDA|Device)Allocator : .*?^};", text, re.M | re.S)
@@ -71,7 +75,7 @@ def build(torch: Path, version: str) -> Path:
     built = cache / f"torch-{key}.so"
     if built.exists():
         return built
-    print(f"restow: building for PyTorch {version}, this once", file=sys.stderr)
+    say(f"building for PyTorch {version}, this once")
     try:
         cache.mkdir(parents=True, exist_ok=True)
         # The processes of one job may all get here at once.

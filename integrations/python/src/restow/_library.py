@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -48,13 +49,17 @@ def library() -> ctypes.CDLL:
     loaded, device, pointer = ctypes.CDLL(str(PATH)), ctypes.c_int, ctypes.c_void_p
     loaded.restow_allocate.argtypes = [device, pointer, ctypes.c_size_t, ctypes.POINTER(pointer)]
     loaded.restow_free.argtypes = [pointer]
-    loaded.restow_forget_stream.argtypes = [device, pointer]
     loaded.restow_set_budget.argtypes = [device, ctypes.c_uint64]
     loaded.restow_set_overflow.argtypes = [device, ctypes.c_uint64]
     loaded.restow_read_statistics.argtypes = [device, ctypes.POINTER(_Statistics)]
     loaded.restow_record.argtypes = [device, ctypes.c_char_p]
     loaded.restow_last_error.restype = ctypes.c_char_p
     return loaded
+
+
+def say(message: str) -> None:
+    """Tells the user of something that restow has changed about their program."""
+    print(f"restow: {message}", file=sys.stderr)
 
 
 def last_error() -> RestowError:

@@ -14,18 +14,33 @@ FilePath = str | os.PathLike[str]
 
 # As many as the C library has.
 _MOST_DEVICES = 64
+_LEAST_BARE = 1 << 20
 _JOURNAL_START = b"# restow journal"
 
 
 def parse_size(size: Size) -> int:
-    """Bytes, from a number or from text such as ``20GiB`` or ``1.5 GB``."""
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?)b|b?)", str(size).strip().lower())
-    # A fraction of a byte is a slip, such as 0.5 for half of the device.
-    if match is None or ("." in match[1] and match[2] is None):
-        raise RestowError(f"restow: {size!r} is not a size: write bytes, or as in 20GiB or 1.5GB")
-    number, prefix, binary = match.groups()
+    """Bytes, from a number or from text such as ``20GiB``, its short form ``20G``, or ``1.5GB``."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(ib|b|)|b?)", str(size).strip().lower())
+    # A few bytes with no unit are a slip, such as 20 for 20 GiB or 0.5 for half of the device.
+    if match is None or (match[2] is None and ("." in match[1] or 0 < int(match[1]) < _LEAST_BARE)):
+        raise RestowError(f"restow: {size!r} is not a size: give a unit, as in 20G, 20GiB or 1.5GB")
+    number, prefix, suffix = match.groups()
     power = "kmgt".index(prefix) + 1 if prefix else 0
-    return min(int(Decimal(number) * (1024 if binary else 1000) ** power), NO_LIMIT)
+    return min(int(Decimal(number) * (1000 if suffix == "b" else 1024) ** power), NO_LIMIT)
+
+
+def parse_budget(budget: Size | None) -> tuple[int, float]:
+    """A budget's bytes and its share of each device. At most one of the two is a limit."""
+    if budget is None:
+        return NO_LIMIT, 1
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?%", str(budget).strip())
+    if match is None:
+        return parse_size(budget), 1
+    if not 0 < float(match[1]) <= 100:
+        raise RestowError(
+            f"restow: {budget!r} is not a share of a device: give 100% at most, and not 0%"
+        )
+    return NO_LIMIT, float(match[1]) / 100
 
 
 def _check_journal(path: Path) -> None:
@@ -43,6 +58,7 @@ class Settings:
     """The limits of each device, and the path of device 0's journal."""
 
     budget: int
+    share: float
     overflow: int
     journal: str | None
     process: int = field(default_factory=os.getpid, compare=False)
@@ -54,10 +70,14 @@ class Settings:
         if path is not None:
             _check_journal(path)
         return cls(
-            budget=NO_LIMIT if budget is None else parse_size(budget),
+            *parse_budget(budget),
             overflow=parse_size(overflow),
             journal=None if path is None else str(path),
         )
+
+    def budget_of(self, capacity: int) -> int:
+        """The budget on a device with that much memory."""
+        return self.budget if self.share == 1 else int(self.share * capacity)
 
     def journal_of(self, device: int) -> str:
         """A forked process has journals of its own."""

@@ -1,34 +1,32 @@
-"""Installs restow just after a program imports PyTorch.
+"""Installs restow just after a program imports PyTorch, if the variable ``RESTOW`` asks for it.
 
-Importing it any sooner would go against a program that sets environment variables first.
+Importing PyTorch any sooner would go against a program that sets environment variables first.
 """
 
 import importlib.util
-import json
 import os
 import sys
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
+from pathlib import Path
 from types import ModuleType
 
-VARIABLE = "RESTOW_LAUNCH"
+from . import _allocator_settings, _glue, _options
 
 
-def _install() -> None:
-    from .torch import install
+def _install(torch: ModuleType, options: str) -> None:
+    from .torch import install_with
 
-    launch = json.loads(os.environ[VARIABLE])
-    journal = launch["journal"]
-    # Each process of a job has a journal of its own. torchrun sets RANK.
-    if journal is not None and (launch["process"] != os.getpid() or "RANK" in os.environ):
-        journal += f".pid{os.getpid()}"
-    install(budget=launch["budget"], overflow=launch["overflow"], journal=journal)
+    # The variable may be set for a whole cluster, where some programs have a PyTorch for the CPU.
+    if _glue.is_built_for_cuda(Path(torch.__file__ or "").parent):
+        install_with(_options.settings_in(options))
 
 
 class _Finder:
     """Finds PyTorch as the other finders would, and adds the installing to its loading."""
 
-    is_finding = False
+    def __init__(self, options: str) -> None:
+        self.options, self.is_finding = options, False
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
@@ -44,15 +42,21 @@ class _Finder:
             load = spec.loader.exec_module
 
             def load_and_install(module: ModuleType) -> None:
+                _allocator_settings.prepare()
                 load(module)
-                _install()
+                _install(module, self.options)
 
             spec.loader.exec_module = load_and_install  # type: ignore[method-assign]
         return spec
 
 
-def install_when_torch_is_imported() -> None:
+def start() -> None:
+    """Python calls this as it starts, in some environments twice."""
+    if not _options.is_switched_on() or any(isinstance(it, _Finder) for it in sys.meta_path):
+        return
+    os.environ.setdefault(_options.FIRST_PROCESS, str(os.getpid()))
+    options = os.environ[_options.VARIABLE]
     if "torch" in sys.modules:
-        _install()
+        _install(sys.modules["torch"], options)
     else:
-        sys.meta_path.insert(0, _Finder())
+        sys.meta_path.insert(0, _Finder(options))

@@ -1,37 +1,18 @@
 """restow as CuPy's allocator."""
 
 import ctypes
+import gc
 import os
-import weakref
-from typing import Any
 
-from ._library import NO_LIMIT, OUT_OF_MEMORY, RestowError, check, last_error, library, statistics
+from ._library import NO_LIMIT, OUT_OF_MEMORY, check, last_error, library, statistics
 from ._settings import FilePath, Settings, Size
 
 __all__ = ["install"]
 
-# Streams that another library has allocations on. restow may yet record an event on them.
-_kept_for_good: list[object] = []
-
-
-class _Stream:
-    """Keeps a CuPy stream from being destroyed until restow has forgotten it."""
-
-    def __init__(self, device: int, stream: Any) -> None:  # noqa: ANN401
-        self.address: int = stream.ptr
-        # The default stream is never destroyed.
-        if self.address != 0:
-            weakref.finalize(self, self._forget, device, self.address, stream).atexit = False
-
-    @staticmethod
-    def _forget(device: int, address: int, stream: object) -> None:
-        if library().restow_forget_stream(device, address) != 0:
-            _kept_for_good.append(stream)
-
 
 class _Allocation:
-    def __init__(self, pointer: int | None, stream: _Stream) -> None:
-        self.pointer, self.stream, self.free = pointer, stream, library().restow_free
+    def __init__(self, pointer: int | None) -> None:
+        self.pointer, self.free = pointer, library().restow_free
 
     def __del__(self) -> None:
         self.free(self.pointer)
@@ -48,41 +29,42 @@ def install(
     settings = Settings.of(budget, overflow, journal)
     import cupy
 
-    restow, opened = library(), set[int]()
-    streams = weakref.WeakValueDictionary[tuple[int, int], _Stream]()
+    restow, runtime = library(), cupy.cuda.runtime
+    budgets: dict[int, int] = {}
 
     def open_device(device: int) -> None:
-        if settings.budget != NO_LIMIT:
-            check(restow.restow_set_budget(device, settings.budget))
+        limit = settings.budget_of(runtime.memGetInfo()[1])
+        if limit != NO_LIMIT:
+            check(restow.restow_set_budget(device, limit))
         if settings.overflow > 0:
             check(restow.restow_set_overflow(device, settings.overflow))
         if settings.journal is not None:
             check(restow.restow_record(device, os.fsencode(settings.journal_of(device))))
-        opened.add(device)
+        # CuPy enables peer access whenever a kernel needs it, and does not tell its allocator.
+        for peer in range(runtime.getDeviceCount()):
+            if peer != device and runtime.deviceCanAccessPeer(peer, device):
+                check(restow.restow_allow_peer(device, peer))
+        budgets[device] = limit
 
     def allocate(size: int) -> object:
-        device, current = cupy.cuda.runtime.getDevice(), cupy.cuda.get_current_stream()
-        if current.ptr == cupy.cuda.Stream.ptds.ptr:
-            raise RestowError(
-                "restow: the per-thread default stream cannot be used. Give each thread a "
-                "cupy.cuda.Stream, and unset CUPY_CUDA_PER_THREAD_DEFAULT_STREAM."
-            )
-        # A graph uses its temporaries after they are freed. CuPy's pool keeps them to their stream.
-        if current.ptr != 0 and current.is_capturing():
-            return cupy.get_default_memory_pool().malloc(size)
-        if device not in opened:
+        device, stream = runtime.getDevice(), cupy.cuda.get_current_stream().ptr
+        if device not in budgets:
             open_device(device)
-        key, pointer = (device, current.ptr), ctypes.c_void_p()
-        stream = streams.get(key) or streams.setdefault(key, _Stream(device, current))
-        status = restow.restow_allocate(device, stream.address, size, pointer)
+        pointer = ctypes.c_void_p()
+        status = restow.restow_allocate(device, stream, size, pointer)
+        if status == OUT_OF_MEMORY:
+            # CuPy's own pool also frees the arrays that only cycles hold, before it gives up.
+            gc.collect()
+            status = restow.restow_allocate(device, stream, size, pointer)
         if status == OUT_OF_MEMORY:
             cause, held = last_error(), statistics(device).reserved_bytes
-            limit = 0 if settings.budget == NO_LIMIT else settings.budget
+            limit = 0 if budgets[device] == NO_LIMIT else budgets[device]
             raise cupy.cuda.memory.OutOfMemoryError(size, held, limit) from cause
         check(status)
-        owner = _Allocation(pointer.value, stream)
+        owner = _Allocation(pointer.value)
         memory = cupy.cuda.UnownedMemory(pointer.value or 0, size, owner, device)
         return cupy.cuda.MemoryPointer(memory, 0)
 
+    restow.restow_initialize()
     cupy.cuda.set_allocator(allocate)
     settings.finish_journals_at_exit()

@@ -1,25 +1,15 @@
 """What PyTorch's own allocator does, in a process that has restow."""
 
-from multiprocessing.reduction import ForkingPickler
+import pickle
+from pathlib import Path
 
+import cupy
 import pytest
 import torch
+from tensors import MIB, block, leave_room
 from torch import Tensor, cuda, nn
 
 import restow
-
-MIB = 1 << 20
-# About a tenth of a second.
-LONG_KERNEL = 200_000_000
-
-
-def block(mib: int, value: int = 0) -> Tensor:
-    return torch.full((mib * MIB,), value, dtype=torch.uint8, device="cuda")
-
-
-def leave_room(mib: int) -> None:
-    total = cuda.mem_get_info()[1]
-    cuda.set_per_process_memory_fraction((cuda.memory_reserved() + mib * MIB + 4096) / total)
 
 
 def test_statistics_peaks_and_empty_cache() -> None:
@@ -46,7 +36,9 @@ def test_statistics_peaks_and_empty_cache() -> None:
 def test_out_of_memory_has_our_figures_and_is_survived() -> None:
     kept, failures = block(8, 1), cuda.memory_stats()["num_ooms"]
     for size in (cuda.mem_get_info()[1] + MIB, 1 << 50):
-        with pytest.raises(torch.OutOfMemoryError, match=r"CUDA out of memory.*restow: "):
+        with pytest.raises(
+            torch.OutOfMemoryError, match=r"CUDA out of memory.* GPU 0 is full.*restow: "
+        ):
             torch.empty(size, dtype=torch.uint8, device="cuda")
     assert cuda.memory_stats()["num_ooms"] == failures + 2
     assert (kept + block(8, 2)).eq(3).all()
@@ -55,33 +47,12 @@ def test_out_of_memory_has_our_figures_and_is_survived() -> None:
 def test_the_fraction_holds_and_holes_are_stitched_under_it() -> None:
     leave_room(1024)
     blocks = [block(64, value) for value in range(16)]
-    with pytest.raises(torch.OutOfMemoryError, match=r"live.*budget"):
+    with pytest.raises(torch.OutOfMemoryError, match=r"MiB. The memory fraction allows"):
         block(128)
     del blocks[::2]
     stitched = block(440, 99)
     assert [(int(it.min()), int(it.max())) for it in blocks] == [(n, n) for n in range(1, 16, 2)]
     assert (stitched.min(), stitched.max()) == (99, 99)
-
-
-@pytest.mark.parametrize("is_recorded", [True, False])
-def test_a_side_streams_work_is_safe_from_reuse(is_recorded: bool) -> None:
-    side, copy = cuda.Stream(), block(64)
-    with cuda.stream(cuda.current_stream() if is_recorded else side):
-        source = block(64, 1)
-    cuda.synchronize()
-    with cuda.stream(side):
-        cuda._sleep(LONG_KERNEL)
-        copy.copy_(source)
-    if is_recorded:
-        source.record_stream(side)
-    address = source.data_ptr()
-    del source
-    others = [block(64, 2) for _ in range(2)]
-    assert address not in [it.data_ptr() for it in others]
-    cuda.synchronize()
-    reserved = cuda.memory_reserved()
-    others.append(block(64, 2))
-    assert cuda.memory_reserved() == reserved and copy.eq(1).all()
 
 
 def test_cudnn_benchmark_also_with_little_room() -> None:
@@ -154,15 +125,78 @@ def test_the_profiler_sees_allocations() -> None:
     assert max(event.device_memory_usage for event in profile.events()) == 8 * MIB
 
 
-def test_what_cannot_work_names_restow_and_the_way_out() -> None:
-    with pytest.raises(RuntimeError, match=r"restow: .*tensor\.cpu\(\)"):
-        ForkingPickler.dumps(block(1))
-    with pytest.raises(RuntimeError, match=r"restow: .*--journal"):
-        cuda.memory._record_memory_history()
+def test_a_snapshot_shows_each_tensor_at_its_address() -> None:
+    leave_room(720)
+    tensors = [block(mib) for mib in (100, 300, 100, 200)]
+    del tensors[::2]
+    tensors += [block(150), block(20)]
+    segments = cuda.memory_snapshot()
+    blocks = [it for segment in segments for it in segment["blocks"]]
+    live = {it["address"]: it["size"] for it in blocks if it["state"] == "active_allocated"}
+    assert all(live[tensor.data_ptr()] == tensor.nbytes for tensor in tensors)
+    assert sum(it["size"] for it in blocks) == cuda.memory_reserved()
 
 
-def test_a_mem_pools_tensor_can_be_shared() -> None:
-    pool, ours = cuda.MemPool(), restow.statistics().allocated_bytes
+def test_the_history_has_stacks_and_unwinds_as_the_viewer_does(tmp_path: Path) -> None:
+    leave_room(720)
+    cuda.memory._record_memory_history(stacks="python")
+    tensors = [block(mib) for mib in (100, 300, 100, 200)]
+    del tensors[::2]
+    block(150), cuda.empty_cache()
+    cuda.memory._dump_snapshot(tmp_path / "snapshot")
+    cuda.memory._record_memory_history(None)
+    snapshot = pickle.loads((tmp_path / "snapshot").read_bytes())
+    trace = snapshot["device_traces"][0]
+    made = [it for it in trace if it["action"] == "alloc"]
+    assert [it["size"] // MIB for it in made] == [100, 300, 100, 200, 150]
+    assert all(it["frames"][0]["name"] == "block" for it in made)
+    assert cuda._memory_viz.trace_plot(snapshot) and cuda._memory_viz.segsum(snapshot)
+
+    def units(address: int, size: int) -> set[int]:
+        return set(range(address // 512, (address + size) // 512))
+
+    mapped = set().union(*(units(it["address"], it["total_size"]) for it in snapshot["segments"]))
+    for event in reversed(trace):
+        touched = units(event.get("addr", 0), event["size"])
+        if event["action"] == "segment_unmap":
+            assert not touched & mapped
+            mapped |= touched
+        else:
+            assert touched <= mapped
+            mapped -= touched if event["action"] == "segment_map" else set()
+
+
+def test_with_expandable_segments_off_memory_has_a_legacy_handle() -> None:
+    assert cuda.memory._snapshot()["allocator_settings"]["expandable_segments"]
+    torch._C._accelerator_setAllocatorSettings("expandable_segments:False")
+    plain = block(4)
+    torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+    ours = restow.statistics().allocated_bytes
+    virtual = block(4)
+    assert cupy.cuda.runtime.ipcGetMemHandle(plain.data_ptr())
+    assert restow.statistics().allocated_bytes == ours + virtual.nbytes
+
+
+def test_pieces_can_be_registered_for_rdma() -> None:
+    from cuda.bindings import driver
+
+    tensor = block(4)
+    rdma = driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_IS_GPU_DIRECT_RDMA_CAPABLE
+    assert driver.cuPointerGetAttribute(rdma, tensor.data_ptr()) == (0, True)
+
+
+def test_caching_can_be_switched_off() -> None:
+    cached, reserved = block(4, 1), cuda.memory_reserved()
+    cuda.memory.caching_allocator_enable(False)
+    uncached = block(64, 2)
+    cuda.memory.caching_allocator_enable(True)
+    assert cuda.memory_reserved() == reserved and (cached + uncached[: 4 * MIB]).eq(3).all()
+
+
+def test_a_mem_pool_lends_its_memory_when_the_rest_is_full() -> None:
+    pool, ours = cuda.MemPool(use_on_oom=True), restow.statistics().allocated_bytes
     with cuda.use_mem_pool(pool):
-        tensor = block(4)
-    assert restow.statistics().allocated_bytes == ours and ForkingPickler.dumps(tensor)
+        address = block(64).data_ptr()
+    assert restow.statistics().allocated_bytes == ours
+    leave_room(4)
+    assert block(64).data_ptr() == address

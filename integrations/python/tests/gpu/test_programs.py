@@ -72,6 +72,59 @@ def test_a_spike_past_the_device_overflows(tmp_path: Path) -> None:
     assert run(tmp_path, source, *LAUNCH, "--overflow", "2GiB").stderr.count("restow: warning") == 1
 
 
+@pytest.mark.parametrize("launcher", [LAUNCH, ()])
+def test_a_program_that_names_cuda_malloc_async(tmp_path: Path, launcher: tuple[str, ...]) -> None:
+    source = """
+        import os
+        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "backend:cudaMallocAsync"
+        import torch, restow.torch
+        restow.torch.install()
+        ones, graph = torch.ones(1 << 20, device="cuda"), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            twos = ones + ones
+        graph.replay(), torch.cuda.empty_cache()
+        assert twos.eq(2).all() and restow.statistics().allocated_bytes >= 4 << 20
+        assert torch.cuda.memory_allocated() >= 4 << 20
+    """
+    assert run(tmp_path, source, *launcher).stderr.count("cudaMallocAsync") == 1
+
+
+def test_a_budget_may_be_a_share_of_the_device(tmp_path: Path) -> None:
+    source = """
+        import torch
+        one_percent = torch.cuda.mem_get_info()[1] // 100
+        torch.empty(one_percent, dtype=torch.uint8, device="cuda")
+        torch.empty(3 * one_percent, dtype=torch.uint8, device="cuda")
+    """
+    ended = run(tmp_path, source, *LAUNCH, "--budget", "2%", status=1)
+    assert "restow's budget allows" in ended.stderr
+
+
+@pytest.mark.parametrize("attempt", range(8))
+def test_a_daemon_thread_may_allocate_during_exit(tmp_path: Path, attempt: int) -> None:
+    source = f"""
+        import random, threading, time, torch
+        def allocate():
+            while True:
+                kept[random.randrange(8)] = torch.zeros(random.randrange(1 << 24), device="cuda")
+        kept = {{0: torch.zeros(1, device="cuda")}}
+        threading.Thread(target=allocate, daemon=True).start()
+        time.sleep(0.1 + {attempt} / 50)
+    """
+    run(tmp_path, source, *LAUNCH)
+
+
+def test_every_other_tensor_leaves_under_a_cap(tmp_path: Path) -> None:
+    source = """
+        import torch
+        block = lambda mib: torch.ones(mib << 20, dtype=torch.uint8, device="cuda")
+        weights = [pair[0] for pair in [(block(10), block(12)) for _ in range(130)]]
+        torch.cuda.empty_cache()
+        caches = [block(64) for _ in range(24)]
+    """
+    run(tmp_path, source, *LAUNCH, "--budget", f"{130 * 22}M")
+
+
 def test_installing_too_late_is_an_error(tmp_path: Path) -> None:
     source = "import torch, restow.torch; torch.ones(1).cuda(); restow.torch.install()"
     assert "install() earlier" in run(tmp_path, source, status=1).stderr
@@ -90,8 +143,8 @@ def test_cupy(tmp_path: Path) -> None:
             cupy.empty(200 << 20, dtype="uint8")
         del array
         assert cupy.zeros(200 << 20, dtype="uint8").max() == 0
-        with cupy.cuda.Stream.ptds, pytest.raises(restow.RestowError, match="each thread"):
-            cupy.empty(1)
+        with cupy.cuda.Stream.ptds:
+            assert cupy.ones(1 << 20).sum() == 1 << 20
     """
     run(tmp_path, source)
 

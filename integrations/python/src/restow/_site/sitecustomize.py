@@ -1,4 +1,4 @@
-"""Python runs this as it starts, once ``python -m restow`` has put this folder on PYTHONPATH."""
+"""Does the work of `restow.pth` where Python does not read that file. See `restow.__main__`."""
 
 import importlib.machinery
 import importlib.util
@@ -13,4 +13,4 @@ if hidden is not None and hidden.loader is not None:
 
 from restow import _startup  # noqa: E402
 
-_startup.install_when_torch_is_imported()
+_startup.start()

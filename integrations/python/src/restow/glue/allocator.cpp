@@ -1,8 +1,9 @@
 // PyTorch's CUDA allocator, over restow's C library.
 //
-// PyTorch's own allocator stays inside it, and is handed whatever goes to a private pool. So CUDA
-// graphs, their checkpoints and `MemPool` keep their own code. Every pointer has this file's deleter,
-// which is how PyTorch tells the allocator's memory from memory that it has only borrowed.
+// PyTorch's own allocator stays inside it. It is handed whatever goes to a private pool, so CUDA graphs,
+// their checkpoints and `MemPool` keep their own code, and everything while the program has switched
+// virtual memory or caching off. Every cached pointer has this file's deleter, which is how PyTorch
+// tells the allocator's memory from memory that it has only borrowed.
 //
 // The build defines HAS_name for each virtual function of the installed release.
 
@@ -17,7 +18,10 @@
 #include <vector>
 
 #include "device.h"
+#include "exiting.h"
+#include "history.h"
 #include "restow.h"
+#include "sharing.h"
 
 namespace restow {
 namespace {
@@ -30,15 +34,16 @@ using c10::MempoolId_t;
 void release(void *pointer);
 
 struct Found {
-  int device = 0;
-  size_t size = 0;
+  DeviceIndex device;
+  size_t size;
 };
 
 // Nothing, if the pointer is not restow's.
 std::optional<Found> find(void *pointer) {
-  Found found;
-  const bool is_ours = restow_find(pointer, &found.device, &found.size) == RESTOW_OK;
-  return is_ours ? std::optional(found) : std::nullopt;
+  int device = 0;
+  size_t size = 0;
+  const bool is_ours = restow_find(pointer, &device, &size) == RESTOW_OK;
+  return is_ours ? std::optional(Found{static_cast<DeviceIndex>(device), size}) : std::nullopt;
 }
 
 void tell_profiler(void *pointer, DeviceIndex device, int64_t change) {
@@ -49,8 +54,11 @@ void tell_profiler(void *pointer, DeviceIndex device, int64_t change) {
 
 class Allocator final : public CUDAAllocator {
  public:
-  Allocator(CUDAAllocator &native, Settings settings)
-      : native_(native), settings_(std::move(settings)) {}
+  explicit Allocator(CUDAAllocator &native) : native_(native), history_(native) {}
+
+  // Only before any device is used.
+  void configure(Settings settings) { settings_ = std::move(settings); }
+  void allow_virtual_memory(bool is_allowed) { allows_virtual_memory_ = is_allowed; }
 
   std::string name() override { return "restow"; }
   bool initialized() override { return native_.initialized(); }
@@ -65,6 +73,9 @@ class Allocator final : public CUDAAllocator {
   // Allocating and freeing.
 
   DataPtr allocate(size_t size) override {
+    if (!caches_) {
+      return native_.allocate(size);
+    }
     const DeviceIndex index = c10::cuda::current_device();
     void *pointer = allocate_on(index, c10::cuda::getCurrentCUDAStream(index), size);
     return {pointer, pointer, &release, c10::Device(c10::kCUDA, index)};
@@ -73,22 +84,24 @@ class Allocator final : public CUDAAllocator {
   void *raw_alloc(size_t size) override { return allocate(size).release_context(); }
 
   void *raw_alloc_with_stream(size_t size, cudaStream_t stream) override {
-    return allocate_on(c10::cuda::current_device(), stream, size);
+    return caches_ ? allocate_on(c10::cuda::current_device(), stream, size)
+                   : native_.raw_alloc_with_stream(size, stream);
   }
 
   c10::DeleterFnPtr raw_deleter() const override { return &release; }
 
   void raw_delete(void *pointer) override {
-    const auto profiled = c10::memoryProfilingEnabled() ? find(pointer) : std::nullopt;
+    const bool is_recorded = history_.is_on();
+    const auto found = is_recorded || c10::memoryProfilingEnabled() ? find(pointer) : std::nullopt;
     // Any other failure means a lost device, which the program's next CUDA call reports.
-    if (restow_free(pointer) == RESTOW_BAD_POINTER) {
+    if ((found && is_recorded ? history_.free_and_note(found->device, pointer, found->size)
+                              : restow_free(pointer)) == RESTOW_BAD_POINTER) {
       native_.raw_delete(pointer);
       note_native();
       return;
     }
-    if (profiled) {
-      const auto index = static_cast<DeviceIndex>(profiled->device);
-      tell_profiler(pointer, index, -static_cast<int64_t>(profiled->size));
+    if (found && c10::memoryProfilingEnabled()) {
+      tell_profiler(pointer, found->device, -static_cast<int64_t>(found->size));
     }
     if (const auto *sanitizer = c10::impl::GPUTrace::get_trace()) {
       (*sanitizer)->trace_gpu_memory_deallocation(c10::kCUDA, reinterpret_cast<uintptr_t>(pointer));
@@ -98,9 +111,11 @@ class Allocator final : public CUDAAllocator {
   using CUDAAllocator::recordStream;
   void recordStream(const DataPtr &data, c10::cuda::CUDAStream stream) override {
     if (data.get() == nullptr || data.get_deleter() != &release) {
+      native_.recordStream(data, stream);
       return;
     }
-    const restow_status status = restow_note_use(data.get(), stream.device_index(), stream);
+    // PyTorch's own allocator also needs the stream to exist when the tensor is freed.
+    const restow_status status = restow_note_lasting_use(data.get(), stream.device_index(), stream);
     if (status != RESTOW_BAD_POINTER) {
       check(status);
       return;
@@ -123,8 +138,11 @@ class Allocator final : public CUDAAllocator {
   void emptyCache(MempoolId_t pool) override {
     native_.emptyCache(pool);
     note_native();
-    for (int index = 0; pool == MempoolId_t{} && index < std::ssize(devices_); index++) {
+    for (DeviceIndex index = 0; pool == MempoolId_t{} && index < std::ssize(devices_); index++) {
       check(restow_trim(index));
+      if (history_.is_on()) {
+        history_.note_segments(index);
+      }
     }
   }
 
@@ -151,24 +169,13 @@ class Allocator final : public CUDAAllocator {
     *largest = std::max<size_t>(*largest, most - std::min(most, used));
   }
 
-  // All of restow's memory on a device is shown as one segment, with one used and one free block.
   caching::SnapshotInfo snapshot(MempoolId_t pool, bool include_traces) override {
     caching::SnapshotInfo info = native_.snapshot(pool, include_traces);
+    info.config_metadata.expandable_segments = allows_virtual_memory_;
     for (DeviceIndex index = 0; pool == MempoolId_t{} && index < std::ssize(devices_); index++) {
-      const restow_statistics own = read_statistics(index);
-      caching::SegmentInfo segment;
-      segment.device = index;
-      segment.is_large = true;
-      segment.total_size = own.reserved_bytes.now + own.overflow_bytes.now;
-      segment.allocated_size = segment.active_size = own.allocated_bytes.now;
-      segment.requested_size = own.requested_bytes.now;
-      segment.blocks.resize(2);
-      segment.blocks[0].allocated = segment.blocks[0].active = true;
-      segment.blocks[0].size = segment.allocated_size;
-      segment.blocks[0].requested_size = segment.requested_size;
-      segment.blocks[1].size = segment.total_size - segment.allocated_size;
-      if (segment.total_size > 0) {
-        info.segments.push_back(std::move(segment));
+      history_.add_segments_to(info.segments, index);
+      if (history_.is_on() && index < std::ssize(info.device_traces)) {
+        history_.add_entries_to(info.device_traces[static_cast<uint8_t>(index)], index);
       }
     }
     return info;
@@ -273,36 +280,46 @@ class Allocator final : public CUDAAllocator {
   }
 #endif
 
-  // What restow cannot do.
+  void setUseOnOOM(DeviceIndex index, MempoolId_t pool, bool is_used) override {
+    native_.setUseOnOOM(index, pool, is_used);
+    if (is_used) {
+      has_lending_pool_ = true;
+    }
+  }
+
+  bool isEnabled() const override { return native_.isEnabled(); }
+  void enable(bool caches) override {
+    native_.enable(caches);
+    caches_ = native_caches();
+  }
+
+  // Other processes.
 
   caching::ShareableHandle shareIpcHandle(void *pointer) override {
-    TORCH_CHECK(!find(pointer),
-                "restow: a CUDA tensor cannot be shared with another process. Send `tensor.cpu()`, "
-                "or make the tensor under `torch.cuda.use_mem_pool`.");
-    return native_.shareIpcHandle(pointer);
+    has_shared_ = true;
+    const char *ticket = nullptr;
+    size_t offset = 0;
+    const restow_status status = restow_share(pointer, &ticket, &offset);
+    if (status == RESTOW_BAD_POINTER) {
+      return native_.shareIpcHandle(pointer);
+    }
+    check(status);
+    return {static_cast<ptrdiff_t>(offset), ticket};
   }
+
   std::shared_ptr<void> getIpcDevPtr(std::string handle) override {
-    return native_.getIpcDevPtr(std::move(handle));
+    return handle.starts_with(RESTOW_TICKET_START) ? received_.open(handle)
+                                                   : native_.getIpcDevPtr(std::move(handle));
   }
 
-  bool isEnabled() const override { return true; }
-  void enable(bool caches) override {
-    TORCH_CHECK(caches, "restow: caching cannot be turned off. Run without restow for that.");
-  }
+  // The history.
 
-  void setUseOnOOM(DeviceIndex index, MempoolId_t pool, bool is_used) override {
-    TORCH_CHECK(!is_used,
-                "restow: other allocations cannot take a MemPool's memory. Leave out `use_on_oom`.");
-    native_.setUseOnOOM(index, pool, is_used);
-  }
-
-  bool isHistoryEnabled() override { return false; }
-  void recordHistory(bool records, caching::CreateContextFn /*context*/, size_t /*entries*/,
-                     caching::RecordContext /*when*/, bool /*clears*/,
-                     const std::vector<std::string> & /*skipped*/) override {
-    TORCH_CHECK(!records,
-                "restow: PyTorch's memory history cannot be recorded. Record a journal with "
-                "`python -m restow --journal FILE`, and open it with `restow map`.");
+  bool isHistoryEnabled() override { return history_.is_on(); }
+  void recordHistory(bool records, CreateContextFn gather, size_t most_entries, RecordContext when,
+                     bool clears, const std::vector<std::string> &skipped) override {
+    native_.recordHistory(records, gather, most_entries, when, clears, skipped);
+    history_.configure(static_cast<int>(devices_.size()), records, gather, most_entries, when, clears,
+                       skipped);
   }
 
   void attachAllocatorTraceTracker(caching::AllocatorTraceTracker tracker) override {
@@ -312,26 +329,43 @@ class Allocator final : public CUDAAllocator {
     native_.attachAllocatorTraceTracker(std::move(tracker));
   }
 
-  // These feed only the history, which is never recorded, or watch PyTorch's own pools.
-
   void recordAnnotation(const std::vector<std::pair<std::string, std::string>> &notes) override {
     native_.recordAnnotation(notes);
   }
-  void pushCompileContext(std::string &context) override { native_.pushCompileContext(context); }
-  void popCompileContext() override { native_.popCompileContext(); }
+  void pushCompileContext(std::string &context) override {
+    native_.pushCompileContext(context);
+    History::compile_contexts.push_back(context);
+  }
+  void popCompileContext() override {
+    native_.popCompileContext();
+    if (!History::compile_contexts.empty()) {
+      History::compile_contexts.pop_back();
+    }
+  }
   void setUserMetadata(const std::string &text) override { native_.setUserMetadata(text); }
   std::string getUserMetadata() override { return native_.getUserMetadata(); }
 #ifdef HAS_supportsUserMetadata
-  bool supportsUserMetadata() override { return false; }
+  bool supportsUserMetadata() override { return native_.supportsUserMetadata(); }
 #endif
 #ifdef HAS_annotateMemory
   void annotateMemory(const void *pointer, const std::string &text) override {
-    CUDAAllocator::annotateMemory(pointer, text);
+    // NOLINTNEXTLINE(cppcoreguidelines-pro-type-const-cast): it is only looked up.
+    const auto found = find(const_cast<void *>(pointer));
+    if (!found) {
+      native_.annotateMemory(pointer, text);
+    } else if (history_.is_on()) {
+      const std::string before = native_.getUserMetadata();
+      native_.setUserMetadata(text);
+      const auto address = reinterpret_cast<size_t>(pointer);
+      history_.note(TraceEntry::ANNOTATE, found->device, address, found->size, nullptr);
+      native_.setUserMetadata(before);
+    }
   }
 #endif
 #ifdef HAS_getContextForPointer
-  std::shared_ptr<c10::GatheredContext> getContextForPointer(const void * /*pointer*/) override {
-    return nullptr;
+  Stack getContextForPointer(const void *pointer) override {
+    const Stack own = history_.stack_of(pointer);
+    return own ? own : native_.getContextForPointer(pointer);
   }
 #endif
 #ifdef HAS_attachOomRejectionObserver
@@ -358,6 +392,18 @@ class Allocator final : public CUDAAllocator {
     return devices_[static_cast<uint8_t>(index)];
   }
 
+  bool native_caches() const {
+    // `isEnabled` does not tell of the variable.
+    return native_.isEnabled() && c10::utils::check_env("PYTORCH_NO_CUDA_MEMORY_CACHING") != true;
+  }
+
+  // PyTorch keeps a shared tensor until its receivers are done, and frees it when the allocator asks.
+  static void free_what_receivers_have_released() {
+    for (const auto &name : c10::FreeCudaMemoryCallbacksRegistry()->Keys()) {
+      c10::FreeCudaMemoryCallbacksRegistry()->Create(name)->Execute();
+    }
+  }
+
   void note_native() { std::ranges::for_each(devices_, &Device::note_native); }
 
   void adopt(DataPtr &data) const {
@@ -375,21 +421,33 @@ class Allocator final : public CUDAAllocator {
       return nullptr;
     }
     device(index).open();
-    if (has_routes_ && is_routed(index, stream)) {
-      return allocate_in_pool(index, stream, size);
+    if (!allows_virtual_memory_ || (has_routes_ && is_routed(index, stream))) {
+      return allocate_natively(index, stream, size);
+    }
+    if (has_shared_ && device(index).has_grown()) {
+      free_what_receivers_have_released();
     }
     void *pointer = nullptr;
     restow_status status = restow_allocate(index, stream, size, &pointer);
-    // Graphs that are gone may have left memory. It cannot be freed during a capture.
-    if (status == RESTOW_OUT_OF_MEMORY && !has_routes_) {
-      native_.emptyCache();
-      note_native();
+    if (status == RESTOW_OUT_OF_MEMORY) {
+      free_what_receivers_have_released();
+      // Graphs that are gone may have left memory. It cannot be freed during a capture.
+      if (!has_routes_) {
+        native_.emptyCache();
+        note_native();
+      }
       status = restow_allocate(index, stream, size, &pointer);
     }
     if (status == RESTOW_OUT_OF_MEMORY) {
-      fail(index, size, restow_last_error());
+      if (has_lending_pool_) {
+        return allocate_natively(index, stream, size);
+      }
+      fail(index, stream, size, restow_last_error());
     }
     check(status);
+    if (history_.is_on()) {
+      history_.note_allocation(index, pointer, size, stream);
+    }
     if (const auto profiled = c10::memoryProfilingEnabled() ? find(pointer) : std::nullopt) {
       tell_profiler(pointer, index, static_cast<int64_t>(profiled->size));
     }
@@ -399,7 +457,7 @@ class Allocator final : public CUDAAllocator {
     return pointer;
   }
 
-  void *allocate_in_pool(DeviceIndex index, cudaStream_t stream, size_t size) {
+  void *allocate_natively(DeviceIndex index, cudaStream_t stream, size_t size) {
     for (bool has_trimmed = false;; has_trimmed = true) {
       try {
         device(index).limit_native();
@@ -408,14 +466,14 @@ class Allocator final : public CUDAAllocator {
         return pointer;
       } catch (const c10::OutOfMemoryError &) {
         if (has_trimmed) {
-          fail(index, size, "restow: a graph's or MemPool's own memory has no room to grow");
+          fail(index, stream, size, "restow: PyTorch's own pools have no room to grow");
         }
         check(restow_trim(index));
       }
     }
   }
 
-  [[noreturn]] void fail(DeviceIndex index, size_t size, const std::string &why) {
+  [[noreturn]] void fail(DeviceIndex index, cudaStream_t stream, size_t size, const std::string &why) {
     using c10::CachingAllocator::format_size;
     device(index).count_failure();
     const auto [free, total] = getMemoryInfo(index);
@@ -423,6 +481,9 @@ class Allocator final : public CUDAAllocator {
     const auto in_pools = static_cast<uint64_t>(native_.getDeviceStats(index).reserved_bytes[0].current);
     c10::reportOutOfMemoryToProfiler(static_cast<int64_t>(size), own.allocated_bytes.now,
                                      own.reserved_bytes.now, c10::Device(c10::kCUDA, index));
+    if (history_.is_on()) {
+      history_.note(TraceEntry::OOM, index, free, size, stream);
+    }
     std::unique_lock lock(mutex_);
     const auto observers = observers_;
     lock.unlock();
@@ -431,13 +492,16 @@ class Allocator final : public CUDAAllocator {
     }
     // Libraries that retry with a smaller batch look for these first words.
     TORCH_CHECK_WITH(OutOfMemoryError, false, "CUDA out of memory. Tried to allocate ",
-                     format_size(size), ". GPU ", static_cast<int>(index), " has ",
-                     format_size(total), ", of which ", format_size(free), " is free and ",
-                     format_size(in_pools), " is in private pools. ", why);
+                     format_size(size), ". ",
+                     device(index).describe_limit(own.reserved_bytes.now + in_pools, free), " ",
+                     format_size(own.allocated_bytes.now), " is in tensors, and ",
+                     format_size(in_pools), " in PyTorch's own pools. ", why);
   }
 
   CUDAAllocator &native_;
   Settings settings_;
+  History history_;
+  Received received_;
   // It grows only in `init`, which PyTorch calls before anything else.
   std::deque<Device> devices_;
   // Guards the two lists.
@@ -445,6 +509,10 @@ class Allocator final : public CUDAAllocator {
   std::vector<Route> routes_;
   std::vector<caching::OutOfMemoryObserver> observers_;
   std::atomic<bool> has_routes_ = false;
+  std::atomic<bool> caches_ = native_caches();
+  std::atomic<bool> allows_virtual_memory_ = true;
+  std::atomic<bool> has_lending_pool_ = false;
+  std::atomic<bool> has_shared_ = false;
 };
 
 // It is never destroyed, since tensors are freed until the process is gone.
@@ -455,21 +523,32 @@ void release(void *pointer) { installed->raw_delete(pointer); }
 }  // namespace
 }  // namespace restow
 
-// Returns null, or why restow was not installed.
-extern "C" [[gnu::visibility("default")]] const char *restow_torch_install(uint64_t budget,
-                                                                           uint64_t overflow,
-                                                                           const char *journal) {
+// Installs restow, or gives it other settings. False if PyTorch has a third party's allocator.
+extern "C" [[gnu::visibility("default")]] bool restow_torch_install(uint64_t budget, double share,
+                                                                    uint64_t overflow,
+                                                                    const char *journal,
+                                                                    int (*is_python_ending)()) {
+  using restow::installed;
   restow::CUDAAllocator &native = *restow::caching::get();
-  // `isEnabled` does not tell of the variable.
-  const bool is_uncached = c10::utils::check_env("PYTORCH_NO_CUDA_MEMORY_CACHING") == true;
-  if (native.name() != "native" || !native.isEnabled() || is_uncached) {
-    return "restow: PyTorch has been given another allocator, or none. Take `backend` out of "
-           "PYTORCH_ALLOC_CONF, unset PYTORCH_NO_CUDA_MEMORY_CACHING, and do not call "
-           "change_current_allocator.";
+  if (installed == nullptr) {
+    if (native.name() != "native" && native.name() != "cudaMallocAsync") {
+      return false;
+    }
+    restow_initialize();
+    restow::let_daemon_threads_sleep_at_exit(is_python_ending);
+    installed = new restow::Allocator(native);
+    // A process that receives a shared tensor may have started CUDA already.
+    if (native.initialized()) {
+      installed->init(c10::cuda::device_count());
+    }
+    restow::caching::allocator.store(installed);
+    // PyTorch ignores a priority below its own, which differs between releases.
+    c10::SetAllocator(c10::kCUDA, installed, UINT8_MAX);
   }
-  restow::installed = new restow::Allocator(native, {budget, overflow, journal});
-  restow::caching::allocator.store(restow::installed);
-  // PyTorch ignores a priority below its own, which differs between releases.
-  c10::SetAllocator(c10::kCUDA, restow::installed, UINT8_MAX);
-  return nullptr;
+  installed->configure({budget, share, overflow, journal});
+  return true;
+}
+
+extern "C" [[gnu::visibility("default")]] void restow_torch_allow_virtual_memory(bool is_allowed) {
+  restow::installed->allow_virtual_memory(is_allowed);
 }

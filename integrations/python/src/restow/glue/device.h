@@ -11,6 +11,7 @@
 #include <algorithm>
 #include <array>
 #include <mutex>
+#include <optional>
 #include <string>
 
 #include "restow.h"
@@ -30,6 +31,8 @@ inline restow_statistics read_statistics(c10::DeviceIndex index) {
 
 struct Settings {
   uint64_t budget = RESTOW_NO_LIMIT;
+  // The budget as a share of each device's memory. It counts only below 1.
+  double share = 1;
   uint64_t overflow = 0;
   std::string journal;
   pid_t process = getpid();
@@ -68,9 +71,23 @@ class Device {
   }
 
   // The most that restow and PyTorch may hold together.
-  uint64_t limit() const {
-    const auto share = static_cast<uint64_t>(fraction_ * static_cast<double>(total_));
-    return fraction_ < 1 ? std::min(settings_.budget, share) : settings_.budget;
+  uint64_t limit() const { return std::min(budget(), share_of_total(fraction_)); }
+
+  // Names the limit that a refused request has met, given what is held and what the device has free.
+  std::string describe_limit(uint64_t held, uint64_t free) const {
+    using c10::CachingAllocator::format_size;
+    const std::string gpu = "GPU " + std::to_string(index_);
+    if (limit() >= held + free) {
+      return gpu + " is full: " + format_size(free) + " of its " + format_size(total_) + " is free.";
+    }
+    return (limit() == budget() ? "restow's budget allows " : "The memory fraction allows ") +
+           format_size(limit()) + " on " + gpu + ".";
+  }
+
+  // Whether restow has taken memory from the driver since the last call.
+  bool has_grown() {
+    const uint64_t count = read_statistics(index_).driver_allocations;
+    return driver_allocations_.exchange(count) != count;
   }
 
   // Leaves PyTorch's allocator what restow does not hold of the limit.
@@ -151,6 +168,12 @@ class Device {
   static constexpr auto kAll = static_cast<size_t>(c10::CachingAllocator::StatType::AGGREGATE);
   static constexpr auto kLarge = static_cast<size_t>(c10::CachingAllocator::StatType::LARGE_POOL);
 
+  uint64_t share_of_total(double share) const {
+    return share < 1 ? static_cast<uint64_t>(share * static_cast<double>(total_)) : RESTOW_NO_LIMIT;
+  }
+
+  uint64_t budget() const { return std::min(settings_.budget, share_of_total(settings_.share)); }
+
   void open_locked() {
     if (is_open_) {
       return;
@@ -184,6 +207,11 @@ class Device {
   restow_statistics gather() {
     const restow_statistics own = read_statistics(index_);
     check(restow_reset_peaks(index_));
+    // The backend `cudaMallocAsync` asks the driver for its figures, which a capture would refuse.
+    std::optional<c10::cuda::CUDAStreamCaptureModeGuard> relaxed;
+    if (native_asks_the_driver_) {
+      relaxed.emplace(cudaStreamCaptureModeRelaxed);
+    }
     const DeviceStats before = std::exchange(native_stats_, native_.getDeviceStats(index_));
     for (size_t row = 0; row < kFigures.size(); row++) {
       const auto [their_field, our_field] = kFigures.at(row);
@@ -203,12 +231,14 @@ class Device {
   c10::DeviceIndex index_;
   CUDAAllocator &native_;
   const Settings &settings_;
+  bool native_asks_the_driver_ = native_.name() != "native";
   std::mutex mutex_;
   std::atomic<bool> is_open_ = false;
   std::atomic<uint64_t> total_ = 0;
   std::atomic<double> fraction_ = 1;
   bool had_limit_ = false;
   std::atomic<int64_t> failures_ = 0;
+  std::atomic<uint64_t> driver_allocations_ = 0;
   DeviceStats native_stats_;
   // restow's figures when the totals were last reset.
   restow_statistics baseline_{};

@@ -1,0 +1,49 @@
+"""The options of ``python -m restow``, which the variable ``RESTOW`` takes too."""
+
+import argparse
+import os
+import shlex
+
+from ._library import RestowError
+from ._settings import Settings
+
+VARIABLE = "RESTOW"
+# The id of the process that writes the journal under its plain name.
+FIRST_PROCESS = "RESTOW_FIRST_PROCESS"
+# Launchers set these for processes that start side by side.
+_RANKS = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK")
+
+
+def add_to(parser: argparse.ArgumentParser) -> None:
+    option = parser.add_argument
+    option("--budget", metavar="SIZE", help="the most to hold on each device, such as 20G or 80%%")
+    option("--overflow", metavar="SIZE", default=0, help="host memory to use when that is full")
+    option("--journal", metavar="FILE", help="record what is allocated, for `restow map`")
+
+
+def as_text(budget: str | None, overflow: str | int, journal: str | None) -> str:
+    """The value of the variable that stands for these options."""
+    options = {"budget": budget, "overflow": overflow, "journal": journal}
+    return shlex.join(f"--{name}={value}" for name, value in options.items() if value) or "1"
+
+
+def is_switched_on() -> bool:
+    return os.environ.get(VARIABLE, "") not in ("", "0")
+
+
+def settings_in(text: str) -> Settings:
+    """This process's settings, from the value of the variable."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    add_to(parser)
+    try:
+        options, unknown = parser.parse_known_args([] if text == "1" else shlex.split(text))
+        if unknown:
+            raise ValueError(f"{unknown[0]} is not an option")
+    except (argparse.ArgumentError, ValueError) as error:
+        raise RestowError(
+            f'restow: {VARIABLE} must be 1, 0 or options such as "--budget 20G": {error}'
+        ) from None
+    is_first = os.environ.get(FIRST_PROCESS) == str(os.getpid())
+    if options.journal is not None and (not is_first or any(it in os.environ for it in _RANKS)):
+        options.journal += f".pid{os.getpid()}"
+    return Settings.of(options.budget, options.overflow, options.journal)
