@@ -200,7 +200,7 @@ static void a_destroyed_streams_memory_does_not_go_to_its_handles_next_owner(voi
 }
 
 static void *use_the_per_thread_stream(void *pointer) {
-  OK(restow_allocate(0, (void *)2, mib(8), pointer));
+  OK(restow_allocate(0, (void *)2, mib(8), (void **)pointer));
   OK(restow_free(*(void **)pointer));
   return NULL;
 }
@@ -209,7 +209,7 @@ static void each_threads_default_stream_is_a_stream_of_its_own(void) {
   void *pointers[2];
   pthread_t thread = 0;
   gate gate = close_gate(new_stream());
-  use_the_per_thread_stream(&pointers[0]);
+  use_the_per_thread_stream((void *)&pointers[0]);
   CHECK(pthread_create(&thread, NULL, use_the_per_thread_stream, (void *)&pointers[1]) == 0);
   CHECK(pthread_join(thread, NULL) == 0 && pointers[0] != pointers[1]);
   open_gate(gate);
@@ -241,7 +241,7 @@ static void memory_that_was_idle_at_its_free_is_not_held_by_later_work(void) {
 }
 
 static void *allocate_8_mib(void *pointer) {
-  OK(restow_allocate(0, NULL, mib(8), pointer));
+  OK(restow_allocate(0, NULL, mib(8), (void **)pointer));
   return NULL;
 }
 
