@@ -4,8 +4,8 @@
 //! Declaring a module or re-exporting from it does not count, and nor do a file's own tests.
 //!
 //! A method needs no import, so methods that are spread over files could hide a circle. In the manager's
-//! crate a type therefore has its methods in its own file. Only `Manager` spreads its public API, and there
-//! a call on `self` counts as an import of the file that has the method.
+//! crate a type therefore has its methods in its own file. Only `Manager` spreads its public API, and a
+//! call on its `self` or on a `manager` counts as an import of the file that has the method.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -15,7 +15,9 @@ use anyhow::{Context, Result, bail};
 use petgraph::algo::tarjan_scc;
 use petgraph::graphmap::DiGraphMap;
 use syn::visit::{self, Visit};
-use syn::{Expr, ExprMethodCall, ImplItem, ItemImpl, ItemMod, ItemUse, Type, UseTree, Visibility};
+use syn::{
+    Expr, ExprMethodCall, ImplItem, ItemImpl, ItemMod, ItemUse, Member, Type, UseTree, Visibility,
+};
 
 use crate::shell::root;
 use crate::workspace::Workspace;
@@ -39,9 +41,11 @@ struct Module {
     named: BTreeSet<Name>,
     /// The types that it has `impl` blocks of no trait for.
     extended: BTreeSet<Name>,
-    /// The methods that it gives the type whose methods may be spread, and those that it calls there on `self`.
+    /// The methods that it gives the type whose methods may be spread, and those of them that it calls.
     methods: BTreeSet<String>,
     called: BTreeSet<String>,
+    /// Whether the visit is within an `impl` block of that type.
+    is_in_manager: bool,
 }
 
 pub(crate) fn check() -> Result<()> {
@@ -149,25 +153,34 @@ impl Visit<'_> for Module {
     }
 
     fn visit_item_impl(&mut self, item: &ItemImpl) {
-        let called_before = self.called.clone();
-        visit::visit_item_impl(self, item);
-        let Type::Path(own) = &*item.self_ty else { return };
-        let name: Name = own.path.segments.iter().map(|part| part.ident.to_string()).collect();
-        if name.last().is_some_and(|last| last == MANAGER.1) {
+        let name: Name = match &*item.self_ty {
+            Type::Path(own) => {
+                own.path.segments.iter().map(|part| part.ident.to_string()).collect()
+            }
+            _ => Name::new(),
+        };
+        self.is_in_manager = name.last().is_some_and(|last| last == MANAGER.1);
+        if self.is_in_manager {
             self.methods.extend(item.items.iter().filter_map(|item| match item {
                 ImplItem::Fn(method) => Some(method.sig.ident.to_string()),
                 _ => None,
             }));
         } else {
-            self.called = called_before;
             self.extended.extend(item.trait_.is_none().then_some(name));
         }
+        visit::visit_item_impl(self, item);
+        self.is_in_manager = false;
     }
 
     fn visit_expr_method_call(&mut self, call: &ExprMethodCall) {
-        if matches!(&*call.receiver, Expr::Path(receiver) if receiver.path.is_ident("self")) {
-            self.called.insert(call.method.to_string());
-        }
+        let is_on_manager = match &*call.receiver {
+            Expr::Path(it) => {
+                it.path.is_ident("manager") || (self.is_in_manager && it.path.is_ident("self"))
+            }
+            Expr::Field(it) => matches!(&it.member, Member::Named(name) if name == "manager"),
+            _ => false,
+        };
+        self.called.extend(is_on_manager.then(|| call.method.to_string()));
         visit::visit_expr_method_call(self, call);
     }
 

@@ -151,12 +151,13 @@ impl Forecast {
         self.follow_leader();
     }
 
-    pub(crate) fn remove(&mut self, key: Key) {
-        if let Some(track) = self.tracks.remove(&key) {
-            self.queues.remove(key, &track);
-            self.contest.remove(key);
-            self.history.end(track.trail);
-        }
+    /// Returns the allocation's size, if it was followed.
+    pub(crate) fn remove(&mut self, key: Key) -> Option<u64> {
+        let track = self.tracks.remove(&key)?;
+        self.queues.remove(key, &track);
+        self.contest.remove(key);
+        self.history.end(track.trail);
+        Some(track.size)
     }
 
     pub(crate) fn note_use(&mut self, key: Key, role: Role) {

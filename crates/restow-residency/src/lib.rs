@@ -12,6 +12,7 @@ mod history;
 mod ranking;
 mod residency;
 mod room;
+mod sizes;
 
 pub use ahead::Fetch;
 pub use allocation::{Hold, Key, Operand, Standing, Status};

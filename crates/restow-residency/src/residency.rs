@@ -7,6 +7,7 @@ use crate::allocation::{Hold, Key, Operand, Standing, Status};
 use crate::forecast::Forecast;
 use crate::history::Role;
 use crate::room::Room;
+use crate::sizes::Sizes;
 
 /// A request that fits by the figures and still finds no hole evicts this fraction of the bytes on the
 /// device, or half its own size if that is more.
@@ -40,6 +41,7 @@ pub struct Victims {
 #[derive(Debug, Default)]
 pub struct Residency {
     forecast: Forecast,
+    sizes: Sizes,
     /// The bytes that have left since the last search for allocations to save ahead.
     left_since_saving: u64,
 }
@@ -53,15 +55,22 @@ impl Residency {
     /// Follows an allocation that takes `size` bytes of the device, padding included. Adding it counts
     /// as its first use, so add existing allocations oldest first. An empty allocation is ignored.
     pub fn add(&mut self, key: Key, size: u64, standing: Standing) {
-        self.forecast.remove(key);
+        self.remove(key);
         if size > 0 {
+            self.sizes.add(size);
             self.forecast.add(key, size, standing);
         }
     }
 
     /// Forgets an allocation that was freed.
     pub fn remove(&mut self, key: Key) {
-        self.forecast.remove(key);
+        self.forecast.remove(key).into_iter().for_each(|size| self.sizes.remove(size));
+    }
+
+    /// Whether a new allocation of `size` would leave room to swap, so that each allocation can still be
+    /// fetched. `host` is the most that the host can hold.
+    pub fn admits(&self, room: Room, host: u64, size: u64) -> bool {
+        self.sizes.admit(size, room.limit.saturating_sub(room.reserve), host)
     }
 
     /// Notes that an allocation was saved, evicted or fetched, or that a [`Hold::UntilReleased`] ended.

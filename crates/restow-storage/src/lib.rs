@@ -37,6 +37,6 @@ pub use lease::{Lease, Leases};
 pub use ledger::{Probe, Usage};
 pub use limits::{ArenaLimits, Limits};
 pub use page::{Backing, Memory, Page, PageId, PageRequest, StorageRange};
-pub use queue_lock::QueueLock;
+pub use queue_lock::{QueueLock, holding};
 pub use storage::{MappingMut, NoMapping, Storage};
 pub use timeline::{Timeline, Wait};

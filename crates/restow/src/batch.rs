@@ -92,7 +92,7 @@ impl<S: Storage> Manager<S> {
         let (end, slot) = (batch.end(&self.inbox)?, self.slot(handle)?);
         self.backing(|| {
             let state = &mut *self.lock();
-            uses::check_in_batch(state, &self.inbox, slot, end, access)?;
+            self.use_of(slot, access).check_in(state, end)?;
             let resolved = uses::resolved(&mut state.core, slot)?;
             uses::stamp(&mut state.core, slot, end, access);
             uses::note_resolved(&mut state.core, slot);
@@ -114,7 +114,7 @@ impl<S: Storage> Manager<S> {
             let (state, mut places) = (&mut *self.lock(), Vec::with_capacity(operands.len()));
             for &(handle, access) in operands {
                 let slot = self.slot(handle)?;
-                uses::check_in_batch(state, &self.inbox, slot, end, access)?;
+                self.use_of(slot, access).check_in(state, end)?;
                 places.push(uses::resolved(&mut state.core, slot)?);
             }
             for &(handle, access) in operands {

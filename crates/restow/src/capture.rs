@@ -159,9 +159,9 @@ impl<S: Storage> Manager<S> {
         for used in capture.uses.values() {
             state.core.range(slot(used)?)?;
             if used.first == Access::Read {
-                uses::check_in_batch(state, &self.inbox, slot(used)?, end, Access::Read)?;
+                self.use_of(slot(used)?, Access::Read).check_in(state, end)?;
             }
-            uses::check_in_batch(state, &self.inbox, slot(used)?, end, used.access)?;
+            self.use_of(slot(used)?, used.access).check_in(state, end)?;
         }
         for used in capture.uses.values() {
             uses::stamp(&mut state.core, slot(used)?, end, used.access);

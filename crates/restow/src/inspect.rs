@@ -2,7 +2,6 @@
 
 use alloc::boxed::Box;
 use alloc::collections::BTreeMap;
-use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::cmp::Reverse;
 
@@ -11,59 +10,15 @@ use restow_storage::Storage;
 
 use crate::call::{Call, Stop};
 use crate::pool_kind::Cap;
-use crate::pooling::views::{Lending, lent};
-use crate::records::{RESERVE, Record, Role, Stamps, Status, StreamId, flag};
+use crate::records::{RESERVE, Role, Stamps, Status, StreamId, flag};
 use crate::state::State;
 use crate::{
-    Error, Event, HandleId, Holder, Layout, Manager, PoolKind, PoolReport, Report, Shortage,
-    StagingReport, StreamReport,
+    Error, Holder, Layout, Manager, PoolKind, PoolReport, Report, Shortage, StagingReport,
+    StreamReport,
 };
 
 /// How many holders an error names.
 const LARGEST_HOLDERS: usize = 5;
-
-/// A manager's state at one moment, to be told as events once its lock is released.
-pub(crate) struct Description {
-    /// The pages and pieces, and then the memory that is lent.
-    memory: Vec<Event<'static>>,
-    allocations: Vec<Described>,
-}
-
-struct Described {
-    id: HandleId,
-    size: u64,
-    position: (u64, u64),
-    bindings: u32,
-    label: Option<Arc<str>>,
-    is_parked: bool,
-    is_saved: bool,
-}
-
-impl Description {
-    pub(crate) fn replay(self, hook: &mut dyn FnMut(&Event<'_>)) {
-        // No event says that an allocation began on the host. So each that is parked is told as
-        // made in a page that comes and goes before the others.
-        let (parked, on_device): (Vec<_>, Vec<_>) =
-            self.allocations.into_iter().partition(|it| it.is_parked);
-        for Described { id, size, position: (page, _), label, .. } in parked {
-            hook(&Event::Backed { page, offset: 0, size });
-            hook(&Event::Allocated { id, size, page, offset: 0, label: label.as_deref() });
-            hook(&Event::CopiedToHost { id });
-            hook(&Event::Evicted { id });
-            hook(&Event::Unbacked { page, offset: 0, size });
-        }
-        self.memory.iter().for_each(&mut *hook);
-        for Described { id, size, position: (page, offset), bindings, label, is_saved, .. } in
-            on_device
-        {
-            hook(&Event::Allocated { id, size, page, offset, label: label.as_deref() });
-            if is_saved {
-                hook(&Event::CopiedToHost { id });
-            }
-            (0..bindings).for_each(|_| hook(&Event::Bound { id }));
-        }
-    }
-}
 
 impl<S: Storage> Manager<S> {
     /// The figures of every pool and stream. Takes time in proportion to the pages, and does not poll.
@@ -115,42 +70,17 @@ impl<S: Storage> Manager<S> {
 
     /// The live allocations by label, largest first. Walks them all.
     pub fn holders(&self) -> Vec<Holder> {
-        holders(&self.current())
-    }
-
-    /// Calls `hook` with events that would rebuild the present state: each driver allocation, then
-    /// each allocation with its bindings. It runs once the manager's lock is released.
-    pub fn describe(&self, mut hook: impl FnMut(&Event<'_>)) {
-        let description = describe(&self.current());
-        description.replay(&mut hook);
-    }
-}
-
-pub(crate) fn describe<S: Storage>(state: &State<S>) -> Description {
-    let live = state.core.table.live().filter(|(_, record)| !record.kind.is_staging());
-    let describe = |(slot, record @ &Record { id, size, bindings, .. })| {
-        let first = state
-            .core
-            .range(slot)
-            .ok()
-            .or_else(|| state.swap.ranges_of(&state.core, slot, &(0..1)).pop());
-        let position = first.map_or((0, 0), |range| state.core.position(range));
-        let (is_parked, is_saved) = (Record::is_parked(record), record.has(flag::SAVED));
-        let label = state.core.table.label(slot).cloned();
-        Described { id, size, position, bindings, label, is_parked, is_saved }
-    };
-    let mut allocations: Vec<_> = live.map(describe).collect();
-    allocations.sort_unstable_by_key(|it| it.id);
-    let mut backed = state.core.spans.pieces.clone();
-    for (page, size) in state.core.pages.budgeted().into_iter().filter(|&(_, size)| size > 0) {
-        if backed.range((page, 0)..=(page, u64::MAX)).next().is_none() {
-            backed.insert((page, 0), size);
+        let (table, mut by_label) = (&self.current().core.table, BTreeMap::new());
+        for (slot, record) in table.live() {
+            let none = Holder { label: table.label(slot).cloned(), allocations: 0, bytes: 0 };
+            let holder = by_label.entry(table.label(slot)).or_insert(none);
+            (holder.allocations, holder.bytes) =
+                (holder.allocations + 1, holder.bytes + record.size);
         }
+        let mut holders: Vec<_> = by_label.into_values().collect();
+        holders.sort_by_key(|holder| Reverse(holder.bytes));
+        holders
     }
-    let backed =
-        backed.into_iter().map(|((page, offset), size)| Event::Backed { page, offset, size });
-    let lent = state.core.table.live().flat_map(|(_, it)| lent(&state.core, it, Lending::ToView));
-    Description { memory: backed.chain(lent).collect(), allocations }
 }
 
 fn pool_report<S: Storage>(state: &State<S>, kind: PoolKind) -> PoolReport {
@@ -204,19 +134,6 @@ fn pending_bytes<S: Storage>(state: &State<S>, pool: PoolKind, stream: Option<St
         own.any(|point| core.streams.status(point) != Status::Passed)
     };
     core.pending_frees(pool).filter(|(_, stamps)| holds(stamps)).map(|(size, _)| size).sum()
-}
-
-fn holders<S: Storage>(state: &State<S>) -> Vec<Holder> {
-    let mut by_label = BTreeMap::<_, (u64, u64)>::new();
-    for (slot, record) in state.core.table.live() {
-        let (allocations, bytes) =
-            by_label.entry(state.core.table.label(slot).cloned()).or_default();
-        (*allocations, *bytes) = (*allocations + 1, *bytes + record.size);
-    }
-    let holder = |(label, (allocations, bytes))| Holder { label, allocations, bytes };
-    let mut holders: Vec<_> = by_label.into_iter().map(holder).collect();
-    holders.sort_by_key(|holder| Reverse(holder.bytes));
-    holders
 }
 
 /// The refusal of `asked` bytes of `pool`. It takes time in proportion to the pending frees and to what

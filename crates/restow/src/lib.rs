@@ -15,6 +15,7 @@ mod config;
 mod error;
 mod event;
 mod failure;
+mod hook;
 mod inspect;
 mod manager;
 mod mapping;

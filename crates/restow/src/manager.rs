@@ -9,16 +9,17 @@ use core::fmt;
 use core::sync::atomic::AtomicU64;
 
 use restow_handle::{Handle, Inbox};
-use restow_storage::{CopyQueue, Limits, QueueLock, Storage, Timeline, Wait};
+use restow_storage::{CopyQueue, Limits, QueueLock, Storage, Timeline, Wait, holding};
 
 use crate::call::{Call, Mover, Step, Stop};
 use crate::error::Result;
 use crate::pooling::{driver, poison};
 use crate::records::{Role, Slot};
 use crate::staging::Transfers;
+use crate::state::uses::Use;
 use crate::state::{State, intake};
 use crate::sync::{Guard, Mutex, Thread};
-use crate::{Config, Error, Layout};
+use crate::{Access, Config, Error, Layout};
 
 /// Manages the memory of one device.
 ///
@@ -156,6 +157,11 @@ impl<S: Storage> Manager<S> {
         self.inbox.slot(handle).map(Slot).map_err(Error::of_handle)
     }
 
+    #[inline]
+    pub(crate) fn use_of(&self, slot: Slot, access: Access) -> Use<'_> {
+        Use { inbox: &self.inbox, slot, access }
+    }
+
     /// Runs `attempt` under the locks until it is done or has failed. Whenever it [stops](Stop) for device
     /// work, this waits with the manager's lock released, and starts it again.
     ///
@@ -267,20 +273,6 @@ impl<S: Storage> Manager<S> {
         }
         Ok(())
     }
-}
-
-/// Runs `work` with each of the queues' `locks` held, in their order.
-pub(crate) fn holding<R>(locks: &[Option<&Arc<dyn QueueLock>>], work: impl FnOnce() -> R) -> R {
-    fn nest(locks: &[Option<&Arc<dyn QueueLock>>], work: &mut dyn FnMut()) {
-        match locks {
-            [] => work(),
-            [None, rest @ ..] => nest(rest, work),
-            [Some(lock), rest @ ..] => lock.hold(&mut || nest(rest, work)),
-        }
-    }
-    let (mut work, mut result) = (Some(work), None);
-    nest(locks, &mut || result = work.take().map(|work| work()));
-    result.expect("a queue's lock runs the work once")
 }
 
 impl<S: Storage> Drop for Manager<S> {

@@ -59,7 +59,7 @@ impl<S: Storage> Manager<S> {
         let mapped = self.backing(|| {
             let state = &mut *self.current();
             state.core.check_device()?;
-            uses::check_restrictions(state, &self.inbox, self.slot(handle)?, false, &WHOLE)?;
+            self.use_of(self.slot(handle)?, Access::Read).check_bytes(state, &WHOLE)?;
             self.map_locked(state, handle, false, S::map)
         });
         mapped.map(Mapped)
@@ -92,11 +92,11 @@ impl<S: Storage> Manager<S> {
         write: bool,
         map: impl FnOnce(&mut S, StorageRange) -> Result<M, StorageError>,
     ) -> Result<View<M>> {
-        let slot = self.slot(handle)?;
+        let (slot, access) = (self.slot(handle)?, if write { Access::Write } else { Access::Read });
         intake::take_in(state, &self.inbox);
         state.core.check_device()?;
         // The caller has checked the marks of the bytes that it reads.
-        uses::check_restrictions(state, &self.inbox, slot, write, &(0..0))?;
+        self.use_of(slot, access).check_bytes(state, &(0..0))?;
         let core = &mut state.core;
         // Even a cancelled move's copy runs, and would read the bytes while the host writes them.
         if write && core.table.record(slot).has(flag::MOVING) {
@@ -107,8 +107,7 @@ impl<S: Storage> Manager<S> {
             return Err(Error::Busy);
         }
         let size = core.table.record(slot).asked();
-        let access = if write { Access::Write } else { Access::Read };
-        uses::check_filled(state, &self.inbox, slot, access)?;
+        self.use_of(slot, access).check_filled(state)?;
         let mapping = match state.core.range(slot) {
             Ok(_) if size == 0 => None,
             Ok(range) => {

@@ -3,25 +3,27 @@
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::error::Error;
-use core::fmt;
 use core::ops::Range;
-use core::panic::AssertUnwindSafe;
+use core::panic::{RefUnwindSafe, UnwindSafe};
 
 /// Every byte of any allocation.
 pub(crate) const WHOLE: Range<u64> = 0..u64::MAX;
 
 /// Bytes of an allocation that [are marked](crate::Manager::mark_failed_with). Its
 /// [`source`](Error::source) is their cause. Two are equal if they have the same range and the very same cause.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Failure {
     range: Range<u64>,
-    /// It is only ever read, so a panic cannot leave it half changed.
-    cause: AssertUnwindSafe<Arc<dyn Error + Send + Sync>>,
+    cause: Arc<dyn Error + Send + Sync>,
 }
+
+// The cause is only ever read, so a panic cannot leave it half changed.
+impl UnwindSafe for Failure {}
+impl RefUnwindSafe for Failure {}
 
 impl Failure {
     pub(crate) fn new(range: Range<u64>, cause: Arc<dyn Error + Send + Sync>) -> Self {
-        Self { range, cause: AssertUnwindSafe(cause) }
+        Self { range, cause }
     }
 
     /// The bytes that are still marked.
@@ -40,12 +42,6 @@ impl Failure {
     }
 }
 
-impl Clone for Failure {
-    fn clone(&self) -> Self {
-        Self::new(self.range(), self.cause.clone())
-    }
-}
-
 impl PartialEq for Failure {
     fn eq(&self, other: &Self) -> bool {
         self.range == other.range && Arc::ptr_eq(&self.cause, &other.cause)
@@ -54,15 +50,15 @@ impl PartialEq for Failure {
 
 impl Eq for Failure {}
 
-impl fmt::Display for Failure {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "the work that was to fill bytes {:?} failed: {}", self.range, *self.cause)
+impl core::fmt::Display for Failure {
+    fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
+        write!(f, "the work that was to fill bytes {:?} failed: {}", self.range, self.cause)
     }
 }
 
 impl Error for Failure {
     fn source(&self) -> Option<&(dyn Error + 'static)> {
-        Some(&**self.cause)
+        Some(&*self.cause)
     }
 }
 

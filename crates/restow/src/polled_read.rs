@@ -9,7 +9,7 @@ use restow_handle::Handle;
 use restow_storage::{CopyQueue, Memory, Storage};
 
 use crate::error::{Result, span_of};
-use crate::transfer::{Direction, copy_overlap};
+use crate::transfer::{Transfer, copy_overlap};
 use crate::{Error, Manager};
 
 /// A read-back on its way to the host. It holds its staging until it is dropped, which never blocks.
@@ -45,22 +45,21 @@ impl<S: Storage> Manager<S> {
     ) -> Result<Reading> {
         let span = span_of(&bytes, self.size(handle)?)?;
         let len = (span.end - span.start) as usize;
-        let (slot, record, span) = self.open_transfer(handle, span.start, len, false, queue)?;
-        if record.kind.memory() != Memory::Device {
+        let mut transfer = Transfer::open(self, handle, (span.start, len), false, queue)?;
+        if transfer.record.kind.memory() != Memory::Device {
             return Err(Error::Invalid("only device memory is read back: map the other kinds"));
         }
         let mut staged = Vec::new();
         let submitted = self.chunks(&span).try_for_each(|chunk| {
-            let size = chunk.end - chunk.start;
-            let staging = self.staging(Memory::Readback, size, staged.is_empty())?;
-            self.submit_chunk(slot, &chunk, &staging, Direction::Down, queue)?;
+            let staging = self.staging(Memory::Readback, &chunk, staged.is_empty())?;
+            transfer.submit_chunk(&chunk, &staging, false)?;
             staged.push((chunk, staging));
             Ok(())
         });
         let source = if submitted == Err(Error::Parked) {
             drop(staged);
             let mut bytes = vec![0; len];
-            self.download(slot, &span, &mut bytes, queue)?;
+            transfer.download(&span, &mut bytes)?;
             Source::Arrived(bytes)
         } else {
             submitted?;

@@ -44,8 +44,7 @@ impl<S: Storage> Manager<S> {
 
         let mut staged = Vec::new();
         for chunk in self.chunks(&span) {
-            let staging =
-                self.staging(Memory::Upload, chunk.end - chunk.start, staged.is_empty())?;
+            let staging = self.staging(Memory::Upload, &chunk, staged.is_empty())?;
             let mut mapped = self.map_mut_when_idle(&staging)?;
             let part = (chunk.start - offset) as usize..(chunk.end.min(span.end) - offset) as usize;
             mapped.write(0, &bytes[part]);
@@ -56,7 +55,7 @@ impl<S: Storage> Manager<S> {
         let access = if span == (0..size) { Access::Overwrite } else { Access::Write };
         self.backing(|| {
             let state = &mut *self.current();
-            uses::check_in_batch(state, &self.inbox, slot, end, access)?;
+            self.use_of(slot, access).check_in(state, end)?;
             let own = state.core.range(slot)?;
             let (own, mut list) = (driver::backed_range(&mut state.core, own)?, CopyList::new());
             for (staging, chunk, _) in &staged {

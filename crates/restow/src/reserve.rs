@@ -7,7 +7,7 @@ use alloc::vec::Vec;
 
 use restow_handle::{Handle, Inbox};
 use restow_pools::Pool;
-use restow_storage::{CopyQueue, Storage, StorageError};
+use restow_storage::{CopyQueue, Storage};
 
 use crate::Request;
 use crate::call::{Call, Step};
@@ -15,18 +15,15 @@ use crate::error::Result;
 use crate::inspect::full;
 use crate::manager::{Locked, Manager};
 use crate::placing::remedies::{Purpose, place};
-use crate::placing::room;
-use crate::pooling::driver;
-use crate::pooling::holes::{self, Order};
-use crate::records::Placed;
+use crate::pooling::{driver, holes};
 use crate::state::admission::{Application, reserve_plainly};
 use crate::state::{State, intake};
 
 /// How far a request got under the lock.
-enum Reserved {
+enum Reserved<'r> {
     Done(Handle),
     /// It has its block, and is given a handle once the work on that block has passed.
-    Waiting(Application),
+    Waiting(Application<'r>),
 }
 
 impl<S: Storage> Manager<S> {
@@ -88,8 +85,9 @@ impl<S: Storage> Manager<S> {
     /// As [`reserve`](Self::reserve), but never [`Full`](crate::Error::Full).
     pub fn try_reserve<'a>(&self, request: impl Into<Request<'a>>) -> Result<Option<Handle>> {
         let (request, state) = (request.into(), &mut *self.current());
-        let found = find_any_hole(state, &self.inbox, &request)?;
-        found.map(|found| found.admit(&mut state.core, &self.inbox, &request)).transpose()
+        let found =
+            Application::new(state, &self.inbox, &request)?.in_a_hole(state, holes::take_any)?;
+        found.map(|found| found.admit(&mut state.core)).transpose()
     }
 
     #[inline(always)]
@@ -126,14 +124,14 @@ impl<S: Storage> Manager<S> {
     ) -> Result<Option<Handle>> {
         let state = &mut *locked;
         intake::take_in(state, &self.inbox);
-        let found = find_hole(state, &self.inbox, request, |state, order| {
-            let poisons = has_queue && state.core.config.poison && !state.core.is_settled();
-            if poisons || state.needs_upkeep(order.pool) {
-                return Ok(None);
-            }
-            holes::take(&mut state.core, order, Pool::reserve_at_once)
+        let application = Application::new(state, &self.inbox, request)?;
+        let poisons = has_queue && state.core.config.poison && !state.core.is_settled();
+        let must_do_more = poisons || state.needs_upkeep(application.order.pool);
+        let found = application.in_a_hole(state, |core, order| match must_do_more {
+            true => Ok(None),
+            false => holes::take(core, order, Pool::reserve_at_once),
         })?;
-        found.map(|found| found.admit(&mut state.core, &self.inbox, request)).transpose()
+        found.map(|found| found.admit(&mut state.core)).transpose()
     }
 
     #[inline(never)]
@@ -150,11 +148,7 @@ impl<S: Storage> Manager<S> {
                 return Err(stop);
             }
             if call.awaited.is_empty() {
-                return Ok(Reserved::Done(application.admit(
-                    &mut state.core,
-                    &self.inbox,
-                    request,
-                )?));
+                return Ok(Reserved::Done(application.admit(&mut state.core)?));
             }
             application.start_waiting(&mut state.core);
             Ok(Reserved::Waiting(application))
@@ -171,7 +165,7 @@ impl<S: Storage> Manager<S> {
             application.cancel(core);
             return Err(error);
         }
-        let handle = application.admit(core, &self.inbox, request)?;
+        let handle = application.admit(core)?;
         // Another thread may have guarded the page meanwhile.
         core.follow_page_guard(self.slot(&handle)?);
         Ok(handle)
@@ -182,7 +176,7 @@ impl<S: Storage> Manager<S> {
 fn find_block<S: Storage>(
     state: &mut State<S>,
     call: &mut Call<'_, S>,
-    application: &mut Application,
+    application: &mut Application<'_>,
     blocks: bool,
 ) -> Step {
     let order = application.order;
@@ -200,41 +194,6 @@ fn find_block<S: Storage>(
     Ok(())
 }
 
-/// An application with the hole that `take` finds. An empty request needs none.
-#[inline]
-fn find_hole<S: Storage>(
-    state: &mut State<S>,
-    inbox: &Inbox,
-    request: &Request<'_>,
-    take: impl FnOnce(&mut State<S>, Order) -> Result<Option<Placed>, StorageError>,
-) -> Result<Option<Application>> {
-    let mut application = Application::new(state, inbox, request)?;
-    let order = application.order;
-    if order.size == 0 {
-        return Ok(Some(application));
-    }
-    let is_admitted =
-        order.pool.is_staging() || room::surely_admits(&state.core, &state.swap, order.size);
-    match if is_admitted { take(state, order) } else { Ok(None) } {
-        Ok(placed @ Some(_)) => {
-            application.placed = placed;
-            Ok(Some(application))
-        }
-        refused => {
-            application.cancel(&mut state.core);
-            Ok(refused.map(|_| None)?)
-        }
-    }
-}
-
-fn find_any_hole<S: Storage>(
-    state: &mut State<S>,
-    inbox: &Inbox,
-    request: &Request<'_>,
-) -> Result<Option<Application>> {
-    find_hole(state, inbox, request, |state, order| holes::take_any(&mut state.core, order))
-}
-
 /// Reserves all of `requests` in the pages that are held, or none of them.
 pub(crate) fn try_reserve_all<S: Storage>(
     state: &mut State<S>,
@@ -243,7 +202,8 @@ pub(crate) fn try_reserve_all<S: Storage>(
 ) -> Result<Option<Vec<Handle>>> {
     let mut found = Vec::with_capacity(requests.len());
     for request in requests {
-        match find_any_hole(state, inbox, request) {
+        let application = Application::new(state, inbox, request);
+        match application.and_then(|it| it.in_a_hole(state, holes::take_any)) {
             Ok(Some(application)) => found.push(application),
             refused => {
                 found.into_iter().for_each(|application| application.cancel(&mut state.core));
@@ -252,7 +212,6 @@ pub(crate) fn try_reserve_all<S: Storage>(
         }
     }
     // Each is admitted or cancelled, whatever happens to the others.
-    let admit = |(found, request): (Application, _)| found.admit(&mut state.core, inbox, request);
-    let handles: Vec<_> = found.into_iter().zip(requests).map(admit).collect();
+    let handles: Vec<_> = found.into_iter().map(|found| found.admit(&mut state.core)).collect();
     handles.into_iter().collect::<Result<_>>().map(Some)
 }

@@ -8,7 +8,6 @@ use restow_storage::Storage;
 
 use crate::error::Result;
 use crate::manager::Locked;
-use crate::marks::WHOLE;
 use crate::records::Slot;
 use crate::state::{Loan, intake, uses};
 use crate::{Access, Error, Layout, Manager, Resolved};
@@ -38,7 +37,7 @@ impl<S: Storage> Manager<S> {
             let state = &mut *self.idle(slot, true)?;
             // Whoever has bound an unfilled allocation needs no open operation to overwrite it.
             if state.core.table.record(slot).bindings == 0 {
-                uses::check_filled(state, &self.inbox, slot, Access::Write)?;
+                self.use_of(slot, Access::Write).check_filled(state)?;
             }
             let resolved = uses::resolved(&mut state.core, slot)?;
             uses::note_without_stream(state, slot, Access::Write);
@@ -56,9 +55,7 @@ impl<S: Storage> Manager<S> {
         let (slot, write) = (self.slot(handle)?, access != Access::Read);
         self.backing(|| {
             let state = &mut *self.idle(slot, write)?;
-            uses::check_restrictions(state, &self.inbox, slot, write, &WHOLE)?;
-            uses::check_filled(state, &self.inbox, slot, access)?;
-            let resolved = uses::resolved(&mut state.core, slot)?;
+            let resolved = self.use_of(slot, access).resolve(state)?;
             uses::note_without_stream(state, slot, access);
             Ok(resolved)
         })
@@ -75,9 +72,7 @@ impl<S: Storage> Manager<S> {
             while let Some(&(handle, access)) = operands.get(places.len()) {
                 let (slot, write) = (self.slot(handle)?, access != Access::Read);
                 if uses::is_idle(&state.core, slot, write) {
-                    uses::check_restrictions(&mut state, &self.inbox, slot, write, &WHOLE)?;
-                    uses::check_filled(&mut state, &self.inbox, slot, access)?;
-                    places.push(uses::resolved(&mut state.core, slot)?);
+                    places.push(self.use_of(slot, access).resolve(&mut state)?);
                 } else {
                     // The earlier operands may move while the lock is released.
                     places.clear();

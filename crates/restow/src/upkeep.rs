@@ -1,17 +1,14 @@
-//! Calls that concern the manager as a whole: its budget, scopes, hook, polling and shutting down.
-
-use alloc::boxed::Box;
+//! Calls that concern the manager as a whole: its budget, scopes, polling and shutting down.
 
 use restow_storage::{Storage, Timeline};
 
 use crate::error::Result;
-use crate::inspect::describe;
 use crate::pool_kind::Cap;
 use crate::pooling::driver;
 use crate::pooling::host::{self, Terms};
 use crate::state::Loan;
 use crate::sync::Thread;
-use crate::{Event, Leaks, Lifetime, Manager, PoolKind, Scope};
+use crate::{Leaks, Lifetime, Manager, PoolKind, Scope};
 
 impl<S: Storage> Manager<S> {
     /// Changes the budget, or lifts it. If more than that is reserved, empty pages are released now
@@ -44,28 +41,6 @@ impl<S: Storage> Manager<S> {
         let ticket = state.lend(&self.inbox, Loan::Scope);
         state.scopes.push((ticket.key(), Thread::current(), lifetime));
         Scope { _ticket: ticket }
-    }
-
-    /// Calls `hook` with the events that [describe](Self::describe) the present, and then with every
-    /// later one but those of shutting down. It replaces any earlier hook, and is dropped with the
-    /// manager. It runs under the manager's lock, so it must not call the manager or panic.
-    pub fn set_event_hook(&self, mut hook: impl FnMut(&Event<'_>) + Send + 'static) {
-        let mut state = self.current();
-        describe(&state).replay(&mut hook);
-        let old = state.core.events.0.replace(Box::new(hook));
-        drop(state);
-        drop(old);
-    }
-
-    /// Removes the event hook.
-    pub fn clear_event_hook(&self) {
-        let old = self.current().core.events.0.take();
-        drop(old);
-    }
-
-    /// Tells the event hook that a step of the workload has ended. It changes nothing else.
-    pub fn mark_step(&self) {
-        self.current().core.events.emit(PoolKind::Device, || Event::Step);
     }
 
     /// Takes in dropped handles, asks the streams how far they have got, and releases the pages that

@@ -1,7 +1,7 @@
 //! Operations: what they keep, what they leave when they are given up, and the room that they need to swap.
 
 use restow::storage::reorder::Commands;
-use restow::storage::sim::SimStorage;
+use restow::storage::sim::{SimQueue, SimStorage};
 use restow::{Access, Config, Error, Handle, Layout, Manager, NewPages, Request};
 use restow_tests::Rng;
 
@@ -196,4 +196,40 @@ fn the_default_layout_is_the_one_that_the_back_end_prefers() {
     assert_eq!(layout(false, Config::new()), Layout::Compact);
     assert_eq!(layout(true, Config::new()), Layout::Arena);
     assert_eq!(layout(true, Config::new().layout(Layout::Compact)), Layout::Compact);
+}
+
+/// A manager with room for `count` allocations of 1 KiB, and twice as many that have been written.
+fn crowded(count: u64) -> (Manager<SimStorage>, SimQueue, Vec<Handle>) {
+    let storage = SimStorage::new();
+    let mut queue = storage.queue();
+    let config = Config::new().layout(Layout::Arena).budget(count * KIB + 10 * MIB).spill(u64::MAX);
+    let manager = Manager::new(storage, config).unwrap();
+    let all = (0..2 * count).map(|_| manager.reserve_moving(KIB, &mut queue).unwrap()).collect();
+    (manager, queue, all)
+}
+
+/// The size of the next two tests, at which work that grows with its square takes many minutes.
+const MANY: u64 = 100_000;
+
+#[test]
+fn an_operation_may_have_very_many_operands() {
+    let (manager, mut queue, all) = crowded(MANY);
+    let operands: Vec<_> = all[..MANY as usize].iter().map(|it| (it, Access::Read)).collect();
+    assert!(manager.report().parked_bytes > MANY * KIB / 2);
+    let _resident = manager.make_resident(&operands, &mut queue).unwrap();
+    assert_eq!(manager.resolve_all(&operands).unwrap().len(), operands.len());
+}
+
+#[test]
+fn a_guard_may_be_held_over_very_many_operations() {
+    let (manager, mut queue, all) = crowded(MANY);
+    let (kept, others) = all.split_at(MANY as usize / 2);
+    let kept: Vec<_> = kept.iter().map(|it| (it, Access::Read)).collect();
+    let _resident = manager.make_resident(&kept, &mut queue).unwrap();
+    for operand in others.iter().take(MANY as usize) {
+        drop(manager.make_resident(&[(operand, Access::Read)], &mut queue).unwrap());
+        let temporary = manager.reserve_moving(KIB, &mut queue).unwrap();
+        manager.resolve_for(&temporary, Access::Overwrite).unwrap();
+    }
+    assert!(manager.resolve_all(&kept).is_ok());
 }

@@ -45,12 +45,12 @@ pub(crate) fn ask<S: Storage, R>(
     question: impl FnOnce(&mut Residency, &dyn Fn(Key) -> Status) -> R,
 ) -> R {
     core.start_tracking();
-    let mut policy = core.tracker.policy.take().expect("tracking has started");
+    let mut policy = core.policy.take().expect("tracking has started");
     let answer = question(&mut policy, &|Key(row)| Status {
         standing: core.table.record(Slot(row)).standing(),
         hold: hold_on(core, Slot(row)),
     });
-    core.tracker.policy = Some(policy);
+    core.policy = Some(policy);
     answer
 }
 
@@ -131,17 +131,11 @@ pub(crate) fn surely_admits<S: Storage>(core: &Core<S>, swap: &Swap<S>, size: u6
     core.tallies.parked() == 0 || leaves_room_to_swap(core, figures_within(core, swap, held), size)
 }
 
-/// Whether every allocation could still be fetched, if one of `size` were added.
-///
-/// To fetch an allocation, others leave one at a time until the device has room for it. That never gets
-/// stuck while the free bytes of the device and the host together cover the two largest allocations.
-fn leaves_room_to_swap<S: Storage>(core: &Core<S>, room: Room, size: u64) -> bool {
-    let Some(cap) = core.pages.account(PoolKind::Host).cap else { return true };
+fn leaves_room_to_swap<S: Storage>(core: &Core<S>, mut room: Room, size: u64) -> bool {
+    let cap = core.pages.account(PoolKind::Host).cap;
+    let Some((policy, cap)) = core.policy.as_ref().zip(cap) else { return true };
+    room.reserve += core.pools.get(PoolKind::Uniform).map_or(0, |pool| pool.reserved_bytes());
     // Where each piece of a host copy has a page to itself, rounding to a bucket wastes up to a third.
     let host = if core.storage.limits().plain_readback { cap } else { cap / 3 * 2 };
-    let uniform = core.pools.get(PoolKind::Uniform).map_or(0, |pool| pool.reserved_bytes());
-    let size = core.padded(size);
-    let live = (core.tracker.bytes + uniform).saturating_add(size);
-    let needed = live.saturating_add(core.tracker.two_largest_with(size));
-    live <= room.limit - room.reserve || needed <= (room.limit - room.reserve).saturating_add(host)
+    policy.admits(room, host, core.padded(size))
 }

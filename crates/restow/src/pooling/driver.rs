@@ -46,7 +46,8 @@ pub(crate) fn add_page<S: Storage>(
     let page = core.pages.insert(pool, made.map(|made| made.backing.id));
     core.pages.resize(page, size);
     if is_new {
-        core.pages.charge(page, made.map_or(least, |made| made.backing.size), &mut core.events);
+        let taken = made.map_or(least, |made| made.backing.size);
+        core.pages.charge(StorageRange::new(page, 0, taken), &mut core.events);
     }
     if let Some(made) = made {
         attach(core, page, made.id).inspect_err(|_| release_page(core, page))?;
@@ -54,6 +55,18 @@ pub(crate) fn add_page<S: Storage>(
         (record.base, record.complete) = (made.backing.offset, true);
     }
     Ok(page)
+}
+
+/// Counts a new piece of an arena or a span, and returns the piece's end.
+fn add_to<S: Storage>(core: &mut Core<S>, piece: StorageRange) -> u64 {
+    core.pages.resize(piece.page, core.pages.get(piece.page).size + piece.size);
+    core.pages.charge(piece, &mut core.events);
+    piece.end()
+}
+
+fn take_from<S: Storage>(core: &mut Core<S>, range: StorageRange) {
+    core.pages.resize(range.page, core.pages.get(range.page).size - range.size);
+    core.pages.refund(range, &mut core.events);
 }
 
 pub(crate) fn add_arena<S: Storage>(core: &mut Core<S>, pool: PoolKind) -> PageId {
@@ -78,8 +91,7 @@ pub(crate) fn grow_arena<S: Storage>(core: &mut Core<S>, page: PageId, added: &[
             record.pieces.iter_mut().for_each(|(pieces, backed)| pieces.truncate(*backed));
         })?;
     }
-    core.pages.resize(page, size + bytes);
-    added.iter().for_each(|&piece| core.pages.charge(page, piece, &mut core.events));
+    added.iter().fold(size, |end, &piece| add_to(core, StorageRange::new(page, end, piece)));
     Ok(())
 }
 
@@ -98,8 +110,7 @@ pub(crate) fn shrink_arena<S: Storage>(
         *backed = keep;
     }
     let gone = pieces.split_off(keep);
-    core.pages.resize(page, size);
-    core.pages.refund(page, size, &mut core.events);
+    take_from(core, StorageRange::new(page, size, gone.iter().sum()));
     Ok(gone)
 }
 
@@ -132,7 +143,7 @@ pub(crate) fn add_piece<S: Storage>(core: &mut Core<S>, piece: StorageRange) -> 
     core.streams.note(core.storage.add_piece(backed))?;
     core.spans.mappings += 1;
     core.spans.pieces.insert(core.position(piece), piece.size);
-    core.pages.charge_piece(piece, &mut core.events);
+    add_to(core, piece);
     Ok(())
 }
 
@@ -142,7 +153,7 @@ pub(crate) fn remove_piece<S: Storage>(core: &mut Core<S>, piece: StorageRange) 
     core.streams.note(core.storage.remove_piece(backed))?;
     core.busy.take(piece);
     core.spans.pieces.remove(&core.position(piece));
-    core.pages.refund_piece(piece, &mut core.events);
+    take_from(core, piece);
     Ok(())
 }
 

@@ -78,8 +78,6 @@ pub(crate) fn ask_pool<S: Storage>(
     order: Order,
     terms: Terms,
 ) -> Step<Option<Placed>> {
-    let was_settled = core.is_settled();
-    offer_what_has_passed(core, order)?;
     let moves = call.has_queue() && order.pool.memory() == Memory::Device;
     let mut reserve = |core: &mut Core<S>, reach, terms| {
         let block =
@@ -88,10 +86,11 @@ pub(crate) fn ask_pool<S: Storage>(
     };
     let still = terms.without_moves();
     if (order.pool, core.config.layout) == (PoolKind::Device, Layout::Stable) {
-        // Every range that the request may not take is held first, so that no view is made in vain.
-        hold_all_in_the_way(core, order);
+        hold_all_in_the_way(core, order)?;
         return Ok(reserve(core, Reach::Limit, still)?.map(|block| claim(core, order, block)));
     }
+    let was_settled = core.is_settled();
+    offer_what_has_passed(core, order)?;
     // A request with no stream will wait for its range anyway, if it has to move.
     let prefers_free_range = !was_settled && (order.stream.is_some() || !core.busy.is_empty());
     if !moves || prefers_free_range {
@@ -123,12 +122,18 @@ fn offer_what_has_passed<S: Storage>(core: &mut Core<S>, order: Order) -> Result
     Ok(())
 }
 
-fn hold_all_in_the_way<S: Storage>(core: &mut Core<S>, order: Order) {
-    let barred = (core.busy.all())
-        .filter(|entry| entry.held.is_none() && !order.may_inherit(&core.streams, &entry.stamps))
+/// Holds every range that the request may not take, so that a stable pool makes no view in vain. It does not
+/// walk the ranges that the same stream was allowed before, which are many if the host runs far ahead.
+fn hold_all_in_the_way<S: Storage>(core: &mut Core<S>, order: Order) -> Result<(), StorageError> {
+    core.streams.poll()?;
+    driver::release_retired(core);
+    core.let_go(|streams, stamps| order.may_inherit(streams, stamps));
+    let barred = (core.busy.unchecked_for(order.stream))
+        .filter(|entry| !order.may_inherit(&core.streams, &entry.stamps))
         .map(|entry| entry.range);
     let barred: Vec<_> = barred.filter(|it| core.pages.get(it.page).pool == order.pool).collect();
     core.busy.set_held(&barred, core.pools.of(order.pool).hold(&barred));
+    Ok(())
 }
 
 /// Takes the stamps off a block's range, or off its parts if it is stitched.

@@ -44,14 +44,12 @@ pub(crate) fn fill_freed<S: Storage>(core: &mut Core<S>, call: &mut Call<'_, S>)
         Err(StorageError::OutOfMemory) => return Ok(()),
         page => StorageRange::new(page?, 0, size),
     };
-    let ((queue, stream), mut uses) = (call.queue(), Stamps::default());
+    let mut uses = Stamps::default();
     due.iter().for_each(|&range| uses.inherit(&core.busy.stamps_on(range)));
-    let submitted = core.streams.waits(uses.uses(), Some(stream)).and_then(|waits| {
-        let list = copies(core, source, &due);
-        let value = list.and_then(|list| queue.submit(&core.storage, &list, &waits));
-        Ok(core.streams.note(value)?)
-    });
-    let copy = submitted.map(|value| Stamps::written_at(core.streams.copied(stream, value)));
+    let list = copies(core, source, &due);
+    let list = core.streams.note(list).map_err(Into::into);
+    let copy =
+        list.and_then(|it| core.submit(call.queue(), &it, uses.uses())).map(Stamps::written_at);
     core.pages.retiring.push((source.page, copy.clone().unwrap_or_default()));
     let copy = copy?;
     for entry in core.busy.all_mut() {

@@ -5,13 +5,13 @@
 //!
 //! Entries never overlap each other or a live allocation.
 
-use alloc::collections::BTreeMap;
+use alloc::collections::{BTreeMap, BTreeSet};
 use alloc::vec::Vec;
 
 use restow_pools::BlockId;
 use restow_storage::{PageId, StorageRange};
 
-use super::stamps::Stamps;
+use super::stamps::{Stamps, StreamId};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Entry {
@@ -27,6 +27,10 @@ pub(crate) struct Entry {
 pub(crate) struct Busy {
     /// By page and end, so that one search finds the first entry that overlaps a range.
     entries: BTreeMap<(PageId, u64), Entry>,
+    /// The keys of the entries that are held.
+    held: BTreeSet<(PageId, u64)>,
+    /// The stream that last had every entry checked for it, and the keys of the entries that are new since.
+    checked: Option<(StreamId, Vec<(PageId, u64)>)>,
     /// How many entries the last sweep left.
     swept: usize,
 }
@@ -51,7 +55,10 @@ impl Busy {
     }
 
     fn put(&mut self, entry: Entry) {
-        self.entries.insert((entry.range.page, entry.range.end()), entry);
+        let key = (entry.range.page, entry.range.end());
+        self.entries.insert(key, entry);
+        self.checked.take_if(|(_, new)| new.len() > 2 * self.entries.len());
+        self.checked.iter_mut().for_each(|(_, new)| new.push(key));
     }
 
     pub(crate) fn all(&self) -> impl Iterator<Item = &Entry> {
@@ -97,10 +104,38 @@ impl Busy {
     /// Notes which block holds each of `ranges`, which are whole entries.
     pub(crate) fn set_held(&mut self, ranges: &[StorageRange], blocks: Vec<Option<BlockId>>) {
         for (range, block) in ranges.iter().zip(blocks) {
-            if let Some(entry) = self.entries.get_mut(&(range.page, range.end())) {
-                entry.held = block;
+            let key = (range.page, range.end());
+            self.entries.entry(key).and_modify(|entry| entry.held = block);
+            match block {
+                Some(_) => _ = self.held.insert(key),
+                None => self.checked = None,
             }
         }
+    }
+
+    /// Ends the holds on the entries whose stamps are `chosen`. Returns the page and the block of each.
+    pub(crate) fn let_go(&mut self, chosen: impl Fn(&Stamps) -> bool) -> Vec<(PageId, BlockId)> {
+        let keys: Vec<_> =
+            self.held.extract_if(.., |key| chosen(&self.entries[key].stamps)).collect();
+        self.checked.iter_mut().for_each(|(_, new)| new.extend(&keys));
+        let block = |key: (PageId, u64)| Some((key.0, self.entries.get_mut(&key)?.held.take()?));
+        keys.into_iter().filter_map(block).collect()
+    }
+
+    /// The entries that are not held, in rising order. If the last call named the same stream, only those
+    /// that are new since.
+    pub(crate) fn unchecked_for(
+        &mut self,
+        stream: Option<StreamId>,
+    ) -> impl Iterator<Item = &Entry> {
+        let mut keys =
+            match core::mem::replace(&mut self.checked, stream.map(|it| (it, Vec::new()))) {
+                Some((last, new)) if Some(last) == stream => new,
+                _ => self.entries.keys().copied().collect(),
+            };
+        keys.sort_unstable();
+        keys.dedup();
+        keys.into_iter().filter_map(|key| self.entries.get(&key)).filter(|it| it.held.is_none())
     }
 
     pub(crate) fn sweep(&mut self, mut keep: impl FnMut(&mut Entry) -> bool) {

@@ -14,10 +14,13 @@ mod stamps;
 mod streams;
 mod table;
 mod tallies;
-mod tracker;
+
+use alloc::boxed::Box;
+use alloc::vec::Vec;
 
 use restow_pools::BlockId;
-use restow_storage::{Memory, Storage, StorageRange};
+use restow_residency::{Key, Residency};
+use restow_storage::{CopyList, CopyQueue, Memory, Storage, StorageRange};
 
 use crate::error::Result;
 use crate::pool_kind::Cap;
@@ -37,7 +40,6 @@ use table::Table;
 pub(crate) use table::{Record, Slot, flag};
 use tallies::Tallies;
 pub(crate) use tallies::Tally;
-use tracker::Tracker;
 
 /// The bytes of the budget that the promise leaves to the compact layout, and to each arena.
 pub(crate) const RESERVE: u64 = 8 << 20;
@@ -63,7 +65,8 @@ pub(crate) struct Core<S: Storage> {
     pub(crate) events: Events,
     pub(crate) tallies: Tallies,
     pub(crate) operations: Operations,
-    pub(crate) tracker: Tracker,
+    /// Made when an allocation first has to leave, so that a workload which fits pays nothing for it.
+    pub(crate) policy: Option<Box<Residency>>,
     /// Whether copies were submitted on a call's queue that no blocking call has waited for.
     pub(crate) copies_unawaited: bool,
     /// How many requests have a block, and wait for the work on it with the lock released.
@@ -88,7 +91,7 @@ impl<S: Storage> Core<S> {
             events: Events::default(),
             tallies: Tallies::default(),
             operations: Operations::default(),
-            tracker: Tracker::default(),
+            policy: None,
             copies_unawaited: false,
             waiting_requests: 0,
             recordings: 0,
@@ -108,8 +111,32 @@ impl<S: Storage> Core<S> {
         self.config.spill.is_some()
     }
 
+    /// Makes the policy, unless it exists. The live allocations count as used in the order of their making.
     pub(crate) fn start_tracking(&mut self) {
-        self.tracker.start(&mut self.table, self.storage.limits().alignment);
+        if self.policy.is_none() {
+            self.policy = Some(Box::default());
+            let mut live: Vec<_> = self.table.live().map(|(slot, it)| (it.id, slot)).collect();
+            live.sort_unstable();
+            live.into_iter().for_each(|(_, slot)| self.track(slot));
+        }
+    }
+
+    /// Tells the policy of a new allocation, if there is a policy and the allocation could ever leave.
+    #[inline]
+    pub(crate) fn track(&mut self, slot: Slot) {
+        let record = self.table.record_mut(slot);
+        if let Some(policy) = self.policy.as_mut().filter(|_| record.can_leave()) {
+            let size = record.size.next_multiple_of(self.storage.limits().alignment);
+            record.flags |= flag::TRACKED;
+            policy.add(Key(slot.0), size, record.standing());
+        }
+    }
+
+    /// Tells the policy where an allocation's bytes now are.
+    pub(crate) fn tell_standing(&mut self, slot: Slot) {
+        if let Some(policy) = &mut self.policy {
+            policy.set_standing(Key(slot.0), self.table.record(slot).standing());
+        }
     }
 
     /// Whether no freed range or page still waits for device work.
@@ -208,11 +235,21 @@ impl<S: Storage> Core<S> {
 
     /// Returns to their pools the held ranges whose stamps are `chosen`. The ranges keep their stamps.
     pub(crate) fn let_go(&mut self, chosen: impl Fn(&Streams<S::Timeline>, &Stamps) -> bool) {
-        for Entry { range, stamps, held, .. } in self.busy.all_mut() {
-            if let Some(block) = held.take_if(|_| chosen(&self.streams, stamps)) {
-                self.pools.of(self.pages.get(range.page).pool).unpin(block);
-            }
+        for (page, block) in self.busy.let_go(|stamps| chosen(&self.streams, stamps)) {
+            self.pools.of(self.pages.get(page).pool).unpin(block);
         }
+    }
+
+    /// Submits `list` on the queue whose clock is `stream`, to run after `after`. Returns its end.
+    pub(crate) fn submit(
+        &mut self,
+        (queue, stream): (&mut dyn CopyQueue<S>, StreamId),
+        list: &CopyList,
+        after: impl Iterator<Item = Point>,
+    ) -> Result<Point> {
+        let waits = self.streams.waits(after, Some(stream))?;
+        let value = self.streams.note(queue.submit(&self.storage, list, &waits))?;
+        Ok(self.streams.copied(stream, value))
     }
 
     /// Notes that an allocation has a new place, as of the present generation.

@@ -66,22 +66,13 @@ impl Operations {
         latest_first.find(|(_, it)| it.thread == Some(Thread::current())).map(|(&key, _)| key)
     }
 
-    /// Ends an operation, and calls `released` for each allocation that nothing keeps any more.
-    pub(crate) fn close(
-        &mut self,
-        key: u64,
-        table: &mut Table,
-        mut released: impl FnMut(&Table, Slot),
-    ) {
-        for kept in self.0.remove(&key).into_iter().flat_map(|operation| operation.kept) {
-            if kept.is_live(table) {
-                let record = table.record_mut(kept.slot);
-                record.keepers -= 1;
-                if record.keepers == 0 {
-                    released(table, kept.slot);
-                }
-            }
-        }
+    /// Ends an operation, and returns the allocations that nothing keeps any more.
+    pub(crate) fn close(&mut self, key: u64, table: &mut Table) -> Vec<Kept> {
+        let mut kept = self.0.remove(&key).expect("the operation is open").kept;
+        kept.retain(|kept| kept.is_live(table));
+        kept.iter().for_each(|kept| table.record_mut(kept.slot).keepers -= 1);
+        kept.retain(|kept| table.record(kept.slot).keepers == 0);
+        kept
     }
 
     /// The allocations of one operation, in the order in which they were named.

@@ -135,13 +135,8 @@ impl<B> Pages<B> {
     pub(crate) fn unbacked_bytes(&self) -> u64 {
         let unbacked = |page: &Page<B>| match &page.pieces {
             Some((pieces, backed)) => pieces[*backed..].iter().sum(),
-            None => {
-                if page.complete {
-                    0
-                } else {
-                    page.size
-                }
-            }
+            None if page.complete => 0,
+            None => page.size,
         };
         self.rows.iter().map(|(_, page)| unbacked(page)).sum()
     }
@@ -188,7 +183,8 @@ impl<B> Pages<B> {
         if let Some(driver) = self.drivers.get_mut(&number) {
             driver.pages -= 1;
             if driver.pages == 0 {
-                self.refund(page, 0, events);
+                let all = StorageRange::new(page, 0, driver.size);
+                self.refund(all, events);
                 let backing = self.drivers.remove(&number).and_then(|driver| driver.backing);
                 backing.map(|backing| self.numbers.remove(&backing));
             }
@@ -204,34 +200,12 @@ impl<B> Pages<B> {
         *peak = (*peak).max(*now);
     }
 
-    /// Counts `size` more bytes at the end of a page's driver allocation.
-    pub(crate) fn charge(&mut self, page: PageId, size: u64, events: &mut Events) {
-        self.charge_at(page, None, size, events);
-    }
-
-    pub(crate) fn charge_piece(&mut self, piece: StorageRange, events: &mut Events) {
-        self.resize(piece.page, self.get(piece.page).size + piece.size);
-        self.charge_at(piece.page, Some(piece.offset), piece.size, events);
-    }
-
-    pub(crate) fn refund_piece(&mut self, piece: StorageRange, events: &mut Events) {
-        let StorageRange { page, offset, size } = piece;
-        let Page { pool, number, size: held, .. } = *self.get(page);
-        self.resize(page, held - size);
-        self.drivers.entry(number).and_modify(|driver| driver.size -= size);
-        events.emit(pool, || Event::Unbacked { page: number, offset, size });
-        self.account_mut(pool).reserved -= size;
-    }
-
-    fn charge_at(&mut self, page: PageId, offset: Option<u64>, size: u64, events: &mut Events) {
-        let Page { pool, number, .. } = *self.get(page);
-        let Some(driver) = self.drivers.get_mut(&number) else { return };
-        events.emit(pool, || Event::Backed {
-            page: number,
-            offset: offset.unwrap_or(driver.size),
-            size,
-        });
-        driver.size += size;
+    /// Counts a range of a page's driver allocation, by its offset there, as taken from the driver.
+    pub(crate) fn charge(&mut self, range: StorageRange, events: &mut Events) {
+        let StorageRange { offset, size, .. } = range;
+        let Page { pool, number, .. } = *self.get(range.page);
+        self.drivers.entry(number).and_modify(|driver| driver.size += size);
+        events.emit(pool, || Event::Backed { page: number, offset, size });
         let account = self.account_mut(pool);
         account.reserved += size;
         account.peak = account.peak.max(account.reserved);
@@ -239,15 +213,14 @@ impl<B> Pages<B> {
         account.bytes = account.bytes.saturating_add(size);
     }
 
-    /// Stops counting a page's driver allocation from `offset` on.
-    pub(crate) fn refund(&mut self, page: PageId, offset: u64, events: &mut Events) {
-        let Page { pool, number, .. } = *self.get(page);
-        let Some(driver) = self.drivers.get_mut(&number).filter(|driver| driver.size > offset)
-        else {
-            return;
-        };
-        let size = core::mem::replace(&mut driver.size, offset) - offset;
-        events.emit(pool, || Event::Unbacked { page: number, offset, size });
-        self.account_mut(pool).reserved -= size;
+    /// Counts such a range as given back.
+    pub(crate) fn refund(&mut self, range: StorageRange, events: &mut Events) {
+        let StorageRange { offset, size, .. } = range;
+        let Page { pool, number, .. } = *self.get(range.page);
+        if size > 0 {
+            self.drivers.entry(number).and_modify(|driver| driver.size -= size);
+            events.emit(pool, || Event::Unbacked { page: number, offset, size });
+            self.account_mut(pool).reserved -= size;
+        }
     }
 }

@@ -62,7 +62,7 @@ pub(crate) fn bring_back<S: Storage>(
 
 /// The allocation that the policy wants fetched ahead now, if any.
 pub(super) fn next_ahead<S: Storage>(core: &Core<S>, swap: &Swap<S>) -> Option<Fetch> {
-    let policy = core.tracker.policy.as_ref().filter(|_| core.recordings == 0)?;
+    let policy = core.policy.as_ref().filter(|_| core.recordings == 0)?;
     let held = core.pages.account(crate::PoolKind::Device).reserved;
     policy.next_fetch(room::figures_within(core, swap, held))
 }

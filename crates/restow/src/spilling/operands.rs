@@ -41,7 +41,7 @@ pub(crate) fn is_ready<S: Storage>(core: &Core<S>, swap: &Swap<S>, key: u64) -> 
 
 /// Notes the uses of the operation `key`, whose operands are all on the device.
 pub(crate) fn begin<S: Storage>(core: &mut Core<S>, key: u64) {
-    let Core { operations, table, tracker, events, .. } = core;
+    let Core { operations, table, policy, events, .. } = core;
     let operands = operations.of(key);
     for kept in operands.iter().filter(|kept| kept.access != Access::Read) {
         let record = table.record_mut(kept.slot);
@@ -52,7 +52,7 @@ pub(crate) fn begin<S: Storage>(core: &mut Core<S>, key: u64) {
         table.record_mut(kept.slot).flags &= !flag::TO_OVERWRITE;
     }
     let is_written = |kept: &Kept| kept.access != Access::Read;
-    if let Some(policy) = &mut tracker.policy {
+    if let Some(policy) = policy {
         let operand = |kept: &Kept| Operand { key: Key(kept.slot.0), is_written: is_written(kept) };
         policy.note_operation(operands.iter().map(operand));
     }

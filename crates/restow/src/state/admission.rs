@@ -2,10 +2,11 @@
 
 use restow_handle::{Handle, HandleId, Inbox};
 use restow_pools::{BlockId, Fit};
-use restow_storage::{Memory, Storage};
+use restow_storage::{Memory, Storage, StorageError};
 
 use super::State;
 use crate::error::Result;
+use crate::placing::room;
 use crate::pooling::holes::Order;
 use crate::pooling::views::{Lending, tell_lent};
 use crate::records::{Core, Placed, Record, Slot, Stamps, Status, flag};
@@ -26,7 +27,7 @@ pub(crate) fn reserve_plainly<S: Storage>(
     let is_plain = core.is_settled()
         && !core.streams.lost
         && core.events.0.is_none()
-        && core.tracker.policy.is_none()
+        && core.policy.is_none()
         && core.operations.is_empty()
         && state.scopes.is_empty()
         && !state.needs_upkeep(POOL);
@@ -57,7 +58,9 @@ fn new_record<S: Storage>(
 
 /// A request that has been checked and has a row of the table. It must be admitted or cancelled.
 #[derive(Debug)]
-pub(crate) struct Application {
+pub(crate) struct Application<'r> {
+    inbox: &'r Inbox,
+    request: &'r Request<'r>,
     pub(crate) order: Order,
     /// The pool that reports count the allocation in.
     pub(crate) kind: PoolKind,
@@ -65,12 +68,12 @@ pub(crate) struct Application {
     pub(crate) placed: Option<Placed>,
 }
 
-impl Application {
+impl<'r> Application<'r> {
     #[inline]
     pub(crate) fn new<S: Storage>(
         state: &mut State<S>,
-        inbox: &Inbox,
-        request: &Request<'_>,
+        inbox: &'r Inbox,
+        request: &'r Request<'r>,
     ) -> Result<Self> {
         let (core, Request { size, align, .. }) = (&mut state.core, *request);
         core.check_device()?;
@@ -100,11 +103,29 @@ impl Application {
             return Err(Error::BufferTooBig { size, limit });
         }
         let fit = Fit::new(size).align(align).owner(core.table.reserve().0);
-        Ok(Self { order: Order { pool, size, fit, stream }, kind, placed: None })
+        Ok(Self { inbox, request, order: Order { pool, size, fit, stream }, kind, placed: None })
     }
 
     fn slot(&self) -> Slot {
         Slot(self.order.fit.owned_by())
+    }
+
+    /// Gets the hole that `take` finds, or else is cancelled. An empty request needs no hole.
+    #[inline]
+    pub(crate) fn in_a_hole<S: Storage>(
+        self,
+        State { core, swap, .. }: &mut State<S>,
+        take: impl FnOnce(&mut Core<S>, Order) -> Result<Option<Placed>, StorageError>,
+    ) -> Result<Option<Self>> {
+        let Order { pool, size, .. } = self.order;
+        let may_take = size > 0 && (pool.is_staging() || room::surely_admits(core, swap, size));
+        match if may_take { take(core, self.order) } else { Ok(None) } {
+            Ok(placed) if placed.is_some() || size == 0 => Ok(Some(Self { placed, ..self })),
+            refused => {
+                self.cancel(core);
+                Ok(refused.map(|_| None)?)
+            }
+        }
     }
 
     /// Keeps the block while the lock is released. It is pinned, as it has no handle that could move.
@@ -130,13 +151,8 @@ impl Application {
 
     /// Makes the allocation, and tells all that must hear of it.
     #[inline]
-    pub(crate) fn admit<S: Storage>(
-        self,
-        core: &mut Core<S>,
-        inbox: &Inbox,
-        request: &Request<'_>,
-    ) -> Result<Handle> {
-        let (slot, size) = (self.slot(), self.order.size);
+    pub(crate) fn admit<S: Storage>(self, core: &mut Core<S>) -> Result<Handle> {
+        let (inbox, request, slot, size) = (self.inbox, self.request, self.slot(), self.order.size);
         let handle = match request.handle {
             None => inbox.issue(slot.0),
             Some(handle) if inbox.assign(handle, slot.0).is_ok() => handle.clone(),
@@ -175,7 +191,7 @@ impl Application {
             None if core.operations.is_empty() => {}
             None => operands::keep_for_thread(core, slot),
         }
-        core.tracker.add(&mut core.table, slot);
+        core.track(slot);
         Ok(handle)
     }
 }

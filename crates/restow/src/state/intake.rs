@@ -4,6 +4,7 @@ use core::hint::select_unpredictable;
 
 use restow_handle::{Inbox, Notice};
 use restow_pools::Pool;
+use restow_residency::Key;
 use restow_storage::{PageId, Storage};
 
 use super::{Loan, State};
@@ -114,7 +115,7 @@ fn free_with_particulars<S: Storage>(state: &mut State<S>, slot: Slot) {
 /// Frees the row, the block and the host copy of an allocation that nobody owns.
 fn discard<S: Storage>(State { core, swap, .. }: &mut State<S>, slot: Slot) {
     let record = *core.table.record(slot);
-    core.tracker.remove(&core.table, slot);
+    core.policy.iter_mut().for_each(|policy| policy.remove(Key(slot.0)));
     if record.has(flag::HOST_COPY) {
         swap.forget(core, slot);
     }
@@ -162,9 +163,10 @@ fn end_loan<S: Storage>(state: &mut State<S>, key: u64) {
             core.pages_forbidden -= u32::from(forbids_pages);
         }
         Some(Loan::Scope) => state.scopes.retain(|&(scope, ..)| scope != key),
-        Some(Loan::Operation) => core
-            .operations
-            .close(key, &mut core.table, |table, slot| core.tracker.update(table, slot)),
+        Some(Loan::Operation) => {
+            let released = core.operations.close(key, &mut core.table);
+            released.into_iter().for_each(|kept| core.tell_standing(kept.slot));
+        }
         Some(Loan::Batch(_)) | None => {}
     }
 }

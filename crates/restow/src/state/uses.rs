@@ -14,76 +14,85 @@ use crate::pooling::driver;
 use crate::records::{Core, Point, Slot, Status, flag};
 use crate::{Access, Error, Event, Resolved};
 
-/// Refuses a use that a mapping excludes, or a read of marked bytes in `span`.
-#[inline]
-pub(crate) fn check_restrictions<S: Storage>(
-    state: &mut State<S>,
-    inbox: &Inbox,
-    slot: Slot,
-    write: bool,
-    span: &Range<u64>,
-) -> Result<()> {
-    if !state.core.table.record(slot).has(flag::RESTRICTED) {
-        return Ok(());
-    }
-    take_in(state, inbox);
-    let Some(extras) = state.core.table.extras(slot) else { return Ok(()) };
-    match extras.marks.part_in(span) {
-        _ if extras.mappings > 0 && (write || extras.mapped_mut) => Err(Error::Mapped),
-        Some(part) if !write => Err(Error::FailedWith(part.clone())),
-        _ => Ok(()),
-    }
+/// A use of an allocation, to be checked. Before it is refused, the drops so far are taken in.
+pub(crate) struct Use<'a> {
+    pub(crate) inbox: &'a Inbox,
+    pub(crate) slot: Slot,
+    pub(crate) access: Access,
 }
 
-/// Refuses a use of an unfilled block, which holds another allocation's old bytes, unless the use is the
-/// overwrite. Any write counts as that while the operation which promised the overwrite is open.
-#[inline]
-pub(crate) fn check_filled<S: Storage>(
-    state: &mut State<S>,
-    inbox: &Inbox,
-    slot: Slot,
-    access: Access,
-) -> Result<()> {
-    if !state.core.table.record(slot).has(flag::UNFILLED) || access == Access::Overwrite {
-        return Ok(());
-    }
-    take_in(state, inbox);
-    let record = state.core.table.record(slot);
-    let is_promised = record.has(flag::TO_OVERWRITE) && record.keepers > 0;
-    if access == Access::Write && is_promised { Ok(()) } else { Err(Error::Parked) }
-}
-
-/// Refuses a use by the open batch that ends at `end`, if that use cannot be ordered.
-#[inline]
-pub(crate) fn check_in_batch<S: Storage>(
-    state: &mut State<S>,
-    inbox: &Inbox,
-    slot: Slot,
-    end: Point,
-    access: Access,
-) -> Result<()> {
-    state.core.check_device()?;
-    let write = access != Access::Read;
-    // The batch may itself have overwritten what is marked or unfilled.
-    match check_restrictions(state, inbox, slot, write, &WHOLE) {
-        Err(Error::FailedWith(_))
-            if state.core.table.extras(slot).is_some_and(|it| it.overwritten_at == Some(end)) => {}
-        checked => checked?,
-    }
-    let is_blocked = |Core { table, streams, .. }: &Core<S>| {
-        let mut before = table.stamps(slot).before(write);
-        before.any(|point| point.stream != end.stream && streams.status(point) == Status::Open)
-    };
-    if is_blocked(&state.core) {
-        // The other batch may have been dropped.
-        take_in(state, inbox);
-        if is_blocked(&state.core) {
-            return Err(Error::Unsubmitted);
+impl Use<'_> {
+    /// Refuses a use that a mapping excludes, or a read of marked bytes in `span`.
+    #[inline]
+    pub(crate) fn check_bytes<S: Storage>(
+        &self,
+        state: &mut State<S>,
+        span: &Range<u64>,
+    ) -> Result<()> {
+        if !state.core.table.record(self.slot).has(flag::RESTRICTED) {
+            return Ok(());
+        }
+        take_in(state, self.inbox);
+        let Some(extras) = state.core.table.extras(self.slot) else { return Ok(()) };
+        let write = self.access != Access::Read;
+        match extras.marks.part_in(span) {
+            _ if extras.mappings > 0 && (write || extras.mapped_mut) => Err(Error::Mapped),
+            Some(part) if !write => Err(Error::FailedWith(part.clone())),
+            _ => Ok(()),
         }
     }
-    match check_filled(state, inbox, slot, access) {
-        Err(_) if state.core.table.stamps(slot).is_written_at(end) => Ok(()),
-        checked => checked,
+
+    /// Refuses a use of an unfilled block, which holds another allocation's old bytes, unless the use is the
+    /// overwrite. Any write counts as that while the operation which promised the overwrite is open.
+    #[inline]
+    pub(crate) fn check_filled<S: Storage>(&self, state: &mut State<S>) -> Result<()> {
+        let Self { inbox, slot, access } = *self;
+        if !state.core.table.record(slot).has(flag::UNFILLED) || access == Access::Overwrite {
+            return Ok(());
+        }
+        take_in(state, inbox);
+        let record = state.core.table.record(slot);
+        let is_promised = record.has(flag::TO_OVERWRITE) && record.keepers > 0;
+        if access == Access::Write && is_promised { Ok(()) } else { Err(Error::Parked) }
+    }
+
+    /// Makes both checks for all of the allocation, and says where it lies.
+    #[inline]
+    pub(crate) fn resolve<S: Storage>(&self, state: &mut State<S>) -> Result<Resolved<S::Buffer>> {
+        self.check_bytes(state, &WHOLE)?;
+        self.check_filled(state)?;
+        resolved(&mut state.core, self.slot)
+    }
+
+    /// Makes both checks for the open batch that ends at `end`, and refuses a use that cannot be ordered.
+    #[inline]
+    pub(crate) fn check_in<S: Storage>(&self, state: &mut State<S>, end: Point) -> Result<()> {
+        let Self { inbox, slot, access } = *self;
+        state.core.check_device()?;
+        // The batch may itself have overwritten what is marked or unfilled.
+        match self.check_bytes(state, &WHOLE) {
+            Err(Error::FailedWith(_))
+                if state
+                    .core
+                    .table
+                    .extras(slot)
+                    .is_some_and(|it| it.overwritten_at == Some(end)) => {}
+            checked => checked?,
+        }
+        let is_blocked = |Core { table, streams, .. }: &Core<S>| {
+            let mut before = table.stamps(slot).before(access != Access::Read);
+            before.any(|point| point.stream != end.stream && streams.status(point) == Status::Open)
+        };
+        if is_blocked(&state.core) {
+            take_in(state, inbox);
+            if is_blocked(&state.core) {
+                return Err(Error::Unsubmitted);
+            }
+        }
+        match self.check_filled(state) {
+            Err(_) if state.core.table.stamps(slot).is_written_at(end) => Ok(()),
+            checked => checked,
+        }
     }
 }
 
@@ -119,7 +128,7 @@ pub(crate) fn stamp<S: Storage>(core: &mut Core<S>, slot: Slot, end: Point, acce
 /// Tells the policy that an allocation was resolved, unless an operation has told of that use.
 #[inline]
 pub(crate) fn note_resolved<S: Storage>(core: &mut Core<S>, slot: Slot) {
-    if let Some(policy) = &mut core.tracker.policy
+    if let Some(policy) = &mut core.policy
         && core.table.record(slot).keepers == 0
     {
         policy.note_use(Key(slot.0));

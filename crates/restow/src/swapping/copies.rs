@@ -64,25 +64,8 @@ impl Copies {
         if core.table.record(slot).has(flag::HOST_COPY) {
             return Ok(true);
         }
-        let (mut copy, bytes) = (HostCopy::default(), core.padded(core.table.record(slot).size));
-        let is_whole = self.add_pieces(core, call, &mut copy, bytes, is_leaving);
-        if matches!(is_whole, Ok(true)) {
-            self.all.insert(slot, copy);
-            core.table.record_mut(slot).flags |= flag::HOST_COPY;
-        } else {
-            free_pieces(core, copy);
-        }
-        is_whole
-    }
-
-    fn add_pieces<S: Storage>(
-        &mut self,
-        core: &mut Core<S>,
-        call: &mut Call<'_, S>,
-        copy: &mut HostCopy,
-        mut bytes: u64,
-        is_leaving: bool,
-    ) -> Step<bool> {
+        let mut copy = HostCopy::default();
+        let mut bytes = core.padded(core.table.record(slot).size);
         let alignment = core.storage.limits().alignment;
         let pool = core.pools.make(PoolKind::Host, &core.config, core.storage.limits())?;
         let largest = LARGEST_PIECE.max(alignment).min(pool.max_size());
@@ -90,24 +73,39 @@ impl Copies {
         let uses_crumbs = is_leaving && core.storage.limits().plain_readback;
         let (smallest, mut most) =
             (if uses_crumbs { alignment } else { SMALL_PIECE.max(alignment) }, largest);
-        while bytes > 0 {
-            let size = bytes.min(most);
-            let piece = lend(core, call, PoolKind::Host, Terms::STILL, |pool, host| {
-                pool.reserve(Fit::new(size), Reach::Limit, host)
-            })?;
-            if let Some(piece) = piece.flatten() {
-                copy.stamps.inherit(&core.busy.take(core.pools.of(PoolKind::Host).range(piece)));
-                copy.pieces.push((piece, size));
-                bytes -= size;
-            } else if size <= SMALL_PIECE && is_leaving && self.drop_spares(core, call, bytes)? {
-                most = largest;
-            } else if size > smallest {
-                most = (size / 2).next_multiple_of(alignment);
-            } else {
-                return Ok(false);
+        let mut add_pieces = || -> Step<bool> {
+            while bytes > 0 {
+                let size = bytes.min(most);
+                let piece = lend(core, call, PoolKind::Host, Terms::STILL, |pool, host| {
+                    Ok(pool
+                        .reserve(Fit::new(size), Reach::Limit, host)?
+                        .map(|it| (it, pool.range(it))))
+                })?;
+                if let Some((piece, range)) = piece.flatten() {
+                    copy.stamps.inherit(&core.busy.take(range));
+                    copy.pieces.push((piece, size));
+                    bytes -= size;
+                } else if size <= SMALL_PIECE
+                    && is_leaving
+                    && self.drop_spares(core, call, bytes)?
+                {
+                    most = largest;
+                } else if size > smallest {
+                    most = (size / 2).next_multiple_of(alignment);
+                } else {
+                    return Ok(false);
+                }
             }
+            Ok(true)
+        };
+        let is_whole = add_pieces();
+        if matches!(is_whole, Ok(true)) {
+            self.all.insert(slot, copy);
+            core.table.record_mut(slot).flags |= flag::HOST_COPY;
+        } else {
+            free_pieces(core, copy);
         }
-        Ok(true)
+        is_whole
     }
 
     /// Drops about `bytes` of the copies that nothing depends on, and says whether there were any.

@@ -84,9 +84,8 @@ impl<S: Storage> Link<S> {
         direction: Direction,
     ) -> Result<()> {
         if self.is_fence_stale {
-            let (queue, stream) = call.queue();
-            let value = core.streams.note(queue.submit(&core.storage, &CopyList::new(), &[]))?;
-            self.fence = Stamps::written_at(core.streams.copied(stream, value));
+            let end = core.submit(call.queue(), &CopyList::new(), core::iter::empty())?;
+            self.fence = Stamps::written_at(end);
             self.is_fence_stale = false;
         }
         if shipment.copies.is_empty() {
@@ -102,49 +101,39 @@ impl<S: Storage> Link<S> {
             Some((queue, stream)) => (&mut **queue as &mut dyn CopyQueue<S>, *stream),
             None => call.queue(),
         };
-        let mut sender = Sender { core, queue, stream };
-        if direction == Direction::ToDevice && relay_bytes(sender.core) > 0 {
-            return sender.relay(shipment);
+        let Shipment { copies, after, end } = shipment;
+        let mut submit = |core: &mut Core<S>, list: &CopyList| -> Result<Stamps> {
+            *end = Stamps::written_at(core.submit((&mut *queue, stream), list, after.uses())?);
+            Ok(end.clone())
+        };
+        if direction == Direction::ToDevice && relay_bytes(core) > 0 {
+            core.streams.wait_for(after.uses())?;
+            return relay(core, copies, submit);
         }
-        let lots = in_lots(&shipment.copies, SUBMISSION_BYTES);
-        lots.into_iter().try_for_each(|lot| sender.submit(&lot.into_iter().collect(), shipment))
+        let mut lots = in_lots(copies, SUBMISSION_BYTES).into_iter();
+        lots.try_for_each(|lot| submit(core, &lot.into_iter().collect()).map(drop))
     }
 }
 
-/// The queue that one shipment takes.
-struct Sender<'a, S: Storage> {
-    core: &'a mut Core<S>,
-    queue: &'a mut dyn CopyQueue<S>,
-    stream: StreamId,
-}
-
-impl<S: Storage> Sender<'_, S> {
-    fn submit(&mut self, list: &CopyList, shipment: &mut Shipment) -> Result<()> {
-        let Core { streams, storage, .. } = &mut *self.core;
-        let waits = streams.waits(shipment.after.uses(), Some(self.stream))?;
-        let value = streams.note(self.queue.submit(storage, list, &waits))?;
-        shipment.end = Stamps::written_at(streams.copied(self.stream, value));
-        Ok(())
-    }
-
-    /// The host copies each lot into an upload page, and the device takes it from there.
-    fn relay(&mut self, shipment: &mut Shipment) -> Result<()> {
-        let bytes: u64 = shipment.copies.iter().map(|copy| copy.source.size).sum();
-        let size = bytes.min(relay_bytes(self.core));
-        self.core.streams.wait_for(shipment.after.uses())?;
-        // The host's cap has left room for this page.
-        let page = driver::add_page(self.core, PoolKind::Host, Memory::Upload, size, u64::MAX)?;
-        let relayed = in_lots(&shipment.copies, size).into_iter().try_for_each(|lot| {
-            let relay = driver::backed_range(self.core, StorageRange::new(page, 0, size))?;
-            let list = fill(&mut self.core.storage, relay, &lot);
-            let list = self.core.streams.note(list)?;
-            self.submit(&list, shipment)?;
-            Ok(self.core.streams.wait_for(shipment.end.uses())?)
-        });
-        self.core.pages.retiring.push((page, shipment.end.clone()));
-        driver::release_retired(self.core);
-        relayed
-    }
+/// The host copies each lot into an upload page, and the device takes it from there.
+fn relay<S: Storage>(
+    core: &mut Core<S>,
+    copies: &[StorageCopy],
+    mut submit: impl FnMut(&mut Core<S>, &CopyList) -> Result<Stamps>,
+) -> Result<()> {
+    let size = copies.iter().map(|copy| copy.source.size).sum::<u64>().min(relay_bytes(core));
+    // The host's cap has left room for this page.
+    let page = driver::add_page(core, PoolKind::Host, Memory::Upload, size, u64::MAX)?;
+    let mut end = Stamps::default();
+    let relayed = in_lots(copies, size).into_iter().try_for_each(|lot| {
+        let relay = driver::backed_range(core, StorageRange::new(page, 0, size))?;
+        let list = core.streams.note(fill(&mut core.storage, relay, &lot))?;
+        end = submit(core, &list)?;
+        Ok(core.streams.wait_for(end.uses())?)
+    });
+    core.pages.retiring.push((page, end));
+    driver::release_retired(core);
+    relayed
 }
 
 /// Copies the sources of `lot` into `relay` on the host. Returns the copies from there to the targets.

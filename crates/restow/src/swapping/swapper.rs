@@ -83,7 +83,7 @@ impl<S: Storage> Swapper<'_, '_, S> {
     }
 
     fn note_saved(&mut self, slot: Slot) {
-        let Core { table, tallies, events, tracker, .. } = self.core;
+        let Core { table, tallies, events, .. } = self.core;
         let record = table.record_mut(slot);
         if !record.is_clean() {
             tallies.spilled_bytes = tallies.spilled_bytes.saturating_add(record.size);
@@ -91,7 +91,7 @@ impl<S: Storage> Swapper<'_, '_, S> {
         if !(record.is_clean() && record.has(flag::SAVED)) {
             record.flags |= flag::SAVED;
             events.emit(record.kind, || Event::CopiedToHost { id: record.id });
-            tracker.update(table, slot);
+            self.core.tell_standing(slot);
         }
     }
 
@@ -221,6 +221,6 @@ impl<S: Storage> Swapper<'_, '_, S> {
     fn note_new_place(&mut self, slot: Slot) {
         self.core.generations.advance();
         self.core.note_new_place(slot);
-        self.core.tracker.update(&self.core.table, slot);
+        self.core.tell_standing(slot);
     }
 }
