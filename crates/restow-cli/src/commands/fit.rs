@@ -23,7 +23,7 @@ const RESOLUTION: u64 = 1000;
 
 /// The layouts are tried side by side, each with tables of its own, for up to this many allocations.
 /// A larger workload takes one layout at a time, to save memory.
-const SIDE_BY_SIDE_ALLOCATIONS: usize = 1_000_000;
+const SIDE_BY_SIDE_ALLOCATIONS: usize = 500_000;
 
 struct Fit {
     /// With no budget.
