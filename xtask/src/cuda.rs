@@ -12,6 +12,7 @@ use crate::workspace::Workspace;
 /// The tests that need a driver, which a plain `cargo test` or `cargo clippy` leaves out.
 /// Choosing the whole workspace keeps its features, so that the other tests' build serves these too.
 const BACK_END: &str = "--workspace --test cuda --test cuda-lost";
+const WATCHER: &str = "--workspace --test watch";
 const COMMAND: &str = "--workspace --features restow-cli/cuda-tests";
 
 pub(crate) fn on_stand_in() -> Result<()> {
@@ -20,7 +21,12 @@ pub(crate) fn on_stand_in() -> Result<()> {
     }
     cargo(&format!("clippy {BACK_END} -- --deny warnings")).run()?;
     cargo(&format!("clippy {COMMAND} --tests -- --deny warnings")).run()?;
-    run(Some(stand_in_path()?), &[])
+    let path = stand_in_path()?;
+    if cfg!(target_arch = "x86_64") {
+        cargo(&format!("clippy {WATCHER} -- --deny warnings")).run()?;
+        cargo(&format!("test {WATCHER}")).env("LD_LIBRARY_PATH", &path).run()?;
+    }
+    run(Some(path), &[])
 }
 
 /// Builds the stand-in driver, and returns an `LD_LIBRARY_PATH` on which it comes first.

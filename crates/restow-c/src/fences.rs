@@ -11,8 +11,8 @@ use std::time::Duration;
 
 use restow::storage::{StorageError, Timeline};
 use restow_cuda::{CudaDevice, CudaMarker, CudaTimeline};
+use restow_watch::captures;
 
-use crate::captures;
 use crate::failure::Result;
 
 /// A waiting caller looks again this often, since another thread may have freed what it needs.

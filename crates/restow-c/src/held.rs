@@ -6,8 +6,8 @@ use std::collections::VecDeque;
 use restow::Handle;
 use restow::storage::Timeline;
 use restow_cuda::CudaMarker;
+use restow_watch::captures;
 
-use crate::captures;
 use crate::failure::Result;
 use crate::fences::Fences;
 use crate::stream_name::StreamName;

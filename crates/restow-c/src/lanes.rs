@@ -11,9 +11,9 @@ use std::collections::VecDeque;
 
 use restow::{Batch, Handle, Manager, Stream};
 use restow_cuda::{CudaDevice, CudaMarker, CudaStorage, ForeignCapture, GraphLife};
+use restow_watch::captures;
 use slab::Slab;
 
-use crate::captures;
 use crate::failure::Result;
 use crate::fences::Fences;
 use crate::stream_name::StreamName;

@@ -3,8 +3,6 @@
 //! `include/restow.h` describes each function, and its rules are their safety contracts. Where it asks
 //! for a pointer to write to, the function takes an optional reference.
 
-#[cfg_attr(not(all(target_os = "linux", target_arch = "x86_64")), allow(dead_code))]
-mod captures;
 mod device;
 mod devices;
 mod failure;
@@ -12,8 +10,6 @@ mod fences;
 mod forks;
 mod heap;
 mod held;
-#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
-mod hooks;
 mod journal;
 mod lanes;
 mod listing;
@@ -69,10 +65,15 @@ fn opened(device: c_int) -> Result<usize> {
 
 #[unsafe(no_mangle)]
 extern "C" fn restow_initialize() {
-    #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
     if !forks::is_child() {
-        hooks::install();
+        restow_watch::follow_captures(forget_stream);
     }
+}
+
+/// The driver gives a destroyed stream's handle to the next new stream, even while the old stream's work
+/// is still running. The new stream must not take over the memory that the old one freed.
+fn forget_stream(stream: *mut c_void) {
+    devices::all_open().flatten().for_each(|mut device| device.forget_stream(stream));
 }
 
 #[unsafe(no_mangle)]

@@ -6,7 +6,7 @@ use std::thread::{self, ThreadId};
 /// `CU_STREAM_LEGACY`, which is the default stream under another name.
 const LEGACY: usize = 1;
 /// `CU_STREAM_PER_THREAD`, which names a different stream on each thread.
-pub(crate) const PER_THREAD: usize = 2;
+const PER_THREAD: usize = 2;
 
 /// A stream of a device. The stream may have been destroyed since.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -3,11 +3,13 @@
 use std::sync::Arc;
 
 use crate::commands::Command;
+use crate::nodes::Node;
 
 /// A graph or an executable one.
 #[derive(Clone, Default)]
 pub(crate) struct Graph {
     pub(crate) commands: Vec<Command>,
+    pub(crate) nodes: Vec<Arc<Node>>,
     pub(crate) objects: Vec<Arc<UserObject>>,
 }
 

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use crate::captures::Capture;
 use crate::commands::{Command, Point};
 use crate::handle::Handle;
+use crate::nodes::Node;
 use crate::state::State;
 use crate::status::{ILLEGAL_ADDRESS, INVALID_HANDLE, Outcome};
 use crate::streams::Stream;
@@ -30,6 +31,22 @@ impl State {
         match &mut stream.capture {
             Some(capture) => capture.push(command)?,
             None => stream.waiting.push_back(command),
+        }
+        Ok(())
+    }
+
+    /// Pushes work that a capture also keeps as a node.
+    pub(crate) fn push_node(
+        &mut self,
+        device: usize,
+        handle: Handle,
+        command: Command,
+        node: impl FnOnce() -> Node,
+    ) -> Outcome {
+        self.push(device, handle, command)?;
+        if let Some(Capture { graph: Some(graph), .. }) = &mut self.stream(device, handle)?.capture
+        {
+            graph.nodes.push(node().into());
         }
         Ok(())
     }

@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use crate::devices::{self, Context, DEVICES};
 use crate::faults;
+use crate::functions::Function;
 use crate::graphs::{Graph, UserObject};
 use crate::handle::Handle;
-use crate::kernels::Kernel;
 use crate::memory::Memory;
 use crate::status::{Outcome, Status, status};
 use crate::streams::{Event, Stream};
@@ -20,8 +20,7 @@ pub(crate) struct State {
     pub(crate) streams: BTreeMap<Handle, Stream>,
     pub(crate) events: BTreeMap<Handle, Event>,
     pub(crate) modules: BTreeMap<Handle, String>,
-    /// Each with its module.
-    pub(crate) functions: BTreeMap<Handle, (Handle, Kernel)>,
+    pub(crate) functions: BTreeMap<Handle, Function>,
     pub(crate) graphs: BTreeMap<Handle, Graph>,
     pub(crate) user_objects: BTreeMap<Handle, Arc<UserObject>>,
     handles: usize,

@@ -68,7 +68,15 @@ extern "C" fn cuGraphLaunch(graph: Handle, stream: Handle) -> Status {
 
 #[unsafe(no_mangle)]
 extern "C" fn cuGraphDestroy(graph: Handle) -> Status {
-    call("cuGraphDestroy", |state, _| state.graphs.remove(&graph).map(drop).ok_or(INVALID_VALUE))
+    call("cuGraphDestroy", |state, _| {
+        let mut gone = vec![state.graphs.remove(&graph).ok_or(INVALID_VALUE)?];
+        while let Some(graph) = gone.pop() {
+            for node in graph.nodes.into_iter().filter_map(Arc::into_inner) {
+                gone.extend(node.graphs().iter().filter_map(|inner| state.graphs.remove(inner)));
+            }
+        }
+        Ok(())
+    })
 }
 
 #[unsafe(no_mangle)]

@@ -3,10 +3,15 @@
 use std::ffi::{CStr, c_char, c_void};
 
 use crate::commands::Command;
+use crate::functions::{Function, parameter_sizes};
 use crate::handle::Handle;
-use crate::kernels::{Kernel, THREADS};
+use crate::kernels::{Job, Kernel, THREADS};
+use crate::nodes::Node;
 use crate::state::call;
 use crate::status::{INVALID_HANDLE, INVALID_PTX, INVALID_VALUE, NOT_FOUND, Status, require};
+
+/// Far from all other handles.
+const FIRST_FUNCTION: Handle = 1 << 30;
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn cuModuleLoadData(module: &mut Handle, text: *const c_char) -> Status {
@@ -23,7 +28,7 @@ unsafe extern "C" fn cuModuleLoadData(module: &mut Handle, text: *const c_char) 
 #[unsafe(no_mangle)]
 extern "C" fn cuModuleUnload(module: Handle) -> Status {
     call("cuModuleUnload", |state, _| {
-        state.functions.retain(|_, (owner, _)| *owner != module);
+        state.functions.retain(|_, function| function.module != module);
         state.modules.remove(&module).map(drop).ok_or(INVALID_HANDLE)
     })
 }
@@ -37,11 +42,31 @@ unsafe extern "C" fn cuModuleGetFunction(
     call("cuModuleGetFunction", |state, _| {
         // SAFETY: the name ends with a NUL.
         let name = unsafe { CStr::from_ptr(name) }.to_string_lossy();
-        let (kernel, parameter) = Kernel::named(&name).ok_or(NOT_FOUND)?;
         let text = state.modules.get(&module).ok_or(INVALID_HANDLE)?;
-        require(text.contains(&parameter), NOT_FOUND)?;
-        *function = state.new_handle();
-        state.functions.insert(*function, (module, kernel));
+        let kernel = Kernel::named(&name).filter(|(_, parameter)| text.contains(parameter));
+        let kernel = kernel.map(|(kernel, _)| kernel);
+        require(kernel.is_some() || name.starts_with("idle"), NOT_FOUND)?;
+        let sizes = parameter_sizes(text, &name).ok_or(NOT_FOUND)?;
+        // Like the driver, it reuses the handles of unloaded functions.
+        let mut handles = FIRST_FUNCTION..;
+        *function = handles.find(|it| !state.functions.contains_key(it)).ok_or(NOT_FOUND)?;
+        state.functions.insert(*function, Function { module, kernel, sizes });
+        Ok(())
+    })
+}
+
+/// The offset that it gives ignores alignment.
+#[unsafe(no_mangle)]
+extern "C" fn cuFuncGetParamInfo(
+    function: Handle,
+    index: usize,
+    offset: &mut usize,
+    size: &mut usize,
+) -> Status {
+    call("cuFuncGetParamInfo", |state, _| {
+        let sizes = &state.functions.get(&function).ok_or(INVALID_HANDLE)?.sizes;
+        *size = *sizes.get(index).ok_or(INVALID_VALUE)?;
+        *offset = sizes[..index].iter().sum();
         Ok(())
     })
 }
@@ -61,11 +86,16 @@ unsafe extern "C" fn cuLaunchKernel(
     _extra: usize,
 ) -> Status {
     call("cuLaunchKernel", |state, device| {
-        let &(_, kernel) = state.functions.get(&function).ok_or(INVALID_HANDLE)?;
+        let found = state.functions.get(&function).ok_or(INVALID_HANDLE)?;
+        let (kernel, sizes) = (found.kernel, found.sizes.clone());
         let shape = [grid_y, grid_z, threads, block_y, block_z];
         require(blocks > 0 && shape == [1, 1, THREADS, 1, 1], INVALID_VALUE)?;
         // SAFETY: the caller gives the kernel's parameters, whose sizes its PTX was checked to have.
-        let job = unsafe { kernel.job(parameters, blocks, &state.memory) };
-        state.push(device, stream, Command::Run(job))
+        let job = kernel.map(|kernel| unsafe { kernel.job(parameters, blocks, &state.memory) });
+        let command = Command::Run(job.unwrap_or(Job::Copy(Vec::new())));
+        // SAFETY: as above.
+        state.push_node(device, stream, command, || unsafe {
+            Node::kernel(function, &sizes, parameters)
+        })
     })
 }

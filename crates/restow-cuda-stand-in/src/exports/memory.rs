@@ -8,7 +8,7 @@ use crate::handle::Handle;
 use crate::lacks::{FREE_FIGURE, lacks};
 use crate::memory::{Access, Kind, Piece, PieceKind, free_bytes, granularity};
 use crate::state::call;
-use crate::status::Status;
+use crate::status::{INVALID_VALUE, Status, require};
 
 #[unsafe(no_mangle)]
 extern "C" fn cuMemGetInfo_v2(free: &mut usize, total: &mut usize) -> Status {
@@ -54,6 +54,16 @@ extern "C" fn cuMemFree_v2(address: usize) -> Status {
 #[unsafe(no_mangle)]
 extern "C" fn cuMemFreeHost(address: usize) -> Status {
     free_after_all_work("cuMemFreeHost", address, Kind::Pinned)
+}
+
+/// Only for the type of memory. Like the driver's, it fails for ordinary and for unmapped memory alike.
+#[unsafe(no_mangle)]
+extern "C" fn cuPointerGetAttribute(value: &mut u32, attribute: u32, address: usize) -> Status {
+    call("cuPointerGetAttribute", |state, _| {
+        require(attribute == 2 && state.memory.is_usable(address, 1), INVALID_VALUE)?;
+        *value = if state.memory.is_pinned(address) { 1 } else { 2 };
+        Ok(())
+    })
 }
 
 #[unsafe(no_mangle)]

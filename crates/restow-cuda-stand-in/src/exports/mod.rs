@@ -5,4 +5,6 @@ mod captures;
 mod devices;
 mod kernels;
 mod memory;
+mod nodes;
 mod streams;
+mod unsupported;

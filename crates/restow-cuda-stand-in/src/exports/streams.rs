@@ -5,6 +5,7 @@ use crate::commands::Command;
 use crate::handle::Handle;
 use crate::kernels::Job;
 use crate::lacks::{CONTEXT_EVENTS, lacks};
+use crate::nodes::Node;
 use crate::state::{blocking_call, call};
 use crate::status::{INVALID_HANDLE, INVALID_VALUE, NOT_READY, NOT_SUPPORTED, Status, require};
 use crate::streams::{Event, Stream};
@@ -75,7 +76,7 @@ extern "C" fn cuStreamWaitEvent(stream: Handle, event: Handle, _flags: u32) -> S
 extern "C" fn cuStreamWaitValue32_v2(stream: Handle, word: usize, value: u32, _: u32) -> Status {
     call("cuStreamWaitValue32", |state, device| {
         require(word.is_multiple_of(4), INVALID_VALUE)?;
-        state.push(device, stream, Command::Gate(word, value))
+        state.push_node(device, stream, Command::Gate(word, value), || Node::gate(word, value))
     })
 }
 
@@ -134,7 +135,8 @@ extern "C" fn cuMemsetD8Async(target: usize, byte: u8, size: usize, stream: Hand
         require(state.memory.is_usable(target, size), INVALID_VALUE)?;
         // The driver fills such memory only within one piece.
         require(!state.memory.leaves_a_host_piece(target, size), INVALID_VALUE)?;
-        state.push(device, stream, Command::Run(Job::Fill { target, byte, size }))
+        let command = Command::Run(Job::Fill { target, byte, size });
+        state.push_node(device, stream, command, || Node::fill(target, byte, size))
     })
 }
 
@@ -145,7 +147,8 @@ extern "C" fn cuMemcpyAsync(target: usize, source: usize, size: usize, stream: H
         let ends = [source, target];
         require(ends.iter().all(|&start| state.memory.is_usable(start, size)), INVALID_VALUE)?;
         blocks = ends.iter().all(|&start| state.memory.is_pinned(start));
-        state.push(device, stream, Command::Run(Job::copy(source, target, size)))
+        let command = Command::Run(Job::copy(source, target, size));
+        state.push_node(device, stream, command, || Node::copy(target, source, size))
     });
     // The driver copies from host to host before it returns.
     if status == 0 && blocks { cuStreamSynchronize(stream) } else { status }
@@ -163,7 +166,8 @@ unsafe extern "C" fn cuMemcpyHtoDAsync_v2(
         require(state.memory.is_usable(target, size), INVALID_VALUE)?;
         // SAFETY: the caller gives that many bytes.
         let bytes = unsafe { std::slice::from_raw_parts(source, size) }.to_vec();
-        state.push(device, stream, Command::Run(Job::Write { target, bytes }))
+        let command = Command::Run(Job::Write { target, bytes });
+        state.push_node(device, stream, command, || Node::copy(target, source as usize, size))
     });
     // The driver promises not to wait only for a small one.
     if status == 0 && size > 64 << 10 { cuStreamSynchronize(stream) } else { status }

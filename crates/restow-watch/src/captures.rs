@@ -1,8 +1,8 @@
 //! Whether any stream of the process is capturing a graph.
 //!
-//! A [fence](crate::fences) ruins every capture that is under way, whichever library began it, and
-//! the driver has no call that tells whether there is one. So the [hooks](crate::hooks) count them.
-//! Without hooks a capture may be under way at any time.
+//! A wait for the whole context ruins every capture that is under way, whichever library began it, and
+//! the driver has no call that tells whether there is one. So [`follow_captures`](crate::follow_captures)
+//! counts them. Without its hooks a capture may be under way at any time.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -38,24 +38,25 @@ pub(crate) fn count<R>(is_capturing: impl Fn() -> bool, call: impl FnOnce() -> R
     result
 }
 
+/// False only if it is certain that no stream is capturing.
 #[inline]
-pub(crate) fn may_be_under_way() -> bool {
+pub fn may_be_under_way() -> bool {
     !IS_COUNTING.load(Ordering::Acquire) || UNDER_WAY.load(Ordering::Acquire) > 0
 }
 
 /// A number that changes whenever the last capture under way ends.
-pub(crate) fn era() -> u64 {
+pub fn era() -> u64 {
     ERA.load(Ordering::Acquire)
 }
 
 /// Runs `call` if it is certain that no capture is under way, and lets none begin meanwhile.
-pub(crate) fn while_none<R>(call: impl FnOnce() -> R) -> Option<R> {
+pub fn while_none<R>(call: impl FnOnce() -> R) -> Option<R> {
     let _gate = gate();
     (!may_be_under_way()).then(call)
 }
 
 /// Runs `call` unless a capture is known to be under way, and lets no counted one begin meanwhile.
-pub(crate) fn unless_known<R>(call: impl FnOnce() -> R) -> Option<R> {
+pub fn unless_known<R>(call: impl FnOnce() -> R) -> Option<R> {
     let _gate = gate();
     (UNDER_WAY.load(Ordering::Acquire) == 0).then(call)
 }

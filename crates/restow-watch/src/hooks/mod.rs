@@ -1,0 +1,26 @@
+//! The hooks in the driver's functions, on x86-64 Linux.
+//!
+//! | modules | job |
+//! |---|---|
+//! | `call`, `patch`, `pause` | divert any function to a closure |
+//! | `driver` | find the driver's functions, and ask it questions |
+//! | `streams` | follow captures |
+//! | `table` | say what each function does |
+//! | `reach`, `kernels`, `copies`, `graphs`, `operands` | find the addresses that a call names |
+//! | `watcher` | tell the observer |
+
+mod call;
+mod copies;
+mod driver;
+mod graphs;
+mod kernels;
+mod operands;
+mod patch;
+mod pause;
+mod reach;
+mod streams;
+mod table;
+mod watcher;
+
+pub(crate) use streams::follow_captures;
+pub(crate) use watcher::{unknown_functions, watch};

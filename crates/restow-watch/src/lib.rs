@@ -1,0 +1,46 @@
+#![doc = include_str!("../README.md")]
+#![cfg_attr(not(all(target_os = "linux", target_arch = "x86_64")), allow(dead_code))]
+
+pub mod captures;
+#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+mod hooks;
+mod observer;
+mod reporting;
+
+/// Other targets have no hooks.
+#[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
+mod hooks {
+    pub(crate) fn follow_captures(_: fn(*mut std::ffi::c_void)) {}
+
+    pub(crate) fn watch(_: &'static dyn crate::observer::Observer) -> bool {
+        false
+    }
+
+    pub(crate) fn unknown_functions() -> Vec<String> {
+        Vec::new()
+    }
+}
+
+use std::ffi::c_void;
+
+pub use observer::{Kind, Observer, Status, Work};
+pub use reporting::{report_work, unwatched};
+
+/// Starts counting [`captures`], and has `on_destroy` called before any stream is destroyed. Only the
+/// first call does anything. It loads the driver's library, but does not start CUDA.
+pub fn follow_captures(on_destroy: fn(stream: *mut c_void)) {
+    hooks::follow_captures(on_destroy);
+}
+
+/// Hooks every driver function that may touch device memory. It does not start CUDA.
+///
+/// Returns false if any could not be hooked, and then the observer is never called. A process has one
+/// observer: later calls ignore theirs, and return the first call's answer.
+pub fn watch(observer: &'static dyn Observer) -> bool {
+    hooks::watch(observer)
+}
+
+/// The driver's functions that this crate does not know, whose calls are [`Kind::Unknown`].
+pub fn unknown_functions() -> Vec<String> {
+    hooks::unknown_functions()
+}

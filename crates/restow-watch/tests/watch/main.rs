@@ -1,0 +1,5 @@
+//! The watcher, on the stand-in driver.
+
+mod calls;
+mod graphs;
+mod harness;
