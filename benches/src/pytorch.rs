@@ -15,8 +15,8 @@ use crate::{Op, Workload};
 pub struct PyTorchDefault {
     /// The most bytes that it held.
     pub peak_reserved: u64,
-    /// How many segments it had asked the driver for at the end of each step.
-    pub segments_by_step: Vec<u64>,
+    /// How many segments it asked the driver for.
+    pub segments: usize,
 }
 
 impl PyTorchDefault {
@@ -31,21 +31,11 @@ impl PyTorchDefault {
                 }
                 Op::Free(slot) => cache.free(slots[slot as usize]),
                 Op::Cleanup => cache.release_free_segments(),
-                Op::Step => outcome.segments_by_step.push(cache.segments.len() as u64),
-                Op::Bind(_) | Op::Unbind(_) => {}
+                Op::Step | Op::Bind(_) | Op::Unbind(_) => {}
             }
             outcome.peak_reserved = outcome.peak_reserved.max(cache.reserved);
         }
-        Some(outcome)
-    }
-
-    /// The smallest budget that it passes, in steps of a hundredth of the peak of live bytes.
-    pub fn smallest_budget(workload: &Workload) -> u64 {
-        let mut budget = workload.peak_live;
-        while Self::play(workload, budget).is_none() {
-            budget += workload.peak_live.div_ceil(100);
-        }
-        budget
+        Some(Self { segments: cache.segments.len(), ..outcome })
     }
 }
 

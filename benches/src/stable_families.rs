@@ -36,6 +36,8 @@ pub enum StableFamily {
     GrowingTensor,
     /// Large sizes that never repeat. A step is a whole run.
     RandomSizes,
+    /// A random network is trained: every step is the same.
+    RepeatingSteps,
 }
 
 impl StableFamily {
@@ -74,6 +76,7 @@ impl StableFamily {
             Self::DensifySplats => ("densify-splats", densify_splats),
             Self::GrowingTensor => ("growing-tensor", growing_tensor),
             Self::RandomSizes => ("random-sizes", random_sizes),
+            Self::RepeatingSteps => ("repeating-steps", repeating_steps),
         };
         Script::write(name, seed, write)
     }
@@ -83,6 +86,11 @@ impl StableFamily {
 fn vary_size(script: &mut Script, standard: u64) -> u64 {
     let size = script.vary(standard, 100);
     if script.rng.bool() { size.next_multiple_of(MIB) } else { size }
+}
+
+/// A size from 256 KiB to 256 MiB. Each power of two is as likely as any other.
+fn any_size(script: &mut Script) -> u64 {
+    (256.0 * KIB as f64 * (10.0 * script.rng.f64()).exp2()) as u64
 }
 
 fn every_other_leaves(script: &mut Script, stays: u64, leaves: u64) {
@@ -160,8 +168,7 @@ fn random_phases(script: &mut Script) {
     let full = script.vary(4096 * MIB, 200);
     for _ in 0..script.vary(6, 100) {
         let kinds = script.rng.usize(1..=6);
-        let mut any_size = || (256.0 * KIB as f64 * (10.0 * script.rng.f64()).exp2()) as u64;
-        let sizes: Vec<_> = (0..kinds).map(|_| any_size()).collect();
+        let sizes: Vec<_> = (0..kinds).map(|_| any_size(script)).collect();
         let temporaries = script.rng.f64() / 2.0;
         while bytes < full {
             let size = sizes[script.rng.usize(..kinds)];
@@ -256,6 +263,32 @@ fn random_sizes(script: &mut Script) {
             script.free_all(old);
         }
         script.free_all(kept.into_iter().flatten());
+        script.ops.push(Op::Step);
+    }
+}
+
+fn repeating_steps(script: &mut Script) {
+    // The sizes of each operation's weight, of its scratch, and of the result that it saves.
+    let layer: Vec<_> =
+        (0..script.vary(8, 100)).map(|_| [(); 3].map(|()| any_size(script))).collect();
+    let network = layer.repeat(script.vary(12, 200) as usize);
+    let logits = 8 * any_size(script);
+    script.allocate_all(network.iter().map(|&[weight, ..]| weight));
+    for _ in 0..20 {
+        let mut saved = Vec::new();
+        for &[_, scratch, result] in &network {
+            let made = script.allocate_all([scratch, result]);
+            script.free(made[0]);
+            saved.push(made[1]);
+        }
+        script.allocate_and_free(&[logits; 3]);
+        let mut gradients = Vec::new();
+        for (&[weight, scratch, _], result) in network.iter().zip(saved).rev() {
+            let made = script.allocate_all([scratch, weight]);
+            script.free_all([made[0], result]);
+            gradients.push(made[1]);
+        }
+        script.free_all(gradients);
         script.ops.push(Op::Step);
     }
 }

@@ -127,6 +127,15 @@ impl Workload {
         Self { name: name.to_owned(), ops, slots, peak_live, allocated }
     }
 
+    /// The smallest budget that `passes`, in steps of a hundredth of the peak of live bytes.
+    pub fn smallest_budget(&self, passes: impl Fn(u64) -> bool) -> u64 {
+        let mut budget = self.peak_live;
+        while !passes(budget) {
+            budget += self.peak_live.div_ceil(100);
+        }
+        budget
+    }
+
     /// The same with each size divided by `divisor`, which is not 0, rounding up.
     pub fn scaled(&self, divisor: u64) -> Self {
         let scale = |&op| match op {

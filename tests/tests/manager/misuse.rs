@@ -223,7 +223,7 @@ fn a_refusal_says_whether_the_driver_holes_or_the_staging_cap_caused_it() {
     let mut all: Vec<_> = std::iter::from_fn(|| manager.reserve(3 * MIB / 2).ok()).collect();
     assert!(!refusal(&manager, Request::new(4 * MIB)).contains("holes"));
     all = all.into_iter().step_by(2).collect();
-    let text = refusal(&manager, Request::new(4 * MIB));
+    let text = refusal(&manager, Request::new(8 * MIB));
     assert!(text.contains("in holes that cannot be joined"), "{text}, with {} live", all.len());
 
     let upload = || Request::new(MIB).memory(restow::Memory::Upload);

@@ -2,61 +2,67 @@
 
 use std::ops::Range;
 
-use restow::Report;
-use restow_bench::{PyTorchDefault, StableFamily, Workload};
-
-use crate::player::{DEVICES, Device, play, play_unlimited};
+use restow_bench::{Lag, PyTorchDefault, StableFamily, StableRun, Workload};
 
 fn members(families: &[StableFamily], seeds: Range<u64>) -> impl Iterator<Item = Workload> {
     families.iter().flat_map(move |family| seeds.clone().map(|seed| family.member(seed)))
 }
 
-fn assert_fits_where_pytorch_does(workload: &Workload, devices: &[Device]) {
-    let budget = PyTorchDefault::smallest_budget(workload) + workload.peak_live / 100;
-    for &device in devices {
-        let outcome = play(workload, budget, device).map(drop);
-        assert!(outcome.is_ok(), "{}, {device:?}: {outcome:?}", workload.name);
-    }
+fn unlimited(workload: &Workload, lag: Lag) -> StableRun {
+    StableRun::play(workload, u64::MAX, lag).unwrap()
+}
+
+fn assert_fits_where_pytorch_does(workload: &Workload, lag: Lag) {
+    let needed = workload.smallest_budget(|it| PyTorchDefault::play(workload, it).is_some());
+    let outcome = StableRun::play(workload, needed + workload.peak_live / 100, lag).map(drop);
+    assert!(outcome.is_ok(), "{}, {lag:?}: {outcome:?}", workload.name);
 }
 
 #[test]
 fn converting_a_model_holds_little_and_fits_where_pytorch_does() {
     for workload in members(&StableFamily::CONVERSIONS, 0..4) {
-        assert_fits_where_pytorch_does(&workload, &DEVICES);
-        for device in DEVICES {
-            let (_, peak) = play_unlimited(&workload, device);
-            assert!(peak <= 1.06, "{}, {device:?}: {peak}", workload.name);
+        for lag in Lag::BOTH {
+            assert_fits_where_pytorch_does(&workload, lag);
+            let peak = unlimited(&workload, lag).peak;
+            assert!(peak <= 1.06, "{}, {lag:?}: {peak}", workload.name);
         }
     }
 }
 
 #[test]
-fn scattered_survivors_fit_where_pytorch_does() {
+fn small_survivors_keep_no_more_than_under_pytorch() {
     for workload in members(&[StableFamily::SmallSurvivors], 0..4) {
-        assert_fits_where_pytorch_does(&workload, &DEVICES);
+        assert_fits_where_pytorch_does(&workload, Lag::Long);
         let held = PyTorchDefault::play(&workload, u64::MAX).unwrap().peak_reserved;
-        let (report, _) = play_unlimited(&workload, Device::Behind);
+        let report = unlimited(&workload, Lag::Long).last;
         assert!(report.peak_reserved_bytes <= held, "{}: {report}", workload.name);
     }
-    // Pieces can be cut anew only once the work on them has passed.
+}
+
+#[test]
+fn idle_pieces_are_cut_anew_so_that_later_survivors_fit_where_pytorch_does() {
     for workload in members(&[StableFamily::SecondModel, StableFamily::RandomPhases], 0..12) {
-        assert_fits_where_pytorch_does(&workload, &[Device::Idle]);
+        assert_fits_where_pytorch_does(&workload, Lag::None);
     }
 }
 
 #[test]
 fn changing_sizes_take_few_mappings_and_fit_where_pytorch_does() {
     for workload in members(&StableFamily::RESTLESS, 0..3) {
-        assert_fits_where_pytorch_does(&workload, &[Device::Behind]);
-        let (report, _) = play_unlimited(&workload, Device::Behind);
-        assert!(report.driver_mappings <= 5000, "{}: {}", workload.name, report.driver_mappings);
+        assert_fits_where_pytorch_does(&workload, Lag::Long);
+        let mappings = unlimited(&workload, Lag::Long).last.driver_mappings;
+        assert!(mappings <= 5000, "{}: {mappings}", workload.name);
     }
 }
 
-/// The time that an H100's driver would have taken, in ms. A mapping in a view counts as undone too.
-fn driver_time(report: &Report) -> f64 {
-    let in_views = report.driver_mappings - report.driver_allocations;
-    0.053 * report.driver_allocations as f64 + 0.064 * in_views as f64
+#[test]
+fn any_repeating_step_holds_little_and_soon_calls_the_driver_for_nothing() {
+    for workload in members(&[StableFamily::RepeatingSteps], 0..40) {
+        assert_fits_where_pytorch_does(&workload, Lag::Long);
+        let run = unlimited(&workload, Lag::Long);
+        assert!(run.peak <= 1.05, "{}: {}", workload.name, run.peak);
+        assert_eq!(run.steps[8].driver_mappings, run.last.driver_mappings, "{}", workload.name);
+    }
 }
 
 #[test]
@@ -67,8 +73,7 @@ fn the_worst_cases_for_time_call_the_driver_little_and_then_hardly_at_all() {
     let cases =
         [(StableFamily::GrowingTensor, 34.0, 10.0), (StableFamily::RandomSizes, 28.0, 26.0)];
     for (family, first, warm) in cases {
-        let reports = play(&family.member(0), u64::MAX, Device::Behind).unwrap();
-        let times: Vec<_> = reports.iter().map(driver_time).collect();
+        let times = unlimited(&family.member(0), Lag::Long).driver_ms_by_step();
         assert!(times[0] <= 3.0 * first - LAUNCHES, "{family:?}: {times:?}");
         assert!(times.windows(2).all(|it| it[1] - it[0] <= 0.2 * warm), "{family:?}: {times:?}");
     }

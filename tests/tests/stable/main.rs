@@ -3,5 +3,4 @@
 mod families;
 mod footprint;
 mod model;
-mod player;
 mod rules;

@@ -45,6 +45,7 @@ struct View {
     page: PageId,
     /// In the view's order. A piece that has gone back to the driver is in none.
     runs: Vec<Run>,
+    has_lost_pieces: bool,
     blocks: u32,
     last_used: u64,
     /// How many pieces were mapped for it, until its first block is freed. Then 0.
@@ -93,6 +94,16 @@ impl Views {
         views.map(|(&key, view)| (key, &view.runs[..]))
     }
 
+    /// Whether a view is still kept, with all the pieces that it was made of.
+    pub(crate) fn is_whole(&self, key: ViewKey) -> bool {
+        self.views.get(&key).is_some_and(|view| !view.has_lost_pieces)
+    }
+
+    /// How many pieces were mapped for a view that was just made.
+    pub(crate) fn fresh_mappings(&self, key: ViewKey) -> u64 {
+        self.views[&key].fresh_mappings
+    }
+
     #[inline]
     fn stitched(&self, block: BlockId) -> Option<&Stitched> {
         self.stitched.get(block.rank() as usize)?.as_deref()
@@ -118,7 +129,14 @@ impl Views {
         }
         (self.clock, self.bytes) = (self.clock + 1, self.bytes + size);
         let key = ViewKey { size, serial: self.clock };
-        let view = View { page, runs, blocks: 0, last_used: self.clock, fresh_mappings: pieces };
+        let view = View {
+            page,
+            runs,
+            has_lost_pieces: false,
+            blocks: 0,
+            last_used: self.clock,
+            fresh_mappings: pieces,
+        };
         self.views.insert(key, view);
         key
     }
@@ -207,6 +225,7 @@ impl Views {
                 }
                 view.runs.extend(run.part(start, run.range.end()));
             }
+            view.has_lost_pieces = true;
             useless.extend((view.blocks == 0).then_some(key));
         }
         useless.into_iter().for_each(|key| self.release(key, host));

@@ -40,7 +40,7 @@ impl Growth {
                 Reuse::Holes => (gap.before, gap.after),
                 Reuse::LastUnit => {
                     let last_piece = gap.offset - span.edge_before(gap.offset.saturating_sub(1));
-                    let shares = gap.before < sizes.unit && sizes.tier(last_piece) != Tier::Large;
+                    let shares = gap.before < sizes.unit && last_piece <= sizes.unit;
                     (if shares { gap.before } else { 0 }, 0)
                 }
             };
@@ -101,8 +101,7 @@ fn add_pieces(
     is_lasting: bool,
 ) -> Result<Grant<BlockId>, StorageError> {
     let (held, bytes) = (job.reserved(), range.size.next_multiple_of(sizes.unit));
-    let tier = job.backing.span_of(range.page).tier;
-    let mut cut = sizes.cut(tier, range.size, held + bytes, is_lasting);
+    let mut cut = sizes.cut(range.size, held + bytes, is_lasting);
     // The limit may be the driver's estimate, which can be too low. So the host is still asked, but
     // for as much at once as a piece can be, so that a refusal costs few calls.
     if cut.len() > 1 && job.host.limit(held) < held + bytes {

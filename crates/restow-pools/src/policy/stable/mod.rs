@@ -9,6 +9,7 @@
 
 mod growth;
 mod lasting;
+mod recent;
 mod sizes;
 mod slack;
 
@@ -16,13 +17,14 @@ use alloc::vec::Vec;
 
 use restow_storage::{Limits, StorageError, StorageRange};
 
-use crate::backing::{Backing, Grant, Tier};
+use crate::backing::{Backing, Grant, Tier, ViewKey, Window};
 use crate::fit::Fit;
 use crate::job::Job;
 use crate::plan::stitch::{Holes, Lacking};
 use crate::space::{BlockId, Class, Space};
 use growth::{Growth, Reuse};
 use lasting::LastingSizes;
+use recent::RecentWindows;
 use sizes::Sizes;
 use slack::Slack;
 
@@ -46,6 +48,7 @@ const SMALL_REMEDIES: &[Remedy] =
 const REMEDIES: &[Remedy] = &[
     Stable::recut,
     Stable::take_any_hole,
+    Stable::reuse_recent_window,
     Stable::reuse_view,
     Stable::grow_within_slack,
     Stable::stitch_roomy_holes,
@@ -57,12 +60,18 @@ const REMEDIES: &[Remedy] = &[
 pub(crate) struct Stable {
     sizes: Sizes,
     lasting: LastingSizes,
+    recent: RecentWindows,
     pub(crate) slack: Slack,
 }
 
 impl Stable {
     pub(crate) fn new(limits: &Limits) -> Self {
-        Self { sizes: Sizes::new(limits), lasting: LastingSizes::new(), slack: Slack::new() }
+        Self {
+            sizes: Sizes::new(limits),
+            lasting: LastingSizes::new(),
+            recent: RecentWindows::default(),
+            slack: Slack::new(),
+        }
     }
 
     /// The largest block of the small class.
@@ -122,6 +131,7 @@ impl Stable {
     pub(crate) fn trim(&mut self, job: &mut Job<'_>) -> Result<(), StorageError> {
         job.space.restart_peak();
         self.slack.narrow();
+        self.recent = RecentWindows::default();
         job.backing.views.release_down_to(0, 0, job.host);
         self.release_idle_pieces(job, Class::Large, u64::MAX)?;
         self.release_idle_pieces(job, Class::Small, u64::MAX).map(drop)
@@ -161,11 +171,17 @@ impl Stable {
         Ok(job.space.take_in(Class::Large, fit))
     }
 
+    fn reuse_recent_window(&mut self, job: &mut Job<'_>, fit: Fit) -> Outcome {
+        let found = self.recent.find(job, fit);
+        Ok(found
+            .map(|(view, window)| job.backing.views.stitch(job.space, view, &window, fit.owner)))
+    }
+
     fn reuse_view(&mut self, job: &mut Job<'_>, fit: Fit) -> Outcome {
         if job.backing.views.at_least(fit.size).next().is_none() {
             return Ok(None);
         }
-        Ok(stitch_in_a_view(job, &self.roomy_holes(job), fit))
+        Ok(self.stitch_in_a_view(job, &self.roomy_holes(job), fit))
     }
 
     fn grow(&mut self, job: &mut Job<'_>, fit: Fit) -> Outcome {
@@ -218,14 +234,19 @@ impl Stable {
             let holes = [Class::Large, Class::Small].map(|it| job.space.index.holes_by_size(it));
             Holes::of(job.space, holes.into_iter().flatten())
         };
-        match stitch_in_a_view(job, &all_holes(self, job), fit) {
+        match self.stitch_in_a_view(job, &all_holes(self, job), fit) {
             None => self.stitch(job, fit, all_holes),
             block => Ok(block),
         }
     }
 
     /// Stitches a block in a new view, after growth for what the holes lack.
-    fn stitch(&self, job: &mut Job<'_>, fit: Fit, holes: fn(&Self, &Job<'_>) -> Holes) -> Outcome {
+    fn stitch(
+        &mut self,
+        job: &mut Job<'_>,
+        fit: Fit,
+        holes: fn(&Self, &Job<'_>) -> Holes,
+    ) -> Outcome {
         let may_start_anywhere = job.space.span(fit) == fit.size;
         let mut window = loop {
             let lacking = match holes(self, job).gather(job.backing, fit.size, may_start_anywhere) {
@@ -247,10 +268,30 @@ impl Stable {
             }
         };
         let view = job.backing.add_view(job.host, &mut window)?.ok();
-        let block = view.map(|view| job.backing.views.stitch(job.space, view, &window, fit.owner));
+        if let Some(view) = view.filter(|_| self.recent.has_size(fit)) {
+            self.slack.excuse(job, view);
+        }
+        let block = view.map(|view| self.take_window(job, fit, view, &window));
         let most_bytes = job.reserved().saturating_mul(MOST_VIEW_TIMES);
         job.backing.views.release_down_to(MOST_VIEWS, most_bytes, job.host);
         Ok(block)
+    }
+
+    /// Stitches a block in a view that is kept, which calls no driver.
+    fn stitch_in_a_view(&mut self, job: &mut Job<'_>, holes: &Holes, fit: Fit) -> Option<BlockId> {
+        let (view, window) = holes.in_a_view(job.backing, fit)?;
+        Some(self.take_window(job, fit, view, &window))
+    }
+
+    fn take_window(
+        &mut self,
+        job: &mut Job<'_>,
+        fit: Fit,
+        view: ViewKey,
+        window: &Window,
+    ) -> BlockId {
+        self.recent.add(job.space, fit, view, window);
+        job.backing.views.stitch(job.space, view, window, fit.owner)
     }
 
     fn place_in(&self, job: &mut Job<'_>, growth: Growth) -> Outcome {
@@ -293,10 +334,4 @@ impl Stable {
         };
         job.backing.remove_pieces(job.space, job.host, offers, bytes)
     }
-}
-
-/// Stitches a block in a view that is kept, which calls no driver.
-fn stitch_in_a_view(job: &mut Job<'_>, holes: &Holes, fit: Fit) -> Option<BlockId> {
-    let (view, window) = holes.in_a_view(job.backing, fit)?;
-    Some(job.backing.views.stitch(job.space, view, &window, fit.owner))
 }

@@ -15,13 +15,13 @@ const LARGE_UNITS: u64 = 5;
 const STEPS_PER_POWER: u64 = 128;
 const STEPS_PER_UNIT: u64 = 8;
 /// A block's new memory is cut into at most this many pieces. Smaller blocks reuse those later, and a
-/// hole between two of them cannot be stitched. With one piece, the recorded traces peak 1.5% higher.
+/// hole between two of them cannot be stitched. With one piece, the recorded traces peak about 1% higher.
 const MOST_PIECES: u64 = 12;
 /// The same for a block of a lasting size, whose memory is rarely reused.
-const MOST_LASTING_PIECES: u64 = 4;
+const MOST_LASTING_PIECES: u64 = 2;
 /// No cut is worth its driver calls that makes pieces under this fraction of the pool, or this many units.
-const POOL_FRACTION: u64 = 384;
-const LEAST_CUT_UNITS: u64 = 4;
+const POOL_FRACTION: u64 = 512;
+const LEAST_CUT_UNITS: u64 = 3;
 
 /// The sizes that follow from the device's *unit*, which is its smallest piece.
 #[derive(Clone, Copy, Debug)]
@@ -65,9 +65,9 @@ impl Sizes {
     }
 
     /// The sizes of the pieces for the last `bytes` of a block, in a pool that will hold `pool` bytes.
-    pub(super) fn cut(&self, tier: Tier, bytes: u64, pool: u64, is_lasting: bool) -> Vec<u64> {
-        // The next block may start in the last unit, and must not keep a large piece by that.
-        let shares_edge = tier == Tier::Large && !bytes.is_multiple_of(self.unit);
+    pub(super) fn cut(&self, bytes: u64, pool: u64, is_lasting: bool) -> Vec<u64> {
+        // The next block may start in the last unit, and must not keep a larger piece by that.
+        let shares_edge = !bytes.is_multiple_of(self.unit);
         let inner = bytes.div_ceil(self.unit) - u64::from(shares_edge);
         let count = if is_lasting { MOST_LASTING_PIECES } else { MOST_PIECES };
         let least = (pool / POOL_FRACTION / self.unit).max(LEAST_CUT_UNITS);

@@ -4,6 +4,7 @@
 //! a new view for most requests. So allocations earn *credit*, a new view's mappings are paid from it
 //! when its first block is freed, and each mapping that is not covered widens the slack.
 
+use crate::backing::ViewKey;
 use crate::job::Job;
 
 /// Stitching maps memory a second time. With less slack, it does so to save next to nothing.
@@ -12,16 +13,19 @@ const FRACTION: f64 = 0.01;
 const LEAST_UNITS: u64 = 2;
 /// The credit that one mapping costs. Making and undoing it takes an H100's driver 64 µs.
 const MAPPING: u64 = 64;
-/// What an allocation earns. That is over twice what the recorded traces spend, and a sixth of what
-/// programs with ever-changing sizes do. Once the slack is wide, memory has been chosen over time.
+/// What an allocation earns. That is over twice what the recorded traces spend, and under a sixth of
+/// what programs with ever-changing sizes would. Once the slack is wide, memory has been chosen over time.
 const EARNED: u64 = 8;
 const EARNED_WHEN_WIDE: u64 = 1;
-/// The first credit covers the first steps of a model. The most covers a change of its phase.
-const FIRST_CREDIT: u64 = 384 * MAPPING;
+/// The first credit takes the driver 16 ms to use up. The most covers a model's change of phase.
+const FIRST_CREDIT: u64 = 256 * MAPPING;
 const MOST_CREDIT: u64 = 2048 * MAPPING;
+/// The first steps of a deep model make many views of a few sizes, which its later steps reuse. So
+/// mappings for a size that has been stitched before are free, up to this many for each block and hole.
+const EXCUSES_PER_BLOCK: u64 = 3;
 /// This many mappings that are not covered widen the slack to its most. That is the peak itself, or
 /// less in proportion if the slack was set below its default.
-const MAPPINGS_TO_WIDEST: u64 = 256;
+const MAPPINGS_TO_WIDEST: u64 = 128;
 
 #[derive(Debug)]
 pub(crate) struct Slack {
@@ -30,6 +34,8 @@ pub(crate) struct Slack {
     /// The bytes that costly stitching has added to that.
     widening: u64,
     credit: u64,
+    /// How many mappings have been [excused](Self::excuse).
+    excused: u64,
     /// The pool's running totals when they were last read.
     allocations: u64,
     spent_mappings: u64,
@@ -37,8 +43,14 @@ pub(crate) struct Slack {
 
 impl Slack {
     pub(super) fn new() -> Self {
-        let (widening, allocations, spent_mappings) = Default::default();
-        Self { fraction: FRACTION, widening, credit: FIRST_CREDIT, allocations, spent_mappings }
+        Self {
+            fraction: FRACTION,
+            widening: 0,
+            credit: FIRST_CREDIT,
+            excused: 0,
+            allocations: 0,
+            spent_mappings: 0,
+        }
     }
 
     /// Accounts for the allocations and the mappings since the last call.
@@ -53,6 +65,14 @@ impl Slack {
         self.widening = (self.widening + widest / MAPPINGS_TO_WIDEST * uncovered).min(widest);
         self.credit = credit.saturating_sub(cost);
         (self.allocations, self.spent_mappings) = (allocations, spent);
+    }
+
+    /// Pays for a new view of a size that has been stitched before, as far as the excuses last.
+    pub(super) fn excuse(&mut self, job: &Job<'_>, view: ViewKey) {
+        let most = EXCUSES_PER_BLOCK * job.space.index.block_count() as u64;
+        let excused = job.backing.views.fresh_mappings(view).min(most.saturating_sub(self.excused));
+        self.excused += excused;
+        self.credit += excused * MAPPING;
     }
 
     /// The bytes that are allowed over a peak without any widening.
