@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use restow::storage::Storage;
-use restow::{Event, HandleId, Manager};
+use restow::{Event, HandleId, Layout, Manager};
 
 use crate::Rng;
 
@@ -23,12 +23,16 @@ struct Ledger {
     live: BTreeMap<HandleId, Entry>,
     /// The end of the allocation at each page and offset.
     taken: BTreeMap<(u64, u64), u64>,
-    backed: BTreeMap<u64, u64>,
+    /// The end of the memory at each page and offset. No two of these ranges touch.
+    backed: BTreeMap<(u64, u64), u64>,
+    /// Whether memory may come and go anywhere in a page, as in a span, and not only at its end.
+    has_spans: bool,
     reserved: u64,
     budget: Option<u64>,
     guarded: Vec<u64>,
     moves: u64,
     slides: u64,
+    loans: u64,
     digest: u64,
     /// A hook must not panic, so the first fault waits here.
     fault: Option<String>,
@@ -38,6 +42,11 @@ fn ensure(holds: bool, rule: &'static str) -> Result<(), &'static str> {
     if holds { Ok(()) } else { Err(rule) }
 }
 
+/// The end of the last range of a page that starts below `offset`.
+fn last_end(ranges: &BTreeMap<(u64, u64), u64>, page: u64, offset: u64) -> u64 {
+    ranges.range((page, 0)..(page, offset)).next_back().map_or(0, |(_, &end)| end)
+}
+
 impl Ledger {
     fn occupy(&mut self, (page, offset): (u64, u64), size: u64) -> Result<(), &'static str> {
         self.digest = Rng::new(self.digest ^ page.rotate_left(40) ^ offset).any();
@@ -45,15 +54,31 @@ impl Ledger {
             return Ok(());
         }
         let end = offset + size;
-        ensure(self.backed.get(&page).is_some_and(|&backed| end <= backed), "it is not backed")?;
-        ensure(self.end_below(page, end) <= offset, "it overlaps a live allocation")?;
+        ensure(end <= last_end(&self.backed, page, offset + 1), "it is not backed")?;
+        ensure(last_end(&self.taken, page, end) <= offset, "it overlaps a live allocation")?;
         self.taken.insert((page, offset), end);
         Ok(())
     }
 
-    /// The end of the last allocation that starts below `offset`.
-    fn end_below(&self, page: u64, offset: u64) -> u64 {
-        self.taken.range((page, 0)..(page, offset)).next_back().map_or(0, |(_, &end)| end)
+    fn back(&mut self, page: u64, offset: u64, size: u64) -> Result<(), &'static str> {
+        ensure(last_end(&self.backed, page, offset + size) <= offset, "it is backed already")?;
+        let end = self.backed.remove(&(page, offset + size)).unwrap_or(offset + size);
+        match self.backed.range_mut((page, 0)..(page, offset)).next_back() {
+            Some((_, before)) if *before == offset => *before = end,
+            _ => _ = self.backed.insert((page, offset), end),
+        }
+        Ok(())
+    }
+
+    fn unback(&mut self, page: u64, offset: u64, size: u64) -> Result<(), &'static str> {
+        let around = self.backed.range((page, 0)..=(page, offset)).next_back();
+        let around = around.filter(|&(_, &end)| offset + size <= end);
+        let (&(_, start), &end) = around.ok_or("it is not backed")?;
+        self.backed.remove(&(page, start));
+        self.backed.extend((start < offset).then_some(((page, start), offset)));
+        self.backed.extend((offset + size < end).then_some(((page, offset + size), end)));
+        ensure(!self.guarded.contains(&page), "the page is guarded")?;
+        ensure(last_end(&self.taken, page, offset + size) <= offset, "it holds a live allocation")
     }
 
     fn entry(&mut self, id: HandleId) -> Result<&mut Entry, &'static str> {
@@ -104,18 +129,24 @@ impl Ledger {
                 self.occupy((page, offset), size)
             }
             Event::Backed { page, offset, size, .. } => {
-                let backed = self.backed.entry(page).or_default();
-                ensure(*backed == offset, "it is not at the page's end")?;
-                *backed += size;
+                let is_at_end = last_end(&self.backed, page, u64::MAX) == offset;
+                ensure(is_at_end || self.has_spans, "it is not at the page's end")?;
+                self.back(page, offset, size)?;
                 self.reserved += size;
                 ensure(self.budget.is_none_or(|cap| self.reserved <= cap), "it passes the budget")
             }
             Event::Unbacked { page, offset, size, .. } => {
-                ensure(self.backed.remove(&page) == Some(offset + size), "it is not a page's end")?;
-                self.backed.extend((offset > 0).then_some((page, offset)));
+                let is_at_end = last_end(&self.backed, page, u64::MAX) == offset + size;
+                ensure(is_at_end || self.has_spans, "it is not a page's end")?;
+                self.unback(page, offset, size)?;
                 self.reserved -= size;
-                ensure(!self.guarded.contains(&page), "the page is guarded")?;
-                ensure(self.end_below(page, u64::MAX) <= offset, "it holds a live allocation")
+                Ok(())
+            }
+            Event::Lent { from_page, from_offset, page, offset, size, .. } => {
+                ensure(self.has_spans, "only a span lends memory")?;
+                self.loans += 1;
+                self.unback(from_page, from_offset, size)?;
+                self.back(page, offset, size)
             }
             _ => Ok(()),
         }
@@ -131,6 +162,7 @@ impl Journal {
     pub fn of<S: Storage>(manager: &Manager<S>) -> Self {
         let journal = Self::default();
         journal.set_budget(manager.report().budget);
+        journal.ledger().has_spans = manager.report().layout == Layout::Stable;
         let hook = journal.clone();
         manager.set_event_hook(move |event| {
             let mut ledger = hook.ledger();
@@ -180,6 +212,11 @@ impl Journal {
     /// How many of them overlapped their own source.
     pub fn slides(&self) -> u64 {
         self.ledger().slides
+    }
+
+    /// How many parts of stitched allocations have been lent to a view and come back.
+    pub fn stitched_parts(&self) -> u64 {
+        self.ledger().loans / 2
     }
 
     /// A hash of every placement so far.

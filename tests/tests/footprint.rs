@@ -134,7 +134,8 @@ fn after_a_huge_allocation_and_a_cleanup_a_little_reserves_a_little() {
 
 #[test]
 fn memory_is_kept_for_the_next_step_and_given_back_after_long_disuse() {
-    for &layout in Layout::ALL {
+    // The stable layout keeps idle memory until a trim, as PyTorch's own allocator does.
+    for &layout in Layout::ALL.iter().filter(|&&layout| layout != Layout::Stable) {
         let (manager, mut queue) = manager(Config::new().layout(layout));
         let mut churn = |count| {
             (0..count).for_each(|_| drop(manager.reserve_moving(4096, &mut queue).unwrap()))

@@ -27,8 +27,9 @@ pub enum Layout {
 }
 
 impl Layout {
-    /// Every layout that keeps an allocation in one range of one page: all but [`Stable`](Self::Stable).
-    pub const ALL: &[Self] = &[Self::Compact, Self::Adaptive, Self::Exclusive, Self::Arena];
+    /// Every layout. A device may not [support](Self::is_supported) them all.
+    pub const ALL: &[Self] =
+        &[Self::Compact, Self::Adaptive, Self::Exclusive, Self::Arena, Self::Stable];
 
     /// The layout with the smallest footprint that a device supports.
     pub fn best(limits: &Limits) -> Self {
@@ -72,6 +73,6 @@ impl FromStr for Layout {
 
     fn from_str(name: &str) -> Result<Self, UnknownLayout> {
         let named = |layout: &&Self| layout.name().eq_ignore_ascii_case(name);
-        Self::ALL.iter().chain(&[Self::Stable]).find(named).copied().ok_or(UnknownLayout)
+        Self::ALL.iter().find(named).copied().ok_or(UnknownLayout)
     }
 }

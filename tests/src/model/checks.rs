@@ -105,6 +105,7 @@ impl Model {
         Counts {
             moves: journal.moves(),
             slides: journal.slides(),
+            stitched_parts: journal.stitched_parts(),
             digest: journal.digest(),
             parked_bytes,
             fetched_bytes,

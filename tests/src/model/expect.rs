@@ -11,6 +11,7 @@ pub(super) enum Refusal {
     TooBig,
     Capturing,
     Unsupported,
+    Invalid,
 }
 
 /// Sets of refusals: a call must fail if the first has any, and may fail only with the second.

@@ -54,16 +54,22 @@ impl Model {
         self.may_block |= wait && form > 0;
 
         let staging = matches!(memory, Memory::Upload | Memory::Readback);
-        let in_arena = self.setup.layout == Layout::Arena
-            && memory == Memory::Device
-            && lifetime != Lifetime::Dedicated;
+        let is_pooled = memory == Memory::Device && lifetime != Lifetime::Dedicated;
+        let span = self.setup.limits.span.filter(|_| self.setup.layout == Layout::Stable);
+        // A pool can have more arenas, but no more spans.
+        let lacks_addresses = span.is_some_and(|span| is_pooled && span.max_size < 1 << 20);
         let largest = match self.setup.limits.max_page_size {
-            _ if in_arena => u64::MAX,
+            _ if is_pooled && matches!(self.setup.layout, Layout::Arena | Layout::Stable) => {
+                u64::MAX
+            }
             largest if staging => largest.min(self.setup.staging_cap),
             largest => largest,
         };
-        let short =
-            staging || self.budget.is_some() || self.setup.is_cramped() || self.is_recording();
+        let short = staging
+            || lacks_addresses
+            || self.budget.is_some()
+            || self.setup.is_cramped()
+            || self.is_recording();
         let expect = Expect::SUCCESS.must(Refusal::TooBig, size > largest);
         let Some(Some(handle)) = self.judge(answer, expect.may(Refusal::Full, short && form > 0))
         else {
@@ -138,6 +144,7 @@ impl Model {
             let alone = *memory == Memory::Device && self.setup.layout != Layout::Exclusive;
             let page = self.manager.location(handle).ok().filter(|_| alone).map(|at| at.page);
             let expect = Expect::SUCCESS.must(Refusal::Empty, *size == 0);
+            let expect = expect.must(Refusal::Invalid, self.setup.layout == Layout::Stable);
             let guard = self.judge(self.manager.guard_page(handle), expect);
             self.guards.extend(guard.map(|guard| (guard, page)));
         } else {

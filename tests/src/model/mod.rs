@@ -116,6 +116,8 @@ pub struct Counts {
     pub moves: u64,
     /// Moves whose target overlaps their source.
     pub slides: u64,
+    /// The parts that stitched allocations had.
+    pub stitched_parts: u64,
     /// Recorded moves that took effect.
     pub recorded_moves: u64,
     /// Allocations that were read back whole at the end.

@@ -41,13 +41,14 @@ pub struct Setup {
 }
 
 impl Setup {
-    /// The setup of this seed. Four seeds in a row have the four layouts.
+    /// The setup of this seed. Five seeds in a row have the five layouts.
     pub fn new(seed: u64) -> Self {
         let rng = &mut Rng::new(seed);
         let layout = Layout::ALL[seed as usize % Layout::ALL.len()];
         let mut limits = Limits::new(rng.pick(&[16, 64, 256]), rng.pick(&[8, 16, 64]) * KIB);
         limits.min_page_size = rng.pick(&[1, 2, 4]) * KIB;
         limits.arena = Some(ArenaLimits::new(rng.pick(&[256, KIB]), rng.pick(&[32, 4096]) * KIB));
+        limits.span = limits.arena;
         limits.max_binding_size = KIB;
         limits.maps_device_memory = !rng.one_in(3);
         if rng.one_in(3) {
@@ -59,7 +60,7 @@ impl Setup {
             layout,
             budget: None,
             limits,
-            lazy: rng.one_in(5),
+            lazy: rng.one_in(5) && layout != Layout::Stable,
             poison: rng.one_in(6),
             park: seed % 8 < 4,
             spill: None,

@@ -125,6 +125,7 @@ impl Model {
     fn sleep(&mut self, rng: &mut Rng) {
         let host_may_fill = self.setup.spill.is_some() || self.setup.is_cramped();
         let expect = self.allow_cleanup().may(Refusal::Full, host_may_fill);
+        let expect = expect.must(Refusal::Invalid, self.setup.layout == Layout::Stable);
         let queue = self.copy_queue(rng);
         let answer = self.manager.sleep(&mut self.copies[queue]);
         self.may_block = true;

@@ -32,6 +32,7 @@ impl Model {
             Error::BufferTooBig { .. } => allows(Refusal::TooBig),
             Error::Capturing => allows(Refusal::Capturing),
             Error::Storage(StorageError::Unsupported(_)) => allows(Refusal::Unsupported),
+            Error::Invalid(_) => allows(Refusal::Invalid),
             Error::Full(_) => allows(Refusal::Full) || struck,
             // A lazy page meets the driver only when it is first used.
             Error::Storage(StorageError::OutOfMemory) => {

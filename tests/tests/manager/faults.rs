@@ -77,7 +77,8 @@ fn sweep_from(
     let (mut cases, mut failed) = (0, Vec::new());
     for seed in 0..WORKLOADS {
         let (mut setup, ops) = (setup(seed).roomy(), workload(seed));
-        (setup.layout, setup.lazy, setup.poison) = (layout, seed == 1, seed == 2);
+        (setup.layout, setup.lazy, setup.poison) =
+            (layout, seed == 1 && layout != Layout::Stable, seed == 2);
         let mut model = Model::new(setup.clone());
         ops.iter().for_each(|&op| model.step(op));
         missed.retain(|&call| model.faults().calls_of(call) == 0);
@@ -113,6 +114,11 @@ fn any_call_may_fail_in_the_compact_layout() {
 #[test]
 fn any_call_may_fail_in_the_arena() {
     sweep(Layout::Arena, &[]);
+}
+
+#[test]
+fn any_call_may_fail_in_the_stable_layout() {
+    sweep(Layout::Stable, &[Call::Record]);
 }
 
 #[test]

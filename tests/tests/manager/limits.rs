@@ -37,7 +37,8 @@ fn frugal() -> Options {
 }
 
 #[test]
-fn only_an_arena_passes_the_largest_driver_allocation_and_nothing_heeds_the_binding_range() {
+fn only_an_arena_or_a_span_passes_the_largest_driver_allocation_and_nothing_heeds_the_binding_range()
+ {
     for &layout in Layout::ALL {
         let rig = Rig::on(frugal(), Config::new().layout(layout));
         let (largest, mut queue) = (rig.manager.reserve(GIB).unwrap(), rig.queue.clone());
@@ -49,7 +50,7 @@ fn only_an_arena_passes_the_largest_driver_allocation_and_nothing_heeds_the_bind
             (&bytes[..], None)
         );
         match rig.manager.reserve(GIB + 1) {
-            Ok(_) => assert_eq!(layout, Layout::Arena),
+            Ok(_) => assert!(matches!(layout, Layout::Arena | Layout::Stable)),
             Err(error) => assert!(matches!(error, Error::BufferTooBig { limit: GIB, .. })),
         }
     }
@@ -102,7 +103,7 @@ fn neighbours_in_non_coherent_memory_can_be_mapped_at_once() {
 
 #[test]
 fn a_lazy_manager_measures_a_workload_with_no_memory_and_no_copy() {
-    for &layout in Layout::ALL {
+    for &layout in Layout::ALL.iter().filter(|&&layout| layout != Layout::Stable) {
         let figures = |lazy| {
             let mut rig = Rig::new(Config::new().layout(layout).lazy(lazy));
             let all: Vec<_> =

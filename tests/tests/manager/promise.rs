@@ -253,7 +253,7 @@ fn with_pins_the_promise_holds_for_the_budget_less_their_pages() {
 }
 
 #[test]
-fn every_layout_keeps_to_the_drivers_estimate_unless_a_budget_allows_more() {
+fn the_drivers_estimate_is_passed_only_under_a_budget_or_in_a_span() {
     for &layout in Layout::ALL {
         for lifetime in [Lifetime::Transient, Lifetime::Dedicated] {
             for budget in [None, Some(u64::MAX)] {
@@ -262,7 +262,12 @@ fn every_layout_keeps_to_the_drivers_estimate_unless_a_budget_allows_more() {
                 let config = budget.into_iter().fold(Config::new().layout(layout), Config::budget);
                 let manager = Manager::new(storage, config).unwrap();
                 let outcome = manager.reserve(Request::new(100 * MIB).lifetime(lifetime));
-                assert_eq!(outcome.is_ok(), budget.is_some(), "{layout}, {lifetime:?}");
+                let is_in_span = (layout, lifetime) == (Layout::Stable, Lifetime::Transient);
+                assert_eq!(
+                    outcome.is_ok(),
+                    budget.is_some() || is_in_span,
+                    "{layout}, {lifetime:?}"
+                );
             }
         }
     }

@@ -153,6 +153,14 @@ impl Storage for Understating {
         self.inner.buffer(page)
     }
 
+    fn create_span(&mut self) -> Result<Page, StorageError> {
+        self.inner.create_span()
+    }
+
+    fn add_piece(&mut self, piece: StorageRange) -> Result<(), StorageError> {
+        self.inner.add_piece(piece)
+    }
+
     fn queue_lock(&self) -> Option<Arc<dyn QueueLock>> {
         None
     }

@@ -75,7 +75,11 @@ fn eight_threads_pass_handles_around_and_no_byte_is_lost() {
         let options =
             Options::new().order(Order::Seeded(seed)).steps_per_poll(1).limits(|limits| {
                 limits.min_page_size = 4 * KIB;
-                limits.arena.iter_mut().for_each(|arena| arena.block_size = KIB);
+                limits
+                    .arena
+                    .iter_mut()
+                    .chain(&mut limits.span)
+                    .for_each(|arena| arena.block_size = KIB);
             });
         let budget = if layout == Layout::Exclusive { 4 * MIB } else { 256 * KIB };
         let (mut rig, shared, writing) = (
@@ -91,7 +95,8 @@ fn eight_threads_pass_handles_around_and_no_byte_is_lost() {
         });
         shared.into_inner().unwrap().into_iter().for_each(|handle| rig.assert_intact(&handle));
         assert!(
-            matches!(layout, Layout::Exclusive | Layout::Adaptive) || rig.journal.moves() > 0,
+            matches!(layout, Layout::Exclusive | Layout::Adaptive | Layout::Stable)
+                || rig.journal.moves() > 0,
             "{layout}"
         );
         rig.manager.cleanup(&mut rig.queue).unwrap();

@@ -84,7 +84,7 @@ impl Listing {
         engines: &[String],
     ) {
         let (description, limits) = (&device.description, device.storage.limits());
-        let layouts = super::every_layout().filter(|layout| layout.is_supported(limits));
+        let layouts = Layout::ALL.iter().filter(|layout| layout.is_supported(limits));
         let layouts: Vec<_> = layouts.map(|layout| layout.to_string()).collect();
         let best = Layout::best(limits).to_string();
         let known = |limit: u64| (limit < u64::MAX).then_some(limit);

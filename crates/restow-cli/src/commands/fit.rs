@@ -39,7 +39,7 @@ pub(crate) fn run(arguments: &args::Fit) -> Result<(), Failure> {
     let (trace, limits) = (workload.load()?, sim::limits(policy.block_size));
     let layouts = match policy.layout {
         Some(choice) => vec![LayoutChoice::on(Some(choice), &limits)],
-        None => super::every_layout().collect(),
+        None => Layout::ALL.to_vec(),
     };
     let room = Room { limits: &limits, bytes: None, layout: layouts[layouts.len() - 1], policy };
     room.check_peak(&trace, workload.scale)?;

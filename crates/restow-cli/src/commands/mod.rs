@@ -19,10 +19,6 @@ use restow::{Bytes, Config, Layout};
 use crate::args::{LayoutChoice, Policy};
 use crate::failure::Failure;
 
-fn every_layout() -> impl Iterator<Item = Layout> {
-    Layout::ALL.iter().copied().chain([Layout::Stable])
-}
-
 /// The layout that was asked for, if the device has it.
 fn layout_on(
     choice: Option<LayoutChoice>,
