@@ -19,6 +19,14 @@ pub enum Memory {
     Uniform,
 }
 
+impl Memory {
+    /// Whether shaders use it directly, so that it may lie in the device's own heap, whose driver may
+    /// [round pages up](crate::Limits::driver_size). The other kinds are staging for copies.
+    pub fn may_lie_on_device(self) -> bool {
+        matches!(self, Self::Device | Self::Uniform)
+    }
+}
+
 /// A request for a page. Start from [`PageRequest::new`] and set the fields that differ.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]

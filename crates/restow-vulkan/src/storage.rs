@@ -219,7 +219,7 @@ impl Storage for VulkanStorage {
             let (size, owner) =
                 if is_dedicated { (needs.size, buffer.raw) } else { (size, vk::Buffer::null()) };
             let counted =
-                if request.memory == Memory::Device { limits.driver_size(size) } else { size };
+                if request.memory.may_lie_on_device() { limits.driver_size(size) } else { size };
             if counted > request.room {
                 return Err(StorageError::OutOfMemory);
             }

@@ -1,12 +1,12 @@
 //! Buffers as committed resources of Direct3D 12, each of which has a heap of its own.
 
-use restow_storage::{Backing, Limits, Memory, PageId, PageRequest, StorageError};
+use restow_storage::{Backing, Limits, PageId, PageRequest, StorageError};
 use wgpu::hal::api;
 use windows::Win32::Foundation::E_OUTOFMEMORY;
 use windows::Win32::Graphics::Direct3D12 as d3d;
 use windows::Win32::Graphics::Dxgi::Common::DXGI_SAMPLE_DESC;
 
-use super::{OwnMemory, padded_size};
+use super::maker::{OwnMemory, padded_size};
 use crate::native::dx12_buffer;
 
 /// A committed buffer takes a multiple of this.
@@ -33,7 +33,7 @@ impl OwnMemory for Dx12 {
         descriptor: &wgpu::BufferDescriptor<'_>,
     ) -> Result<(wgpu::Buffer, Backing), StorageError> {
         let size = padded_size(descriptor).next_multiple_of(GRANULARITY);
-        let counted = if request.memory == Memory::Device { size } else { request.size };
+        let counted = if request.memory.may_lie_on_device() { size } else { request.size };
         if counted > request.room {
             return Err(StorageError::OutOfMemory);
         }

@@ -8,28 +8,14 @@
 
 #[cfg(windows)]
 mod dx12;
+mod maker;
 #[cfg(any(windows, target_os = "linux", target_os = "android", target_os = "freebsd"))]
 mod vulkan;
 
-use std::fmt::Debug;
+use restow_storage::Limits;
+use wgpu::{BufferUsages, Features};
 
-use restow_storage::{Backing, Limits, PageId, PageRequest, StorageError};
-use wgpu::{BufferDescriptor, BufferUsages, Features};
-
-/// Makes the buffers of one storage, on one graphics API.
-pub(crate) trait OwnMemory: Debug + Send + Sync {
-    /// Makes the buffer of the page `id`. The descriptor has the request's size, and a usage that
-    /// [`can_have`] accepts.
-    fn create_buffer(
-        &mut self,
-        id: PageId,
-        request: &PageRequest,
-        descriptor: &BufferDescriptor<'_>,
-    ) -> Result<(wgpu::Buffer, Backing), StorageError>;
-
-    /// Forgets a page. Its memory is freed once wgpu has destroyed its buffer.
-    fn release(&mut self, id: PageId);
-}
+pub(crate) use maker::OwnMemory;
 
 /// Gives `None` for a device of another API. Otherwise adds the API's own rules to the limits.
 type Connect = fn(&wgpu::Device, &mut Limits) -> Option<Box<dyn OwnMemory>>;
@@ -61,12 +47,4 @@ pub(crate) fn can_have(device: &wgpu::Device, usage: BufferUsages) -> bool {
         plain |= BufferUsages::INDIRECT;
     }
     plain.contains(usage)
-}
-
-/// The size of the API's buffer. wgpu puts an empty binding of vertices or indices past the end of its
-/// own buffer, and expects a word to be there.
-#[allow(dead_code, reason = "some platforms have neither API")]
-fn padded_size(descriptor: &BufferDescriptor<'_>) -> u64 {
-    let is_padded = descriptor.usage.intersects(BufferUsages::VERTEX | BufferUsages::INDEX);
-    descriptor.size + if is_padded { wgpu::COPY_BUFFER_ALIGNMENT } else { 0 }
 }

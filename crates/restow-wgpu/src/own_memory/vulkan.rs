@@ -9,10 +9,10 @@ use std::sync::Arc;
 
 use ash::vk::{self, BufferUsageFlags as Usage};
 use restow_storage::parts::{Allocated, Place, SharedBlocks};
-use restow_storage::{Backing, Limits, Memory, PageId, PageRequest, StorageError};
+use restow_storage::{Backing, Limits, PageId, PageRequest, StorageError};
 use wgpu::hal::{self, api};
 
-use super::{OwnMemory, padded_size};
+use super::maker::{OwnMemory, padded_size};
 
 /// NVIDIA's PCI vendor id. Its driver rounds allocations up, and no query says so.
 const NVIDIA: u32 = 0x10de;
@@ -135,7 +135,7 @@ impl Vulkan {
         let place = self.blocks.place(id, &padded, |size| {
             let is_dedicated = size == padded.size;
             let size = if is_dedicated { needs.size } else { size };
-            let counted = if request.memory == Memory::Device {
+            let counted = if request.memory.may_lie_on_device() {
                 driver.limits.driver_size(size)
             } else {
                 size
