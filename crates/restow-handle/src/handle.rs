@@ -84,7 +84,7 @@ impl Handle {
         Self::with_home(None)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn with_home(home: Option<Home>) -> Self {
         Self(Arc::new(Descriptor { id: HandleId::next(), home: Once::new(home) }))
     }

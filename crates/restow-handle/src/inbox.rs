@@ -39,7 +39,7 @@ impl Inbox {
     }
 
     /// A new handle to `slot`.
-    #[inline]
+    #[inline(always)]
     pub fn issue(&self, slot: u32) -> Handle {
         Handle::with_home(Some(self.home(slot)))
     }
@@ -88,6 +88,12 @@ impl Inbox {
     #[inline]
     pub fn owns(&self, ticket: &Ticket) -> bool {
         ticket.mailbox == self.0
+    }
+
+    /// Whether a [`drain`](Self::drain) would find anything.
+    #[inline]
+    pub fn has_notices(&self) -> bool {
+        self.0.has_mail()
     }
 
     /// Replaces the contents of `notices` with all that were posted since the last drain, in order.

@@ -81,10 +81,15 @@ impl Address {
         }
     }
 
+    #[inline]
+    pub(crate) fn has_mail(self) -> bool {
+        self.mailbox.any.load(Ordering::Acquire)
+    }
+
     /// Swaps all that was posted into `empty`.
     #[inline]
     pub(crate) fn collect(self, empty: &mut Vec<Notice>) {
-        if self.mailbox.any.load(Ordering::Acquire) {
+        if self.has_mail() {
             let mut mail = self.mailbox.mail.lock();
             mem::swap(&mut mail.notices, empty);
             self.mailbox.any.store(false, Ordering::Relaxed);

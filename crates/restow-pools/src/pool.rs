@@ -113,9 +113,27 @@ impl Pool {
 
     /// A block in the holes that the layout prefers. This is the first thing that
     /// [`reserve`](Self::reserve) tries.
-    #[inline]
+    #[inline(always)]
     pub fn reserve_at_once(&mut self, fit: Fit) -> Option<BlockId> {
         let fit = self.padded(fit)?;
+        // Most requests end here.
+        if let Policy::Compact(_) = self.policy
+            && (fit.align == 1 || self.space.index.always_meets(fit.align))
+            && let Some(block) = self.space.allocate(fit.size, fit.owner)
+        {
+            return Some(block);
+        }
+        self.reserve_as_the_policy_prefers(fit.size, fit.align, fit.owner)
+    }
+
+    #[inline(never)]
+    fn reserve_as_the_policy_prefers(
+        &mut self,
+        size: u64,
+        align: u64,
+        owner: u32,
+    ) -> Option<BlockId> {
+        let fit = Fit { size, align, owner };
         let block = match &mut self.policy {
             Policy::Compact(compact) => compact.take(&mut self.space, fit),
             Policy::Adaptive(_) => Adaptive::take(&mut self.space, fit),
@@ -196,7 +214,7 @@ impl Pool {
     }
 
     /// Frees a block in constant time. A pinned one keeps its range until its last pin goes.
-    #[inline]
+    #[inline(always)]
     pub fn free(&mut self, block: BlockId) {
         match &mut self.policy {
             Policy::Stable(stable) => stable.free(&mut self.space, &mut self.backing, block),

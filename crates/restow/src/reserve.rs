@@ -107,6 +107,8 @@ impl<S: Storage> Manager<S> {
                 return Ok(handle);
             }
         }
+        // A copy, so that the short path never has to put the request in memory.
+        let request = &{ *request };
         if let Some(handle) = self.reserve_in_a_hole(locked, request, queue.is_some())? {
             return Ok(handle);
         }

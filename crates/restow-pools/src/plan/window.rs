@@ -21,6 +21,8 @@ const SEED_SEARCH: usize = 96;
 const CACHED_BLOCKS: usize = 8192;
 /// How many blocks a quick search visits on each side of a seed.
 const REACH: usize = 512;
+/// Most seeds have no more blocks and holes than this within reach.
+const USUAL_STRETCHES: usize = 40;
 /// How many windows are tried before a slide.
 const TRIES: usize = 6;
 
@@ -92,7 +94,7 @@ fn survey(space: &Space, search: Search, seeds: impl Iterator<Item = BlockId>) -
     let enough = (SEEDS * CACHED_BLOCKS / space.index.block_count().max(1)).clamp(1, SEEDS);
 
     let mut survey = Survey { to_clear: Vec::with_capacity(SEEDS), to_slide: None, visits: 0 };
-    let mut around = Vec::with_capacity(REACH);
+    let mut around = Vec::with_capacity(USUAL_STRETCHES);
     let mut seen = Vec::<(PageRow, Range<u64>)>::with_capacity(SEEDS);
     for seed in seeds {
         let &Block { page, offset, .. } = space.block(seed);
@@ -103,12 +105,14 @@ fn survey(space: &Space, search: Search, seeds: impl Iterator<Item = BlockId>) -
         let most = survey.to_slide.map_or(most, |slide| most.min(2 * slide.live));
         read_around(space, seed, Search { most, ..search }, &mut around);
         survey.visits += around.len() as u64;
+        let free: u64 = around.iter().map(|it| if it.is_hole { it.size } else { 0 }).sum();
 
         // A block that is larger than every hole has nowhere to go.
         let clearable = around.split(|it| !it.is_hole && it.size > largest);
         let windows = clearable.filter_map(|run| cheapest(run, need, |it| it.size as i64));
         survey.to_clear.extend(windows.min_by_key(|window| window.live));
-        let slide = cheapest_slide(&around, need).filter(|window| window.live <= most);
+        let slide = (free >= need).then(|| cheapest_slide(&around, need)).flatten();
+        let slide = slide.filter(|window| window.live <= most);
         survey.to_slide = survey.to_slide.into_iter().chain(slide).min_by_key(|it| it.live);
 
         let [first, last] = [around[0], around[around.len() - 1]].map(|it| space.block(it.block));

@@ -117,7 +117,11 @@ impl Space {
 
     /// The pages that could be released, in order of row.
     pub(crate) fn empty_pages(&mut self) -> Vec<PageRow> {
-        self.maybe_empty.retain(|&row| self.index.page(row).is_releasable());
+        self.maybe_empty.retain(|&row| {
+            let page = self.index.page_mut(row);
+            page.is_listed = page.is_releasable();
+            page.is_listed
+        });
         self.maybe_empty.iter().copied().collect()
     }
 
@@ -180,19 +184,30 @@ impl Space {
     }
 
     /// Takes a block from the pages of one class.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn take_in(&mut self, class: Class, fit: Fit) -> Option<BlockId> {
-        if !self.index.always_meets(fit.align) {
-            let hole = self.index.find_aligned(class, fit.size, fit.align)?;
-            return Some(self.index.take_aligned(hole, fit.size, fit.align));
+        if self.index.always_meets(fit.align) {
+            return self.take_unaligned_in(class, fit.size, fit.owner);
         }
-        let hole = self.index.find(class, fit.size)?;
-        if let Cut::Slots(slots) = self.page(self.block(hole).page).cut
-            && slots.suit(fit.size)
-        {
-            return Some(self.take_slot(hole, fit.size, slots));
-        }
-        Some(self.index.take_front(hole, fit.size))
+        let hole = self.index.find_aligned(class, fit.size, fit.align)?;
+        Some(self.index.take_aligned(hole, fit.size, fit.align))
+    }
+
+    /// Takes and admits a block that any offset suits, from the pages of its own class.
+    #[inline(never)]
+    pub(crate) fn allocate(&mut self, size: u64, owner: u32) -> Option<BlockId> {
+        let block = self.take_unaligned_in(self.class_of(size), size, owner)?;
+        self.count_allocation(size);
+        Some(block)
+    }
+
+    #[inline(always)]
+    fn take_unaligned_in(&mut self, class: Class, size: u64, owner: u32) -> Option<BlockId> {
+        let hole = self.index.find(class, size)?;
+        Some(match self.page(self.block(hole).page).cut {
+            Cut::Slots(slots) if slots.suit(size) => self.take_slot(hole, size, owner, slots.size),
+            _ => self.index.take_front_for(owner, hole, size),
+        })
     }
 
     /// Takes a block from a page of its own class, or else from any that is open.
@@ -205,31 +220,34 @@ impl Space {
 
     /// Takes a block from the start of a slot if the hole has one, and else from the hole's start.
     #[inline(never)]
-    fn take_slot(&mut self, hole: BlockId, size: u64, slots: Slots) -> BlockId {
+    fn take_slot(&mut self, hole: BlockId, size: u64, owner: u32, slot_size: u64) -> BlockId {
         let range = self.block(hole);
-        let offset = range.offset.next_multiple_of(slots.size);
-        self.index.take(
-            hole,
-            if offset + size <= range.end() { offset } else { range.offset },
-            size,
-        )
+        let slot = range.offset.next_multiple_of(slot_size);
+        let offset = if slot + size <= range.end() { slot } else { range.offset };
+        let block = self.index.take(hole, offset, size);
+        self.index.set_owner(block, owner);
+        block
     }
 
     /// Gives a block that was just taken to its owner.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn admit(&mut self, block: BlockId, owner: u32) -> BlockId {
         self.index.set_owner(block, owner);
-        let size = self.block(block).size;
+        self.count_allocation(self.block(block).size);
+        block
+    }
+
+    #[inline(always)]
+    fn count_allocation(&mut self, size: u64) {
         self.live += size;
         self.count += 1;
         self.peak = self.peak.max(self.live);
         self.traffic.allocations += 1;
         self.traffic.bytes = self.traffic.bytes.wrapping_add(size);
-        block
     }
 
     /// Frees an owned block. A pinned one keeps its range until its last pin goes.
-    #[inline(always)]
+    #[inline(never)]
     pub(crate) fn free(&mut self, id: BlockId) {
         let block = *self.allocated(id);
         self.live -= block.size;
@@ -267,7 +285,9 @@ impl Space {
         if page.is_releasable() {
             page.empty_since = self.traffic.allocations;
             self.closed_page_emptied |= !page.is_open();
-            self.maybe_empty.insert(row);
+            if !core::mem::replace(&mut page.is_listed, true) {
+                self.maybe_empty.insert(row);
+            }
         }
     }
 
@@ -282,6 +302,7 @@ impl Space {
                 self.maybe_empty.contains(&row) || !page.is_releasable(),
                 "an empty page is listed"
             );
+            assert_eq!(self.maybe_empty.contains(&row), page.is_listed);
             assert_eq!(self.rows.get(&page.id), Some(&row));
         }
         assert_eq!((self.live, self.count), (live, count));

@@ -265,6 +265,17 @@ impl Table {
         (flags & flag::ORDERED != 0).then(|| core::mem::take(&mut self.orderings[slot.row()]))
     }
 
+    /// Empties the row of a transient device allocation that has nothing beside it, and returns its size
+    /// and block. Leaves any other row as it is.
+    #[inline(always)]
+    pub(crate) fn remove_if_plain(&mut self, slot: Slot) -> Option<(u64, BlockId)> {
+        let Record { size, block, pool, kind, flags, .. } = *self.records.get(slot.row())?;
+        let is_plain = flags & flag::PARTICULARS == 0 && [pool, kind] == [PoolKind::Device; 2];
+        let block = block.filter(|_| is_plain)?;
+        self.records.try_remove(slot.row());
+        Some((size, block))
+    }
+
     /// Frees the host memory of vacant rows, if they are most of it.
     pub(crate) fn release_spare_rows(&mut self) {
         let in_use = self.records.len();

@@ -122,7 +122,7 @@ impl Tallies {
         self.by_pool[PoolKind::Host as usize].bytes
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn add(&mut self, kind: PoolKind, size: u64) {
         self.by_pool[kind as usize].add(size);
         self.by_cap[kind.cap() as usize].add(size);

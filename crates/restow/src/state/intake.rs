@@ -38,29 +38,39 @@ pub(crate) fn may_put_off<S: Storage>(state: &mut State<S>, size: u64) -> bool {
 }
 
 /// Acts on every drop since the last call.
-#[inline]
+#[inline(always)]
 pub(crate) fn take_in<S: Storage>(state: &mut State<S>, inbox: &Inbox) {
-    inbox.drain(&mut state.notices);
     state.put_off = 0;
-    for index in 0..state.notices.len() {
-        if index % BATCH == 0
-            && state.notices.len() - index > 2
-            && state.core.tallies.live().count >= MANY_ALLOCATIONS
-        {
-            prefetch(&state.core, &state.notices[index..]);
+    if inbox.has_notices() {
+        take_in_notices(state, inbox);
+    }
+}
+
+#[inline(never)]
+fn take_in_notices<S: Storage>(state: &mut State<S>, inbox: &Inbox) {
+    let mut notices = core::mem::take(&mut state.notices);
+    inbox.drain(&mut notices);
+    // A hook hears of each free, and poison is written over each freed range.
+    let frees_quietly = state.core.events.0.is_none() && !state.core.config.poison;
+    let prefetches = state.core.tallies.live().count >= MANY_ALLOCATIONS;
+    for (index, &notice) in notices.iter().enumerate() {
+        if prefetches && index % BATCH == 0 && notices.len() - index > 2 {
+            prefetch(&state.core, &notices[index..]);
         }
-        match state.notices[index] {
+        match notice {
+            Notice::Freed(slot) if frees_quietly && free_plainly(&mut state.core, Slot(slot)) => {}
             Notice::Freed(slot) => free(state, Slot(slot)),
             Notice::Unbound(slot) => unbind(state, Slot(slot)),
             Notice::Returned(key) => end_loan(state, key),
         }
     }
-    if state.notices.len() > KEPT_NOTICES {
-        state.notices = alloc::vec::Vec::new();
+    if notices.len() <= KEPT_NOTICES {
+        state.notices = notices;
     }
 }
 
 /// Loads into the cache the blocks that a batch of notices will free.
+#[inline(never)]
 fn prefetch<S: Storage>(core: &Core<S>, notices: &[Notice]) {
     let mut blocks = [None; BATCH];
     for (notice, block) in notices.iter().zip(&mut blocks) {
@@ -74,26 +84,21 @@ fn prefetch<S: Storage>(core: &Core<S>, notices: &[Notice]) {
     }
 }
 
-#[inline]
-fn free<S: Storage>(state: &mut State<S>, slot: Slot) {
-    let core = &mut state.core;
-    let Record { size, kind, pool, block, flags, .. } = *core.table.record(slot);
-    core.tallies.remove(kind, size);
-    let is_plain = flags & flag::PARTICULARS == 0 && core.events.0.is_none() && !core.config.poison;
-    match block {
-        Some(block) if is_plain => {
-            core.table.remove(slot);
-            core.pools.of(pool).free(block);
-        }
-        _ => free_with_particulars(state, slot),
-    }
+/// The whole of the common free. Returns false, and does nothing, for an allocation that needs more.
+#[inline(always)]
+fn free_plainly<S: Storage>(core: &mut Core<S>, slot: Slot) -> bool {
+    let Some((size, block)) = core.table.remove_if_plain(slot) else { return false };
+    core.tallies.remove(PoolKind::Device, size);
+    core.pools.of(PoolKind::Device).free(block);
+    true
 }
 
-/// Also takes the allocation out of the tallies of its stream, its label and its page's guard.
+/// Frees any allocation, and takes it out of the tallies of its stream, its label and its page's guard.
 #[inline(never)]
-fn free_with_particulars<S: Storage>(state: &mut State<S>, slot: Slot) {
+fn free<S: Storage>(state: &mut State<S>, slot: Slot) {
     let core = &mut state.core;
     let Record { id, size, kind, flags, .. } = *core.table.record(slot);
+    core.tallies.remove(kind, size);
     let stream = core.table.ordering(slot).tally;
     if let Some(tally) = stream.and_then(|stream| core.tallies.by_stream.get_mut(&stream)) {
         tally.remove(size);

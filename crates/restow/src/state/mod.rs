@@ -96,7 +96,7 @@ impl<S: Storage> State<S> {
     }
 
     /// Whether a request for `pool` must do more than take a hole, whatever its size.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn needs_upkeep(&self, pool: PoolKind) -> bool {
         let is_due = |kind| self.core.pools.get(kind).is_some_and(Pool::wants_maintenance);
         is_due(pool) || is_due(PoolKind::Dedicated) || self.has_chores()

@@ -32,6 +32,7 @@ impl Growth {
         let space = &*job.space;
         let just_smaller = size - share(size, GROWTH_STEP)..size;
         let just_larger = size + 1..size + share(size, GROWTH_RECORD);
+        let near = just_smaller.start..just_larger.end;
         let (mut current, mut outgrown, mut in_slots, mut is_record) =
             (None, Vec::new(), size, true);
         for (row, page) in space.index.all_pages() {
@@ -44,6 +45,9 @@ impl Growth {
                 Cut::For(each) => each,
                 Cut::Unknown => continue,
             };
+            if !near.contains(&each) && page.class != Class::Outgrown {
+                continue;
+            }
             if just_smaller.contains(&each) || (page.class == Class::Outgrown && each < size) {
                 outgrown.push(row);
                 in_slots += if matches!(page.cut, Cut::Slots(_)) { page.size } else { 0 };

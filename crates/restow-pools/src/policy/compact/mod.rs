@@ -115,15 +115,11 @@ impl Compact {
     }
 
     /// A small block enters a large page only while there is no room for a small page.
-    #[inline(always)]
     pub(crate) fn take(&self, space: &mut Space, fit: Fit) -> Option<BlockId> {
         let class = space.class_of(fit.size);
-        space.take_in(class, fit).or_else(|| self.take_in_other_class(space, class, fit))
-    }
-
-    #[cold]
-    fn take_in_other_class(&self, space: &mut Space, class: Class, fit: Fit) -> Option<BlockId> {
-        (class == Class::Large || self.is_cramped).then(|| space.take_in(class.other(), fit))?
+        space.take_in(class, fit).or_else(|| {
+            (class == Class::Large || self.is_cramped).then(|| space.take_in(class.other(), fit))?
+        })
     }
 
     pub(crate) fn reserve(

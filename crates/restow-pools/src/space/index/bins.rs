@@ -1,10 +1,9 @@
-//! Two levels of size bins, with a bit for each that is not empty.
+//! Size bins, with a bit for each that is not empty.
 //!
 //! Each power of two has 32 bins, so the sizes in one bin differ by at most 3%.
 
 use alloc::boxed::Box;
 use core::fmt;
-use core::num::NonZero;
 
 use super::ids::BlockId;
 
@@ -13,6 +12,8 @@ const STEPS: usize = 1 << STEP_BITS;
 const LEVELS: usize = 64;
 const PER_CLASS: usize = LEVELS * STEPS;
 const CLASSES: usize = 4;
+const WORD_BITS: usize = u64::BITS as usize;
+const WORDS_PER_CLASS: usize = PER_CLASS / WORD_BITS;
 
 /// Which allocations a page's holes are offered to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -62,36 +63,30 @@ impl Bin {
         usize::from(self.0) % (CLASSES * PER_CLASS)
     }
 
-    /// Its level's place among the levels of all classes.
+    /// The word of [`Bins::filled`] that has its bit, and the bit's number there.
     #[inline]
-    fn row(self) -> usize {
-        usize::from((self.0 >> STEP_BITS) as u8)
-    }
-
-    /// The class, the level within it, and the step within that.
-    #[inline]
-    fn parts(self) -> (usize, usize, usize) {
-        (self.row() / LEVELS, self.row() % LEVELS, usize::from(self.0) % STEPS)
+    fn bit(self) -> (usize, usize) {
+        (self.index() / WORD_BITS, self.index() % WORD_BITS)
     }
 
     #[inline]
-    fn at(class: usize, level: u32, step: u32) -> Self {
-        Self((class * PER_CLASS) as u16 + ((level << STEP_BITS) + step) as u16)
+    fn at(word: usize, bit: u32) -> Self {
+        Self((word * WORD_BITS) as u16 + bit as u16)
     }
 }
 
 pub(super) struct Bins {
     /// The first hole of each bin.
     heads: Box<[BlockId; CLASSES * PER_CLASS]>,
-    /// A bit for each step of each level, class by class.
-    steps: [u32; CLASSES * LEVELS],
-    levels: [u64; CLASSES],
+    /// A bit for each bin that has a hole. A search seldom passes more than a few words, which costs
+    /// less than keeping a second level of bits up to date.
+    filled: [u64; CLASSES * WORDS_PER_CLASS],
 }
 
 impl Bins {
     pub(super) fn new() -> Self {
         let heads = Box::new([BlockId::NONE; CLASSES * PER_CLASS]);
-        Self { heads, steps: [0; CLASSES * LEVELS], levels: [0; CLASSES] }
+        Self { heads, filled: [0; CLASSES * WORDS_PER_CLASS] }
     }
 
     #[inline]
@@ -99,63 +94,70 @@ impl Bins {
         self.heads[bin.index()]
     }
 
-    /// Makes `hole` the first of its bin, and returns the one that was.
+    /// Makes `hole` the first of its bin, and returns the hole that was first.
     #[inline(always)]
     pub(super) fn push(&mut self, bin: Bin, hole: BlockId) -> BlockId {
-        let (class, level, step) = bin.parts();
-        self.steps[bin.row()] |= 1 << step;
-        self.levels[class] |= 1 << level;
+        let (word, bit) = bin.bit();
+        self.filled[word] |= 1 << bit;
         core::mem::replace(&mut self.heads[bin.index()], hole)
     }
 
     /// Drops the first hole of a bin, which `next` follows.
     #[inline(always)]
     pub(super) fn pop(&mut self, bin: Bin, next: BlockId) {
-        let (class, level, step) = bin.parts();
+        let (word, bit) = bin.bit();
         self.heads[bin.index()] = next;
         // Whether a bin empties is as good as random, so this does not branch.
-        let steps = &mut self.steps[bin.row()];
-        *steps &= !(u32::from(next == BlockId::NONE) << step);
-        self.levels[class] &= !(u64::from(*steps == 0) << level);
+        self.filled[word] ^= u64::from(next == BlockId::NONE) << bit;
     }
 
     /// The first bin of the class above `bin` that is not empty.
-    #[inline]
+    #[inline(always)]
     pub(super) fn above(&self, bin: Bin) -> Option<Bin> {
-        let (class, level, step) = bin.parts();
-        let steps = self.steps[bin.row()] & (!1 << step);
-        if steps != 0 {
-            return Some(Bin::at(class, level as u32, steps.trailing_zeros()));
+        let (mut word, bit) = bin.bit();
+        let (mut bits, last) = (self.filled[word] & (!1 << bit), word | (WORDS_PER_CLASS - 1));
+        while bits == 0 {
+            if word >= last {
+                return None;
+            }
+            word += 1;
+            bits = self.filled[word];
         }
-        let level = NonZero::new(self.levels[class] & (!1 << level))?.trailing_zeros();
-        Some(Bin::at(class, level, self.steps[class * LEVELS + level as usize].trailing_zeros()))
+        Some(Bin::at(word, bits.trailing_zeros()))
     }
 
     /// The first bin of the class below `bin` that is not empty.
     pub(super) fn below(&self, bin: Bin) -> Option<Bin> {
-        let (class, level, step) = bin.parts();
-        if let Some(step) = (self.steps[bin.row()] & ((1 << step) - 1)).checked_ilog2() {
-            return Some(Bin::at(class, level as u32, step));
+        let (mut word, bit) = bin.bit();
+        let mut bits = self.filled[word] & ((1 << bit) - 1);
+        while bits == 0 {
+            if word % WORDS_PER_CLASS == 0 {
+                return None;
+            }
+            word -= 1;
+            bits = self.filled[word];
         }
-        let level = (self.levels[class] & ((1 << level) - 1)).checked_ilog2()?;
-        Some(Bin::at(class, level, self.steps[class * LEVELS + level as usize].ilog2()))
+        Some(Bin::at(word, bits.ilog2()))
     }
 
     /// The last bin of the class that is not empty.
     pub(super) fn top(&self, class: Class) -> Option<Bin> {
-        self.below(Bin::at(class as usize, LEVELS as u32 - 1, 0))
+        let first = class as usize * WORDS_PER_CLASS;
+        let words = &self.filled[first..first + WORDS_PER_CLASS];
+        let word = words.iter().rposition(|&bits| bits != 0)?;
+        Some(Bin::at(first + word, words[word].ilog2()))
     }
 }
 
 impl fmt::Debug for Bins {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Bins").field("levels", &self.levels).finish_non_exhaustive()
+        f.debug_struct("Bins").finish_non_exhaustive()
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::{Bin, Class};
+    use super::{Bin, Class, WORDS_PER_CLASS};
 
     #[test]
     fn bins_rise_with_size_and_stay_in_their_class() {
@@ -165,7 +167,7 @@ mod tests {
             sizes.chain([u64::MAX]).map(|s| Bin::of(Class::Small, s)).collect();
         assert!(bins.is_sorted_by_key(|bin| bin.0));
         assert!(
-            bins.iter().all(|bin| bin.parts().0 == Class::Small as usize && bin.parts().1 < 63)
+            bins.iter().all(|bin| (WORDS_PER_CLASS..2 * WORDS_PER_CLASS).contains(&bin.bit().0))
         );
         assert_ne!(Bin::of(Class::Large, 32 << 20), Bin::of(Class::Large, 33 << 20));
     }

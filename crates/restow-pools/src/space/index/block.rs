@@ -17,8 +17,10 @@ pub(super) enum Role {
 }
 
 impl Role {
-    pub(super) const NEWLY_TAKEN: Self =
-        Self::Taken { owned: true, align_log2: 0, pins: 0, owner: 0 };
+    #[inline]
+    pub(super) const fn newly_taken(owner: u32) -> Self {
+        Self::Taken { owned: true, align_log2: 0, pins: 0, owner }
+    }
 }
 
 /// A range of a page. One that is taken but not owned is pinned, and becomes a hole with its last
@@ -131,6 +133,8 @@ pub(crate) struct Page {
     pub(crate) cut: Cut,
     /// The count of allocations at which it last became empty.
     pub(crate) empty_since: u64,
+    /// Whether it is on the space's list of pages that may be empty.
+    pub(in crate::space) is_listed: bool,
 }
 
 impl Page {

@@ -21,6 +21,7 @@ impl FreeRanges {
             guards: 0,
             class,
             empty_since: 0,
+            is_listed: false,
             cut: Cut::Unknown,
         };
         let page =
@@ -74,8 +75,19 @@ impl FreeRanges {
     }
 
     /// Allocates the first `size` bytes of a hole.
-    #[inline(always)]
     pub(in crate::space) fn take_front(&mut self, hole: BlockId, size: u64) -> BlockId {
+        self.take_front_for(0, hole, size)
+    }
+
+    /// [`take_front`](Self::take_front), for an owner that is known already.
+    #[inline(always)]
+    pub(in crate::space) fn take_front_for(
+        &mut self,
+        owner: u32,
+        hole: BlockId,
+        size: u64,
+    ) -> BlockId {
+        let taken = Role::newly_taken(owner);
         let (id, rows) = (self.blocks.next_id(), &mut self.blocks.all[..]);
         let block = &mut rows[hole.row()];
         let Block { offset, size: whole, page, prev, role, .. } = *block;
@@ -83,7 +95,7 @@ impl FreeRanges {
         let record = &mut self.pages[page.row()];
         record.free -= size;
         if whole == size {
-            block.role = Role::NEWLY_TAKEN;
+            block.role = taken;
             leave_bin(rows, &mut self.bins, role);
             return hole;
         }
@@ -94,7 +106,7 @@ impl FreeRanges {
             enter_bin(rows, &mut self.bins, hole, smaller);
         }
         set_next(rows, record, prev, id);
-        self.blocks.insert(Block { offset, size, page, prev, next: hole, role: Role::NEWLY_TAKEN })
+        self.blocks.insert(Block { offset, size, page, prev, next: hole, role: taken })
     }
 
     /// Allocates any part of a hole.
@@ -269,8 +281,14 @@ impl FreeRanges {
         prev: BlockId,
         next: BlockId,
     ) -> BlockId {
-        let id =
-            self.blocks.insert(Block { offset, size, page, prev, next, role: Role::NEWLY_TAKEN });
+        let id = self.blocks.insert(Block {
+            offset,
+            size,
+            page,
+            prev,
+            next,
+            role: Role::newly_taken(0),
+        });
         self.link_neighbours(id);
         id
     }
