@@ -58,3 +58,31 @@ pub(crate) fn unless_wanted<R>(call: impl FnOnce() -> R) -> Option<R> {
     UNREPORTED.fetch_sub(1, SeqCst);
     result
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn turning_reports_on_waits_for_an_unreported_call() {
+        let (has_begun, has_ended) = (AtomicBool::new(false), AtomicBool::new(false));
+        let wait_for = |flag: &AtomicBool| {
+            while !flag.load(SeqCst) {
+                std::thread::sleep(Duration::from_millis(5));
+            }
+        };
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                unless_wanted(|| {
+                    has_begun.store(true, SeqCst);
+                    wait_for(&IS_WANTED);
+                    has_ended.store(true, SeqCst);
+                })
+            });
+            wait_for(&has_begun);
+            report_work(true);
+            assert!(has_ended.load(SeqCst));
+        });
+        assert_eq!(unless_wanted(|| ()), None);
+    }
+}

@@ -141,3 +141,90 @@ fn map_near(address: usize, size: usize) -> Option<*mut c_void> {
         }
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::Ordering::SeqCst;
+    use std::sync::atomic::{AtomicBool, AtomicU32};
+
+    use super::super::call::Call;
+    use super::*;
+
+    /// Puts each piece of code 64 bytes after the one before, and returns their addresses.
+    fn load(functions: &[&[u8]]) -> Vec<u64> {
+        let mut memory =
+            region::alloc(64 * functions.len(), Protection::READ_WRITE_EXECUTE).unwrap();
+        let start = memory.as_mut_ptr::<u8>() as u64;
+        std::mem::forget(memory);
+        let place = |(code, at): (&&[u8], u64)| {
+            // SAFETY: the code is shorter than its room in the new memory.
+            unsafe { (at as *mut u8).copy_from(code.as_ptr(), code.len()) };
+            at
+        };
+        functions.iter().zip((start..).step_by(64)).map(place).collect()
+    }
+
+    fn run(function: u64, argument: u32) -> u32 {
+        // SAFETY: each test's code is a function of this type.
+        unsafe { std::mem::transmute::<u64, extern "C" fn(u32) -> u32>(function)(argument) }
+    }
+
+    /// Makes each function return 100 more.
+    fn hook(functions: &[u64]) -> Option<()> {
+        let add = || Box::new(|call: &Call| call.run() + 100) as Handler;
+        // SAFETY: the functions are new, and stay loaded.
+        unsafe { hook_all(functions.iter().map(|&function| (function, add())).collect()) }
+    }
+
+    #[test]
+    fn displaced_instructions_do_what_they_did() {
+        let functions = load(&[
+            // mov eax, [rip + 1]; ret; the number 7
+            &[0x8b, 0x05, 1, 0, 0, 0, 0xc3, 7, 0, 0, 0],
+            // test edi, edi; jz +3; mov eax, edi; ret; mov eax, 9; ret
+            &[0x85, 0xff, 0x74, 3, 0x89, 0xf8, 0xc3, 0xb8, 9, 0, 0, 0, 0xc3],
+            // mov eax, edi; ret; padding
+            &[0x89, 0xf8, 0xc3, 0xcc, 0x90],
+            // call +1; ret; mov eax, edi; ret
+            &[0xe8, 1, 0, 0, 0, 0xc3, 0x89, 0xf8, 0xc3],
+        ]);
+        hook(&functions).unwrap();
+        let results = |argument| functions.iter().map(|&it| run(it, argument)).collect::<Vec<_>>();
+        assert_eq!([results(0), results(3)], [[107, 109, 100, 100], [107, 103, 103, 103]]);
+    }
+
+    #[test]
+    fn one_function_that_is_too_short_leaves_all_unhooked() {
+        // mov eax, edi; ret; and then padding, or the start of another function
+        let functions = load(&[&[0x89, 0xf8, 0xc3, 0xcc, 0xcc], &[0x89, 0xf8, 0xc3, 0x55, 0x55]]);
+        assert_eq!(hook(&functions), None);
+        assert_eq!([run(functions[0], 3), run(functions[1], 3)], [3, 3]);
+    }
+
+    #[test]
+    fn threads_that_are_inside_the_first_bytes_survive() {
+        // `pause` is slow, so a thread is nearly always caught before one.
+        // nop; pause; pause; mov eax, edi; ret
+        let functions = load(&[&[0x90, 0xf3, 0x90, 0xf3, 0x90, 0x89, 0xf8, 0xc3][..]; 12]);
+        for function in functions {
+            let (is_done, started) = (AtomicBool::new(false), AtomicU32::new(0));
+            std::thread::scope(|scope| {
+                for _ in 0..3 {
+                    scope.spawn(|| {
+                        started.fetch_add(1, SeqCst);
+                        while !is_done.load(SeqCst) {
+                            assert!(matches!(run(function, 3), 3 | 103));
+                        }
+                        assert_eq!(run(function, 3), 103);
+                    });
+                }
+                while started.load(SeqCst) < 3 {
+                    std::thread::yield_now();
+                }
+                let hooked = hook(&[function]);
+                is_done.store(true, SeqCst);
+                hooked.unwrap();
+            });
+        }
+    }
+}

@@ -193,3 +193,83 @@ pub(crate) fn look_up(name: &str) -> Knowledge {
         None => Knowledge::Unknown,
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Each function of cuda.h, with a letter for each of its arguments.
+    fn header() -> impl Iterator<Item = (&'static str, &'static str)> {
+        let lines = include_str!("../../tests/functions.txt").lines();
+        lines.filter(|line| !line.starts_with('#')).map(|line| line.split_once(' ').unwrap())
+    }
+
+    fn places(letters: &str, letter: char) -> Vec<usize> {
+        letters.match_indices(letter).map(|(index, _)| index).collect()
+    }
+
+    #[test]
+    fn every_function_of_the_header_is_known_and_every_row_is_in_the_header() {
+        for (name, _) in header() {
+            assert!(!matches!(look_up(name), Knowledge::Unknown), "{name}");
+        }
+        let rows: Vec<_> = TABLE.iter().flat_map(|(_, names)| names.split_whitespace()).collect();
+        for row in &rows {
+            assert!(header().any(|(name, _)| name[2..] == **row), "{row}");
+            assert_eq!(rows.iter().filter(|other| *other == row).count(), 1, "{row}");
+        }
+    }
+
+    #[test]
+    fn the_rows_find_streams_addresses_and_parameters_where_the_header_has_them() {
+        for (name, letters) in header() {
+            let addresses = places(letters, 'd');
+            let Knowledge::Watched(Queues(_, operands) | Asks(operands) | Exports(operands)) =
+                look_up(name)
+            else {
+                // These manage memory that the caller got from the driver itself.
+                let owners =
+                    ["Free", "MemAddressReserve", "MemMap", "MemUnmap", "MemSetAccess", "IpcClose"];
+                assert!(
+                    addresses.is_empty() || owners.iter().any(|it| name.contains(it)),
+                    "{name}"
+                );
+                continue;
+            };
+            match operands {
+                // A few functions take their address as a `void *`.
+                Addresses(&[index]) if addresses.is_empty() => {
+                    assert!(index < letters.len(), "{name}")
+                }
+                Addresses(indexes) => assert_eq!(indexes, addresses, "{name}"),
+                Linear(Host) => assert_eq!(addresses, [0], "{name}"),
+                Linear(_) => assert_eq!(addresses, [0, 1], "{name}"),
+                Kernel(function, parameters, extra) => {
+                    let found = ['f', 'p', 'x'].map(|letter| letters.find(letter));
+                    assert_eq!(found, [Some(function), Some(parameters), extra], "{name}");
+                }
+                _ => assert_eq!(addresses, [], "{name}"),
+            }
+            match look_up(name) {
+                Knowledge::Watched(Queues(Argument(index), _)) => {
+                    assert_eq!(places(letters, 's'), [index], "{name}");
+                }
+                _ => assert!(!letters.contains('s') || matches!(operands, Hidden), "{name}"),
+            }
+        }
+    }
+
+    #[test]
+    fn functions_of_other_headers_are_harmless_and_new_kinds_of_work_are_unknown() {
+        for name in
+            ["cuGLMapBufferObject_v2_ptds", "cuEGLApiInit", "cuVDPAUCtxCreate", "cuProfilerStart"]
+        {
+            assert!(matches!(look_up(name), Knowledge::Harmless), "{name}");
+        }
+        for name in
+            ["cuLaunchKernel_v2", "cuMemcpyHtoD_v3_ptds", "cuMemsetD64", "cuGraphAddNewNode"]
+        {
+            assert!(matches!(look_up(name), Knowledge::Unknown), "{name}");
+        }
+    }
+}

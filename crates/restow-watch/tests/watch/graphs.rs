@@ -2,7 +2,7 @@
 
 use restow_watch::{Kind, captures, report_work, unwatched};
 
-use crate::harness::Heard::{Upload, Work};
+use crate::harness::Heard::{Destruction, Upload, Work};
 use crate::harness::*;
 
 const FILL: u64 = 2;
@@ -138,4 +138,15 @@ fn a_graph_that_kernels_may_launch_exports_its_addresses() {
         succeed("cuGraphExecUpdate_v2", &[executable, fills(&[B]).0]);
     });
     assert_eq!(heard, [Work(Kind::Exported, vec![A]), Work(Kind::Exported, vec![B])]);
+}
+
+#[test]
+fn captures_and_destroyed_streams_are_followed_even_when_unwatched() {
+    let (_turn, stream) = start();
+    let era = captures::era();
+    unwatched(|| {
+        capture(stream, || assert_eq!(captures::unless_known(|| ()), None));
+        assert_eq!((captures::era(), captures::while_none(|| ())), (era + 1, Some(())));
+        assert_eq!(heard_of("cuStreamDestroy_v2", &[stream]), [Destruction(stream)]);
+    });
 }

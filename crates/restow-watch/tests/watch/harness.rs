@@ -20,6 +20,7 @@ pub(crate) enum Heard {
     Work(Kind, Vec<u64>),
     Upload(u64, Vec<u64>),
     Shortage(Option<u64>),
+    Destruction(u64),
 }
 
 pub(crate) fn queued(stream: u64, words: &[u64]) -> Heard {
@@ -30,25 +31,34 @@ thread_local! {
     static HEARD: RefCell<Vec<Heard>> = const { RefCell::new(Vec::new()) };
     /// What the observer answers in place of running a call.
     pub(crate) static REFUSAL: Cell<Option<Status>> = const { Cell::new(None) };
+    /// Whether the observer only runs each call.
+    pub(crate) static IS_DEAF: Cell<bool> = const { Cell::new(false) };
     pub(crate) static HAS_ROOM: Cell<bool> = const { Cell::new(false) };
+}
+
+fn hear(news: Heard) {
+    HEARD.with_borrow_mut(|heard| heard.push(news));
 }
 
 struct Listener;
 
 impl Observer for Listener {
     fn around(&self, work: &Work<'_>, run: &mut dyn FnMut() -> Status) -> Status {
-        HEARD.with_borrow_mut(|heard| heard.push(Heard::Work(work.kind, work.words.to_vec())));
+        if IS_DEAF.get() {
+            return run();
+        }
+        hear(Heard::Work(work.kind, work.words.to_vec()));
         // This would recurse without end if an observer's own calls were reported.
         call("cuMemcpyPeerAsync", &[A]);
         REFUSAL.get().unwrap_or_else(run)
     }
 
     fn note_upload(&self, target: u64, words: &[u64]) {
-        HEARD.with_borrow_mut(|heard| heard.push(Heard::Upload(target, words.to_vec())));
+        hear(Heard::Upload(target, words.to_vec()));
     }
 
     fn make_room(&self, bytes: Option<u64>) -> bool {
-        HEARD.with_borrow_mut(|heard| heard.push(Heard::Shortage(bytes)));
+        hear(Heard::Shortage(bytes));
         HAS_ROOM.get()
     }
 }
@@ -57,16 +67,26 @@ pub(crate) static DRIVER: LazyLock<Library> =
     // SAFETY: the driver's library may be loaded at any time.
     LazyLock::new(|| unsafe { Library::new("libcuda.so.1") }.expect("the stand-in driver"));
 
+#[repr(C)]
+pub(crate) struct OnStack([u64; 10]);
+pub(crate) type Function = unsafe extern "C" fn(u64, u64, u64, u64, u64, u64, OnStack) -> Status;
+
 /// Calls a function whose arguments are integers and pointers. Those that are left out are zero.
-pub(crate) fn call(name: &str, arguments: &[u64]) -> Status {
-    #[repr(C)]
-    struct OnStack([u64; 10]);
-    type Function = unsafe extern "C" fn(u64, u64, u64, u64, u64, u64, OnStack) -> Status;
+pub(crate) fn call_at(function: Function, arguments: &[u64]) -> Status {
     let mut all = [0; 16];
     all[..arguments.len()].copy_from_slice(arguments);
     let [a, b, c, d, e, f, rest @ ..] = all;
     // SAFETY: each test gives the arguments that the function asks for.
-    unsafe { DRIVER.get::<Function>(name.as_bytes()).expect(name)(a, b, c, d, e, f, OnStack(rest)) }
+    unsafe { function(a, b, c, d, e, f, OnStack(rest)) }
+}
+
+pub(crate) fn function(name: &str) -> Function {
+    // SAFETY: a function may be given more integers than it takes.
+    *unsafe { DRIVER.get(name.as_bytes()) }.expect(name)
+}
+
+pub(crate) fn call(name: &str, arguments: &[u64]) -> Status {
+    call_at(function(name), arguments)
 }
 
 #[track_caller]
@@ -115,18 +135,14 @@ pub(crate) fn launch(function: u64, stream: u64, parameters: u64, extra: u64) ->
     [function, 1, 1, 1, 256, 1, 1, 0, stream, parameters, extra]
 }
 
-pub(crate) fn enter_context() {
-    succeed("cuCtxPushCurrent_v2", &[make("cuDevicePrimaryCtxRetain", &[0])]);
-}
-
 /// Turns reports on, and returns a new stream. No other test runs while the guard lives.
 pub(crate) fn start() -> (MutexGuard<'static, ()>, u64) {
     static TURN: Mutex<()> = Mutex::new(());
     let turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
-    restow_watch::follow_captures(|_| {});
+    restow_watch::follow_captures(|stream| hear(Heard::Destruction(stream as u64)));
     assert!(restow_watch::watch(&Listener));
     restow_watch::report_work(true);
     succeed("cuInit", &[]);
-    enter_context();
+    succeed("cuCtxPushCurrent_v2", &[make("cuDevicePrimaryCtxRetain", &[0])]);
     (turn, make("cuStreamCreate", &[]))
 }

@@ -1,5 +1,6 @@
 //! The watcher, on the stand-in driver.
 
 mod calls;
+mod cost;
 mod graphs;
 mod harness;
