@@ -56,12 +56,21 @@ extern "C" fn cuMemFreeHost(address: usize) -> Status {
     free_after_all_work("cuMemFreeHost", address, Kind::Pinned)
 }
 
-/// Only for the type of memory. Like the driver's, it fails for ordinary and for unmapped memory alike.
+/// Only for the type of memory. Like the driver's, it gives zero for ordinary and for unmapped memory alike.
 #[unsafe(no_mangle)]
-extern "C" fn cuPointerGetAttribute(value: &mut u32, attribute: u32, address: usize) -> Status {
-    call("cuPointerGetAttribute", |state, _| {
-        require(attribute == 2 && state.memory.is_usable(address, 1), INVALID_VALUE)?;
-        *value = if state.memory.is_pinned(address) { 1 } else { 2 };
+extern "C" fn cuPointerGetAttributes(
+    count: u32,
+    attribute: &u32,
+    value: &mut &mut u32,
+    address: usize,
+) -> Status {
+    call("cuPointerGetAttributes", |state, _| {
+        require((count, *attribute) == (1, 2), INVALID_VALUE)?;
+        **value = match state.memory.is_usable(address, 1) {
+            false => 0,
+            true if state.memory.is_pinned(address) => 1,
+            true => 2,
+        };
         Ok(())
     })
 }

@@ -1,29 +1,26 @@
-//! The driver's many descriptions of a copy in one form, and the pointers that a small upload carries.
+//! The driver's many descriptions of a copy, in one form.
 
 use super::driver;
-use super::reach::{Reach, array, could_be_address, read};
+use super::reach::{Reach, read};
+use super::uploads::Upload;
 
 /// Tables of pointers are small, and scanning every upload would slow the large ones.
 const LARGEST_UPLOAD: u64 = 64 << 10;
 
-/// `CU_POINTER_ATTRIBUTE_MEMORY_TYPE`, and the values of `CUmemorytype`.
-const MEMORY_TYPE: u32 = 2;
+/// The values of `CUmemorytype`.
 const HOST: u32 = 1;
 const DEVICE: u32 = 2;
 const UNIFIED: u32 = 4;
 
-/// Where the call says that an operand lies.
+/// Where the call says that an operand lies. The driver goes by the address, so the call may be wrong.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Side {
     Host,
-    Device,
-    /// The driver tells from the address.
-    Either,
-    /// A CUDA array, which has no address.
     #[default]
-    Array,
+    Either,
 }
 
+/// All zeros for a CUDA array, which has no address.
 #[derive(Clone, Copy, Debug, Default)]
 struct Operand {
     side: Side,
@@ -36,16 +33,11 @@ struct Operand {
 }
 
 impl Operand {
-    fn linear(side: Side, start: u64) -> Self {
-        Self { side, base: start, start, ..Self::default() }
-    }
-
     /// `kind` is a `CUmemorytype` in its lower half.
     fn pitched([kind, host, device]: [u64; 3], [x, y, z]: [u64; 3], pitch: u64, rows: u64) -> Self {
         let (side, base) = match kind as u32 {
             HOST => (Side::Host, host),
-            DEVICE => (Side::Device, device),
-            UNIFIED => (Side::Either, device),
+            DEVICE | UNIFIED => (Side::Either, device),
             _ => return Self::default(),
         };
         let (row_pitch, layer_pitch) = (pitch, pitch.wrapping_mul(rows));
@@ -56,10 +48,6 @@ impl Operand {
     fn row(&self, row: u64, layer: u64) -> u64 {
         let offset = row.wrapping_mul(self.row_pitch);
         self.start.wrapping_add(offset).wrapping_add(layer.wrapping_mul(self.layer_pitch))
-    }
-
-    fn may_be_on_device(&self) -> bool {
-        matches!(self.side, Side::Device | Side::Either)
     }
 }
 
@@ -72,9 +60,13 @@ pub(crate) struct Transfer {
 }
 
 impl Transfer {
-    pub(crate) fn linear(target: (Side, u64), source: (Side, u64), size: u64) -> Self {
-        let [source, target] = [source, target].map(|(side, start)| Operand::linear(side, start));
-        Self { source, target, extent: [size, 1, 1] }
+    pub(crate) fn linear(target: u64, side: Side, source: u64, size: u64) -> Self {
+        let operand = |side, start| Operand { side, base: start, start, ..Operand::default() };
+        Self {
+            source: operand(side, source),
+            target: operand(Side::Either, target),
+            extent: [size, 1, 1],
+        }
     }
 
     /// # Safety
@@ -117,7 +109,7 @@ impl Transfer {
     }
 
     pub(crate) fn add_to(&self, reach: &mut Reach) {
-        for operand in [self.target, self.source].iter().filter(|it| it.may_be_on_device()) {
+        for operand in [self.target, self.source] {
             reach.add(operand.base);
             if operand.start != operand.base {
                 reach.add(operand.start);
@@ -125,45 +117,26 @@ impl Transfer {
         }
     }
 
-    /// Whether this is a small copy to the device whose source is not known to be on a device.
-    pub(crate) fn may_upload_pointers(&self) -> bool {
-        let size = self.extent.iter().fold(1, |size: u64, &count| size.saturating_mul(count));
-        let is_on_device = |address| {
-            let mut kind = 0;
-            // SAFETY: the driver checks the address, and writes one integer.
-            unsafe { driver::pointer_attribute(&mut kind, MEMORY_TYPE, address) }.is_ok()
-                && kind == DEVICE
-        };
-        (self.extent[0] >= 8 && (1..=LARGEST_UPLOAD).contains(&size))
-            && (self.target.may_be_on_device() && self.source.base != 0)
-            && match self.source.side {
-                Side::Host => true,
-                Side::Either => !is_on_device(self.source.start),
-                Side::Device | Side::Array => false,
-            }
-    }
-
-    /// Adds the words that an upload puts at aligned addresses, and returns the first address that it
-    /// writes. Only for a copy that [may upload pointers](Self::may_upload_pointers).
-    ///
-    /// # Safety
-    /// If `is_running`, the program is handing this copy to the driver now.
-    pub(crate) unsafe fn read_upload(&self, is_running: bool, words: &mut Vec<u64>) -> u64 {
+    /// The copy, if it is a small one to the device whose source is not known to be on a device.
+    pub(crate) fn as_upload(&self) -> Option<Upload> {
         let [width, height, depth] = self.extent;
-        for (row, layer) in (0..depth).flat_map(|layer| (0..height).map(move |row| (row, layer))) {
+        let size = width.saturating_mul(height).saturating_mul(depth);
+        let is_small = width >= 8 && (1..=LARGEST_UPLOAD).contains(&size);
+        let is_to_device = self.target.side != Side::Host && self.target.base != 0;
+        (is_small && is_to_device && self.source.base != 0).then_some(())?;
+        let kind = driver::memory_type(self.source.start);
+        (kind != DEVICE).then_some(())?;
+        let rows = (0..depth).flat_map(|layer| (0..height).map(move |row| (row, layer)));
+        let aligned_part = |(row, layer)| {
             let skipped = self.target.row(row, layer).wrapping_neg() % 8;
-            let source = self.source.row(row, layer).wrapping_add(skipped);
-            let count = (width - skipped) / 8;
-            if is_running && self.source.side == Side::Host {
-                // SAFETY: the call says that these bytes are host memory.
-                let source = unsafe { array::<[u8; 8]>(source, count) };
-                words.extend(source.iter().map(|&bytes| u64::from_le_bytes(bytes)));
-            } else {
-                read_if_mapped(source, count as usize, words);
-            }
-        }
-        words.retain(|&word| could_be_address(word));
-        self.target.start
+            (self.source.row(row, layer).wrapping_add(skipped), (width - skipped) as usize / 8)
+        };
+        Some(Upload {
+            target: self.target.start,
+            rows: rows.map(aligned_part).collect(),
+            is_said_host: self.source.side == Side::Host,
+            is_pinned: kind == HOST,
+        })
     }
 }
 
@@ -173,20 +146,4 @@ pub(crate) struct BatchOperation {
     operands: [[u64; 5]; 2],
     extent: [u64; 3],
     _order_and_flags: u64,
-}
-
-/// Appends `count` words from `source`, or none if the processor cannot read them. The driver takes an
-/// address whose device memory is paged out for the host's, and a graph may outlive a disabled copy's
-/// source. So the kernel does the reading, and nothing faults.
-fn read_if_mapped(source: u64, count: usize, words: &mut Vec<u64>) {
-    words.reserve(count);
-    let iov_len = count * 8;
-    let local = libc::iovec { iov_base: words.spare_capacity_mut().as_mut_ptr().cast(), iov_len };
-    let remote = libc::iovec { iov_base: source as _, iov_len };
-    // SAFETY: the kernel writes only into the spare capacity, and says how much it wrote.
-    unsafe {
-        if libc::process_vm_readv(libc::getpid(), &local, 1, &remote, 1, 0) == iov_len as isize {
-            words.set_len(words.len() + count);
-        }
-    }
 }

@@ -1,6 +1,6 @@
 //! The driver's library: the functions that it exports, and those that the watcher itself calls.
 
-use std::ffi::{CStr, OsStr};
+use std::ffi::OsStr;
 use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
 use std::sync::LazyLock;
@@ -9,6 +9,7 @@ use libloading::Library;
 use object::read::elf::ElfFile64;
 use object::{Endianness, Object, ObjectSymbol, ReadCache, SymbolKind};
 
+use super::patch;
 use crate::observer::Status;
 
 pub(crate) const SUCCESS: Status = 0;
@@ -33,12 +34,7 @@ pub(crate) fn address_of(name: &str) -> Option<u64> {
 
 /// The names of all the functions of the driver's API that the library exports, in order.
 pub(crate) fn exported_functions() -> Option<Vec<String>> {
-    // SAFETY: zeros are a valid `Dl_info`. The path that `dladdr` gives lasts as long as the library.
-    let path = unsafe {
-        let mut info: libc::Dl_info = std::mem::zeroed();
-        (libc::dladdr(address_of("cuInit")? as _, &mut info) != 0).then_some(())?;
-        OsStr::from_bytes(CStr::from_ptr(info.dli_fname).to_bytes())
-    };
+    let path = OsStr::from_bytes(patch::library_of(address_of("cuInit")?)?.to_bytes());
     let file = ReadCache::new(File::open(path).ok()?);
     let elf = ElfFile64::<Endianness, _>::parse(&file).ok()?;
     let functions = elf.dynamic_symbols().filter(|it| it.kind() == SymbolKind::Text);
@@ -74,7 +70,7 @@ macro_rules! questions {
 
 questions! {
     capture_status = "cuStreamIsCapturing"(stream: u64, status: &mut u32);
-    pointer_attribute = "cuPointerGetAttribute"(value: &mut u32, attribute: u32, address: u64);
+    pointer_attributes = "cuPointerGetAttributes"(count: u32, attributes: &u32, values: &*mut u32, address: u64);
     function_parameter = "cuFuncGetParamInfo"(function: u64, index: usize, offset: &mut usize, size: &mut usize);
     kernel_parameter = "cuKernelGetParamInfo"(kernel: u64, index: usize, offset: &mut usize, size: &mut usize);
     graph_nodes = "cuGraphGetNodes"(graph: u64, nodes: *mut u64, count: &mut usize);
@@ -93,4 +89,14 @@ pub(crate) unsafe fn is_capturing(stream: u64) -> bool {
     // SAFETY: the caller's promise. An error leaves the status at zero.
     let _ = unsafe { capture_status(stream, &mut status) };
     status != 0
+}
+
+/// The `CUmemorytype` of an address. It is zero for ordinary host memory, and where nothing is mapped.
+pub(crate) fn memory_type(address: u64) -> u32 {
+    /// `CU_POINTER_ATTRIBUTE_MEMORY_TYPE`.
+    const MEMORY_TYPE: u32 = 2;
+    let mut kind = 0;
+    // SAFETY: the driver checks the address, and writes one integer. An error leaves it at zero.
+    let _ = unsafe { pointer_attributes(1, &MEMORY_TYPE, &(&raw mut kind), address) };
+    kind
 }

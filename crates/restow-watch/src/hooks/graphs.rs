@@ -8,8 +8,9 @@ use super::copies::Transfer;
 use super::driver;
 use super::kernels::Launch;
 use super::reach::{Reach, array, read};
+use super::uploads::Upload;
 
-/// The values of `CUgraphNodeType`. Those between `CHILD` and `OPERATIONS` name no memory of the program.
+/// The values of `CUgraphNodeType`. `HOST` and those from 5 to 11 name no memory of the program.
 pub(crate) const KERNEL: u32 = 0;
 pub(crate) const COPY: u32 = 1;
 pub(crate) const FILL: u32 = 2;
@@ -22,7 +23,7 @@ const CONDITIONAL: u32 = 13;
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Contents {
     pub(crate) reach: Reach,
-    pub(crate) uploads: Vec<Transfer>,
+    pub(crate) uploads: Vec<Upload>,
 }
 
 /// The contents of each node of a graph, with the nodes of the graphs inside it.
@@ -86,7 +87,7 @@ pub(crate) fn joined(nodes: &Nodes) -> Contents {
     for node in nodes.values() {
         whole.reach.words.extend(&node.reach.words);
         whole.reach.is_unknown |= node.reach.is_unknown;
-        whole.uploads.extend(&node.uploads);
+        whole.uploads.extend_from_slice(&node.uploads);
     }
     whole.reach.words.sort_unstable();
     whole.reach.words.dedup();
@@ -186,7 +187,7 @@ pub(crate) unsafe fn read_node(node: u64, kind: u32, parameters: u64, nodes: &mu
             KERNEL => Launch::of_node(parameters, true).into_iter().for_each(|it| it.add_to(reach)),
             COPY => {
                 let copy = Transfer::in_3d(parameters).inspect(|copy| copy.add_to(reach));
-                contents.uploads.extend(copy.filter(Transfer::may_upload_pointers));
+                contents.uploads.extend(copy.as_ref().and_then(Transfer::as_upload));
             }
             FILL => reach.add(read(parameters).unwrap_or(0)),
             CHILD => read_graph(read(parameters).unwrap_or(0), nodes),
@@ -208,7 +209,7 @@ pub(crate) unsafe fn add_stream_operations(list: u64, count: u32, reach: &mut Re
     for operation in unsafe { array::<[u64; 6]>(list, count.into()) } {
         // These are the values of `CUstreamBatchMemOpType`.
         match operation[0] as u32 {
-            // Waits and writes. A write's value may be a pointer, but nothing follows it yet.
+            // Waits and writes.
             1 | 2 | 4 | 5 => reach.add(operation[1]),
             // Flushes and barriers.
             3 | 6 => {}

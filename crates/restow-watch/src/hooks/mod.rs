@@ -6,7 +6,7 @@
 //! | `driver` | find the driver's functions, and ask it questions |
 //! | `streams` | follow captures |
 //! | `table` | say what each function does |
-//! | `reach`, `kernels`, `copies`, `graphs`, `operands` | find the addresses that a call names |
+//! | `reach`, `kernels`, `uploads`, `copies`, `graphs`, `operands` | find the addresses that a call names |
 //! | `watcher` | tell the observer |
 
 mod call;
@@ -20,6 +20,7 @@ mod pause;
 mod reach;
 mod streams;
 mod table;
+mod uploads;
 mod watcher;
 
 pub(crate) use streams::follow_captures;

@@ -37,7 +37,7 @@ pub(crate) enum Operands {
 }
 
 impl Operands {
-    /// Calls `visit` with each copy that the call asks for, other than those between two devices.
+    /// Calls `visit` with each copy that the call asks for and that may come from the host.
     ///
     /// # Safety
     /// These are the operands of the call's function, and the program keeps that function's rules.
@@ -48,7 +48,7 @@ impl Operands {
         unsafe {
             match self {
                 Self::Linear(side) => {
-                    visit(Transfer::linear((Side::Either, first), (side, second), third));
+                    visit(Transfer::linear(first, side, second, third));
                 }
                 Self::Copy2d => Transfer::in_2d(first).into_iter().for_each(visit),
                 Self::Copy3d => Transfer::in_3d(first).into_iter().for_each(visit),
@@ -56,11 +56,7 @@ impl Operands {
                     let [targets, sources, sizes] =
                         [first, second, third].map(|it| array(it, fourth));
                     for ((&target, &source), &size) in targets.iter().zip(sources).zip(sizes) {
-                        visit(Transfer::linear(
-                            (Side::Either, target),
-                            (Side::Either, source),
-                            size,
-                        ));
+                        visit(Transfer::linear(target, Side::Either, source, size));
                     }
                 }
                 Self::Copy3dList => {

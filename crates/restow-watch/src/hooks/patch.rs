@@ -4,7 +4,7 @@
 //! profiler. So a function's first five bytes become a jump to its *slot*, in a block of code nearby. The
 //! slot holds a jump to the hook, and then the displaced instructions with a jump back to the rest.
 
-use std::ffi::c_void;
+use std::ffi::{CStr, c_void};
 use std::sync::Mutex;
 
 use iced_x86::{
@@ -36,6 +36,13 @@ pub(crate) unsafe fn hook_all(functions: Vec<(u64, Handler)>) -> Option<()> {
     static MOVES: Mutex<Vec<Move>> = Mutex::new(Vec::new());
     let mut all_moves = MOVES.lock().ok()?;
 
+    // The hooks stay for good, so their library must too. For an executable this does nothing.
+    let own = library_of(call::enter as *const () as u64)?;
+    // SAFETY: it loads nothing.
+    unsafe {
+        libc::dlopen(own.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD | libc::RTLD_NODELETE)
+    };
+
     let size = functions.len() * SLOT;
     let block = map_near(functions.first()?.0 as usize, size)?;
     let (mut jumps, mut moves) = (Vec::new(), all_moves.clone());
@@ -66,6 +73,15 @@ pub(crate) unsafe fn hook_all(functions: Vec<(u64, Handler)>) -> Option<()> {
     // Code that stays writable still runs.
     let _ = protect_functions(Protection::READ_EXECUTE);
     are_writable.then_some(())
+}
+
+/// The path of the library that holds some code. The library must never be unloaded.
+pub(crate) fn library_of(address: u64) -> Option<&'static CStr> {
+    // SAFETY: zeros are a valid `Dl_info`. The path that `dladdr` gives lasts as long as the library.
+    unsafe {
+        let mut info: libc::Dl_info = std::mem::zeroed();
+        (libc::dladdr(address as _, &mut info) != 0).then(|| CStr::from_ptr(info.dli_fname))
+    }
 }
 
 /// `mov r11, hook; mov r10, enter; jmp r10`. No argument lies in either register.

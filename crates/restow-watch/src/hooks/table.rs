@@ -69,15 +69,14 @@ const TABLE: &[(Role, &str)] = &[
     // These deprecated launches keep their parameters in the function, or use several streams.
     (Asks(Hidden), "Launch LaunchGrid LaunchGridAsync LaunchCooperativeKernelMultiDevice"),
 
-    (Queues(Default, Linear(Either)), "Memcpy"),
-    (Queues(Argument(3), Linear(Either)), "MemcpyAsync"),
+    (Queues(Default, Linear(Either)), "Memcpy MemcpyDtoD_v2"),
+    (Queues(Argument(3), Linear(Either)), "MemcpyAsync MemcpyDtoDAsync_v2"),
     (Queues(Argument(4), Linear(Either)), "MemcpyWithAttributesAsync"),
     (Queues(Default, Linear(Host)), "MemcpyHtoD_v2"),
     (Queues(Argument(3), Linear(Host)), "MemcpyHtoDAsync_v2"),
-    (Queues(Default, SECOND), "MemcpyDtoH_v2"),
-    (Queues(Argument(3), SECOND), "MemcpyDtoHAsync_v2"),
-    (Queues(Default, Addresses(&[0, 1])), "MemcpyDtoD_v2"),
-    (Queues(Argument(3), Addresses(&[0, 1])), "MemcpyDtoDAsync_v2"),
+    // The driver goes by the addresses, so it accepts a target on the device here.
+    (Queues(Default, Addresses(&[0, 1])), "MemcpyDtoH_v2"),
+    (Queues(Argument(3), Addresses(&[0, 1])), "MemcpyDtoHAsync_v2"),
     (Queues(Default, Addresses(&[0, 2])), "MemcpyPeer"),
     (Queues(Argument(5), Addresses(&[0, 2])), "MemcpyPeerAsync"),
     (Queues(Default, FIRST), "MemcpyAtoD_v2"),
@@ -241,6 +240,7 @@ mod tests {
                 Addresses(&[index]) if addresses.is_empty() => {
                     assert!(index < letters.len(), "{name}")
                 }
+                Addresses(&[0, 1]) if name.contains("DtoH") => assert_eq!(addresses, [1], "{name}"),
                 Addresses(indexes) => assert_eq!(indexes, addresses, "{name}"),
                 Linear(Host) => assert_eq!(addresses, [0], "{name}"),
                 Linear(_) => assert_eq!(addresses, [0, 1], "{name}"),

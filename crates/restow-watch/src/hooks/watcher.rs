@@ -5,12 +5,12 @@ use std::collections::BTreeMap;
 use std::sync::OnceLock;
 
 use super::call::{Call, Handler};
-use super::copies::Transfer;
 use super::driver::{self, LEGACY_STREAM, OUT_OF_MEMORY, PER_THREAD_STREAM, SUCCESS};
 use super::graphs::{self, Nodes};
 use super::operands::{Node, Operands};
 use super::reach::{Reach, read};
 use super::table::{self, Flags, Knowledge, Role, Stream};
+use super::uploads::Upload;
 use super::{kernels, patch};
 use crate::captures;
 use crate::observer::{Kind, Observer, Status, Work};
@@ -125,8 +125,8 @@ impl Watcher {
                 // SAFETY: see the type.
                 unsafe {
                     operands.for_each_copy(call, |copy| {
-                        if copy.may_upload_pointers() {
-                            self.note_upload(&copy, true);
+                        if let Some(upload) = copy.as_upload() {
+                            self.note_upload(&upload, true);
                         }
                     });
                 }
@@ -203,13 +203,13 @@ impl Watcher {
     }
 
     /// # Safety
-    /// As for [`Transfer::read_upload`].
-    unsafe fn note_upload(&self, copy: &Transfer, is_running: bool) {
+    /// As for [`Upload::read`].
+    unsafe fn note_upload(&self, upload: &Upload, is_running: bool) {
         with_empty_reach(|Reach { words, .. }| {
             // SAFETY: the caller's promise.
-            let target = unsafe { copy.read_upload(is_running, words) };
+            unsafe { upload.read(is_running, words) };
             if !words.is_empty() {
-                self.observer.note_upload(target, words);
+                self.observer.note_upload(upload.target, words);
             }
         });
     }
@@ -217,9 +217,9 @@ impl Watcher {
     fn launch_graph(&self, call: &Call, run: &mut dyn FnMut() -> Status) -> Status {
         let contents = graphs::contents_of(call.argument(0));
         // The program may have written other pointers into an upload's source since the last launch.
-        for copy in contents.iter().flat_map(|contents| &contents.uploads) {
+        for upload in contents.iter().flat_map(|contents| &contents.uploads) {
             // SAFETY: nothing is assumed of the source.
-            unsafe { self.note_upload(copy, false) };
+            unsafe { self.note_upload(upload, false) };
         }
         unless_wanted(&mut *run).unwrap_or_else(|| {
             let unknown = Reach { words: Vec::new(), is_unknown: true };

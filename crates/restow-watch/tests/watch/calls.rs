@@ -123,39 +123,43 @@ fn a_small_upload_gives_its_pointers_before_it_runs() {
     let (device, pinned) = (make("cuMemAlloc_v2", &[1 << 20]), make("cuMemHostAlloc", &[4096]));
     let mut table = vec![5; 8193];
     (table[0], table[8191], table[8192]) = (A, B, C);
-    let upload =
-        |target, source, size| heard_of("cuMemcpyHtoDAsync_v2", &[target, source, size, stream]);
-    assert_eq!(
-        upload(device, at(&*table), 65536),
-        [Upload(device, vec![A, B]), queued(stream, &[device])]
-    );
-    assert_eq!(upload(device, at(&*table), 65544), [queued(stream, &[device])]);
-    assert_eq!(upload(device, at(&table[1..]), 64), [queued(stream, &[device])]);
+    let upload = |target, source, size| {
+        let mut heard = heard_of("cuMemcpyHtoDAsync_v2", &[target, source, size, stream]);
+        assert_eq!(heard.pop(), Some(queued(stream, &[target, source])));
+        heard
+    };
+    assert_eq!(upload(device, at(&*table), 65536), [Upload(device, vec![A, B])]);
+    assert_eq!(upload(device, at(&*table), 65544), []);
+    assert_eq!(upload(device, at(&table[1..]), 64), []);
     // Words count where they are aligned on the device.
-    assert_eq!(upload(device + 4, at(&table[8191]) - 4, 19)[0], Upload(device + 4, vec![B]));
+    assert_eq!(upload(device + 4, at(&table[8191]) - 4, 19), [Upload(device + 4, vec![B])]);
     succeed("cuStreamSynchronize", &[stream]);
 
     // SAFETY: the pinned memory is writable.
     unsafe { *(pinned as *mut u64) = C };
+    assert_eq!(upload(device + 4096, pinned, 8), [Upload(device + 4096, vec![C])]);
     let copy = |source| heard_of("cuMemcpyAsync", &[device + 4096, source, 8, stream]);
     assert_eq!(copy(pinned)[0], Upload(device + 4096, vec![C]));
     assert_eq!(copy(at(&B))[0], Upload(device + 4096, vec![B]));
     // The device holds pointers here, and the processor would fault on an address that is only reserved.
     for source in [device + 8, make("cuMemAddressReserve", &[2 << 20])] {
         assert_eq!(copy(source), [queued(stream, &[device + 4096, source])]);
+        // The driver refuses this target, and so does not read the source either.
+        assert_eq!(upload(A, source, 8), []);
     }
 
-    let rows = [[A, C], [B, C]];
-    let plane = [0, 0, 1, at(&rows), 0, 0, 16, 0, 0, 2, 0, device, 0, 8, 8, 2];
+    let mut rows = [[0, C]; 2000];
+    (rows[0][0], rows[1999][0]) = (A, B);
+    let plane = [0, 0, 1, at(&rows), 0, 0, 16, 0, 0, 2, 0, device, 0, 8, 8, 2000];
     assert_eq!(heard_of("cuMemcpy2D_v2", &[at(&plane)])[0], Upload(device, vec![A, B]));
 }
 
 #[test]
 fn only_uploads_and_exports_are_heard_while_reports_are_off() {
     let (_turn, stream) = start();
-    let (linear, array) = ([2, A], [0, A]);
+    let (table, linear, array) = ([C], [2, A], [0, A]);
     let calls = || {
-        call("cuMemcpyHtoDAsync_v2", &[B, at(&C), 8, stream]);
+        call("cuMemcpyHtoDAsync_v2", &[B, at(&table), 8, stream]);
         call("cuTensorMapEncodeTiled", &[C, 0, 0, A]);
         call("cuLaunchGrid", &[]);
         call("cuIpcGetMemHandle", &[C, B]);
@@ -164,7 +168,8 @@ fn only_uploads_and_exports_are_heard_while_reports_are_off() {
     };
     let exports = || [vec![B], vec![A], vec![]].map(|words| Work(Kind::Exported, words));
     let on = heard(calls);
-    let others = [queued(stream, &[B]), Work(Kind::Query, vec![A]), Work(Kind::Unknown, vec![])];
+    let others =
+        [queued(stream, &[B, at(&table)]), Work(Kind::Query, vec![A]), Work(Kind::Unknown, vec![])];
     assert_eq!((&on[1..4], &on[4..]), (&others[..], &exports()[..]));
     assert_eq!(heard(|| unwatched(calls)), []);
     report_work(false);
