@@ -219,9 +219,9 @@ mod tests {
 
     #[test]
     fn threads_that_are_inside_the_first_bytes_survive() {
-        // `pause` is slow, so a thread is nearly always caught before one.
-        // nop; pause; pause; mov eax, edi; ret
-        let functions = load(&[&[0x90, 0xf3, 0x90, 0xf3, 0x90, 0x89, 0xf8, 0xc3][..]; 12]);
+        // `pause` is slow, so a thread is nearly always caught just after it, with the addition to come.
+        // pause; inc edi; nop; mov eax, edi; ret
+        let functions = load(&[&[0xf3, 0x90, 0xff, 0xc7, 0x90, 0x89, 0xf8, 0xc3][..]; 12]);
         for function in functions {
             let (is_done, started) = (AtomicBool::new(false), AtomicU32::new(0));
             std::thread::scope(|scope| {
@@ -229,9 +229,9 @@ mod tests {
                     scope.spawn(|| {
                         started.fetch_add(1, SeqCst);
                         while !is_done.load(SeqCst) {
-                            assert!(matches!(run(function, 3), 3 | 103));
+                            assert!(matches!(run(function, 2), 3 | 103));
                         }
-                        assert_eq!(run(function, 3), 103);
+                        assert_eq!(run(function, 2), 103);
                     });
                 }
                 while started.load(SeqCst) < 3 {
