@@ -11,6 +11,7 @@
 //! | `stand_in_fail` and `stand_in_objects` | every failure's handling, and leaks |
 //!
 //! It runs no PTX. It knows restow's kernels by name, and does what each should do.
+//! A kernel whose name starts with "idle" does nothing.
 //!
 //! Each exported function has the name, arguments and safety rules of cuda.h. Where that asks for a
 //! pointer to write to, it takes a reference.

@@ -1,4 +1,4 @@
-//! Hooks the functions of the [table](super::table), and tells the observer of their calls.
+//! Hooks the functions of the [table], and tells the observer of their calls.
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
