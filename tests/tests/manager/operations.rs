@@ -160,7 +160,7 @@ fn load_and_use(layout: Layout, seed: u64) {
 #[test]
 fn all_that_loads_can_be_made_resident() {
     for layout in [Layout::Arena, Layout::Compact] {
-        (0..40).for_each(|seed| load_and_use(layout, seed));
+        (0..60).for_each(|seed| load_and_use(layout, seed));
     }
 }
 

@@ -73,6 +73,7 @@ pub(crate) fn place<S: Storage>(
         Search::pass_the_estimate,
         Search::wait_for_other_requests,
         Search::agree_to_block,
+        Search::trade_while_the_host_has_room,
         Search::spill_more,
         Search::trade_pages,
     ];
@@ -287,6 +288,13 @@ impl<'s, 'a, 'q, S: Storage> Search<'s, 'a, 'q, S> {
         let agrees = !self.blocks && (self.may_spill() || self.may_trade());
         self.blocks |= agrees;
         Outcome::try_again_if(agrees)
+    }
+
+    /// A trade needs room on the host. So where spilling more could use that up, a trade comes first.
+    fn trade_while_the_host_has_room(&mut self) -> Step<Outcome> {
+        let core = &*self.swapper.core;
+        let is_tight = core.room_on_host() < core.pages.account(PoolKind::Device).reserved / 2;
+        if is_tight { self.trade_pages() } else { Ok(Outcome::NoHelp) }
     }
 
     /// The request fits by the figures, but the free bytes cannot be joined, or the driver has refused.

@@ -5,10 +5,14 @@ use alloc::vec::Vec;
 use restow_residency::{Hold, Key, Residency, Room, Status, Victims};
 use restow_storage::Storage;
 
-use crate::PoolKind;
 use crate::call::Step;
 use crate::records::{Core, RESERVE, Slot, flag};
 use crate::swapping::{Reason, Swap, Swapper};
+use crate::{Layout, PoolKind};
+
+/// The compact layout may lose this fraction of its memory at the ends of pages, which is its slack. A trade
+/// could win that back, but not while the host is full.
+const PAGE_ENDS_FRACTION: u64 = 25;
 
 /// The device's figures, as the policy wants them.
 pub(crate) fn figures<S: Storage>(core: &Core<S>, swap: &Swap<S>) -> Room {
@@ -76,10 +80,16 @@ pub(super) fn make_more<S: Storage>(swapper: &mut Swapper<'_, '_, S>, size: u64)
     if send_away(swapper, &victims)? {
         return Ok(true);
     }
-    // The host is full, or nothing may leave. An unfilled allocation takes room on both sides.
-    let mut unfilled = swapper.swap.copies.unfilled(swapper.core);
-    unfilled.retain(|&slot| hold_on(swapper.core, slot) == Hold::None);
-    Ok(swapper.send_away(&unfilled, Reason::Cold)? > 0)
+    // The host is full, or nothing may leave. An unfilled allocation needs no more of the host, and a
+    // warmer one may be small enough to fit there.
+    let mut others = swapper.swap.copies.unfilled(swapper.core);
+    others.retain(|&slot| hold_on(swapper.core, slot) == Hold::None);
+    if others.is_empty() && !victims.keys.is_empty() {
+        let all = ask(swapper.core, |policy, status| policy.choose_victims(u64::MAX, status));
+        let slots = all.keys.into_iter().map(|key| Slot(key.0));
+        others.extend(slots.min_by_key(|&slot| swapper.core.table.record(slot).size));
+    }
+    Ok(swapper.send_away(&others, Reason::Cold)? > 0)
 }
 
 /// Sends victims to the host as far as it has room, and says whether any left.
@@ -135,6 +145,9 @@ fn leaves_room_to_swap<S: Storage>(core: &Core<S>, mut room: Room, size: u64) ->
     let cap = core.pages.account(PoolKind::Host).cap;
     let Some((policy, cap)) = core.policy.as_ref().zip(cap) else { return true };
     room.reserve += core.pools.get(PoolKind::Uniform).map_or(0, |pool| pool.reserved_bytes());
+    if core.config.layout == Layout::Compact {
+        room.reserve += room.limit / PAGE_ENDS_FRACTION;
+    }
     // Where each piece of a host copy has a page to itself, rounding to a bucket wastes up to a third.
     let host = if core.storage.limits().plain_readback { cap } else { cap / 3 * 2 };
     policy.admits(room, host, core.padded(size))

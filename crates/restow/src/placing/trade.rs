@@ -96,10 +96,14 @@ fn choose<S: Storage>(
     kinds.into_iter().find_map(|kind| {
         core.pools.get(kind)?;
         let pinned = pin_open_work(core, kind);
-        let pool = core.pools.of(kind);
+        let (on_host, pool) = (core.room_on_host(), core.pools.of(kind));
+        let size = |(_, fit): &(_, Fit)| core.table.record(Slot(fit.owned_by())).size;
         // Each trade is as large as all before it, so that a pool which keeps needing trades soon has
-        // few and large pages.
-        let blocks = pool.worth_trading(short, swap.traded_bytes);
+        // few and large pages. If the host has no room for that, several smaller trades do.
+        let aims = [(short, swap.traded_bytes), (short, 0), (short / 4, 0), (1, 0)];
+        let mut trades = aims.into_iter().map(|(gain, least)| pool.worth_trading(gain, least));
+        let blocks =
+            trades.find(|it| it.iter().map(size).sum::<u64>() <= on_host).unwrap_or_default();
         pinned.into_iter().for_each(|block| pool.unpin(block));
         (!blocks.is_empty()).then(|| (kind, blocks.into_iter().map(|(_, fit)| fit).collect()))
     })

@@ -155,6 +155,12 @@ impl<S: Storage> Core<S> {
         applies.then(|| self.storage.headroom()).flatten().unwrap_or(u64::MAX)
     }
 
+    /// How many more bytes could be parked under the host's cap.
+    pub(crate) fn room_on_host(&self) -> u64 {
+        let cap = self.pages.account(PoolKind::Host).cap;
+        cap.map_or(u64::MAX, |cap| cap.saturating_sub(self.tallies.parked()))
+    }
+
     /// Whether the bytes on the device leave the cap of `pool` room for `size` more.
     pub(crate) fn could_fit(&self, pool: PoolKind, size: u64) -> bool {
         let needed = (self.tallies.live().bytes - self.tallies.parked()).saturating_add(size);
