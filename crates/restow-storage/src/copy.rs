@@ -65,6 +65,31 @@ impl FromIterator<StorageCopy> for CopyList {
     }
 }
 
+/// Cuts copies into lots of at most `most` bytes and `most_copies` copies, splitting a copy where a lot ends.
+///
+/// # Panics
+/// If either limit is 0.
+pub fn in_lots(copies: &[StorageCopy], most: u64, most_copies: usize) -> Vec<Vec<StorageCopy>> {
+    assert!(most > 0 && most_copies > 0, "a lot must have room");
+    let (mut lots, mut room) = (Vec::<Vec<StorageCopy>>::new(), 0);
+    for copy in copies {
+        let mut done = 0;
+        while done < copy.source.size {
+            if room == 0 || lots.last().is_some_and(|lot| lot.len() == most_copies) {
+                lots.push(Vec::new());
+                room = most;
+            }
+            let size = room.min(copy.source.size - done);
+            let part =
+                |range: StorageRange| StorageRange::new(range.page, range.offset + done, size);
+            let part = StorageCopy { source: part(copy.source), target: part(copy.target) };
+            lots.last_mut().into_iter().for_each(|lot| lot.push(part));
+            (done, room) = (done + size, room - size);
+        }
+    }
+    lots
+}
+
 /// Submits copies to a device queue, and signals a timeline of its own.
 ///
 /// A submission runs after all earlier work on the same device queue, the runtime's included, and

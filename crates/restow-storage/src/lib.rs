@@ -30,13 +30,13 @@ mod touch;
 mod transfer;
 
 pub use bytes::Bytes;
-pub use copy::{CopyList, CopyQueue, CopyRecorder, StorageCopy};
+pub use copy::{CopyList, CopyQueue, CopyRecorder, StorageCopy, in_lots};
 pub use error::StorageError;
 pub use in_order::InOrderTimeline;
 pub use lease::{Lease, Leases};
 pub use ledger::{Probe, Usage};
 pub use limits::{ArenaLimits, Limits};
-pub use page::{Backing, Memory, Page, PageId, PageRequest, StorageRange};
+pub use page::{Backing, Memory, Page, PageId, PageRequest, StorageRange, joined};
 pub use queue_lock::{QueueLock, holding};
 pub use storage::{MappingMut, NoMapping, Storage};
 pub use timeline::{Timeline, Wait};

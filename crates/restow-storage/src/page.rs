@@ -112,3 +112,17 @@ impl StorageRange {
         self.page == other.page && self.offset.max(other.offset) < self.end().min(other.end())
     }
 }
+
+/// Joins ranges that follow one another in a page.
+pub fn joined(ranges: impl Iterator<Item = StorageRange>) -> impl Iterator<Item = StorageRange> {
+    let mut ranges = ranges.peekable();
+    core::iter::from_fn(move || {
+        let mut run = ranges.next()?;
+        while let Some(next) =
+            ranges.next_if(|next| next.page == run.page && next.offset == run.end())
+        {
+            run.size += next.size;
+        }
+        Some(run)
+    })
+}

@@ -1,6 +1,6 @@
 //! Captures: command buffers or graphs that are recorded once and run many times.
 
-use alloc::collections::BTreeMap;
+use alloc::collections::btree_map::{BTreeMap, Entry};
 
 use restow_handle::{Binding, Handle, HandleId, Ticket};
 use restow_storage::{CopyQueue, Storage};
@@ -8,8 +8,8 @@ use restow_storage::{CopyQueue, Storage};
 use crate::error::Result;
 use crate::pooling::host::{Patience, Terms, lend};
 use crate::pooling::poison;
-use crate::records::{Slot, Stamps, flag};
-use crate::state::{Loan, State, uses};
+use crate::records::{Stamps, flag};
+use crate::state::{Loan, uses};
 use crate::{Access, Batch, Error, Manager, Resolved};
 
 /// Whether device memory may grow while a capture is being recorded.
@@ -115,35 +115,26 @@ impl<S: Storage> Manager<S> {
             return Err(Error::ForeignStream);
         }
         let slot = self.slot(handle)?;
-        self.backing(|| self.capture_use(&mut self.current(), recording, (handle, slot), access))
-    }
-
-    fn capture_use(
-        &self,
-        state: &mut State<S>,
-        recording: &mut Recording,
-        (handle, slot): (&Handle, Slot),
-        access: Access,
-    ) -> Result<Resolved<S::Buffer>> {
-        state.core.check_device()?;
-        if state.core.table.record(slot).has(flag::UNFILLED) {
-            return Err(Error::Parked);
-        }
-        let resolved = uses::resolved(&mut state.core, slot)?;
-        let captured = &mut recording.capture.uses;
-        match captured.get_mut(&handle.id()) {
-            Some(used) if access != Access::Read && used.access != Access::Overwrite => {
-                used.access = access
+        self.backing(|| {
+            let state = &mut *self.current();
+            state.core.check_device()?;
+            if state.core.table.record(slot).has(flag::UNFILLED) {
+                return Err(Error::Parked);
             }
-            Some(_) => {}
-            None => {
-                let binding = uses::bind(&mut state.core, &self.inbox, handle, Access::Write)?;
-                state.core.table.update_extras(slot, |extras| extras.captures += 1);
-                let _ticket = state.lend(&self.inbox, Loan::Captured(slot));
-                captured.insert(handle.id(), Use { _ticket, binding, first: access, access });
+            let resolved = uses::resolved(&mut state.core, slot)?;
+            match recording.capture.uses.entry(handle.id()) {
+                Entry::Occupied(used)
+                    if access == Access::Read || used.get().access == Access::Overwrite => {}
+                Entry::Occupied(used) => used.into_mut().access = access,
+                Entry::Vacant(entry) => {
+                    let binding = uses::bind(&mut state.core, &self.inbox, handle, Access::Write)?;
+                    state.core.table.update_extras(slot, |extras| extras.captures += 1);
+                    let _ticket = state.lend(&self.inbox, Loan::Captured(slot));
+                    entry.insert(Use { _ticket, binding, first: access, access });
+                }
             }
-        }
-        Ok(resolved)
+            Ok(resolved)
+        })
     }
 
     /// Says that `batch` runs the capture, as if all that it touches were [resolved](Self::resolve_in)

@@ -12,7 +12,7 @@ use crate::marks::Failure;
 use crate::{Holder, PoolKind};
 
 /// The result of a call into the manager.
-pub type Result<T, E = Error> = core::result::Result<T, E>;
+pub type Result<T = (), E = Error> = core::result::Result<T, E>;
 
 /// Why a call failed. After any of these but [`DeviceLost`](Self::DeviceLost), every allocation has
 /// its bytes and the manager works as before.

@@ -74,8 +74,8 @@ impl<S: Storage> Manager<S> {
         for (slot, record) in table.live() {
             let none = Holder { label: table.label(slot).cloned(), allocations: 0, bytes: 0 };
             let holder = by_label.entry(table.label(slot)).or_insert(none);
-            (holder.allocations, holder.bytes) =
-                (holder.allocations + 1, holder.bytes + record.size);
+            holder.allocations += 1;
+            holder.bytes += record.size;
         }
         let mut holders: Vec<_> = by_label.into_values().collect();
         holders.sort_by_key(|holder| Reverse(holder.bytes));
@@ -83,17 +83,21 @@ impl<S: Storage> Manager<S> {
     }
 }
 
-fn pool_report<S: Storage>(state: &State<S>, kind: PoolKind) -> PoolReport {
-    let usage = state.core.pools.get(kind).map(Pool::usage).unwrap_or_default();
-    let live = state.core.tallies.by_pool[kind as usize];
-    let (reserved_bytes, peak_reserved_bytes) = state.core.pages.by_pool[kind as usize];
+fn pool_report<S: Storage>(State { core, swap, .. }: &State<S>, kind: PoolKind) -> PoolReport {
+    let usage = core.pools.get(kind).map(Pool::usage).unwrap_or_default();
+    let [live, persistent] =
+        [kind, PoolKind::Persistent].map(|it| core.tallies.by_pool[it as usize]);
+    let is_shared = kind == PoolKind::Device && core.config.shares_one_pool();
+    let own = live.bytes + if is_shared { persistent.bytes } else { 0 };
+    let in_pages = own.saturating_sub(swap.parked_bytes[kind as usize]);
+    let (reserved_bytes, peak_reserved_bytes) = core.pages.by_pool[kind as usize];
     PoolReport {
         kind,
         pages: usage.pages,
         live_allocations: live.count,
         live_bytes: live.bytes,
         peak_live_bytes: live.peak,
-        padding_bytes: usage.used_bytes.saturating_sub(bytes_in(state, kind)),
+        padding_bytes: usage.used_bytes.saturating_sub(in_pages),
         reserved_bytes,
         peak_reserved_bytes,
         page_size: usage.page_size,
@@ -117,14 +121,6 @@ fn stream_report<S: Storage>(state: &State<S>, row: StreamId, id: u64) -> Stream
     }
 }
 
-/// The live bytes that lie in a pool's pages.
-fn bytes_in<S: Storage>(state: &State<S>, pool: PoolKind) -> u64 {
-    let bytes = |kind: PoolKind| state.core.tallies.by_pool[kind as usize].bytes;
-    let is_shared = pool == PoolKind::Device && state.core.config.shares_one_pool();
-    (bytes(pool) + if is_shared { bytes(PoolKind::Persistent) } else { 0 })
-        .saturating_sub(state.swap.parked_bytes[pool as usize])
-}
-
 /// The freed bytes under the same cap as `pool` that work still holds: any, or one stream's.
 fn pending_bytes<S: Storage>(state: &State<S>, pool: PoolKind, stream: Option<StreamId>) -> u64 {
     let core = &state.core;
@@ -140,7 +136,7 @@ fn pending_bytes<S: Storage>(state: &State<S>, pool: PoolKind, stream: Option<St
 /// is in use, but not to what is live.
 pub(crate) fn full<S: Storage>(
     state: &State<S>,
-    call: &Call<'_, S>,
+    call: &Call<S>,
     pool: PoolKind,
     asked: u64,
 ) -> Stop {

@@ -169,7 +169,7 @@ impl<S: Storage> Manager<S> {
     pub(crate) fn retrying<R>(
         &self,
         mut queue: Option<&mut dyn CopyQueue<S>>,
-        mut attempt: impl FnMut(&mut State<S>, &mut Call<'_, S>) -> Step<R>,
+        mut attempt: impl FnMut(&mut State<S>, &mut Call<S>) -> Step<R>,
     ) -> Result<(R, Vec<Wait<S::Timeline>>)> {
         let queue_lock = queue.as_ref().and_then(|queue| queue.queue_lock());
         let [fetch, copy_out] =
@@ -213,7 +213,7 @@ impl<S: Storage> Manager<S> {
         queue: Option<&mut dyn CopyQueue<S>>,
         restarts: u32,
         may_bind: bool,
-        attempt: &mut impl FnMut(&mut State<S>, &mut Call<'_, S>) -> Step<R>,
+        attempt: &mut impl FnMut(&mut State<S>, &mut Call<S>) -> Step<R>,
     ) -> (Step<R>, Vec<Wait<S::Timeline>>) {
         let (state, mut call) = (&mut *self.current(), Call::new(Mover::None, restarts, may_bind));
         let outcome = (|| {
@@ -243,7 +243,7 @@ impl<S: Storage> Manager<S> {
     pub(crate) fn blocking<R>(
         &self,
         queue: Option<&mut dyn CopyQueue<S>>,
-        attempt: impl FnMut(&mut State<S>, &mut Call<'_, S>) -> Step<R>,
+        attempt: impl FnMut(&mut State<S>, &mut Call<S>) -> Step<R>,
     ) -> Result<R> {
         let (value, waits) = self.retrying(queue, attempt)?;
         if !waits.is_empty() {

@@ -9,7 +9,7 @@ use restow_storage::{MappingMut, Storage, StorageError, StorageRange};
 use crate::error::Result;
 use crate::marks::WHOLE;
 use crate::pooling::driver;
-use crate::records::flag;
+use crate::records::{Extras, flag};
 use crate::state::{Loan, State, intake, uses};
 use crate::{Access, Error, Manager};
 
@@ -121,15 +121,10 @@ impl<S: Storage> Manager<S> {
         if write {
             state.core.table.record_mut(slot).note_filled();
         }
-        state.core.table.update_extras(slot, |extras| {
-            extras.mappings += 1;
-            extras.mapped_mut = write;
-        });
-        Ok(View {
-            mapping,
-            _ticket: state.lend(&self.inbox, Loan::Mapping(slot)),
-            _binding: binding,
-        })
+        let note = |it: &mut Extras| (it.mappings, it.mapped_mut) = (it.mappings + 1, write);
+        state.core.table.update_extras(slot, note);
+        let _ticket = state.lend(&self.inbox, Loan::Mapping(slot));
+        Ok(View { mapping, _ticket, _binding: binding })
     }
 }
 

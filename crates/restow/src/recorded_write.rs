@@ -37,9 +37,8 @@ impl<S: Storage> Manager<S> {
         }
         let is_aligned = |at: u64| at.is_multiple_of(self.limits().copy_alignment);
         if !(is_aligned(span.start) && (is_aligned(span.end) || span.end == size)) {
-            return Err(Error::Invalid(
-                "a recorded write must be aligned as the device's copies are",
-            ));
+            let why = "a recorded write must be aligned as the device's copies are";
+            return Err(Error::Invalid(why));
         }
 
         let mut staged = Vec::new();
@@ -56,21 +55,17 @@ impl<S: Storage> Manager<S> {
         self.backing(|| {
             let state = &mut *self.current();
             self.use_of(slot, access).check_in(state, end)?;
-            let own = state.core.range(slot)?;
-            let (own, mut list) = (driver::backed_range(&mut state.core, own)?, CopyList::new());
+            let (core, mut list) = (&mut state.core, CopyList::new());
+            let own = driver::backed_range(core, core.range(slot)?)?;
             for (staging, chunk, _) in &staged {
-                let (source, size) = (state.core.range(*staging)?, chunk.end - chunk.start);
-                let source =
-                    driver::backed_range(&mut state.core, StorageRange { size, ..source })?;
+                let (source, size) = (core.range(*staging)?, chunk.end - chunk.start);
+                let source = driver::backed_range(core, StorageRange { size, ..source })?;
                 let target = StorageRange::new(own.page, own.offset + chunk.start, size);
                 list.push(StorageCopy { source, target });
             }
-            let core = &mut state.core;
             core.streams.note(recorder.record(&core.storage, &list, &core.streams.wait_at(end)))?;
-            staged.iter().for_each(|&(staging, ..)| {
-                uses::stamp(&mut state.core, staging, end, Access::Read)
-            });
-            uses::stamp(&mut state.core, slot, end, access);
+            staged.iter().for_each(|&(staging, ..)| uses::stamp(core, staging, end, Access::Read));
+            uses::stamp(core, slot, end, access);
             Ok(())
         })
     }

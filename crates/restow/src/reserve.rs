@@ -177,7 +177,7 @@ impl<S: Storage> Manager<S> {
 /// Gives an application a block by any remedy, and notes the work that the call must then wait for.
 fn find_block<S: Storage>(
     state: &mut State<S>,
-    call: &mut Call<'_, S>,
+    call: &mut Call<S>,
     application: &mut Application<'_>,
     blocks: bool,
 ) -> Step {

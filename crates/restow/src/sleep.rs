@@ -58,7 +58,7 @@ impl<S: Storage> Manager<S> {
     fn swapping(
         &self,
         queue: &mut dyn CopyQueue<S>,
-        work: impl Fn(&mut Swapper<'_, '_, S>) -> Step<Option<Slot>>,
+        work: impl Fn(&mut Swapper<S>) -> Step<Option<Slot>>,
     ) -> Result<()> {
         self.blocking(Some(queue), |state, call| {
             if !call.has_queue() {

@@ -13,7 +13,7 @@ use crate::{Leaks, Lifetime, Manager, PoolKind, Scope};
 impl<S: Storage> Manager<S> {
     /// Changes the budget, or lifts it. If more than that is reserved, empty pages are released now
     /// and nothing grows until the rest fits; a [cleanup](Self::cleanup) gets there soonest. A manager that
-    /// [spills](Config::spill) gets there in its next `reserve_moving`, `make_resident` or `cleanup`, as
+    /// [spills](crate::Config::spill) gets there in its next `reserve_moving`, `make_resident` or `cleanup`, as
     /// far as pins and the host's cap allow.
     ///
     /// # Errors

@@ -57,7 +57,7 @@ pub(crate) enum Purpose {
 
 /// Places a request, or returns `None` if no remedy helps.
 pub(crate) fn place<S: Storage>(
-    swapper: &mut Swapper<'_, '_, S>,
+    swapper: &mut Swapper<S>,
     asked: Order,
     purpose: Purpose,
 ) -> Step<Option<Placed>> {
@@ -90,7 +90,7 @@ pub(crate) fn place<S: Storage>(
 }
 
 /// Gives the arenas that sleep their memory back. Says whether there was room for all of them.
-pub(crate) fn wake_arenas<S: Storage>(swapper: &mut Swapper<'_, '_, S>) -> Step<bool> {
+pub(crate) fn wake_arenas<S: Storage>(swapper: &mut Swapper<S>) -> Step<bool> {
     let Swapper { core, swap, call } = swapper;
     while let Some(arena) = swap.sleeping_arenas.last().filter(|_| core.pages_forbidden == 0) {
         if !arena.pieces.is_empty() {
@@ -247,10 +247,9 @@ impl<'s, 'a, 'q, S: Storage> Search<'s, 'a, 'q, S> {
 
     fn wait_for_pending_frees(&mut self) -> Step<Outcome> {
         if self.may_wait() {
-            let (core, mut pending) = (&*self.swapper.core, Stamps::default());
+            let core = &*self.swapper.core;
             let freed = core.pending_frees(self.pool).map(|(_, stamps)| stamps);
-            freed.filter(|it| !core.streams.any_open(it)).for_each(|it| pending.inherit(it));
-            wait_for(core, &pending)?;
+            wait_for(core, &Stamps::after(freed.filter(|it| !core.streams.any_open(it))))?;
         }
         Ok(Outcome::NoHelp)
     }

@@ -60,7 +60,7 @@ pub(crate) fn ask<S: Storage, R>(
 
 /// Spills until `bytes` more fit with the policy's margin. If not even all that may leave could make them
 /// fit the budget, it spills nothing and says so.
-pub(crate) fn make<S: Storage>(swapper: &mut Swapper<'_, '_, S>, bytes: u64) -> Step<bool> {
+pub(crate) fn make<S: Storage>(swapper: &mut Swapper<S>, bytes: u64) -> Step<bool> {
     let room = figures(swapper.core, swapper.swap);
     if room.fits_everything(bytes) {
         return Ok(true);
@@ -74,7 +74,7 @@ pub(crate) fn make<S: Storage>(swapper: &mut Swapper<'_, '_, S>, bytes: u64) -> 
 }
 
 /// Spills some more for a request that fits by the figures, and says whether anything left.
-pub(super) fn make_more<S: Storage>(swapper: &mut Swapper<'_, '_, S>, size: u64) -> Step<bool> {
+pub(super) fn make_more<S: Storage>(swapper: &mut Swapper<S>, size: u64) -> Step<bool> {
     let room = figures(swapper.core, swapper.swap);
     let victims = ask(swapper.core, |policy, status| policy.make_more_room(room, size, status));
     if send_away(swapper, &victims)? {
@@ -93,17 +93,14 @@ pub(super) fn make_more<S: Storage>(swapper: &mut Swapper<'_, '_, S>, size: u64)
 }
 
 /// Sends victims to the host as far as it has room, and says whether any left.
-pub(crate) fn send_away<S: Storage>(
-    swapper: &mut Swapper<'_, '_, S>,
-    victims: &Victims,
-) -> Step<bool> {
+pub(crate) fn send_away<S: Storage>(swapper: &mut Swapper<S>, victims: &Victims) -> Step<bool> {
     let slots: Vec<_> = victims.keys.iter().map(|key| Slot(key.0)).collect();
     Ok(swapper.send_away(&slots, Reason::Cold)? > 0)
 }
 
 /// Also saves the allocations that would leave next, so that whatever takes their room need not wait.
 pub(crate) fn send_away_and_save_ahead<S: Storage>(
-    swapper: &mut Swapper<'_, '_, S>,
+    swapper: &mut Swapper<S>,
     victims: &Victims,
 ) -> Step {
     if send_away(swapper, victims)? && !swapper.swap.link.queues.is_empty() {
@@ -122,7 +119,7 @@ pub(crate) fn send_away_and_save_ahead<S: Storage>(
 }
 
 /// Whether a new allocation of `size` may be made, as far as the room to swap goes.
-pub(super) fn admits<S: Storage>(swapper: &mut Swapper<'_, '_, S>, size: u64) -> bool {
+pub(super) fn admits<S: Storage>(swapper: &mut Swapper<S>, size: u64) -> bool {
     let Swapper { core, swap, call } = swapper;
     let room = figures(core, swap);
     if room.fits_everything(core.padded(size)) {

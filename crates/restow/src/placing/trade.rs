@@ -34,7 +34,7 @@ pub(super) enum Gain {
 }
 
 /// Runs one trade for `order`, if any could help.
-pub(super) fn trade<S: Storage>(swapper: &mut Swapper<'_, '_, S>, order: Order) -> Step<Gain> {
+pub(super) fn trade<S: Storage>(swapper: &mut Swapper<S>, order: Order) -> Step<Gain> {
     let Some((pool, mut fits)) = choose(swapper, order) else { return Ok(Gain::None) };
     if swapper.call.is_patient() {
         wait_for(swapper.core, &swapper.core.streams.all_submitted())?;
@@ -73,10 +73,7 @@ pub(super) fn trade<S: Storage>(swapper: &mut Swapper<'_, '_, S>, order: Order) 
 }
 
 /// The pool and the blocks of the next pages to trade, unless even all pages could not make room.
-fn choose<S: Storage>(
-    swapper: &mut Swapper<'_, '_, S>,
-    order: Order,
-) -> Option<(PoolKind, Vec<Fit>)> {
+fn choose<S: Storage>(swapper: &mut Swapper<S>, order: Order) -> Option<(PoolKind, Vec<Fit>)> {
     let Swapper { core, swap, .. } = swapper;
     let needed = core.padded(order.size);
     let room = core.pages.account(PoolKind::Device).room().min(core.estimate_for(PoolKind::Device));
@@ -110,7 +107,7 @@ fn choose<S: Storage>(
 }
 
 /// Parks allocations and waits until the host has their bytes: all of them, or none.
-fn park_all<S: Storage>(swapper: &mut Swapper<'_, '_, S>, slots: &[Slot]) -> Step<bool> {
+fn park_all<S: Storage>(swapper: &mut Swapper<S>, slots: &[Slot]) -> Step<bool> {
     let has_all = swapper.save(slots, true).and_then(|saved| {
         let streams = &mut swapper.core.streams;
         streams.wait_for(streams.all_submitted().uses())?;
@@ -129,7 +126,7 @@ fn park_all<S: Storage>(swapper: &mut Swapper<'_, '_, S>, slots: &[Slot]) -> Ste
 }
 
 fn reserve_together<S: Storage>(
-    Swapper { core, call, .. }: &mut Swapper<'_, '_, S>,
+    Swapper { core, call, .. }: &mut Swapper<S>,
     kind: PoolKind,
     fits: &[Fit],
     spare: u64,

@@ -8,7 +8,8 @@ use restow_storage::{Memory, PageId, PageRequest, Storage, StorageError, Storage
 use crate::PoolKind;
 use crate::records::{Backed, Core, Page};
 
-type Result<T = ()> = core::result::Result<T, StorageError>;
+/// The back end's answer.
+pub(super) type Result<T = (), E = StorageError> = core::result::Result<T, E>;
 
 fn is_lazy<S: Storage>(core: &Core<S>, pool: PoolKind) -> bool {
     core.config.lazy && pool.memory() == Memory::Device
@@ -189,9 +190,9 @@ pub(crate) fn back<S: Storage>(core: &mut Core<S>, page: PageId) -> Result<PageI
 /// A range in the back end's terms, with memory behind it.
 pub(crate) fn backed_range<S: Storage>(
     core: &mut Core<S>,
-    range: StorageRange,
+    at: StorageRange,
 ) -> Result<StorageRange> {
-    Ok(StorageRange { page: back(core, range.page)?, ..range })
+    Ok(StorageRange { page: back(core, at.page)?, ..at })
 }
 
 /// Releases a page now, or once the work on its freed ranges has passed.

@@ -9,7 +9,7 @@ use alloc::vec::Vec;
 use restow_pools::{BlockId, Fit, Layout, Pool, Reach};
 use restow_storage::{Memory, Storage, StorageError, StorageRange, Timeline};
 
-use super::driver;
+use super::driver::{self, Result};
 use super::host::{Terms, lend};
 use crate::PoolKind;
 use crate::call::{Call, Step};
@@ -52,7 +52,7 @@ pub(crate) fn take<S: Storage>(
     core: &mut Core<S>,
     order: Order,
     find: impl Fn(&mut Pool, Fit) -> Option<BlockId>,
-) -> Result<Option<Placed>, StorageError> {
+) -> Result<Option<Placed>> {
     if core.busy.wants_sweep() {
         driver::catch_up(core)?;
     }
@@ -60,10 +60,7 @@ pub(crate) fn take<S: Storage>(
 }
 
 /// Any hole in the pages that are held, after polling every stream if need be.
-pub(crate) fn take_any<S: Storage>(
-    core: &mut Core<S>,
-    order: Order,
-) -> Result<Option<Placed>, StorageError> {
+pub(crate) fn take_any<S: Storage>(core: &mut Core<S>, order: Order) -> Result<Option<Placed>> {
     if let Some(placed) = take(core, order, Pool::try_reserve)? {
         return Ok(Some(placed));
     }
@@ -74,7 +71,7 @@ pub(crate) fn take_any<S: Storage>(
 /// Lets the pool try its own remedies: growing, and moving if `terms` and the call allow.
 pub(crate) fn ask_pool<S: Storage>(
     core: &mut Core<S>,
-    call: &mut Call<'_, S>,
+    call: &mut Call<S>,
     order: Order,
     terms: Terms,
 ) -> Step<Option<Placed>> {
@@ -114,7 +111,7 @@ pub(crate) fn ask_pool<S: Storage>(
 }
 
 /// Polls, and returns to the pools the held ranges that the request may now take.
-fn offer_what_has_passed<S: Storage>(core: &mut Core<S>, order: Order) -> Result<(), StorageError> {
+fn offer_what_has_passed<S: Storage>(core: &mut Core<S>, order: Order) -> Result {
     if !core.is_settled() {
         driver::catch_up(core)?;
         core.let_go(|streams, stamps| order.may_inherit(streams, stamps));
@@ -124,7 +121,7 @@ fn offer_what_has_passed<S: Storage>(core: &mut Core<S>, order: Order) -> Result
 
 /// Holds every range that the request may not take, so that a stable pool makes no view in vain. It does not
 /// walk the ranges that the same stream was allowed before, which are many if the host runs far ahead.
-fn hold_all_in_the_way<S: Storage>(core: &mut Core<S>, order: Order) -> Result<(), StorageError> {
+fn hold_all_in_the_way<S: Storage>(core: &mut Core<S>, order: Order) -> Result {
     core.streams.poll()?;
     driver::release_retired(core);
     core.let_go(|streams, stamps| order.may_inherit(streams, stamps));
@@ -138,11 +135,10 @@ fn hold_all_in_the_way<S: Storage>(core: &mut Core<S>, order: Order) -> Result<(
 
 /// Takes the stamps off a block's range, or off its parts if it is stitched.
 fn claim<S: Storage>(core: &mut Core<S>, order: Order, block: BlockId) -> Placed {
-    let (pool, mut stamps) = (core.pools.of(order.pool), Stamps::default());
-    for part in pool.stitched_from(block).unwrap_or_else(|| vec![pool.range(block)]) {
-        stamps.inherit(&core.busy.take(part));
-    }
-    Placed { pool: order.pool, block, stamps }
+    let pool = core.pools.of(order.pool);
+    let parts = pool.stitched_from(block).unwrap_or_else(|| vec![pool.range(block)]);
+    let stamps: Vec<_> = parts.into_iter().map(|part| core.busy.take(part)).collect();
+    Placed { pool: order.pool, block, stamps: Stamps::after(&stamps) }
 }
 
 /// Takes blocks from `next` until one has only stamps that the request may inherit.

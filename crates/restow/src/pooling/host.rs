@@ -6,7 +6,8 @@ use restow_pools::{BlockId, Host, Moves, Pool};
 use restow_relocation::{Landed, Relocation};
 use restow_storage::{Memory, PageId, Storage, StorageError, StorageRange};
 
-use super::{driver, moves};
+use super::driver::{self, Result};
+use super::moves;
 use crate::PoolKind;
 use crate::call::{Call, Mover, Step, Stop, running, wait_for};
 use crate::records::{Core, Stamps, flag};
@@ -62,10 +63,10 @@ enum Interruption {
 /// for such a batch. Every other freed range is on offer, as copies wait for those on the device.
 pub(crate) fn lend<S: Storage, R>(
     core: &mut Core<S>,
-    call: &mut Call<'_, S>,
+    call: &mut Call<S>,
     kind: PoolKind,
     mut terms: Terms,
-    work: impl FnOnce(&mut Pool, &mut dyn Host) -> Result<R, StorageError>,
+    work: impl FnOnce(&mut Pool, &mut dyn Host) -> Result<R>,
 ) -> Step<Option<R>> {
     terms.may_move &= !matches!(call.mover, Mover::None);
     let pinned = if terms.may_move { pin_open_work(core, kind) } else { Vec::new() };
@@ -85,7 +86,7 @@ pub(crate) fn lend<S: Storage, R>(
 /// Releases the pages of a pool that hold nothing.
 pub(crate) fn trim<S: Storage>(
     core: &mut Core<S>,
-    call: &mut Call<'_, S>,
+    call: &mut Call<S>,
     kind: PoolKind,
     terms: Terms,
 ) -> Step {
@@ -93,7 +94,7 @@ pub(crate) fn trim<S: Storage>(
 }
 
 /// Without spilling, host memory is seldom needed, and goes back as soon as it is empty.
-pub(crate) fn trim_host_pool<S: Storage>(core: &mut Core<S>, call: &mut Call<'_, S>) -> Step {
+pub(crate) fn trim_host_pool<S: Storage>(core: &mut Core<S>, call: &mut Call<S>) -> Step {
     let is_held = core.pools.get(PoolKind::Host).is_some_and(|pool| pool.reserved_bytes() > 0);
     if is_held && !core.spills() { trim(core, call, PoolKind::Host, Terms::STILL) } else { Ok(()) }
 }
@@ -101,7 +102,7 @@ pub(crate) fn trim_host_pool<S: Storage>(core: &mut Core<S>, call: &mut Call<'_,
 /// The periodic cleanup of every pool that has one due. Only `moving` may move. It never waits.
 pub(crate) fn maintain<S: Storage>(
     core: &mut Core<S>,
-    call: &mut Call<'_, S>,
+    call: &mut Call<S>,
     moving: PoolKind,
 ) -> Step {
     if core.recordings > 0 {
@@ -158,13 +159,13 @@ impl<S: Storage> PoolHost<'_, '_, S> {
         StorageError::WouldBlock
     }
 
-    fn unless_stopped(&mut self, step: Step) -> Result<(), StorageError> {
+    fn unless_stopped(&mut self, step: Step) -> Result {
         step.map_err(|stop| self.interrupt(Interruption::Restart(stop)))
     }
 
     /// Makes the call start again once `stamps` have passed, if it waits at all. With `always`, it starts
     /// again even if they have passed.
-    fn restart_after(&mut self, stamps: &Stamps, always: bool) -> Result<(), StorageError> {
+    fn restart_after(&mut self, stamps: &Stamps, always: bool) -> Result {
         self.unless_stopped(match self.terms.patience {
             Patience::Wait if always => Err(Stop::Wait(running(self.core, stamps))),
             Patience::Wait => wait_for(self.core, stamps),
@@ -178,21 +179,15 @@ impl<S: Storage> PoolHost<'_, '_, S> {
 
     /// The bytes of the retiring pages that waiting would release, and the work on them.
     fn retiring(&self) -> (u64, Stamps) {
-        let (mut bytes, mut all) = (0, Stamps::default());
-        for (size, stamps) in self.core.pages.retiring_beside(self.kind) {
-            if !self.core.streams.any_open(stamps) {
-                bytes += size;
-                all.inherit(stamps);
-            }
-        }
-        (bytes, all)
+        let retiring = || {
+            let all = self.core.pages.retiring_beside(self.kind);
+            all.filter(|(_, stamps)| !self.core.streams.any_open(stamps))
+        };
+        (retiring().map(|(size, _)| size).sum(), Stamps::after(retiring().map(|(_, work)| work)))
     }
 
     /// Takes more memory, once retiring pages have been dealt with as the pool's patience says.
-    fn take<R>(
-        &mut self,
-        take: impl FnOnce(&mut Self) -> Result<R, StorageError>,
-    ) -> Result<R, StorageError> {
+    fn take<R>(&mut self, take: impl FnOnce(&mut Self) -> Result<R>) -> Result<R> {
         if self.core.pages_forbidden > 0 && self.kind.memory() == Memory::Device {
             return Err(self.interrupt(Interruption::GiveUp));
         }
@@ -219,7 +214,7 @@ impl<S: Storage> PoolHost<'_, '_, S> {
     }
 
     /// Whether the work among `stamps` has passed, after a poll.
-    fn has_passed(&mut self, stamps: &Stamps) -> Result<bool, StorageError> {
+    fn has_passed(&mut self, stamps: &Stamps) -> Result<bool> {
         self.core.streams.poll_for(stamps.uses())?;
         Ok(self.core.streams.have_passed(stamps))
     }
@@ -234,7 +229,7 @@ impl<S: Storage> Host for PoolHost<'_, '_, S> {
         if self.core.pages_forbidden > 0 { limit.min(held) } else { limit }
     }
 
-    fn allocate(&mut self, size: u64) -> Result<PageId, StorageError> {
+    fn allocate(&mut self, size: u64) -> Result<PageId> {
         self.take(|host| {
             let room = host.core.pages.account(host.kind).room().min(host.estimate());
             driver::add_page(host.core, host.kind, host.kind.memory(), size, room)
@@ -246,16 +241,16 @@ impl<S: Storage> Host for PoolHost<'_, '_, S> {
         driver::retire_page(self.core, page);
     }
 
-    fn create_arena(&mut self) -> Result<PageId, StorageError> {
+    fn create_arena(&mut self) -> Result<PageId> {
         Ok(driver::add_arena(self.core, self.kind))
     }
 
-    fn grow(&mut self, arena: PageId, pieces: &[u64]) -> Result<(), StorageError> {
+    fn grow(&mut self, arena: PageId, pieces: &[u64]) -> Result {
         self.unless_stopped(self.call.prepare_to_bind(self.core))?;
         self.take(|host| driver::grow_arena(host.core, arena, pieces))
     }
 
-    fn shrink(&mut self, arena: PageId, old: u64, new: u64) -> Result<bool, StorageError> {
+    fn shrink(&mut self, arena: PageId, old: u64, new: u64) -> Result<bool> {
         let end = StorageRange::new(arena, new, old - new);
         let stamps = self.core.busy.stamps_on(end);
         self.restart_after(&stamps, self.has_moved && self.call.is_patient())?;
@@ -268,15 +263,15 @@ impl<S: Storage> Host for PoolHost<'_, '_, S> {
         Ok(may_go)
     }
 
-    fn create_span(&mut self) -> Result<PageId, StorageError> {
+    fn create_span(&mut self) -> Result<PageId> {
         driver::add_span(self.core)
     }
 
-    fn add_piece(&mut self, piece: StorageRange) -> Result<(), StorageError> {
+    fn add_piece(&mut self, piece: StorageRange) -> Result {
         self.take(|host| driver::add_piece(host.core, piece))
     }
 
-    fn remove_piece(&mut self, piece: StorageRange) -> Result<bool, StorageError> {
+    fn remove_piece(&mut self, piece: StorageRange) -> Result<bool> {
         let stamps = self.core.busy.stamps_on(piece);
         self.restart_after(&stamps, false)?;
         let may_go = self.has_passed(&stamps)? && self.core.pages_forbidden == 0;
@@ -286,7 +281,7 @@ impl<S: Storage> Host for PoolHost<'_, '_, S> {
         Ok(may_go)
     }
 
-    fn create_view(&mut self, pieces: &[StorageRange]) -> Result<PageId, StorageError> {
+    fn create_view(&mut self, pieces: &[StorageRange]) -> Result<PageId> {
         if self.core.pages_forbidden > 0 {
             return Err(self.interrupt(Interruption::GiveUp));
         }
@@ -302,7 +297,7 @@ impl<S: Storage> Host for PoolHost<'_, '_, S> {
         }
     }
 
-    fn relocate(&mut self, plan: Relocation) -> Result<Option<Landed>, StorageError> {
+    fn relocate(&mut self, plan: Relocation) -> Result<Option<Landed>> {
         self.has_moved = true;
         let sizes = plan.moves().iter().map(|step| step.source.size);
         self.call.moved_bytes = sizes.fold(self.call.moved_bytes, u64::saturating_add);

@@ -9,16 +9,15 @@
 use alloc::vec::Vec;
 
 use restow_relocation::{Landed, Move, Relocation};
-use restow_storage::{CopyQueue, CopyRecorder, Storage, StorageError, StorageRange};
+use restow_storage::{CopyQueue, CopyRecorder, Storage, StorageError, joined};
 
-use super::driver;
+use super::driver::{self, Result};
 use crate::PoolKind;
 use crate::records::{Core, Point, Recorded, Slot, Stamps, Status, StreamId, flag};
 
 /// The points that a plan's copies must come after: every use of its sources, targets and scratch.
 fn uses_of<S: Storage>(core: &Core<S>, plan: &Relocation) -> Stamps {
-    let mut uses = Stamps::default();
-    plan.moves().iter().for_each(|step| uses.inherit(core.table.stamps(Slot(step.owner))));
+    let mut uses = Stamps::after(plan.moves().iter().map(|it| core.table.stamps(Slot(it.owner))));
     if !core.busy.is_empty() {
         let written = plan.moves().iter().map(|step| step.target).chain(plan.scratch());
         joined(written).for_each(|range| uses.inherit(&core.busy.stamps_on(range)));
@@ -28,7 +27,7 @@ fn uses_of<S: Storage>(core: &Core<S>, plan: &Relocation) -> Stamps {
 }
 
 /// A plan in the back end's terms, with memory behind every range that it writes.
-fn located<S: Storage>(core: &mut Core<S>, plan: Relocation) -> Result<Relocation, StorageError> {
+fn located<S: Storage>(core: &mut Core<S>, plan: Relocation) -> Result<Relocation> {
     // Backing one move's target may give another move's source bytes, so this repeats.
     let mut changed = core.config.lazy;
     while core::mem::take(&mut changed) {
@@ -49,7 +48,7 @@ pub(super) fn submit<S: Storage>(
     plan: Relocation,
     queue: &mut dyn CopyQueue<S>,
     stream: StreamId,
-) -> Result<Landed, StorageError> {
+) -> Result<Landed> {
     let (uses, scratch) = (uses_of(core, &plan), plan.scratch());
     let waits = core.streams.waits(uses.uses(), Some(stream));
     let waits = waits.map_err(|_| StorageError::Invalid("a move would wait for an open batch"))?;
@@ -94,7 +93,7 @@ pub(super) fn record<S: Storage>(
     plan: Relocation,
     recorder: &mut dyn CopyRecorder<S>,
     end: Point,
-) -> Result<(), StorageError> {
+) -> Result {
     let (uses, scratch) = (uses_of(core, &plan), plan.scratch());
     let flight = located(core, plan)?.record(&core.storage, recorder, core.streams.wait_at(end));
     let flight = core.streams.note(flight)?;
@@ -172,18 +171,4 @@ fn note_copied<S: Storage>(core: &mut Core<S>, slot: Slot, copy: Point) {
             core.streams.open_batch(write.stream).after.add(copy, true);
         }
     }
-}
-
-/// Joins ranges that follow one another in a page.
-fn joined(ranges: impl Iterator<Item = StorageRange>) -> impl Iterator<Item = StorageRange> {
-    let mut ranges = ranges.peekable();
-    core::iter::from_fn(move || {
-        let mut run = ranges.next()?;
-        while let Some(next) =
-            ranges.next_if(|next| next.page == run.page && next.offset == run.end())
-        {
-            run.size += next.size;
-        }
-        Some(run)
-    })
 }

@@ -21,7 +21,7 @@ const SOURCE_SIZE: u64 = 4 << 20;
 
 /// Fills the freed ranges that no open batch or guard protects, if the manager poisons, the call has a
 /// queue and staging has room. The call then waits until that is done.
-pub(crate) fn fill_freed<S: Storage>(core: &mut Core<S>, call: &mut Call<'_, S>) -> Result<()> {
+pub(crate) fn fill_freed<S: Storage>(core: &mut Core<S>, call: &mut Call<S>) -> Result<()> {
     if !core.config.poison || !call.has_queue() || core.recordings > 0 {
         return Ok(());
     }
@@ -44,8 +44,7 @@ pub(crate) fn fill_freed<S: Storage>(core: &mut Core<S>, call: &mut Call<'_, S>)
         Err(StorageError::OutOfMemory) => return Ok(()),
         page => StorageRange::new(page?, 0, size),
     };
-    let mut uses = Stamps::default();
-    due.iter().for_each(|&range| uses.inherit(&core.busy.stamps_on(range)));
+    let uses = Stamps::after(due.iter().flat_map(|&it| core.busy.within(it)).map(|it| &it.stamps));
     let list = copies(core, source, &due);
     let list = core.streams.note(list).map_err(Into::into);
     let copy =

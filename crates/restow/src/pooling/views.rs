@@ -15,12 +15,8 @@ pub(crate) enum Lending {
 }
 
 /// The events that lend an allocation's memory. There are none unless it is stitched.
-pub(crate) fn lent<S: Storage>(
-    core: &Core<S>,
-    record: &Record,
-    way: Lending,
-) -> Vec<Event<'static>> {
-    let Some((pool, block)) = core.pools.get(record.pool).zip(record.block) else {
+pub(crate) fn lent<S: Storage>(core: &Core<S>, of: &Record, way: Lending) -> Vec<Event<'static>> {
+    let Some((pool, block)) = core.pools.get(of.pool).zip(of.block) else {
         return Vec::new();
     };
     let mut shown = core.position(pool.range(block));

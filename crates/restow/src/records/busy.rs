@@ -17,9 +17,9 @@ use super::stamps::{Stamps, StreamId};
 pub(crate) struct Entry {
     pub(crate) range: StorageRange,
     pub(crate) stamps: Stamps,
-    /// The block that keeps it out of its pool.
+    /// The block that keeps the range out of its pool, if it is held.
     pub(crate) held: Option<BlockId>,
-    /// Whether it has yet to be poisoned.
+    /// Whether the range has yet to be poisoned.
     pub(crate) stale: bool,
 }
 
@@ -41,7 +41,7 @@ impl Busy {
         self.entries.is_empty()
     }
 
-    /// Whether it has doubled since the last sweep, which keeps sweeps to constant time an entry.
+    /// Whether the map has doubled since the last sweep, which keeps sweeps to constant time an entry.
     pub(crate) fn wants_sweep(&self) -> bool {
         self.entries.len() >= 2 * self.swept + 256
     }
@@ -77,9 +77,7 @@ impl Busy {
 
     /// All the stamps on a range, as a new owner must treat them.
     pub(crate) fn stamps_on(&self, range: StorageRange) -> Stamps {
-        let mut stamps = Stamps::default();
-        self.within(range).for_each(|entry| stamps.inherit(&entry.stamps));
-        stamps
+        Stamps::after(self.within(range).map(|entry| &entry.stamps))
     }
 
     /// Forgets a range that has found a new owner, and returns the stamps that it inherits.
@@ -91,10 +89,8 @@ impl Busy {
             stamps.inherit(&entry.stamps);
             for (start, end) in [(whole.offset, range.offset), (range.end(), whole.end())] {
                 if start < end {
-                    self.put(Entry {
-                        range: StorageRange::new(whole.page, start, end - start),
-                        ..entry.clone()
-                    });
+                    let range = StorageRange::new(whole.page, start, end - start);
+                    self.put(Entry { range, ..entry.clone() });
                 }
             }
         }

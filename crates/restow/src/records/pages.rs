@@ -3,6 +3,7 @@
 //! Pools name a page by its row here, so that it can exist before it has memory, and stay after its
 //! pool has let it go while unfinished work still touches it.
 
+use alloc::collections::BTreeMap;
 use alloc::vec::Vec;
 
 use hashbrown::HashMap;
@@ -44,6 +45,17 @@ struct DriverAllocation {
     pages: u64,
     /// The back end's name for it.
     backing: Option<u64>,
+}
+
+/// The pieces and the views of the stable layout's spans.
+#[derive(Debug, Default)]
+pub(crate) struct Spans {
+    /// The size of each piece, by its span's number and its offset.
+    pub(crate) pieces: BTreeMap<(u64, u64), u64>,
+    /// The work that has gone through each view.
+    pub(crate) view_stamps: HashMap<PageId, Stamps>,
+    /// How often a piece was mapped at an address.
+    pub(crate) mappings: u64,
 }
 
 /// What is held from the driver under one cap.
@@ -127,9 +139,7 @@ impl<B> Pages<B> {
 
     /// All the work that keeps retiring pages from the driver.
     pub(crate) fn retiring_stamps(&self) -> Stamps {
-        let mut all = Stamps::default();
-        self.retiring.iter().for_each(|(_, stamps)| all.inherit(stamps));
-        all
+        Stamps::after(self.retiring.iter().map(|(_, stamps)| stamps))
     }
 
     pub(crate) fn unbacked_bytes(&self) -> u64 {
@@ -165,10 +175,8 @@ impl<B> Pages<B> {
         let number = shared.unwrap_or(self.next_number);
         self.next_number += u64::from(shared.is_none());
         self.numbers.extend(backing.map(|backing| (backing, number)));
-        self.drivers
-            .entry(number)
-            .or_insert(DriverAllocation { pool, size: 0, pages: 0, backing })
-            .pages += 1;
+        let new = DriverAllocation { pool, size: 0, pages: 0, backing };
+        self.drivers.entry(number).or_insert(new).pages += 1;
         let (backed, pieces) = (None, None);
         let page =
             Page { pool, number, base: 0, guards: 0, size: 0, backed, pieces, complete: false };

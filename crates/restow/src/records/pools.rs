@@ -3,9 +3,10 @@
 use alloc::boxed::Box;
 
 use restow_pools::{Layout, Pool};
-use restow_storage::{Limits, Memory, StorageError};
+use restow_storage::{Limits, Memory};
 
 use crate::Config;
+use crate::error::Result;
 use crate::pool_kind::{Cap, PoolKind};
 
 /// Persistent allocations leave no holes, so more slack would be room that the churn cannot use.
@@ -61,7 +62,7 @@ impl Pools {
         kind: PoolKind,
         config: &Config,
         limits: &Limits,
-    ) -> Result<&mut Pool, StorageError> {
+    ) -> Result<&mut Pool> {
         match &mut self.0[kind as usize] {
             Some(pool) => Ok(pool),
             vacant => Ok(vacant.insert(new_pool(kind, config, limits.clone())?)),
@@ -70,11 +71,7 @@ impl Pools {
 }
 
 #[cold]
-fn new_pool(
-    kind: PoolKind,
-    config: &Config,
-    mut limits: Limits,
-) -> Result<Box<Pool>, StorageError> {
+fn new_pool(kind: PoolKind, config: &Config, mut limits: Limits) -> Result<Box<Pool>> {
     let largest_page = match kind.cap() {
         Cap::Budget => u64::MAX,
         Cap::Staging => config.staging_cap,

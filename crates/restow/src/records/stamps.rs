@@ -42,13 +42,15 @@ impl Stamps {
         Self::One(Stamp { stream: point.stream, used: point.value, written: point.value })
     }
 
-    /// The points are on different streams.
+    /// The stamps that come after every use in `all`.
+    pub(crate) fn after<'a>(all: impl IntoIterator<Item = &'a Self>) -> Self {
+        Self::written_at_each(all.into_iter().flat_map(Self::uses))
+    }
+
     pub(crate) fn written_at_each(points: impl Iterator<Item = Point>) -> Self {
-        Self::Many(
-            points
-                .map(|it| Stamp { stream: it.stream, used: it.value, written: it.value })
-                .collect(),
-        )
+        let mut stamps = Self::default();
+        points.for_each(|point| _ = stamps.add(point, true));
+        stamps
     }
 
     #[inline]
@@ -67,11 +69,8 @@ impl Stamps {
     /// The points that a use must come after: all of them for a write, the writes for a read.
     #[inline]
     pub(crate) fn before(&self, write: bool) -> impl Iterator<Item = Point> {
-        let point = move |s: &Stamp| Point {
-            stream: s.stream,
-            value: if write { s.used } else { s.written },
-        };
-        self.all().iter().map(point)
+        let value = move |stamp: &Stamp| if write { stamp.used } else { stamp.written };
+        self.all().iter().map(move |stamp| Point { stream: stamp.stream, value: value(stamp) })
     }
 
     /// The points after which nothing touches the range.
@@ -94,9 +93,7 @@ impl Stamps {
 
     /// Takes on a freed range's stamps. Whatever they were, the new owner must come after them.
     pub(crate) fn inherit(&mut self, other: &Self) {
-        for point in other.uses() {
-            self.add(point, true);
-        }
+        other.uses().for_each(|point| _ = self.add(point, true));
     }
 
     pub(crate) fn retain(&mut self, mut keep: impl FnMut(Point) -> bool) {

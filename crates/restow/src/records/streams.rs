@@ -1,7 +1,7 @@
 //! The clocks of streams and copy queues, and what is known of each point on them.
 //!
 //! A row's clock is its timeline's value plus a base. When a row is used again the base jumps past
-//! every value of its last tenant, so stamps that still name that one read as passed.
+//! every value of its last timeline, so old stamps that still name the row read as passed.
 //!
 //! On every clock, `reached <= submitted <= issued`. A value that was issued and given up is never
 //! signalled; it counts as the last submitted value before it.
@@ -17,6 +17,9 @@ use super::stamps::{Point, Stamps, StreamId};
 use super::table::Slot;
 use crate::error::Result;
 use crate::{Error, PoolKind};
+
+/// The outcome of asking the device how far it has got.
+type Polled<T = ()> = Result<T, StorageError>;
 
 /// What is known of a point.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -157,15 +160,9 @@ impl<T: Timeline> Streams<T> {
         let stream =
             stream.ok_or(Error::Invalid("a manager has at most 65,535 streams at once"))?;
         let start = self.clocks.get(row).map_or(0, |old| old.issued);
-        let clock = Clock {
-            timeline: timeline.clone(),
-            role,
-            base: start.wrapping_sub(now),
-            issued: start,
-            submitted: start,
-            reached: start,
-            batch: None,
-        };
+        let (timeline, base) = (timeline.clone(), start.wrapping_sub(now));
+        let [issued, submitted, reached] = [start; 3];
+        let clock = Clock { timeline, role, base, issued, submitted, reached, batch: None };
         match self.clocks.get_mut(row) {
             Some(vacant) => *vacant = clock,
             None => self.clocks.push(clock),
@@ -198,19 +195,13 @@ impl<T: Timeline> Streams<T> {
         self.clock(stream).batch.as_ref().is_some_and(|batch| batch.ticket == ticket)
     }
 
-    /// Closes a stream's open batch, and returns it with its point.
-    pub(crate) fn close(
-        &mut self,
-        stream: StreamId,
-        submitted: bool,
-    ) -> Option<(OpenBatch<T>, Point)> {
+    /// Closes a stream's open batch. Returns it with its end.
+    pub(crate) fn close(&mut self, id: StreamId, submitted: bool) -> Option<(OpenBatch<T>, Point)> {
         self.progressed |= !submitted;
-        let clock = self.clock_mut(stream);
+        let clock = self.clock_mut(id);
         let batch = clock.batch.take()?;
-        if submitted {
-            clock.submitted = clock.issued;
-        }
-        Some((batch, Point { stream, value: clock.issued }))
+        clock.submitted = if submitted { clock.issued } else { clock.submitted };
+        Some((batch, Point { stream: id, value: clock.issued }))
     }
 
     /// Notes that a copy queue has submitted work that ends at this value of its timeline.
@@ -249,7 +240,7 @@ impl<T: Timeline> Streams<T> {
         Wait { timeline: clock.timeline.clone(), value: point.value.wrapping_sub(clock.base) }
     }
 
-    /// The waits that put work on `stream` after `points`. Its own are kept by its order.
+    /// The waits that put work on `stream` after `points`. The stream's own points need none.
     pub(crate) fn waits(
         &self,
         points: impl Iterator<Item = Point>,
@@ -266,18 +257,14 @@ impl<T: Timeline> Streams<T> {
         Ok(waits)
     }
 
-    /// Latches the loss of the device.
+    /// Passes on a back end's answer, and remembers it for good if the device is lost.
     pub(crate) fn note<R>(&mut self, answer: Result<R, StorageError>) -> Result<R, StorageError> {
         answer.inspect_err(|error| self.lost |= *error == StorageError::DeviceLost)
     }
 
     /// The same for a timeline's value. After a reset, Windows shows every timeline at the largest one.
-    fn note_value(&mut self, value: Result<u64, StorageError>) -> Result<u64, StorageError> {
-        self.note(
-            value.and_then(|value| {
-                (value < u64::MAX).then_some(value).ok_or(StorageError::DeviceLost)
-            }),
-        )
+    fn note_value(&mut self, value: Polled<u64>) -> Polled<u64> {
+        self.note(if value == Ok(u64::MAX) { Err(StorageError::DeviceLost) } else { value })
     }
 
     pub(crate) fn take_progress(&mut self) -> bool {
@@ -285,21 +272,18 @@ impl<T: Timeline> Streams<T> {
     }
 
     /// Asks every timeline with unfinished work how far it has got.
-    pub(crate) fn poll(&mut self) -> Result<(), StorageError> {
+    pub(crate) fn poll(&mut self) -> Polled {
         (0..self.clocks.len()).try_for_each(|row| self.poll_row(row))
     }
 
-    pub(crate) fn poll_for(
-        &mut self,
-        mut points: impl Iterator<Item = Point>,
-    ) -> Result<(), StorageError> {
+    pub(crate) fn poll_for(&mut self, mut points: impl Iterator<Item = Point>) -> Polled {
         points.try_for_each(|point| match self.status(point) {
             Status::Submitted(_) => self.poll_row(usize::from(point.stream.0.get() - 1)),
             _ => Ok(()),
         })
     }
 
-    fn poll_row(&mut self, row: usize) -> Result<(), StorageError> {
+    fn poll_row(&mut self, row: usize) -> Polled {
         let clock = &self.clocks[row];
         if clock.reached < clock.submitted {
             let (before, value) = (clock.reached, self.note_value(clock.timeline.reached())?);
@@ -310,10 +294,7 @@ impl<T: Timeline> Streams<T> {
     }
 
     /// Blocks until those of `points` that are submitted have passed, with the manager's lock held.
-    pub(crate) fn wait_for(
-        &mut self,
-        points: impl Iterator<Item = Point>,
-    ) -> Result<(), StorageError> {
+    pub(crate) fn wait_for(&mut self, points: impl Iterator<Item = Point>) -> Polled {
         for point in points {
             if let Status::Submitted(value) = self.status(point) {
                 let wait = self.wait_at(Point { value, ..point });
@@ -326,11 +307,7 @@ impl<T: Timeline> Streams<T> {
 
     /// Notes how a wait ended, given the timeline's value afterwards. The clock goes only as far as
     /// the wait, so that what is known does not depend on timing.
-    pub(crate) fn note_wait(
-        &mut self,
-        wait: &Wait<T>,
-        reached: Result<u64, StorageError>,
-    ) -> Result<(), StorageError> {
+    pub(crate) fn note_wait(&mut self, wait: &Wait<T>, reached: Polled<u64>) -> Polled {
         self.note_value(reached)?;
         if let Some(clock) = self.clocks.iter_mut().find(|clock| clock.timeline == wait.timeline) {
             clock.advance(wait.value);

@@ -1,6 +1,6 @@
 //! The table of live allocations. A handle's slot is a row of it.
 //!
-//! A row is kept small. What few allocations have lives beside it, behind a flag.
+//! A row is kept small. Data that few allocations have lives in side tables, behind a flag.
 
 use alloc::sync::Arc;
 use alloc::vec::Vec;
@@ -20,35 +20,35 @@ use crate::marks::Marks;
 
 /// Bits of [`Record::flags`].
 pub(crate) mod flag {
-    /// Its [`Ordering`](super::Ordering) may not be empty.
+    /// The allocation may have stamps, or count for a stream.
     pub(crate) const ORDERED: u16 = 1;
-    /// It has [`Extras`](super::Extras).
+    /// The allocation has [`Extras`](super::Extras).
     pub(crate) const EXTRAS: u16 = 2;
-    /// Its extras have a failure or a mapping, which a use must check.
+    /// The allocation has a failure mark or a mapping, which a use must check.
     pub(crate) const RESTRICTED: u16 = 4;
-    /// A batch that is still open has recorded a move of it.
+    /// A batch that is still open has recorded a move of the allocation.
     pub(crate) const MOVING: u16 = 8;
     /// That move must not take effect.
     pub(crate) const CANCELLED: u16 = 16;
-    /// Nobody owns it. With `MOVING`, its range and row are freed when that batch closes.
+    /// The allocation has no owner. With `MOVING`, its range and row are freed when that batch closes.
     pub(crate) const FREED: u16 = 32;
-    /// Its page is guarded.
+    /// The allocation's page is guarded.
     pub(crate) const GUARDED: u16 = 64;
-    /// Nobody has had write access, so it has no bytes to keep. Only a manager that spills sets this.
+    /// Nobody has had write access, so there are no bytes to keep. Set only with spilling.
     pub(crate) const BLANK: u16 = 1 << 7;
-    /// Its address was given out with no word of when it is written.
+    /// The address was given out to keep, so the bytes may be written at any time.
     pub(crate) const EXPOSED: u16 = 1 << 8;
-    /// It has host memory for its bytes.
+    /// The allocation has a host copy, which may be stale.
     pub(crate) const HOST_COPY: u16 = 1 << 9;
-    /// Nobody has had write access since they were copied there.
+    /// Nobody has had write access since the host copy was made.
     pub(crate) const SAVED: u16 = 1 << 10;
-    /// The policy of spilling follows it.
+    /// The policy of spilling follows the allocation.
     pub(crate) const TRACKED: u16 = 1 << 11;
-    /// It was asked for with size 0, and has one byte so as to have an address.
+    /// The request was for size 0, and the one byte only gives the allocation an address.
     pub(crate) const EMPTY: u16 = 1 << 12;
-    /// It has a block, but its bytes are still only in its host copy.
+    /// The allocation has a block, but its bytes are still only in its host copy.
     pub(crate) const UNFILLED: u16 = 1 << 13;
-    /// It is unfilled, and the last operation that named it promised to overwrite it.
+    /// The block is unfilled, and the last operation that named it promised to overwrite it.
     pub(crate) const TO_OVERWRITE: u16 = 1 << 14;
 
     /// The flags with which freeing it takes more than freeing its row and its block.
@@ -162,7 +162,7 @@ impl Record {
     }
 }
 
-/// What an allocation has to do with streams.
+/// An allocation's stamps, and the stream that it counts for.
 #[derive(Debug, Default)]
 pub(crate) struct Ordering {
     pub(crate) stamps: Stamps,
@@ -183,6 +183,8 @@ pub(crate) struct Extras {
     pub(crate) captures: u32,
 }
 
+type Row = (Record, Ordering);
+
 #[derive(Debug)]
 pub(crate) struct Table {
     records: Slab<Record>,
@@ -190,10 +192,10 @@ pub(crate) struct Table {
     orderings: Vec<Ordering>,
     /// The rows past the end of `records`. Handles keep their slots for life, so these are the few
     /// that were left up there when the table last shrank.
-    strays: HashMap<Slot, (Record, Ordering)>,
+    strays: HashMap<Slot, Row>,
     extras: HashMap<Slot, Extras>,
-    /// What a row with no allocation reads as.
-    vacant: (Record, Ordering),
+    /// The value of a row that has no allocation.
+    vacant: Row,
 }
 
 impl Table {
@@ -252,7 +254,7 @@ impl Table {
         }
     }
 
-    /// Empties a row, and returns what lay beside it.
+    /// Empties a row, and returns its stamps and stream if it had any.
     #[inline]
     pub(crate) fn remove(&mut self, slot: Slot) -> Option<Ordering> {
         let flags = self.record(slot).flags;
@@ -317,7 +319,7 @@ impl Table {
     }
 
     #[cold]
-    fn stray(&self, slot: Slot) -> &(Record, Ordering) {
+    fn stray(&self, slot: Slot) -> &Row {
         self.strays.get(&slot).unwrap_or(&self.vacant)
     }
 
@@ -394,9 +396,6 @@ impl Table {
 }
 
 #[cold]
-fn stray_mut(
-    strays: &mut HashMap<Slot, (Record, Ordering)>,
-    slot: Slot,
-) -> &mut (Record, Ordering) {
+fn stray_mut(strays: &mut HashMap<Slot, Row>, slot: Slot) -> &mut Row {
     strays.get_mut(&slot).expect("only a row that is in use is changed")
 }

@@ -17,7 +17,7 @@ use crate::swapping::{Contents, Reason, Swap, Swapper};
 
 /// Fetches one parked allocation, and says whether the device had room for it.
 pub(super) fn fetch<S: Storage>(
-    swapper: &mut Swapper<'_, '_, S>,
+    swapper: &mut Swapper<S>,
     slot: Slot,
     purpose: Purpose,
     contents: Contents,
@@ -42,7 +42,7 @@ pub(super) fn fetch<S: Storage>(
 
 /// Fetches the allocations that left for one of `reasons`. Returns the first that found no room, if any.
 pub(crate) fn bring_back<S: Storage>(
-    swapper: &mut Swapper<'_, '_, S>,
+    swapper: &mut Swapper<S>,
     reasons: &[Reason],
 ) -> Step<Option<Slot>> {
     let parked = swapper.swap.parked.iter().filter(|(_, parked)| reasons.contains(&parked.reason));
@@ -68,7 +68,7 @@ pub(super) fn next_ahead<S: Storage>(core: &Core<S>, swap: &Swap<S>) -> Option<F
 }
 
 /// Fetches what is due soon. It never waits, and leaves a failure to the call that needs the bytes.
-pub(super) fn fetch_ahead<S: Storage>(swapper: &mut Swapper<'_, '_, S>) {
+pub(super) fn fetch_ahead<S: Storage>(swapper: &mut Swapper<S>) {
     while let Some(next) = next_ahead(swapper.core, swapper.swap) {
         let is_fetched = matches!(fetch_early(swapper, next), Ok(true));
         room::ask(swapper.core, |policy, _| match is_fetched {
@@ -78,7 +78,7 @@ pub(super) fn fetch_ahead<S: Storage>(swapper: &mut Swapper<'_, '_, S>) {
     }
 }
 
-fn fetch_early<S: Storage>(swapper: &mut Swapper<'_, '_, S>, next: Fetch) -> Step<bool> {
+fn fetch_early<S: Storage>(swapper: &mut Swapper<S>, next: Fetch) -> Step<bool> {
     let room = room::figures(swapper.core, swapper.swap);
     let victims =
         room::ask(swapper.core, |policy, status| policy.make_room_ahead(room, next, status));

@@ -85,7 +85,7 @@ pub(crate) fn keep_for_thread<S: Storage>(core: &mut Core<S>, result: Slot) {
 /// Fetches the operands of the operation `key` and begins it, and then fetches ahead. If the operands do
 /// not fit, returns one of them and the bytes that found no room.
 pub(crate) fn fetch_and_begin<S: Storage>(
-    swapper: &mut Swapper<'_, '_, S>,
+    swapper: &mut Swapper<S>,
     key: u64,
 ) -> Step<Option<(Slot, u64)>> {
     let wanted = missing(swapper.core, key);

@@ -20,7 +20,7 @@ use crate::swapping::{Reason, SleepingArena, Swap, Swapper};
 use crate::{Asleep, PoolKind};
 
 /// Sends away every allocation that nothing keeps. Returns one that the host had no room for, if any.
-pub(crate) fn send_all_away<S: Storage>(swapper: &mut Swapper<'_, '_, S>) -> Step<Option<Slot>> {
+pub(crate) fn send_all_away<S: Storage>(swapper: &mut Swapper<S>) -> Step<Option<Slot>> {
     let core = &mut *swapper.core;
     if core.spills() {
         core.start_tracking();
@@ -75,9 +75,7 @@ fn arenas_of_captures<S: Storage>(
 
 /// Parks the allocations of each arena that holds only captured ones, and marks that arena as sleeping.
 /// Returns an allocation that the host had no room for, if any.
-pub(crate) fn send_captures_away<S: Storage>(
-    swapper: &mut Swapper<'_, '_, S>,
-) -> Step<Option<Slot>> {
+pub(crate) fn send_captures_away<S: Storage>(swapper: &mut Swapper<S>) -> Step<Option<Slot>> {
     for (page, (block, slots)) in arenas_of_captures(swapper.core, swapper.swap) {
         let saved = swapper.save(&slots, true)?;
         if saved.len() < slots.len() {
@@ -92,9 +90,7 @@ pub(crate) fn send_captures_away<S: Storage>(
 }
 
 /// Returns the memory of the sleeping arenas to the driver.
-pub(crate) fn empty_arenas<S: Storage>(
-    Swapper { core, swap, call }: &mut Swapper<'_, '_, S>,
-) -> Step {
+pub(crate) fn empty_arenas<S: Storage>(Swapper { core, swap, call }: &mut Swapper<S>) -> Step {
     for arena in swap.sleeping_arenas.iter_mut().filter(|arena| arena.pieces.is_empty()) {
         arena.work.inherit(&core.busy.stamps_on(StorageRange::new(arena.page, 0, u64::MAX)));
         wait_for(core, &arena.work)?;

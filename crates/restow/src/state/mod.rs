@@ -102,7 +102,7 @@ impl<S: Storage> State<S> {
         is_due(pool) || is_due(PoolKind::Dedicated) || self.has_chores()
     }
 
-    pub(crate) fn do_chores(&mut self, call: &mut Call<'_, S>) -> Step {
+    pub(crate) fn do_chores(&mut self, call: &mut Call<S>) -> Step {
         let swapper = &mut Swapper { core: &mut self.core, swap: &mut self.swap, call };
         if swapper.call.has_queue() && self.cut.is_due {
             self.cut.meet(swapper)?;

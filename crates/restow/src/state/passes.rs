@@ -30,7 +30,7 @@ impl Cleanup {
     pub(crate) fn pass<S: Storage>(
         &mut self,
         (core, swap): (&mut Core<S>, &mut Swap<S>),
-        call: &mut Call<'_, S>,
+        call: &mut Call<S>,
         limits: PassLimits,
         blocks: bool,
         total: &mut Pass,

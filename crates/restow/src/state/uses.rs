@@ -28,7 +28,7 @@ impl Use<'_> {
         &self,
         state: &mut State<S>,
         span: &Range<u64>,
-    ) -> Result<()> {
+    ) -> Result {
         if !state.core.table.record(self.slot).has(flag::RESTRICTED) {
             return Ok(());
         }
@@ -45,7 +45,7 @@ impl Use<'_> {
     /// Refuses a use of an unfilled block, which holds another allocation's old bytes, unless the use is the
     /// overwrite. Any write counts as that while the operation which promised the overwrite is open.
     #[inline]
-    pub(crate) fn check_filled<S: Storage>(&self, state: &mut State<S>) -> Result<()> {
+    pub(crate) fn check_filled<S: Storage>(&self, state: &mut State<S>) -> Result {
         let Self { inbox, slot, access } = *self;
         if !state.core.table.record(slot).has(flag::UNFILLED) || access == Access::Overwrite {
             return Ok(());
@@ -66,7 +66,7 @@ impl Use<'_> {
 
     /// Makes both checks for the open batch that ends at `end`, and refuses a use that cannot be ordered.
     #[inline]
-    pub(crate) fn check_in<S: Storage>(&self, state: &mut State<S>, end: Point) -> Result<()> {
+    pub(crate) fn check_in<S: Storage>(&self, state: &mut State<S>, end: Point) -> Result {
         let Self { inbox, slot, access } = *self;
         state.core.check_device()?;
         // The batch may itself have overwritten what is marked or unfilled.

@@ -57,7 +57,7 @@ impl Copies {
     pub(super) fn add<S: Storage>(
         &mut self,
         core: &mut Core<S>,
-        call: &mut Call<'_, S>,
+        call: &mut Call<S>,
         slot: Slot,
         is_leaving: bool,
     ) -> Step<bool> {
@@ -77,18 +77,15 @@ impl Copies {
             while bytes > 0 {
                 let size = bytes.min(most);
                 let piece = lend(core, call, PoolKind::Host, Terms::STILL, |pool, host| {
-                    Ok(pool
-                        .reserve(Fit::new(size), Reach::Limit, host)?
-                        .map(|it| (it, pool.range(it))))
+                    pool.reserve(Fit::new(size), Reach::Limit, host)
                 })?;
-                if let Some((piece, range)) = piece.flatten() {
+                let may_drop = is_leaving && size <= SMALL_PIECE;
+                if let Some(piece) = piece.flatten() {
+                    let range = core.pools.of(PoolKind::Host).range(piece);
                     copy.stamps.inherit(&core.busy.take(range));
                     copy.pieces.push((piece, size));
                     bytes -= size;
-                } else if size <= SMALL_PIECE
-                    && is_leaving
-                    && self.drop_spares(core, call, bytes)?
-                {
+                } else if may_drop && self.drop_spares(core, call, bytes)? {
                     most = largest;
                 } else if size > smallest {
                     most = (size / 2).next_multiple_of(alignment);
@@ -112,13 +109,12 @@ impl Copies {
     fn drop_spares<S: Storage>(
         &mut self,
         core: &mut Core<S>,
-        call: &Call<'_, S>,
+        call: &Call<S>,
         bytes: u64,
     ) -> Step<bool> {
         if call.is_patient() {
-            let mut retiring = Stamps::default();
-            core.pages.retiring_beside(PoolKind::Host).for_each(|(_, it)| retiring.inherit(it));
-            wait_for(core, &retiring)?;
+            let retiring = core.pages.retiring_beside(PoolKind::Host).map(|(_, work)| work);
+            wait_for(core, &Stamps::after(retiring))?;
         }
         let mut dropped = 0;
         while dropped < bytes

@@ -5,6 +5,7 @@ use alloc::vec::Vec;
 
 use restow_storage::{
     CopyList, CopyQueue, MappingMut, Memory, Storage, StorageCopy, StorageError, StorageRange,
+    in_lots,
 };
 
 use crate::call::Call;
@@ -60,15 +61,11 @@ impl<S: Storage> Link<S> {
     }
 
     /// Takes a queue for fetching and one for copying out.
-    pub(crate) fn set_queues(
-        &mut self,
-        core: &mut Core<S>,
-        queues: [OwnQueue<S>; 2],
-    ) -> Result<()> {
+    pub(crate) fn set_queues(&mut self, core: &mut Core<S>, both: [OwnQueue<S>; 2]) -> Result<()> {
         if !self.queues.is_empty() {
             return Err(Error::Invalid("the manager has spill queues already"));
         }
-        for queue in queues {
+        for queue in both {
             let stream = core.streams.enrol(queue.timeline(), Role::SpillQueue)?;
             self.queues.push((queue, stream));
         }
@@ -79,7 +76,7 @@ impl<S: Storage> Link<S> {
     pub(super) fn ship(
         &mut self,
         core: &mut Core<S>,
-        call: &mut Call<'_, S>,
+        call: &mut Call<S>,
         shipment: &mut Shipment,
         direction: Direction,
     ) -> Result<()> {
@@ -110,7 +107,7 @@ impl<S: Storage> Link<S> {
             core.streams.wait_for(after.uses())?;
             return relay(core, copies, submit);
         }
-        let mut lots = in_lots(copies, SUBMISSION_BYTES).into_iter();
+        let mut lots = in_lots(copies, SUBMISSION_BYTES, SUBMISSION_COPIES).into_iter();
         lots.try_for_each(|lot| submit(core, &lot.into_iter().collect()).map(drop))
     }
 }
@@ -125,7 +122,7 @@ fn relay<S: Storage>(
     // The host's cap has left room for this page.
     let page = driver::add_page(core, PoolKind::Host, Memory::Upload, size, u64::MAX)?;
     let mut end = Stamps::default();
-    let relayed = in_lots(copies, size).into_iter().try_for_each(|lot| {
+    let relayed = in_lots(copies, size, SUBMISSION_COPIES).into_iter().try_for_each(|lot| {
         let relay = driver::backed_range(core, StorageRange::new(page, 0, size))?;
         let list = core.streams.note(fill(&mut core.storage, relay, &lot))?;
         end = submit(core, &list)?;
@@ -149,25 +146,4 @@ fn fill<S: Storage>(
         at += source.size;
     }
     mapping.finish().map(|()| list)
-}
-
-/// Cuts copies into lots of at most `most` bytes, splitting a copy where a lot ends.
-fn in_lots(copies: &[StorageCopy], most: u64) -> Vec<Vec<StorageCopy>> {
-    let (mut lots, mut room) = (Vec::<Vec<StorageCopy>>::new(), 0);
-    for copy in copies {
-        let mut done = 0;
-        while done < copy.source.size {
-            if room == 0 || lots.last().is_some_and(|lot| lot.len() == SUBMISSION_COPIES) {
-                lots.push(Vec::new());
-                room = most;
-            }
-            let size = room.min(copy.source.size - done);
-            let part =
-                |range: StorageRange| StorageRange::new(range.page, range.offset + done, size);
-            let part = StorageCopy { source: part(copy.source), target: part(copy.target) };
-            lots.last_mut().into_iter().for_each(|lot| lot.push(part));
-            (done, room) = (done + size, room - size);
-        }
-    }
-    lots
 }

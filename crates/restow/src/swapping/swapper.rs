@@ -185,12 +185,8 @@ impl<S: Storage> Swapper<'_, '_, S> {
     }
 
     /// Records that a parked allocation is back on the device.
-    fn settle(
-        &mut self,
-        slot: Slot,
-        Placed { pool, block, mut stamps }: Placed,
-        contents: Contents,
-    ) {
+    fn settle(&mut self, slot: Slot, placed: Placed, contents: Contents) {
+        let Placed { pool, block, mut stamps } = placed;
         let is_unfilled =
             contents == Contents::Unwanted && !self.core.table.record(slot).has(flag::BLANK);
         if is_unfilled {
