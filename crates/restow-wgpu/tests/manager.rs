@@ -50,7 +50,7 @@ fn a_cleanup_empties_an_outdated_buffer() {
 #[test]
 #[ignore = "needs a Vulkan device"]
 fn odd_sizes_move_to_make_room_under_a_budget() {
-    let (manager, mut queue) = open(Config::new().budget(36 * MIB));
+    let (manager, mut queue) = open(Config::new().budget(36 * MIB).park(false));
     drop(manager.reserve(32 * MIB).unwrap());
     let mut held: Vec<_> =
         (0..15).map(|seed| (seed, filled(&manager, &mut queue, 2 * MIB + seed, seed))).collect();

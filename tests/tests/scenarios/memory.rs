@@ -14,8 +14,8 @@ pub(crate) fn no_path_passes_the_budget<B: Backend>(device: &B::Device) {
         Request::new(MIB + 1).lifetime(Lifetime::Dedicated),
         Request::new(100 * KIB).memory(Memory::Uniform),
     ];
-    for &layout in B::LAYOUTS {
-        let mut rig = Rig::<B>::new(device, Config::new().layout(layout).budget(BUDGET));
+    for (layout, park) in B::LAYOUTS.iter().flat_map(|&it| [(it, false), (it, true)]) {
+        let mut rig = Rig::<B>::new(device, Config::new().layout(layout).budget(BUDGET).park(park));
         let mut held = Vec::new();
         for request in paths.iter().chain(paths.iter().rev()) {
             let refusal = loop {
@@ -30,7 +30,11 @@ pub(crate) fn no_path_passes_the_budget<B: Backend>(device: &B::Device) {
         }
         let report = rig.manager.report();
         assert!((BUDGET * 3 / 4..=BUDGET).contains(&report.peak_reserved_bytes), "{report}");
-        assert!(rig.backend.driver_peak().is_none_or(|peak| peak == report.peak_reserved_bytes));
+        // The driver counts the host pages of a trade too.
+        let counted =
+            report.peak_reserved_bytes..=report.peak_reserved_bytes + report.peak_host_bytes;
+        assert!(park || report.peak_host_bytes == 0);
+        assert!(rig.backend.driver_peak().is_none_or(|peak| counted.contains(&peak)));
     }
 }
 
