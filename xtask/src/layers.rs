@@ -8,7 +8,7 @@ const GRAPHICS: [&str; 6] = ["ash", "gpu-allocator", "wgpu", "wgpu-core", "wgpu-
 
 /// The crates of the workspace, and the graphics crates, that each library may use. The command may
 /// use all. No crate may use one that reaches further than itself, so direct dependencies tell all.
-const ALLOWED: [(&str, &[&str]); 12] = [
+const ALLOWED: [(&str, &[&str]); 13] = [
     ("restow-handle", &[]),
     ("restow-storage", &[]),
     ("restow-relocation", &["restow-handle", "restow-storage"]),
@@ -27,7 +27,8 @@ const ALLOWED: [(&str, &[&str]); 12] = [
     ("restow-trace", &CORE),
     ("restow-cuda", &["restow-storage"]),
     ("restow-watch", &[]),
-    ("restow-c", &["restow", "restow-cuda", "restow-trace", "restow-watch"]),
+    ("restow-pager", &["restow-residency", "restow-storage"]),
+    ("restow-c", &["restow", "restow-cuda", "restow-pager", "restow-trace", "restow-watch"]),
     ("restow-vulkan", &["restow-storage", "ash", "gpu-allocator"]),
     ("restow-wgpu", &["restow-storage", "ash", "wgpu"]),
 ];

@@ -53,8 +53,8 @@ struct restow_statistics {
 void restow_initialize(void);
 
 /* Allocates for work on `stream`, at a multiple of 512. Size 0 gives NULL. It waits for the device
- * only where it would otherwise fail. What is allocated while `stream` captures a graph is kept for
- * that graph until the graph is destroyed, even if it is freed. */
+ * only where it would otherwise fail. What is allocated while `stream` captures a graph goes to no
+ * other stream until the graph is destroyed, even if it is freed. */
 enum restow_status restow_allocate(int device, void *stream, size_t size, void **pointer);
 
 /* Frees an allocation, or ignores NULL. Never waits. Its own stream may be given the memory at once.
@@ -84,9 +84,39 @@ enum restow_status restow_trim(int device);
  * restow_trim. */
 enum restow_status restow_set_budget(int device, uint64_t bytes);
 
-/* Lets requests that the device or the budget has no room for take up to this much host memory,
- * which kernels reach far more slowly. The first to do so prints a warning. The default is 0. */
+/* Lets up to this many live bytes lie in host memory, when the device or the budget has no room for them.
+ * RESTOW_NO_LIMIT is what the machine can spare, and the default is 0. Set it before the program
+ * instantiates any graph.
+ *
+ * restow then watches the driver's launches and copies. Once the device is full it prints one line and
+ * pages: allocations leave, and come back at the same address before work that names them is launched.
+ * A launch may wait for that. Work that reaches an allocation in a way that restow cannot see gets the
+ * right bytes or faults. */
 enum restow_status restow_set_overflow(int device, uint64_t bytes);
+
+/* Keeps the allocation that `pointer` lies in on the device until it is freed. It is for memory that is
+ * reached in a way that restow cannot see, such as by a network card or through a table that a kernel
+ * wrote. Shared allocations and those of up to 1 MiB are always kept. */
+enum restow_status restow_keep(void *pointer);
+
+/* A framework may say which allocations an operation uses. Every launch of this thread until the
+ * matching end then names them too, and all that the thread allocates meanwhile. Operations nest. */
+void restow_begin_operation(const void *const *operands, size_t count);
+void restow_end_operation(void);
+
+/* Has `tell` called once, when half of a device or its budget is in use with overflow allowed. Operations
+ * need not be reported before then. `tell` must not call restow. */
+void restow_on_pressure(void (*tell)(void));
+
+struct restow_paging {
+  uint64_t host_bytes;    /* What is paged out now. It counts in overflow_bytes. */
+  uint64_t pinned_bytes;  /* The host memory that is held for that. */
+  uint64_t spilled_bytes; /* All that has been copied to the host, and all that has been copied back. */
+  uint64_t fetched_bytes;
+};
+
+/* All zeros until paging begins. If the device has faulted since, it prints why paging may be the cause. */
+enum restow_status restow_read_paging(int device, struct restow_paging *paging);
 
 /* Lets kernels of `peer` use the allocations of `device`, present and future. It starts no context on
  * `peer`. */

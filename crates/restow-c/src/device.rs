@@ -4,7 +4,9 @@
 use std::ffi::c_void;
 
 use hashbrown::HashMap;
+use restow::Bytes;
 use restow_cuda::{CudaDevice, SpanMap};
+use restow_watch::captures;
 
 use crate::failure::{Result, Status};
 use crate::fences::Fences;
@@ -12,6 +14,9 @@ use crate::heap::{ALIGNMENT, Block, Heap};
 use crate::held::{Held, Use};
 use crate::journal::Journal;
 use crate::lanes::LaneId;
+use crate::paging::books::{self, Books};
+use crate::paging::paged::Paged;
+use crate::paging::tables;
 use crate::segments::{ListedSegments, Placed, Segments};
 use crate::spares::Spares;
 use crate::statistics::Statistics;
@@ -27,6 +32,9 @@ const PROMPT_FENCE_BYTES: u64 = 32 << 20;
 const PROMPT_FENCE_BUDGET_FRACTION: u64 = 16;
 const PROMPT_FENCE_LIVE_FRACTION: u64 = 128;
 
+/// The function of `restow_on_pressure` is called once this fraction of the room is live.
+const PRESSURE_FRACTION: u64 = 2;
+
 /// A row of [`Device::heaps`].
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Side {
@@ -40,6 +48,9 @@ struct Allocation {
     requested: u64,
     stream: StreamName,
     other_uses: Vec<Use>,
+    /// How many allocations came before it, and the [era](captures::era) in which it was made.
+    serial: u64,
+    era: u64,
 }
 
 pub(crate) struct Device {
@@ -57,6 +68,7 @@ pub(crate) struct Device {
     statistics: Statistics,
     journal: Journal,
     pub(crate) listed: ListedSegments,
+    pub(crate) paging: Books,
 }
 
 impl Device {
@@ -72,20 +84,19 @@ impl Device {
         cuda.postpone_waiting_frees();
         let mut fences = Fences::default();
         fences.cover(index);
-        let (allocations, spares, held, peers, statistics, journal, listed) = Default::default();
-        let heaps = vec![own];
         Ok(Self {
             index,
             cuda,
-            heaps,
-            allocations,
-            spares,
-            held,
+            heaps: vec![own],
+            allocations: HashMap::new(),
+            spares: Spares::default(),
+            held: Held::default(),
             fences,
-            peers,
-            statistics,
-            journal,
-            listed,
+            peers: Vec::new(),
+            statistics: Statistics::default(),
+            journal: Journal::default(),
+            listed: ListedSegments::default(),
+            paging: Books::default(),
         })
     }
 
@@ -100,46 +111,133 @@ impl Device {
         stream: StreamName,
         requested: u64,
     ) -> Result<u64> {
-        let size = requested.checked_next_multiple_of(ALIGNMENT).unwrap_or(u64::MAX);
+        let size = requested
+            .checked_next_multiple_of(self.paging.granule.max(ALIGNMENT))
+            .unwrap_or(u64::MAX);
         let Heap { manager, lanes, .. } = &mut self.heaps[side as usize];
         // SAFETY: the caller vouches for the stream.
         let lane = unsafe { lanes.for_request(manager, stream) }?;
         let spare = if side == Side::Device { self.spares.take(lane, size) } else { None };
         let block = match spare {
             Some(spare) => spare,
-            None => self.allocate_anew(side, lane, size)?,
+            None => self.allocate_anew(side, (stream, lane), size)?,
         };
-        let address = block.address;
-        let allocation = Allocation { block, side, requested, stream, other_uses: Vec::new() };
-        self.allocations.insert(address, allocation);
-        self.statistics.add(requested, size, side == Side::Host);
+        let (address, serial) =
+            (block.address, self.statistics.add(requested, size, side == Side::Host));
+        if side == Side::Device {
+            self.paging.note_allocation(block.addresses());
+        }
+        let (other_uses, era) = (Vec::new(), captures::era());
+        self.allocations.insert(
+            address,
+            Allocation { block, side, requested, stream, other_uses, serial, era },
+        );
         self.listed.note_allocation_at(address);
         Ok(address)
     }
 
     #[inline(never)]
-    fn allocate_anew(&mut self, side: Side, lane: LaneId, size: u64) -> Result<Block> {
+    fn allocate_anew(
+        &mut self,
+        side: Side,
+        (stream, lane): (StreamName, LaneId),
+        size: u64,
+    ) -> Result<Block> {
+        if self.paging.cap > 0 || self.paging.paged().is_some() {
+            self.admit_with_overflow(side, size)?;
+        }
+        self.give_back_spares(Spares::take_large)?;
         if self.heap(side).lanes.others_hold_back(lane, BYTES_WORTH_A_FENCE) {
             self.close_lanes()?;
         }
         if self.fences.are_pending() || self.held.follows_a_stream() {
             self.catch_up()?;
         }
-        self.heap(side).allocate(lane, size)
+        let heap = self.heap(side);
+        let block = heap.allocate(lane, size).or_else(|failure| {
+            // As under PyTorch, a stream may take what its own graphs have freed.
+            let other = heap.lanes.lane_for_captures(stream).filter(|&other| other != lane);
+            other.and_then(|other| heap.allocate(other, size).ok()).ok_or(failure)
+        })?;
+        tables::note_addresses(block.addresses());
+        Ok(block)
+    }
+
+    /// Refuses a request that would take the overflow past its cap, or that paging cannot help.
+    fn admit_with_overflow(&mut self, side: Side, size: u64) -> Result {
+        let live = self.statistics.allocated_bytes.now.saturating_add(size);
+        let Some(paged) = self.paging.paged() else {
+            if live > self.room() / PRESSURE_FRACTION {
+                books::tell_of_pressure();
+            }
+            return Ok(());
+        };
+        let limit = paged.lock().pager.limit();
+        if live <= limit.saturating_add(self.paging.cap) && (side == Side::Host || size <= limit) {
+            return Ok(());
+        }
+        Err(Status::OutOfMemory.because(format_args!(
+            "out of device memory: asked for {} with {} live, and the device holds {}",
+            Bytes(size),
+            Bytes(self.statistics.allocated_bytes.now),
+            Bytes(limit)
+        )))
+    }
+
+    /// The most device memory that could be held.
+    pub(crate) fn room(&self) -> u64 {
+        self.heaps[Side::Device as usize].budget.min(self.cuda.capacity())
+    }
+
+    /// Hands the allocations to a pager, if overflow is allowed and that has not been done. The caller
+    /// starts the pager once the work launched so far has finished.
+    pub(crate) fn begin_paging(&mut self) -> Result<Option<&'static Paged>> {
+        let mut own: Vec<_> =
+            self.allocations.values().filter(|it| it.side == Side::Device).collect();
+        own.sort_unstable_by_key(|it| it.serial);
+        let own = own.into_iter().map(|it| it.block.addresses()).collect();
+        let heap = &mut self.heaps[Side::Device as usize];
+        let paged = self.paging.begin(
+            (self.index, &self.cuda),
+            (heap.budget, heap.reserved_bytes()),
+            own,
+        )?;
+        heap.set_budget(heap.budget, self.paging.paged().is_some())?;
+        Ok(paged)
+    }
+
+    /// The start of the allocation that an address lies in. It searches them all, unless that is the start.
+    pub(crate) fn start_of(&self, address: u64) -> Option<u64> {
+        let around =
+            || self.allocations.values().find(|it| it.block.addresses().contains(&address));
+        Some(self.allocations.get(&address).or_else(around)?.block.address)
+    }
+
+    /// Keeps the allocation that an address lies in from being paged out. Returns its start.
+    pub(crate) fn keep(&mut self, address: u64) -> Option<u64> {
+        let start = self.start_of(address)?;
+        self.paging.keep(start);
+        Some(start)
     }
 
     /// `None`, here and below, if the address is not one of this device's allocations.
     #[inline]
     pub(crate) fn free(&mut self, address: u64) -> Option<Result> {
-        let Allocation { block, side, requested, other_uses, .. } =
+        let Allocation { block, side, requested, stream, other_uses, era, .. } =
             self.allocations.remove(&address)?;
         self.statistics.remove(requested, block.size, side == Side::Host);
         self.listed.note_allocation_at(address);
+        let lanes = &mut self.heaps[side as usize].lanes;
+        // The default stream allocates all the time, so no graph can count on its freed memory.
+        lanes.get(block.lane).has_freed_captured_memory |=
+            era != captures::era() && !stream.handle().is_null();
+        let graphs = lanes.graphs_using(block.lane).cloned();
         let is_spare = side == Side::Device
             && Spares::suits(&block)
             && other_uses.is_empty()
-            && !self.journal.is_kept()
-            && self.heap(side).lanes.capture_around(block.lane).is_none();
+            && graphs.is_none()
+            && !self.journal.is_kept();
+        self.paging.note_free(block.addresses(), graphs.filter(|_| side == Side::Device));
         if !is_spare {
             return Some(self.give_back(side, block, &other_uses));
         }
@@ -181,6 +279,7 @@ impl Device {
     /// Requests a fence for all that has been freed so far, and returns the number of the last fence.
     pub(crate) fn fence_all_frees(&mut self) -> Result<u64> {
         self.give_back_spares(Spares::take_oldest)?;
+        self.heaps.iter_mut().for_each(|heap| heap.lanes.give_up_caution());
         self.close_lanes()?;
         Ok(self.fences.last())
     }
@@ -188,6 +287,7 @@ impl Device {
     /// Passes on the memory whose work has finished, and returns the last fence that has passed.
     pub(crate) fn catch_up(&mut self) -> Result<u64> {
         let passed = self.fences.poll()?;
+        self.paging.forget_ended_graphs();
         self.heaps.iter_mut().for_each(|heap| heap.lanes.catch_up(passed));
         self.held.catch_up(passed)?;
         Ok(passed)
@@ -226,8 +326,10 @@ impl Device {
         let (all, on_host) = (allocated_bytes.now, overflow_bytes.now);
         let live = if side == Side::Host { on_host } else { all - on_host };
         let heap = &self.heaps[side as usize];
-        // Memory that is already held may be reused above a budget that has been lowered.
-        live.saturating_add(size) <= heap.budget.max(heap.reserved_bytes())
+        // Memory that is already held may be reused above a budget that has been lowered. Under a pager,
+        // what is freed is no reason to refuse a request.
+        (side == Side::Host || self.paging.paged().is_none())
+            && live.saturating_add(size) <= heap.budget.max(heap.reserved_bytes())
     }
 
     /// Returns to the driver what holds no allocation and no unfinished work. True if that is all of the
@@ -241,22 +343,27 @@ impl Device {
         Ok(!self.fences.are_pending() || !self.heaps.iter().any(has_idle_memory))
     }
 
-    /// Sets the budget of a side, and says whether more than that is held.
-    pub(crate) fn set_budget(&mut self, side: Side, bytes: u64) -> Result<bool> {
-        if side as usize == self.heaps.len() {
-            let heap = Heap::new(&self.cuda, self.cuda.storage_on_host())?;
-            heap.peers
-                .iter()
-                .try_for_each(|it| self.peers.iter().try_for_each(|&peer| it.allow(peer)))?;
-            self.heaps.push(heap);
-        }
-        self.heap(side).set_budget(bytes)?;
-        Ok(self.heap(side).reserved_bytes() > bytes)
+    pub(crate) fn set_budget(&mut self, bytes: u64) -> Result {
+        let is_paged = self.paging.paged().is_some();
+        self.heap(Side::Device).set_budget(bytes, is_paged)
     }
 
-    /// The most host memory that requests may take when the device is full.
-    pub(crate) fn overflow_cap(&self) -> u64 {
-        self.heaps.get(Side::Host as usize).map_or(0, |heap| heap.budget)
+    /// Sets the cap on host memory. What cannot be paged lies in a heap of its own.
+    pub(crate) fn set_overflow(&mut self, bytes: u64, is_watched: bool) -> Result {
+        if self.heaps.len() == Side::Host as usize {
+            let heap = Heap::new(&self.cuda, self.cuda.storage_on_host())?;
+            for (access, &peer) in heap.peers.iter().cycle().zip(&self.peers) {
+                access.allow(peer)?;
+            }
+            self.heaps.push(heap);
+        }
+        self.paging.allow(bytes, &self.span_maps()[Side::Device as usize], is_watched)?;
+        self.heaps[Side::Host as usize].set_budget(self.paging.cap, false)
+    }
+
+    /// Whether a side holds more than its budget.
+    pub(crate) fn is_over_budget(&self, side: Side) -> bool {
+        self.heaps[side as usize].reserved_bytes() > self.heaps[side as usize].budget
     }
 
     pub(crate) fn allow_peer(&mut self, peer: usize) -> Result {
@@ -270,8 +377,8 @@ impl Device {
 
     pub(crate) fn statistics(&mut self) -> &mut Statistics {
         let Heap { manager, map, .. } = &self.heaps[Side::Device as usize];
-        let peak = map.as_ref().map_or(0, |map| map.take_peak_bytes());
-        self.statistics.update(&manager.report(), peak);
+        let reserved = map.as_ref().map_or((0, 0), |map| (map.bytes(), map.take_peak_bytes()));
+        self.statistics.update(&manager.report(), reserved);
         &mut self.statistics
     }
 
@@ -283,7 +390,7 @@ impl Device {
     /// The live allocations, in no order.
     pub(crate) fn placed(&self) -> impl Iterator<Item = Placed> {
         self.allocations.values().map(|Allocation { block, requested, stream, .. }| Placed {
-            addresses: block.address..block.address + block.size,
+            addresses: block.addresses(),
             requested: *requested,
             stream: stream.handle(),
         })

@@ -10,9 +10,7 @@ use std::sync::{Mutex, MutexGuard, OnceLock};
 use crate::device::Device;
 use crate::failure::{Result, Status};
 use crate::forks;
-
-/// More than any machine has.
-const MOST_DEVICES: usize = 64;
+use crate::stream_name::MOST_DEVICES;
 
 static DEVICES: [OnceLock<Mutex<Device>>; MOST_DEVICES] = [const { OnceLock::new() }; MOST_DEVICES];
 

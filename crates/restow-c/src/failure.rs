@@ -3,6 +3,7 @@
 use std::cell::RefCell;
 use std::ffi::{CString, c_char};
 use std::fmt::Display;
+use std::io::Write;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use restow::Error;
@@ -65,12 +66,17 @@ impl From<OpenError> for Failure {
     }
 }
 
+/// Writes a line to standard error. A program that has closed that must go on all the same.
+pub(crate) fn say(message: impl Display) {
+    _ = writeln!(std::io::stderr(), "restow: {message}");
+}
+
 thread_local!(static LAST_MESSAGE: RefCell<CString> = RefCell::default());
 
-/// Runs the body of an exported function.
+/// Runs the body of an exported function. The watcher does not see its calls of the driver.
 #[inline]
 pub(crate) fn guarded(body: impl FnOnce() -> Result) -> Status {
-    match catch_unwind(AssertUnwindSafe(body)) {
+    match catch_unwind(AssertUnwindSafe(|| restow_watch::unwatched(body))) {
         Ok(Ok(())) => Status::Ok,
         Ok(Err(failure)) => keep(failure),
         Err(_) => keep(Status::Internal.because("an internal check failed: see standard error")),

@@ -1,5 +1,7 @@
 //! A manager whose allocations never move, for a program that launches its own work. It never waits.
 
+use std::ops::Range;
+
 use restow::{Access, Config, Error, Handle, Layout, Manager, Request};
 use restow_cuda::{CudaDevice, CudaStorage, PeerAccess, SpanMap};
 
@@ -16,6 +18,13 @@ pub(crate) struct Block {
     pub(crate) address: u64,
     pub(crate) size: u64,
     pub(crate) lane: LaneId,
+}
+
+impl Block {
+    #[inline]
+    pub(crate) fn addresses(&self) -> Range<u64> {
+        self.address..self.address + self.size
+    }
 }
 
 pub(crate) struct Heap {
@@ -42,7 +51,7 @@ impl Heap {
         let handle = manager.reserve(Request::new(size).stream(&lane.stream))?;
         let address = manager.resolve_in(lane.batch(manager)?, &handle, Access::Read)?.address;
         let address = address.ok_or(Error::Invalid("a CUDA page has no address"))?;
-        lane.allocations += 1;
+        (lane.allocations, lane.has_freed_captured_memory) = (lane.allocations + 1, false);
         Ok(Block { handle, address, size, lane: id })
     }
 
@@ -52,12 +61,13 @@ impl Heap {
         self.lanes.free(&self.manager, block.lane, &block.handle, block.size)
     }
 
-    pub(crate) fn set_budget(&mut self, bytes: u64) -> Result {
+    /// Under a pager, the manager's pieces take no memory until they are used, so it gets no budget.
+    pub(crate) fn set_budget(&mut self, bytes: u64, is_paged: bool) -> Result {
         self.budget = bytes;
-        Ok(self.manager.set_budget(Some(bytes).filter(|&bytes| bytes < u64::MAX))?)
+        Ok(self.manager.set_budget(Some(bytes).filter(|&bytes| bytes < u64::MAX && !is_paged))?)
     }
 
     pub(crate) fn reserved_bytes(&self) -> u64 {
-        self.manager.report().reserved_bytes
+        self.map.as_ref().map_or_else(|| self.manager.report().reserved_bytes, SpanMap::bytes)
     }
 }

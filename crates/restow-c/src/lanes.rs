@@ -4,8 +4,8 @@
 //! lane at once and to nobody else. The batch counts as finished only when a [fence](crate::fences)
 //! that follows it has passed.
 //!
-//! A graph goes on using the memory that was allocated during its capture, freed or not. So a capture
-//! has a lane of its own, whose batch stays open until the graph is gone.
+//! A graph goes on using the memory that was allocated during its capture, freed or not. So a stream has
+//! a second lane for its captures, whose batch stays open until their graphs are gone.
 
 use std::collections::VecDeque;
 
@@ -25,18 +25,30 @@ const MOST_FREES: u32 = 1024;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct LaneId(usize);
 
-struct Graph {
-    capture: u64,
-    /// The [era](captures::era) of the capture, or `None` once it is known to have ended.
+/// The graphs that use some memory. One whose life the driver will not tell of counts as immortal.
+#[derive(Clone, Default)]
+pub(crate) struct Graphs(Vec<Option<GraphLife>>);
+
+impl Graphs {
+    pub(crate) fn are_gone(&self) -> bool {
+        self.0.iter().all(|life| life.as_ref().is_some_and(GraphLife::is_over))
+    }
+}
+
+#[derive(Default)]
+struct Captures {
+    graphs: Graphs,
+    /// The id of the last capture.
+    last: Option<u64>,
+    /// The [era](captures::era) of that capture, or `None` once it is known to have ended.
     era: Option<u64>,
-    /// `None` if the driver will not tell, and then the graph's memory is kept for good.
-    life: Option<GraphLife>,
 }
 
 pub(crate) struct Lane {
     /// `None` once the program's stream has been destroyed.
     name: Option<StreamName>,
-    graph: Option<Graph>,
+    /// `None` for the lane of work that is not captured.
+    captures: Option<Captures>,
     pub(crate) stream: Stream,
     /// Only the host raises its timeline.
     marker: CudaMarker,
@@ -47,6 +59,10 @@ pub(crate) struct Lane {
     /// What has been freed under the open batch.
     frees: u32,
     freed_bytes: u64,
+    /// Whether the lane's last act was to free memory that a graph may have captured. A program can get
+    /// away with that under PyTorch, which never gives one stream's memory to another. So that memory
+    /// stays with the lane until the lane allocates again, or the memory is needed.
+    pub(crate) has_freed_captured_memory: bool,
 }
 
 impl Lane {
@@ -69,9 +85,9 @@ impl Lane {
     /// Whether a fence would let others have at least this much of what the lane has freed.
     #[inline]
     fn holds_back(&self, bytes: u64) -> bool {
-        let is_over = |graph: &Graph| graph.life.as_ref().is_some_and(GraphLife::is_over);
         (self.freed_bytes >= bytes || self.frees >= MOST_FREES)
-            && self.graph.as_ref().is_none_or(is_over)
+            && !self.has_freed_captured_memory
+            && self.captures.as_ref().is_none_or(|captures| captures.graphs.are_gone())
     }
 
     fn close(&mut self, manager: &Manager<CudaStorage>, fence: u64) -> Result {
@@ -112,16 +128,16 @@ impl Lanes {
             // SAFETY: the caller vouches for the stream, and its own capture outlasts its request.
             match unsafe { ForeignCapture::of(&self.device, name.handle()) }? {
                 Some(capture) => return self.for_capture(manager, name, &capture),
-                None => self.graphs_of(name).for_each(|graph| graph.era = None),
+                None => self.captures_of(name).into_iter().for_each(|(_, it)| it.era = None),
             }
         }
-        match self.find(|lane| lane.name == Some(name) && lane.graph.is_none()) {
+        match self.find(|lane| lane.name == Some(name) && lane.captures.is_none()) {
             Some(id) => Ok(id),
             None => self.add(manager, name, None),
         }
     }
 
-    /// Each stream of a capture has its own lane, since the graph may run their work side by side.
+    /// As under PyTorch, the graphs that one stream captures share their temporaries.
     #[cold]
     fn for_capture(
         &mut self,
@@ -129,24 +145,40 @@ impl Lanes {
         name: StreamName,
         capture: &ForeignCapture,
     ) -> Result<LaneId> {
-        let is_its = |graph: &Graph| graph.capture == capture.id();
-        if let Some(id) =
-            self.find(|it| it.name == Some(name) && it.graph.as_ref().is_some_and(is_its))
-        {
-            return Ok(id);
+        if self.captures_of(name).is_none() {
+            self.add(manager, name, Some(Captures::default()))?;
         }
-        self.graphs_of(name).for_each(|graph| graph.era = None);
-        let (era, life) = (Some(captures::era()), capture.graph_life().ok());
-        self.add(manager, name, Some(Graph { capture: capture.id(), era, life }))
+        let (id, captures) = self.captures_of(name).expect("the lane exists now");
+        if captures.last.replace(capture.id()) != Some(capture.id()) {
+            captures.graphs.0.retain(|life| !life.as_ref().is_some_and(GraphLife::is_over));
+            captures.graphs.0.push(capture.graph_life().ok());
+        }
+        captures.era = Some(captures::era());
+        Ok(id)
     }
 
-    /// The lane of the capture that a lane's stream is in now, if that is another lane.
+    /// A stream's lane for captures, if it has one.
+    pub(crate) fn lane_for_captures(&mut self, name: StreamName) -> Option<LaneId> {
+        self.captures_of(name).map(|(id, _)| id)
+    }
+
+    /// The lane for captures that must stamp a block of this lane when it is freed: the lane itself, or
+    /// that of the capture that its stream is in now.
     #[inline]
-    pub(crate) fn capture_around(&self, id: LaneId) -> Option<LaneId> {
-        let name = self.lanes[id.0].name.filter(|_| captures::may_be_under_way())?;
-        let is_under_way = |graph: &Graph| graph.era == Some(captures::era());
-        self.find(|lane| lane.name == Some(name) && lane.graph.as_ref().is_some_and(is_under_way))
-            .filter(|&found| found != id)
+    fn capturing(&self, id: LaneId) -> Option<LaneId> {
+        let lane = &self.lanes[id.0];
+        if lane.captures.is_some() {
+            return Some(id);
+        }
+        let name = lane.name.filter(|_| captures::may_be_under_way())?;
+        let is_under_way = |captures: &Captures| captures.era == Some(captures::era());
+        self.find(|it| it.name == Some(name) && it.captures.as_ref().is_some_and(is_under_way))
+    }
+
+    /// The graphs that would go on using a block of this lane if it were freed now.
+    #[inline]
+    pub(crate) fn graphs_using(&self, id: LaneId) -> Option<&Graphs> {
+        Some(&self.lanes[self.capturing(id)?.0].captures.as_ref()?.graphs)
     }
 
     /// Stamps an allocation that the program has freed.
@@ -158,7 +190,7 @@ impl Lanes {
         handle: &Handle,
         size: u64,
     ) -> Result {
-        if let Some(capture) = self.capture_around(id) {
+        if let Some(capture) = self.capturing(id).filter(|&lane| lane != id) {
             self.get(capture).stamp(manager, handle, size)?;
         }
         self.get(id).allocations -= 1;
@@ -181,6 +213,11 @@ impl Lanes {
         lanes.try_for_each(|(_, lane)| lane.close(manager, fences.request()))
     }
 
+    /// Lets the next [`close`](Self::close) cover what was only kept out of caution.
+    pub(crate) fn give_up_caution(&mut self) {
+        self.lanes.iter_mut().for_each(|(_, lane)| lane.has_freed_captured_memory = false);
+    }
+
     /// Finishes the batches that the fences up to `passed` cover.
     pub(crate) fn catch_up(&mut self, passed: u64) {
         for (_, lane) in &mut self.lanes {
@@ -200,9 +237,9 @@ impl Lanes {
         self.lanes.iter().find(|(_, lane)| is_wanted(lane)).map(|(row, _)| LaneId(row))
     }
 
-    fn graphs_of(&mut self, name: StreamName) -> impl Iterator<Item = &mut Graph> {
-        let lanes = self.lanes.iter_mut().filter(move |(_, lane)| lane.name == Some(name));
-        lanes.filter_map(|(_, lane)| lane.graph.as_mut())
+    fn captures_of(&mut self, name: StreamName) -> Option<(LaneId, &mut Captures)> {
+        let mut lanes = self.lanes.iter_mut().filter(|(_, lane)| lane.name == Some(name));
+        lanes.find_map(|(row, lane)| Some((LaneId(row), lane.captures.as_mut()?)))
     }
 
     #[cold]
@@ -210,16 +247,24 @@ impl Lanes {
         &mut self,
         manager: &Manager<CudaStorage>,
         name: StreamName,
-        graph: Option<Graph>,
+        captures: Option<Captures>,
     ) -> Result<LaneId> {
         // A program may make any number of streams, one after another.
         self.lanes.retain(|_, it| it.allocations > 0 || it.frees > 0 || !it.closed.is_empty());
         let marker = CudaMarker::for_all_streams(&self.device);
         let stream = manager.stream(marker.timeline().clone())?;
-        let (name, (batch, closed, allocations, frees, freed_bytes)) =
-            (Some(name), Default::default());
-        let lane =
-            Lane { name, graph, stream, marker, batch, closed, allocations, frees, freed_bytes };
+        let lane = Lane {
+            name: Some(name),
+            captures,
+            stream,
+            marker,
+            batch: None,
+            closed: VecDeque::new(),
+            allocations: 0,
+            frees: 0,
+            freed_bytes: 0,
+            has_freed_captured_memory: false,
+        };
         Ok(LaneId(self.lanes.insert(lane)))
     }
 }

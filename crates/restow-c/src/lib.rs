@@ -13,6 +13,8 @@ mod held;
 mod journal;
 mod lanes;
 mod listing;
+mod observer;
+mod paging;
 mod segments;
 #[cfg(target_os = "linux")]
 mod sharing;
@@ -25,10 +27,10 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 use std::mem::MaybeUninit;
 use std::ptr;
 
-use device::Side;
 use failure::{Result, Status, guarded};
 use held::Use;
 use listing::ListedRange;
+use paging::{books, operations, paged};
 use statistics::Statistics;
 use stream_name::StreamName;
 
@@ -175,12 +177,46 @@ extern "C" fn restow_trim(device: c_int) -> Status {
 
 #[unsafe(no_mangle)]
 extern "C" fn restow_set_budget(device: c_int, bytes: u64) -> Status {
-    guarded(|| waiting::set_budget(opened(device)?, Side::Device, bytes))
+    guarded(|| waiting::set_budget(opened(device)?, bytes))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn restow_set_overflow(device: c_int, bytes: u64) -> Status {
-    guarded(|| waiting::set_budget(opened(device)?, Side::Host, bytes))
+    guarded(|| {
+        let index = opened(device)?;
+        waiting::set_overflow(index, bytes, bytes > 0 && restow_watch::watch(&observer::Library))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn restow_keep(pointer: *mut c_void) -> Status {
+    guarded(|| waiting::keep(pointer))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn restow_on_pressure(tell: Option<extern "C" fn()>) {
+    books::ON_PRESSURE.lock().into_iter().for_each(|mut function| *function = tell);
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn restow_begin_operation(operands: *const u64, count: usize) {
+    // SAFETY: the caller gives that many addresses.
+    let operands = (count > 0).then(|| unsafe { std::slice::from_raw_parts(operands, count) });
+    operations::begin(operands.unwrap_or_default());
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn restow_end_operation() {
+    operations::end();
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn restow_read_paging(device: c_int, figures: Out<'_, paged::Figures>) -> Status {
+    guarded(|| {
+        let paged = paged::of(devices::index(device)?).inspect(|paged| paged.explain_any_fault());
+        given(figures)?.write(paged.map(paged::Paged::figures).unwrap_or_default());
+        Ok(())
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -205,6 +241,7 @@ extern "C" fn restow_share(
     use std::ffi::CString;
     thread_local!(static LAST_TICKET: RefCell<CString> = RefCell::default());
     guarded(|| {
+        waiting::keep(pointer)?;
         let (text, start) = devices::with_owner(pointer, |owner, it| sharing::share(owner, it))??;
         LAST_TICKET.set(CString::new(text).expect("a ticket is words and numbers"));
         given(ticket)?.write(LAST_TICKET.with_borrow(|text| text.as_ptr()));
@@ -237,9 +274,11 @@ extern "C" fn restow_close_shared(base: *mut c_void) -> Status {
 #[unsafe(no_mangle)]
 extern "C" fn restow_read_statistics(device: c_int, statistics: Out<'_, Statistics>) -> Status {
     guarded(|| {
-        let read =
-            devices::if_open(devices::index(device)?)?.map(|mut device| *device.statistics());
-        given(statistics)?.write(read.unwrap_or_default());
+        let index = devices::index(device)?;
+        let read = devices::if_open(index)?.map(|mut device| *device.statistics());
+        let paged = paged::of(index).map(paged::Paged::figures).unwrap_or_default();
+        given(statistics)?
+            .write(read.unwrap_or_default().with_paged_out(paged.host_bytes, paged.spilled_bytes));
         Ok(())
     })
 }

@@ -12,6 +12,8 @@ use crate::lanes::LaneId;
 const MOST_BLOCKS: usize = 8;
 /// The smallest piece of memory.
 const MOST_BYTES: u64 = 2 << 20;
+/// Keeping larger blocks from the manager would often cost a piece more than PyTorch's allocator needs.
+const LARGEST_UNMISSED: u64 = 64 << 10;
 
 /// Oldest first.
 #[derive(Default)]
@@ -39,6 +41,12 @@ impl Spares {
     pub(crate) fn take_excess(&mut self) -> Option<Block> {
         let bytes: u64 = self.0.iter().map(|block| block.size).sum();
         (self.0.len() > MOST_BLOCKS || bytes > MOST_BYTES).then(|| self.take_oldest()).flatten()
+    }
+
+    /// A block that is large enough for the manager to miss when it looks for a hole.
+    #[inline]
+    pub(crate) fn take_large(&mut self) -> Option<Block> {
+        self.0.remove(self.0.iter().position(|block| block.size > LARGEST_UNMISSED)?)
     }
 
     pub(crate) fn take_oldest(&mut self) -> Option<Block> {

@@ -27,7 +27,7 @@ pub(crate) struct Statistics {
     allocations: Counter,
     requested_bytes: Counter,
     pub(crate) allocated_bytes: Counter,
-    reserved_bytes: Counter,
+    pub(crate) reserved_bytes: Counter,
     pub(crate) overflow_bytes: Counter,
     driver_allocations: u64,
     driver_mappings: u64,
@@ -35,12 +35,14 @@ pub(crate) struct Statistics {
 }
 
 impl Statistics {
+    /// Counts a new allocation, and returns how many there have been.
     #[inline]
-    pub(crate) fn add(&mut self, requested: u64, size: u64, is_on_host: bool) {
+    pub(crate) fn add(&mut self, requested: u64, size: u64, is_on_host: bool) -> u64 {
         self.allocations.add(1);
         self.requested_bytes.add(requested);
         self.allocated_bytes.add(size);
         self.overflow_bytes.add(if is_on_host { size } else { 0 });
+        self.allocations.total
     }
 
     #[inline]
@@ -51,9 +53,18 @@ impl Statistics {
         self.overflow_bytes.now -= if is_on_host { size } else { 0 };
     }
 
-    /// Takes in the manager's own figures, and the most that was reserved since the last call.
-    pub(crate) fn update(&mut self, report: &Report, peak_reserved: u64) {
-        let (now, peak) = (report.reserved_bytes, self.reserved_bytes.peak.max(peak_reserved));
+    /// The figures with the bytes that a pager has on the host among the overflow.
+    pub(crate) fn with_paged_out(mut self, host_bytes: u64, spilled_bytes: u64) -> Self {
+        let overflow = &mut self.overflow_bytes;
+        overflow.now = (overflow.now + host_bytes).min(self.allocated_bytes.now);
+        (overflow.peak, overflow.total) =
+            (overflow.peak.max(overflow.now), overflow.total + spilled_bytes);
+        self
+    }
+
+    /// Takes in the manager's own figures, what is reserved now, and the most that was since the last call.
+    pub(crate) fn update(&mut self, report: &Report, (now, recent_peak): (u64, u64)) {
+        let peak = self.reserved_bytes.peak.max(recent_peak);
         self.reserved_bytes = Counter { now, peak, total: report.driver_bytes };
         self.driver_allocations = report.driver_allocations;
         self.driver_mappings = report.driver_mappings;

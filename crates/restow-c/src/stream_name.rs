@@ -1,8 +1,11 @@
 //! The key by which restow knows one of the program's streams.
 
 use std::ffi::c_void;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::thread::{self, ThreadId};
 
+/// More devices than any machine has.
+pub(crate) const MOST_DEVICES: usize = 64;
 /// `CU_STREAM_LEGACY`, which is the default stream under another name.
 const LEGACY: usize = 1;
 /// `CU_STREAM_PER_THREAD`, which names a different stream on each thread.
@@ -22,6 +25,12 @@ impl StreamName {
     pub(crate) fn new(device: usize, stream: *mut c_void) -> Self {
         let handle = if stream.addr() == LEGACY { 0 } else { stream.expose_provenance() };
         Self { device, handle, thread: (handle == PER_THREAD).then(|| thread::current().id()) }
+    }
+
+    /// A number that differs between the streams of a process.
+    pub(crate) fn key(self) -> u64 {
+        let hash = |thread| BuildHasherDefault::<DefaultHasher>::new().hash_one(thread);
+        self.thread.map_or(self.handle as u64, hash)
     }
 
     #[inline]

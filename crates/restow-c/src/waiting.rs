@@ -1,19 +1,22 @@
 //! The calls that may wait for the device. They take the device's lock to try, and let it go to wait, so
 //! other threads go on allocating and freeing meanwhile.
 
-use std::io::Write;
+use std::ffi::c_void;
 
 use restow::Bytes;
 
 use crate::device::{Device, Side};
 use crate::devices;
-use crate::failure::{Failure, Result, Status};
+use crate::failure::{Failure, Result, Status, say};
 use crate::heap::ALIGNMENT;
+use crate::paging::paged::{self, Paged};
 use crate::stream_name::StreamName;
 
 /// A request waits for the frees before it, and then up to twice more for those that other threads made
 /// meanwhile. Without a bound, a busy thread could keep a hopeless request waiting for ever.
 const MOST_ROUNDS: usize = 3;
+/// Another library whose request has failed is given at least this much more than it asked for.
+const ROOM_FOR_OTHERS: u64 = 32 << 20;
 
 /// Returns the new allocation's address.
 ///
@@ -24,7 +27,7 @@ pub(crate) unsafe fn allocate(stream: StreamName, size: u64) -> Result<u64> {
     // SAFETY: the caller vouches for the stream.
     let attempt = |device: &mut Device, side| unsafe { device.allocate(side, stream, size) };
     let placed = attempt(&mut *devices::open(stream.device)?, Side::Device);
-    match placed {
+    match placed.and_then(|address| with_memory(stream.device, address)) {
         Err(failure) if is_full(&failure) => allocate_when_full(stream.device, size, attempt),
         placed => placed,
     }
@@ -34,38 +37,92 @@ fn is_full(failure: &Failure) -> bool {
     failure.status == Status::OutOfMemory
 }
 
+/// Waits until a new allocation has memory behind it, if the device is paged. A failure frees it again.
+#[inline]
+fn with_memory(index: usize, address: u64) -> Result<u64> {
+    match paged::of(index).map_or(Ok(()), |paged| paged.make_resident(address)) {
+        Ok(()) => Ok(address),
+        Err(failure) => devices::open(index)?.free(address).transpose().and(Err(failure)),
+    }
+}
+
 #[cold]
 fn allocate_when_full(
     index: usize,
     size: u64,
     attempt: impl Fn(&mut Device, Side) -> Result<u64>,
 ) -> Result<u64> {
-    devices::open(index)?.statistics().retries += 1;
-    let full = match allocate_patiently(index, Side::Device, size, &attempt) {
-        Err(full) if is_full(&full) && devices::open(index)?.overflow_cap() > 0 => full.message,
-        placed => return placed,
+    let on_device = || {
+        allocate_patiently(index, Side::Device, size, &attempt)
+            .and_then(|it| with_memory(index, it))
     };
-    let placed = allocate_patiently(index, Side::Host, size, &attempt);
-    free_pinned_pages(index)?;
-    let mut device = devices::open(index)?;
-    let [used, cap] = [device.statistics().overflow_bytes.now, device.overflow_cap()];
-    drop(device);
+    devices::open(index)?.statistics().retries += 1;
+    let mut placed = on_device();
+    // Paging is no help to a request that is larger than the device.
+    if placed.as_ref().is_err_and(is_full)
+        && size <= devices::open(index)?.room()
+        && start_paging(index)?
+    {
+        placed = on_device();
+    }
     match placed {
-        Err(failure) if is_full(&failure) => Err(failure.status.because(format_args!(
-            "{full}; the overflow has {} of its {}",
-            Bytes(used),
-            Bytes(cap)
-        ))),
-        Ok(_) if used == size.next_multiple_of(ALIGNMENT) => {
-            // A program whose standard error is closed must go on all the same.
-            _ = writeln!(
-                std::io::stderr(),
-                "restow: warning: device {index} is full, so some allocations now lie in host memory, which is slow ({full})",
-            );
-            placed
+        Err(full) if is_full(&full) && devices::open(index)?.paging.cap > 0 => {
+            allocate_on_host(index, size, attempt, &full.message)
         }
         placed => placed,
     }
+}
+
+/// Places a request in host memory for good. `why` says why the device has no room for it.
+fn allocate_on_host(
+    index: usize,
+    size: u64,
+    attempt: impl Fn(&mut Device, Side) -> Result<u64>,
+    why: &str,
+) -> Result<u64> {
+    let placed = allocate_patiently(index, Side::Host, size, attempt);
+    free_pinned_pages(index)?;
+    let mut device = devices::open(index)?;
+    let (used, cap) = (device.statistics().overflow_bytes.now, device.paging.cap);
+    drop(device);
+    match &placed {
+        Err(failure) if is_full(failure) => {
+            let cap = Bytes(cap);
+            return Err(failure
+                .status
+                .because(format_args!("{why}; the overflow of {cap} has no room for it")));
+        }
+        Ok(_) if used == size.next_multiple_of(ALIGNMENT) => say(format_args!(
+            "warning: device {index} is full, so some allocations now lie in host memory, which is slow ({why})"
+        )),
+        _ => {}
+    }
+    placed
+}
+
+/// Begins paging on a device. False if overflow is not allowed, or paging had begun already.
+fn start_paging(index: usize) -> Result<bool> {
+    let Some(paged) = devices::open(index)?.begin_paging()? else { return Ok(false) };
+    restow_watch::report_work(true);
+    let waited = for_all_work(index);
+    let mut state = paged.lock();
+    state.pager.start();
+    paged.unlock(state);
+    waited.map(|()| true)
+}
+
+/// Gives memory back to the driver for a request of another library's. True if any went back.
+pub(crate) fn make_room_for_others(index: usize, bytes: Option<u64>) -> Result<bool> {
+    let held = || Ok::<_, Failure>(devices::open(index)?.statistics().reserved_bytes.now);
+    let (before, bytes) = (held()?, bytes.unwrap_or(0).saturating_add(ROOM_FOR_OTHERS));
+    trim(index)?;
+    let cuda = devices::open(index)?.cuda.clone();
+    let lacking = bytes.saturating_sub(cuda.free_bytes()?).max(ROOM_FOR_OTHERS);
+    if held()? < before || lacking > before {
+        return Ok(held()? < before);
+    }
+    start_paging(index)?;
+    Ok(paged::of(index).is_some_and(|paged| paged.give_back(lacking)) || held()? < before)
 }
 
 /// Tries a request again each time that freed memory becomes idle.
@@ -99,16 +156,43 @@ pub(crate) fn trim(index: usize) -> Result {
         Ok(is_complete) => (Ok(()), !is_complete),
         Err(failure) => (Err(failure), false),
     })?;
+    paged::of(index).map_or(Ok(()), Paged::trim)?;
     free_pinned_pages(index)
 }
 
-pub(crate) fn set_budget(index: usize, side: Side, bytes: u64) -> Result {
-    let holds_too_much = devices::open(index)?.set_budget(side, bytes)?;
-    if holds_too_much { trim(index) } else { Ok(()) }
+pub(crate) fn set_budget(index: usize, bytes: u64) -> Result {
+    let is_over_budget = || Ok::<_, Failure>(devices::open(index)?.is_over_budget(Side::Device));
+    devices::open(index)?.set_budget(bytes)?;
+    if paged::of(index).is_none() && is_over_budget()? {
+        trim(index)?;
+        if is_over_budget()? {
+            start_paging(index)?;
+        }
+    }
+    paged::of(index).map_or(Ok(()), |paged| paged.set_budget(bytes))
+}
+
+/// `is_watched` says whether the driver's launches can be seen, which paging needs.
+pub(crate) fn set_overflow(index: usize, bytes: u64, is_watched: bool) -> Result {
+    let mut device = devices::open(index)?;
+    device.set_overflow(bytes, is_watched)?;
+    let (must_start, is_over_budget) =
+        (device.paging.must_start(), device.is_over_budget(Side::Host));
+    drop(device);
+    if must_start {
+        start_paging(index)?;
+    }
+    if is_over_budget { trim(index) } else { Ok(()) }
+}
+
+/// Keeps the allocation that a pointer lies in on the device, and brings it there.
+pub(crate) fn keep(pointer: *mut c_void) -> Result {
+    let (index, start) =
+        devices::with_owner(pointer, |it, address| Some((it.index, it.keep(address)?)))?;
+    paged::of(index).map_or(Ok(()), |paged| paged.make_resident(start))
 }
 
 /// Waits for all the work that has been launched so far.
-#[cfg(target_os = "linux")]
 pub(crate) fn for_all_work(index: usize) -> Result {
     let fence = devices::open(index)?.fences.request();
     until_fence(index, fence, |_| (Ok(()), true))

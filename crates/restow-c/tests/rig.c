@@ -36,6 +36,7 @@ void load_driver(void) {
   *(void **)&driver.destroy_executable = dlsym(library, "cuGraphExecDestroy");
   *(void **)&driver.fill = dlsym(library, "cuMemsetD8Async");
   *(void **)&driver.copy = dlsym(library, "cuMemcpyAsync");
+  *(void **)&driver.allocate_plain = dlsym(library, "cuMemAlloc_v2");
   *(void **)&driver.allocate_pinned = dlsym(library, "cuMemHostAlloc");
   *(void **)&driver.fail = dlsym(library, "stand_in_fail");
   *(void **)&driver.lack = dlsym(library, "stand_in_lack");

@@ -23,7 +23,7 @@ struct test {
 #define TEST(function) {#function, function, NULL}
 #define ON_STAND_IN(function, lacking) {#function, function, lacking}
 
-extern const struct test basic_tests[], stream_tests[], capture_tests[], process_tests[];
+extern const struct test basic_tests[], stream_tests[], capture_tests[], process_tests[], paging_tests[];
 
 /* The other process of the tests of sharing. Returns its exit status. */
 int receive(const char *ticket, size_t offset, size_t size);
@@ -47,6 +47,7 @@ extern struct driver {
   int (*destroy_executable)(void *executable);
   int (*fill)(void *target, unsigned char byte, size_t size, void *stream);
   int (*copy)(void *target, const void *source, size_t size, void *stream);
+  int (*allocate_plain)(void **pointer, size_t size);
   int (*allocate_pinned)(void **pointer, size_t size, unsigned flags);
   /* Only the stand-in has these. */
   void (*fail)(const char *function, unsigned after, unsigned error);

@@ -11,6 +11,7 @@ const SHORT_ROWS: usize = 168;
 const WAVE_TILE: u32 = 16 << 10;
 const SLIDE_TILE: u32 = 32 << 10;
 const PATTERN_TILE: u32 = 16 << 10;
+const FINGERPRINT_PAIRS: usize = 4096;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Kernel {
@@ -18,6 +19,7 @@ pub(crate) enum Kernel {
     LongWave,
     Slide,
     Pattern,
+    Fingerprint,
 }
 
 /// A region, as restow-cuda's kernels/copy.cu has it.
@@ -76,6 +78,8 @@ pub(crate) enum Job {
     /// In this order.
     Copy(Vec<Region>),
     Pattern(Piece),
+    /// The addresses of the memory, the key and the prints, and the count of chunks.
+    Fingerprint([usize; 3], usize),
     /// A launch that would hang or race.
     Broken,
 }
@@ -89,6 +93,7 @@ impl Kernel {
             "restow_long_wave" => (Self::LongWave, format!(".u64 {name}_param_1")),
             "restow_slide" => (Self::Slide, one_of(size_of::<Table>())),
             "restow_pattern" => (Self::Pattern, one_of(size_of::<Piece>())),
+            "restow_fingerprint" => (Self::Fingerprint, format!(".u64 {name}_param_2")),
             _ => return None,
         })
     }
@@ -116,6 +121,10 @@ impl Kernel {
                 Self::Pattern => Some(*parameter.cast::<Piece>())
                     .filter(|piece| blocks == piece.bytes.div_ceil(PATTERN_TILE))
                     .map(Job::Pattern),
+                Self::Fingerprint => {
+                    let addresses = [0, 1, 2].map(|index| *(*parameters.add(index)).cast());
+                    Some(Job::Fingerprint(addresses, blocks as usize))
+                }
             }
         };
         job.unwrap_or(Job::Broken)
@@ -155,6 +164,20 @@ impl Job {
                     match piece.verdict {
                         0 => (0..).zip(words).for_each(|(index, word)| *word = piece.word(index)),
                         verdict => *reach(verdict, 8)?.cast() = piece.check(words),
+                    }
+                }
+                Self::Fingerprint([memory, key, prints], chunks) => {
+                    let pairs = |start, chunks: usize| {
+                        let first =
+                            reach(start, chunks * FINGERPRINT_PAIRS * 16)?.cast::<[u64; 2]>();
+                        Ok::<_, u32>(std::slice::from_raw_parts(first, chunks * FINGERPRINT_PAIRS))
+                    };
+                    let (key, prints) =
+                        (pairs(key, 1)?, reach(prints, chunks * 16)?.cast::<u128>());
+                    for (index, chunk) in
+                        pairs(memory, chunks)?.chunks(FINGERPRINT_PAIRS).enumerate()
+                    {
+                        prints.add(index).write(fingerprint(chunk, key));
                     }
                 }
                 Self::Broken => return Err(LAUNCH_FAILED),
@@ -210,4 +233,11 @@ impl Table {
         (rises && regions.iter().all(suits) && has_progress && self.launch > 0)
             .then_some(Job::Copy(regions))
     }
+}
+
+/// The print of one chunk, as restow-cuda's kernels/fingerprint.cu describes it.
+fn fingerprint(chunk: &[[u64; 2]], key: &[[u64; 2]]) -> u128 {
+    chunk.iter().zip(key).fold(0, |sum, ([a, b], [key_a, key_b])| {
+        sum.wrapping_add(u128::from(a.wrapping_add(*key_a)) * u128::from(b.wrapping_add(*key_b)))
+    })
 }

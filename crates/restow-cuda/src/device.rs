@@ -46,6 +46,14 @@ impl CudaDevice {
         Driver::get()?.start()
     }
 
+    /// The number of the device whose context is current on this thread, if any is.
+    pub fn current() -> Option<usize> {
+        let (driver, mut id) = (Driver::get().ok()?, 0);
+        // SAFETY: it writes one integer.
+        driver.check("cuCtxGetDevice", unsafe { (driver.cuCtxGetDevice)(&mut id) }).ok()?;
+        usize::try_from(id).ok()
+    }
+
     /// Opens a device's primary context, which is the one that the CUDA runtime API, cudarc and
     /// PyTorch use.
     ///
@@ -115,6 +123,32 @@ impl CudaDevice {
     /// The driver's name for it.
     pub fn name(&self) -> &str {
         &self.0.name
+    }
+
+    /// Whether work has touched an address with no memory behind it, which ends the use of the context.
+    pub fn has_faulted(&self) -> bool {
+        const CUDA_ERROR_ILLEGAL_ADDRESS: u32 = 700;
+        let (mut free, mut total) = (0, 0);
+        // SAFETY: it writes two integers.
+        self.context().enter().is_ok_and(|entered| unsafe {
+            (entered.driver().cuMemGetInfo_v2)(&mut free, &mut total) == CUDA_ERROR_ILLEGAL_ADDRESS
+        })
+    }
+
+    /// The bytes of its memory.
+    pub fn capacity(&self) -> u64 {
+        self.0.capacity
+    }
+
+    /// The driver's figure of the device's free memory. It may be too low where the host shares that memory.
+    ///
+    /// # Errors
+    /// The driver's.
+    pub fn free_bytes(&self) -> Result<u64, StorageError> {
+        let (entered, mut free, mut total) = (self.context().enter()?, 0, 0);
+        // SAFETY: it writes two integers.
+        unsafe { call!(entered, cuMemGetInfo_v2(&mut free, &mut total)) }?;
+        Ok(free as u64)
     }
 
     /// Its `CUcontext`.

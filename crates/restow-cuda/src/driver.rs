@@ -22,6 +22,9 @@ pub(crate) const NOT_READY: Status = 600;
 /// The flag of a stream that does not wait for the default stream.
 pub(crate) const CU_STREAM_NON_BLOCKING: c_uint = 1;
 
+/// The flag of an event that is only waited for, which makes it cheaper.
+pub(crate) const CU_EVENT_DISABLE_TIMING: c_uint = 2;
+
 /// Why a device could not be opened.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
@@ -201,6 +204,7 @@ functions! {
     cuMemsetD8Async(u64, u8, usize, Raw);
 
     cuStreamCreate(*mut Raw, c_uint);
+    cuStreamCreateWithPriority(*mut Raw, c_uint, c_int);
     cuStreamDestroy_v2(Raw);
     cuStreamGetCtx(Raw, *mut Raw);
     cuStreamSynchronize(Raw);

@@ -85,7 +85,7 @@ impl ForeignCapture {
 }
 
 /// Tells whether a captured graph can still run.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct GraphLife(Weak<()>);
 
 impl GraphLife {

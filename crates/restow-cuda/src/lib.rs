@@ -11,10 +11,12 @@ mod copy;
 mod deferred;
 mod driver;
 mod foreign_capture;
+mod frame;
 mod graph;
 mod mapping;
 mod marker;
 mod memory;
+mod paging;
 mod peers;
 mod pieces;
 #[cfg(unix)]
@@ -34,9 +36,11 @@ pub use copy::{CudaQueue, CudaRecorder};
 pub use device::CudaDevice;
 pub use driver::OpenError;
 pub use foreign_capture::{ForeignCapture, GraphLife};
+pub use frame::CudaFrame;
 pub use graph::CudaGraph;
 pub use mapping::{CudaMapping, CudaMappingMut};
 pub use marker::CudaMarker;
+pub use paging::{CudaEvent, CudaPaging, PinnedSlab};
 pub use peers::PeerAccess;
 #[cfg(unix)]
 pub use sharing::CudaImport;

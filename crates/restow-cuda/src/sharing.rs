@@ -7,6 +7,7 @@ use restow_storage::{PageId, StorageError, StorageRange};
 
 use crate::context::call;
 use crate::driver::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR as DESCRIPTOR;
+use crate::frame::CudaFrame;
 use crate::side::Side;
 use crate::spans::Spans;
 use crate::{CudaDevice, PeerAccess, SpanMap, lock};
@@ -61,9 +62,11 @@ impl CudaImport {
         let mut spans = lock(&self.spans);
         let (device, piece) = (spans.device.clone(), StorageRange::new(SPAN, self.filled, size));
         let (entered, file) = (device.context().enter()?, file.as_raw_fd() as isize);
-        // SAFETY: the descriptor is open until this function returns, and the driver writes one name.
-        spans.add_piece_from(&entered, piece, |name| unsafe {
-            call!(entered, cuMemImportFromShareableHandle(name, file, DESCRIPTOR))
+        spans.add_piece_from(&entered, piece, |_| {
+            let mut name = 0;
+            // SAFETY: the descriptor is open until `append` returns, and the driver writes one name.
+            unsafe { call!(entered, cuMemImportFromShareableHandle(&mut name, file, DESCRIPTOR)) }?;
+            Ok(Some(CudaFrame::adopt(&device, name, size)))
         })?;
         self.filled = piece.end();
         Ok(())

@@ -23,13 +23,13 @@ pub struct ShownPiece {
 impl SpanMap {
     /// Every piece, in rising order.
     pub fn pieces(&self) -> Vec<Range<u64>> {
-        lock(&self.0).all_pieces().collect()
+        lock(&self.0).all_pieces().map(|(_, addresses)| addresses).collect()
     }
 
     /// The pieces behind a range of one span or view, in order. Any other range has none.
     pub fn behind(&self, range: Range<u64>) -> Vec<ShownPiece> {
-        let pieces = lock(&self.0).pieces_behind(range).into_iter();
-        pieces.map(|(shown_at, piece)| ShownPiece { piece, shown_at }).collect()
+        let shown = |(shown_at, (_, piece))| ShownPiece { piece, shown_at };
+        lock(&self.0).pieces_behind(range).map(shown).collect()
     }
 
     /// A count that rises whenever a piece is added or removed.
@@ -37,9 +37,13 @@ impl SpanMap {
         lock(&self.0).changes
     }
 
-    /// The most bytes that the pieces have had together since the last call.
+    /// The bytes of memory that the pieces and a pager's frames have now.
+    pub fn bytes(&self) -> u64 {
+        lock(&self.0).bytes.now()
+    }
+
+    /// The most that [`bytes`](Self::bytes) has been since the last call.
     pub fn take_peak_bytes(&self) -> u64 {
-        let spans = &mut *lock(&self.0);
-        std::mem::replace(&mut spans.peak_bytes, spans.bytes)
+        lock(&self.0).bytes.take_peak()
     }
 }

@@ -1,16 +1,19 @@
 //! Spans and views: ranges of addresses, in which one piece of memory may be mapped many times.
 //!
-//! This is the only module that creates, maps, opens, unmaps and releases pieces: arenas and plain
-//! pages are spans too. The driver frees a piece once its name is released and its last mapping is
-//! gone. Nothing here waits for the device.
+//! This is the only module that maps pieces at addresses that a program uses: arenas and plain pages are
+//! spans too. Under a pager a piece may have no memory, and its places are mapped only when they are
+//! opened. Nothing here waits for the device.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ops::Range;
+use std::sync::Arc;
 
+use restow_storage::paging::PieceId;
 use restow_storage::{PageId, StorageError, StorageRange};
 
 use crate::context::{Entered, call};
 use crate::driver::{Access, Location};
+use crate::frame::{CudaFrame, FrameBytes};
 use crate::pieces::Pieces;
 use crate::{CudaDevice, require};
 
@@ -18,8 +21,9 @@ const NO_PIECE: StorageError = StorageError::Invalid("no such piece");
 
 #[derive(Debug)]
 struct Piece {
-    /// The driver's handle for the piece.
-    name: u64,
+    /// `None` while a pager has left the piece vacant.
+    frame: Option<CudaFrame>,
+    serial: u64,
     /// Each view that shows the piece, with the piece's offset in that view.
     shown_at: Vec<(PageId, u64)>,
 }
@@ -30,7 +34,7 @@ struct Addresses {
     start: u64,
     size: u64,
     is_span: bool,
-    /// The piece that is mapped at each offset. A piece is named by its range in its own span.
+    /// The piece that belongs at each offset. A piece is named by its range in its own span.
     mapped: BTreeMap<u64, StorageRange>,
 }
 
@@ -38,16 +42,18 @@ struct Addresses {
 #[derive(Debug)]
 pub(crate) struct Spans {
     pub(crate) device: CudaDevice,
-    kind: Pieces,
+    pub(crate) kind: Pieces,
     /// Who may read and write every mapping.
     users: Vec<Location>,
     pages: BTreeMap<PageId, Addresses>,
     /// Each span and view, by its address.
     by_address: BTreeMap<u64, PageId>,
     pieces: HashMap<StorageRange, Piece>,
-    /// The sum of the pieces' sizes, and its highest value since the peak was last reset.
-    pub(crate) bytes: u64,
-    pub(crate) peak_bytes: u64,
+    by_serial: HashMap<u64, StorageRange>,
+    /// The places at which a piece belongs and the driver has no mapping.
+    unmapped: HashSet<(PageId, u64)>,
+    pub(crate) is_paged: bool,
+    pub(crate) bytes: Arc<FrameBytes>,
     /// How often a piece has been added or released.
     pub(crate) changes: u64,
 }
@@ -57,9 +63,21 @@ impl Spans {
         // The host is no user, even of host memory: the driver refuses a fill that crosses from one
         // piece to the next if the host has access to them.
         let users = vec![Location::device(device.0.id)];
-        let (pages, by_address, pieces, bytes, peak_bytes, changes) = Default::default();
-        let device = device.clone();
-        Self { device, kind, users, pages, by_address, pieces, bytes, peak_bytes, changes }
+        let (pages, by_address, pieces, by_serial) = Default::default();
+        let (device, (unmapped, is_paged, bytes, changes)) = (device.clone(), Default::default());
+        Self {
+            device,
+            kind,
+            users,
+            pages,
+            by_address,
+            pieces,
+            by_serial,
+            unmapped,
+            is_paged,
+            bytes,
+            changes,
+        }
     }
 
     /// Makes a span, and returns its address.
@@ -77,12 +95,14 @@ impl Spans {
         require(are_pieces && !pieces.is_empty(), "a view shows one or more whole pieces")?;
         let size = pieces.iter().map(|piece| piece.size).sum();
         let (start, device) = (self.reserve(id, size, false)?, self.device.clone());
-        let made = device.context().enter().and_then(|entered| {
-            pieces.iter().try_fold(0, |offset, &piece| {
-                self.map(&entered, (id, offset), piece).map(|()| offset + piece.size)
-            })?;
-            self.allow(&entered, start, size, &self.users)
+        pieces.iter().fold(0, |offset, &piece| {
+            self.place((id, offset), piece);
+            offset + piece.size
         });
+        let made = match self.is_paged {
+            true => Ok(()),
+            false => device.context().enter().and_then(|it| self.open(&it, start..start + size)),
+        };
         made.map(|()| (start, size)).inspect_err(|_| self.release(id))
     }
 
@@ -92,19 +112,27 @@ impl Spans {
         entered: &Entered<'_>,
         piece: StorageRange,
     ) -> Result<(), StorageError> {
-        let kind = self.kind.kind;
-        // SAFETY: it reads the kind and writes one name.
-        self.add_piece_from(entered, piece, |name| unsafe {
-            call!(entered, cuMemCreate(name, piece.size as usize, &kind, 0))
+        self.add_piece_from(entered, piece, |spans| {
+            (!spans.is_paged).then(|| spans.create_frame(entered, piece.size)).transpose()
         })
     }
 
-    /// As [`add_piece`](Self::add_piece), with `obtain` writing the driver's handle of the new piece.
+    /// Memory of the kind of these pieces, which counts in [`bytes`](Self::bytes).
+    pub(crate) fn create_frame(
+        &self,
+        entered: &Entered<'_>,
+        size: u64,
+    ) -> Result<CudaFrame, StorageError> {
+        Ok(CudaFrame::create((&self.device, entered), &self.kind.kind, size)?
+            .counted_in(&self.bytes))
+    }
+
+    /// As [`add_piece`](Self::add_piece), with the memory that `obtain` gives.
     pub(crate) fn add_piece_from(
         &mut self,
         entered: &Entered<'_>,
         piece: StorageRange,
-        obtain: impl FnOnce(&mut u64) -> Result<(), StorageError>,
+        obtain: impl FnOnce(&Self) -> Result<Option<CudaFrame>, StorageError>,
     ) -> Result<(), StorageError> {
         let span = self.pages.get(&piece.page).filter(|page| page.is_span);
         let span = span.ok_or(StorageError::Invalid("no such span"))?;
@@ -117,13 +145,13 @@ impl Spans {
             "a piece is not whole, vacant blocks of a span",
         )?;
 
-        let (start, mut name) = (span.start + piece.offset, 0);
-        obtain(&mut name)?;
-        self.pieces.insert(piece, Piece { name, shown_at: Vec::new() });
-        (self.bytes, self.changes) = (self.bytes + piece.size, self.changes + 1);
-        self.peak_bytes = self.peak_bytes.max(self.bytes);
-        let mapped = self.map(entered, (piece.page, piece.offset), piece);
-        let usable = mapped.and_then(|()| self.allow(entered, start, piece.size, &self.users));
+        let (start, frame) = (span.start + piece.offset, obtain(self)?);
+        let is_backed = frame.is_some();
+        self.changes += 1;
+        self.pieces.insert(piece, Piece { frame, serial: self.changes, shown_at: Vec::new() });
+        self.by_serial.insert(self.changes, piece);
+        self.place((piece.page, piece.offset), piece);
+        let usable = if is_backed { self.open(entered, start..start + piece.size) } else { Ok(()) };
         usable.inspect_err(|_| _ = self.remove_piece(entered, piece))
     }
 
@@ -133,11 +161,55 @@ impl Spans {
         entered: &Entered<'_>,
         piece: StorageRange,
     ) -> Result<(), StorageError> {
-        let views = self.pieces.get(&piece).ok_or(NO_PIECE)?.shown_at.clone();
-        for place in views.into_iter().chain([(piece.page, piece.offset)]) {
+        for place in self.places_of(piece)? {
             self.unmap(entered, place)?;
+            self.unplace(place);
         }
-        self.release_name(entered, piece);
+        self.forget(piece);
+        Ok(())
+    }
+
+    /// Unmaps a piece everywhere and takes its memory, which then has an address of its own.
+    pub(crate) fn detach(
+        &mut self,
+        entered: &Entered<'_>,
+        id: PieceId,
+    ) -> Result<Option<CudaFrame>, StorageError> {
+        let Some(&piece) = self.by_serial.get(&id.serial) else { return Ok(None) };
+        self.frame_of(piece).iter_mut().try_for_each(|frame| frame.map_privately(entered))?;
+        self.places_of(piece)?.into_iter().try_for_each(|place| self.unmap(entered, place))?;
+        Ok(self.frame_of(piece).take())
+    }
+
+    /// Gives a vacant piece memory. Returns the frame if the piece is gone.
+    pub(crate) fn attach(&mut self, id: PieceId, frame: CudaFrame) -> Option<CudaFrame> {
+        match self.by_serial.get(&id.serial) {
+            Some(&piece) => self.frame_of(piece).replace(frame),
+            None => Some(frame),
+        }
+    }
+
+    pub(crate) fn has(&self, id: PieceId) -> bool {
+        self.by_serial.contains_key(&id.serial)
+    }
+
+    /// Maps the pieces behind a range of a span or view there, and opens them to the users.
+    pub(crate) fn open(
+        &mut self,
+        entered: &Entered<'_>,
+        range: Range<u64>,
+    ) -> Result<(), StorageError> {
+        let places: Vec<_> =
+            self.places_in(range).filter(|it| self.unmapped.contains(&it.0)).collect();
+        for (place @ (id, offset), piece) in places {
+            let start = self.pages[&id].start + offset;
+            let name = self.frame_of(piece).as_ref().ok_or(NO_PIECE)?.name;
+            // SAFETY: the addresses are reserved and unmapped, and the piece is mapped whole.
+            unsafe { call!(entered, cuMemMap(start, piece.size as usize, 0, name, 0)) }?;
+            self.unmapped.remove(&place);
+            self.allow(entered, start, piece.size, &self.users)
+                .inspect_err(|_| _ = self.unmap(entered, place))?;
+        }
         Ok(())
     }
 
@@ -148,8 +220,9 @@ impl Spans {
         self.device.clone().context().give_back(|entered| {
             for (offset, piece) in mapped {
                 _ = self.unmap(entered, (id, offset));
+                self.unplace((id, offset));
                 if piece.page == id {
-                    self.release_name(entered, piece);
+                    self.forget(piece);
                 }
             }
             // SAFETY: this is the range that was reserved. The driver refuses if any is still mapped.
@@ -187,32 +260,48 @@ impl Spans {
         span + piece.offset..span + piece.end()
     }
 
-    /// The addresses of every piece in its own span, in rising order.
-    pub(crate) fn all_pieces(&self) -> impl Iterator<Item = Range<u64>> {
-        let spans = self.by_address.values().map(|id| &self.pages[id]).filter(|page| page.is_span);
-        spans.flat_map(|span| span.mapped.values()).map(|&piece| self.addresses_of(piece))
+    /// A piece's name for a pager, and the addresses that it has in its own span.
+    fn describe(&self, piece: StorageRange) -> (PieceId, Range<u64>) {
+        (PieceId { size: piece.size, serial: self.pieces[&piece].serial }, self.addresses_of(piece))
     }
 
-    /// Each piece behind a range of a span or view: the address at which the piece starts there, and
-    /// the addresses that it has in its own span.
-    pub(crate) fn pieces_behind(&self, range: Range<u64>) -> Vec<(u64, Range<u64>)> {
-        let Some((page, offset)) = self.holding(range.start) else { return Vec::new() };
-        let first = page.mapped.range(..=offset).next_back().map_or(0, |(&first, _)| first);
-        let pieces = page.mapped.range(first..range.end - page.start);
-        let pieces = pieces.filter(|&(&start, piece)| start + piece.size > offset);
-        pieces.map(|(&start, &piece)| (page.start + start, self.addresses_of(piece))).collect()
+    /// Every piece, by rising address.
+    pub(crate) fn all_pieces(&self) -> impl Iterator<Item = (PieceId, Range<u64>)> {
+        let spans = self.by_address.values().map(|id| &self.pages[id]).filter(|page| page.is_span);
+        spans.flat_map(|span| span.mapped.values()).map(|&piece| self.describe(piece))
+    }
+
+    /// Each piece behind a range of a span or view, after the address at which the piece starts there.
+    pub(crate) fn pieces_behind(
+        &self,
+        range: Range<u64>,
+    ) -> impl Iterator<Item = (u64, (PieceId, Range<u64>))> {
+        self.places_in(range)
+            .map(|((id, offset), piece)| (self.pages[&id].start + offset, self.describe(piece)))
+    }
+
+    /// The places that a range of a span or view touches, each with its piece.
+    fn places_in(&self, range: Range<u64>) -> impl Iterator<Item = ((PageId, u64), StorageRange)> {
+        self.holding(range.start).into_iter().flat_map(move |(id, offset)| {
+            let page = &self.pages[&id];
+            let first = page.mapped.range(..=offset).next_back().map_or(0, |(&first, _)| first);
+            let pieces = page.mapped.range(first..range.end - page.start);
+            let pieces = pieces.filter(move |&(&start, piece)| start + piece.size > offset);
+            pieces.map(move |(&start, &piece)| ((id, start), piece))
+        })
     }
 
     /// The driver's handle for the piece that starts at an address of a span.
     pub(crate) fn name_at(&self, address: u64) -> Result<u64, StorageError> {
-        let piece = self.holding(address).and_then(|(page, offset)| page.mapped.get(&offset));
-        Ok(self.pieces[piece.ok_or(NO_PIECE)?].name)
+        let piece =
+            self.holding(address).and_then(|(id, offset)| self.pages[&id].mapped.get(&offset));
+        Ok(self.pieces[piece.ok_or(NO_PIECE)?].frame.as_ref().ok_or(NO_PIECE)?.name)
     }
 
     /// The span or view that holds an address, and the address's offset there.
-    fn holding(&self, address: u64) -> Option<(&Addresses, u64)> {
-        let (&start, id) = self.by_address.range(..=address).next_back()?;
-        Some((&self.pages[id], address - start)).filter(|(page, offset)| *offset < page.size)
+    fn holding(&self, address: u64) -> Option<(PageId, u64)> {
+        let (&start, &id) = self.by_address.range(..=address).next_back()?;
+        (address - start < self.pages[&id].size).then_some((id, address - start))
     }
 
     fn reserve(&mut self, id: PageId, size: u64, is_span: bool) -> Result<u64, StorageError> {
@@ -224,45 +313,53 @@ impl Spans {
         Ok(start)
     }
 
-    fn map(
-        &mut self,
-        entered: &Entered<'_>,
-        (id, offset): (PageId, u64),
-        range: StorageRange,
-    ) -> Result<(), StorageError> {
-        let (page, piece) =
-            self.pages.get_mut(&id).zip(self.pieces.get_mut(&range)).ok_or(NO_PIECE)?;
-        // SAFETY: the addresses are reserved and unmapped, and the piece is mapped whole.
-        unsafe {
-            call!(entered, cuMemMap(page.start + offset, range.size as usize, 0, piece.name, 0))
-        }?;
-        page.mapped.insert(offset, range);
-        piece.shown_at.extend((!page.is_span).then_some((id, offset)));
-        Ok(())
+    fn frame_of(&mut self, piece: StorageRange) -> &mut Option<CudaFrame> {
+        &mut self.pieces.get_mut(&piece).expect("the piece exists").frame
     }
 
-    /// Unmaps the piece at a place, if there is one.
+    /// The places of a piece in its views, and last in its span.
+    fn places_of(&self, piece: StorageRange) -> Result<Vec<(PageId, u64)>, StorageError> {
+        let views = &self.pieces.get(&piece).ok_or(NO_PIECE)?.shown_at;
+        Ok([&views[..], &[(piece.page, piece.offset)]].concat())
+    }
+
+    /// Notes that a piece belongs at a place, where it is not mapped yet.
+    fn place(&mut self, place @ (id, offset): (PageId, u64), piece: StorageRange) {
+        if let Some((page, entry)) = self.pages.get_mut(&id).zip(self.pieces.get_mut(&piece)) {
+            page.mapped.insert(offset, piece);
+            entry.shown_at.extend((!page.is_span).then_some(place));
+            self.unmapped.insert(place);
+        }
+    }
+
+    fn unplace(&mut self, place @ (id, offset): (PageId, u64)) {
+        let piece = self.pages.get_mut(&id).and_then(|page| page.mapped.remove(&offset));
+        if let Some(entry) = piece.and_then(|piece| self.pieces.get_mut(&piece)) {
+            entry.shown_at.retain(|&shown| shown != place);
+        }
+        self.unmapped.remove(&place);
+    }
+
+    /// Takes away the driver's mapping at a place, if there is one.
     fn unmap(
         &mut self,
         entered: &Entered<'_>,
-        (id, offset): (PageId, u64),
+        place @ (id, offset): (PageId, u64),
     ) -> Result<(), StorageError> {
-        let Some(page) = self.pages.get_mut(&id) else { return Ok(()) };
-        let Some(&range) = page.mapped.get(&offset) else { return Ok(()) };
-        // SAFETY: the range is one whole piece, and no host reference points into it.
-        unsafe { call!(entered, cuMemUnmap(page.start + offset, range.size as usize)) }?;
-        page.mapped.remove(&offset);
-        if let Some(piece) = self.pieces.get_mut(&range) {
-            piece.shown_at.retain(|&place| place != (id, offset));
+        let Some(page) = self.pages.get(&id) else { return Ok(()) };
+        if let Some(piece) = page.mapped.get(&offset).filter(|_| !self.unmapped.contains(&place)) {
+            // SAFETY: the range is one whole piece, and no host reference points into it.
+            unsafe { call!(entered, cuMemUnmap(page.start + offset, piece.size as usize)) }?;
+            self.unmapped.insert(place);
         }
         Ok(())
     }
 
-    fn release_name(&mut self, entered: &Entered<'_>, piece: StorageRange) {
-        if let Some(Piece { name, .. }) = self.pieces.remove(&piece) {
-            (self.bytes, self.changes) = (self.bytes - piece.size, self.changes + 1);
-            // SAFETY: the name is not used again. A failure can only leak the piece.
-            _ = unsafe { call!(entered, cuMemRelease(name)) };
+    /// Drops a piece, which releases its memory.
+    fn forget(&mut self, piece: StorageRange) {
+        if let Some(Piece { serial, .. }) = self.pieces.remove(&piece) {
+            self.by_serial.remove(&serial);
+            self.changes += 1;
         }
     }
 
@@ -285,8 +382,10 @@ impl Spans {
         if !self.users.contains(&user) {
             let (entered, users) =
                 (self.device.context().enter()?, [&self.users[..], &[user]].concat());
-            for page in self.pages.values() {
-                for (offset, piece) in &page.mapped {
+            for (&id, page) in &self.pages {
+                let mapped =
+                    page.mapped.iter().filter(|&(&at, _)| !self.unmapped.contains(&(id, at)));
+                for (offset, piece) in mapped {
                     self.allow(&entered, page.start + offset, piece.size, &users)?;
                 }
             }

@@ -13,7 +13,6 @@ use restow_storage::{
 };
 
 use crate::arena::Arena;
-use crate::context::call;
 use crate::mapping::{Place, address_of};
 use crate::memory::DriverMemory;
 use crate::pieces::Pieces;
@@ -247,13 +246,9 @@ impl Storage for CudaStorage {
     }
 
     fn headroom(&self) -> Option<u64> {
-        if self.span_side == Side::Host {
-            return None;
-        }
-        let (entered, mut free, mut total) = (self.device.context().enter().ok()?, 0, 0);
-        // SAFETY: it writes two integers.
-        unsafe { call!(entered, cuMemGetInfo_v2(&mut free, &mut total)) }.ok()?;
-        Some(free as u64)
+        // The device's free memory does not limit pieces that lie on the host, or that start vacant.
+        let is_paged = self.spans.as_deref().is_some_and(|spans| lock(spans).is_paged);
+        (self.span_side == Side::Device && !is_paged).then(|| self.device.free_bytes().ok())?
     }
 
     fn set_timeout(&mut self, timeout: Duration) {

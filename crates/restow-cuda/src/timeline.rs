@@ -5,7 +5,6 @@
 //! was submitted.
 
 use std::collections::VecDeque;
-use std::ffi::c_uint;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -14,10 +13,9 @@ use restow_storage::parts::{Drain, LastSeen};
 use restow_storage::{StorageError, Timeline};
 
 use crate::context::{Entered, call};
-use crate::driver::{NOT_READY, Raw};
+use crate::driver::{CU_EVENT_DISABLE_TIMING, NOT_READY, Raw};
 use crate::{CudaDevice, lock, require};
 
-const CU_EVENT_DISABLE_TIMING: c_uint = 2;
 /// How long a wait that has been given no timeout takes at most.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(10);
 /// The driver has no wait with a timeout, so a wait polls. It does so without a pause for this long,

@@ -18,6 +18,7 @@ mod ledger;
 mod limits;
 mod lock;
 mod page;
+pub mod paging;
 pub mod parts;
 mod queue_lock;
 mod races;

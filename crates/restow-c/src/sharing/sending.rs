@@ -49,7 +49,7 @@ fn listen() -> io::Result<String> {
     thread::Builder::new().name("restow-sharing".into()).spawn(move || {
         for receiver in listener.incoming().flatten() {
             // If the thread cannot start, the receiver sees its connection close.
-            _ = thread::Builder::new().spawn(|| serve(receiver));
+            _ = thread::Builder::new().spawn(|| restow_watch::unwatched(|| serve(receiver)));
         }
     })?;
     forks::LISTENER.store(descriptor, Ordering::Relaxed);

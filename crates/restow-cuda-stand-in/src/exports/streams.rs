@@ -22,6 +22,15 @@ extern "C" fn cuStreamCreate(handle: &mut Handle, _flags: u32) -> Status {
     })
 }
 
+#[unsafe(no_mangle)]
+extern "C" fn cuStreamCreateWithPriority(
+    handle: &mut Handle,
+    flags: u32,
+    _priority: i32,
+) -> Status {
+    cuStreamCreate(handle, flags)
+}
+
 /// There is one green context a device, so its handle is ignored.
 #[unsafe(no_mangle)]
 extern "C" fn cuGreenCtxStreamCreate(handle: &mut Handle, _: Handle, flags: u32, _: i32) -> Status {

@@ -1,0 +1,122 @@
+//! Runs a call of the driver once the allocations that it names are on the device.
+
+use hashbrown::HashSet;
+use restow_cuda::CudaPaging;
+use restow_pager::{AllocationId, Launch, Pager, Purpose};
+use restow_watch::{Kind, Work};
+
+use super::paged::{self, Paged};
+use super::{operations, tables};
+use crate::failure::{Failure, Result, Status, say};
+use crate::stream_name::StreamName;
+
+const CUDA_ERROR_OUT_OF_MEMORY: u32 = 2;
+const CUDA_ERROR_ILLEGAL_ADDRESS: u32 = 700;
+pub(crate) const CUDA_ERROR_UNKNOWN: u32 = 999;
+/// With more operands than this, a set finds the duplicates.
+const FEW: usize = 32;
+
+/// Returns the call's status, or an error of the driver's if its allocations cannot be brought.
+pub(crate) fn run(work: &Work<'_>, call: &mut dyn FnMut() -> u32) -> u32 {
+    let mut launches = Vec::new();
+    let prepared = paged::all().try_for_each(|paged| {
+        launches.extend(prepare(paged, work)?.map(|launch| (paged, launch)));
+        Ok(())
+    });
+    let status = match prepared {
+        Ok(()) => call(),
+        Err(Failure { status: Status::OutOfMemory, message }) => {
+            refuse(&message, CUDA_ERROR_OUT_OF_MEMORY)
+        }
+        // The call is safe on a lost device, and gives the program the driver's own error.
+        Err(_) if paged::all().any(Paged::is_lost) => call(),
+        Err(Failure { message, .. }) => refuse(&message, CUDA_ERROR_UNKNOWN),
+    };
+    for (paged, launch) in launches {
+        let mut state = paged.lock();
+        let end = match work.kind {
+            // SAFETY: the watcher gives a stream that exists and is not capturing.
+            Kind::Queued { stream } => unsafe { state.pager.back_end().event_after(stream) }
+                .ok()
+                .map(|event| (StreamName::new(0, stream).key(), event)),
+            _ => None,
+        };
+        state.pager.finish(launch, end);
+        paged.unlock(state);
+    }
+    if status == CUDA_ERROR_ILLEGAL_ADDRESS {
+        paged::all().for_each(Paged::explain_any_fault);
+    }
+    status
+}
+
+/// The driver's status is all that the program sees, so the reason goes to standard error.
+fn refuse(why: &str, status: u32) -> u32 {
+    say(format_args!("a launch is refused: {why}"));
+    status
+}
+
+/// `None` if the call names nothing of this pager's.
+fn prepare(paged: &Paged, work: &Work<'_>) -> Result<Option<Launch>> {
+    let mut state = paged.lock();
+    let (pager, mut named) = (&mut state.pager, Named::default());
+    named.add(pager, work.words);
+    let shown = named.ids.len();
+    match work.kind {
+        Kind::Queued { .. } | Kind::Captured => named.add_operands(pager),
+        Kind::Unknown => named.ids = pager.all_allocations(),
+        Kind::Query | Kind::Exported => {}
+    }
+    if work.kind == Kind::Captured {
+        // Launching the graph will name only what its nodes show.
+        named.ids[shown..].iter().for_each(|&id| pager.keep(id));
+    }
+    if named.ids.is_empty() {
+        return Ok(None);
+    }
+    let purpose =
+        if matches!(work.kind, Kind::Queued { .. }) { Purpose::Work } else { Purpose::Mapping };
+    paged.prepare(state, named.ids, purpose).1.map(Some)
+}
+
+/// Allocations, each once, in the order in which they were first named.
+#[derive(Default)]
+struct Named {
+    ids: Vec<AllocationId>,
+    many: HashSet<AllocationId>,
+}
+
+impl Named {
+    /// Adds the allocations that words point into, and those that their tables point into.
+    fn add(&mut self, pager: &Pager<CudaPaging>, words: &[u64]) {
+        let mut entries = Vec::new();
+        for &word in words {
+            match pager.allocation_at(word) {
+                Some(id) if self.insert(id) => {
+                    tables::add_entries(pager.addresses(id), &mut entries)
+                }
+                _ => {}
+            }
+        }
+        while let Some(entry) = entries.pop() {
+            if let Some(id) = pager.allocation_at(entry).filter(|&id| self.insert(id)) {
+                tables::add_entries(pager.addresses(id), &mut entries);
+            }
+        }
+    }
+
+    fn add_operands(&mut self, pager: &Pager<CudaPaging>) {
+        let mut operands = Vec::new();
+        operations::add_operands(&mut operands);
+        self.add(pager, &operands);
+    }
+
+    fn insert(&mut self, id: AllocationId) -> bool {
+        let is_new = match self.ids.len() {
+            ..FEW => !self.ids.contains(&id),
+            _ => !self.ids[..FEW].contains(&id) && self.many.insert(id),
+        };
+        self.ids.extend(is_new.then_some(id));
+        is_new
+    }
+}

@@ -1,0 +1,82 @@
+//! The host memory that is pinned for one pager.
+
+use restow_cuda::{CudaPaging, PinnedSlab};
+use restow_pager::Pager;
+use sysinfo::System;
+
+/// Pinning a slab of this size takes about 50 ms. A small cap gets smaller slabs.
+const LARGEST_SLAB: u64 = 128 << 20;
+const SMALLEST_SLAB: u64 = 4 << 20;
+const CAP_FRACTION: u64 = 8;
+/// So many slabs are kept pinned ahead of need.
+const SPARE_SLABS: u64 = 2;
+/// This fraction of the machine's memory is left to the program and to others.
+const MACHINE_FRACTION: u64 = 8;
+
+/// How many more bytes the machine, and the container that the process is in, can spare.
+pub(super) fn spare_on_the_machine() -> u64 {
+    let mut system = System::new();
+    system.refresh_memory();
+    let (total, available) = (system.total_memory(), system.available_memory());
+    let (total, available) = system.cgroup_limits().map_or((total, available), |group| {
+        (group.total_memory, available.min(group.total_memory.saturating_sub(group.rss)))
+    });
+    available.saturating_sub(total / MACHINE_FRACTION)
+}
+
+#[derive(Default)]
+pub(super) struct Slabs {
+    slabs: Vec<PinnedSlab>,
+    pub(super) pinned_bytes: u64,
+    /// The most that may lie on the host.
+    pub(super) cap: u64,
+    /// What is allowed over the cap, so that pieces can change places while the host is full.
+    room_to_swap: u64,
+    /// Whether the last attempt to pin failed.
+    has_failed: bool,
+}
+
+impl Slabs {
+    fn slab_size(&self) -> u64 {
+        (self.cap / CAP_FRACTION).clamp(SMALLEST_SLAB, LARGEST_SLAB)
+    }
+
+    /// The size of the slab to pin next, if one is wanted and allowed.
+    pub(super) fn next(&self, pager: &mut Pager<CudaPaging>) -> Option<u64> {
+        let is_capped =
+            self.has_failed || self.pinned_bytes >= self.cap.saturating_add(self.room_to_swap);
+        pager.set_host_capped(is_capped);
+        let is_wanted = pager.host_bytes_wanted(SPARE_SLABS * self.slab_size()) > 0;
+        (is_wanted && !is_capped).then(|| self.slab_size())
+    }
+
+    /// Takes in the outcome of an attempt to pin.
+    pub(super) fn add(&mut self, slab: Option<PinnedSlab>, pager: &mut Pager<CudaPaging>) {
+        self.has_failed = slab.is_none();
+        if let Some(slab) = slab {
+            let addresses = slab.addresses();
+            // SAFETY: the slab is whole pinned pages, and is dropped only once the pager has given it up.
+            unsafe { pager.add_host_slab(&addresses) };
+            self.pinned_bytes += addresses.end - addresses.start;
+            self.slabs.push(slab);
+        }
+    }
+
+    /// Allows one more slab to a pager that is stuck. False if the machine has refused the last one.
+    pub(super) fn allow_one_more(&mut self) -> bool {
+        self.room_to_swap = (self.pinned_bytes + 1).saturating_sub(self.cap);
+        !std::mem::take(&mut self.has_failed)
+    }
+
+    /// Takes out the slabs that hold nothing, but for those that are kept ahead of need.
+    pub(super) fn take_unused(&mut self, pager: &mut Pager<CudaPaging>) -> Vec<PinnedSlab> {
+        let spare = (SPARE_SLABS + 1) * self.slab_size();
+        let is_unused = |slab: &mut PinnedSlab| {
+            pager.host_bytes_wanted(spare) == 0 && pager.remove_host_slab(&slab.addresses())
+        };
+        let unused: Vec<_> = self.slabs.extract_if(.., is_unused).collect();
+        let sizes = unused.iter().map(PinnedSlab::addresses).map(|it| it.end - it.start);
+        (self.pinned_bytes, self.room_to_swap) = (self.pinned_bytes - sizes.sum::<u64>(), 0);
+        unused
+    }
+}

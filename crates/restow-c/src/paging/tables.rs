@@ -1,0 +1,58 @@
+//! Tables of pointers that the host has uploaded. A launch that names a table names its entries too.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+/// The words of each upload that may be addresses, by the upload's target.
+static TABLES: Mutex<BTreeMap<u64, Vec<u64>>> = Mutex::new(BTreeMap::new());
+static HAS_ANY: AtomicBool = AtomicBool::new(false);
+
+/// All allocations lie between these two addresses.
+static LOWEST: AtomicU64 = AtomicU64::new(u64::MAX);
+static HIGHEST: AtomicU64 = AtomicU64::new(0);
+
+#[inline]
+pub(crate) fn note_addresses(allocation: Range<u64>) {
+    if !bounds().contains(&allocation.start) || !bounds().contains(&(allocation.end - 1)) {
+        LOWEST.fetch_min(allocation.start, Ordering::Relaxed);
+        HIGHEST.fetch_max(allocation.end, Ordering::Relaxed);
+    }
+}
+
+/// Pairs of small integers look like addresses too, but seldom like these.
+#[inline]
+pub(crate) fn bounds() -> Range<u64> {
+    LOWEST.load(Ordering::Relaxed)..HIGHEST.load(Ordering::Relaxed)
+}
+
+fn tables() -> MutexGuard<'static, BTreeMap<u64, Vec<u64>>> {
+    TABLES.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub(crate) fn note(target: u64, words: &[u64]) {
+    let mut tables = tables();
+    let entries = tables.entry(target).or_default();
+    // A shorter upload leaves the end of the old table in place.
+    entries.splice(..words.len().min(entries.len()), words.iter().copied());
+    HAS_ANY.store(true, Ordering::Relaxed);
+}
+
+/// Adds the entries of the tables that start in a range.
+#[inline]
+pub(crate) fn add_entries(addresses: Range<u64>, words: &mut Vec<u64>) {
+    if HAS_ANY.load(Ordering::Relaxed) {
+        words.extend(tables().range(addresses).flat_map(|(_, entries)| entries));
+    }
+}
+
+/// Forgets the tables in an allocation that is being freed.
+#[inline]
+pub(crate) fn forget(addresses: Range<u64>) {
+    if HAS_ANY.load(Ordering::Relaxed) {
+        let mut tables = tables();
+        tables.extract_if(addresses, |_, _| true).for_each(drop);
+        HAS_ANY.store(!tables.is_empty(), Ordering::Relaxed);
+    }
+}

@@ -1,0 +1,176 @@
+/* More live bytes than the budget, with overflow allowed. */
+#include <pthread.h>
+
+#include "rig.h"
+
+enum { COUNT = 12 };
+
+static void fill_twice_the_budget(unsigned char **blocks, size_t size) {
+  OK(restow_set_budget(0, size * COUNT / 2));
+  OK(restow_set_overflow(0, RESTOW_NO_LIMIT));
+  for (int index = 0; index < COUNT; index++) {
+    blocks[index] = filled(NULL, size, (unsigned char)index);
+  }
+}
+
+static void check_and_free(unsigned char **blocks, size_t size) {
+  for (int index = 0; index < COUNT; index++) {
+    CHECK(holds(NULL, blocks[index], size, (unsigned char)index));
+    OK(restow_free(blocks[index]));
+  }
+}
+
+static struct restow_paging paging(void) {
+  struct restow_paging read;
+  OK(restow_read_paging(0, &read));
+  return read;
+}
+
+static void twice_the_budget_keeps_its_bytes(void) {
+  unsigned char *blocks[COUNT];
+  fill_twice_the_budget(blocks, mib(3));
+  CHECK(statistics().overflow_bytes.now >= mib(16) && paging().host_bytes >= mib(16));
+  check_and_free(blocks, mib(3));
+  CHECK(statistics().reserved_bytes.peak <= mib(18) && statistics().overflow_bytes.now == 0);
+}
+
+static void what_fits_causes_no_traffic(void) {
+  OK(restow_set_budget(0, mib(16)));
+  OK(restow_set_overflow(0, mib(16)));
+  for (size_t size = 1; size <= 16; size++) {
+    OK(restow_free(filled(NULL, mib(size), 1)));
+  }
+  CHECK(paging().spilled_bytes == 0 && paging().pinned_bytes == 0);
+}
+
+static void what_has_not_changed_is_not_copied_out_again(void) {
+  unsigned char *blocks[COUNT];
+  fill_twice_the_budget(blocks, mib(2));
+  for (int read = 0; read < 4 * COUNT; read++) {
+    CHECK(holds(NULL, blocks[read % COUNT], KIB, (unsigned char)(read % COUNT)));
+  }
+  CHECK(paging().spilled_bytes <= COUNT * mib(2) && paging().fetched_bytes >= 2 * COUNT * mib(2));
+  check_and_free(blocks, mib(2));
+}
+
+static void a_kept_allocation_never_leaves(void) {
+  unsigned char *blocks[COUNT];
+  unsigned char *kept = filled(NULL, mib(2), 99);
+  OK(restow_keep(kept + KIB));
+  fill_twice_the_budget(blocks, mib(2));
+  /* The stand-in's memory is the host's, so this is an access that restow cannot see. */
+  CHECK(driver.synchronize(NULL) == 0 && is_all(kept, mib(2), 99));
+  check_and_free(blocks, mib(2));
+  OK(restow_free(kept));
+}
+
+static void an_operations_operands_are_there_for_each_of_its_launches(void) {
+  unsigned char *blocks[COUNT];
+  fill_twice_the_budget(blocks, mib(2));
+  restow_begin_operation((const void *const *)&blocks[1], 1);
+  for (int index = 2; index < COUNT; index++) {
+    CHECK(holds(NULL, blocks[index], KIB, (unsigned char)index));
+  }
+  CHECK(is_all(blocks[1], mib(2), 1));
+  restow_end_operation();
+  check_and_free(blocks, mib(2));
+}
+
+static void a_lowered_budget_pages_out_and_a_full_overflow_loses_nothing(void) {
+  unsigned char *blocks[COUNT];
+  void *refused = NULL;
+  for (int index = 0; index < COUNT; index++) {
+    blocks[index] = filled(NULL, mib(2), (unsigned char)index);
+  }
+  OK(restow_set_overflow(0, mib(16)));
+  OK(restow_set_budget(0, mib(8)));
+  CHECK(statistics().reserved_bytes.now <= mib(8));
+  CHECK(restow_allocate(0, NULL, mib(2), &refused) == RESTOW_OUT_OF_MEMORY);
+  check_and_free(blocks, mib(2));
+}
+
+static void a_launch_that_cannot_fit_is_served_from_the_host(void) {
+  OK(restow_set_budget(0, mib(12)));
+  OK(restow_set_overflow(0, RESTOW_NO_LIMIT));
+  unsigned char *source = filled(NULL, mib(8), 1);
+  unsigned char *target = filled(NULL, mib(8), 2);
+  CHECK(driver.copy(target, source, mib(8), NULL) == 0);
+  OK(restow_free(source));
+  CHECK(holds(NULL, target, mib(8), 1) && statistics().overflow_bytes.now == 0);
+  CHECK(statistics().reserved_bytes.peak <= mib(12));
+  OK(restow_free(target));
+}
+
+static void a_graph_gets_what_it_names(void) {
+  unsigned char *blocks[COUNT];
+  unsigned char *copy = pinned(mib(2));
+  void *stream = new_stream();
+  void *graph = NULL;
+  void *executable = NULL;
+  fill_twice_the_budget(blocks, mib(2));
+  CHECK(driver.synchronize(NULL) == 0 && driver.begin_capture(stream, 0) == 0);
+  CHECK(driver.copy(copy, blocks[1], mib(2), stream) == 0);
+  CHECK(driver.end_capture(stream, &graph) == 0 && driver.instantiate(&executable, graph, 0) == 0);
+  OK(restow_set_budget(0, mib(2)));
+  CHECK(holds(NULL, blocks[2], mib(2), 2));
+  CHECK(driver.launch_graph(executable, stream) == 0 && driver.synchronize(stream) == 0);
+  CHECK(is_all(copy, mib(2), 1));
+  check_and_free(blocks, mib(2));
+}
+
+static void *count_up(void *unused) {
+  unsigned char *blocks[4];
+  use_device(0);
+  void *stream = new_stream();
+  for (int step = 0; step < 24; step++) {
+    if (step >= 4) {
+      CHECK(holds(stream, blocks[step % 4] + mib(2), KIB, (unsigned char)(step - 4)));
+      OK(restow_free(blocks[step % 4]));
+    }
+    if (step < 20) {
+      blocks[step % 4] = filled(stream, mib(2) + mib(1) * (1 + step % 3) / 2, (unsigned char)step);
+    }
+  }
+  return unused;
+}
+
+static void threads_and_streams_keep_their_bytes(void) {
+  pthread_t threads[3];
+  OK(restow_set_budget(0, mib(20)));
+  OK(restow_set_overflow(0, RESTOW_NO_LIMIT));
+  for (int index = 0; index < 3; index++) {
+    CHECK(pthread_create(&threads[index], NULL, count_up, NULL) == 0);
+  }
+  for (int index = 0; index < 3; index++) {
+    CHECK(pthread_join(threads[index], NULL) == 0);
+  }
+  CHECK(paging().fetched_bytes > 0);
+}
+
+static void another_librarys_failed_request_gets_room(void) {
+  void *blocks[15];
+  void *theirs = NULL;
+  OK(restow_set_overflow(0, RESTOW_NO_LIMIT));
+  for (int index = 0; index < 15; index++) {
+    OK(restow_allocate(0, NULL, mib(index == 0 ? 256 : 126), &blocks[index]));
+  }
+  CHECK(driver.allocate_plain(&theirs, mib(40)) == 0 && paging().host_bytes > 0);
+  for (int index = 0; index < 15; index++) {
+    OK(restow_free(blocks[index]));
+  }
+}
+
+const struct test paging_tests[] = {
+    TEST(twice_the_budget_keeps_its_bytes),
+    TEST(what_fits_causes_no_traffic),
+    TEST(what_has_not_changed_is_not_copied_out_again),
+    TEST(a_lowered_budget_pages_out_and_a_full_overflow_loses_nothing),
+    TEST(a_launch_that_cannot_fit_is_served_from_the_host),
+    TEST(a_graph_gets_what_it_names),
+    TEST(threads_and_streams_keep_their_bytes),
+    ON_STAND_IN(a_kept_allocation_never_leaves, ""),
+    ON_STAND_IN(an_operations_operands_are_there_for_each_of_its_launches, ""),
+    ON_STAND_IN(another_librarys_failed_request_gets_room, ""),
+    ON_STAND_IN(twice_the_budget_keeps_its_bytes, "host pieces"),
+    {0},
+};

@@ -1,0 +1,122 @@
+//! What a pager needs of a back end: to take the memory out from behind a piece's addresses, and to put
+//! memory there again.
+
+use alloc::vec::Vec;
+use core::ops::Range;
+
+use crate::StorageError;
+
+/// A piece of a span.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct PieceId {
+    /// Its size in bytes.
+    pub size: u64,
+    /// A number that the back end gives to no other piece.
+    pub serial: u64,
+}
+
+/// Where the memory of a [frame](Paging::Frame) lies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FrameSide {
+    /// On the device.
+    Device,
+    /// On the host. Kernels reach it over the link, which is far slower.
+    Host,
+}
+
+/// A fingerprint has one 16-byte print for each chunk of this many bytes.
+pub const FINGERPRINT_CHUNK: u64 = 64 << 10;
+
+/// The spans and views of one storage, as a pager sees them. No method waits for the device.
+///
+/// A piece is *backed* if it has memory, and *vacant* otherwise. Work that touches a vacant piece, or
+/// an address that has not been [opened](Self::open), faults. The storage's owner may remove a piece that
+/// holds no allocation at any time.
+pub trait Paging {
+    /// Memory that backs no piece. Only the pager can reach it. Dropping it gives it back to the driver.
+    type Frame;
+    /// The end of some work on the device.
+    type Event: Clone;
+
+    /// Makes every later piece start vacant, and returns the pieces that exist now, which are backed.
+    fn start(&mut self) -> Vec<PieceId>;
+
+    /// The pieces behind a range of addresses in one span or view, in order.
+    fn pieces_behind(&self, addresses: Range<u64>) -> Vec<PieceId>;
+
+    /// Whether a piece has not been removed.
+    fn exists(&self, piece: PieceId) -> bool;
+
+    /// A count that rises whenever a piece is added or removed.
+    fn changes(&self) -> u64;
+
+    /// The device memory of all backed pieces and all frames.
+    fn device_bytes(&self) -> u64;
+
+    /// Unmaps a backed piece from every address, and takes its memory. `None` if it has been removed.
+    ///
+    /// # Errors
+    /// The driver's. The piece then keeps its memory, but must be opened again.
+    fn detach(&mut self, piece: PieceId) -> Result<Option<Self::Frame>, StorageError>;
+
+    /// Gives a vacant piece a frame of its size. Returns the frame if the piece has been removed.
+    fn attach(&mut self, piece: PieceId, frame: Self::Frame) -> Option<Self::Frame>;
+
+    /// Maps the pieces behind a range of addresses there. They must be backed.
+    ///
+    /// # Errors
+    /// The driver's.
+    fn open(&mut self, addresses: Range<u64>) -> Result<(), StorageError>;
+
+    /// Takes memory from the driver.
+    ///
+    /// # Errors
+    /// [`StorageError::OutOfMemory`], or the driver's.
+    fn create_frame(&mut self, size: u64, side: FrameSide) -> Result<Self::Frame, StorageError>;
+
+    /// Starts to copy a frame into ranges of pinned host memory, which add up to its size.
+    ///
+    /// # Errors
+    /// The driver's. No copy is running then.
+    ///
+    /// # Safety
+    /// The ranges are pinned memory that nothing else uses until the event has passed.
+    unsafe fn save(
+        &mut self,
+        frame: &Self::Frame,
+        host: &[Range<u64>],
+    ) -> Result<Self::Event, StorageError>;
+
+    /// Starts to fill a frame from such ranges.
+    ///
+    /// # Errors
+    /// As [`save`](Self::save).
+    ///
+    /// # Safety
+    /// As [`save`](Self::save).
+    unsafe fn load(
+        &mut self,
+        frame: &Self::Frame,
+        host: &[Range<u64>],
+    ) -> Result<Self::Event, StorageError>;
+
+    /// Starts to write the fingerprint of a frame to pinned host memory at `prints`. Two different chunks
+    /// must have the same print with a chance of at most 2⁻⁶⁴.
+    ///
+    /// # Errors
+    /// As [`save`](Self::save).
+    ///
+    /// # Safety
+    /// As [`save`](Self::save), for the 16 bytes of each print.
+    unsafe fn fingerprint(
+        &mut self,
+        frame: &Self::Frame,
+        prints: u64,
+    ) -> Result<Self::Event, StorageError>;
+
+    /// Whether the work before an event has finished.
+    ///
+    /// # Errors
+    /// The driver's.
+    fn has_passed(&mut self, event: &Self::Event) -> Result<bool, StorageError>;
+}
