@@ -22,7 +22,9 @@ RELEASES = [
     ["torch==2.16.0", "triton==3.9.0", "nvidia-cuda-runtime==13.2.86"],
 ]
 WANTED = (
+    "torch/include/ATen/",
     "torch/include/c10/",
+    "torch/include/torch/csrc/",
     "torch/include/torch/headeronly/",
     "torch/lib/libc10",
     "torch/version.py",
@@ -79,17 +81,14 @@ def main() -> None:
         package = next(scratch.glob("fresh/lib/*/site-packages/restow"))
         check_the_c_library(scratch, package / "librestow_c.so")
         sys.path.insert(0, str(package.parent))
-        glue, source = (
-            importlib.import_module("restow._glue"),
-            HERE / "src/restow/glue/allocator.cpp",
-        )
+        glue, sources = importlib.import_module("restow._glue"), HERE.glob("src/restow/glue/*.cpp")
         for release in RELEASES:
             folder = bare_torch(kept, release)
             flags = [*glue.compiler_flags(folder / "torch"), f"-I{C_LIBRARY / 'include'}"]
             tests = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/test_installing.py"]
             compiler = " ".join(["c++", *WARNINGS])
             run(python, *tests, PYTHONPATH=folder, XDG_CACHE_HOME=scratch, CXX=compiler)
-        run(TOOLS / "clang-tidy", "--quiet", source, "tests/glue.cpp", "--", *flags)
+        run(TOOLS / "clang-tidy", "--quiet", *sources, "tests/glue.cpp", "--", *flags)
 
 
 if __name__ == "__main__":

@@ -39,6 +39,15 @@ def test_a_budget_may_be_a_share_of_the_device() -> None:
             parse_budget(text)
 
 
+@pytest.mark.parametrize(
+    ("words", "overflow"),
+    [("--overflow", "spare"), ("--overflow 8G", "8G"), ("--budget 1G --overflow -u", "spare")],
+)
+def test_the_overflow_needs_no_size(tmp_path: Path, words: str, overflow: str) -> None:
+    source = "import os; print(os.environ['RESTOW'])"
+    assert run(tmp_path, source, *LAUNCH, *words.split()).stdout.endswith(f"overflow={overflow}\n")
+
+
 def test_a_script_runs_as_it_would_alone(tmp_path: Path) -> None:
     source = "import sys; print(__name__, sys.argv, sys.path, 'torch' in sys.modules); exit(3)"
     assert run(tmp_path, source, *LAUNCH, status=3).stdout == run(tmp_path, source, status=3).stdout

@@ -35,17 +35,18 @@ def main() -> None:
         allow_abbrev=False,
     )
     _options.add_to(parser)
+    parser.add_argument("-u", dest="is_unbuffered", action="store_true", help="as for python")
     parser.add_argument("-m", dest="is_module", action="store_true", help="the program is a module")
     parser.add_argument(
         "program", nargs=argparse.REMAINDER, help="a script or a command, and its arguments"
     )
-    arguments = parser.parse_args()
+    arguments = parser.parse_args(_options.with_overflow_size(sys.argv[1:]))
     if not arguments.program:
         parser.error("name a script to run")
     try:
         journal = Settings.of(arguments.budget, arguments.overflow, arguments.journal).journal
     except RestowError as error:
-        parser.error(str(error))
+        parser.error(str(error).removeprefix("restow: "))
 
     text = _options.as_text(arguments.budget, arguments.overflow, journal)
     # With no options of its own, the launcher keeps those that the variable has.
@@ -53,6 +54,8 @@ def main() -> None:
         os.environ[_options.VARIABLE] = text
         os.environ[_options.FIRST_PROCESS] = str(os.getpid())
     _make_python_read_the_variable()
+    if arguments.is_unbuffered:
+        os.environ["PYTHONUNBUFFERED"] = "1"
     if arguments.is_module:
         os.execv(sys.executable, [sys.executable, "-m", *arguments.program])
     if command := _installed_command(arguments.program[0]):

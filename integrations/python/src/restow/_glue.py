@@ -4,6 +4,7 @@ PyTorch's allocator is a C++ class whose table of virtual functions changes with
 one binary could serve.
 """
 
+import ctypes
 import hashlib
 import os
 import re
@@ -12,12 +13,14 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from types import ModuleType
 
 from . import _library
 from ._library import RestowError, say
 
 SOURCES = Path(__file__).with_name("glue")
 _HEADERS = ("c10/cuda/CUDACachingAllocator.h", "c10/core/CachingDeviceAllocator.h")
+_LIBRARIES = {"allocator": ("c10", "c10_cuda"), "operations": ("c10", "torch_cpu")}
 _WAY_OUT = "Use PyTorch 2.11 to 2.16 for CUDA, or run without restow."
 
 
@@ -60,13 +63,24 @@ def compiler_flags(torch: Path) -> list[str]:
     return ["-std=c++20", *includes, *defines]
 
 
-def build(torch: Path, version: str) -> Path:
-    """The path of the glue's library for the PyTorch package at that path."""
-    libraries = [_library.PATH, torch / "lib/libc10.so", torch / "lib/libc10_cuda.so"]
+def load(part: str, torch: ModuleType) -> ctypes.CDLL:
+    return ctypes.CDLL(str(build(Path(torch.__file__ or "").parent, torch.__version__, part)))
+
+
+def build(torch: Path, version: str, part: str = "allocator") -> Path:
+    """The path of the library of one part of the glue, for the PyTorch package at that path."""
+    libraries = [_library.PATH, *(torch / f"lib/lib{name}.so" for name in _LIBRARIES[part])]
     command = [
         *shlex.split(os.environ.get("CXX", "c++")),
         *compiler_flags(torch),
-        *["-O2", "-shared", "-fPIC", "-fvisibility=hidden", str(SOURCES / "allocator.cpp")],
+        *[
+            "-O2",
+            "-DNDEBUG",
+            "-shared",
+            "-fPIC",
+            "-fvisibility=hidden",
+            str(SOURCES / f"{part}.cpp"),
+        ],
         *map(str, libraries),
     ]
     sources = [path.read_text() for path in sorted(SOURCES.glob("*.[ch]*"))]
@@ -75,7 +89,7 @@ def build(torch: Path, version: str) -> Path:
     built = cache / f"torch-{key}.so"
     if built.exists():
         return built
-    say(f"building for PyTorch {version}, this once")
+    say(f"building its {part} for PyTorch {version}, this once")
     try:
         cache.mkdir(parents=True, exist_ok=True)
         # The processes of one job may all get here at once.

@@ -5,9 +5,11 @@ import functools
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 PATH = Path(__file__).with_name("librestow_c.so")
 OUT_OF_MEMORY = 1
+_BAD_POINTER = 2
 NO_LIMIT = 2**64 - 1
 
 
@@ -25,6 +27,12 @@ class Statistics:
     """The part of the allocated bytes that lies in host memory."""
     driver_mappings: int
     """How often a piece of memory was mapped. It stops rising once steps repeat."""
+    spilled_bytes: int = 0
+    """All that paging has copied to the host."""
+    fetched_bytes: int = 0
+    """All that paging has copied back."""
+    pinned_bytes: int = 0
+    """The host memory that paging holds."""
 
 
 class _Counter(ctypes.Structure):
@@ -44,6 +52,12 @@ class _Statistics(ctypes.Structure):
     ]
 
 
+class _Paging(ctypes.Structure):
+    _fields_ = [
+        (f"{name}_bytes", ctypes.c_uint64) for name in ("host", "pinned", "spilled", "fetched")
+    ]
+
+
 @functools.cache
 def library() -> ctypes.CDLL:
     loaded, device, pointer = ctypes.CDLL(str(PATH)), ctypes.c_int, ctypes.c_void_p
@@ -52,6 +66,8 @@ def library() -> ctypes.CDLL:
     loaded.restow_set_budget.argtypes = [device, ctypes.c_uint64]
     loaded.restow_set_overflow.argtypes = [device, ctypes.c_uint64]
     loaded.restow_read_statistics.argtypes = [device, ctypes.POINTER(_Statistics)]
+    loaded.restow_read_paging.argtypes = [device, ctypes.POINTER(_Paging)]
+    loaded.restow_keep.argtypes = [pointer]
     loaded.restow_record.argtypes = [device, ctypes.c_char_p]
     loaded.restow_last_error.restype = ctypes.c_char_p
     return loaded
@@ -73,11 +89,29 @@ def check(status: int) -> None:
 
 def statistics(device: int = 0) -> Statistics:
     """A device's figures, which are zero until restow has allocated on it."""
-    read = _Statistics()
+    read, paging = _Statistics(), _Paging()
+    check(library().restow_read_paging(device, paging))
     check(library().restow_read_statistics(device, read))
     return Statistics(
         allocated_bytes=read.allocated_bytes.now,
         reserved_bytes=read.reserved_bytes.now,
         overflow_bytes=read.overflow_bytes.now,
         driver_mappings=read.driver_mappings,
+        spilled_bytes=paging.spilled_bytes,
+        fetched_bytes=paging.fetched_bytes,
+        pinned_bytes=paging.pinned_bytes,
     )
+
+
+def keep(tensor: Any) -> None:  # noqa: ANN401
+    """Keeps the memory of a PyTorch tensor or a CuPy array on the device until it is freed.
+
+    It is for memory that is reached in a way that paging cannot see, such as through a table of
+    pointers that a kernel of your own wrote.
+    """
+    is_torchs = hasattr(tensor, "untyped_storage")
+    status = library().restow_keep(
+        tensor.untyped_storage().data_ptr() if is_torchs else tensor.data.ptr
+    )
+    # Memory that is not restow's is never paged.
+    check(0 if status == _BAD_POINTER else status)

@@ -2,10 +2,11 @@
 
 import argparse
 import os
+import re
 import shlex
 
 from ._library import RestowError
-from ._settings import Settings
+from ._settings import ALL_THAT_IS_SPARE, Settings
 
 VARIABLE = "RESTOW"
 # The id of the process that writes the journal under its plain name.
@@ -17,8 +18,21 @@ _RANKS = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK")
 def add_to(parser: argparse.ArgumentParser) -> None:
     option = parser.add_argument
     option("--budget", metavar="SIZE", help="the most to hold on each device, such as 20G or 80%%")
-    option("--overflow", metavar="SIZE", default=0, help="host memory to use when that is full")
+    option("--overflow", metavar="[SIZE]", default=0, help="page what does not fit to host memory")
     option("--journal", metavar="FILE", help="record what is allocated, for `restow map`")
+
+
+def with_overflow_size(words: list[str]) -> list[str]:
+    """Gives a bare `--overflow` among the leading options a value other than the script's name."""
+    index = 0
+    while index < len(words) and words[index].startswith("--"):
+        has_size = re.fullmatch(
+            rf"[\d.]+ ?[kmgtibKMGTB]*|{ALL_THAT_IS_SPARE}", "".join(words[index + 1 : index + 2])
+        )
+        if words[index] == "--overflow" and not has_size:
+            words = [*words[: index + 1], ALL_THAT_IS_SPARE, *words[index + 1 :]]
+        index += 1 if "=" in words[index] else 2
+    return words
 
 
 def as_text(budget: str | None, overflow: str | int, journal: str | None) -> str:
@@ -36,7 +50,8 @@ def settings_in(text: str) -> Settings:
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     add_to(parser)
     try:
-        options, unknown = parser.parse_known_args([] if text == "1" else shlex.split(text))
+        words = [] if text == "1" else shlex.split(text)
+        options, unknown = parser.parse_known_args(with_overflow_size(words))
         if unknown:
             raise ValueError(f"{unknown[0]} is not an option")
     except (argparse.ArgumentError, ValueError) as error:

@@ -7,13 +7,15 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from pathlib import Path
 
-from ._library import NO_LIMIT, RestowError, check, library
+from ._library import NO_LIMIT, RestowError, check, library, statistics
 
 Size = int | str
 FilePath = str | os.PathLike[str]
 
 # As many as the C library has.
 _MOST_DEVICES = 64
+# The overflow of an option that names no size.
+ALL_THAT_IS_SPARE = "spare"
 _LEAST_BARE = 1 << 20
 _JOURNAL_START = b"# restow journal"
 
@@ -23,7 +25,7 @@ def parse_size(size: Size) -> int:
     match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(ib|b|)|b?)", str(size).strip().lower())
     # A few bytes with no unit are a slip, such as 20 for 20 GiB or 0.5 for half of the device.
     if match is None or (match[2] is None and ("." in match[1] or 0 < int(match[1]) < _LEAST_BARE)):
-        raise RestowError(f"restow: {size!r} is not a size: give a unit, as in 20G, 20GiB or 1.5GB")
+        raise RestowError(f"restow: {size!r} is not a size: write 20G or 1.5GB, or a budget of 80%")
     number, prefix, suffix = match.groups()
     power = "kmgt".index(prefix) + 1 if prefix else 0
     return min(int(Decimal(number) * (1000 if suffix == "b" else 1024) ** power), NO_LIMIT)
@@ -71,7 +73,9 @@ class Settings:
             _check_journal(path)
         return cls(
             *parse_budget(budget),
-            overflow=parse_size(overflow),
+            overflow=NO_LIMIT
+            if overflow is True or overflow == ALL_THAT_IS_SPARE
+            else parse_size(overflow or 0),
             journal=None if path is None else str(path),
         )
 
@@ -84,12 +88,15 @@ class Settings:
         fork = "" if os.getpid() == self.process else f".pid{os.getpid()}"
         return f"{self.journal}{fork}" + (f".{device}" if device else "")
 
-    def finish_journals_at_exit(self) -> None:
-        def finish() -> None:
+    def finish_at_exit(self) -> None:
+        def finish_journals() -> None:
             for device in range(_MOST_DEVICES):
                 # A forked process that began none may hold its parent's unwritten records.
                 if Path(self.journal_of(device)).exists():
                     check(library().restow_record(device, None))
 
         if self.journal is not None:
-            atexit.register(finish)
+            atexit.register(finish_journals)
+        if self.overflow > 0:
+            # Reading the figures explains a fault that paging may have caused.
+            atexit.register(lambda: [statistics(device) for device in range(_MOST_DEVICES)])

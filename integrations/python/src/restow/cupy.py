@@ -3,18 +3,24 @@
 import ctypes
 import gc
 import os
+from collections import Counter
 
-from ._library import NO_LIMIT, OUT_OF_MEMORY, check, last_error, library, statistics
+from ._library import NO_LIMIT, OUT_OF_MEMORY, check, library, statistics
 from ._settings import FilePath, Settings, Size
 
 __all__ = ["install"]
 
 
 class _Allocation:
-    def __init__(self, pointer: int | None) -> None:
-        self.pointer, self.free = pointer, library().restow_free
+    """The memory of one array. `live` has the sum of the arrays' sizes on each device."""
+
+    def __init__(self, pointer: int | None, device: int, size: int, live: Counter[int]) -> None:
+        self.pointer, self.device, self.size, self.live = pointer, device, size, live
+        self.free = library().restow_free
+        live[device] += size
 
     def __del__(self) -> None:
+        self.live[self.device] -= self.size
         self.free(self.pointer)
 
 
@@ -30,7 +36,7 @@ def install(
     import cupy
 
     restow, runtime = library(), cupy.cuda.runtime
-    budgets: dict[int, int] = {}
+    budgets, live = dict[int, int](), Counter[int]()
 
     def open_device(device: int) -> None:
         limit = settings.budget_of(runtime.memGetInfo()[1])
@@ -50,21 +56,25 @@ def install(
         device, stream = runtime.getDevice(), cupy.cuda.get_current_stream().ptr
         if device not in budgets:
             open_device(device)
-        pointer = ctypes.c_void_p()
-        status = restow.restow_allocate(device, stream, size, pointer)
-        if status == OUT_OF_MEMORY:
+        pointer, pool_limit = ctypes.c_void_p(), cupy.get_default_memory_pool().get_limit()
+
+        def attempt() -> int:
+            if 0 < pool_limit < live[device] + size:
+                return OUT_OF_MEMORY
+            return int(restow.restow_allocate(device, stream, size, pointer))
+
+        if (status := attempt()) == OUT_OF_MEMORY:
             # CuPy's own pool also frees the arrays that only cycles hold, before it gives up.
             gc.collect()
-            status = restow.restow_allocate(device, stream, size, pointer)
+            status = attempt()
         if status == OUT_OF_MEMORY:
-            cause, held = last_error(), statistics(device).reserved_bytes
-            limit = 0 if budgets[device] == NO_LIMIT else budgets[device]
-            raise cupy.cuda.memory.OutOfMemoryError(size, held, limit) from cause
+            limit = min(budgets[device], pool_limit or NO_LIMIT) % NO_LIMIT
+            raise cupy.cuda.memory.OutOfMemoryError(size, statistics(device).reserved_bytes, limit)
         check(status)
-        owner = _Allocation(pointer.value)
+        owner = _Allocation(pointer.value, device, size, live)
         memory = cupy.cuda.UnownedMemory(pointer.value or 0, size, owner, device)
         return cupy.cuda.MemoryPointer(memory, 0)
 
     restow.restow_initialize()
     cupy.cuda.set_allocator(allocate)
-    settings.finish_journals_at_exit()
+    settings.finish_at_exit()

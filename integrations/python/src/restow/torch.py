@@ -5,7 +5,6 @@ import functools
 import os
 import sys
 from collections.abc import Callable
-from pathlib import Path
 from types import ModuleType
 
 from . import _allocator_settings, _glue
@@ -28,7 +27,8 @@ def install(
 
     Args:
         budget: The most to hold on each device: bytes, or as in ``"20G"`` or ``"80%"``.
-        overflow: How much host memory each device may use when it is full, rather than fail.
+        overflow: How much each device may page to host memory when it is full, rather than fail.
+            ``True`` is what the machine can spare.
         journal: A file to record in, for ``restow map``. Device N but 0 adds ``.N`` to the name.
 
     Raises:
@@ -57,7 +57,7 @@ def install_with(settings: Settings) -> None:
 
 def _configure(torch: ModuleType, settings: Settings) -> None:
     global _installed
-    glue = ctypes.CDLL(str(_glue.build(Path(torch.__file__ or "").parent, torch.__version__)))
+    glue = _glue.load("allocator", torch)
     glue.restow_torch_install.restype = ctypes.c_bool
     if not glue.restow_torch_install(
         ctypes.c_uint64(settings.budget),
@@ -72,7 +72,9 @@ def _configure(torch: ModuleType, settings: Settings) -> None:
     if _installed is None:
         _allocator_settings.follow(torch, glue.restow_torch_allow_virtual_memory)
         torch.UntypedStorage._share_cuda_ = _marking_tickets(torch.UntypedStorage._share_cuda_)
-    settings.finish_journals_at_exit()
+    if settings.overflow > 0:
+        _glue.load("operations", torch).restow_torch_report_operations()
+    settings.finish_at_exit()
     _installed = settings
 
 

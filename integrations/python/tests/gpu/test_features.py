@@ -37,7 +37,7 @@ def test_out_of_memory_has_our_figures_and_is_survived() -> None:
     kept, failures = block(8, 1), cuda.memory_stats()["num_ooms"]
     for size in (cuda.mem_get_info()[1] + MIB, 1 << 50):
         with pytest.raises(
-            torch.OutOfMemoryError, match=r"CUDA out of memory.* GPU 0 is full.*restow: "
+            torch.OutOfMemoryError, match=r"CUDA out of memory.* GPU 0 has .* in all. restow: "
         ):
             torch.empty(size, dtype=torch.uint8, device="cuda")
     assert cuda.memory_stats()["num_ooms"] == failures + 2

@@ -21,21 +21,6 @@ TRAINING = """
         print(loss.item().hex())
 """
 
-SPIKE = """
-    import sys, torch, restow
-    def step():
-        assert torch.ones(16 << 20, device="cuda").mul(2).max() == 2
-    step()
-    held = torch.empty(HELD, dtype=torch.uint8, device="cuda")
-    spike = torch.full((1 << 30,), 3, dtype=torch.uint8, device="cuda")
-    assert restow.statistics().overflow_bytes == 1 << 30
-    assert spike.add_(1).min() == 4
-    del spike
-    step()
-    after = torch.ones(16 << 20, device="cuda")
-    assert restow.statistics().overflow_bytes == 0
-"""
-
 
 def test_losses_are_the_defaults_bit_for_bit_and_a_journal_is_kept(tmp_path: Path) -> None:
     default, ours = (
@@ -58,18 +43,6 @@ def test_a_forked_process_has_a_journal_of_its_own(tmp_path: Path) -> None:
     child = run(tmp_path, source, *LAUNCH, "--journal", "j").stdout.strip()
     assert " 1024 " in (tmp_path / "j").read_text()
     assert " 2048 " in (tmp_path / f"j.pid{child}").read_text()
-
-
-def test_a_spike_past_the_budget_overflows(tmp_path: Path) -> None:
-    options = ("--budget", "1GiB", "--overflow", "2GiB")
-    ended = run(tmp_path, SPIKE.replace("HELD", "512 << 20"), *LAUNCH, *options)
-    assert ended.stderr.count("restow: warning") == 1
-
-
-@pytest.mark.alone
-def test_a_spike_past_the_device_overflows(tmp_path: Path) -> None:
-    source = SPIKE.replace("HELD", "torch.cuda.mem_get_info()[0] - (512 << 20)")
-    assert run(tmp_path, source, *LAUNCH, "--overflow", "2GiB").stderr.count("restow: warning") == 1
 
 
 @pytest.mark.parametrize("launcher", [LAUNCH, ()])
@@ -143,6 +116,9 @@ def test_cupy(tmp_path: Path) -> None:
             cupy.empty(200 << 20, dtype="uint8")
         del array
         assert cupy.zeros(200 << 20, dtype="uint8").max() == 0
+        cupy.get_default_memory_pool().set_limit(size=16 << 20)
+        with pytest.raises(cupy.cuda.memory.OutOfMemoryError):
+            cupy.empty(32 << 20, dtype="uint8")
         with cupy.cuda.Stream.ptds:
             assert cupy.ones(1 << 20).sum() == 1 << 20
     """

@@ -123,6 +123,31 @@ def test_memory_that_was_idle_at_its_free_is_not_held_by_a_later_kernel() -> Non
     assert not first.query()
 
 
+def test_another_librarys_graphs_share_their_temporaries() -> None:
+    stream, given, result, graphs = cupy.cuda.Stream(non_blocking=True), block(64, 1), block(64), []
+    given * 2, cuda.synchronize(), cuda.empty_cache(), leave_room(100)
+    with cuda.stream(cuda.ExternalStream(stream.ptr)):
+        for factor in range(4):
+            stream.begin_capture(), result.copy_(given * factor)
+            graphs.append(stream.end_capture())
+        block(64)
+    graphs[3].launch(stream), stream.synchronize()
+    assert result.min() == result.max() == 3
+
+
+def test_a_dropped_tensor_that_a_graph_writes_goes_to_no_other_stream() -> None:
+    graph = cuda.CUDAGraph()
+    with cuda.stream(cuda.Stream()):
+        scratch = block(64)
+    with cuda.graph(graph):
+        scratch.fill_(2)
+    del scratch
+    cuda.synchronize()
+    others = [block(64, 7) for _ in range(4)]
+    graph.replay()
+    assert all(other.eq(7).all() for other in others)
+
+
 def test_another_librarys_capture_is_unharmed_and_keeps_its_temporaries() -> None:
     stream, given, unrelated = cupy.cuda.Stream(non_blocking=True), block(64, 1), block(64)
     (given + 1) * 2, cuda.synchronize(), cuda.empty_cache()

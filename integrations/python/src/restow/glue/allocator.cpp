@@ -442,7 +442,7 @@ class Allocator final : public CUDAAllocator {
       if (has_lending_pool_) {
         return allocate_natively(index, stream, size);
       }
-      fail(index, stream, size, restow_last_error());
+      fail(index, stream, size);
     }
     check(status);
     if (history_.is_on()) {
@@ -466,14 +466,15 @@ class Allocator final : public CUDAAllocator {
         return pointer;
       } catch (const c10::OutOfMemoryError &) {
         if (has_trimmed) {
-          fail(index, stream, size, "restow: PyTorch's own pools have no room to grow");
+          fail(index, stream, size);
         }
         check(restow_trim(index));
+        device(index).page_out_for_native(size);
       }
     }
   }
 
-  [[noreturn]] void fail(DeviceIndex index, cudaStream_t stream, size_t size, const std::string &why) {
+  [[noreturn]] void fail(DeviceIndex index, cudaStream_t stream, size_t size) {
     using c10::CachingAllocator::format_size;
     device(index).count_failure();
     const auto [free, total] = getMemoryInfo(index);
@@ -493,9 +494,11 @@ class Allocator final : public CUDAAllocator {
     // Libraries that retry with a smaller batch look for these first words.
     TORCH_CHECK_WITH(OutOfMemoryError, false, "CUDA out of memory. Tried to allocate ",
                      format_size(size), ". ",
-                     device(index).describe_limit(own.reserved_bytes.now + in_pools, free), " ",
-                     format_size(own.allocated_bytes.now), " is in tensors, and ",
-                     format_size(in_pools), " in PyTorch's own pools. ", why);
+                     device(index).describe_limit(size, own.reserved_bytes.now + in_pools, free),
+                     " restow: ", format_size(own.allocated_bytes.now), " is in tensors (",
+                     format_size(own.overflow_bytes.now), " of that on the host) and ",
+                     format_size(own.reserved_bytes.now), " is reserved, besides ",
+                     format_size(in_pools), " in PyTorch's own pools.");
   }
 
   CUDAAllocator &native_;

@@ -74,11 +74,13 @@ class Device {
   uint64_t limit() const { return std::min(budget(), share_of_total(fraction_)); }
 
   // Names the limit that a refused request has met, given what is held and what the device has free.
-  std::string describe_limit(uint64_t held, uint64_t free) const {
+  std::string describe_limit(uint64_t size, uint64_t held, uint64_t free) const {
     using c10::CachingAllocator::format_size;
     const std::string gpu = "GPU " + std::to_string(index_);
     if (limit() >= held + free) {
-      return gpu + " is full: " + format_size(free) + " of its " + format_size(total_) + " is free.";
+      return size > total_ ? gpu + " has " + format_size(total_) + " in all."
+                           : gpu + " has only " + format_size(free) + " of its " +
+                                 format_size(total_) + " free.";
     }
     return (limit() == budget() ? "restow's budget allows " : "The memory fraction allows ") +
            format_size(limit()) + " on " + gpu + ".";
@@ -97,6 +99,15 @@ class Device {
     const double fraction = std::min(1.0, static_cast<double>(room) / static_cast<double>(total_));
     if (fraction != native_.getMemoryFraction(index_)) {
       native_.setMemoryFraction(fraction, index_);
+    }
+  }
+
+  // With overflow on, pages out enough for PyTorch's allocator to get a segment for a request.
+  void page_out_for_native(uint64_t size) {
+    const std::scoped_lock lock(mutex_);
+    const uint64_t theirs = static_cast<uint64_t>(native_reserved()) + size + kLargestRounding;
+    if (settings_.overflow > 0 && limit() != RESTOW_NO_LIMIT && theirs < limit()) {
+      check(restow_set_budget(index_, limit() - theirs));
     }
   }
 
@@ -165,6 +176,8 @@ class Device {
       {&DeviceStats::active_bytes, &restow_statistics::allocated_bytes},
       {&DeviceStats::reserved_bytes, &restow_statistics::reserved_bytes},
   }};
+  // PyTorch's allocator gives a request of a few MiB a segment of this size.
+  static constexpr uint64_t kLargestRounding = uint64_t{20} << 20U;
   static constexpr auto kAll = static_cast<size_t>(c10::CachingAllocator::StatType::AGGREGATE);
   static constexpr auto kLarge = static_cast<size_t>(c10::CachingAllocator::StatType::LARGE_POOL);
 
