@@ -12,7 +12,7 @@ use crate::host::{Host, PoolWatch};
 use crate::job::Job;
 use crate::layout::Layout;
 use crate::pass::{Allowance, Pass, Progress};
-use crate::plan::trade;
+use crate::plan::{retreat, trade};
 use crate::policy::{Adaptive, Compact, Exclusive, Policy, Stable};
 use crate::space::{BlockId, Space};
 
@@ -378,6 +378,12 @@ impl Pool {
         };
         let blocks = compact.retreat(job, bytes)?;
         Ok(blocks.into_iter().map(|block| self.space.block(block).owner()).collect())
+    }
+
+    /// Whether the pins and guards leave any memory that a [retreat](Self::retreat) could give back. It
+    /// reads each page's record, and the blocks in the last piece of each arena.
+    pub fn can_retreat(&self) -> bool {
+        matches!(self.policy, Policy::Compact(_)) && retreat::has_ground(&self.space, &self.backing)
     }
 
     /// Moves blocks together, if the host allows, but keeps the pages that new blocks could use.

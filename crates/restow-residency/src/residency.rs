@@ -12,6 +12,13 @@ use crate::sizes::Sizes;
 /// A request that fits by the figures and still finds no hole evicts this fraction of the bytes on the
 /// device, or half its own size if that is more.
 const FURTHER_FRACTION: u64 = 64;
+/// The unusable bytes shrink by this fraction of the bytes that leave, until a request shows them again.
+const FORGETTING_FRACTION: u64 = 256;
+/// Each byte that leaves pays for this many moved, since a move is about thirty times as fast and room
+/// to spare adds 4% of traffic each way. While fetching ahead it pays for one, since moves stall fetches.
+const MOVED_PER_EVICTED: u64 = 3;
+/// The unpaid moves may come to this many times the device, so that a burst within a step costs no room.
+const TOLERATED_DEBT: u64 = 4;
 /// This fraction of the window is saved ahead. More is too often written or freed before it leaves.
 const SAVED_FRACTION: u64 = 3;
 /// The search for what to save runs this many times while as many bytes leave, so its cost for each
@@ -44,6 +51,13 @@ pub struct Residency {
     sizes: Sizes,
     /// The bytes that have left since the last search for allocations to save ahead.
     left_since_saving: u64,
+    /// The bytes of the device that the caller has lately been unable to fill. The contest leaves them
+    /// out, or least-recently-used would win it with a loop that fits there and thrashes the real device.
+    unusable: u64,
+    /// The bytes that had been moved at the last request.
+    moved: Option<u64>,
+    /// The moved bytes that evictions have not paid for.
+    move_debt: u64,
 }
 
 impl Residency {
@@ -111,8 +125,11 @@ impl Residency {
         bytes: u64,
         status: impl FnMut(Key) -> Status,
     ) -> Victims {
-        self.forecast.set_capacity(room.capacity());
-        self.choose_victims(self.trusted(room).excess(bytes), status)
+        let excess = self.excess(room, bytes);
+        self.unusable = self.unusable.saturating_sub(excess / FORGETTING_FRACTION);
+        self.forecast.set_capacity(room.capacity().saturating_sub(self.unusable));
+        self.weigh_moves(room, excess);
+        self.choose_victims(excess, status)
     }
 
     /// More victims, for a request of `bytes` that fits by the figures and still finds no hole.
@@ -122,7 +139,10 @@ impl Residency {
         bytes: u64,
         status: impl FnMut(Key) -> Status,
     ) -> Victims {
-        self.choose_victims((bytes / 2).max(room.used / FURTHER_FRACTION).max(1), status)
+        let further = (bytes / 2).max(room.used / FURTHER_FRACTION).max(1);
+        let usable = room.used.saturating_add(bytes).saturating_sub(further);
+        self.unusable = self.unusable.max(room.capacity().saturating_sub(usable));
+        self.choose_victims(further, status)
     }
 
     /// The coldest allocations that may leave, until their sizes come to `bytes`.
@@ -155,7 +175,8 @@ impl Residency {
     /// [`note_fetched_ahead`]: Self::note_fetched_ahead
     /// [`postpone`]: Self::postpone
     pub fn next_fetch(&self, room: Room) -> Option<Fetch> {
-        room.overlaps_copies.then(|| self.forecast.next_fetch(self.trusted(room).window()))?
+        let window = if self.forecast.is_trusted() { room.window() } else { 0 };
+        room.overlaps_copies.then(|| self.forecast.next_fetch(window))?
     }
 
     /// The victims that make room for `fetch`, or `None` if too few allocations are cold enough to be
@@ -166,9 +187,11 @@ impl Residency {
         fetch: Fetch,
         status: impl FnMut(Key) -> Status,
     ) -> Option<Victims> {
-        let excess = self.trusted(room).excess(fetch.size);
+        let excess = self.excess(room, fetch.size);
         let victims = self.coldest(excess, FURTHER * fetch.distance + 1, status);
-        (victims.bytes >= excess).then_some(victims)
+        let is_enough = victims.bytes >= excess;
+        self.weigh_moves(room, if is_enough { excess } else { 0 });
+        is_enough.then_some(victims)
     }
 
     /// Notes that `fetch` was begun.
@@ -181,9 +204,20 @@ impl Residency {
         self.forecast.rest(fetch.distance / 2 + 1);
     }
 
-    /// The room as fetching ahead sees it. While predictions fail, it has no window and keeps nothing free.
-    fn trusted(&self, room: Room) -> Room {
-        Room { overlaps_copies: room.overlaps_copies && self.forecast.is_trusted(), ..room }
+    /// How many bytes must leave for `bytes` more. Room to spare costs traffic. So one share of it is
+    /// kept while a move would hold up a fetch ahead, and one while the allocator moves too much.
+    fn excess(&self, room: Room, bytes: u64) -> u64 {
+        let moves_too_much = self.move_debt > room.limit.saturating_mul(TOLERATED_DEBT);
+        room.excess(bytes, u64::from(self.forecast.is_trusted()) + u64::from(moves_too_much))
+    }
+
+    /// Sets the moves since the last decision against the bytes that this decision evicts.
+    fn weigh_moves(&mut self, room: Room, evicted: u64) {
+        let moved = room.moved.saturating_sub(self.moved.replace(room.moved).unwrap_or(room.moved));
+        let rate = if self.forecast.is_trusted() { 1 } else { MOVED_PER_EVICTED };
+        let debt =
+            self.move_debt.saturating_add(moved).saturating_sub(evicted.saturating_mul(rate));
+        self.move_debt = debt.min(room.limit.saturating_mul(2 * TOLERATED_DEBT));
     }
 
     /// The coldest allocations that may leave, until they come to `bytes`. None of them is due within

@@ -6,7 +6,7 @@ const MARGIN_FRACTION: u64 = 200;
 /// At most this fraction of the bytes on the host, or of those on the device, is fetched ahead. An
 /// early fetch displaces an allocation that would have stayed, so traffic grows by about as much.
 const WINDOW_FRACTION: u64 = 12;
-/// This fraction of the window is kept free too. That adds 2 to 9% of traffic, and spares most moves.
+/// A share of room to spare is this fraction of the window. It adds 2 to 9% of traffic, and spares most moves.
 /// A move makes the program's work wait for any fetch in its way, and the next fetch wait for that work.
 const SPARE_FRACTION: u64 = 2;
 
@@ -21,6 +21,9 @@ pub struct Room {
     pub used: u64,
     /// The sizes of the allocations that are only on the host.
     pub on_host: u64,
+    /// All that the allocator has ever moved within the device. Free bytes spare it moves, so more are
+    /// kept free while it moves a lot.
+    pub moved: u64,
     /// Whether copies can run beside the program's work. If not, nothing is saved or fetched ahead.
     pub overlaps_copies: bool,
 }
@@ -42,12 +45,13 @@ impl Room {
         (self.limit - self.limit / MARGIN_FRACTION).saturating_sub(self.reserve)
     }
 
-    /// How many bytes must leave for `bytes` more to fit with the margin.
-    pub(crate) fn excess(self, bytes: u64) -> u64 {
+    /// How many bytes must leave for `bytes` more to fit with the margin, and with `shares` of room to spare.
+    pub(crate) fn excess(self, bytes: u64, shares: u64) -> u64 {
         if self.fits_everything(bytes) {
             return 0;
         }
-        let usable = self.capacity().saturating_sub(self.window() / SPARE_FRACTION);
+        let spare = shares * (self.window() / SPARE_FRACTION);
+        let usable = self.capacity().saturating_sub(spare);
         self.used.saturating_add(bytes).saturating_sub(usable)
     }
 }

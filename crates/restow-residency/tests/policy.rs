@@ -16,6 +16,8 @@ struct Device {
     /// How many allocations were fetched, and how many of those an operation had to wait for.
     fetches: u32,
     waits: u32,
+    /// The bytes of the limit that fragmentation keeps from being used.
+    lost: u64,
 }
 
 impl Device {
@@ -24,14 +26,16 @@ impl Device {
         let room =
             Room { limit: slots * SIZE * 101 / 100, overlaps_copies: true, ..Room::default() };
         let (residency, standings) = Default::default();
-        let mut device = Self { residency, room, standings, fetches: 0, waits: 0 };
-        for key in (0..count).map(Key) {
-            device.make_room();
-            device.room.used += SIZE;
-            device.standings.insert(key, Standing::Dirty);
-            device.residency.add(key, SIZE, Standing::Dirty);
-        }
+        let mut device = Self { residency, room, standings, fetches: 0, waits: 0, lost: 0 };
+        (0..count).for_each(|key| device.load(Key(key)));
         device
+    }
+
+    fn load(&mut self, key: Key) {
+        self.make_room();
+        self.room.used += SIZE;
+        self.standings.insert(key, Standing::Dirty);
+        self.residency.add(key, SIZE, Standing::Dirty);
     }
 
     fn set(&mut self, key: Key, standing: Standing) {
@@ -43,6 +47,11 @@ impl Device {
         let victims =
             self.residency.make_room(self.room, SIZE, |key| Status::free(self.standings[&key]));
         self.evict(victims);
+        while self.room.used + SIZE + self.lost > self.room.limit {
+            let status = |key| Status::free(self.standings[&key]);
+            let victims = self.residency.make_more_room(self.room, SIZE, status);
+            self.evict(victims);
+        }
     }
 
     fn evict(&mut self, victims: Victims) {
@@ -170,6 +179,29 @@ fn a_loop_that_just_fits_comes_to_have_no_traffic() {
 }
 
 #[test]
+fn a_loop_that_fits_only_by_the_figures_is_not_fetched_whole_at_each_pass() {
+    let mut device = Device::new(100, 200);
+    (device.lost, device.room.overlaps_copies) = (8 * SIZE, false);
+    device.read(drifting(&mut Rng::with_seed(1)).into_iter().chain((0..97).cycle().take(97 * 5)));
+    let (fetches, _) = device.read((0..97).cycle().take(97 * 10));
+    assert!(fetches <= 100, "{fetches}");
+}
+
+#[test]
+fn more_is_kept_free_while_the_allocator_moves_far_more_than_leaves() {
+    let on_host_after = |moved_for_each: u64| {
+        let mut device = Device::new(200, 200);
+        for key in (200..600).map(Key) {
+            device.room.moved += moved_for_each * SIZE;
+            device.load(key);
+        }
+        device.room.on_host / SIZE
+    };
+    assert_eq!(on_host_after(0), on_host_after(2));
+    assert!(on_host_after(20) >= on_host_after(0) + 5);
+}
+
+#[test]
 fn hints_decide_what_leaves_and_what_is_fetched() {
     let mut device = Device::new(100, 200);
     device.read(passes(3, 1));
@@ -227,8 +259,8 @@ fn any_calls_with_any_figures_leave_just_the_allocations_on_the_device_as_victim
         let mut standings = BTreeMap::new();
         for _ in 0..2000 {
             let mut bytes = || [0, 1, SIZE, 20 * SIZE, u64::MAX][dice.usize(..5)];
-            let [size, limit, reserve, used, on_host] = [(); 5].map(|()| bytes());
-            let room = Room { limit, reserve, used, on_host, overlaps_copies: true };
+            let [size, limit, reserve, used, on_host, moved] = [(); 6].map(|()| bytes());
+            let room = Room { limit, reserve, used, on_host, moved, overlaps_copies: true };
             let key = Key(u32::MAX - dice.u32(..40));
             let standing = [Standing::Dirty, Standing::Clean, Standing::OnHost][dice.usize(..3)];
             let status = |key| Status::free(standings[&key]);

@@ -2,6 +2,7 @@
 
 mod arena;
 mod bounded;
+mod cuts;
 mod faults;
 mod launches;
 mod limits;

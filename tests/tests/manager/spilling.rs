@@ -335,7 +335,7 @@ fn a_budget_that_one_binding_blocks_is_not_tried_again_whenever_another_ends() {
         drop(rig.manager.bind(handle).unwrap());
     }
     assert!(rig.manager.report().reserved_bytes > BUDGET / 2);
-    assert_eq!(rig.traffic(), (before.0, before.1 + SIZE));
+    assert_eq!(rig.traffic(), before);
 }
 
 #[test]

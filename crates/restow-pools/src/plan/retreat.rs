@@ -11,6 +11,7 @@ use core::cmp::Reverse;
 use restow_storage::StorageError;
 
 use super::window::{Search, open_hole};
+use crate::backing::Backing;
 use crate::host::Moves;
 use crate::job::{Job, Ran};
 use crate::space::{Block, BlockId, Draft, PageRow, Space};
@@ -61,12 +62,17 @@ pub(crate) fn retreat(job: &mut Job<'_>, target: u64) -> Result<Vec<BlockId>, St
     Ok(blocks)
 }
 
+/// Whether any ground could be given up.
+pub(crate) fn has_ground(space: &Space, backing: &Backing) -> bool {
+    space.index.all_pages().any(|(page, _)| ground_in(space, backing, page, 1).is_some())
+}
+
 /// The cheapest ground that comes to `bytes`, or else all that there is. It is in order of page.
 fn choose_ground(job: &Job<'_>, mut bytes: u64) -> Vec<Ground> {
     let space = &*job.space;
-    let mut pages = space.pages_where(|_, page| bytes > 0 && page.guards == 0);
+    let mut pages = space.pages_where(|_, _| bytes > 0);
     pages.sort_by_cached_key(|&page| {
-        let ground = ground_in(job, page, bytes)?;
+        let ground = ground_in(space, job.backing, page, bytes)?;
         let live = match job.backing.is_whole(page) {
             true => space.page(page).used(),
             false => {
@@ -78,7 +84,7 @@ fn choose_ground(job: &Job<'_>, mut bytes: u64) -> Vec<Ground> {
     let mut chosen = Vec::new();
     for page in pages {
         if bytes > 0
-            && let Some(ground) = ground_in(job, page, bytes)
+            && let Some(ground) = ground_in(space, job.backing, page, bytes)
         {
             bytes = bytes.saturating_sub(ground.size(space));
             chosen.push(ground);
@@ -89,9 +95,9 @@ fn choose_ground(job: &Job<'_>, mut bytes: u64) -> Vec<Ground> {
 }
 
 /// The least of a page to give up for `bytes`, or as much as its pinned blocks allow.
-fn ground_in(job: &Job<'_>, page: PageRow, bytes: u64) -> Option<Ground> {
-    let (space, record) = (&*job.space, job.space.page(page));
-    let Some(pieces) = job.backing.piece_starts(page) else {
+fn ground_in(space: &Space, backing: &Backing, page: PageRow, bytes: u64) -> Option<Ground> {
+    let record = Some(space.page(page)).filter(|record| record.guards == 0)?;
+    let Some(pieces) = backing.piece_starts(page) else {
         return record.is_loose().then_some(Ground { page, start: 0 });
     };
     let enough = pieces.partition_point(|&start| start <= record.size.saturating_sub(bytes));

@@ -2,6 +2,7 @@
 
 mod journals;
 mod profiles;
+mod programs;
 mod properties;
 mod released;
 mod replays;

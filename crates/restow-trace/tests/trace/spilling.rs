@@ -10,6 +10,7 @@ use restow_trace::{
     Cause, Event, Figures, HostVerifier, Journal, Recorder, Replay, ReplayError, Trace,
 };
 
+use crate::programs::{self, Family};
 use crate::support::{Disk, real};
 
 fn read(text: &str) -> Result<Trace, restow_trace::ReadError> {
@@ -111,6 +112,38 @@ fn traffic_for_a_scan_over_weights_is_near_that_of_knowing_the_future() {
         let ratio = traffic(trace, share) as f64 / yardstick(trace, share, true) as f64;
         assert!(ratio <= 1.3, "at {share}: {ratio:.3}");
     }
+}
+
+/// Holds members of a family to `most` times a yardstick, at budgets from 0.3 to 0.75 of their peaks.
+fn assert_near_yardstick(name: &str, family: Family, foresees: bool, most: f64) {
+    let ratios = [(0, 0.75), (1, 0.3), (2, 0.45), (3, 0.6)].map(|(seed, share)| {
+        let trace = read(&programs::member(family, seed)).unwrap();
+        traffic(&trace, share) as f64 / yardstick(&trace, share, foresees) as f64
+    });
+    println!("{name}: {ratios:.2?}");
+    assert!(ratios.iter().all(|&ratio| ratio <= most), "{name}: {ratios:.3?}");
+}
+
+#[test]
+fn families_of_scans_and_bursts_are_near_knowing_the_future() {
+    assert_near_yardstick("scan", programs::scan, true, 1.15);
+    assert_near_yardstick("bursts", programs::bursts, true, 1.25);
+    assert_near_yardstick("uneven bursts", programs::uneven_bursts, true, 1.25);
+    assert_near_yardstick("layer bursts", programs::layer_bursts, true, 1.25);
+}
+
+#[test]
+fn families_with_no_period_are_near_sending_away_the_least_recent() {
+    assert_near_yardstick("chats", programs::chats, false, 1.1);
+    assert_near_yardstick("random models", programs::random_models, false, 1.1);
+    assert_near_yardstick("experts", programs::experts, false, 1.1);
+}
+
+#[test]
+fn families_that_change_are_near_sending_away_the_least_recent() {
+    assert_near_yardstick("moving hot set", programs::moving_hot_set, false, 1.1);
+    assert_near_yardstick("changing phases", programs::changing_phases, false, 1.1);
+    assert_near_yardstick("changing lengths", programs::changing_lengths, false, 1.15);
 }
 
 #[test]

@@ -298,7 +298,13 @@ impl<'s, 'a, 'q, S: Storage> Search<'s, 'a, 'q, S> {
 
     /// The request fits by the figures, but the free bytes cannot be joined, or the driver has refused.
     fn spill_more(&mut self) -> Step<Outcome> {
-        Outcome::try_again_if(self.may_spill() && room::make_more(self.swapper, self.asked.size)?)
+        let has_spilled = self.may_spill() && room::make_more(self.swapper, self.asked.size)?;
+        if has_spilled && self.swapper.core.config.layout == Layout::Compact {
+            // Small pages waste their tails. Those that are now empty make way for one large page.
+            let (terms, Swapper { core, call, .. }) = (self.terms(), &mut *self.swapper);
+            lend(core, call, self.pool, terms, |pool, host| pool.trim(host))?;
+        }
+        Outcome::try_again_if(has_spilled)
     }
 
     fn trade_pages(&mut self) -> Step<Outcome> {

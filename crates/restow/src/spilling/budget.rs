@@ -1,60 +1,117 @@
-//! Meets a budget that was lowered, by spilling and packing.
+//! Meets a budget that was lowered, at a cost that follows the bytes that must go back.
+//!
+//! The coldest allocations leave until the rest fit by the figures. Each pool then *retreats*: it moves
+//! the blocks of a few pages, or of an arena's end, into the holes. A block that finds no hole leaves too.
+//! Where pins keep a pool from retreating, nothing more leaves, and the cut waits for a pin to end.
 
-use restow_storage::Storage;
+use alloc::vec::Vec;
+use core::cmp::Reverse;
+
+use restow_pools::{Host, Pool};
+use restow_residency::Hold;
+use restow_storage::{Storage, StorageError};
 
 use crate::call::{Step, wait_for};
 use crate::placing::room;
 use crate::pool_kind::{Cap, PoolKind};
 use crate::pooling::driver;
 use crate::pooling::host::{Patience, Terms, lend};
-use crate::records::Core;
-use crate::swapping::Swapper;
+use crate::records::{Core, Slot};
+use crate::swapping::{Reason, Swapper};
 
 /// Whether a lowered budget is still to be met.
 #[derive(Debug, Default)]
 pub(crate) struct Cut {
     /// Whether the next call with a queue should try.
     pub(crate) is_due: bool,
-    /// The bytes that were bound or guarded when the last try failed, or else 0.
-    fixed_at_failure: u64,
+    /// Whether the last try failed for allocations that could not move or leave then.
+    is_blocked: bool,
 }
 
 impl Cut {
-    /// Call when a binding or a guard ends. A budget that could not be met is tried again only once fewer
-    /// bytes are fixed than were then, since a try in vain sends away all that it can.
-    pub(crate) fn note_unfixed<S: Storage>(&mut self, core: &Core<S>) {
-        self.is_due |= core.tallies.fixed[Cap::Budget as usize] < self.fixed_at_failure;
+    /// Call when a binding, a guard, an operation or a batch ends.
+    #[inline]
+    pub(crate) fn note_released<S: Storage>(&mut self, core: &Core<S>) {
+        if self.is_blocked && !self.is_due {
+            self.is_due = pools(core).any(|(_, pool)| pool.can_retreat());
+        }
     }
 
-    /// Spills and packs until no more is reserved than the budget, as far as it can.
+    /// Spills and moves until no more is reserved than the budget, as far as it can.
     pub(crate) fn meet<S: Storage>(&mut self, swapper: &mut Swapper<'_, '_, S>) -> Step {
-        let over = |core: &Core<S>| {
-            let account = core.pages.account(PoolKind::Device);
-            account.reserved.saturating_sub(account.cap.unwrap_or(u64::MAX))
-        };
+        // Pages that an earlier attempt released still count until the driver has them.
+        await_released_pages(swapper.core)?;
         let room = room::figures(swapper.core, swapper.swap);
-        if over(swapper.core) > 0 && room.used > room.limit {
+        if excess(swapper.core) > 0 && room.used > room.limit {
             let victims =
                 room::ask(swapper.core, |policy, status| policy.make_room(room, 0, status));
             room::send_away(swapper, &victims)?;
         }
-        while over(swapper.core) > 0 {
-            let Swapper { core, call, .. } = swapper;
-            for kind in core.pools.kinds().filter(|kind| kind.cap() == Cap::Budget) {
-                let (bytes, terms) = (over(core), Terms::moving(Patience::Wait));
-                lend(core, call, kind, terms, |pool, host| pool.give_back(bytes, host))?;
-                wait_for(core, &core.pages.retiring_stamps())?;
-                driver::release_retired(core);
-            }
-            let bytes = over(core);
-            let victims = room::ask(core, |policy, status| policy.choose_victims(bytes, status));
-            if !room::send_away(swapper, &victims)? {
-                break;
-            }
+        let mut roomiest: Vec<_> = pools(swapper.core)
+            .map(|(kind, pool)| (Reverse(pool.reserved_bytes() - pool.used_bytes()), kind as usize))
+            .collect();
+        roomiest.sort_unstable();
+        for (_, kind) in roomiest {
+            shrink(swapper, PoolKind::ALL[kind])?;
         }
-        let fixed = swapper.core.tallies.fixed[Cap::Budget as usize];
-        self.fixed_at_failure = if over(swapper.core) > 0 { fixed } else { 0 };
+        // No pin's end makes room on the host, so that is tried again only at a cleanup.
+        self.is_blocked = excess(swapper.core) > 0 && !swapper.call.host_is_full;
         self.is_due = false;
         Ok(())
     }
+}
+
+/// How many more bytes are reserved than the budget.
+fn excess<S: Storage>(core: &Core<S>) -> u64 {
+    let account = core.pages.account(PoolKind::Device);
+    account.reserved.saturating_sub(account.cap.unwrap_or(u64::MAX))
+}
+
+/// The pools that count against the budget.
+fn pools<S: Storage>(core: &Core<S>) -> impl Iterator<Item = (PoolKind, &Pool)> {
+    let kinds = core.pools.kinds().filter(|kind| kind.cap() == Cap::Budget);
+    kinds.filter_map(|kind| Some((kind, core.pools.get(kind)?)))
+}
+
+/// Takes as much of the excess from one pool as its pins allow.
+fn shrink<S: Storage>(swapper: &mut Swapper<'_, '_, S>, kind: PoolKind) -> Step {
+    while excess(swapper.core) > 0 {
+        let owners = give_back(swapper, kind, Pool::retreat)?.unwrap_or_default();
+        if owners.is_empty() {
+            break;
+        }
+        let mut slots: Vec<_> = owners.into_iter().map(Slot).collect();
+        slots.retain(|&slot| room::hold_on(swapper.core, slot) == Hold::None);
+        if swapper.send_away(&slots, Reason::Cold)? > 0 {
+            continue;
+        }
+        // The blocks in the way cannot leave, so the whole pool is packed, and other allocations leave.
+        give_back(swapper, kind, Pool::give_back)?;
+        let bytes = excess(swapper.core);
+        let victims =
+            room::ask(swapper.core, |policy, status| policy.choose_victims(bytes, status));
+        if !room::send_away(swapper, &victims)? {
+            break;
+        }
+    }
+    Ok(())
+}
+
+/// Asks a pool for the excess in one `way`, and waits until the driver has the pages that it released.
+fn give_back<S: Storage, R>(
+    Swapper { core, call, .. }: &mut Swapper<'_, '_, S>,
+    kind: PoolKind,
+    way: fn(&mut Pool, u64, &mut dyn Host) -> Result<R, StorageError>,
+) -> Step<Option<R>> {
+    let (bytes, terms) = (excess(core), Terms::moving(Patience::Wait));
+    let answer = lend(core, call, kind, terms, |pool, host| way(pool, bytes, host))?;
+    await_released_pages(core).map(|()| answer)
+}
+
+fn await_released_pages<S: Storage>(core: &mut Core<S>) -> Step {
+    if excess(core) > 0 {
+        wait_for(core, &core.pages.retiring_stamps())?;
+        driver::release_retired(core);
+    }
+    Ok(())
 }

@@ -141,7 +141,7 @@ fn unbind<S: Storage>(State { core, swap, cut, .. }: &mut State<S>, slot: Slot) 
     } else if record.bindings == 0 {
         swap.drop_anchor(core, slot);
     }
-    cut.note_unfixed(core);
+    cut.note_released(core);
 }
 
 #[inline(never)]
@@ -159,7 +159,6 @@ fn end_loan<S: Storage>(state: &mut State<S>, key: u64) {
         Some(Loan::Guard(page)) => {
             core.pools.of(core.pages.get(page).pool).unguard(page);
             count_guards(core, page, -1);
-            state.cut.note_unfixed(core);
         }
         Some(Loan::Mapping(slot)) => core.table.update_extras(slot, |extras| extras.mappings -= 1),
         Some(Loan::Captured(slot)) => core.table.update_extras(slot, |extras| extras.captures -= 1),
@@ -174,6 +173,7 @@ fn end_loan<S: Storage>(state: &mut State<S>, key: u64) {
         }
         Some(Loan::Batch(_)) | None => {}
     }
+    state.cut.note_released(&state.core);
 }
 
 /// Changes the count of a page's guards, and marks the page's allocations to match.
@@ -209,4 +209,5 @@ pub(crate) fn close_batch<S: Storage>(state: &mut State<S>, stream: StreamId, su
             discard(state, slot);
         }
     }
+    state.cut.note_released(&state.core);
 }
