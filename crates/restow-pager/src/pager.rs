@@ -365,7 +365,8 @@ impl<P: Paging> Pager<P> {
         // While everything would fit, room for temporaries is no reason to keep anything away.
         let is_short = wanted_bytes + away_bytes > self.limit();
         let used = wanted_bytes + if is_short { self.headroom.bytes() } else { 0 };
-        Room { limit: self.limit(), reserve: 0, used, on_host: away_bytes, overlaps_copies: true }
+        let (limit, on_host) = (self.limit(), away_bytes);
+        Room { limit, used, on_host, overlaps_copies: true, ..Room::default() }
     }
 
     fn make_room(&mut self) {
