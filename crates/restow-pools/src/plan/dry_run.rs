@@ -334,9 +334,12 @@ impl<'a> DryRun<'a> {
         let Item { span, segment: from, .. } = self.item(item);
         let (class, mut best, mut least_cost) = (self.space.class_of(span), None, u8::MAX);
         for to in self.homes.with_at_least(span) {
-            let (needs_slide, is_other_class) =
-                (self.rooms[to.0].hole < span, self.segments[to.0].class != class);
-            let cost = 2 * u8::from(needs_slide) + u8::from(is_other_class);
+            let is_other_class = self.segments[to.0].class != class;
+            // No segment of another class can beat one that has nothing worse against it.
+            if is_other_class && least_cost <= 1 {
+                continue;
+            }
+            let cost = 2 * u8::from(self.rooms[to.0].hole < span) + u8::from(is_other_class);
             if cost < least_cost && to != from {
                 (best, least_cost) = (Some(to), cost);
                 if cost == 0 {

@@ -26,7 +26,7 @@ pub(crate) struct Goal<'a> {
     pub(crate) on_the_way: u64,
     /// If there is no way to all of that, a plan that releases this much will do.
     pub(crate) least_release: u64,
-    /// New pages are multiples of this.
+    /// New pages are multiples of this power of two.
     pub(crate) granule: u64,
     /// The size of a new page for so many bytes of blocks.
     pub(crate) page_for: &'a dyn Fn(u64) -> u64,
@@ -103,7 +103,7 @@ fn plan_retirements(run: &mut DryRun<'_>, goal: &Goal<'_>, bound: u64) -> Option
 fn retire(run: &mut DryRun<'_>, page: SegmentId, most: u64, goal: &Goal<'_>) {
     let (mark, size) = (run.mark(), run.room(page).size);
     let room = most.saturating_sub(run.totals.reserved);
-    let next_smaller = (size - 1) / goal.granule * goal.granule;
+    let next_smaller = (size - 1) & !(goal.granule - 1);
     if run.is_stuck(page, room.min(next_smaller) + 1) {
         return;
     }

@@ -48,25 +48,48 @@ pub(crate) fn take_in<S: Storage>(state: &mut State<S>, inbox: &Inbox) {
 
 #[inline(never)]
 fn take_in_notices<S: Storage>(state: &mut State<S>, inbox: &Inbox) {
-    let mut notices = core::mem::take(&mut state.notices);
-    inbox.drain(&mut notices);
-    // A hook hears of each free, and poison is written over each freed range.
-    let frees_quietly = state.core.events.0.is_none() && !state.core.config.poison;
-    let prefetches = state.core.tallies.live().count >= MANY_ALLOCATIONS;
-    for (index, &notice) in notices.iter().enumerate() {
-        if prefetches && index % BATCH == 0 && notices.len() - index > 2 {
-            prefetch(&state.core, &notices[index..]);
+    let State { core, notices, .. } = state;
+    inbox.drain(notices);
+    let mut done = 0;
+    if frees_quietly(core) && core.tallies.live().count < MANY_ALLOCATIONS {
+        while let Some(&Notice::Freed(slot)) = notices.get(done)
+            && free_plainly(core, Slot(slot))
+        {
+            done += 1;
         }
-        match notice {
-            Notice::Freed(slot) if frees_quietly && free_plainly(&mut state.core, Slot(slot)) => {}
-            Notice::Freed(slot) => free(state, Slot(slot)),
-            Notice::Unbound(slot) => unbind(state, Slot(slot)),
-            Notice::Returned(key) => end_loan(state, key),
+    }
+    if done < notices.len() || done > KEPT_NOTICES {
+        take_in_the_rest(state, done);
+    }
+}
+
+/// Acts on the drained notices from `first` on, whatever they are.
+#[inline(never)]
+fn take_in_the_rest<S: Storage>(state: &mut State<S>, first: usize) {
+    let notices = core::mem::take(&mut state.notices);
+    let is_quiet = frees_quietly(&state.core);
+    for batch in notices[first..].chunks(BATCH) {
+        if state.core.tallies.live().count >= MANY_ALLOCATIONS && batch.len() > 2 {
+            prefetch(&state.core, batch);
+        }
+        for &notice in batch {
+            match notice {
+                Notice::Freed(slot) if is_quiet && free_plainly(&mut state.core, Slot(slot)) => {}
+                Notice::Freed(slot) => free(state, Slot(slot)),
+                Notice::Unbound(slot) => unbind(state, Slot(slot)),
+                Notice::Returned(key) => end_loan(state, key),
+            }
         }
     }
     if notices.len() <= KEPT_NOTICES {
         state.notices = notices;
     }
+}
+
+/// Whether no hook hears of a free, and no poison is written over a freed range.
+#[inline]
+fn frees_quietly<S: Storage>(core: &Core<S>) -> bool {
+    core.events.0.is_none() && !core.config.poison
 }
 
 /// Loads into the cache the blocks that a batch of notices will free.

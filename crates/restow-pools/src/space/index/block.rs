@@ -75,10 +75,11 @@ impl Block {
         if let Role::Taken { align_log2, .. } = self.role { 1 << align_log2 } else { 1 }
     }
 
-    /// Whether its range has room for `size` bytes at a multiple of `align`.
+    /// Whether its range has room for `size` bytes at a multiple of `align`, a power of two.
+    #[inline]
     pub(crate) fn holds(&self, size: u64, align: u64) -> bool {
-        let start = self.offset.checked_next_multiple_of(align);
-        start.and_then(|start| start.checked_add(size)).is_some_and(|end| end <= self.end())
+        let gap = self.offset.wrapping_neg() & (align - 1);
+        self.size.checked_sub(gap).is_some_and(|room| size <= room)
     }
 
     /// The next hole in the bin of a hole.
