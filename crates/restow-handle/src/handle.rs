@@ -2,12 +2,18 @@
 //!
 //! Every owner of either kind holds the one descriptor, and the manager holds none. So a single
 //! count says both whether an allocation is free and whether it has a sole owner.
+//!
+//! A sole owner that is dropped posts its descriptor along with the notice, for a later handle to use.
+//! That saves a `malloc` and a `free` for each allocation. If the last two owners are dropped at once,
+//! neither sees itself as the sole owner, and the descriptor's own drop posts the notice.
 
 use core::fmt;
 use core::sync::atomic::{AtomicU64, Ordering};
 
-use crate::mailbox::{Address, Notice};
-use crate::sync::{Arc, Once, owners};
+use crate::mailbox::{self, Notice};
+use crate::sync::{Arc, AtomicBool, Once, owners};
+
+pub(crate) type Address = mailbox::Address<Arc<Descriptor>>;
 
 /// Names a handle and its clones. Never reused within a process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -45,7 +51,7 @@ pub struct Location {
 }
 
 /// The manager that gave a handle its memory, and the row of its table.
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 pub(crate) struct Home {
     pub(crate) mailbox: Address,
     pub(crate) slot: u32,
@@ -55,9 +61,16 @@ pub(crate) struct Home {
 pub(crate) struct Descriptor {
     id: HandleId,
     pub(crate) home: Once<Home>,
+    /// Whether [`Notice::Freed`] has been posted. It is set by a sole owner, before that lets go.
+    is_freed: AtomicBool,
 }
 
 impl Descriptor {
+    #[inline(always)]
+    pub(crate) fn new(home: Option<Home>) -> Self {
+        Self { id: HandleId::next(), home: Once::new(home), is_freed: AtomicBool::new(false) }
+    }
+
     #[inline]
     fn post(&self, notice: fn(u32) -> Notice) {
         self.home.read(|home| home.map(|home| home.mailbox.post(notice(home.slot))));
@@ -65,9 +78,11 @@ impl Descriptor {
 }
 
 impl Drop for Descriptor {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
-        self.post(Notice::Freed);
+        if !self.is_freed.load(Ordering::Relaxed) {
+            self.post(Notice::Freed);
+        }
     }
 }
 
@@ -84,9 +99,9 @@ impl Handle {
         Self::with_home(None)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn with_home(home: Option<Home>) -> Self {
-        Self(Arc::new(Descriptor { id: HandleId::next(), home: Once::new(home) }))
+        Self(Arc::new(Descriptor::new(home)))
     }
 
     /// The id that this handle shares with its clones.
@@ -104,6 +119,23 @@ impl Handle {
     #[inline]
     pub fn can_mut(&self) -> bool {
         owners(&self.0) == 1
+    }
+}
+
+impl Drop for Handle {
+    #[inline]
+    fn drop(&mut self) {
+        if owners(&self.0) == 1 {
+            post_with_descriptor(&self.0);
+        }
+    }
+}
+
+/// Posts that the allocation is freed. The caller is the descriptor's sole owner.
+fn post_with_descriptor(descriptor: &Arc<Descriptor>) {
+    if let Some(Home { mailbox, slot }) = descriptor.home.read(|home| home.copied()) {
+        descriptor.is_freed.store(true, Ordering::Relaxed);
+        mailbox.post_with(Notice::Freed(slot), || Some(descriptor.clone()));
     }
 }
 

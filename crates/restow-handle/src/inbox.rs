@@ -2,9 +2,22 @@
 
 use alloc::vec::Vec;
 
-use crate::handle::Home;
-use crate::mailbox::{Address, Notice};
+use crate::handle::{Address, Descriptor, Home};
+use crate::mailbox::{Notice, Vacancies};
+use crate::sync::{Arc, Mutex};
 use crate::{Binding, Handle};
+
+#[cfg(not(loom))]
+static VACANT: Vacancies<Arc<Descriptor>> = Mutex::new(Vec::new());
+// Nothing may outlive one run of a model.
+#[cfg(loom)]
+loom::lazy_static! {
+    static ref VACANT: Vacancies<Arc<Descriptor>> = Mutex::new(Vec::new());
+}
+
+/// The host memory of a few hundred dropped handles, from which an [`Inbox`] can issue new handles.
+#[derive(Debug, Default)]
+pub struct Spares(Vec<Arc<Descriptor>>);
 
 /// Why an [`Inbox`] cannot use a handle.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -30,7 +43,7 @@ pub struct Inbox(Address);
 impl Inbox {
     /// An inbox that has issued nothing.
     pub fn new() -> Self {
-        Self(Address::open())
+        Self(Address::open(&VACANT))
     }
 
     #[inline]
@@ -39,9 +52,22 @@ impl Inbox {
     }
 
     /// A new handle to `slot`.
-    #[inline(always)]
+    #[inline]
     pub fn issue(&self, slot: u32) -> Handle {
         Handle::with_home(Some(self.home(slot)))
+    }
+
+    /// As [`issue`](Self::issue), but allocates no host memory if `spares` has some.
+    #[inline(always)]
+    pub fn issue_from(&self, spares: &mut Spares, slot: u32) -> Handle {
+        // The thread that dropped the old handle may not quite have let go of its descriptor.
+        if let Some(mut spare) = spares.0.pop()
+            && let Some(descriptor) = Arc::get_mut(&mut spare)
+        {
+            *descriptor = Descriptor::new(Some(self.home(slot)));
+            return Handle(spare);
+        }
+        self.issue(slot)
     }
 
     /// Gives `slot` to a handle that has no memory, and so to its clones.
@@ -100,13 +126,20 @@ impl Inbox {
     #[inline]
     pub fn drain(&self, notices: &mut Vec<Notice>) {
         notices.clear();
-        self.0.collect(notices);
+        self.0.collect(notices, None);
+    }
+
+    /// As [`drain`](Self::drain), and refills `spares` if they are used up.
+    #[inline]
+    pub fn drain_and_refill(&self, notices: &mut Vec<Notice>, spares: &mut Spares) {
+        notices.clear();
+        self.0.collect(notices, Some(&mut spares.0));
     }
 }
 
 impl Drop for Inbox {
     fn drop(&mut self) {
-        self.0.close();
+        self.0.close(&VACANT);
     }
 }
 

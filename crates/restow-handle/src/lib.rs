@@ -14,5 +14,5 @@ mod sync;
 
 pub use align::optimal_align;
 pub use handle::{Binding, Handle, HandleId, Location};
-pub use inbox::{HandleError, Inbox, Ticket};
+pub use inbox::{HandleError, Inbox, Spares, Ticket};
 pub use mailbox::Notice;

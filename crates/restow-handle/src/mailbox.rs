@@ -3,6 +3,8 @@
 //! A mailbox is never freed, so a handle reaches it without counting a reference: that would be two
 //! more atomic operations for every allocation. When its inbox is dropped, it waits for the next.
 //! Each such tenancy has an *epoch*, and what is posted to an old one is thrown away.
+//!
+//! A notice may come with a *spare* of type `T`, which the inbox can use in place of a new one.
 
 use alloc::boxed::Box;
 use alloc::vec::Vec;
@@ -22,61 +24,82 @@ pub enum Notice {
     Returned(u64),
 }
 
-struct Mailbox {
+/// The most spares that a mailbox keeps. Programs free in bursts of hundreds, and then allocate as many.
+const MOST_SPARES: usize = 512;
+
+pub(crate) struct Mailbox<T> {
     /// Held for one push or one swap, never while anything else runs.
-    mail: Mutex<Mail>,
+    mail: Mutex<Mail<T>>,
     /// Lets an empty drain skip the lock. Written only under it.
     any: AtomicBool,
 }
 
-struct Mail {
+struct Mail<T> {
     epoch: u32,
     notices: Vec<Notice>,
+    spares: Vec<T>,
 }
 
-/// The mailboxes that have no inbox: as many as there were ever inboxes at once.
-#[cfg(not(loom))]
-static VACANT: Mutex<Vec<(&'static Mailbox, u32)>> = Mutex::new(Vec::new());
-// Nothing may outlive one run of a model.
-#[cfg(loom)]
-loom::lazy_static! {
-    static ref VACANT: Mutex<Vec<(&'static Mailbox, u32)>> = Mutex::new(Vec::new());
+impl<T> Mail<T> {
+    fn new(epoch: u32) -> Self {
+        Self { epoch, notices: Vec::new(), spares: Vec::new() }
+    }
 }
+
+/// The mailboxes that have no inbox, each with its next epoch: as many as there were ever inboxes at once.
+pub(crate) type Vacancies<T> = Mutex<Vec<(&'static Mailbox<T>, u32)>>;
 
 /// One tenancy of a mailbox. Packed, so that it and a slot take two words of each descriptor.
-#[derive(Clone, Copy)]
 #[repr(Rust, packed(4))]
-pub(crate) struct Address {
-    mailbox: &'static Mailbox,
+pub(crate) struct Address<T: 'static> {
+    mailbox: &'static Mailbox<T>,
     epoch: u32,
 }
 
-impl Address {
-    pub(crate) fn open() -> Self {
-        let vacant = VACANT.lock().pop();
+impl<T> Clone for Address<T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T> Copy for Address<T> {}
+
+impl<T> Address<T> {
+    pub(crate) fn open(vacancies: &Vacancies<T>) -> Self {
+        let vacant = vacancies.lock().pop();
         let (mailbox, epoch) = vacant.unwrap_or_else(|| {
-            let mail = Mutex::new(Mail { epoch: 0, notices: Vec::new() });
+            let mail = Mutex::new(Mail::new(0));
             (Box::leak(Box::new(Mailbox { mail, any: AtomicBool::new(false) })), 0)
         });
         Self { mailbox, epoch }
     }
 
-    pub(crate) fn close(self) {
+    pub(crate) fn close(self, vacancies: &Vacancies<T>) {
         let epoch = self.epoch + 1;
-        let unread =
-            mem::replace(&mut *self.mailbox.mail.lock(), Mail { epoch, notices: Vec::new() });
+        let unread = mem::replace(&mut *self.mailbox.mail.lock(), Mail::new(epoch));
         drop(unread);
         // The last epoch has no tenant, so that none ever wraps.
         if epoch < u32::MAX {
-            VACANT.lock().push((self.mailbox, epoch));
+            vacancies.lock().push((self.mailbox, epoch));
         }
     }
 
     #[inline]
     pub(crate) fn post(self, notice: Notice) {
+        self.post_with(notice, || None);
+    }
+
+    /// Posts a notice, and calls `spare` if there is room for one.
+    #[inline]
+    pub(crate) fn post_with(self, notice: Notice, spare: impl FnOnce() -> Option<T>) {
         let mut mail = self.mailbox.mail.lock();
         if mail.epoch == self.epoch {
             mail.notices.push(notice);
+            if mail.spares.len() < MOST_SPARES
+                && let Some(spare) = spare()
+            {
+                mail.spares.push(spare);
+            }
             self.mailbox.any.store(true, Ordering::Release);
         }
     }
@@ -86,25 +109,28 @@ impl Address {
         self.mailbox.any.load(Ordering::Acquire)
     }
 
-    /// Swaps all that was posted into `empty`.
+    /// Swaps all that was posted into `empty`, and the spares into `spares` if that has none left.
     #[inline]
-    pub(crate) fn collect(self, empty: &mut Vec<Notice>) {
+    pub(crate) fn collect(self, empty: &mut Vec<Notice>, spares: Option<&mut Vec<T>>) {
         if self.has_mail() {
             let mut mail = self.mailbox.mail.lock();
             mem::swap(&mut mail.notices, empty);
+            if let Some(spares) = spares.filter(|spares| spares.is_empty()) {
+                mem::swap(&mut mail.spares, spares);
+            }
             self.mailbox.any.store(false, Ordering::Relaxed);
         }
     }
 }
 
-impl PartialEq for Address {
+impl<T> PartialEq for Address<T> {
     #[inline]
     fn eq(&self, other: &Self) -> bool {
         ptr::eq(self.mailbox, other.mailbox) && self.epoch == other.epoch
     }
 }
 
-impl fmt::Debug for Address {
+impl<T> fmt::Debug for Address<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { mailbox, epoch } = *self;
         write!(f, "{mailbox:p}/{epoch}")

@@ -80,3 +80,22 @@ fn a_handle_that_outlives_its_inbox_means_nothing_to_the_next() {
         assert_eq!(drained(&new), []);
     }
 }
+
+#[test]
+fn handles_made_of_spares_are_new_and_each_free_is_posted_once() {
+    let (inbox, mut spares) = (Inbox::new(), restow_handle::Spares::default());
+    let (mut notices, mut ids) = (Vec::new(), std::collections::HashSet::new());
+    // More than a mailbox keeps spares of.
+    for slots in [0..2000, 2000..2003, 2003..5000] {
+        let handles: Vec<_> =
+            slots.clone().map(|slot| inbox.issue_from(&mut spares, slot)).collect();
+        for (handle, slot) in handles.iter().zip(slots.clone()) {
+            assert!(ids.insert(handle.id()) && handle.can_mut() && inbox.slot(handle) == Ok(slot));
+        }
+        drop(handles);
+        inbox.drain_and_refill(&mut notices, &mut spares);
+        assert!(notices.iter().copied().eq(slots.map(Notice::Freed)));
+    }
+    drop(spares);
+    assert!(!inbox.has_notices());
+}

@@ -4,7 +4,7 @@
 use loom::cell::UnsafeCell;
 use loom::sync::Arc;
 use loom::thread;
-use restow_handle::{Handle, Inbox, Notice};
+use restow_handle::{Handle, Inbox, Notice, Spares};
 
 fn drain_into(inbox: &Inbox, all: &mut Vec<Notice>) {
     let mut notices = Vec::new();
@@ -24,6 +24,23 @@ fn racing_drops_and_drains_give_each_notice_once_and_in_order() {
         threads.into_iter().for_each(|thread| thread.join().unwrap());
         drain_into(&inbox, &mut all);
         assert_eq!(all, [Notice::Unbound(1), Notice::Freed(1)]);
+    });
+}
+
+#[test]
+fn a_handle_that_is_issued_while_the_last_owners_let_go_is_new_and_posts_only_its_own_notice() {
+    loom::model(|| {
+        let (inbox, mut spares, mut all) = (Inbox::new(), Spares::default(), Vec::new());
+        let old = inbox.issue(1);
+        let (clone, old_id) = (old.clone(), old.id());
+        let threads = [old, clone].map(|handle| thread::spawn(move || drop(handle)));
+        inbox.drain_and_refill(&mut all, &mut spares);
+        let new = inbox.issue_from(&mut spares, 2);
+        assert!(new.can_mut() && new.id() != old_id && inbox.slot(&new) == Ok(2));
+        threads.into_iter().for_each(|thread| thread.join().unwrap());
+        drop((new, spares));
+        drain_into(&inbox, &mut all);
+        assert_eq!(all, [Notice::Freed(1), Notice::Freed(2)]);
     });
 }
 

@@ -17,6 +17,7 @@ mod tallies;
 use alloc::boxed::Box;
 use alloc::vec::Vec;
 
+use restow_handle::Spares;
 use restow_pools::BlockId;
 use restow_residency::{Key, Residency};
 use restow_storage::{CopyList, CopyQueue, Memory, Storage, StorageRange};
@@ -54,6 +55,7 @@ pub(crate) struct Core<S: Storage> {
     pub(crate) storage: S,
     pub(crate) config: Config,
     pub(crate) table: Table,
+    pub(crate) spare_handles: Spares,
     pub(crate) pools: Pools,
     pub(crate) pages: Pages<S::Buffer>,
     pub(crate) streams: Streams<S::Timeline>,
@@ -80,6 +82,7 @@ impl<S: Storage> Core<S> {
         pools.make(PoolKind::Device, &config, storage.limits())?;
         Ok(Self {
             table: Table::new(),
+            spare_handles: Spares::default(),
             pools,
             pages: Pages::new(config.budget, config.staging_cap),
             streams: Streams::new(config.timeout),

@@ -37,7 +37,7 @@ pub(crate) fn reserve_plainly<S: Storage>(
     let core = &mut state.core;
     let slot = core.table.next_slot();
     let block = core.pools.of(POOL).reserve_at_once(Fit::new(size).owner(slot.0))?;
-    let handle = inbox.issue(slot.0);
+    let handle = inbox.issue_from(&mut core.spare_handles, slot.0);
     core.table.insert(new_record(core, handle.id(), size, Some(block), [POOL; 2]));
     core.tallies.add(POOL, size);
     Some(handle)
@@ -154,7 +154,7 @@ impl<'r> Application<'r> {
     pub(crate) fn admit<S: Storage>(self, core: &mut Core<S>) -> Result<Handle> {
         let (inbox, request, slot, size) = (self.inbox, self.request, self.slot(), self.order.size);
         let handle = match request.handle {
-            None => inbox.issue(slot.0),
+            None => inbox.issue_from(&mut core.spare_handles, slot.0),
             Some(handle) if inbox.assign(handle, slot.0).is_ok() => handle.clone(),
             // Another request has won a race for the handle.
             Some(_) => {

@@ -49,7 +49,7 @@ pub(crate) fn take_in<S: Storage>(state: &mut State<S>, inbox: &Inbox) {
 #[inline(never)]
 fn take_in_notices<S: Storage>(state: &mut State<S>, inbox: &Inbox) {
     let State { core, notices, .. } = state;
-    inbox.drain(notices);
+    inbox.drain_and_refill(notices, &mut core.spare_handles);
     let mut done = 0;
     if frees_quietly(core) && core.tallies.live().count < MANY_ALLOCATIONS {
         while let Some(&Notice::Freed(slot)) = notices.get(done)

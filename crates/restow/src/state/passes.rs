@@ -86,4 +86,5 @@ fn release_spare_rows<S: Storage>(core: &mut Core<S>, swap: &mut Swap<S>) {
     }
     core.table.release_spare_rows();
     core.tallies.release_spare_rows();
+    core.spare_handles = restow_handle::Spares::default();
 }
