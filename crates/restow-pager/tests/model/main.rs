@@ -1,0 +1,174 @@
+//! The pager on a mock device, which checks every access against a shadow of the program's memory.
+
+mod back_end;
+mod device;
+mod program;
+
+use std::ops::Range;
+
+use device::{BLOCK, Counts, Device};
+use program::{Program, Use};
+use restow_storage::paging::FrameSide;
+
+const MIB: u64 = 1 << 20;
+
+/// Names the case that a failed check was in.
+struct Case(String);
+
+impl Drop for Case {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!("in {}", self.0);
+        }
+    }
+}
+
+/// Runs a random program to its end. The seed also chooses how hostile the device is.
+fn run_random(seed: u64, steps: usize, failing_calls: Range<usize>) -> (Program, Counts) {
+    let _case = Case(format!("seed {seed}, with calls {failing_calls:?} failing"));
+    let mut device = Device::new(seed);
+    device.failing_calls = failing_calls;
+    device.speed = [0.02, 0.2, 0.9][device.rng.usize(..3)];
+    device.hidden_reads = [0.02, 0.2][device.rng.usize(..2)];
+    device.hidden_writes = [0.0, 0.02, 0.5][device.rng.usize(..3)];
+    for _ in 0..device.rng.usize(..5) {
+        let size = device.rng.u64(1..12) * BLOCK;
+        let name = device.allocate(size, true);
+        let all = 0..device.words_in(name);
+        assert!(device.access(name, all.clone(), all));
+    }
+    let mut program = Program::new(device, 12 * MIB);
+    if program.rng.u32(..3) == 0 {
+        program.most_slabs = program.rng.usize(..8);
+    }
+    if program.rng.u32(..8) == 0 {
+        program.pager.evict_all_at_each_launch();
+    }
+    (0..steps).for_each(|_| take_random_step(&mut program));
+    let counts = program.end();
+    (program, counts)
+}
+
+fn take_random_step(program: &mut Program) {
+    let mut names: Vec<_> = program.live.keys().copied().collect();
+    let mut rng = program.rng.fork();
+    program.device().let_time_pass();
+    match rng.u32(..100) {
+        0..12 if names.len() < 14 => {
+            program.device().release_freed();
+            let stitched = if rng.bool() { program.device().stitch() } else { None };
+            let size = rng.u64(2..14) * BLOCK;
+            let name = stitched.unwrap_or_else(|| program.device().allocate(size, rng.bool()));
+            program.add(name);
+            if rng.u32(..4) > 0 {
+                program.begin(&[name], Use::Fill);
+            }
+        }
+        12..19 => rng.choice(names).into_iter().for_each(|name| program.free(name)),
+        19..34 if program.open_calls() < 3 => {
+            rng.shuffle(&mut names);
+            names.truncate(if rng.u32(..10) == 0 { 8 } else { rng.usize(1..4) });
+            program.begin(&names, Use::Scribble);
+        }
+        34 => program.begin(rng.choice(names).as_slice(), Use::Keep),
+        35 | 36 => {
+            program.set_limit(rng.u64(..80) * BLOCK);
+            if rng.bool() {
+                program.meet_limit();
+            }
+        }
+        37 => {
+            program.device().capacity = if rng.bool() { rng.u64(8..60) * BLOCK } else { u64::MAX }
+        }
+        38 => program.trim(),
+        39 => program.rest(),
+        40..46 => program.end_calls(),
+        // A loop teaches the policy to fetch ahead.
+        46 if rng.u32(..3) == 0 => {
+            let rounds = names.iter().cycle().take(4 * names.len());
+            rounds.for_each(|&name| program.run(&[name], Use::Scribble));
+        }
+        47..60 => _ = program.advance(),
+        _ => program.step_a_call(),
+    }
+}
+
+#[test]
+fn random_programs_keep_their_bytes() {
+    let seeds = std::env::var("RESTOW_SEEDS").map_or(150, |it| it.parse().unwrap());
+    let runs = (0..seeds).map(|seed| {
+        let (program, it) = run_random(seed, 400, 0..0);
+        let on_the_host = [it.host_frames, it.split_copies, program.refusals];
+        let hidden = [it.hidden_hits, it.hidden_faults];
+        [&on_the_host[..], &hidden, &[it.driver_refusals, it.views, it.removed_pieces]].concat()
+    });
+    let runs: Vec<_> = runs.collect();
+    for column in 0..runs[0].len() {
+        let reached = runs.iter().filter(|counts| counts[column] > 0).count();
+        assert!(reached >= runs.len() / 20, "only {reached} programs reached case {column}");
+    }
+}
+
+#[test]
+fn a_retry_carries_on_after_any_call_has_failed() {
+    for seed in 0..3 {
+        for call in 1..=run_random(seed, 60, 0..0).1.calls {
+            let failing = call..call + 1 + call % 2;
+            let (program, counts) = run_random(seed, 60, failing.clone());
+            assert_eq!(program.failures, failing.filter(|&it| it <= counts.calls).count());
+        }
+    }
+}
+
+/// Eight filled allocations of 2 MiB, on a device that holds four.
+fn twice_the_limit(device: Device) -> (Program, Vec<usize>) {
+    let mut program = Program::new(device, 8 * MIB);
+    let names = (0..8).map(|_| program.filled(2 * MIB)).collect();
+    (program, names)
+}
+
+fn read_in_turn(program: &mut Program, names: &[usize], rounds: usize) {
+    let turns = names.iter().cycle().take(rounds * names.len());
+    turns.for_each(|&name| program.run(&[name], Use::Read));
+    program.rest();
+}
+
+#[test]
+fn a_hidden_access_at_every_call_gets_the_right_bytes_or_faults() {
+    for seed in 0..20 {
+        let mut device = Device::new(seed);
+        (device.hidden_reads, device.hidden_writes) = (1.0, [1.0, 0.01][seed as usize % 2]);
+        let (mut program, names) = twice_the_limit(device);
+        read_in_turn(&mut program, &names, 4);
+        let counts = program.end();
+        assert!(counts.hidden_hits > 100 && counts.hidden_faults > 100, "{counts:?}");
+    }
+}
+
+#[test]
+fn unchanged_pieces_are_saved_once() {
+    let (mut program, names) = twice_the_limit(Device::new(0));
+    read_in_turn(&mut program, &names, 10);
+    let figures = program.pager.figures();
+    assert!(figures.saved <= 16 * MIB && figures.fetched >= 64 * MIB, "{figures:?}");
+    program.end();
+}
+
+#[test]
+fn a_program_that_fits_has_no_traffic() {
+    let mut program = Program::new(Device::new(0), 16 * MIB);
+    let names: Vec<_> = (0..8).map(|_| program.filled(2 * MIB)).collect();
+    read_in_turn(&mut program, &names, 3);
+    assert_eq!((program.pager.figures().saved, program.device().slabs.len()), (0, 0));
+    program.end();
+}
+
+#[test]
+fn operands_that_cannot_fit_are_served_from_the_host_and_return() {
+    let (mut program, names) = twice_the_limit(Device::new(0));
+    program.run(&names, Use::Fill);
+    assert!(program.device().bytes_on(FrameSide::Host) >= 8 * MIB);
+    read_in_turn(&mut program, &names, 1);
+    assert_eq!(program.device().bytes_on(FrameSide::Host), 0);
+    program.end();
+}
