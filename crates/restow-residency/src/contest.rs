@@ -92,6 +92,7 @@ impl Contest {
         let (device, size) = (&mut self.devices[guide as usize], used.size);
         let room = self.capacity.map_or(u128::MAX, |it| it.saturating_sub(size).into());
         let mut saved = 0;
+        device.advance(used.time);
         while device.bytes() > room
             && let Some((_, victim)) = device.take_coldest(used.time)
         {

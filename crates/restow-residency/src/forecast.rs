@@ -13,6 +13,9 @@ use crate::ranking::{Due, Entry, Ranking};
 
 /// An urgent allocation that is on the host counts as due in this many uses: a few operations.
 const SOON: u64 = 16;
+/// A new leader ranks up to this many allocations afresh at once, which takes some milliseconds. Among
+/// more, each keeps its rank until its next use.
+const RANKED_AT_ONCE: usize = 1 << 16;
 /// A use was foreseen if the prediction was off by no more than this fraction of the gap. That is about
 /// how far ahead a fetch begins, so a looser prediction is of no use for one.
 const TOLERANCE_FRACTION: u64 = 64;
@@ -197,13 +200,14 @@ impl Forecast {
         self.follow_leader();
     }
 
-    /// Ranks the device afresh if the contest has a new leader.
+    /// Keeps the device's ranking up with the time and with the contest's leader.
     fn follow_leader(&mut self) {
-        // This visits every allocation, but much traffic lies between two changes of leader.
-        if self.queues.guide != self.contest.leader {
+        self.queues.on_device.advance(self.history.now());
+        if self.queues.guide != self.contest.leader && self.tracks.len() <= RANKED_AT_ONCE {
             self.queues = Queues { guide: self.contest.leader, ..Queues::default() };
             self.tracks.iter().for_each(|(&key, track)| self.queues.insert(key, track));
         }
+        self.queues.guide = self.contest.leader;
     }
 
     pub(crate) fn set_capacity(&mut self, capacity: u64) {

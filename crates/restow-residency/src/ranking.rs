@@ -95,14 +95,20 @@ impl Ranking {
         self.followers = last_use..last_use + (now - last_use) / FOLLOWER_FRACTION;
     }
 
-    /// Removes the coldest allocation.
-    pub(crate) fn take_coldest(&mut self, now: u64) -> Option<(Key, Entry)> {
+    /// Gives the entries whose first due time has passed their second. Calling it at each use keeps them
+    /// from piling up for one eviction.
+    pub(crate) fn advance(&mut self, now: u64) {
         while let Some(&(time, key)) = self.lapsing.first()
             && time < now
             && let Some(entry) = self.remove(key)
         {
             self.insert(key, Entry { due: Due::at(entry.due.otherwise.unwrap_or(time)), ..entry });
         }
+    }
+
+    /// Removes the coldest allocation.
+    pub(crate) fn take_coldest(&mut self, now: u64) -> Option<(Key, Entry)> {
+        self.advance(now);
         let past_followers = (self.followers.end, Key(0));
         let ends = self.classes.iter().filter(|class| !class.is_empty()).flat_map(|class| {
             [class.first_key_value(), class.range(past_followers..).next(), class.last_key_value()]

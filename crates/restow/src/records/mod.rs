@@ -51,6 +51,10 @@ pub(crate) struct Placed {
     pub(crate) stamps: Stamps,
 }
 
+/// A manager that spills makes its policy once more allocations than this are live, even if all fit.
+/// Otherwise the first request that has to spill would tell the policy of them all.
+const TRACKED_FROM: u64 = 1 << 15;
+
 pub(crate) struct Core<S: Storage> {
     pub(crate) storage: S,
     pub(crate) config: Config,
@@ -125,6 +129,9 @@ impl<S: Storage> Core<S> {
     /// Tells the policy of a new allocation, if there is a policy and the allocation could ever leave.
     #[inline]
     pub(crate) fn track(&mut self, slot: Slot) {
+        if self.policy.is_none() && self.spills() && self.tallies.live().count > TRACKED_FROM {
+            return self.start_tracking();
+        }
         let record = self.table.record_mut(slot);
         if let Some(policy) = self.policy.as_mut().filter(|_| record.can_leave()) {
             let size = record.size.next_multiple_of(self.storage.limits().alignment);
@@ -301,5 +308,26 @@ impl<S: Storage> Core<S> {
         let held: u64 = self.pages.budgeted().iter().map(|(_, size)| size).sum();
         assert_eq!(held, self.pages.account(PoolKind::Device).reserved);
         assert!(self.pages.in_budgeted_pools() <= held, "the pools have more than is held");
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use alloc::vec::Vec;
+
+    use restow_storage::sim::SimStorage;
+
+    use crate::{Config, Manager};
+
+    #[test]
+    fn among_many_allocations_the_policy_starts_before_any_has_to_leave() {
+        for (count, spills, has_policy) in
+            [(30_000, true, false), (60_000, true, true), (60_000, false, false)]
+        {
+            let config = if spills { Config::new().spill(u64::MAX) } else { Config::new() };
+            let manager = Manager::new(SimStorage::new(), config).unwrap();
+            let _live: Vec<_> = (0..count).map(|_| manager.reserve(256).unwrap()).collect();
+            assert_eq!(manager.current().core.policy.is_some(), has_policy, "{count}");
+        }
     }
 }
