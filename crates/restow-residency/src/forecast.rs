@@ -3,12 +3,11 @@
 
 use alloc::collections::BTreeSet;
 
-use hashbrown::HashMap;
-
 use crate::ahead::{Ahead, Fetch};
 use crate::allocation::{Key, Standing};
 use crate::contest::{Contest, Guide, Use};
 use crate::history::{History, Prediction, Role, Trail};
+use crate::key_map::KeyMap;
 use crate::ranking::{Due, Entry, Ranking};
 
 /// An urgent allocation that is on the host counts as due in this many uses: a few operations.
@@ -117,7 +116,7 @@ impl Queues {
 #[derive(Debug, Default)]
 pub(crate) struct Forecast {
     history: History,
-    tracks: HashMap<Key, Track>,
+    tracks: KeyMap<Track>,
     queues: Queues,
     contest: Contest,
     ahead: Ahead,
@@ -156,7 +155,7 @@ impl Forecast {
 
     /// Returns the allocation's size, if it was followed.
     pub(crate) fn remove(&mut self, key: Key) -> Option<u64> {
-        let track = self.tracks.remove(&key)?;
+        let track = self.tracks.remove(key)?;
         self.queues.remove(key, &track);
         self.contest.remove(key);
         self.history.end(track.trail);
@@ -164,7 +163,7 @@ impl Forecast {
     }
 
     pub(crate) fn note_use(&mut self, key: Key, role: Role) {
-        let Some(&before) = self.tracks.get(&key) else { return };
+        let Some(&before) = self.tracks.get(key) else { return };
         if role == Role::Alone && self.history.is_latest(before.trail) {
             return self.change(key, |track| track.overridden = None);
         }
@@ -238,7 +237,7 @@ impl Forecast {
                 track.overridden = Some(Override::Due(now));
             }
         });
-        if let Some(track) = self.tracks.get(&key) {
+        if let Some(track) = self.tracks.get(key) {
             self.contest.keep(key, track.entry(Guide::Recency));
         }
     }
@@ -259,7 +258,7 @@ impl Forecast {
         let (now, queues) = (self.history.now(), &mut self.queues);
         let coldest = queues.on_device.take_coldest(now).map(|(key, entry)| (entry.due.time, key));
         let (due, key) = coldest.or_else(|| Some((now, queues.urgent_on_device.pop_first()?.1)))?;
-        let track = self.tracks.get_mut(&key)?;
+        let track = self.tracks.get_mut(key)?;
         let standing = track.standing.take()?;
         Some(Candidate { key, size: track.size, distance: now.abs_diff(due), standing })
     }
@@ -276,12 +275,12 @@ impl Forecast {
         let foreseen = || self.queues.to_fetch.range((now, Key(0))..).next().copied();
         let (due, key) =
             urgent.or_else(|| (self.queues.early_bytes < window.into()).then(foreseen)?)?;
-        let fetch = Fetch { key, size: self.tracks[&key].size, distance: due - now };
+        let fetch = Fetch { key, size: self.tracks.get(key)?.size, distance: due - now };
         (now >= self.ahead.rests_until).then_some(fetch)
     }
 
     pub(crate) fn note_fetched_ahead(&mut self, key: Key) {
-        let Some(&track) = self.tracks.get(&key) else { return };
+        let Some(&track) = self.tracks.get(key) else { return };
         let due = track.overridden.map_or(track.predicted_time(), |_| self.history.now());
         self.change(key, |track| {
             track.is_early = true;
@@ -299,7 +298,7 @@ impl Forecast {
 
     /// Changes the track of `key`, if there is one, and moves it to its new place in the queues.
     fn change(&mut self, key: Key, change: impl FnOnce(&mut Track)) {
-        if let Some(track) = self.tracks.get_mut(&key) {
+        if let Some(track) = self.tracks.get_mut(key) {
             self.queues.remove(key, track);
             change(track);
             self.queues.insert(key, track);

@@ -9,6 +9,7 @@ mod allocation;
 mod contest;
 mod forecast;
 mod history;
+mod key_map;
 mod ranking;
 mod residency;
 mod room;

@@ -6,9 +6,8 @@
 use alloc::collections::{BTreeMap, BTreeSet};
 use core::ops::Range;
 
-use hashbrown::HashMap;
-
 use crate::allocation::Key;
+use crate::key_map::KeyMap;
 
 /// What a transfer costs besides its bytes, in the bytes that would cross the link meanwhile.
 const TRANSFER_COST: u64 = 256 << 10;
@@ -54,7 +53,7 @@ impl Entry {
 
 #[derive(Debug, Default)]
 pub(crate) struct Ranking {
-    entries: HashMap<Key, Entry>,
+    entries: KeyMap<Entry>,
     /// The costs by due time, in classes of like cost. So the coldest is at one end of one class.
     classes: [BTreeMap<(u64, Key), f32>; CLASSES],
     /// The entries that have a second due time, by their first.
@@ -80,7 +79,7 @@ impl Ranking {
     }
 
     pub(crate) fn remove(&mut self, key: Key) -> Option<Entry> {
-        let entry = self.entries.remove(&key)?;
+        let entry = self.entries.remove(key)?;
         self.classes[entry.class()].remove(&(entry.due.time, key));
         if entry.due.otherwise.is_some() {
             self.lapsing.remove(&(entry.due.time, key));
