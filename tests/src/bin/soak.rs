@@ -8,7 +8,7 @@ use std::time::Instant;
 use clap::Parser;
 use restow_tests::{Counts, Mix, Model, Setup};
 
-const MANAGERS: u64 = 8;
+const MANAGERS: u64 = 10;
 const THREADS: usize = 4;
 /// The operations between two full checks, after each of which the mix changes.
 const STRETCH: u64 = 2000;
@@ -64,7 +64,7 @@ fn soak(seed: u64, stretches: u64) -> (Counts, [isize; 2]) {
 
 /// Runs the model for a long time, and fails unless host memory stays flat.
 ///
-/// The operations are shared among eight managers, two of each layout, one after another. Each is
+/// The operations are shared among ten managers, two of each layout, one after another. Each is
 /// called from one thread and from four, in turns.
 #[derive(Parser)]
 struct Options {
