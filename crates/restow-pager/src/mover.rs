@@ -86,6 +86,22 @@ impl<P: Paging> Mover<P> {
         is_departing || !self.arrivals.is_empty() || self.pieces.bytes_in(Queue::Leaving) > 0
     }
 
+    /// Whether memory is at hand to give back over the limit, or to give to the next piece that waits.
+    pub(crate) fn has_memory_to_move(&self, headroom: u64) -> bool {
+        let (held, idle) = (self.back_end.device_bytes(), self.pieces.bytes_in(Queue::Idle));
+        let mut waiting = [(Queue::Urgent, 0), (Queue::Early, headroom)].into_iter();
+        let next = waiting.find_map(|(queue, left)| Some((self.pieces.queue(queue).next()?, left)));
+        (held > self.limit && self.has_unused_memory())
+            || next.is_some_and(|(row, left)| {
+                idle > left || held - self.spares.bytes + self.pieces[row].id.size <= self.limit
+            })
+    }
+
+    /// Whether there are spare frames or idle pieces.
+    pub(crate) fn has_unused_memory(&self) -> bool {
+        self.spares.bytes + self.pieces.bytes_in(Queue::Idle) > 0
+    }
+
     /// How much more must leave before a launch can go on or the limit is met, if waiting will not help.
     pub(crate) fn shortfall(&self) -> Option<u64> {
         let urgent =

@@ -293,11 +293,7 @@ impl<P: Paging> Pager<P> {
 
     /// Whether advancing may get something done, now or once the device has got further.
     pub fn is_busy(&self) -> bool {
-        let pieces = &self.mover.pieces;
-        let lacks_room = self.mover.back_end.device_bytes() > self.limit()
-            || pieces.bytes_in(Queue::Urgent) + pieces.bytes_in(Queue::Early) > 0;
-        let has_idle_room = pieces.bytes_in(Queue::Idle) > self.headroom.bytes();
-        self.mover.is_moving() || (lacks_room && has_idle_room)
+        self.mover.is_moving() || self.mover.has_memory_to_move(self.headroom.bytes())
     }
 
     /// Whether pieces cannot leave because the host has no room for them.
@@ -310,6 +306,7 @@ impl<P: Paging> Pager<P> {
         let status = status_in(&self.allocations, &self.mover.pieces);
         self.mover.back_end.device_bytes() <= self.mover.limit
             || (self.mover.shortfall().is_some()
+                && !self.mover.has_unused_memory()
                 && !self.mover.is_host_full()
                 && self.residency.choose_victims(1, status).keys.is_empty())
     }

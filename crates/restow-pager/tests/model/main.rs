@@ -172,3 +172,32 @@ fn operands_that_cannot_fit_are_served_from_the_host_and_return() {
     assert_eq!(program.device().bytes_on(FrameSide::Host), 0);
     program.end();
 }
+
+#[test]
+fn a_fetch_that_has_room_makes_the_pager_busy() {
+    let (mut program, names) = twice_the_limit(Device::new(0));
+    program.rest();
+    program.set_limit(16 * MIB);
+    assert!(!program.pager.is_busy());
+    names.iter().for_each(|name| program.pager.keep(program.live[name]));
+    assert!(program.pager.is_busy());
+    program.end();
+}
+
+#[test]
+fn a_limit_below_what_is_kept_still_takes_the_spare_frames() {
+    let (mut program, names) = twice_the_limit(Device::new(0));
+    program.run(&names[..1], Use::Keep);
+    // Pieces that are freed on their way out leave their frames spare.
+    program.rest();
+    program.set_limit(2 * MIB);
+    program.advance();
+    names[1..].iter().for_each(|&name| program.free(name));
+    program.set_limit(8 * MIB);
+    program.rest();
+    assert!(program.pager.figures().on_device > 2 * MIB);
+    program.set_limit(MIB);
+    assert!(program.pager.is_busy());
+    program.meet_limit();
+    program.end();
+}
