@@ -57,10 +57,12 @@ fn allocate_when_full(
             .and_then(|it| with_memory(index, it))
     };
     devices::open(index)?.statistics().retries += 1;
+    let was_paged = paged::of(index).is_some();
     let mut placed = on_device();
     // Paging is no help to a request that is larger than the device.
     if placed.as_ref().is_err_and(is_full)
         && size <= devices::open(index)?.room()
+        && !was_paged
         && start_paging(index)?
     {
         placed = on_device();
@@ -100,9 +102,11 @@ fn allocate_on_host(
     placed
 }
 
-/// Begins paging on a device. False if overflow is not allowed, or paging had begun already.
+/// Begins paging on a device, unless another call has. False if overflow is not allowed.
 fn start_paging(index: usize) -> Result<bool> {
-    let Some(paged) = devices::open(index)?.begin_paging()? else { return Ok(false) };
+    let Some(paged) = devices::open(index)?.begin_paging()? else {
+        return Ok(paged::of(index).is_some());
+    };
     restow_watch::report_work(true);
     let waited = for_all_work(index);
     let mut state = paged.lock();
