@@ -118,11 +118,63 @@ static void a_graph_gets_what_it_names(void) {
   check_and_free(blocks, mib(2));
 }
 
+static void a_graph_gets_what_was_freed_while_it_was_away(void) {
+  unsigned char *blocks[COUNT];
+  unsigned char *copy = pinned(mib(2));
+  void *stream = new_stream();
+  void *graph = NULL;
+  void *executable = NULL;
+  fill_twice_the_budget(blocks, mib(2));
+  CHECK(driver.synchronize(NULL) == 0 && driver.begin_capture(stream, 0) == 0);
+  unsigned char *temporary = filled(stream, mib(2), 99);
+  CHECK(driver.copy(copy, temporary, mib(2), stream) == 0);
+  CHECK(driver.end_capture(stream, &graph) == 0 && driver.instantiate(&executable, graph, 0) == 0);
+  OK(restow_set_budget(0, mib(2)));
+  CHECK(holds(NULL, blocks[2], mib(2), 2));
+  OK(restow_free(temporary));
+  CHECK(driver.launch_graph(executable, stream) == 0 && driver.synchronize(stream) == 0);
+  CHECK(is_all(copy, mib(2), 99));
+  check_and_free(blocks, mib(2));
+  CHECK(driver.destroy_graph(graph) == 0 && driver.destroy_executable(executable) == 0);
+  /* The driver tells of the graph's end from a thread of its own. */
+  while (statistics().reserved_bytes.now > 0) {
+    OK(restow_trim(0));
+  }
+}
+
+/* The watcher cannot read a graph that was instantiated before overflow was allowed. */
+static void nothing_leaves_while_unknown_work_runs(void) {
+  unsigned char *source = filled(NULL, mib(2), 1);
+  unsigned char *other = filled(NULL, mib(2), 2);
+  unsigned char *copy = pinned(mib(2));
+  void *stream = new_stream();
+  void *graph = NULL;
+  void *executable = NULL;
+  CHECK(driver.synchronize(NULL) == 0 && driver.begin_capture(stream, 0) == 0);
+  CHECK(driver.copy(copy, source, mib(2), stream) == 0);
+  CHECK(driver.end_capture(stream, &graph) == 0 && driver.instantiate(&executable, graph, 0) == 0);
+  OK(restow_set_overflow(0, RESTOW_NO_LIMIT));
+  OK(restow_set_budget(0, mib(2)));
+  OK(restow_set_budget(0, mib(4)));
+  open_gate_soon(close_gate(stream));
+  CHECK(driver.launch_graph(executable, stream) == 0);
+  OK(restow_set_budget(0, 0));
+  CHECK(driver.synchronize(stream) == 0 && is_all(copy, mib(2), 1));
+  OK(restow_free(source));
+  OK(restow_free(other));
+}
+
+/* The threads wait here until their blocks together are over the budget. */
+static pthread_barrier_t all_filled;
+
 static void *count_up(void *unused) {
   unsigned char *blocks[4];
   use_device(0);
   void *stream = new_stream();
   for (int step = 0; step < 24; step++) {
+    if (step == 4) {
+      (void)pthread_barrier_wait(&all_filled);
+    }
     if (step >= 4) {
       CHECK(holds(stream, blocks[step % 4] + mib(2), KIB, (unsigned char)(step - 4)));
       OK(restow_free(blocks[step % 4]));
@@ -136,6 +188,7 @@ static void *count_up(void *unused) {
 
 static void threads_and_streams_keep_their_bytes(void) {
   pthread_t threads[3];
+  CHECK(pthread_barrier_init(&all_filled, NULL, 3) == 0);
   OK(restow_set_budget(0, mib(20)));
   OK(restow_set_overflow(0, RESTOW_NO_LIMIT));
   for (int index = 0; index < 3; index++) {
@@ -167,10 +220,13 @@ const struct test paging_tests[] = {
     TEST(a_lowered_budget_pages_out_and_a_full_overflow_loses_nothing),
     TEST(a_launch_that_cannot_fit_is_served_from_the_host),
     TEST(a_graph_gets_what_it_names),
+    TEST(a_graph_gets_what_was_freed_while_it_was_away),
+    TEST(nothing_leaves_while_unknown_work_runs),
     TEST(threads_and_streams_keep_their_bytes),
     ON_STAND_IN(a_kept_allocation_never_leaves, ""),
     ON_STAND_IN(an_operations_operands_are_there_for_each_of_its_launches, ""),
     ON_STAND_IN(another_librarys_failed_request_gets_room, ""),
+    ON_STAND_IN(nothing_leaves_while_unknown_work_runs, "context events"),
     ON_STAND_IN(twice_the_budget_keeps_its_bytes, "host pieces"),
     {0},
 };

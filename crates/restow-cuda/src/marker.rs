@@ -74,7 +74,11 @@ impl CudaMarker {
     }
 }
 
-fn record_on_context(entered: &Entered<'_>, context: Raw, event: Raw) -> Result<(), StorageError> {
+pub(crate) fn record_on_context(
+    entered: &Entered<'_>,
+    context: Raw,
+    event: Raw,
+) -> Result<(), StorageError> {
     // SAFETY: both are alive, and the event was made in that context.
     match entered.driver().cuCtxRecordEvent.map(|record| unsafe { record(context, event) }) {
         None | Some(CUDA_ERROR_NOT_SUPPORTED) => {

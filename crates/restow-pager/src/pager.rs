@@ -174,11 +174,18 @@ impl<P: Paging> Pager<P> {
     }
 
     /// Keeps an allocation that the program has freed, but that work unknown to the pager goes on using.
-    /// It is no longer found by its address.
+    /// It is no longer found by its address, so see [`kept_and_away`](Self::kept_and_away).
     pub fn keep_freed(&mut self, id: AllocationId) {
         self.allocations.unlist(id);
         self.keep(id);
         self.early.push(id);
+    }
+
+    /// The [kept, freed](Self::keep_freed) allocations that are not back yet. Any launch may use them
+    /// unseen, so each launch must name them.
+    pub fn kept_and_away(&self) -> impl Iterator<Item = AllocationId> {
+        let is_due = |&id: &_| self.allocations[id].is_kept && !self.allocations[id].is_open;
+        self.early.iter().copied().filter(is_due)
     }
 
     /// The allocation that an address lies in.

@@ -3,16 +3,19 @@
 use hashbrown::HashSet;
 use restow_cuda::CudaPaging;
 use restow_pager::{AllocationId, Launch, Pager, Purpose};
-use restow_watch::{Kind, Work};
+use restow_watch::{Kind, Work, captures};
 
 use super::paged::{self, Paged};
 use super::{operations, tables};
 use crate::failure::{Failure, Result, Status, say};
 use crate::stream_name::StreamName;
+use crate::waiting;
 
 const CUDA_ERROR_OUT_OF_MEMORY: u32 = 2;
 const CUDA_ERROR_ILLEGAL_ADDRESS: u32 = 700;
 pub(crate) const CUDA_ERROR_UNKNOWN: u32 = 999;
+/// The pager's name for all streams at once. No stream has this handle.
+const ALL_STREAMS: u64 = u64::MAX;
 /// With more operands than this, a set finds the duplicates.
 const FEW: usize = 32;
 
@@ -32,22 +35,35 @@ pub(crate) fn run(work: &Work<'_>, call: &mut dyn FnMut() -> u32) -> u32 {
         Err(_) if paged::all().any(Paged::is_lost) => call(),
         Err(Failure { message, .. }) => refuse(&message, CUDA_ERROR_UNKNOWN),
     };
-    for (paged, launch) in launches {
-        let mut state = paged.lock();
-        let end = match work.kind {
-            // SAFETY: the watcher gives a stream that exists and is not capturing.
-            Kind::Queued { stream } => unsafe { state.pager.back_end().event_after(stream) }
-                .ok()
-                .map(|event| (StreamName::new(0, stream).key(), event)),
-            _ => None,
-        };
-        state.pager.finish(launch, end);
-        paged.unlock(state);
-    }
+    launches.into_iter().for_each(|(paged, launch)| finish(paged, launch, work.kind));
     if status == CUDA_ERROR_ILLEGAL_ADDRESS {
         paged::all().for_each(Paged::explain_any_fault);
     }
     status
+}
+
+/// Ends a launch, whose allocations then stay until its work has finished.
+fn finish(paged: &Paged, launch: Launch, kind: Kind) {
+    let mut state = paged.lock();
+    let back_end = state.pager.back_end();
+    let end = match kind {
+        // SAFETY: the watcher gives a stream that exists and is not capturing.
+        Kind::Queued { stream } => unsafe { back_end.event_after(stream) }
+            .ok()
+            .map(|event| (StreamName::new(0, stream).key(), event)),
+        Kind::Unknown => captures::while_none(|| back_end.event_after_all_streams().ok())
+            .flatten()
+            .map(|event| (ALL_STREAMS, event)),
+        Kind::Captured | Kind::Query | Kind::Exported => None,
+    };
+    if kind == Kind::Unknown && end.is_none() {
+        drop(state);
+        // Only a lost device fails this wait, and nothing runs there.
+        _ = waiting::for_all_work(paged.index);
+        state = paged.lock();
+    }
+    state.pager.finish(launch, end);
+    paged.unlock(state);
 }
 
 /// The driver's status is all that the program sees, so the reason goes to standard error.
@@ -64,12 +80,16 @@ fn prepare(paged: &Paged, work: &Work<'_>) -> Result<Option<Launch>> {
     let shown = named.ids.len();
     match work.kind {
         Kind::Queued { .. } | Kind::Captured => named.add_operands(pager),
-        Kind::Unknown => named.ids = pager.all_allocations(),
+        Kind::Unknown => pager.all_allocations().into_iter().for_each(|id| _ = named.insert(id)),
         Kind::Query | Kind::Exported => {}
     }
     if work.kind == Kind::Captured {
         // Launching the graph will name only what its nodes show.
         named.ids[shown..].iter().for_each(|&id| pager.keep(id));
+    }
+    if matches!(work.kind, Kind::Queued { .. } | Kind::Unknown) {
+        // A graph may use memory that the program freed while it was on the host.
+        pager.kept_and_away().for_each(|id| _ = named.insert(id));
     }
     if named.ids.is_empty() {
         return Ok(None);

@@ -29,7 +29,7 @@ const NAP: Duration = Duration::from_micros(100);
 static PAGERS: [OnceLock<Paged>; MOST_DEVICES] = [const { OnceLock::new() }; MOST_DEVICES];
 
 pub(crate) struct Paged {
-    index: usize,
+    pub(super) index: usize,
     cuda: CudaDevice,
     state: Mutex<State>,
     /// Wake the two threads.

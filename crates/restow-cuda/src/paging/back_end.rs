@@ -13,6 +13,7 @@ use super::lane::Lane;
 use crate::context::call;
 use crate::driver::Raw;
 use crate::frame::{CudaFrame, FrameBytes};
+use crate::marker::record_on_context;
 use crate::side::Side;
 use crate::spans::Spans;
 use crate::{CudaDevice, SpanMap, lock, require};
@@ -62,6 +63,16 @@ impl CudaPaging {
     pub unsafe fn event_after(&self, stream: *mut c_void) -> Result<CudaEvent, StorageError> {
         // SAFETY: the caller vouches for the stream.
         unsafe { self.events.after(&self.device.context().enter()?, Raw(stream)) }
+    }
+
+    /// An event after the work that is now on any stream of the context. It ruins a capture under way.
+    ///
+    /// # Errors
+    /// [`StorageError::Unsupported`] on a driver before CUDA 12.5, or the driver's.
+    pub fn event_after_all_streams(&self) -> Result<CudaEvent, StorageError> {
+        let context = self.device.context();
+        let entered = context.enter()?;
+        self.events.record(&entered, |event| record_on_context(&entered, context.raw, event))
     }
 }
 

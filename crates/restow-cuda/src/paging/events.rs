@@ -41,21 +41,29 @@ impl Events {
         entered: &Entered<'_>,
         stream: Raw,
     ) -> Result<CudaEvent, StorageError> {
-        let mut raw = lock(&self.spare).pop().unwrap_or(Raw::NULL);
         // SAFETY: the caller vouches for the stream, and nothing else refers to the event.
-        let has_passed = unsafe {
-            let made = match raw {
-                Raw::NULL => call!(entered, cuEventCreate(&mut raw, CU_EVENT_DISABLE_TIMING)),
-                _ => Ok(()),
-            };
-            made.and_then(|()| call!(entered, cuEventRecord(raw, stream))).is_err()
-        };
-        let event = Recorded { raw, has_passed: has_passed.into(), home: self.clone() };
-        if has_passed {
+        let record = |raw| unsafe { call!(entered, cuEventRecord(raw, stream)) };
+        self.record(entered, record).or_else(|_| {
             // SAFETY: as above.
             unsafe { call!(entered, cuStreamSynchronize(stream)) }?;
+            let passed = Recorded { raw: Raw::NULL, has_passed: true.into(), home: self.clone() };
+            Ok(CudaEvent(Arc::new(passed)))
+        })
+    }
+
+    /// A spare or new event, which `record` places after some work.
+    pub(super) fn record(
+        self: &Arc<Self>,
+        entered: &Entered<'_>,
+        record: impl FnOnce(Raw) -> Result<(), StorageError>,
+    ) -> Result<CudaEvent, StorageError> {
+        let mut raw = lock(&self.spare).pop().unwrap_or(Raw::NULL);
+        if raw == Raw::NULL {
+            // SAFETY: it writes one handle.
+            unsafe { call!(entered, cuEventCreate(&mut raw, CU_EVENT_DISABLE_TIMING)) }?;
         }
-        Ok(CudaEvent(Arc::new(event)))
+        let event = Recorded { raw, has_passed: false.into(), home: self.clone() };
+        record(raw).map(|()| CudaEvent(Arc::new(event)))
     }
 }
 
