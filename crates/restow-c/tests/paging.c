@@ -101,16 +101,23 @@ static void a_launch_that_cannot_fit_is_served_from_the_host(void) {
   OK(restow_free(target));
 }
 
+/* Returns the captured graph, ready to launch. */
+static void *end_capture(void *stream) {
+  void *graph = NULL;
+  void *executable = NULL;
+  CHECK(driver.end_capture(stream, &graph) == 0 && driver.instantiate(&executable, graph, 0) == 0);
+  CHECK(driver.destroy_graph(graph) == 0);
+  return executable;
+}
+
 static void a_graph_gets_what_it_names(void) {
   unsigned char *blocks[COUNT];
   unsigned char *copy = pinned(mib(2));
   void *stream = new_stream();
-  void *graph = NULL;
-  void *executable = NULL;
   fill_twice_the_budget(blocks, mib(2));
   CHECK(driver.synchronize(NULL) == 0 && driver.begin_capture(stream, 0) == 0);
   CHECK(driver.copy(copy, blocks[1], mib(2), stream) == 0);
-  CHECK(driver.end_capture(stream, &graph) == 0 && driver.instantiate(&executable, graph, 0) == 0);
+  void *executable = end_capture(stream);
   OK(restow_set_budget(0, mib(2)));
   CHECK(holds(NULL, blocks[2], mib(2), 2));
   CHECK(driver.launch_graph(executable, stream) == 0 && driver.synchronize(stream) == 0);
@@ -122,20 +129,18 @@ static void a_graph_gets_what_was_freed_while_it_was_away(void) {
   unsigned char *blocks[COUNT];
   unsigned char *copy = pinned(mib(2));
   void *stream = new_stream();
-  void *graph = NULL;
-  void *executable = NULL;
   fill_twice_the_budget(blocks, mib(2));
   CHECK(driver.synchronize(NULL) == 0 && driver.begin_capture(stream, 0) == 0);
   unsigned char *temporary = filled(stream, mib(2), 99);
   CHECK(driver.copy(copy, temporary, mib(2), stream) == 0);
-  CHECK(driver.end_capture(stream, &graph) == 0 && driver.instantiate(&executable, graph, 0) == 0);
+  void *executable = end_capture(stream);
   OK(restow_set_budget(0, mib(2)));
   CHECK(holds(NULL, blocks[2], mib(2), 2));
   OK(restow_free(temporary));
   CHECK(driver.launch_graph(executable, stream) == 0 && driver.synchronize(stream) == 0);
   CHECK(is_all(copy, mib(2), 99));
   check_and_free(blocks, mib(2));
-  CHECK(driver.destroy_graph(graph) == 0 && driver.destroy_executable(executable) == 0);
+  CHECK(driver.destroy_executable(executable) == 0);
   /* The driver tells of the graph's end from a thread of its own. */
   while (statistics().reserved_bytes.now > 0) {
     OK(restow_trim(0));
@@ -148,11 +153,9 @@ static void nothing_leaves_while_unknown_work_runs(void) {
   unsigned char *other = filled(NULL, mib(2), 2);
   unsigned char *copy = pinned(mib(2));
   void *stream = new_stream();
-  void *graph = NULL;
-  void *executable = NULL;
   CHECK(driver.synchronize(NULL) == 0 && driver.begin_capture(stream, 0) == 0);
   CHECK(driver.copy(copy, source, mib(2), stream) == 0);
-  CHECK(driver.end_capture(stream, &graph) == 0 && driver.instantiate(&executable, graph, 0) == 0);
+  void *executable = end_capture(stream);
   OK(restow_set_overflow(0, RESTOW_NO_LIMIT));
   OK(restow_set_budget(0, mib(2)));
   OK(restow_set_budget(0, mib(4)));

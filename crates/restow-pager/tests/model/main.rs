@@ -1,4 +1,6 @@
 //! The pager on a mock device, which checks every access against a shadow of the program's memory.
+//!
+//! The variable `RESTOW_SEEDS` sets how many random programs run.
 
 mod back_end;
 mod device;
