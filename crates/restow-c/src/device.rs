@@ -5,7 +5,7 @@ use std::ffi::c_void;
 
 use hashbrown::HashMap;
 use restow::Bytes;
-use restow_cuda::{CudaDevice, SpanMap};
+use restow_cuda::{CudaDevice, CudaStorage, SpanMap};
 use restow_watch::captures;
 
 use crate::failure::{Result, Status};
@@ -351,14 +351,23 @@ impl Device {
     /// Sets the cap on host memory. What cannot be paged lies in a heap of its own.
     pub(crate) fn set_overflow(&mut self, bytes: u64, is_watched: bool) -> Result {
         if self.heaps.len() == Side::Host as usize {
-            let heap = Heap::new(&self.cuda, self.cuda.storage_on_host())?;
-            for (access, &peer) in heap.peers.iter().cycle().zip(&self.peers) {
-                access.allow(peer)?;
+            if is_watched && self.statistics.is_unused() && !self.journal.is_kept() {
+                let mut own = self.new_heap(self.cuda.storage_for_paging())?;
+                own.set_budget(self.heap(Side::Device).budget, false)?;
+                *self.heap(Side::Device) = own;
             }
-            self.heaps.push(heap);
+            self.heaps.push(self.new_heap(self.cuda.storage_on_host())?);
         }
         self.paging.allow(bytes, &self.span_maps()[Side::Device as usize], is_watched)?;
         self.heaps[Side::Host as usize].set_budget(self.paging.cap, false)
+    }
+
+    fn new_heap(&self, storage: CudaStorage) -> Result<Heap> {
+        let heap = Heap::new(&self.cuda, storage)?;
+        if let Some(access) = &heap.peers {
+            self.peers.iter().try_for_each(|&peer| access.allow(peer))?;
+        }
+        Ok(heap)
     }
 
     /// Whether a side holds more than its budget.

@@ -53,6 +53,11 @@ impl Statistics {
         self.overflow_bytes.now -= if is_on_host { size } else { 0 };
     }
 
+    /// Whether nothing has ever been allocated.
+    pub(crate) fn is_unused(&self) -> bool {
+        self.allocations.total == 0
+    }
+
     /// The figures with the bytes that a pager has on the host among the overflow.
     pub(crate) fn with_paged_out(mut self, host_bytes: u64, spilled_bytes: u64) -> Self {
         let overflow = &mut self.overflow_bytes;

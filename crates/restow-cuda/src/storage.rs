@@ -30,6 +30,8 @@ const NO_ARENAS: StorageError = StorageError::Unsupported("an arena without virt
 const NO_SPANS: StorageError = StorageError::Unsupported("a span without virtual memory");
 /// A span has this many times the device's memory in addresses, so that trimming leaves it long gaps.
 const SPAN_TIMES: u64 = 4;
+/// A piece of this size takes ten times as long to cross the link as to be unmapped and mapped.
+const STANDARD_PIECE: u64 = 32 << 20;
 
 /// restow's [`Storage`] on a CUDA device. A page's buffer is its `CUdeviceptr`.
 ///
@@ -97,6 +99,13 @@ impl CudaDevice {
     /// A storage with no pages. Allocates no memory.
     pub fn storage(&self) -> CudaStorage {
         CudaStorage::new(self, Side::Device)
+    }
+
+    /// A storage whose pieces have few sizes, as a [pager](crate::CudaPaging) wants them.
+    pub fn storage_for_paging(&self) -> CudaStorage {
+        let mut storage = self.storage();
+        storage.limits.standard_piece = Some(STANDARD_PIECE);
+        storage
     }
 
     /// A storage whose spans and pages all lie in host memory, which kernels reach over the link. It has

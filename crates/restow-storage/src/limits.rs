@@ -44,6 +44,9 @@ pub struct Limits {
     /// Present if the back end has [spans](crate::Storage::create_span) and views: the unit of their
     /// pieces, and the size of a span.
     pub span: Option<ArenaLimits>,
+    /// If present, the pieces of spans should be powers of two of at most this size. A pager hands
+    /// memory from piece to piece, which calls the driver far less if pieces have few sizes.
+    pub standard_piece: Option<u64>,
 }
 
 impl Limits {
@@ -66,6 +69,7 @@ impl Limits {
             arena: None,
             prefers_arena: false,
             span: None,
+            standard_piece: None,
         }
     }
 

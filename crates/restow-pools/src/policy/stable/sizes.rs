@@ -32,12 +32,15 @@ pub(super) struct Sizes {
     pub(super) small: u64,
     /// The largest piece that the device can make, in units.
     most_units: u64,
+    /// The [largest standard piece](Limits::standard_piece), in units.
+    standard_units: Option<u64>,
 }
 
 impl Sizes {
     pub(super) fn new(limits: &Limits) -> Self {
         let unit = limits.span.map_or(limits.alignment, |span| span.block_size);
-        Self { unit, small: unit / 2, most_units: limits.max_page_size / unit }
+        let standard_units = limits.standard_piece.map(|size| (size / unit).max(1));
+        Self { unit, small: unit / 2, most_units: limits.max_page_size / unit, standard_units }
     }
 
     pub(super) fn tier(&self, size: u64) -> Tier {
@@ -81,7 +84,13 @@ impl Sizes {
         self.cut_evenly(bytes / self.unit, u64::MAX)
     }
 
+    /// Cuts `units` into pieces of at most `most_each`, or else into standard pieces.
     fn cut_evenly(&self, units: u64, most_each: u64) -> Vec<u64> {
+        if let Some(standard) = self.standard_units {
+            let rest = (0..standard.ilog2()).rev().map(|bit| units & (1 << bit));
+            let whole = (0..units / standard).map(|_| standard);
+            return whole.chain(rest.filter(|&it| it > 0)).map(|it| it * self.unit).collect();
+        }
         let count = units.div_ceil(most_each.min(self.most_units));
         (0..count).map(|index| (units + index) / count * self.unit).collect()
     }
