@@ -5,7 +5,6 @@ extern crate alloc;
 
 mod allocations;
 mod frames;
-mod headroom;
 mod host;
 mod mover;
 mod pager;

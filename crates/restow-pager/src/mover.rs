@@ -62,16 +62,16 @@ impl<P: Paging> Mover<P> {
         }
     }
 
-    /// Does all that can be done now. Fetching ahead leaves `headroom` bytes of idle pieces alone.
-    pub(crate) fn advance(&mut self, headroom: u64) -> Result {
+    /// Does all that can be done now.
+    pub(crate) fn advance(&mut self) -> Result {
         self.forget_removed_pieces();
         self.end_arrivals()?;
         self.start_departures()?;
         self.advance_departures()?;
         self.shrink_to(self.limit)?;
-        for (queue, headroom) in [(Queue::Urgent, 0), (Queue::Early, headroom)] {
+        for queue in [Queue::Urgent, Queue::Early] {
             while let Some(row) = { self.pieces.queue(queue).next() } {
-                let Some(frame) = self.find_frame(self.pieces[row].id.size, headroom)? else {
+                let Some(frame) = self.find_frame(self.pieces[row].id.size)? else {
                     return Ok(());
                 };
                 self.start_arrival(row, frame, FrameSide::Device)?;
@@ -87,14 +87,12 @@ impl<P: Paging> Mover<P> {
     }
 
     /// Whether memory is at hand to give back over the limit, or to give to the next piece that waits.
-    pub(crate) fn has_memory_to_move(&self, headroom: u64) -> bool {
+    pub(crate) fn has_memory_to_move(&self) -> bool {
         let (held, idle) = (self.back_end.device_bytes(), self.pieces.bytes_in(Queue::Idle));
-        let mut waiting = [(Queue::Urgent, 0), (Queue::Early, headroom)].into_iter();
-        let next = waiting.find_map(|(queue, left)| Some((self.pieces.queue(queue).next()?, left)));
+        let next = self.pieces.queue(Queue::Urgent).chain(self.pieces.queue(Queue::Early)).next();
+        let fits = |row| held - self.spares.bytes + self.pieces[row].id.size <= self.limit;
         (held > self.limit && self.has_unused_memory())
-            || next.is_some_and(|(row, left)| {
-                idle > left || held - self.spares.bytes + self.pieces[row].id.size <= self.limit
-            })
+            || next.is_some_and(|row| idle > 0 || fits(row))
     }
 
     /// Whether there are spare frames or idle pieces.
@@ -231,8 +229,8 @@ impl<P: Paging> Mover<P> {
         Ok(())
     }
 
-    /// A frame for a piece, if there is room now. It leaves `headroom` bytes of idle pieces alone.
-    fn find_frame(&mut self, size: u64, headroom: u64) -> Result<Option<P::Frame>> {
+    /// A frame for a piece, if there is room now.
+    fn find_frame(&mut self, size: u64) -> Result<Option<P::Frame>> {
         loop {
             if let Some(frame) = self.spares.take(size) {
                 return Ok(Some(frame));
@@ -247,7 +245,7 @@ impl<P: Paging> Mover<P> {
                     }
                     created => return created.map(Some),
                 }
-            } else if self.pieces.bytes_in(Queue::Idle) <= headroom || !self.reclaim_idle(size)? {
+            } else if !self.reclaim_idle(size)? {
                 return Ok(None);
             }
         }

@@ -10,7 +10,6 @@ use restow_storage::StorageError;
 use restow_storage::paging::Paging;
 
 use crate::allocations::{AllocationId, Allocations};
-use crate::headroom::Headroom;
 use crate::mover::Mover;
 use crate::pieces::{Pieces, Queue};
 use crate::stamps::Stamp;
@@ -64,7 +63,6 @@ pub struct Pager<P: Paging> {
     mover: Mover<P>,
     allocations: Allocations<P::Event>,
     residency: Residency,
-    headroom: Headroom,
     /// Allocations that were fetched ahead, and are to be opened when they have arrived.
     early: Vec<AllocationId>,
     kept_bytes: u64,
@@ -89,7 +87,6 @@ impl<P: Paging> Pager<P> {
             mover: Mover::new(back_end),
             allocations: Allocations::new(),
             residency: Residency::new(),
-            headroom: Headroom::default(),
             early: Vec::new(),
             kept_bytes: 0,
             launches: 0,
@@ -134,7 +131,6 @@ impl<P: Paging> Pager<P> {
         rows.iter().for_each(|&row| pieces.change(row, |piece| piece.owners += 1));
         let id = self.allocations.add(addresses, rows);
         let size = self.allocations[id].size();
-        self.headroom.add(size);
         self.want(id);
         if size <= LARGEST_KEPT && !self.evicts_all {
             self.keep(id);
@@ -151,7 +147,6 @@ impl<P: Paging> Pager<P> {
         self.early.retain(|&early| early != id);
         self.unwant(id);
         let allocation = &mut self.allocations[id];
-        self.headroom.remove(allocation.size());
         self.kept_bytes -= if allocation.is_kept { allocation.size() } else { 0 };
         // Another thread's launch may still name it, through a stale pointer that it will not follow.
         (allocation.is_freed, allocation.is_open) = (true, true);
@@ -230,7 +225,6 @@ impl<P: Paging> Pager<P> {
             let ranked = operands.iter().filter(|&&id| !self.allocations[id].is_kept);
             self.residency
                 .note_operation(ranked.map(|id| Operand { key: id.key(), is_written: false }));
-            self.headroom.note_launch();
         }
         if needs_room {
             self.make_room();
@@ -278,7 +272,7 @@ impl<P: Paging> Pager<P> {
         if !self.is_started {
             return Ok(());
         }
-        self.mover.advance(self.headroom.bytes())?;
+        self.mover.advance()?;
         for index in (0..self.early.len()).rev() {
             let id = self.early[index];
             if !self.allocations[id].is_wanted || self.open_if_settled(id)? {
@@ -300,7 +294,7 @@ impl<P: Paging> Pager<P> {
 
     /// Whether advancing may get something done, now or once the device has got further.
     pub fn is_busy(&self) -> bool {
-        self.mover.is_moving() || self.mover.has_memory_to_move(self.headroom.bytes())
+        self.mover.is_moving() || self.mover.has_memory_to_move()
     }
 
     /// Whether pieces cannot leave because the host has no room for them.
@@ -365,12 +359,8 @@ impl<P: Paging> Pager<P> {
     }
 
     fn room(&self) -> Room {
-        let Pieces { wanted_bytes, away_bytes, .. } = self.mover.pieces;
-        // While everything would fit, room for temporaries is no reason to keep anything away.
-        let is_short = wanted_bytes + away_bytes > self.limit();
-        let used = wanted_bytes + if is_short { self.headroom.bytes() } else { 0 };
-        let (limit, on_host) = (self.limit(), away_bytes);
-        Room { limit, used, on_host, overlaps_copies: true, ..Room::default() }
+        let Pieces { wanted_bytes: used, away_bytes: on_host, .. } = self.mover.pieces;
+        Room { limit: self.limit(), used, on_host, overlaps_copies: true, ..Room::default() }
     }
 
     fn make_room(&mut self) {
