@@ -4,7 +4,9 @@ usage: paging.py JOB[:BUDGET]..., such as `decode:2.9G`. Each runs in a process 
 With the budget `on`, overflow is allowed and everything fits.
 """
 
+import hashlib
 import os
+import random
 import signal
 import sys
 import time
@@ -14,6 +16,7 @@ from collections.abc import Callable
 os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
 
 import torch
+import transformers
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import restow
@@ -66,6 +69,48 @@ def finetune() -> Step:
     return step
 
 
+def generate() -> Step:
+    """Sixteen prompts of 1,024 tokens, and six more tokens for each, with a growing cache."""
+    model, prompts = llama(8).eval(), torch.randint(VOCABULARY, (16, 1024), device="cuda")
+    lengths = {"min_new_tokens": 6, "max_new_tokens": 6}
+    return lambda: model.generate(prompts, use_cache=True, pad_token_id=0, **lengths).sum()
+
+
+def lengths() -> Step:
+    """Training BERT, with another length at each step."""
+    torch.use_deterministic_algorithms(True)
+    torch.utils.deterministic.fill_uninitialized_memory = False
+    with torch.device("cuda"):
+        model = transformers.BertForMaskedLM(transformers.BertConfig())
+    optimizer, dice = torch.optim.AdamW(model.parameters(), 1e-4), random.Random(1)
+
+    def step() -> torch.Tensor:
+        tokens = torch.randint(VOCABULARY, (24, dice.randint(300, 512)), device="cuda")
+        loss = model(tokens, labels=tokens).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    return step
+
+
+def experts() -> Step:
+    """A mixture of experts, over 16,384 new tokens at each step."""
+    torch.set_default_dtype(torch.bfloat16)
+    shape = {"hidden_size": 2048, "intermediate_size": 4096, "num_attention_heads": 16}
+    config = transformers.MixtralConfig(vocab_size=VOCABULARY, num_hidden_layers=12, **shape)
+    with torch.device("cuda"):
+        model = transformers.MixtralForCausalLM(config).eval()
+
+    @torch.no_grad()
+    def step() -> torch.Tensor:
+        tokens = torch.randint(VOCABULARY, (4, 4096), device="cuda")
+        return model(tokens, use_cache=False).logits[:, -1].float().sum()
+
+    return step
+
+
 def small_kernels() -> Step:
     ones = torch.ones(256, device="cuda")
 
@@ -82,11 +127,13 @@ def measure(job: str, budget: str) -> None:
     if budget:
         restow.torch.install(budget=None if budget == "on" else budget, overflow=True)
     torch.manual_seed(1)
-    step, milliseconds = globals()[job](), []
+    # cuDNN's attention plans each new length for long, and need not repeat its results.
+    torch.backends.cuda.enable_cudnn_sdp(job not in ("generate", "lengths"))
+    step, milliseconds, results = globals()[job](), [], []
     for _ in range(STEPS):
         torch.cuda.synchronize()
         before, start = restow.statistics(), time.perf_counter()
-        result = step().item()
+        results.append(step().item())
         milliseconds.append(round((time.perf_counter() - start) * 1000, 1))
     after = restow.statistics()
     gib = {
@@ -97,7 +144,8 @@ def measure(job: str, budget: str) -> None:
         "in": after.fetched_bytes - before.fetched_bytes,
     }
     figures = ", ".join(f"{name} {value / 2**30:.2f}" for name, value in gib.items())
-    print(f"{job} {budget or 'no limit'}: {result}; ms {milliseconds}; GiB: {figures}", flush=True)
+    digest = hashlib.sha256(repr(results).encode()).hexdigest()[:8]
+    print(f"{job} {budget or 'no limit'}: {digest}; ms {milliseconds}; GiB: {figures}", flush=True)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from programs import run
 
 EVICT_ALL = {"RESTOW_EVICT_ALL": "1", "CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
 LAUNCH = ("-m", "restow", "--overflow")
-SHARES = 6
+SHARES = 2
 MOST_FAULTS = 4
 
 START = """
@@ -50,6 +50,7 @@ def test_a_program_gives_the_same_bits(tmp_path: Path, case: str) -> None:
     assert run(tmp_path, source, *LAUNCH, **EVICT_ALL).stdout == default
 
 
+@pytest.mark.alone
 def test_pytorchs_operator_samples_give_the_same_results(tmp_path: Path) -> None:
     """It needs the package `expecttest`."""
     script = Path(__file__).with_name("operator_samples.py")
