@@ -49,7 +49,7 @@ static void what_has_not_changed_is_not_copied_out_again(void) {
   for (int read = 0; read < 4 * COUNT; read++) {
     CHECK(holds(NULL, blocks[read % COUNT], KIB, (unsigned char)(read % COUNT)));
   }
-  CHECK(paging().spilled_bytes <= COUNT * mib(2) && paging().fetched_bytes >= 2 * COUNT * mib(2));
+  CHECK(paging().spilled_bytes <= COUNT * mib(2) && paging().fetched_bytes >= COUNT * mib(4));
   check_and_free(blocks, mib(2));
 }
 
