@@ -31,6 +31,11 @@ const PROMPT_FENCE_BYTES: u64 = 32 << 20;
 /// That amount is at most this fraction of the budget, and at least this fraction of the live bytes.
 const PROMPT_FENCE_BUDGET_FRACTION: u64 = 16;
 const PROMPT_FENCE_LIVE_FRACTION: u64 = 128;
+/// A lane needs no fence to reuse its own memory. So while it is the only one, and this fraction of the
+/// room is still free, it holds back the same fraction of the live bytes.
+const LONE_LANE_FRACTION: u64 = 2;
+/// Such a lane asks the driver about its fences only once in this many requests.
+const LONE_LANE_POLL_PERIOD: u32 = 32;
 
 /// The function of `restow_on_pressure` is called once this fraction of the room is live.
 const PRESSURE_FRACTION: u64 = 2;
@@ -63,6 +68,7 @@ pub(crate) struct Device {
     spares: Spares,
     held: Held,
     pub(crate) fences: Fences,
+    requests_since_poll: u32,
     /// The devices that have been allowed to use the allocations.
     pub(crate) peers: Vec<usize>,
     statistics: Statistics,
@@ -92,6 +98,7 @@ impl Device {
             spares: Spares::default(),
             held: Held::default(),
             fences,
+            requests_since_poll: 0,
             peers: Vec::new(),
             statistics: Statistics::default(),
             journal: Journal::default(),
@@ -150,7 +157,9 @@ impl Device {
         if self.heap(side).lanes.others_hold_back(lane, BYTES_WORTH_A_FENCE) {
             self.close_lanes()?;
         }
-        if self.fences.are_pending() || self.held.follows_a_stream() {
+        self.requests_since_poll = self.requests_since_poll.saturating_add(1);
+        let is_due = || self.requests_since_poll >= LONE_LANE_POLL_PERIOD || !self.is_at_ease(side);
+        if (self.fences.are_pending() && is_due()) || self.held.follows_a_stream() {
             self.catch_up()?;
         }
         let heap = self.heap(side);
@@ -251,7 +260,9 @@ impl Device {
         other_uses.iter().for_each(|&used| self.held.hold(&block.handle, used, &mut self.fences));
         let lane = block.lane;
         drop(block);
-        let least = self.statistics.allocated_bytes.now / PROMPT_FENCE_LIVE_FRACTION;
+        let fraction =
+            if self.is_at_ease(side) { LONE_LANE_FRACTION } else { PROMPT_FENCE_LIVE_FRACTION };
+        let least = self.statistics.allocated_bytes.now / fraction;
         let heap = self.heap(side);
         let most = heap.budget / PROMPT_FENCE_BUDGET_FRACTION;
         if heap.lanes.holds_back(lane, PROMPT_FENCE_BYTES.min(most).max(least)) {
@@ -262,6 +273,15 @@ impl Device {
             _ = self.catch_up();
         }
         Ok(())
+    }
+
+    /// Whether nobody is likely to want a side's freed memory but the lane that freed it.
+    fn is_at_ease(&self, side: Side) -> bool {
+        let heap = &self.heaps[side as usize];
+        side == Side::Device
+            && heap.lanes.are_one()
+            && self.held.is_empty()
+            && heap.reserved_bytes() <= self.room() / LONE_LANE_FRACTION
     }
 
     #[inline]
@@ -286,6 +306,7 @@ impl Device {
 
     /// Passes on the memory whose work has finished, and returns the last fence that has passed.
     pub(crate) fn catch_up(&mut self) -> Result<u64> {
+        self.requests_since_poll = 0;
         let passed = self.fences.poll()?;
         self.paging.forget_ended_graphs();
         self.heaps.iter_mut().for_each(|heap| heap.lanes.catch_up(passed));

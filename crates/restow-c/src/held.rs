@@ -70,6 +70,11 @@ impl Held {
         !self.followed.is_empty()
     }
 
+    #[inline]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.followed.is_empty() && self.until_a_fence.is_empty()
+    }
+
     /// Lets go of the allocations whose work has finished.
     pub(crate) fn catch_up(&mut self, passed_fence: u64) -> Result {
         let release = |queue: &mut Queue, passed| {

@@ -203,6 +203,11 @@ impl Lanes {
     }
 
     #[inline]
+    pub(crate) fn are_one(&self) -> bool {
+        self.lanes.len() == 1
+    }
+
+    #[inline]
     pub(crate) fn others_hold_back(&self, id: LaneId, bytes: u64) -> bool {
         self.lanes.iter().any(|(row, lane)| row != id.0 && lane.holds_back(bytes))
     }

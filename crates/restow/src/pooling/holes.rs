@@ -27,14 +27,19 @@ pub(crate) struct Order {
 }
 
 impl Order {
+    /// The stream that keeps the block's first use in order. The host writes the other kinds of memory
+    /// itself, and no stream keeps the host in order.
+    fn device_stream(&self) -> Option<StreamId> {
+        self.stream.filter(|_| self.pool.memory() == Memory::Device)
+    }
+
     /// Whether the request may take a range with these stamps now.
     ///
     /// Its own stream's work is kept in order for it. A copy is soon over and is waited for on the
     /// device, so that where an allocation lands on a single stream does not depend on timing. A fetch
     /// waits on the device for any work that is submitted.
     fn may_inherit<T: Timeline>(&self, streams: &Streams<T>, stamps: &Stamps) -> bool {
-        // The host writes the other kinds of memory itself, and no stream keeps the host in order.
-        let stream = self.stream.filter(|_| self.pool.memory() == Memory::Device);
+        let stream = self.device_stream();
         let only_copies = |stream| streams.clock(stream).role.only_copies();
         stamps.uses().all(|point| match streams.status(point) {
             Status::Passed => true,
@@ -155,6 +160,9 @@ fn first_usable<S: Storage, E: From<StorageError>>(
         }
         let pool = pools.of(order.pool);
         let range = pool.range(block);
+        if order.device_stream().is_some_and(|stream| busy.has_only(stream)) {
+            return Ok(Some(Placed { pool: order.pool, block, stamps: busy.take(range) }));
+        }
         let barred = |streams: &Streams<_>| -> Vec<StorageRange> {
             let barred = busy.within(range).filter(|it| !order.may_inherit(streams, &it.stamps));
             barred.map(|entry| entry.range).collect()

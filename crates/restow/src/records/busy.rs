@@ -11,7 +11,7 @@ use alloc::vec::Vec;
 use restow_pools::BlockId;
 use restow_storage::{PageId, StorageRange};
 
-use super::stamps::{Stamps, StreamId};
+use super::stamps::{Point, Stamps, StreamId};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Entry {
@@ -33,6 +33,9 @@ pub(crate) struct Busy {
     checked: Option<(StreamId, Vec<(PageId, u64)>)>,
     /// How many entries the last sweep left.
     swept: usize,
+    /// The stream of the last stamp that came in, and whether any entry may have another's.
+    last_stream: Option<StreamId>,
+    is_mixed: bool,
 }
 
 impl Busy {
@@ -48,10 +51,22 @@ impl Busy {
 
     /// Adds a range that overlaps no entry.
     pub(crate) fn insert(&mut self, range: StorageRange, stamps: Stamps, stale: bool) {
-        assert!(self.within(range).next().is_none(), "a range was freed twice");
+        debug_assert!(self.within(range).next().is_none(), "a range was freed twice");
+        if self.entries.is_empty() {
+            (self.last_stream, self.is_mixed) = (None, false);
+        }
+        for Point { stream, .. } in stamps.uses() {
+            self.is_mixed |= self.last_stream.replace(stream).is_some_and(|last| last != stream);
+        }
         if stale || !stamps.is_empty() {
             self.put(Entry { range, stamps, held: None, stale });
         }
+    }
+
+    /// Whether every stamp is known to be of this stream.
+    #[inline]
+    pub(crate) fn has_only(&self, stream: StreamId) -> bool {
+        !self.is_mixed && self.last_stream == Some(stream)
     }
 
     fn put(&mut self, entry: Entry) {
@@ -66,6 +81,7 @@ impl Busy {
     }
 
     pub(crate) fn all_mut(&mut self) -> impl Iterator<Item = &mut Entry> {
+        self.is_mixed = true;
         self.entries.values_mut()
     }
 
@@ -83,16 +99,25 @@ impl Busy {
     /// Forgets a range that has found a new owner, and returns the stamps that it inherits.
     pub(crate) fn take(&mut self, range: StorageRange) -> Stamps {
         let mut stamps = Stamps::default();
-        while let Some(whole) = { self.within(range).next().map(|entry| entry.range) } {
-            let Some(entry) = self.entries.remove(&(whole.page, whole.end())) else { break };
+        let mut rest = range;
+        while rest.size > 0 {
+            let next = self.entries.range_mut((rest.page, rest.offset + 1)..).next();
+            let Some((&key, entry)) = next.filter(|(_, it)| it.range.overlaps(&rest)) else {
+                break;
+            };
             assert!(entry.held.is_none(), "a held range was handed out");
             stamps.inherit(&entry.stamps);
-            for (start, end) in [(whole.offset, range.offset), (range.end(), whole.end())] {
-                if start < end {
-                    let range = StorageRange::new(whole.page, start, end - start);
-                    self.put(Entry { range, ..entry.clone() });
-                }
+            let (whole, end) = (entry.range, entry.range.end().min(rest.end()));
+            let part = |start, end| StorageRange::new(whole.page, start, end - start);
+            let before = (whole.offset < rest.offset)
+                .then(|| Entry { range: part(whole.offset, rest.offset), ..entry.clone() });
+            // What lies after the range keeps the entry's key.
+            entry.range = part(end, whole.end());
+            if entry.range.size == 0 {
+                self.entries.remove(&key);
             }
+            before.into_iter().for_each(|entry| self.put(entry));
+            rest = part(end, rest.end());
         }
         stamps
     }
