@@ -81,8 +81,9 @@ impl Config {
     /// It implies [parking](Self::park), and needs the compact or the arena layout.
     ///
     /// Any allocation may then be parked unless something keeps it on the device, so call
-    /// [`make_resident`](crate::Manager::make_resident) before each operation. A workload that fits
-    /// never touches the host.
+    /// [`prepare`](crate::Manager::prepare) or [`make_resident`](crate::Manager::make_resident) before
+    /// each operation. A workload that fits never touches the host, unless it is put to
+    /// [`sleep`](crate::Manager::sleep) until a [`wake`](crate::Manager::wake).
     pub fn spill(self, host_bytes: u64) -> Self {
         Self { spill: Some(host_bytes), ..self }
     }

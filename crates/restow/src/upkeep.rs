@@ -13,8 +13,10 @@ use crate::{Leaks, Lifetime, Manager, PoolKind, Scope};
 impl<S: Storage> Manager<S> {
     /// Changes the budget, or lifts it. If more than that is reserved, empty pages are released now
     /// and nothing grows until the rest fits; a [cleanup](Self::cleanup) gets there soonest. A manager that
-    /// [spills](crate::Config::spill) gets there in its next `reserve_moving`, `make_resident` or `cleanup`, as
-    /// far as pins and the host's cap allow, and tries again when a pin that was in the way ends.
+    /// [spills](crate::Config::spill) gets there in its next `reserve_moving`, [`prepare`](Self::prepare),
+    /// `make_resident` or `cleanup`, as far as pins and the host's cap allow, and tries again when a pin that
+    /// was in the way ends. To give back all device memory for a while, use [`sleep`](Self::sleep) and
+    /// [`wake`](Self::wake).
     ///
     /// # Errors
     /// The back end's, from releasing. The budget has changed all the same.
