@@ -87,6 +87,8 @@ pub enum Error {
     /// The allocation's bytes are on the host, where they can be read and written. It was
     /// [spilled](crate::Config::spill), the manager [sleeps](crate::Manager::sleep), or a failure left it
     /// [parked](crate::Config::park). [`Manager::make_resident`](crate::Manager::make_resident) brings it back.
+    /// An operand that was named with [`Access::Overwrite`](crate::Access::Overwrite) is not fetched, so it
+    /// stays parked for every other use.
     #[error(
         "the allocation is parked on the host: `make_resident` brings it back, or `wake` after a sleep"
     )]

@@ -69,6 +69,8 @@ impl<S: Storage> Manager<S> {
     ///
     /// An operand that is only [overwritten](Access::Overwrite) may come back without a fetch. It keeps its
     /// own bytes on the host until the overwrite is submitted, so an operation can always be given up.
+    /// Until then, resolve it with [`Access::Overwrite`] too: any other resolve, a mapping, or a
+    /// [recorded write](Self::record_write) of only a part gives [`Error::Parked`].
     ///
     /// # Errors
     /// [`Error::Full`] if these cannot fit beside what must stay, or the host has no room for what must

@@ -35,10 +35,7 @@ impl<S: Storage> Manager<S> {
         let slot = self.slot(handle)?;
         self.backing(|| {
             let state = &mut *self.idle(slot, true)?;
-            // Whoever has bound an unfilled allocation needs no open operation to overwrite it.
-            if state.core.table.record(slot).bindings == 0 {
-                self.use_of(slot, Access::Write).check_filled(state)?;
-            }
+            self.use_of(slot, Access::Write).check_filled(state)?;
             let resolved = uses::resolved(&mut state.core, slot)?;
             uses::note_without_stream(state, slot, Access::Write);
             state.core.table.record_mut(slot).expose();
@@ -70,15 +67,18 @@ impl<S: Storage> Manager<S> {
             let mut places = Vec::with_capacity(operands.len());
             let mut state = self.lock();
             while let Some(&(handle, access)) = operands.get(places.len()) {
-                let (slot, write) = (self.slot(handle)?, access != Access::Read);
-                if uses::is_idle(&state.core, slot, write) {
+                let slot = self.slot(handle)?;
+                if uses::is_idle(&state.core, slot, access != Access::Read) {
                     places.push(self.use_of(slot, access).resolve(&mut state)?);
-                } else {
-                    // The earlier operands may move while the lock is released.
-                    places.clear();
-                    drop(state);
-                    state = self.wait_until_idle(slot, write)?;
+                    continue;
                 }
+                // The earlier operands may move while the lock is released, so the loop starts again.
+                // It waits for all operands at once, and so starts again only once.
+                places.clear();
+                drop(state);
+                let wanted =
+                    operands.iter().map(|&(it, how)| Ok((self.slot(it)?, how != Access::Read)));
+                state = self.wait_until_idle(&wanted.collect::<Result<Vec<_>>>()?)?;
             }
             for &(handle, access) in operands {
                 uses::note_without_stream(&mut state, self.slot(handle)?, access);
@@ -160,16 +160,18 @@ impl<S: Storage> Manager<S> {
             return Ok(state);
         }
         drop(state);
-        self.wait_until_idle(slot, write)
+        self.wait_until_idle(&[(slot, write)])
     }
 
+    /// The same for several slots at once, each with whether it will be written.
     #[cold]
-    fn wait_until_idle(&self, slot: Slot, write: bool) -> Result<Locked<'_, S>> {
+    fn wait_until_idle(&self, wanted: &[(Slot, bool)]) -> Result<Locked<'_, S>> {
         loop {
             let state = self.current();
             state.core.check_device()?;
-            let waits =
-                state.core.streams.waits(state.core.table.stamps(slot).before(write), None)?;
+            let before =
+                |&(slot, write): &(Slot, bool)| state.core.table.stamps(slot).before(write);
+            let waits = state.core.streams.waits(wanted.iter().flat_map(before), None)?;
             if waits.is_empty() {
                 return Ok(state);
             }

@@ -200,7 +200,9 @@ impl Memory {
 
     fn locate_one(&mut self, handle: &Handle, operand: &Operand) -> restow::Result<BufferBinding> {
         let marks = self.marks(handle);
-        let access = if marks.is_empty() { operand.access } else { Access::Write };
+        // Marked bytes cannot be resolved for reading. An overwrite stays one, since it was not fetched.
+        let is_refused = operand.access == Access::Read && !marks.is_empty();
+        let access = if is_refused { Access::Write } else { operand.access };
         let whole = self.whole(handle, access)?;
         if !marks.is_empty() {
             // The stock runtime takes them over, now that it can.

@@ -88,10 +88,6 @@ impl Model {
         let Some((at, _binding)) = self.judge(resolved, expect) else { return };
         let (it, mut commands) = (&mut self.live[index], Commands::new());
         assert!(at.offset % it.align == 0 && at.size == it.size, "{at:?}");
-        let is_bound = self.has_company || !it.bindings.is_empty();
-        if (write && it.is_promised) || (access.is_none() && is_bound && it.may_be_unfilled) {
-            it.shadow.doubt(it.shadow.whole());
-        }
         if is_mapped {
             return;
         }
@@ -126,9 +122,6 @@ impl Model {
                 return;
             };
             let it = &mut self.live[index];
-            if it.is_promised {
-                it.shadow.doubt(it.shadow.whole());
-            }
             it.shadow.assert_holds(0, &mapped);
             let span = it.shadow.some_span(rng);
             mapped[span.clone()].copy_from_slice(&pattern(rng.any(), span.len() as u64));

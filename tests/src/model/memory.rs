@@ -107,7 +107,6 @@ impl Model {
             shadow: Shadow::new(size),
             failed: false,
             may_be_unfilled: false,
-            is_promised: false,
             claims: Default::default(),
             seen: None,
             fixed: false,

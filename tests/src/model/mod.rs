@@ -60,10 +60,8 @@ struct Allocation {
     memory: Memory,
     shadow: Shadow,
     failed: bool,
-    /// Whether it may have come back from the host without its bytes, and whether an operation that is
-    /// still open was the last to name it, and promised to overwrite it.
+    /// Whether it may have come back from the host without its bytes.
     may_be_unfilled: bool,
-    is_promised: bool,
     claims: [Claim; LANES],
     /// Where it was at the last check, and whether it must still be there.
     seen: Option<Location>,

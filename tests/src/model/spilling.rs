@@ -17,7 +17,6 @@ impl Model {
 
     pub(super) fn end_operations(&mut self) {
         self.operations.clear();
-        self.live.iter_mut().for_each(|allocation| allocation.is_promised = false);
     }
 
     /// Most operations take the allocations in turn, so that the manager has something to foresee.
@@ -59,7 +58,6 @@ impl Model {
             let it = &mut self.live[it];
             it.may_be_unfilled |= is_overwritten && (!was_here || self.has_company);
             if answer.is_some() {
-                it.is_promised = is_overwritten && it.may_be_unfilled;
                 it.may_be_unfilled &= is_overwritten || it.claims.iter().any(|claim| claim.writes);
             }
         }
@@ -74,7 +72,7 @@ impl Model {
 
         // An operation that is given up has overwritten nothing.
         if rng.one_in(8) {
-            let promised = operands.iter().filter(|&&(it, _)| self.live[it].is_promised);
+            let promised = operands.iter().filter(|&&(it, _)| self.live[it].may_be_unfilled);
             self.counts.given_up_overwrites += promised.count() as u64;
             return;
         }

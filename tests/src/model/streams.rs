@@ -40,9 +40,6 @@ impl Model {
         let claim = &mut it.claims[lane];
         claim.reads = true;
         claim.clears |= it.failed && access == Access::Overwrite;
-        // Any write is the overwrite that an open operation has promised.
-        let access =
-            if access == Access::Write && it.is_promised { Access::Overwrite } else { access };
         if access != Access::Overwrite {
             it.shadow.expect(at, &mut open.commands);
         }

@@ -66,6 +66,40 @@ fn an_overwrite_that_is_submitted_stands() {
 }
 
 #[test]
+fn only_a_whole_overwrite_may_use_a_place_that_was_not_fetched() {
+    for (rig, is_bound) in
+        [false, true].into_iter().flat_map(|it| rigs().into_iter().map(move |rig| (rig, it)))
+    {
+        let (handle, lane, queue) = (parked(&rig), rig.lane(), &mut rig.queue.clone());
+        let (manager, bytes) = (&rig.manager, own_bytes(&handle, SIZE));
+        let _resident = manager.prepare(&[(&handle, Access::Overwrite)], &[], queue).unwrap();
+        let _binding = is_bound.then(|| manager.bind(&handle).unwrap());
+        manager.wait(&handle).unwrap();
+        let (mut batch, mut commands) = (manager.begin(&lane.stream).unwrap(), Commands::new());
+        let refusals = [
+            manager.resolve(&handle).err(),
+            manager.resolve_for(&handle, Access::Write).err(),
+            manager.resolve_all(&[(&handle, Access::Write)]).err(),
+            manager.resolve_in(&mut batch, &handle, Access::Write).err(),
+            manager.resolve_all_in(&mut batch, &[(&handle, Access::Write)]).err(),
+            manager.record_write(&mut batch, &handle, 0, &bytes[..4], &mut commands).err(),
+            manager.map(&handle).err(),
+            manager.map_mut(&handle).err(),
+        ];
+        assert_eq!(refusals, [const { Some(Error::Parked) }; 8]);
+        rig.assert_intact(&handle);
+
+        // After a recorded write of all of it, the same batch may write a part.
+        let fetched = rig.traffic().1;
+        manager.record_write(&mut batch, &handle, 0, &bytes, &mut commands).unwrap();
+        manager.record_write(&mut batch, &handle, 0, &bytes[..4], &mut commands).unwrap();
+        rig.submit(&lane, batch, commands);
+        rig.run(&lane, &handle, Access::Read);
+        assert_eq!(rig.traffic().1, fetched);
+    }
+}
+
+#[test]
 fn a_write_or_a_capture_fills_what_was_to_be_overwritten() {
     for rig in rigs() {
         let (lane, queue) = (rig.lane(), &mut rig.queue.clone());
@@ -204,7 +238,12 @@ fn crowded(count: u64) -> (Manager<SimStorage>, SimQueue, Vec<Handle>) {
     let mut queue = storage.queue();
     let config = Config::new().layout(Layout::Arena).budget(count * KIB + 10 * MIB).spill(u64::MAX);
     let manager = Manager::new(storage, config).unwrap();
-    let all = (0..2 * count).map(|_| manager.reserve_moving(KIB, &mut queue).unwrap()).collect();
+    let written = |_| {
+        let handle = manager.reserve_moving(KIB, &mut queue).unwrap();
+        manager.resolve_for(&handle, Access::Overwrite).unwrap();
+        handle
+    };
+    let all = (0..2 * count).map(written).collect();
     (manager, queue, all)
 }
 
@@ -214,9 +253,10 @@ const MANY: u64 = 100_000;
 #[test]
 fn an_operation_may_have_very_many_operands() {
     let (manager, mut queue, all) = crowded(MANY);
-    let operands: Vec<_> = all[..MANY as usize].iter().map(|it| (it, Access::Read)).collect();
+    let operands: Vec<_> = all.iter().step_by(2).map(|it| (it, Access::Read)).collect();
     assert!(manager.report().parked_bytes > MANY * KIB / 2);
     let _resident = manager.make_resident(&operands, &mut queue).unwrap();
+    assert!(manager.report().fetched_bytes > MANY * KIB / 4);
     assert_eq!(manager.resolve_all(&operands).unwrap().len(), operands.len());
 }
 

@@ -48,8 +48,6 @@ pub(crate) mod flag {
     pub(crate) const EMPTY: u16 = 1 << 12;
     /// The allocation has a block, but its bytes are still only in its host copy.
     pub(crate) const UNFILLED: u16 = 1 << 13;
-    /// The block is unfilled, and the last operation that named it promised to overwrite it.
-    pub(crate) const TO_OVERWRITE: u16 = 1 << 14;
 
     /// The flags with which freeing it takes more than freeing its row and its block.
     pub(crate) const PARTICULARS: u16 = ORDERED | EXTRAS | MOVING | GUARDED | HOST_COPY | TRACKED;
@@ -135,7 +133,7 @@ impl Record {
     /// Call when a write to its block is submitted, after which the block has its bytes.
     #[inline]
     pub(crate) fn note_filled(&mut self) {
-        self.flags &= !(flag::UNFILLED | flag::TO_OVERWRITE);
+        self.flags &= !flag::UNFILLED;
         self.note_write();
     }
 

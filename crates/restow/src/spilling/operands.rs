@@ -44,12 +44,7 @@ pub(crate) fn begin<S: Storage>(core: &mut Core<S>, key: u64) {
     let Core { operations, table, policy, events, .. } = core;
     let operands = operations.of(key);
     for kept in operands.iter().filter(|kept| kept.access != Access::Read) {
-        let record = table.record_mut(kept.slot);
-        record.note_write();
-        record.flags |= if record.has(flag::UNFILLED) { flag::TO_OVERWRITE } else { 0 };
-    }
-    for kept in operands.iter().filter(|kept| kept.access != Access::Overwrite) {
-        table.record_mut(kept.slot).flags &= !flag::TO_OVERWRITE;
+        table.record_mut(kept.slot).note_write();
     }
     let is_written = |kept: &Kept| kept.access != Access::Read;
     if let Some(policy) = policy {

@@ -42,18 +42,12 @@ impl Use<'_> {
         }
     }
 
-    /// Refuses a use of an unfilled block, which holds another allocation's old bytes, unless the use is the
-    /// overwrite. Any write counts as that while the operation which promised the overwrite is open.
+    /// Refuses a use of an unfilled block, which holds another allocation's old bytes, unless the use
+    /// overwrites all of the block.
     #[inline]
-    pub(crate) fn check_filled<S: Storage>(&self, state: &mut State<S>) -> Result {
-        let Self { inbox, slot, access } = *self;
-        if !state.core.table.record(slot).has(flag::UNFILLED) || access == Access::Overwrite {
-            return Ok(());
-        }
-        take_in(state, inbox);
-        let record = state.core.table.record(slot);
-        let is_promised = record.has(flag::TO_OVERWRITE) && record.keepers > 0;
-        if access == Access::Write && is_promised { Ok(()) } else { Err(Error::Parked) }
+    pub(crate) fn check_filled<S: Storage>(&self, state: &State<S>) -> Result {
+        let is_unfilled = state.core.table.record(self.slot).has(flag::UNFILLED);
+        if is_unfilled && self.access != Access::Overwrite { Err(Error::Parked) } else { Ok(()) }
     }
 
     /// Makes both checks for all of the allocation, and says where it lies.

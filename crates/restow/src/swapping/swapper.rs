@@ -110,7 +110,7 @@ impl<S: Storage> Swapper<'_, '_, S> {
         let record = self.core.table.record_mut(slot);
         let pool = core::mem::replace(&mut record.pool, PoolKind::Host);
         let block = record.block.take().expect("only an allocation with bytes leaves");
-        record.flags &= !(flag::EXPOSED | flag::UNFILLED | flag::TO_OVERWRITE);
+        record.flags &= !(flag::EXPOSED | flag::UNFILLED);
         let Record { id, kind, bindings, .. } = *record;
 
         let (fit, anchor) =
