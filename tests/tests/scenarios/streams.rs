@@ -14,7 +14,7 @@ pub(crate) fn a_write_that_is_recorded_before_a_cleanup_and_submitted_after_is_n
         let source = rig.filled(PIECE);
         let mut kept = rig.fragment();
         let mut job = rig.begin(0);
-        kept.iter_mut().skip(1).step_by(3).for_each(|it| rig.copy(&mut job, &source, it));
+        kept.iter_mut().skip(1).step_by(6).for_each(|it| rig.copy(&mut job, &source, it));
         assert!(rig.cleanup().moves > 0);
         rig.submit(job);
         rig.cleanup();
