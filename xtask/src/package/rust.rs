@@ -11,8 +11,10 @@ use crate::shell::{Run, command};
 use crate::workspace::{new_project, quoted};
 
 /// New projects: the crate whose examples are their programs, and all that they depend on.
-const PROJECTS: [(&str, &[&str]); 2] =
-    [("restow-pools", &["restow-pools"]), ("restow-vulkan", &["restow", "restow-vulkan"])];
+const PROJECTS: [(&str, &[&str]); 2] = [
+    ("restow-pools", &["restow-pools"]),
+    ("restow-vulkan", &["restow", "restow-pools", "restow-vulkan"]),
+];
 
 /// It is generic, since any one of CubeCL's runtimes takes minutes to build.
 const CUBECL_PROGRAM: &str = "\
