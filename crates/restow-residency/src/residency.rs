@@ -87,6 +87,11 @@ impl Residency {
         self.sizes.admit(size, room.limit.saturating_sub(room.reserve), host)
     }
 
+    /// The free bytes that swapping needs, if an allocation of `size` were added: those of the two largest.
+    pub fn room_to_swap(&self, size: u64) -> u64 {
+        self.sizes.two_largest(size)
+    }
+
     /// Notes that an allocation was saved, evicted or fetched, or that a [`Hold::UntilReleased`] ended.
     pub fn set_standing(&mut self, key: Key, standing: Standing) {
         self.forecast.set_standing(key, standing);

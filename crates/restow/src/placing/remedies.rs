@@ -7,14 +7,14 @@
 use restow_pools::{Layout, Pool};
 use restow_storage::{Memory, Storage, StorageError};
 
-use super::{room, trade};
+use super::{room, trade, vacate};
 use crate::call::{Step, Stop, running, wait_for};
 use crate::pool_kind::{Cap, PoolKind};
 use crate::pooling::driver;
 use crate::pooling::holes::{self, Order};
 use crate::pooling::host::{self, Patience, Terms, lend};
 use crate::records::{Core, Placed, RESERVE, Stamps};
-use crate::swapping::Swapper;
+use crate::swapping::{Reason, Swapper};
 
 /// The pools of the two lifetimes may together hold this fraction over the peak before one asks the other.
 const IDLE_FRACTION: u64 = 24;
@@ -76,6 +76,8 @@ pub(crate) fn place<S: Storage>(
         Search::trade_while_the_host_has_room,
         Search::spill_more,
         Search::trade_pages,
+        Search::vacate_a_page,
+        Search::use_the_room_to_swap,
     ];
     let (mut search, mut row) = (Search::new(swapper, asked, purpose), 0);
     while let Some(remedy) = remedies.get(row) {
@@ -171,6 +173,13 @@ impl<'s, 'a, 'q, S: Storage> Search<'s, 'a, 'q, S> {
             && self.could_fit()
     }
 
+    /// How many bytes may be spilled for this request, if the host is to keep its room to swap.
+    fn spare_on_host(&self) -> u64 {
+        let core = &*self.swapper.core;
+        let is_new = matches!(self.purpose, Purpose::New { .. });
+        room::spare_on_host(core, if is_new { core.padded(self.asked.size) } else { 0 })
+    }
+
     /// Refuses a new allocation after which the host would be too full to swap any other.
     fn keep_room_to_swap(&mut self) -> Step<Outcome> {
         let is_new = matches!(self.purpose, Purpose::New { .. });
@@ -189,7 +198,7 @@ impl<'s, 'a, 'q, S: Storage> Search<'s, 'a, 'q, S> {
     fn spill_what_cannot_fit(&mut self) -> Step<Outcome> {
         let is_due = self.may_spill() && !core::mem::replace(&mut self.has_made_room, true);
         let bytes = self.swapper.core.padded(self.asked.size);
-        Outcome::hopeless_unless(!is_due || room::make(self.swapper, bytes)?)
+        Outcome::hopeless_unless(!is_due || room::make(self.swapper, bytes, self.spare_on_host())?)
     }
 
     fn take_a_hole(&mut self) -> Step<Outcome> {
@@ -298,7 +307,34 @@ impl<'s, 'a, 'q, S: Storage> Search<'s, 'a, 'q, S> {
 
     /// The request fits by the figures, but the free bytes cannot be joined, or the driver has refused.
     fn spill_more(&mut self) -> Step<Outcome> {
-        let has_spilled = self.may_spill() && room::make_more(self.swapper, self.asked.size)?;
+        let most = self.spare_on_host();
+        let has_spilled = self.may_spill() && room::make_more(self.swapper, self.asked.size, most)?;
+        self.try_again_after(has_spilled)
+    }
+
+    /// The host has too little room for the coldest allocations. An operand may use the room to swap, since
+    /// its fetch gives that back.
+    fn vacate_a_page(&mut self) -> Step<Outcome> {
+        let core = &*self.swapper.core;
+        if !(self.may_spill() && core.config.layout == Layout::Compact) {
+            return Ok(Outcome::NoHelp);
+        }
+        let is_operand = self.purpose == Purpose::Operand;
+        let most = if is_operand { core.room_on_host() } else { self.spare_on_host() };
+        let slots = vacate::choose(core, core.padded(self.asked.size), most);
+        let has_spilled = self.swapper.send_away(&slots, Reason::Cold)? > 0;
+        self.try_again_after(has_spilled)
+    }
+
+    /// Pins, or a driver that refuses, may keep an operand out of the page that was vacated for it.
+    fn use_the_room_to_swap(&mut self) -> Step<Outcome> {
+        let applies =
+            self.may_spill() && self.purpose == Purpose::Operand && self.spare_on_host() < u64::MAX;
+        let has_spilled = applies && room::make_more(self.swapper, self.asked.size, u64::MAX)?;
+        self.try_again_after(has_spilled)
+    }
+
+    fn try_again_after(&mut self, has_spilled: bool) -> Step<Outcome> {
         if has_spilled && self.swapper.core.config.layout == Layout::Compact {
             // Small pages waste their tails. Those that are now empty make way for one large page.
             let (terms, Swapper { core, call, .. }) = (self.terms(), &mut *self.swapper);

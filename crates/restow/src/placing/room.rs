@@ -60,8 +60,8 @@ pub(crate) fn ask<S: Storage, R>(
 }
 
 /// Spills until `bytes` more fit with the policy's margin. If not even all that may leave could make them
-/// fit the budget, it spills nothing and says so.
-pub(crate) fn make<S: Storage>(swapper: &mut Swapper<S>, bytes: u64) -> Step<bool> {
+/// fit the budget, it spills nothing and says so. At most `most` bytes leave.
+pub(crate) fn make<S: Storage>(swapper: &mut Swapper<S>, bytes: u64, most: u64) -> Step<bool> {
     let room = figures(swapper.core, swapper.swap);
     if room.fits_everything(bytes) {
         return Ok(true);
@@ -71,13 +71,16 @@ pub(crate) fn make<S: Storage>(swapper: &mut Swapper<S>, bytes: u64) -> Step<boo
     if room.used.saturating_add(bytes).saturating_sub(victims.bytes) > budget {
         return Ok(false);
     }
-    send_away_and_save_ahead(swapper, &victims).map(|()| true)
+    send_away_and_save_ahead(swapper, victims, most).map(|()| true)
 }
 
-/// Spills some more for a request that fits by the figures, and says whether anything left.
-pub(super) fn make_more<S: Storage>(swapper: &mut Swapper<S>, size: u64) -> Step<bool> {
+/// Spills some more for a request that fits by the figures, and says whether anything left. At most
+/// `most` bytes leave.
+pub(super) fn make_more<S: Storage>(swapper: &mut Swapper<S>, size: u64, most: u64) -> Step<bool> {
     let room = figures(swapper.core, swapper.swap);
     let victims = ask(swapper.core, |policy, status| policy.make_more_room(room, size, status));
+    let has_victims = !victims.keys.is_empty();
+    let victims = within(swapper, victims, most);
     if send_away(swapper, &victims)? {
         return Ok(true);
     }
@@ -85,12 +88,36 @@ pub(super) fn make_more<S: Storage>(swapper: &mut Swapper<S>, size: u64) -> Step
     // warmer one may be small enough to fit there.
     let mut others = swapper.swap.copies.unfilled(swapper.core);
     others.retain(|&slot| hold_on(swapper.core, slot) == Hold::None);
-    if others.is_empty() && !victims.keys.is_empty() {
+    if others.is_empty() && has_victims {
         let all = ask(swapper.core, |policy, status| policy.choose_victims(u64::MAX, status));
         let slots = all.keys.into_iter().map(|key| Slot(key.0));
-        others.extend(slots.min_by_key(|&slot| swapper.core.table.record(slot).size));
+        let size = |slot: &Slot| swapper.core.table.record(*slot).size;
+        others.extend(slots.min_by_key(size).filter(|slot| size(slot) <= most));
     }
     Ok(swapper.send_away(&others, Reason::Cold)? > 0)
+}
+
+/// How many more bytes the host can take and keep its room to swap, if an allocation of `new` bytes were
+/// added. Only the compact layout needs that room on the host: in an arena, any free bytes can be joined.
+pub(crate) fn spare_on_host<S: Storage>(core: &Core<S>, new: u64) -> u64 {
+    match (&core.policy, core.room_on_host()) {
+        (Some(policy), room) if core.config.layout == Layout::Compact => {
+            room.saturating_sub(policy.room_to_swap(new))
+        }
+        _ => u64::MAX,
+    }
+}
+
+/// The first of the victims, as far as they come to `most` bytes.
+fn within<S: Storage>(swapper: &mut Swapper<S>, mut victims: Victims, most: u64) -> Victims {
+    while victims.bytes > most
+        && let Some(Key(row)) = victims.keys.pop()
+    {
+        let size = swapper.core.padded(swapper.core.table.record(Slot(row)).size);
+        victims.bytes = victims.bytes.saturating_sub(size);
+        swapper.call.host_is_full = true;
+    }
+    victims
 }
 
 /// Sends victims to the host as far as it has room, and says whether any left.
@@ -99,12 +126,15 @@ pub(crate) fn send_away<S: Storage>(swapper: &mut Swapper<S>, victims: &Victims)
     Ok(swapper.send_away(&slots, Reason::Cold)? > 0)
 }
 
-/// Also saves the allocations that would leave next, so that whatever takes their room need not wait.
+/// Sends away at most `most` bytes of the victims. Also saves the allocations that would leave next, so that
+/// whatever takes their room need not wait.
 pub(crate) fn send_away_and_save_ahead<S: Storage>(
     swapper: &mut Swapper<S>,
-    victims: &Victims,
+    victims: Victims,
+    most: u64,
 ) -> Step {
-    if send_away(swapper, victims)? && !swapper.swap.link.queues.is_empty() {
+    let victims = within(swapper, victims, most);
+    if send_away(swapper, &victims)? && !swapper.swap.link.queues.is_empty() {
         let room = figures(swapper.core, swapper.swap);
         let next =
             ask(swapper.core, |policy, status| policy.save_ahead(room, victims.bytes, status));
