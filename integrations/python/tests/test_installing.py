@@ -241,7 +241,7 @@ def test_the_librarys_statistics_are_read(tmp_path: Path) -> None:
         import ctypes, restow
         from restow._library import check, library
         check(library().restow_allocate(0, None, 3_000_000, ctypes.c_void_p()))
-        assert restow.statistics() == restow.Statistics(3_000_320, 4 << 20, 0, 1)
+        assert restow.statistics() == restow.Statistics(3_000_320, 4 << 20, 0, 2)
     """
     run(tmp_path, source)
 
