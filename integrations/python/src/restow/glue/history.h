@@ -7,12 +7,14 @@
 
 #include <algorithm>
 #include <deque>
+#include <iterator>
 #include <map>
 #include <mutex>
 #include <ranges>
 #include <set>
 #include <string>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "device.h"
@@ -136,8 +138,9 @@ class History {
 
   void add_entries_to(std::vector<TraceEntry> &trace, c10::DeviceIndex device) {
     const std::scoped_lock lock(mutex_);
-    trace.insert(trace.begin(), entries_[device].begin(), entries_[device].end());
-    std::ranges::stable_sort(trace, {}, [](const TraceEntry &entry) { return entry.time_.t_; });
+    const auto time = [](const TraceEntry &entry) { return entry.time_.t_; };
+    const std::vector<TraceEntry> native = std::exchange(trace, {});
+    std::ranges::merge(entries_[device], native, std::back_inserter(trace), {}, time, time);
     trace.erase(trace.begin(), trace.end() - std::ssize(trace | std::views::take(most_entries_)));
   }
 
