@@ -13,12 +13,15 @@ pub(crate) fn a_write_that_is_recorded_before_a_cleanup_and_submitted_after_is_n
         let mut rig = Rig::<B>::new(device, Config::new().layout(layout));
         let source = rig.filled(PIECE);
         let mut kept = rig.fragment();
+        // The batch may pin every page of `kept`. These fill a further one, which can be emptied.
+        let movable = rig.fragment();
         let mut job = rig.begin(0);
-        kept.iter_mut().skip(1).step_by(6).for_each(|it| rig.copy(&mut job, &source, it));
+        kept.iter_mut().skip(1).step_by(3).for_each(|it| rig.copy(&mut job, &source, it));
         assert!(rig.cleanup().moves > 0);
         rig.submit(job);
         rig.cleanup();
         rig.assert_intact(&kept);
+        rig.assert_intact(&movable);
     }
 }
 
