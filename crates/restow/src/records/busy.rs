@@ -51,7 +51,7 @@ impl Busy {
 
     /// Adds a range that overlaps no entry.
     pub(crate) fn insert(&mut self, range: StorageRange, stamps: Stamps, stale: bool) {
-        debug_assert!(self.within(range).next().is_none(), "a range was freed twice");
+        assert!(self.within(range).next().is_none(), "a range was freed twice");
         if self.entries.is_empty() {
             (self.last_stream, self.is_mixed) = (None, false);
         }
