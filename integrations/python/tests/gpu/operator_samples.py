@@ -1,54 +1,88 @@
-"""Runs a share of PyTorch's own operator samples, forwards and backwards, and saves their results.
+"""A suite for `every_access.py`: PyTorch's own operator samples, forwards and backwards.
 
-usage: operator_samples.py FOLDER SHARE SHARES. A fault ends the process, and a second run
-carries on with the next operator.
+It needs the package `expecttest`.
 """
 
+import io
 import itertools
-import sys
-import warnings
-from pathlib import Path
+from unittest import mock
 
 import torch
-from torch.testing._internal.common_methods_invocations import op_db
-from torch.testing._internal.opinfo.core import OpInfo
 from torch.utils._pytree import tree_leaves
 
-SAMPLES = 2
-# These give whatever was in the memory, or make NVRTC compile a kernel.
-LEFT_OUT = ("empty", "new_empty", "resize", "jiterator")
+# If these modules found a GPU they would start CUDA, which no forked worker could then use.
+with mock.patch("torch.cuda.is_available", return_value=False):
+    from torch.testing._internal.common_methods_invocations import op_db
+
+SECONDS = 30
+# An operator's samples are chosen among this many, of the first of these types that it supports.
+SAMPLES = 24
+TYPES = (torch.float32, torch.bfloat16, torch.complex64, torch.int64)
+# These give whatever was in the memory.
+LEFT_OUT = ("empty", "new_empty")
+OPERATORS = {
+    operator.full_name: operator
+    for operator in op_db
+    if not operator.name.startswith(LEFT_OUT) and operator.supported_dtypes("cuda") & set(TYPES)
+}
+NAMES = list(OPERATORS)
 
 
-def results_of(operator: OpInfo) -> list[torch.Tensor]:
-    results, has_gradient = [], operator.supports_autograd
-    samples = operator.sample_inputs("cuda", torch.float32, requires_grad=has_gradient)
-    for sample in itertools.islice(samples, SAMPLES):
-        given = tree_leaves([sample.input, sample.args, sample.kwargs])
-        given = [it for it in given if isinstance(it, torch.Tensor) and it.requires_grad]
-        made = tree_leaves(operator(sample.input, *sample.args, **sample.kwargs))
-        made = [it.to_dense() for it in made if isinstance(it, torch.Tensor)]
-        if sums := [it.abs().sum() for it in made if it.requires_grad]:
-            made += torch.autograd.grad(sums, given, materialize_grads=True)
-        results += [it.detach().to_dense().cpu() for it in made]
-    return results
+def may_round_differently(name: str) -> bool:
+    return True
 
 
-def run(folder: Path, operators: list[OpInfo]) -> None:
-    for operator in operators:
-        path = folder / operator.full_name
-        if path.exists():
-            continue
-        torch.save("the process died", path)
+def tensors_in(values: object) -> list[torch.Tensor]:
+    return [it for it in tree_leaves(values) if isinstance(it, torch.Tensor)]
+
+
+def results_of(name: str, inputs: bytes) -> list[torch.Tensor]:
+    first, others, keywords = arguments = torch.load(io.BytesIO(inputs), weights_only=False)
+    torch.manual_seed(0)
+    results = [it.to_dense() for it in tensors_in(OPERATORS[name](first, *others, **keywords))]
+    variables = [it for it in tensors_in(arguments) if it.requires_grad]
+    if variables and (outputs := [it for it in results if it.requires_grad]):
+        weights = [it.detach() for it in outputs]
+        results += tensors_in(torch.autograd.grad(outputs, variables, weights, allow_unused=True))
+    # A view, or a tensor of zeros that has no memory, could not be saved as it is.
+    return [torch.empty(it.shape, dtype=it.dtype).copy_(it.detach().to_dense()) for it in results]
+
+
+def defined_results_of(name: str, inputs: bytes) -> list[torch.Tensor | None]:
+    """The results, with `None` for each that depends on a race or on what was in the memory.
+
+    Those show in a second run, in which PyTorch avoids races and fills new memory with NaN.
+    """
+    results = results_of(name, inputs)
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        pairs = zip(results, results_of(name, inputs), strict=True)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    return [a if torch.allclose(a, b, 1e-4, 1e-5, equal_nan=True) else None for a, b in pairs]
+
+
+def samples_of(name: str, count: int) -> list[tuple[bytes, list[torch.Tensor | None]]]:
+    """The largest sample, and others spread over the larger half. The first few are often empty."""
+    operator = OPERATORS[name]
+    dtype = next(it for it in TYPES if operator.supports_dtype(it, "cuda"))
+    has_gradient = dtype in operator.supported_backward_dtypes("cuda")
+    candidates = operator.sample_inputs("cuda", dtype, requires_grad=has_gradient)
+    candidates = [(it.input, it.args, it.kwargs) for it in itertools.islice(candidates, SAMPLES)]
+    candidates.sort(key=lambda arguments: -sum(it.numel() for it in tensors_in(arguments)))
+    stride = max(1, len(candidates) // (2 * count))
+    samples, failure = [], ValueError("no sample has a result that is defined")
+    for arguments in candidates[::stride]:
         try:
-            torch.manual_seed(0)
-            torch.save(results_of(operator), path)
+            torch.save(arguments, inputs := io.BytesIO())
+            results = defined_results_of(name, inputs.getvalue())
         except Exception as error:
-            torch.save(str(error)[:60], path)
-            torch.cuda.synchronize()
-
-
-if __name__ == "__main__":
-    warnings.simplefilter("ignore")
-    folder, share, shares = Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
-    chosen = [it for it in op_db[share::shares] if not it.name.startswith(LEFT_OUT)]
-    run(folder, [it for it in chosen if it.supports_dtype(torch.float32, "cuda")])
+            failure = error
+            continue
+        if not results or any(it is not None for it in results):
+            samples.append((inputs.getvalue(), results))
+        if len(samples) == count:
+            break
+    if not samples:
+        raise failure
+    return samples
