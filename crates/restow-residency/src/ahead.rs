@@ -1,6 +1,7 @@
 //! Paces fetching ahead, which runs only while the predictions deserve it.
 
-use crate::allocation::Key;
+use crate::allocation::{Key, Standing};
+use crate::track::Early;
 
 /// A byte whose need was foreseen makes up for this many that were fetched without. Hiding a quarter of
 /// the fetches is worth the room that fetching ahead takes.
@@ -8,20 +9,32 @@ const FORESEEN_WEIGHT: i128 = 3;
 /// Trust falls no lower than minus this fraction of the device, so that it returns within one step.
 const DISTRUST_FRACTION: i128 = 16;
 
-/// An allocation on the host that is expected to be used soon.
+/// An allocation that is expected to be used soon, and must be fetched or unpacked for that.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Fetch {
     /// The allocation.
     pub key: Key,
-    pub(crate) size: u64,
+    /// The standing to bring it to: [`Clean`](Standing::Clean) from the host, [`Packed`](Standing::Packed)
+    /// from a packed host copy, or [`Unpacked`](Standing::Unpacked) from a packed copy on the device. That
+    /// last copy may itself still be on its way.
+    pub standing: Standing,
+    /// The device memory that this takes.
+    pub size: u64,
     /// The number of uses until it is due.
     pub(crate) distance: u64,
 }
 
+impl Fetch {
+    /// The figure that is kept for fetches of this kind.
+    pub(crate) fn stage_of(self, early: &mut Early) -> &mut u64 {
+        if self.standing == Standing::Unpacked { &mut early.unpacked } else { &mut early.fetched }
+    }
+}
+
 #[derive(Debug, Default)]
 pub(crate) struct Ahead {
-    /// Nothing is fetched ahead before this time.
-    pub(crate) rests_until: u64,
+    /// Nothing is fetched ahead, or unpacked ahead, before these times.
+    pub(crate) rests_until: Early,
     /// A balance in bytes, of fetches that were foreseen against those that were not.
     trust: i128,
 }

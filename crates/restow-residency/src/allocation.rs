@@ -12,8 +12,27 @@ pub enum Standing {
     Dirty,
     /// On the device, and can leave with no copy: the host has its bytes, or it was never written.
     Clean,
+    /// On the device, with a good packed copy beside it. A write ends this, and the caller then frees
+    /// that copy.
+    Unpacked,
+    /// On the device, and only packed. It must be unpacked before it is used.
+    Packed,
     /// Only in host memory.
     OnHost,
+    /// Only in host memory, and packed.
+    PackedOnHost,
+}
+
+impl Standing {
+    /// Whether the allocation can be used as it is.
+    pub fn is_plain(self) -> bool {
+        matches!(self, Self::Dirty | Self::Clean | Self::Unpacked)
+    }
+
+    /// Whether the allocation takes no device memory.
+    pub fn is_on_host(self) -> bool {
+        matches!(self, Self::OnHost | Self::PackedOnHost)
+    }
 }
 
 /// What keeps an allocation on the device.

@@ -49,7 +49,7 @@ pub(crate) struct Contest {
 impl Contest {
     /// Puts a new allocation on both devices, unless it starts on the host.
     pub(crate) fn add(&mut self, first: Use, standing: Standing) {
-        if standing != Standing::OnHost {
+        if !standing.is_on_host() {
             let is_dirty = standing == Standing::Dirty;
             let [forecast, recency] =
                 [Guide::Forecast, Guide::Recency].map(|guide| self.admit(guide, first, is_dirty));
@@ -99,7 +99,7 @@ impl Contest {
             saved += if victim.is_dirty { victim.size.into() } else { 0 };
         }
         let due = if guide == Guide::Forecast { used.due } else { Due::at(used.time) };
-        device.insert(used.key, Entry { due, size, is_dirty });
+        device.insert(used.key, Entry::plain(due, size, is_dirty));
         saved
     }
 

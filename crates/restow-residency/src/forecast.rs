@@ -1,134 +1,60 @@
-//! Follows each allocation, and keeps it in the one queue that its standing calls for: to leave the
-//! device, or to come back.
+//! Follows each allocation, and keeps it in the queues that its standing calls for.
 
-use alloc::collections::BTreeSet;
+use core::time::Duration;
 
 use crate::ahead::{Ahead, Fetch};
 use crate::allocation::{Key, Standing};
 use crate::contest::{Contest, Guide, Use};
-use crate::history::{History, Prediction, Role, Trail};
+use crate::cost::{Lane, Step};
+use crate::exposure::{Exposure, Miss};
+use crate::history::{History, Role};
 use crate::key_map::KeyMap;
-use crate::ranking::{Due, Entry, Ranking};
+use crate::packing::{Packing, Packs, Tries};
+use crate::queues::{Queue, Queues, Rules};
+use crate::ranking::{Due, Entry};
+use crate::sizes::Sizes;
+use crate::track::{Early, Override, Track};
 
 /// An urgent allocation that is on the host counts as due in this many uses: a few operations.
 const SOON: u64 = 16;
-/// A new leader ranks up to this many allocations afresh at once, which takes some milliseconds. Among
+/// New rules rank up to this many allocations afresh at once, which takes some milliseconds. Among
 /// more, each keeps its rank until its next use.
 const RANKED_AT_ONCE: usize = 1 << 16;
 /// A use was foreseen if the prediction was off by no more than this fraction of the gap. That is about
 /// how far ahead a fetch begins, so a looser prediction is of no use for one.
 const TOLERANCE_FRACTION: u64 = 64;
-
-/// The reason why an allocation is not ranked by its uses. Each lasts until its next use.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Override {
-    /// It is due at this time.
-    Due(u64),
-    /// It was hinted at this time to be needed before any other.
-    Urgent(u64),
-}
-
-#[derive(Clone, Copy, Debug)]
-struct Track {
-    trail: Trail,
-    prediction: Prediction,
-    size: u64,
-    /// `None` while it is in no queue.
-    standing: Option<Standing>,
-    overridden: Option<Override>,
-    /// Whether it has been on the host since its last use.
-    was_away: bool,
-    /// Whether it was fetched ahead, and has since been neither used nor evicted.
-    is_early: bool,
-}
-
-impl Track {
-    fn predicted_time(&self) -> u64 {
-        self.trail.last + self.prediction.gap.uses
-    }
-
-    fn due(&self, guide: Guide) -> Due {
-        let last = self.trail.last;
-        match (self.overridden, guide, self.prediction.grace) {
-            (Some(Override::Due(time) | Override::Urgent(time)), ..) => Due::at(time),
-            (None, Guide::Recency, _) => Due::at(last),
-            (None, Guide::Forecast, None) => Due::at(self.predicted_time()),
-            (None, Guide::Forecast, Some(grace)) => {
-                Due { time: last + grace.uses, otherwise: Some(last + grace.otherwise.uses) }
-            }
-        }
-    }
-
-    fn entry(&self, guide: Guide) -> Entry {
-        let is_dirty = self.standing == Some(Standing::Dirty);
-        Entry { due: self.due(guide), size: self.size, is_dirty }
-    }
-}
-
-/// The allocations in the order in which they would leave or come back.
-#[derive(Debug, Default)]
-struct Queues {
-    /// The guide that `on_device` is ranked by.
-    guide: Guide,
-    on_device: Ranking,
-    /// By predicted time. An allocation is fetched ahead only once for each use, and never on a guess.
-    to_fetch: BTreeSet<(u64, Key)>,
-    /// The urgent allocations are apart, since they are never overdue.
-    urgent_on_device: BTreeSet<(u64, Key)>,
-    urgent_to_fetch: BTreeSet<(u64, Key)>,
-    /// The sizes of the early allocations.
-    early_bytes: u128,
-}
-
-impl Queues {
-    fn insert(&mut self, key: Key, track: &Track) {
-        self.early_bytes += if track.is_early { track.size.into() } else { 0 };
-        if let Some((queue, time)) = self.by_time(track) {
-            queue.insert((time, key));
-        } else if track.standing.is_some_and(|it| it != Standing::OnHost) {
-            self.on_device.insert(key, track.entry(self.guide));
-        }
-    }
-
-    fn remove(&mut self, key: Key, track: &Track) {
-        self.early_bytes -= if track.is_early { track.size.into() } else { 0 };
-        match self.by_time(track) {
-            Some((queue, time)) => _ = queue.remove(&(time, key)),
-            None => _ = self.on_device.remove(key),
-        }
-    }
-
-    /// The queue and the time of a track, if it belongs in a queue that is ordered by time alone.
-    fn by_time(&mut self, track: &Track) -> Option<(&mut BTreeSet<(u64, Key)>, u64)> {
-        match (track.standing?, track.overridden) {
-            (Standing::OnHost, Some(Override::Urgent(time))) => {
-                Some((&mut self.urgent_to_fetch, time))
-            }
-            (_, Some(Override::Urgent(time))) => Some((&mut self.urgent_on_device, time)),
-            (Standing::OnHost, None) if track.prediction.gap.is_foreseen => {
-                Some((&mut self.to_fetch, track.predicted_time()))
-            }
-            _ => None,
-        }
-    }
-}
+/// An allocation's third use is the first that can be foreseen, so this many of its misses are excused.
+const MISSES_TO_LEARN: u8 = 2;
+/// An allocation is unpacked ahead only in this last fraction of its gap, or once it is due soon.
+const UNPACKED_FRACTION: u64 = 8;
 
 #[derive(Debug, Default)]
 pub(crate) struct Forecast {
     history: History,
     tracks: KeyMap<Track>,
+    pub(crate) sizes: Sizes,
     queues: Queues,
     contest: Contest,
     ahead: Ahead,
+    /// `None` if the caller cannot pack.
+    pub(crate) packing: Option<Packing>,
+    exposure: Exposure,
+    tries: Tries,
+    /// How many allocations have been given a lane. It wraps.
+    lanes_given: u32,
+    /// The gap of the allocation that was last packed. A plain copy that lasts as long has room to stay.
+    packed_gap: u64,
 }
 
-/// An allocation that could leave, and how far from the present it is due.
+/// A step that could free memory, and how far from the present its allocation is due.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Candidate {
     pub(crate) key: Key,
-    pub(crate) size: u64,
-    pub(crate) distance: u64,
     pub(crate) standing: Standing,
+    pub(crate) distance: u64,
+    pub(crate) step: Step,
+    /// The device memory that the step frees.
+    pub(crate) bytes: u64,
 }
 
 impl Forecast {
@@ -136,30 +62,22 @@ impl Forecast {
     pub(crate) fn add(&mut self, key: Key, size: u64, standing: Standing) {
         let mut trail = self.history.new_trail();
         let prediction = self.history.add(&mut trail, Role::Made);
-        let (overridden, was_away, time) = (None, standing == Standing::OnHost, trail.last);
-        let track = Track {
-            trail,
-            prediction,
-            size,
-            standing: Some(standing),
-            overridden,
-            was_away,
-            is_early: false,
-        };
+        let (track, time) = (Track::new(trail, prediction, size, standing), trail.last);
+        self.sizes.add(size);
         self.tracks.insert(key, track);
         self.queues.insert(key, &track);
         let due = track.due(Guide::Forecast);
         self.contest.add(Use { key, size, time, previous: time, due, is_written: false }, standing);
-        self.follow_leader();
+        self.follow_rules();
     }
 
-    /// Returns the allocation's size, if it was followed.
-    pub(crate) fn remove(&mut self, key: Key) -> Option<u64> {
-        let track = self.tracks.remove(key)?;
-        self.queues.remove(key, &track);
-        self.contest.remove(key);
-        self.history.end(track.trail);
-        Some(track.size)
+    pub(crate) fn remove(&mut self, key: Key) {
+        if let Some(track) = self.tracks.remove(key) {
+            self.sizes.remove(track.size);
+            self.queues.remove(key, &track);
+            self.contest.remove(key);
+            self.history.end(track.trail);
+        }
     }
 
     pub(crate) fn note_use(&mut self, key: Key, role: Role) {
@@ -169,44 +87,63 @@ impl Forecast {
         }
         let (mut trail, is_written) = (before.trail, role.is_written());
         let prediction = self.history.add(&mut trail, role);
-        let mut after = Track {
-            trail,
-            prediction,
-            overridden: None,
-            was_away: false,
-            is_early: false,
-            ..before
-        };
-        if is_written && before.standing == Some(Standing::Clean) {
-            after.standing = Some(Standing::Dirty);
-        }
-        self.change(key, |track| *track = after);
-
         let (size, time, previous) = (before.size, trail.last, before.trail.last);
+        let (overridden, was_away, early) = (None, false, Early::default());
+        let mut after = Track { trail, prediction, overridden, was_away, early, ..before };
+        if is_written && before.standing.is_plain() {
+            after.standing = Standing::Dirty;
+        }
+        after.stays_plain |= before.unpacked_at <= previous
+            && time - before.unpacked_at >= self.packed_gap - self.packed_gap / UNPACKED_FRACTION;
+
         let due = after.due(Guide::Forecast);
         let was_missed = self.contest.note_use(Use { key, size, time, previous, due, is_written });
+        after.misses = after.misses.saturating_add(was_missed.into());
+        self.change(key, |track| *track = after);
+
         // Only the contest's misses earn trust. The real device also misses for the room that fetching
         // ahead takes, and a loop that fits without that room would keep it busy for ever.
         let earns_trust = was_missed
             && before.prediction.gap.is_foreseen
             && time.abs_diff(before.predicted_time()) <= (time - previous) / TOLERANCE_FRACTION;
-        if earns_trust || before.was_away {
-            self.ahead.score(size, earns_trust, self.contest.capacity.unwrap_or(0));
+        if was_missed {
+            let is_learning =
+                before.misses < MISSES_TO_LEARN && !(earns_trust && self.is_trusted());
+            let excess = self.sizes.sum().saturating_sub(self.capacity());
+            self.exposure.note_miss(Miss { bytes: size, excess, is_learning });
         }
-        if before.was_away && self.queues.guide == Guide::Recency {
+        if earns_trust || before.was_away {
+            self.ahead.score(size, earns_trust, self.capacity());
+        }
+        if before.was_away && self.queues.rules.guide == Guide::Recency {
             self.queues.on_device.spare_followers(previous, time);
         }
-        self.follow_leader();
+        self.follow_rules();
     }
 
-    /// Keeps the device's ranking up with the time and with the contest's leader.
-    fn follow_leader(&mut self) {
+    pub(crate) fn note_time(&mut self, worked: Duration, waited: Duration) {
+        self.exposure.note_time(worked, waited);
+        self.follow_rules();
+    }
+
+    /// Keeps the device's ranking up with the time, the contest's leader, and whether packing is on.
+    pub(crate) fn follow_rules(&mut self) {
         self.queues.on_device.advance(self.history.now());
-        if self.queues.guide != self.contest.leader && self.tracks.len() <= RANKED_AT_ONCE {
-            self.queues = Queues { guide: self.contest.leader, ..Queues::default() };
+        let is_packing = self.packing.is_some_and(|it| !it.is_timed || self.exposure.is_exposed());
+        let rules = Rules { guide: self.contest.leader, is_packing };
+        if self.queues.rules != rules && self.tracks.len() <= RANKED_AT_ONCE {
+            self.queues = Queues { rules, ..Queues::default() };
             self.tracks.iter().for_each(|(&key, track)| self.queues.insert(key, track));
         }
-        self.queues.guide = self.contest.leader;
+        self.queues.rules = rules;
+    }
+
+    pub(crate) fn is_packing(&self) -> bool {
+        self.queues.rules.is_packing
+    }
+
+    fn capacity(&self) -> u64 {
+        self.contest.capacity.unwrap_or(0)
     }
 
     pub(crate) fn set_capacity(&mut self, capacity: u64) {
@@ -214,19 +151,40 @@ impl Forecast {
     }
 
     pub(crate) fn set_standing(&mut self, key: Key, standing: Standing) {
+        let Some(mut track) = self.tracks.get(key).copied() else { return };
         let now = self.history.now();
-        self.change(key, |track| {
-            track.standing = Some(standing);
-            track.was_away |= standing == Standing::OnHost;
-            track.is_early &= standing != Standing::OnHost;
-            // Its run has ended, so the use to fetch it for is the first of the next run.
-            if standing == Standing::OnHost
-                && track.predicted_time() < now
-                && let Some(grace) = track.prediction.grace
-            {
-                track.prediction = Prediction { gap: grace.otherwise, grace: None };
+        if standing == Standing::Packed && track.standing.is_plain() {
+            self.packed_gap = track.prediction.gap.uses.max(now - track.trail.last);
+            if track.lane.is_none() {
+                track.lane = Some(Lane::of(self.lanes_given));
+                self.lanes_given = self.lanes_given.wrapping_add(1);
             }
-        });
+        }
+        if standing == Standing::OnHost && track.packs == Packs::Untried {
+            self.tries.note_untried(track.size);
+        }
+        track.move_to(standing, now);
+        self.change(key, |it| *it = track);
+    }
+
+    /// Puts an allocation that a search took back in the queues, as if it had this standing.
+    pub(crate) fn put_back(&mut self, key: Key, standing: Standing) {
+        self.change(key, |track| (track.standing, track.is_taken) = (standing, false));
+    }
+
+    pub(crate) fn packed_size(&self, key: Key) -> Option<u64> {
+        self.tracks.get(key).map(Track::packed_size)
+    }
+
+    /// Says whether packing the allocation pays.
+    pub(crate) fn set_packed_size(&mut self, key: Key, bytes: u64) -> bool {
+        let Some(&Track { size, packs: before, .. }) = self.tracks.get(key) else { return false };
+        let packs = Packs::measured(size, bytes);
+        if !matches!(before, Packs::To(_)) {
+            self.tries.note_try(size, packs);
+        }
+        self.change(key, |track| track.packs = packs);
+        packs.is_worth_trying()
     }
 
     /// Takes an allocation that cannot leave to have been due just now, whatever its history says.
@@ -238,13 +196,14 @@ impl Forecast {
             }
         });
         if let Some(track) = self.tracks.get(key) {
-            self.contest.keep(key, track.entry(Guide::Recency));
+            let (due, is_dirty) = (track.due(Guide::Recency), track.standing == Standing::Dirty);
+            self.contest.keep(key, Entry::plain(due, track.size, is_dirty));
         }
     }
 
     pub(crate) fn expect_soon(&mut self, key: Key) {
         let now = self.history.now();
-        self.ahead.rests_until = 0;
+        self.ahead.rests_until = Early::default();
         self.change(key, |track| track.overridden = Some(Override::Urgent(now)));
     }
 
@@ -252,15 +211,36 @@ impl Forecast {
         self.change(key, |track| track.overridden = Some(Override::Due(0)));
     }
 
-    /// The allocation on the device whose absence costs the least. It is in no queue until it is given
-    /// a standing again.
+    /// The step that frees memory at the least cost. No search meets its allocation again until that is
+    /// put back or given a standing.
     pub(crate) fn take_coldest(&mut self) -> Option<Candidate> {
-        let (now, queues) = (self.history.now(), &mut self.queues);
-        let coldest = queues.on_device.take_coldest(now).map(|(key, entry)| (entry.due.time, key));
-        let (due, key) = coldest.or_else(|| Some((now, queues.urgent_on_device.pop_first()?.1)))?;
-        let track = self.tracks.get_mut(key)?;
-        let standing = track.standing.take()?;
-        Some(Candidate { key, size: track.size, distance: now.abs_diff(due), standing })
+        let (now, is_packing) = (self.history.now(), self.is_packing());
+        loop {
+            let coldest = self.queues.on_device.take_coldest(now);
+            let urgent = || Some((self.queues.urgent_on_device.pop_first()?.1, Due::at(now)));
+            let (key, due) = coldest.map(|(key, entry)| (key, entry.due)).or_else(urgent)?;
+            let may_try = self.tries.are_allowed(self.capacity());
+            let track = self.tracks.get_mut(key)?;
+            let (Track { standing, size, .. }, packed) = (*track, track.packed_size());
+            let (step, _) = track.next_step(is_packing);
+            let bytes = match (step, standing) {
+                (Step::KeepPlain, _) | (Step::SendAway, Standing::Packed) => packed,
+                (Step::SendAway, _) | (Step::Pack, Standing::Unpacked) => size,
+                (Step::Pack, _) if track.packs == Packs::Unknown && !may_try => {
+                    self.change(key, |track| track.packs = Packs::Untried);
+                    continue;
+                }
+                (Step::Pack, _) => size - packed,
+            };
+            track.is_taken = true;
+            return Some(Candidate {
+                key,
+                standing,
+                distance: now.abs_diff(due.time),
+                step,
+                bytes,
+            });
+        }
     }
 
     pub(crate) fn is_trusted(&self) -> bool {
@@ -272,28 +252,46 @@ impl Forecast {
     pub(crate) fn next_fetch(&self, window: u64) -> Option<Fetch> {
         let now = self.history.now();
         let urgent = self.queues.urgent_to_fetch.first().map(|&(_, key)| (now + SOON, key));
-        let foreseen = || self.queues.to_fetch.range((now, Key(0))..).next().copied();
+        let has_room = self.queues.early.fetched < window.into();
         let (due, key) =
-            urgent.or_else(|| (self.queues.early_bytes < window.into()).then(foreseen)?)?;
-        let fetch = Fetch { key, size: self.tracks.get(key)?.size, distance: due - now };
-        (now >= self.ahead.rests_until).then_some(fetch)
+            urgent.or_else(|| first_due(&self.queues.to_fetch, now).filter(|_| has_room))?;
+        let track = self.tracks.get(key)?;
+        let (standing, size) = match track.standing {
+            Standing::PackedOnHost => (Standing::Packed, track.packed_size()),
+            _ => (Standing::Clean, track.size),
+        };
+        let fetch = Fetch { key, standing, size, distance: due - now };
+        (now >= self.ahead.rests_until.fetched).then_some(fetch)
     }
 
-    pub(crate) fn note_fetched_ahead(&mut self, key: Key) {
-        let Some(&track) = self.tracks.get(key) else { return };
-        let due = track.overridden.map_or(track.predicted_time(), |_| self.history.now());
-        self.change(key, |track| {
-            track.is_early = true;
+    /// The packed allocation that is due next, while fewer than `window` bytes are unpacked ahead.
+    pub(crate) fn next_to_unpack(&self, window: u64) -> Option<Fetch> {
+        let now = self.history.now();
+        let may_unpack = self.queues.early.unpacked < window.into()
+            && self.queues.rules.guide == Guide::Forecast
+            && now >= self.ahead.rests_until.unpacked;
+        let (due, key) = may_unpack.then(|| first_due(&self.queues.to_unpack, now))??;
+        let (&Track { size, prediction, .. }, distance) = (self.tracks.get(key)?, due - now);
+        let is_near = distance <= SOON.max(prediction.gap.uses / UNPACKED_FRACTION);
+        is_near.then_some(Fetch { key, standing: Standing::Unpacked, size, distance })
+    }
+
+    pub(crate) fn note_fetched_ahead(&mut self, fetch: Fetch) {
+        let now = self.history.now();
+        self.change(fetch.key, |track| {
+            if !track.standing.is_plain() {
+                track.move_to(fetch.standing, now);
+            }
+            *fetch.stage_of(&mut track.early) = fetch.size;
             // By its last use it would be the first to leave again.
+            let due = track.predicted_time();
             track.overridden.get_or_insert(Override::Due(due));
-            track.standing =
-                track.standing.map(|it| if it == Standing::OnHost { Standing::Clean } else { it });
         });
     }
 
-    /// Fetches nothing ahead for so many uses.
-    pub(crate) fn rest(&mut self, uses: u64) {
-        self.ahead.rests_until = self.history.now() + uses;
+    /// Starts nothing ahead that is of the same kind as `fetch`, for so many uses.
+    pub(crate) fn rest(&mut self, fetch: Fetch, uses: u64) {
+        *fetch.stage_of(&mut self.ahead.rests_until) = self.history.now() + uses;
     }
 
     /// Changes the track of `key`, if there is one, and moves it to its new place in the queues.
@@ -304,4 +302,9 @@ impl Forecast {
             self.queues.insert(key, track);
         }
     }
+}
+
+/// The first entry of a queue that is not overdue.
+fn first_due(queue: &Queue, now: u64) -> Option<(u64, Key)> {
+    queue.range((now, Key(0))..).next().copied()
 }

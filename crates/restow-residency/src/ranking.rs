@@ -7,12 +7,9 @@ use alloc::collections::{BTreeMap, BTreeSet};
 use core::ops::Range;
 
 use crate::allocation::Key;
+use crate::cost::{Cost, Lane};
 use crate::key_map::KeyMap;
 
-/// What a transfer costs besides its bytes, in the bytes that would cross the link meanwhile.
-const TRANSFER_COST: u64 = 256 << 10;
-/// Costs are ranked in this many classes, each √2 times the one before. The last takes all the rest.
-const CLASSES: usize = 20;
 /// When an allocation is missed, those last used just after it are spared: those within this fraction
 /// of its idle time. Otherwise a model that is partly on the device would evict its own later layers.
 const FOLLOWER_FRACTION: u64 = 16;
@@ -34,20 +31,15 @@ impl Due {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Entry {
     pub(crate) due: Due,
+    pub(crate) cost: Cost,
     pub(crate) size: u64,
     pub(crate) is_dirty: bool,
 }
 
 impl Entry {
-    /// What sending the allocation away and back costs for each byte of room. It is at least 1.
-    fn cost(&self) -> f32 {
-        let trips = if self.is_dirty { 2.0 } else { 1.0 };
-        trips * (1.0 + TRANSFER_COST as f32 / self.size as f32)
-    }
-
-    fn class(&self) -> usize {
-        let cost = self.cost();
-        (((cost * cost) as u64).ilog2() as usize).min(CLASSES - 1)
+    /// The entry of an allocation that can only go to the host as it is.
+    pub(crate) fn plain(due: Due, size: u64, is_dirty: bool) -> Self {
+        Self { due, cost: Cost::of_sending(size, is_dirty), size, is_dirty }
     }
 }
 
@@ -55,7 +47,7 @@ impl Entry {
 pub(crate) struct Ranking {
     entries: KeyMap<Entry>,
     /// The costs by due time, in classes of like cost. So the coldest is at one end of one class.
-    classes: [BTreeMap<(u64, Key), f32>; CLASSES],
+    classes: BTreeMap<(Lane, u32), BTreeMap<(u64, Key), f32>>,
     /// The entries that have a second due time, by their first.
     lapsing: BTreeSet<(u64, Key)>,
     /// The due times of the allocations that are spared.
@@ -73,19 +65,23 @@ impl Ranking {
     pub(crate) fn insert(&mut self, key: Key, entry: Entry) {
         let replaced = self.entries.insert(key, entry);
         debug_assert!(replaced.is_none());
-        self.classes[entry.class()].insert((entry.due.time, key), entry.cost());
+        self.class_of(entry).insert((entry.due.time, key), entry.cost.per_byte);
         self.lapsing.extend(entry.due.otherwise.map(|_| (entry.due.time, key)));
         self.bytes += u128::from(entry.size);
     }
 
     pub(crate) fn remove(&mut self, key: Key) -> Option<Entry> {
         let entry = self.entries.remove(key)?;
-        self.classes[entry.class()].remove(&(entry.due.time, key));
+        self.class_of(entry).remove(&(entry.due.time, key));
         if entry.due.otherwise.is_some() {
             self.lapsing.remove(&(entry.due.time, key));
         }
         self.bytes -= u128::from(entry.size);
         Some(entry)
+    }
+
+    fn class_of(&mut self, entry: Entry) -> &mut BTreeMap<(u64, Key), f32> {
+        self.classes.entry(entry.cost.class()).or_default()
     }
 
     /// Spares the allocations that were used just after `last_use`, which is that of an allocation
@@ -109,7 +105,7 @@ impl Ranking {
     pub(crate) fn take_coldest(&mut self, now: u64) -> Option<(Key, Entry)> {
         self.advance(now);
         let past_followers = (self.followers.end, Key(0));
-        let ends = self.classes.iter().filter(|class| !class.is_empty()).flat_map(|class| {
+        let ends = self.classes.values().filter(|class| !class.is_empty()).flat_map(|class| {
             [class.first_key_value(), class.range(past_followers..).next(), class.last_key_value()]
         });
         let coldness = ends.flatten().map(|(&(time, key), cost)| {

@@ -1,13 +1,15 @@
-//! The decisions: what leaves, what is saved ahead, and what is fetched next.
+//! The decisions: what is packed, what leaves, what is saved ahead, and what is fetched next.
 
 use alloc::vec::Vec;
+use core::time::Duration;
 
 use crate::ahead::Fetch;
-use crate::allocation::{Hold, Key, Operand, Standing, Status};
+use crate::allocation::{Key, Operand, Standing, Status};
 use crate::forecast::Forecast;
 use crate::history::Role;
+use crate::packing::Packing;
 use crate::room::Room;
-use crate::sizes::Sizes;
+use crate::victims::{Victims, choose};
 
 /// A request that fits by the figures and still finds no hole evicts this fraction of the bytes on the
 /// device, or half its own size if that is more.
@@ -24,19 +26,6 @@ const SAVED_FRACTION: u64 = 3;
 /// The search for what to save runs this many times while as many bytes leave, so its cost for each
 /// byte is constant.
 const SEARCHES: u64 = 4;
-/// A victim of an early fetch must be due this many times later than the allocation that is fetched.
-/// Otherwise the two would soon have to change places again.
-const FURTHER: u64 = 2;
-
-/// The allocations that should go to the host.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Victims {
-    /// The allocations, coldest first.
-    pub keys: Vec<Key>,
-    /// The sum of their sizes. It is less than was needed if no more may leave.
-    pub bytes: u64,
-}
 
 /// The policy for one device. It is told of allocations and their uses, and returns decisions.
 ///
@@ -48,7 +37,6 @@ pub struct Victims {
 #[derive(Debug, Default)]
 pub struct Residency {
     forecast: Forecast,
-    sizes: Sizes,
     /// The bytes that have left since the last search for allocations to save ahead.
     left_since_saving: u64,
     /// The bytes of the device that the caller has lately been unable to fill. The contest leaves them
@@ -66,33 +54,64 @@ impl Residency {
         Self::default()
     }
 
+    /// Lets the policy choose to pack allocations. Until this is called, it only sends them away.
+    pub fn allow_packing(&mut self, packing: Packing) {
+        self.forecast.packing = Some(packing);
+        self.forecast.follow_rules();
+    }
+
+    /// Whether the policy packs at present. While it does not, drop an allocation's packed host copy once
+    /// the allocation is plain, so that it crosses plain from then on.
+    pub fn is_packing(&self) -> bool {
+        self.forecast.is_packing()
+    }
+
+    /// Notes the time since the last call, for [`Packing::is_timed`]. The device `waited` while it was idle
+    /// only because bytes were crossing the link. All other time counts as `worked`.
+    pub fn note_time(&mut self, worked: Duration, waited: Duration) {
+        self.forecast.note_time(worked, waited);
+    }
+
+    /// Notes the device memory that an allocation's packed copy takes, each time that it is packed or
+    /// measured. Returns whether that saves enough. If not, leave the allocation plain and ask for room
+    /// again: the policy remembers, and sends it away as it is.
+    pub fn set_packed_size(&mut self, key: Key, bytes: u64) -> bool {
+        self.forecast.set_packed_size(key, bytes)
+    }
+
+    /// The size of an allocation's packed copy that decisions assume: the last one, or else 0.72 of the
+    /// plain size. It is 0 for an unknown key.
+    pub fn packed_size(&self, key: Key) -> u64 {
+        self.forecast.packed_size(key).unwrap_or(0)
+    }
+
     /// Follows an allocation that takes `size` bytes of the device, padding included. Adding it counts
     /// as its first use, so add existing allocations oldest first. An empty allocation is ignored.
     pub fn add(&mut self, key: Key, size: u64, standing: Standing) {
         self.remove(key);
         if size > 0 {
-            self.sizes.add(size);
             self.forecast.add(key, size, standing);
         }
     }
 
     /// Forgets an allocation that was freed.
     pub fn remove(&mut self, key: Key) {
-        self.forecast.remove(key).into_iter().for_each(|size| self.sizes.remove(size));
+        self.forecast.remove(key);
     }
 
     /// Whether a new allocation of `size` would leave room to swap, so that each allocation can still be
     /// fetched. `host` is the most that the host can hold.
     pub fn admits(&self, room: Room, host: u64, size: u64) -> bool {
-        self.sizes.admit(size, room.limit.saturating_sub(room.reserve), host)
+        self.forecast.sizes.admit(size, room.limit.saturating_sub(room.reserve), host)
     }
 
     /// The free bytes that swapping needs, if an allocation of `size` were added: those of the two largest.
     pub fn room_to_swap(&self, size: u64) -> u64 {
-        self.sizes.two_largest(size)
+        self.forecast.sizes.two_largest(size)
     }
 
-    /// Notes that an allocation was saved, evicted or fetched, or that a [`Hold::UntilReleased`] ended.
+    /// Notes that an allocation was saved, packed, evicted, fetched or unpacked, or that a
+    /// [`Hold::UntilReleased`](crate::Hold::UntilReleased) ended.
     pub fn set_standing(&mut self, key: Key, standing: Standing) {
         self.forecast.set_standing(key, standing);
     }
@@ -150,13 +169,13 @@ impl Residency {
         self.choose_victims(further, status)
     }
 
-    /// The coldest allocations that may leave, until their sizes come to `bytes`.
+    /// The cheapest victims that free `bytes` of the device.
     pub fn choose_victims(&mut self, bytes: u64, status: impl FnMut(Key) -> Status) -> Victims {
-        self.coldest(bytes, 0, status)
+        choose(&mut self.forecast, bytes, None, status)
     }
 
-    /// The dirty allocations that will leave next, coldest first. Saving them now spares a wait when
-    /// their room is needed. Call it after each eviction, with the bytes that `left`.
+    /// The dirty or packed allocations that will go to the host next, coldest first. Saving them now spares
+    /// a wait when their room is needed. Call it after each eviction, with the bytes that `left`.
     pub fn save_ahead(
         &mut self,
         room: Room,
@@ -169,19 +188,24 @@ impl Residency {
             return Vec::new();
         }
         self.left_since_saving = 0;
-        let mut keys = self.choose_victims(bytes, &mut status).keys;
-        keys.retain(|&key| status(key).standing == Standing::Dirty);
+        let Victims { mut keys, mut to_pack, .. } = self.choose_victims(bytes, &mut status);
+        to_pack.sort_unstable();
+        keys.retain(|key| to_pack.binary_search(key).is_err());
+        keys.retain(|&key| matches!(status(key).standing, Standing::Dirty | Standing::Packed));
         keys
     }
 
-    /// The allocation to fetch ahead now, if any. Answer with [`note_fetched_ahead`] or [`postpone`],
+    /// The allocation to fetch or unpack ahead now, if any. Answer with [`note_fetched_ahead`] or [`postpone`],
     /// and ask again until there is none.
     ///
     /// [`note_fetched_ahead`]: Self::note_fetched_ahead
     /// [`postpone`]: Self::postpone
     pub fn next_fetch(&self, room: Room) -> Option<Fetch> {
         let window = if self.forecast.is_trusted() { room.window() } else { 0 };
-        room.overlaps_copies.then(|| self.forecast.next_fetch(window))?
+        let fetch = room.overlaps_copies.then(|| self.forecast.next_fetch(window)).flatten();
+        let window = self.forecast.packing.map_or(0, |it| room.window_to_unpack(it.unpack_ahead));
+        let both = fetch.into_iter().chain(self.forecast.next_to_unpack(window));
+        both.min_by_key(|fetch| fetch.distance)
     }
 
     /// The victims that make room for `fetch`, or `None` if too few allocations are cold enough to be
@@ -193,7 +217,7 @@ impl Residency {
         status: impl FnMut(Key) -> Status,
     ) -> Option<Victims> {
         let excess = self.excess(room, fetch.size);
-        let victims = self.coldest(excess, FURTHER * fetch.distance + 1, status);
+        let victims = choose(&mut self.forecast, excess, Some(fetch), status);
         let is_enough = victims.bytes >= excess;
         self.weigh_moves(room, if is_enough { excess } else { 0 });
         is_enough.then_some(victims)
@@ -201,12 +225,12 @@ impl Residency {
 
     /// Notes that `fetch` was begun.
     pub fn note_fetched_ahead(&mut self, fetch: Fetch) {
-        self.forecast.note_fetched_ahead(fetch.key);
+        self.forecast.note_fetched_ahead(fetch);
     }
 
     /// Notes that `fetch` found no room, or failed. Nothing is fetched ahead until it is nearer.
     pub fn postpone(&mut self, fetch: Fetch) {
-        self.forecast.rest(fetch.distance / 2 + 1);
+        self.forecast.rest(fetch, fetch.distance / 2 + 1);
     }
 
     /// How many bytes must leave for `bytes` more. Room to spare costs traffic. So one share of it is
@@ -223,38 +247,5 @@ impl Residency {
         let debt =
             self.move_debt.saturating_add(moved).saturating_sub(evicted.saturating_mul(rate));
         self.move_debt = debt.min(room.limit.saturating_mul(2 * TOLERATED_DEBT));
-    }
-
-    /// The coldest allocations that may leave, until they come to `bytes`. None of them is due within
-    /// `distance` uses.
-    fn coldest(
-        &mut self,
-        bytes: u64,
-        distance: u64,
-        mut status: impl FnMut(Key) -> Status,
-    ) -> Victims {
-        let (mut victims, mut taken) = (Victims::default(), Vec::new());
-        while victims.bytes < bytes
-            && let Some(coldest) = self.forecast.take_coldest()
-        {
-            let Status { standing, hold } = status(coldest.key);
-            if standing != coldest.standing {
-                self.forecast.set_standing(coldest.key, standing);
-                continue;
-            }
-            taken.extend((hold != Hold::UntilReleased).then_some((coldest.key, standing)));
-            match hold {
-                // The next search need not meet it again.
-                Hold::Lasting => self.forecast.expect_now(coldest.key),
-                _ if coldest.distance < distance => break,
-                Hold::Brief | Hold::UntilReleased => {}
-                Hold::None => {
-                    victims.keys.push(coldest.key);
-                    victims.bytes = victims.bytes.saturating_add(coldest.size);
-                }
-            }
-        }
-        taken.into_iter().for_each(|(key, standing)| self.forecast.set_standing(key, standing));
-        victims
     }
 }

@@ -15,11 +15,13 @@ const SPARE_FRACTION: u64 = 2;
 pub struct Room {
     /// The most that the device may hold.
     pub limit: u64,
-    /// The part of the limit that the allocator needs for itself, such as scratch memory for moves.
+    /// The part of the limit that the allocator needs for itself, such as scratch memory to move or pack in.
     pub reserve: u64,
-    /// The sizes of the allocations on the device.
+    /// The sizes of the allocations on the device, and of the packed copies there.
     pub used: u64,
-    /// The sizes of the allocations that are only on the host.
+    /// The part of `used` that is packed copies.
+    pub packed: u64,
+    /// The bytes that the allocations that are only on the host take there.
     pub on_host: u64,
     /// All that the allocator has ever moved within the device. Free bytes spare it moves, so more are
     /// kept free while it moves a lot.
@@ -29,15 +31,20 @@ pub struct Room {
 }
 
 impl Room {
-    /// Whether `bytes` more fit with every allocation on the device. No margin is kept then, so a
+    /// Whether `bytes` more fit with every allocation plain on the device. No margin is kept then, so a
     /// program that fits has no traffic, and its caller needs no [`Residency`](crate::Residency).
     pub fn fits_everything(self, bytes: u64) -> bool {
-        self.on_host == 0 && self.used.saturating_add(bytes) <= self.limit
+        self.on_host == 0 && self.packed == 0 && self.used.saturating_add(bytes) <= self.limit
     }
 
     /// How many bytes may be fetched ahead.
     pub(crate) fn window(self) -> u64 {
         if self.overlaps_copies { self.on_host.min(self.used) / WINDOW_FRACTION } else { 0 }
+    }
+
+    /// How many of the `wanted` bytes may be unpacked ahead.
+    pub(crate) fn window_to_unpack(self, wanted: u64) -> u64 {
+        wanted.min(self.limit / WINDOW_FRACTION)
     }
 
     /// The most that allocations may take while any is on the host.

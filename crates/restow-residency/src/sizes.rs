@@ -22,6 +22,10 @@ impl Sizes {
         self.sum = self.sum.wrapping_sub(size);
     }
 
+    pub(crate) fn sum(&self) -> u64 {
+        self.sum
+    }
+
     /// The sum of the two largest sizes, if an allocation of `size` were added.
     pub(crate) fn two_largest(&self, size: u64) -> u64 {
         let each = |(&size, &count): (&u64, &u64)| (0..count).map(move |_| size);

@@ -2,11 +2,16 @@
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use fastrand::Rng;
-use restow_residency::{Hold, Key, Operand, Residency, Room, Standing, Status, Victims};
+use restow_residency::{Hold, Key, Operand, Packing, Residency, Room, Standing, Status, Victims};
 
 const SIZE: u64 = 16 << 20;
+const STANDINGS: [Standing; 6] = {
+    use Standing::*;
+    [Dirty, Clean, Unpacked, Packed, OnHost, PackedOnHost]
+};
 
 /// A device whose allocations all have one size. It carries out every decision.
 struct Device {
@@ -256,15 +261,18 @@ fn a_held_allocation_never_leaves_and_only_a_brief_hold_is_met_by_every_search()
 fn any_calls_with_any_figures_leave_just_the_allocations_on_the_device_as_victims() {
     for seed in 0..20 {
         let (mut dice, mut residency) = (Rng::with_seed(seed), Residency::new());
+        if seed % 4 > 0 {
+            residency.allow_packing(Packing { unpack_ahead: 3 * SIZE, is_timed: seed % 2 == 0 });
+        }
         let mut standings = BTreeMap::new();
         for _ in 0..2000 {
             let mut bytes = || [0, 1, SIZE, 20 * SIZE, u64::MAX][dice.usize(..5)];
-            let [size, limit, reserve, used, on_host, moved] = [(); 6].map(|()| bytes());
-            let room = Room { limit, reserve, used, on_host, moved, overlaps_copies: true };
+            let [size, limit, reserve, used, packed, on_host, moved] = [(); 7].map(|()| bytes());
+            let room = Room { limit, reserve, used, packed, on_host, moved, overlaps_copies: true };
             let key = Key(u32::MAX - dice.u32(..40));
-            let standing = [Standing::Dirty, Standing::Clean, Standing::OnHost][dice.usize(..3)];
+            let standing = dice.choice(STANDINGS).unwrap();
             let status = |key| Status::free(standings[&key]);
-            match dice.u32(..10) {
+            match dice.u32(..12) {
                 0 => {
                     residency.add(key, size, standing);
                     standings.remove(&key);
@@ -284,15 +292,17 @@ fn any_calls_with_any_figures_leave_just_the_allocations_on_the_device_as_victim
                     )
                 }
                 6 => residency.next_fetch(room).into_iter().for_each(|fetch| {
-                    assert_eq!(standings[&fetch.key], Standing::OnHost);
+                    assert!(!standings[&fetch.key].is_plain());
                     residency.make_room_ahead(room, fetch, status);
                     residency.postpone(fetch);
                 }),
                 7 => residency.note_use(key),
+                8 => _ = residency.set_packed_size(key, packed),
+                9 => residency.note_time(Duration::from_nanos(used), Duration::from_secs(moved)),
                 _ => residency.note_operation([Operand { key, is_written: dice.bool() }]),
             }
         }
-        let here = standings.iter().filter(|(_, it)| **it != Standing::OnHost).map(|(key, _)| *key);
+        let here = standings.iter().filter(|(_, it)| !it.is_on_host()).map(|(key, _)| *key);
         let mut victims = Vec::new();
         residency.choose_victims(1, |key| {
             victims.push(key);

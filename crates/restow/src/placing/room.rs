@@ -27,6 +27,7 @@ pub(crate) fn figures_within<S: Storage>(core: &Core<S>, swap: &Swap<S>, limit: 
         limit,
         reserve: RESERVE.min(limit / 8),
         used: core.pools.used_on_device(),
+        packed: 0,
         on_host: core.tallies.parked(),
         moved: core.tallies.moved_bytes,
         overlaps_copies: !swap.link.queues.is_empty(),

@@ -1,0 +1,146 @@
+//! Decides whether packing is worth its processor time, from how long the program waits for the link.
+//!
+//! Packing starts once the program has really waited. It must not stop just because the waits have, so it
+//! stops only when the program has changed: when it works much longer for each byte that would cross
+//! without packing. Those bytes are the misses of the [contest's](crate::contest) device, which never
+//! packs, so the decision does not feed back into itself.
+//!
+//! All times are in nanoseconds.
+
+use core::time::Duration;
+
+/// The bytes that cross the link in a nanosecond. It is a little above the rate of PCIe 5.
+const LINK_RATE: u64 = 60;
+/// The program may wait for this fraction of the link's time. Packing would cost it 12 to 15% of that time.
+const TOLERATED_FRACTION: u64 = 4;
+/// Packing starts when the further waits come to this fraction of the time to fetch all that does not fit.
+const DECISIVE_FRACTION: u64 = 4;
+/// A *stretch* lasts until all that does not fit has been missed this many times.
+const STRETCH_PASSES: u64 = 2;
+/// A program's *pace* is its working time over the link's. It may hide the link from this pace up.
+const HIDING_PACE: f32 = 1.5;
+/// The program has changed if its pace is this many times the usual one. The factor doubles
+/// each time that packing stops, so a program that keeps changing ends up with packing on.
+const CHANGED_PACE: f32 = 3.0;
+/// The usual pace is known after this many stretches. A single one may lie within a burst of misses.
+const USUAL_STRETCHES: u8 = 3;
+/// Packing stops after this many such stretches in a row. An idle spell inflates only one.
+const CHANGED_STRETCHES: u8 = 2;
+
+/// A fetch that a device without packing would have needed.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Miss {
+    pub(crate) bytes: u64,
+    /// How many bytes do not fit that device.
+    pub(crate) excess: u64,
+    /// Whether it is too early to expect that the fetch was foreseen.
+    pub(crate) is_learning: bool,
+}
+
+#[derive(Debug, Default)]
+struct Stretch {
+    worked: u64,
+    missed_bytes: u64,
+    most_excess: u64,
+}
+
+#[derive(Debug)]
+pub(crate) struct Exposure {
+    is_exposed: bool,
+    /// The waits, less those that are tolerated.
+    waits: u64,
+    /// The link's time, less the work that could have hidden it. No foresight would spare these waits, so
+    /// they are the only ones that count while the forecast is learning.
+    backlog: u64,
+    is_learning: bool,
+    /// The tolerated waits that the program has not used yet.
+    allowance: u64,
+    /// The value of `waits` at which packing starts.
+    decisive: u64,
+    stretch: Stretch,
+    /// The greatest excess of the stretch before.
+    earlier_excess: u64,
+    /// The mean pace since packing started, and the number of stretches that it is taken over.
+    usual_pace: f32,
+    usual_stretches: u8,
+    changed_pace: f32,
+    changed_stretches: u8,
+}
+
+impl Default for Exposure {
+    fn default() -> Self {
+        Self {
+            is_exposed: false,
+            waits: 0,
+            backlog: 0,
+            is_learning: true,
+            allowance: 0,
+            decisive: u64::MAX,
+            stretch: Stretch::default(),
+            earlier_excess: 0,
+            usual_pace: 0.0,
+            usual_stretches: 0,
+            changed_pace: CHANGED_PACE,
+            changed_stretches: 0,
+        }
+    }
+}
+
+impl Exposure {
+    /// Whether the program would wait for the link if nothing were packed.
+    pub(crate) fn is_exposed(&self) -> bool {
+        self.is_exposed
+    }
+
+    pub(crate) fn note_miss(&mut self, Miss { bytes, excess, is_learning }: Miss) {
+        let (time, excess) = (bytes / LINK_RATE, excess.max(bytes));
+        self.is_learning = is_learning;
+        self.backlog = self.backlog.saturating_add(time);
+        self.stretch.missed_bytes = self.stretch.missed_bytes.saturating_add(bytes);
+        self.stretch.most_excess = self.stretch.most_excess.max(excess);
+        // The excess rises and falls within a step, so its peak is taken over a whole stretch at least.
+        let excess = self.stretch.most_excess.max(self.earlier_excess);
+        self.decisive = excess / LINK_RATE / DECISIVE_FRACTION;
+        self.allowance = (self.allowance + time / TOLERATED_FRACTION).min(self.decisive);
+        if self.stretch.missed_bytes / STRETCH_PASSES >= excess {
+            self.end_stretch();
+        }
+    }
+
+    pub(crate) fn note_time(&mut self, worked: Duration, waited: Duration) {
+        let [worked, waited] =
+            [worked, waited].map(|it| it.as_nanos().try_into().unwrap_or(u64::MAX));
+        self.stretch.worked = self.stretch.worked.saturating_add(worked);
+        self.backlog = self.backlog.saturating_sub(worked);
+        let waits = self.waits.saturating_add(waited);
+        (self.waits, self.allowance) =
+            (waits.saturating_sub(self.allowance), self.allowance.saturating_sub(waits));
+        if self.is_learning {
+            self.waits = self.waits.min(self.backlog);
+        }
+        self.is_exposed |= self.waits > self.decisive;
+    }
+
+    fn end_stretch(&mut self) {
+        let Stretch { worked, missed_bytes, most_excess } = core::mem::take(&mut self.stretch);
+        self.earlier_excess = most_excess;
+        if !self.is_exposed {
+            return;
+        }
+        let pace = worked as f32 * LINK_RATE as f32 / missed_bytes as f32;
+        let has_changed = self.usual_stretches >= USUAL_STRETCHES
+            && pace > HIDING_PACE.max(self.changed_pace * self.usual_pace);
+        if has_changed {
+            self.changed_stretches += 1;
+        } else {
+            self.changed_stretches = 0;
+            self.usual_stretches = self.usual_stretches.saturating_add(1);
+            self.usual_pace += (pace - self.usual_pace) / f32::from(self.usual_stretches);
+        }
+        if self.changed_stretches == CHANGED_STRETCHES {
+            // Allocations change their form for a step, and that is no sign of exposure.
+            let allowance = self.decisive.saturating_mul(DECISIVE_FRACTION);
+            *self = Self { changed_pace: 2.0 * self.changed_pace, allowance, ..Self::default() };
+        }
+    }
+}

@@ -1,0 +1,147 @@
+//! All that is known of one allocation, and the step that would next free memory of it.
+
+use crate::allocation::Standing;
+use crate::contest::Guide;
+use crate::cost::{Cost, Lane, Step};
+use crate::history::{Prediction, Trail};
+use crate::packing::Packs;
+use crate::ranking::{Due, Entry};
+
+/// The reason why an allocation is not ranked by its uses. Each lasts until its next use.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Override {
+    /// It is due at this time.
+    Due(u64),
+    /// It was hinted at this time to be needed before any other.
+    Urgent(u64),
+}
+
+/// A figure for each of the two things that are done ahead of a use.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Early<T = u64> {
+    pub(crate) fetched: T,
+    pub(crate) unpacked: T,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Track {
+    pub(crate) trail: Trail,
+    pub(crate) prediction: Prediction,
+    pub(crate) size: u64,
+    pub(crate) standing: Standing,
+    /// Whether a search has taken it out of the queues.
+    pub(crate) is_taken: bool,
+    pub(crate) overridden: Option<Override>,
+    /// Whether it has been on the host since its last use.
+    pub(crate) was_away: bool,
+    /// How often the contest's leader has had to fetch it. It saturates.
+    pub(crate) misses: u8,
+    /// The device memory that it has been given ahead of its next use.
+    pub(crate) early: Early,
+    pub(crate) packs: Packs,
+    /// It gets a lane when it is first packed.
+    pub(crate) lane: Option<Lane>,
+    /// Whether its packed copy has outlasted a use. Such a copy is saved once, however often it leaves.
+    pub(crate) is_constant: bool,
+    /// When it was last unpacked.
+    pub(crate) unpacked_at: u64,
+    /// Whether its plain copy has stayed so long that the packed one beside it is a waste.
+    pub(crate) stays_plain: bool,
+}
+
+impl Track {
+    pub(crate) fn new(trail: Trail, prediction: Prediction, size: u64, standing: Standing) -> Self {
+        Self {
+            trail,
+            prediction,
+            size,
+            standing,
+            is_taken: false,
+            overridden: None,
+            was_away: standing.is_on_host(),
+            misses: 0,
+            early: Early::default(),
+            packs: Packs::Unknown,
+            lane: None,
+            is_constant: false,
+            unpacked_at: trail.last,
+            stays_plain: false,
+        }
+    }
+
+    pub(crate) fn packed_size(&self) -> u64 {
+        self.packs.size(self.size)
+    }
+
+    pub(crate) fn predicted_time(&self) -> u64 {
+        self.trail.last + self.prediction.gap.uses
+    }
+
+    pub(crate) fn due(&self, guide: Guide) -> Due {
+        let last = self.trail.last;
+        match (self.overridden, guide, self.prediction.grace) {
+            (Some(Override::Due(time) | Override::Urgent(time)), ..) => Due::at(time),
+            (None, Guide::Recency, _) => Due::at(last),
+            (None, Guide::Forecast, None) => Due::at(self.predicted_time()),
+            (None, Guide::Forecast, Some(grace)) => {
+                Due { time: last + grace.uses, otherwise: Some(last + grace.otherwise.uses) }
+            }
+        }
+    }
+
+    /// Notes that the allocation's bytes have moved.
+    pub(crate) fn move_to(&mut self, standing: Standing, now: u64) {
+        let before = core::mem::replace(&mut self.standing, standing);
+        self.is_taken = false;
+        self.was_away |= standing.is_on_host();
+        if before == standing {
+            return;
+        }
+        match standing {
+            Standing::Unpacked => (self.unpacked_at, self.stays_plain) = (now, false),
+            Standing::Packed if before.is_plain() => self.is_constant = before != Standing::Dirty,
+            Standing::OnHost => self.packs = self.packs.after_trip(before == Standing::Dirty),
+            _ => {}
+        }
+        if standing.is_on_host() || (before.is_plain() && !standing.is_plain()) {
+            self.early = Early::default();
+            // Its run has ended, so the use to bring it back for is the first of the next run.
+            if let Some(grace) = self.prediction.grace.filter(|_| self.predicted_time() < now) {
+                self.prediction = Prediction { gap: grace.otherwise, grace: None };
+            }
+        }
+    }
+
+    /// The cheapest step that frees memory of an allocation on the device, and its cost.
+    pub(crate) fn next_step(&self, is_packing: bool) -> (Step, Cost) {
+        let (size, packed) = (self.size, self.packed_size());
+        let sending = Cost::of_sending(size, self.standing == Standing::Dirty);
+        match self.standing {
+            Standing::Unpacked if self.stays_plain || !is_packing => (Step::KeepPlain, sending),
+            // Dropping it again would leave the program waiting.
+            Standing::Unpacked if self.early.unpacked > 0 => (Step::Pack, sending),
+            Standing::Unpacked => (Step::Pack, Cost::of_unpacking(size)),
+            Standing::Packed => {
+                let lane =
+                    self.lane.filter(|_| self.prediction.gap.is_foreseen).unwrap_or_default();
+                (Step::SendAway, Cost::of_sending(packed, !self.is_constant).in_lane(lane))
+            }
+            _ if is_packing && self.packs.is_worth_trying() && packed < size => {
+                let packing = Cost::of_packing(size, packed);
+                match packing.per_byte < sending.per_byte {
+                    true if self.early != Early::default() => (Step::Pack, sending),
+                    true => (Step::Pack, packing),
+                    false => (Step::SendAway, sending),
+                }
+            }
+            _ => (Step::SendAway, sending),
+        }
+    }
+
+    /// Its entry in the ranking of the real device.
+    pub(crate) fn entry(&self, guide: Guide, is_packing: bool) -> Entry {
+        let (step, cost) = self.next_step(is_packing);
+        let due = if step == Step::KeepPlain { Due::at(0) } else { self.due(guide) };
+        Entry { due, cost, size: self.size, is_dirty: self.standing == Standing::Dirty }
+    }
+}

@@ -1,0 +1,76 @@
+//! Searches for the cheapest steps that free some bytes of the device.
+
+use alloc::collections::BTreeMap;
+use alloc::vec::Vec;
+
+use crate::ahead::Fetch;
+use crate::allocation::{Hold, Key, Standing, Status};
+use crate::cost::Step;
+use crate::forecast::{Candidate, Forecast};
+
+/// A victim of an early fetch must be due this many times later than the allocation that is fetched.
+/// Otherwise the two would soon have to change places again.
+const FURTHER: u64 = 2;
+
+/// The steps that free device memory. Take them in the order of the fields, since an allocation may be in
+/// several. The first two are empty unless [packing is allowed](crate::Residency::allow_packing).
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Victims {
+    /// The [unpacked](Standing::Unpacked) allocations whose packed copies should be freed.
+    pub to_keep_plain: Vec<Key>,
+    /// The allocations that should stay on the device only [packed](Standing::Packed), coldest first.
+    /// An unpacked one just loses its plain copy.
+    pub to_pack: Vec<Key>,
+    /// The allocations that should go to the host, coldest first. A packed one crosses packed.
+    pub keys: Vec<Key>,
+    /// The device memory that all this frees. It is less than was needed if no more may leave.
+    pub bytes: u64,
+}
+
+/// The cheapest steps that free `bytes`. If they make room for an `early` fetch, none of them takes an
+/// allocation that would be missed about as soon.
+pub(crate) fn choose(
+    forecast: &mut Forecast,
+    bytes: u64,
+    early: Option<Fetch>,
+    mut status: impl FnMut(Key) -> Status,
+) -> Victims {
+    let mut victims = Victims::default();
+    // The true standings of the allocations that were met. A victim that stays on the device is put back
+    // as it would then be, since its next step may be the next cheapest.
+    let mut met = BTreeMap::new();
+    while victims.bytes < bytes
+        && let Some(coldest) = forecast.take_coldest()
+    {
+        let Candidate { key, step, .. } = coldest;
+        let Status { standing, hold } = status(key);
+        if standing != coldest.standing && !met.contains_key(&key) {
+            forecast.set_standing(key, standing);
+            continue;
+        }
+        met.extend((hold != Hold::UntilReleased).then_some((key, standing)));
+        // Unpacking costs so much less than a fetch that it may be due sooner.
+        let rival = early.filter(|it| step == Step::SendAway || it.standing == Standing::Unpacked);
+        let is_too_near = rival.is_some_and(|it| coldest.distance <= FURTHER * it.distance);
+        match (hold, step) {
+            // The next search need not meet it again.
+            (Hold::Lasting, _) => forecast.expect_now(key),
+            (_, Step::SendAway) if is_too_near => break,
+            (Hold::Brief | Hold::UntilReleased, _) => {}
+            (Hold::None, _) if is_too_near || early.is_some_and(|it| it.key == key) => {}
+            (Hold::None, _) => {
+                let (list, stays_as) = match step {
+                    Step::KeepPlain => (&mut victims.to_keep_plain, Some(Standing::Dirty)),
+                    Step::Pack => (&mut victims.to_pack, Some(Standing::Packed)),
+                    Step::SendAway => (&mut victims.keys, None),
+                };
+                list.push(key);
+                stays_as.into_iter().for_each(|standing| forecast.put_back(key, standing));
+                victims.bytes = victims.bytes.saturating_add(coldest.bytes);
+            }
+        }
+    }
+    met.into_iter().for_each(|(key, standing)| forecast.put_back(key, standing));
+    victims
+}
