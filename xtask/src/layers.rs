@@ -8,9 +8,10 @@ const GRAPHICS: [&str; 6] = ["ash", "gpu-allocator", "wgpu", "wgpu-core", "wgpu-
 
 /// The crates of the workspace, and the graphics crates, that each library may use. The command may
 /// use all. No crate may use one that reaches further than itself, so direct dependencies tell all.
-const ALLOWED: [(&str, &[&str]); 13] = [
+const ALLOWED: [(&str, &[&str]); 14] = [
     ("restow-handle", &[]),
-    ("restow-storage", &[]),
+    ("restow-packing", &[]),
+    ("restow-storage", &["restow-packing"]),
     ("restow-relocation", &["restow-handle", "restow-storage"]),
     ("restow-pools", &["restow-handle", "restow-storage", "restow-relocation"]),
     ("restow-residency", &[]),

@@ -9,8 +9,9 @@ use serde_json::Value;
 use crate::shell::{Run, cargo, root};
 
 /// The crates that are `no_std + alloc` without their default feature.
-pub(crate) const CORE: [&str; 6] = [
+pub(crate) const CORE: [&str; 7] = [
     "restow-handle",
+    "restow-packing",
     "restow-storage",
     "restow-relocation",
     "restow-pools",

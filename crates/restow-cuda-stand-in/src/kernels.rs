@@ -4,6 +4,7 @@
 use std::ffi::c_void;
 
 use crate::memory::Memory;
+use crate::packing::{self, Pass};
 use crate::status::{ILLEGAL_ADDRESS, LAUNCH_FAILED, Outcome, require};
 
 pub(crate) const THREADS: u32 = 256;
@@ -20,6 +21,7 @@ pub(crate) enum Kernel {
     Slide,
     Pattern,
     Fingerprint,
+    Packing(Pass),
 }
 
 /// A region, as restow-cuda's kernels/copy.cu has it.
@@ -80,6 +82,7 @@ pub(crate) enum Job {
     Pattern(Piece),
     /// The addresses of the memory, the key and the prints, and the count of chunks.
     Fingerprint([usize; 3], usize),
+    Packing(packing::Launch),
     /// A launch that would hang or race.
     Broken,
 }
@@ -94,6 +97,9 @@ impl Kernel {
             "restow_slide" => (Self::Slide, one_of(size_of::<Table>())),
             "restow_pattern" => (Self::Pattern, one_of(size_of::<Piece>())),
             "restow_fingerprint" => (Self::Fingerprint, format!(".u64 {name}_param_2")),
+            "restow_measure" => (Self::Packing(Pass::Measure), format!(".u64 {name}_param_3")),
+            "restow_pack" => (Self::Packing(Pass::Pack), format!(".u64 {name}_param_5")),
+            "restow_unpack" => (Self::Packing(Pass::Unpack), format!(".u64 {name}_param_3")),
             _ => return None,
         })
     }
@@ -121,6 +127,9 @@ impl Kernel {
                 Self::Pattern => Some(*parameter.cast::<Piece>())
                     .filter(|piece| blocks == piece.bytes.div_ceil(PATTERN_TILE))
                     .map(Job::Pattern),
+                Self::Packing(pass) => {
+                    packing::Launch::new(pass, parameters, blocks).map(Job::Packing)
+                }
                 Self::Fingerprint => {
                     let addresses = [0, 1, 2].map(|index| *(*parameters.add(index)).cast());
                     Some(Job::Fingerprint(addresses, blocks as usize))
@@ -180,6 +189,7 @@ impl Job {
                         prints.add(index).write(fingerprint(chunk, key));
                     }
                 }
+                Self::Packing(launch) => launch.run(memory)?,
                 Self::Broken => return Err(LAUNCH_FAILED),
             }
         }

@@ -30,6 +30,7 @@ mod kernels;
 mod lacks;
 mod memory;
 mod nodes;
+mod packing;
 mod schedule;
 mod state;
 mod status;

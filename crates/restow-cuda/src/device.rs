@@ -10,6 +10,7 @@ use crate::context::{Context, call};
 use crate::copy::Kernels;
 use crate::deferred::DeferredFrees;
 use crate::driver::{Driver, Raw};
+use crate::packing::PackingKernels;
 use crate::pieces::{PieceSupport, Pieces};
 use crate::side::Side;
 use crate::{OpenError, lock, require};
@@ -35,6 +36,7 @@ pub(crate) struct Shared {
     pub(crate) timelines: TimelineList,
     pub(crate) deferred: DeferredFrees,
     kernels: Mutex<Option<Arc<Kernels>>>,
+    packing_kernels: Mutex<Option<Arc<PackingKernels>>>,
 }
 
 impl CudaDevice {
@@ -116,6 +118,7 @@ impl CudaDevice {
             timelines: TimelineList::default(),
             deferred: DeferredFrees::new(context.clone()),
             kernels: Mutex::default(),
+            packing_kernels: Mutex::default(),
             context: context.clone(),
         })))
     }
@@ -190,10 +193,22 @@ impl CudaDevice {
 
     /// The copy kernels, which the driver compiles on first use.
     pub(crate) fn kernels(&self) -> Result<Arc<Kernels>, StorageError> {
-        match &mut *lock(&self.0.kernels) {
-            Some(kernels) => Ok(kernels.clone()),
-            none => Ok(none.insert(Arc::new(Kernels::load(&self.0.context)?)).clone()),
-        }
+        loaded(&self.0.kernels, || Kernels::load(&self.0.context))
+    }
+
+    /// The kernels of packing, likewise.
+    pub(crate) fn packing_kernels(&self) -> Result<Arc<PackingKernels>, StorageError> {
+        loaded(&self.0.packing_kernels, || PackingKernels::load(&self.0.context))
+    }
+}
+
+fn loaded<T>(
+    kept: &Mutex<Option<Arc<T>>>,
+    load: impl FnOnce() -> Result<T, StorageError>,
+) -> Result<Arc<T>, StorageError> {
+    match &mut *lock(kept) {
+        Some(kernels) => Ok(kernels.clone()),
+        none => Ok(none.insert(Arc::new(load()?)).clone()),
     }
 }
 

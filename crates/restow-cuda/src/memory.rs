@@ -41,7 +41,8 @@ impl DriverMemory {
         }
     }
 
-    fn plain(device: &CudaDevice, side: Side, size: u64) -> Result<Self, StorageError> {
+    /// Takes exactly `size` bytes that are not virtual memory.
+    pub(crate) fn plain(device: &CudaDevice, side: Side, size: u64) -> Result<Self, StorageError> {
         // The caller counts what it has released as free, so that must be true before it takes more.
         device.0.deferred.run_unless_postponed();
         let (entered, mut address) = (device.context().enter()?, 0);

@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
+use restow_storage::packing::PackJob;
 use restow_storage::parts::{Allocated, SharedBlocks, Touch, UnfinishedCopies};
 use restow_storage::{
     ArenaLimits, CopyList, Leases, Limits, Memory, Page, PageId, PageRequest, QueueLock, Storage,
@@ -165,11 +166,26 @@ impl CudaStorage {
     pub(crate) fn check(&self, list: &CopyList) -> Result<(), StorageError> {
         self.device.context().alive()?;
         list.check(&self.limits, |page| self.pages.get(&page).map(Entry::size))?;
+        self.check_touches(|| list.copies().iter().flat_map(Touch::of_copy))
+    }
+
+    pub(crate) fn check_jobs(&self, jobs: &[PackJob]) -> Result<(), StorageError> {
+        self.device.context().alive()?;
+        let on_device = |page| self.pages.get(&page).filter(|it| it.start().1 == Side::Device);
+        jobs.iter().try_for_each(|job| job.check(|page| on_device(page).map(Entry::size)))?;
+        self.check_touches(|| jobs.iter().flat_map(PackJob::touches))
+    }
+
+    /// Checks that ranges within their pages have memory behind them, and that no mapping forbids them.
+    fn check_touches<I: Iterator<Item = Touch>>(
+        &self,
+        touches: impl Fn() -> I,
+    ) -> Result<(), StorageError> {
         if let Some(spans) = self.spans.as_deref().map(lock).filter(|spans| !spans.is_empty()) {
-            let mut ranges = list.copies().iter().flat_map(|copy| [copy.source, copy.target]);
-            require(ranges.all(|range| spans.is_usable(range)), "a range has no memory behind it")?;
+            let is_backed = touches().all(|touch| spans.is_usable(touch.range));
+            require(is_backed, "a range has no memory behind it")?;
         }
-        self.leases.check(list)
+        self.leases.check_touches(touches())
     }
 
     /// The address of a checked range, and the side that it is on.

@@ -5,7 +5,7 @@ use std::ffi::c_void;
 use restow_storage::{StorageError, Wait};
 
 use crate::context::{Entered, call};
-use crate::copy::{Launcher, Plan};
+use crate::copy::Launcher;
 use crate::driver::{CU_STREAM_NON_BLOCKING, Raw};
 use crate::timeline::PATIENCE;
 use crate::{CudaDevice, CudaGraph, CudaRecorder, CudaTimeline, require};
@@ -127,19 +127,21 @@ impl CudaStream {
         CudaGraph::capture(&self.handle.device, self.handle.raw, launch)
     }
 
-    /// Runs restow's own copies, all or none, and returns the point that marks their end.
-    pub(crate) fn submit_plan(
+    /// Runs restow's own work, all or none, and returns the point that marks its end. `launch` starts all
+    /// of the work, or none, or loses the device.
+    pub(crate) fn submit_own(
         &mut self,
-        plan: &Plan,
         waits: &[Wait<CudaTimeline>],
+        is_empty: bool,
+        launch: impl FnOnce(&Entered<'_>, Raw, &mut Launcher) -> Result<(), StorageError>,
     ) -> Result<Wait<CudaTimeline>, StorageError> {
         let (entered, stream) = (&self.handle.device.context().enter()?, self.handle.raw);
         self.begin(entered, waits)?;
-        self.launcher.run(entered, stream, plan)?;
+        launch(entered, stream, &mut self.launcher)?;
         let value = self.timeline.submitted() + 1;
         match self.timeline.signal(entered, stream, value) {
             Ok(()) => Ok(Wait { timeline: self.timeline.clone(), value }),
-            Err(error) if plan.is_empty() => Err(error),
+            Err(error) if is_empty => Err(error),
             Err(_) => Err(entered.abandon()),
         }
     }

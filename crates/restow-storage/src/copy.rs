@@ -3,6 +3,7 @@
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 
+use crate::packing::{PackJob, PackSubmission};
 use crate::{QueueLock, Storage, StorageError, StorageRange, Wait};
 
 /// One copy. Its ranges are the same size, not empty, aligned to
@@ -116,6 +117,32 @@ pub trait CopyQueue<S: Storage> {
         list: &CopyList,
         waits: &[Wait<S::Timeline>],
     ) -> Result<u64, StorageError>;
+
+    /// Whether this queue has kernels that pack. The first call loads them and takes a little memory
+    /// outside any budget, so make it before memory is short. A wrapper must pass the call on.
+    ///
+    /// # Errors
+    /// The driver's. A later call tries again.
+    fn start_packing(&mut self) -> Result<bool, StorageError> {
+        Ok(false)
+    }
+
+    /// Submits `jobs` as [`submit`](Self::submit) does copies. They run in order, and each sees what the
+    /// earlier ones wrote.
+    ///
+    /// # Errors
+    /// As [`submit`](Self::submit) and [`start_packing`](Self::start_packing).
+    /// [`StorageError::Unsupported`] if the queue has no kernels, [`StorageError::Invalid`] if
+    /// [`PackJob::check`] fails, and [`StorageError::OutOfMemory`] if too many sizes are kept.
+    fn submit_packing(
+        &mut self,
+        storage: &S,
+        jobs: &[PackJob],
+        waits: &[Wait<S::Timeline>],
+    ) -> Result<PackSubmission, StorageError> {
+        let _ = (storage, jobs, waits);
+        Err(StorageError::Unsupported("packing"))
+    }
 }
 
 /// Records copies into a command buffer that the runtime will submit.

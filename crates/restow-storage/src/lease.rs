@@ -48,14 +48,22 @@ impl Leases {
     /// # Errors
     /// [`StorageError::Mapped`] if a copy writes a leased byte, or reads one leased for writing.
     pub fn check(&self, list: &CopyList) -> Result<(), StorageError> {
+        self.check_touches(list.copies().iter().flat_map(Touch::of_copy))
+    }
+
+    /// As [`check`](Self::check), for any reads and writes.
+    ///
+    /// # Errors
+    /// As [`check`](Self::check).
+    pub fn check_touches(
+        &self,
+        mut touches: impl Iterator<Item = Touch>,
+    ) -> Result<(), StorageError> {
         let held = self.0.lock();
         if held.is_empty() {
             return Ok(());
         }
-        list.copies()
-            .iter()
-            .flat_map(Touch::of_copy)
-            .try_for_each(|touch| check_beside(touch, &held))
+        touches.try_for_each(|touch| check_beside(touch, &held))
     }
 
     fn take(&self, wanted: Touch) -> Result<Lease, StorageError> {

@@ -9,6 +9,7 @@ use alloc::vec::Vec;
 use hashbrown::HashMap;
 
 use crate::lock::Lock;
+use crate::packing::PackJob;
 use crate::spans::Spans;
 use crate::storage::NO_SPANS;
 use crate::{CopyList, Limits, Memory, Page, PageId, PageRequest, StorageError, StorageRange};
@@ -31,6 +32,12 @@ pub struct Usage {
     pub copies: u64,
     /// Their bytes.
     pub copied_bytes: u64,
+    /// The plain bytes of all accepted jobs that measure.
+    pub measured_bytes: u64,
+    /// The plain bytes of all accepted jobs that pack.
+    pub packed_bytes: u64,
+    /// The plain bytes of all accepted jobs that unpack.
+    pub unpacked_bytes: u64,
 }
 
 /// Reads a back end's [`Usage`] from any thread, even after the back end is given away or dropped.
@@ -244,6 +251,26 @@ impl<T> Ledger<T> {
         for copy in list.copies() {
             usage.copies += 1;
             usage.copied_bytes = usage.copied_bytes.saturating_add(copy.source.size);
+        }
+    }
+
+    pub(crate) fn check_jobs(&self, jobs: &[PackJob]) -> Result<(), StorageError> {
+        let on_device = |page| self.get(page).filter(|entry| entry.memory == Memory::Device);
+        jobs.iter().try_for_each(|job| {
+            job.check(|page| Some(on_device(page)?.size))?;
+            job.touches().try_for_each(|touch| self.behind(touch.range).map(drop))
+        })
+    }
+
+    pub(crate) fn count_jobs(&self, jobs: &[PackJob]) {
+        let usage = &mut *self.probe.0.lock();
+        for job in jobs {
+            let bytes = match job {
+                PackJob::Measure { .. } => &mut usage.measured_bytes,
+                PackJob::Pack { .. } => &mut usage.packed_bytes,
+                PackJob::Unpack { .. } => &mut usage.unpacked_bytes,
+            };
+            *bytes = bytes.saturating_add(job.plain().size);
         }
     }
 

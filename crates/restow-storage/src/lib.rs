@@ -17,6 +17,7 @@ mod lease;
 mod ledger;
 mod limits;
 mod lock;
+pub mod packing;
 mod page;
 pub mod paging;
 pub mod parts;

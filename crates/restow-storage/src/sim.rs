@@ -9,6 +9,7 @@ use core::time::Duration;
 
 use crate::host::HostTimeline;
 use crate::ledger::Ledger;
+use crate::packing::{Contents, PackJob, PackSubmission};
 use crate::{
     ArenaLimits, CopyList, CopyQueue, Limits, Page, PageId, PageRequest, Probe, QueueLock, Storage,
     StorageError, StorageRange, Wait,
@@ -19,6 +20,7 @@ use crate::{
 pub struct SimStorage {
     ledger: Ledger<()>,
     tells_headroom: bool,
+    contents: Contents,
 }
 
 impl SimStorage {
@@ -36,13 +38,19 @@ impl SimStorage {
     pub fn with_limits(limits: Limits) -> Self {
         let ledger =
             Ledger::new(Limits { maps_device_memory: false, plain_readback: true, ..limits });
-        Self { ledger, tells_headroom: false }
+        Self { ledger, tells_headroom: false, contents: Contents::default() }
     }
 
     /// Makes [`Storage::headroom`] tell what is left of the capacity, as a driver with a budget does.
     #[must_use]
     pub fn with_headroom(self) -> Self {
         Self { tells_headroom: true, ..self }
+    }
+
+    /// Makes every range pack as such contents do. By default nothing packs.
+    #[must_use]
+    pub fn with_contents(self, contents: Contents) -> Self {
+        Self { contents, ..self }
     }
 
     /// Alignment 256, pages of up to 4,292,870,144 bytes and arena blocks of 64 KiB, as on an H100.
@@ -164,5 +172,23 @@ impl CopyQueue<SimStorage> for SimQueue {
         HostTimeline::check_passed(waits)?;
         storage.ledger.count(list);
         Ok(self.timeline.advance())
+    }
+
+    fn start_packing(&mut self) -> Result<bool, StorageError> {
+        Ok(true)
+    }
+
+    fn submit_packing(
+        &mut self,
+        storage: &SimStorage,
+        jobs: &[PackJob],
+        waits: &[Wait<HostTimeline>],
+    ) -> Result<PackSubmission, StorageError> {
+        storage.ledger.check_jobs(jobs)?;
+        HostTimeline::check_passed(waits)?;
+        storage.ledger.count_jobs(jobs);
+        let sized = jobs.iter().filter(|job| job.finds_size());
+        let sizes = sized.map(|job| storage.contents.packed_size(job.plain().size));
+        Ok(self.timeline.finished_packing(sizes.collect()))
     }
 }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use restow::storage::faults::{FaultyQueue, FaultyTimeline};
+use restow::storage::packing::{PackJob, PackSubmission};
 use restow::storage::reorder::{ReorderQueue, ReorderStorage, ReorderTimeline};
 use restow::storage::{CopyList, CopyQueue, QueueLock, StorageError, Wait};
 
@@ -38,6 +39,19 @@ impl CopyQueue<Device> for Copies {
         waits: &[Wait<FaultyTimeline<ReorderTimeline>>],
     ) -> Result<u64, StorageError> {
         self.queue.submit(storage, list, waits)
+    }
+
+    fn start_packing(&mut self) -> Result<bool, StorageError> {
+        self.queue.start_packing()
+    }
+
+    fn submit_packing(
+        &mut self,
+        storage: &Device,
+        jobs: &[PackJob],
+        waits: &[Wait<FaultyTimeline<ReorderTimeline>>],
+    ) -> Result<PackSubmission, StorageError> {
+        self.queue.submit_packing(storage, jobs, waits)
     }
 }
 

@@ -7,6 +7,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use restow::storage::packing::{PackJob, PackSubmission};
 use restow::storage::{
     CopyList, CopyQueue, Limits, Page, PageId, PageRequest, QueueLock, Storage, StorageError,
     StorageRange, Wait,
@@ -139,5 +140,19 @@ impl<S: Storage, Q: CopyQueue<S>> CopyQueue<Adapted<S>> for AdaptedQueue<Q> {
     ) -> Result<u64, StorageError> {
         (storage.settle)();
         self.0.submit(&storage.inner, list, waits)
+    }
+
+    fn start_packing(&mut self) -> Result<bool, StorageError> {
+        self.0.start_packing()
+    }
+
+    fn submit_packing(
+        &mut self,
+        storage: &Adapted<S>,
+        jobs: &[PackJob],
+        waits: &[Wait<S::Timeline>],
+    ) -> Result<PackSubmission, StorageError> {
+        (storage.settle)();
+        self.0.submit_packing(&storage.inner, jobs, waits)
     }
 }

@@ -1,7 +1,6 @@
 //! The driver calls that run a plan.
 
 use std::ffi::c_void;
-use std::ptr::null_mut;
 use std::sync::Arc;
 
 use restow_storage::StorageError;
@@ -13,6 +12,7 @@ use super::workspace::Workspace;
 use crate::CudaDevice;
 use crate::context::{Entered, call};
 use crate::driver::Raw;
+use crate::module::{launch, pointer_to};
 
 /// What one stream needs to run plans. It is dropped only once their launches have finished.
 #[derive(Debug)]
@@ -60,28 +60,10 @@ impl Launcher {
     ) -> Result<(), StorageError> {
         let workspace = self.workspace.as_mut().expect("only a stream's drop leaks it");
         workspace.launches += 1;
-        let start = |function, parameters: &mut [*mut c_void]| {
-            let (blocks, all) = (*tiles, parameters.as_mut_ptr());
-            // SAFETY: these are the kernel's parameters, which the driver copies before it returns.
-            // The rows are checked ranges, which the plan's submitter keeps alive.
-            unsafe {
-                call!(
-                    entered,
-                    cuLaunchKernel(
-                        function,
-                        blocks,
-                        1,
-                        1,
-                        THREADS,
-                        1,
-                        1,
-                        0,
-                        stream,
-                        all,
-                        null_mut()
-                    )
-                )
-            }
+        // SAFETY: these are the kernel's parameters. The rows are checked ranges, which the plan's
+        // submitter keeps alive.
+        let start = |function, parameters: &mut [*mut c_void]| unsafe {
+            launch(entered, stream, function, (*tiles, THREADS), parameters)
         };
         match (kernel, &mut Table::new(rows, workspace.address, workspace.launches)) {
             (Kernel::Wave, Some(table)) => start(self.kernels.wave, &mut [pointer_to(table)]),
@@ -93,10 +75,6 @@ impl Launcher {
             (Kernel::Slide, None) => unreachable!("a slide is cut into short launches"),
         }
     }
-}
-
-fn pointer_to<T>(parameter: &mut T) -> *mut c_void {
-    std::ptr::from_mut(parameter).cast()
 }
 
 impl Drop for Launcher {

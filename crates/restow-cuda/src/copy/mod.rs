@@ -11,6 +11,5 @@ mod workspace;
 
 pub(crate) use kernels::Kernels;
 pub(crate) use launch::Launcher;
-pub(crate) use plan::Plan;
 pub use queue::CudaQueue;
 pub use recorder::CudaRecorder;

@@ -11,7 +11,8 @@ use restow_storage::StorageError;
 
 use super::table::{LONG_ROWS, Row, SLIDE_TILES};
 use crate::context::{Context, Entered, call};
-use crate::driver::{CU_STREAM_NON_BLOCKING, Raw};
+use crate::driver::Raw;
+use crate::fill::clear;
 use crate::lock;
 
 /// A word for the next tile, and one for each tile.
@@ -68,7 +69,8 @@ impl SpareWorkspaces {
         let (entered, mut address) = (self.context.enter()?, 0);
         // SAFETY: it writes one address.
         unsafe { call!(entered, cuMemAlloc_v2(&mut address, BYTES)) }?;
-        if let Err(error) = clear(&entered, address) {
+        // SAFETY: the bytes are new.
+        if let Err(error) = unsafe { clear(&entered, address, PROGRESS_BYTES) } {
             // SAFETY: nothing else knows the address.
             _ = unsafe { call!(entered, cuMemFree_v2(address)) };
             return Err(error);
@@ -79,18 +81,6 @@ impl SpareWorkspaces {
     /// Takes back one that no work uses any more.
     pub(super) fn put(&self, workspace: Workspace) {
         lock(&self.spare).push(workspace);
-    }
-}
-
-/// On a stream of its own, so that the wait is for nothing else.
-fn clear(entered: &Entered<'_>, address: u64) -> Result<(), StorageError> {
-    let mut stream = Raw::NULL;
-    // SAFETY: the bytes are new, and the stream is used only between its creation and its end.
-    unsafe {
-        call!(entered, cuStreamCreate(&mut stream, CU_STREAM_NON_BLOCKING))?;
-        let cleared = call!(entered, cuMemsetD8Async(address, 0, PROGRESS_BYTES, stream))
-            .and_then(|()| call!(entered, cuStreamSynchronize(stream)));
-        cleared.and(call!(entered, cuStreamDestroy_v2(stream)))
     }
 }
 

@@ -15,6 +15,15 @@ fn queues_conform() {
 }
 
 #[test]
+fn the_kernels_that_pack_agree_with_the_host_on_many_ranges() {
+    for device in devices() {
+        let [mut queue, mut other] = [(); 2].map(|()| device.copy_queue().unwrap());
+        assert_eq!(queue.start_packing(), Ok(true));
+        Suite::new().packing_cases(200).run(&mut device.storage(), &mut queue, &mut other).unwrap();
+    }
+}
+
+#[test]
 fn queues_conform_on_a_borrowed_context_and_the_default_stream() {
     for owner in devices() {
         // SAFETY: the owner outlives the rest, and the default stream is always there.

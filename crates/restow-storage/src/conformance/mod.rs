@@ -36,6 +36,7 @@ macro_rules! refuses {
 mod arena;
 mod copies;
 mod mappings;
+mod packing;
 mod pages;
 mod rig;
 mod timelines;
@@ -57,10 +58,17 @@ pub struct Failure {
 }
 
 /// The conformance suite.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 #[must_use]
 pub struct Suite {
     without_bytes: bool,
+    packing_cases: u64,
+}
+
+impl Default for Suite {
+    fn default() -> Self {
+        Self { without_bytes: false, packing_cases: 16 }
+    }
 }
 
 impl Suite {
@@ -71,7 +79,12 @@ impl Suite {
 
     /// For a back end that holds no bytes. It must refuse every mapping, and keep every other rule.
     pub fn without_bytes(self) -> Self {
-        Self { without_bytes: true }
+        Self { without_bytes: true, ..self }
+    }
+
+    /// How many seeded ranges the kernels that pack are compared with the host on. The default is 16.
+    pub fn packing_cases(self, packing_cases: u64) -> Self {
+        Self { packing_cases, ..self }
     }
 
     /// Runs every check, blocking on the device. The two queues have different timelines, and may
@@ -110,10 +123,16 @@ impl Suite {
             timelines::a_queue_runs_in_order,
             timelines::a_queues_lock_can_be_taken_again,
             timelines::a_queue_waits_for_another,
+            packing::bad_jobs_are_refused_whole,
+            packing::kernels_agree_with_the_host,
+            packing::packing_stays_within_too_little_room,
+            packing::unpacking_any_bytes_stays_within_its_ranges,
+            packing::packing_waits_for_another_queue_and_keeps_its_sizes,
             arena::an_arena_exists_only_where_the_limits_say,
             arena::an_arena_keeps_its_bytes_as_it_grows_and_shrinks,
         ];
-        let mut rig = Rig::new(storage, [queue, other_queue], !self.without_bytes);
+        let mut rig =
+            Rig::new(storage, [queue, other_queue], !self.without_bytes, self.packing_cases);
         checks.into_iter().try_for_each(|(check, run)| {
             run(&mut rig).and_then(|()| rig.clear()).map_err(|why| Failure { check, why: why.0 })
         })

@@ -27,6 +27,7 @@ pub(super) struct Rig<'a, S: Storage> {
     pub(super) queues: [&'a mut dyn CopyQueue<S>; 2],
     pub(super) limits: Limits,
     pub(super) has_bytes: bool,
+    pub(super) packing_cases: u64,
     /// What each filled page should hold, from its start.
     pub(super) model: BTreeMap<PageId, Vec<u8>>,
     /// The pages to release when the check is over.
@@ -60,6 +61,7 @@ impl<'a, S: Storage> Rig<'a, S> {
         storage: &'a mut S,
         queues: [&'a mut dyn CopyQueue<S>; 2],
         has_bytes: bool,
+        packing_cases: u64,
     ) -> Self {
         let limits = storage.limits().clone();
         Self {
@@ -67,6 +69,7 @@ impl<'a, S: Storage> Rig<'a, S> {
             queues,
             limits,
             has_bytes,
+            packing_cases,
             model: BTreeMap::new(),
             pages: Vec::new(),
             patterns: 0,

@@ -25,7 +25,7 @@ pub enum Call {
     Map,
     /// `MappingMut::finish`. The writes may arrive even so.
     Flush,
-    /// `CopyQueue::submit`.
+    /// `CopyQueue::submit` and `submit_packing`.
     Submit,
     /// `CopyRecorder::record`.
     Record,

@@ -5,6 +5,7 @@ use alloc::vec::Vec;
 
 use super::{Call, Faults, FaultyStorage, FaultyTimeline};
 use crate::lock::Lock;
+use crate::packing::{PackJob, PackSubmission};
 use crate::transfer::{PATIENCE, download, upload};
 use crate::{
     CopyList, CopyQueue, CopyRecorder, QueueLock, Storage, StorageError, StorageRange, Timeline,
@@ -41,6 +42,16 @@ impl<S: Storage, Q> FaultyQueue<S, Q> {
     pub fn inner(&self) -> &Q {
         &self.inner
     }
+
+    /// Fails a submission on cue. After a reset, which swallows work, returns the value to pretend with.
+    fn pass_submission(&self) -> Result<Option<u64>, StorageError> {
+        self.timeline.faults.pass(Call::Submit)?;
+        Ok(self.timeline.faults.was_reset().then(|| {
+            let mut submitted = self.submitted.lock();
+            *submitted += 1;
+            *submitted
+        }))
+    }
 }
 
 impl<S: Storage, Q: CopyQueue<S>> CopyQueue<FaultyStorage<S>> for FaultyQueue<S, Q> {
@@ -58,11 +69,8 @@ impl<S: Storage, Q: CopyQueue<S>> CopyQueue<FaultyStorage<S>> for FaultyQueue<S,
         list: &CopyList,
         waits: &[Wait<FaultyTimeline<S::Timeline>>],
     ) -> Result<u64, StorageError> {
-        self.timeline.faults.pass(Call::Submit)?;
-        if self.timeline.faults.was_reset() {
-            let mut submitted = self.submitted.lock();
-            *submitted += 1;
-            return Ok(*submitted);
+        if let Some(value) = self.pass_submission()? {
+            return Ok(value);
         }
         let storage = &mut *storage.inner.borrow_mut();
         let waits: Vec<_> = waits.iter().map(FaultyTimeline::inner_wait).collect();
@@ -77,6 +85,29 @@ impl<S: Storage, Q: CopyQueue<S>> CopyQueue<FaultyStorage<S>> for FaultyQueue<S,
         }
         *self.submitted.lock() = value;
         Ok(value)
+    }
+
+    fn start_packing(&mut self) -> Result<bool, StorageError> {
+        self.inner.start_packing()
+    }
+
+    fn submit_packing(
+        &mut self,
+        storage: &FaultyStorage<S>,
+        jobs: &[PackJob],
+        waits: &[Wait<FaultyTimeline<S::Timeline>>],
+    ) -> Result<PackSubmission, StorageError> {
+        if let Some(value) = self.pass_submission()? {
+            let end = Wait { timeline: self.timeline.clone(), value };
+            return Ok(PackSubmission::new(end, || Err(StorageError::DeviceLost)));
+        }
+        let waits: Vec<_> = waits.iter().map(FaultyTimeline::inner_wait).collect();
+        let PackSubmission { value, sizes } =
+            self.inner.submit_packing(&storage.inner.borrow(), jobs, &waits)?;
+        *self.submitted.lock() = value;
+        // The sizes are asked for through the wrapped timeline, so that this poll can fail too.
+        let end = Wait { timeline: self.timeline.clone(), value };
+        Ok(PackSubmission::new(end, move || sizes.get()?.ok_or(StorageError::DeviceLost)))
     }
 }
 

@@ -15,6 +15,7 @@ pub use timeline::HostTimeline;
 
 use crate::ledger::{Ledger, NO_PAGE, check_mapping};
 use crate::lock::Lock;
+use crate::packing::{PackJob, PackSubmission};
 use crate::{
     CopyList, CopyQueue, Lease, Leases, Limits, MappingMut, Page, PageId, PageRequest, Probe,
     QueueLock, Storage, StorageError, StorageRange, Wait,
@@ -158,6 +159,31 @@ impl CopyQueue<HostStorage> for HostQueue {
         }
         storage.ledger.count(list);
         Ok(self.timeline.advance())
+    }
+
+    fn start_packing(&mut self) -> Result<bool, StorageError> {
+        Ok(true)
+    }
+
+    fn submit_packing(
+        &mut self,
+        storage: &HostStorage,
+        jobs: &[PackJob],
+        waits: &[Wait<HostTimeline>],
+    ) -> Result<PackSubmission, StorageError> {
+        storage.ledger.check_jobs(jobs)?;
+        storage.leases.check_touches(jobs.iter().flat_map(PackJob::touches))?;
+        HostTimeline::check_passed(waits)?;
+        let _copying = storage.copying.lock();
+        let bytes = |range: StorageRange| storage.block(range.page).bytes(range);
+        let sizes = jobs.iter().filter_map(|job| {
+            let (source, target) = job.source_and_target();
+            // SAFETY: the check found the ranges disjoint. No mapping conflicts with them, none can
+            // be made while `storage` is borrowed, and the lock keeps out other queues.
+            unsafe { job.run_on(&*bytes(source), target.map_or(&mut [], |it| &mut *bytes(it))) }
+        });
+        storage.ledger.count_jobs(jobs);
+        Ok(self.timeline.finished_packing(sizes.collect()))
     }
 }
 

@@ -1,9 +1,11 @@
 //! The timeline of work that is done by the time its submission returns.
 
 use alloc::sync::Arc;
+use alloc::vec::Vec;
 use core::sync::atomic::{AtomicU64, Ordering};
 use core::time::Duration;
 
+use crate::packing::PackSubmission;
 use crate::{StorageError, Timeline, Wait};
 
 /// A counter that the host signals, for [`host`](crate::host) and [`sim`](crate::sim).
@@ -27,6 +29,12 @@ impl HostTimeline {
     /// Raises the counter by one, and returns its new value. Never blocks.
     pub fn advance(&self) -> u64 {
         self.0.fetch_add(1, Ordering::Release) + 1
+    }
+
+    /// Counts a submission of packing that has run already, and found these sizes.
+    pub(crate) fn finished_packing(&self, sizes: Vec<u64>) -> PackSubmission {
+        let end = Wait { timeline: self.clone(), value: self.advance() };
+        PackSubmission::new(end, move || Ok(sizes.clone()))
     }
 
     pub(crate) fn check_passed(waits: &[Wait<Self>]) -> Result<(), StorageError> {

@@ -7,6 +7,7 @@ use super::Violation;
 use super::footprint::Footprint;
 use super::memory::Pages;
 use crate::lock::Lock;
+use crate::packing::PackJob;
 use crate::{CopyList, PageId, StorageCopy, StorageError, StorageRange};
 
 #[derive(Clone, Debug)]
@@ -15,6 +16,8 @@ enum Command {
     Expect(StorageRange, Vec<u8>),
     Read(StorageRange, PendingRead),
     Copy(StorageCopy),
+    /// A job, and the sizes that the jobs of its submission have found.
+    Job(PackJob, Arc<Lock<Vec<u64>>>),
 }
 
 /// A test's own work, for [`ReorderQueue::execute`](super::ReorderQueue::execute). Its commands run in
@@ -56,6 +59,13 @@ impl Commands {
         self.0.extend(list.copies().iter().copied().map(Command::Copy));
     }
 
+    /// Adds checked jobs, and returns the list that gets their sizes as they run.
+    pub(super) fn push_jobs(&mut self, jobs: &[PackJob]) -> Arc<Lock<Vec<u64>>> {
+        let sizes = Arc::default();
+        self.0.extend(jobs.iter().map(|&job| Command::Job(job, Arc::clone(&sizes))));
+        sizes
+    }
+
     /// The bytes touched, if they all exist.
     pub(super) fn footprint(&self, pages: &Pages) -> Result<Footprint, StorageError> {
         let (mut reads, mut writes) = (Vec::new(), Vec::new());
@@ -63,6 +73,11 @@ impl Commands {
             match *command {
                 Command::Write(range, _) => writes.push(range),
                 Command::Expect(range, _) | Command::Read(range, _) => reads.push(range),
+                Command::Job(job, _) => {
+                    let (source, target) = job.source_and_target();
+                    reads.push(source);
+                    writes.extend(target);
+                }
                 Command::Copy(StorageCopy { source, target }) => {
                     if source.size != target.size || source.overlaps(&target) {
                         return Err(StorageError::Invalid(
@@ -93,6 +108,7 @@ impl Commands {
             match command {
                 Command::Write(range, bytes) => pages.write(range.page, range.offset, &bytes),
                 Command::Copy(copy) => pages.copy(copy),
+                Command::Job(job, sizes) => sizes.lock().extend(pages.run_job(job)),
                 Command::Read(range, result) => *result.0.lock() = Some(pages.read(range)),
                 Command::Expect(range, bytes) => {
                     let held = pages.read(range);

@@ -9,6 +9,7 @@ use alloc::vec::Vec;
 use core::ops::Range;
 
 use crate::ledger::{Ledger, NO_PAGE};
+use crate::packing::PackJob;
 use crate::{
     Backing, CopyList, Limits, Memory, Page, PageId, PageRequest, StorageCopy, StorageError,
     StorageRange,
@@ -70,6 +71,11 @@ impl Pages {
 
     pub(super) fn check(&self, list: &CopyList) -> Result<(), StorageError> {
         list.check(&self.ledger.limits, |page| Some(self.pages.get(&page)?.size))
+    }
+
+    pub(super) fn check_jobs(&self, jobs: &[PackJob]) -> Result<(), StorageError> {
+        let on_device = |page| self.pages.get(&page).filter(|page| page.memory == Memory::Device);
+        jobs.iter().try_for_each(|job| job.check(|page| Some(on_device(page)?.size)))
     }
 
     pub(super) fn allocate(&mut self, request: &PageRequest) -> Result<Page, StorageError> {
@@ -180,6 +186,15 @@ impl Pages {
             self.read_into(source.page, source.offset + done, part);
             self.write(target.page, target.offset + done, part);
         }
+    }
+
+    /// Runs a job of packing, and returns the size that it finds.
+    pub(super) fn run_job(&mut self, job: PackJob) -> Option<u64> {
+        let (source, target) = job.source_and_target();
+        let mut bytes = target.map_or_else(Vec::new, |target| self.read(target));
+        let size = job.run_on(&self.read(source), &mut bytes);
+        target.into_iter().for_each(|target| self.write(target.page, target.offset, &bytes));
+        size
     }
 
     fn read_into(&self, id: PageId, offset: u64, bytes: &mut [u8]) {
