@@ -16,6 +16,14 @@ mod hooks {
         false
     }
 
+    pub(crate) fn stream_used_by(_: impl FnOnce()) -> Option<*mut std::ffi::c_void> {
+        None
+    }
+
+    pub(crate) fn lend(_: u64, _: u64, _: impl FnOnce()) -> bool {
+        false
+    }
+
     pub(crate) fn unknown_functions() -> Vec<String> {
         Vec::new()
     }
@@ -43,4 +51,23 @@ pub fn watch(observer: &'static dyn Observer) -> bool {
 /// The driver's functions that this crate does not know, whose calls are [`Kind::Unknown`].
 pub fn unknown_functions() -> Vec<String> {
     hooks::unknown_functions()
+}
+
+/// Finds the `CUstream` of a runtime that hides it. `record_event` makes the runtime call `cuEventRecord`
+/// on this thread, and the stream of the last such call is returned.
+///
+/// Returns `None` if there was no such call, or if the driver cannot be hooked.
+pub fn stream_used_by(record_event: impl FnOnce()) -> Option<*mut c_void> {
+    hooks::stream_used_by(record_event)
+}
+
+/// Gives memory to a runtime that takes only its own. Within `allocate`, this thread's first `cuMemAlloc`
+/// or `cuMemAllocAsync` of exactly `size` bytes allocates nothing, and returns `address`.
+///
+/// Returns whether there was such a call. If the driver cannot be hooked, `allocate` does not run.
+///
+/// # Safety
+/// The runtime never frees that allocation, and uses only those of its bytes that have memory behind them.
+pub unsafe fn lend(address: u64, size: u64, allocate: impl FnOnce()) -> bool {
+    hooks::lend(address, size, allocate)
 }

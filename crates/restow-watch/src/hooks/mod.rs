@@ -5,6 +5,7 @@
 //! | `call`, `patch`, `pause` | divert any function to a closure |
 //! | `driver` | find the driver's functions, and ask it questions |
 //! | `streams` | follow captures |
+//! | `guests` | find a runtime's stream, and lend it memory |
 //! | `table` | say what each function does |
 //! | `reach`, `kernels`, `uploads`, `copies`, `graphs`, `operands` | find the addresses that a call names |
 //! | `watcher` | tell the observer |
@@ -13,6 +14,7 @@ mod call;
 mod copies;
 mod driver;
 mod graphs;
+mod guests;
 mod kernels;
 mod operands;
 mod patch;
@@ -23,5 +25,6 @@ mod table;
 mod uploads;
 mod watcher;
 
+pub(crate) use guests::{lend, stream_used_by};
 pub(crate) use streams::follow_captures;
 pub(crate) use watcher::{unknown_functions, watch};

@@ -29,8 +29,8 @@ const NEAR: usize = 7 << 28;
 /// Makes each function call its handler. Returns `None`, with nothing changed, if any cannot be hooked.
 ///
 /// # Safety
-/// The addresses are those of distinct functions of one library that is never unloaded. None is hooked
-/// yet, and each returns an integer of at most 32 bits.
+/// The addresses are those of distinct functions of one library that is never unloaded. Each returns an
+/// integer of at most 32 bits. If a function is hooked already, its new handler runs first.
 pub(crate) unsafe fn hook_all(functions: Vec<(u64, Handler)>) -> Option<()> {
     /// The moves of every set so far, since a signal may be handled late.
     static MOVES: Mutex<Vec<Move>> = Mutex::new(Vec::new());

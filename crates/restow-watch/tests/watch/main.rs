@@ -3,4 +3,5 @@
 mod calls;
 mod cost;
 mod graphs;
+mod guests;
 mod harness;
