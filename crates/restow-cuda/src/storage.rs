@@ -67,12 +67,15 @@ enum Entry {
     Plain { size: u64, memory: Memory, place: Arc<Place> },
     Arena(Box<Arena>),
     SpanOrView { address: u64, size: u64 },
+    Adopted { address: u64, size: u64 },
 }
 
 impl Entry {
     fn size(&self) -> u64 {
         match self {
-            Self::Plain { size, .. } | Self::SpanOrView { size, .. } => *size,
+            Self::Plain { size, .. }
+            | Self::SpanOrView { size, .. }
+            | Self::Adopted { size, .. } => *size,
             Self::Arena(arena) => arena.size(),
         }
     }
@@ -81,7 +84,9 @@ impl Entry {
         match self {
             Self::Plain { memory, place, .. } => (address_of(place), side(*memory)),
             Self::Arena(arena) => (arena.address(), Side::Device),
-            Self::SpanOrView { address, .. } => (*address, Side::Device),
+            Self::SpanOrView { address, .. } | Self::Adopted { address, .. } => {
+                (*address, Side::Device)
+            }
         }
     }
 }
@@ -155,6 +160,18 @@ impl CudaStorage {
     /// `None` if it has none.
     pub fn span_map(&self) -> Option<SpanMap> {
         self.spans.clone().map(SpanMap)
+    }
+
+    /// Makes a page of device memory that another runtime owns, so that copies can name it. Releasing the
+    /// page frees nothing.
+    ///
+    /// # Safety
+    /// `size` bytes from `address` are device memory of this context. They stay allocated until the page
+    /// is released and its copies have finished.
+    pub unsafe fn adopt(&mut self, address: u64, size: u64) -> PageId {
+        let id = PageId(self.new_id());
+        self.pages.insert(id, Entry::Adopted { address, size });
+        id
     }
 
     fn spans(&self) -> Result<MutexGuard<'_, Spans>, StorageError> {

@@ -115,6 +115,14 @@ impl CudaStream {
         device.context().alive().and(done)
     }
 
+    /// Makes the stream's later work wait for `waits`, and signals nothing. Does not wait for the device.
+    ///
+    /// # Errors
+    /// As [`submit`](Self::submit).
+    pub fn hold_back(&mut self, waits: &[Wait<CudaTimeline>]) -> Result<(), StorageError> {
+        self.begin(&self.handle.device.context().enter()?, waits)
+    }
+
     /// Captures what `launch` puts on the stream as a graph, and runs none of it. Within `launch` the
     /// manager may allocate, but not through a queue on this stream.
     ///

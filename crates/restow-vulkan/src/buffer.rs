@@ -1,4 +1,4 @@
-//! A `VkBuffer` that is destroyed when dropped.
+//! A `VkBuffer` that is destroyed when dropped, unless another runtime owns it.
 
 use ash::vk;
 use restow_storage::StorageError;
@@ -14,6 +14,8 @@ pub(crate) struct Buffer {
     pub(crate) needs_dedicated: bool,
     /// Known once it is bound.
     pub(crate) address: Option<u64>,
+    /// Whether another runtime owns it and its memory.
+    is_adopted: bool,
     device: VulkanDevice,
 }
 
@@ -44,7 +46,22 @@ impl Buffer {
         unsafe { device.raw().get_buffer_memory_requirements2(&query, &mut needs) };
         let needs = needs.memory_requirements;
         let needs_dedicated = dedicated.requires_dedicated_allocation == vk::TRUE;
-        Ok(Self { raw, needs, needs_dedicated, address: None, device: device.clone() })
+        let device = device.clone();
+        Ok(Self { raw, needs, needs_dedicated, address: None, is_adopted: false, device })
+    }
+
+    /// Counts one allocation of the device's, and has `make` give the bound buffer that lies in it.
+    pub(crate) fn adopt(
+        device: &VulkanDevice,
+        make: impl FnOnce() -> Result<vk::Buffer, StorageError>,
+    ) -> Result<Self, StorageError> {
+        device.0.ledger.count_foreign(device.facts().max_allocations)?;
+        let (raw, needs, device) = (vk::Buffer::null(), Default::default(), device.clone());
+        let mut buffer =
+            Self { raw, needs, needs_dedicated: false, address: None, is_adopted: true, device };
+        buffer.raw = make()?;
+        buffer.find_address();
+        Ok(buffer)
     }
 
     /// Binds it to a range, which must meet `needs`.
@@ -64,7 +81,7 @@ impl Buffer {
     pub(crate) fn find_address(&mut self) {
         self.address = self.device.facts().addresses.then(|| {
             let info = vk::BufferDeviceAddressInfo::default().buffer(self.raw);
-            // SAFETY: the feature is enabled, and `new` gave the buffer the usage.
+            // SAFETY: the feature is enabled, and the buffer has the usage.
             unsafe { self.device.raw().get_buffer_device_address(&info) }
         });
     }
@@ -72,6 +89,9 @@ impl Buffer {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
+        if self.is_adopted {
+            return self.device.0.ledger.forget_foreign();
+        }
         // SAFETY: its owners drop it only when no unfinished work uses it.
         unsafe { self.device.raw().destroy_buffer(self.raw, None) };
     }

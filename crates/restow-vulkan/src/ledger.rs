@@ -61,6 +61,20 @@ impl Ledger {
         Ok(allocation)
     }
 
+    /// Counts an allocation that another runtime makes, unless `max_allocations` are out.
+    pub(crate) fn count_foreign(&self, max_allocations: u64) -> Result<(), StorageError> {
+        let (_, count) = &mut *lock(&self.allocator);
+        if *count >= max_allocations {
+            return Err(StorageError::OutOfMemory);
+        }
+        *count += 1;
+        Ok(())
+    }
+
+    pub(crate) fn forget_foreign(&self) {
+        lock(&self.allocator).1 -= 1;
+    }
+
     pub(crate) fn free(&self, allocation: Allocation) {
         let (allocator, count) = &mut *lock(&self.allocator);
         // It fails only for an allocation of another allocator.

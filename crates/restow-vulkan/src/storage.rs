@@ -65,12 +65,13 @@ pub(crate) struct Entry {
 enum Body {
     Plain { size: u64, place: Arc<Place> },
     Sparse(Arena),
+    Adopted { size: u64 },
 }
 
 impl Entry {
     fn size(&self) -> u64 {
         match &self.body {
-            Body::Plain { size, .. } => *size,
+            Body::Plain { size, .. } | Body::Adopted { size } => *size,
             Body::Sparse(arena) => arena.size(),
         }
     }
@@ -106,6 +107,29 @@ impl VulkanStorage {
     /// The index of the memory type that pages of `memory` get, if it knows that kind.
     pub fn memory_type(&self, memory: Memory) -> Option<u32> {
         kind(memory).ok().map(|kind| self.setup.types[kind])
+    }
+
+    /// Makes a page of a buffer that another runtime owns, so that copies can name it. `make` allocates
+    /// the buffer, which counts as one of the device's allocations. Releasing the page destroys nothing.
+    ///
+    /// # Safety
+    /// The buffer is of this device and is bound. It has `size` bytes or more, the sharing mode of this
+    /// storage's own buffers, transfer usage, and an address if the device has addresses. It outlives the page.
+    ///
+    /// # Errors
+    /// [`StorageError::OutOfMemory`] at the limit on allocations, in which case `make` is not called.
+    /// Else that of `make`.
+    pub unsafe fn adopt(
+        &mut self,
+        size: u64,
+        make: impl FnOnce() -> Result<vk::Buffer, StorageError>,
+    ) -> Result<PageId, StorageError> {
+        self.device.alive()?;
+        let buffer = Buffer::adopt(&self.device, make)?;
+        self.last_id += 1;
+        let (id, body) = (PageId(self.last_id), Body::Adopted { size });
+        self.pages.insert(id, Entry { buffer, memory: Memory::Device, body });
+        Ok(id)
     }
 
     pub(crate) fn entry(&self, page: PageId) -> Result<&Entry, StorageError> {

@@ -4,7 +4,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
 use restow::storage::StorageError::{Invalid, TimedOut, Unsupported};
-use restow::storage::{CopyList, CopyQueue, Memory, Storage, Timeline};
+use restow::storage::{CopyList, CopyQueue, Memory, Storage, StorageRange, Timeline};
 use restow_cuda::{CudaQueue, CudaStream};
 
 use crate::rig::{Gate, MIB, PATIENCE, devices, launch_copy, one_copy, page, point, run};
@@ -129,5 +129,38 @@ fn a_capture_that_fails_or_panics_leaves_its_stream_usable() {
         assert!(catch_unwind(AssertUnwindSafe(panics)).is_err());
         stream.submit(&[], &point(&stream, 1), |_| Ok(())).unwrap();
         stream.timeline().wait(1, PATIENCE).unwrap();
+    }
+}
+
+#[test]
+fn a_stream_that_is_held_back_runs_nothing_before_its_wait() {
+    for device in devices() {
+        let [mut held, mut follower] = [(); 2].map(|()| device.stream().unwrap());
+        let gate = Gate::close(&device, &mut held, 1);
+        follower.hold_back(&[point(&held, 1)]).unwrap();
+        follower.submit(&[], &point(&follower, 1), |_| Ok(())).unwrap();
+        assert_eq!(follower.timeline().wait(1, Duration::from_millis(20)), Err(TimedOut));
+        gate.open();
+        follower.timeline().wait(1, PATIENCE).unwrap();
+    }
+}
+
+#[test]
+fn an_adopted_page_is_copied_like_any_other_and_outlives_its_release() {
+    for device in devices() {
+        let (mut owner, mut storage) = (device.storage(), device.storage());
+        let mut queue = device.copy_queue().unwrap();
+        let (owned, host) =
+            (page(&mut owner, MIB, Memory::Device), page(&mut storage, MIB, Memory::Readback));
+        storage.map_mut(host).unwrap().fill(7);
+        // SAFETY: `owner` keeps the memory until the end.
+        let adopted = unsafe { storage.adopt(owner.buffer(owned.page).unwrap(), MIB) };
+        let adopted = StorageRange::new(adopted, 0, MIB);
+        run(&storage, &mut queue, &one_copy(host, adopted)).unwrap();
+        storage.release(adopted.page);
+
+        let back = page(&mut owner, MIB, Memory::Readback);
+        run(&owner, &mut queue, &one_copy(owned, back)).unwrap();
+        assert!(owner.map(back).unwrap().iter().all(|&byte| byte == 7));
     }
 }

@@ -89,3 +89,25 @@ fn a_wave_wider_than_the_grid_is_folded_and_a_table_with_no_memory_is_done_witho
     rig.storage.release(last);
     rig.assert_holds(b, 0, &bytes);
 }
+
+#[test]
+#[ignore = "needs a Vulkan device"]
+fn an_adopted_buffer_counts_as_an_allocation_and_outlives_its_release() {
+    let shim = Shim::new(&gpu(), Disguise { frugal: true, ..Default::default() });
+    let [mut owner, mut guest] = [(); 2].map(|()| Rig {
+        storage: shim.storage().unwrap(),
+        queue: VulkanQueue::with_engine(&shim.queue, CopyEngine::Transfer).unwrap(),
+    });
+    let bytes = noise(1, 4096);
+    let owned = owner.filled(&bytes);
+    let buffer = owner.storage.buffer(owned).unwrap();
+    // SAFETY: it is a page of another storage on the same device, which lives until the end.
+    let adopt = || unsafe { guest.storage.adopt(4096, || Ok(buffer)) }.ok();
+    let mut pages: Vec<_> = std::iter::from_fn(adopt).take(1000).collect();
+    assert_eq!(pages.len() as u64, owner.storage.limits().max_driver_allocations - 1);
+
+    pages.drain(1..).for_each(|page| guest.storage.release(page));
+    guest.assert_holds(pages[0], 0, &bytes);
+    guest.storage.release(pages[0]);
+    owner.assert_holds(owned, 0, &bytes);
+}
