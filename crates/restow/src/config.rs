@@ -27,6 +27,7 @@ pub struct Config {
     pub(crate) poison: bool,
     park: bool,
     pub(crate) spill: Option<u64>,
+    default_spill: Option<u64>,
 }
 
 impl Config {
@@ -44,6 +45,7 @@ impl Config {
             poison: false,
             park: true,
             spill: None,
+            default_spill: None,
         }
     }
 
@@ -88,6 +90,12 @@ impl Config {
         Self { spill: Some(host_bytes), ..self }
     }
 
+    /// For a runtime that passes on its users' settings: [spills](Self::spill) into `host_bytes`, unless they
+    /// have given a cap of their own, forbidden [parking](Self::park), or chosen a layout that cannot spill.
+    pub fn spill_by_default(self, host_bytes: u64) -> Self {
+        Self { default_spill: Some(host_bytes), ..self }
+    }
+
     /// How much the compact, arena and stable layouts aim to hold over the peak of live bytes, as a
     /// fraction of it: 0.04, 0.0175 and 0.01 by default, and never less than two of the device's smallest pages.
     pub fn slack(self, fraction: f64) -> Self {
@@ -119,11 +127,13 @@ impl Config {
 
     /// The same settings, with the layout that they choose on a device with these limits.
     pub(crate) fn on_device(self, limits: &Limits) -> Self {
-        match self.choice {
+        let config = match self.choice {
             Choice::Preferred if !limits.prefers_arena => self,
             Choice::Preferred | Choice::Best => self.layout(Layout::best(limits)),
             Choice::Given => self,
-        }
+        };
+        let spill = config.spill.or(config.default_spill.filter(|_| config.may_trade()));
+        Self { spill, ..config }
     }
 
     /// Whether a request may trade pages through the host.
@@ -143,5 +153,19 @@ impl Config {
 impl Default for Config {
     fn default() -> Self {
         Self::new()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_default_for_spilling_gives_way_to_the_users_settings() {
+        let cap = |config: Config| config.spill_by_default(9).on_device(&Limits::new(1, 1)).spill;
+        assert_eq!(cap(Config::new()), Some(9));
+        assert_eq!(cap(Config::new().spill(4)), Some(4));
+        assert_eq!(cap(Config::new().park(false)), None);
+        assert_eq!(cap(Config::new().layout(Layout::Adaptive)), None);
     }
 }
