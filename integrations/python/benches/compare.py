@@ -4,6 +4,7 @@ Only restow and the default are timed, and they take turns. The other two run fi
 With the argument `batch`, it finds the largest batch that each trains under one cap instead.
 With the names of workloads, it times only those, for longer and beside a second process of the
 default's, which shows the noise.
+With the argument `paging`, it runs programs in less memory than they need: see `paging --help`.
 """
 
 import itertools
@@ -129,5 +130,9 @@ if __name__ == "__main__":
             compare_peaks_and_times()
         case ["batch"]:
             compare_batches()
+        case ["paging", *arguments]:
+            import paging
+
+            paging.main(arguments)
         case workloads:
             compare_times(workloads)

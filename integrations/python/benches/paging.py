@@ -1,160 +1,222 @@
-"""Unchanged programs in less memory than they need, beside the same programs with no limit.
+"""Unchanged programs in less memory than they need, beside the tools that change the program.
 
-usage: paging.py JOB[:BUDGET]..., such as `decode:2.9G`. Each runs in a process of its own.
-With the budget `on`, overflow is allowed and everything fits.
+A case is JOB:CONTENDER or JOB:CONTENDER:BUDGET. A budget is a size, such as 3.8G, or a share of the
+job's peak with no limit, such as 50%. restow with no budget has overflow on and the whole device.
+Each case runs in a forked process, after its job has run once with no limit.
 """
 
-import hashlib
+# ruff: noqa: E402
+import argparse
+import gc
+import json
+import multiprocessing
 import os
-import random
-import signal
+import re
 import sys
 import time
 import traceback
 from collections.abc import Callable
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
 
-os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+os.environ |= {"CUBLAS_WORKSPACE_CONFIG": ":4096:8", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+# transformers imports torchao if it can, and that starts CUDA, which no forked process could use.
+sys.modules["torchao"] = None
 
+import figures
+import jobs
 import torch
 import transformers
-from transformers import LlamaConfig, LlamaForCausalLM
+from contenders import CONTENDERS
+from figures import Run
+from meter import Meter
 
-import restow
-import restow.torch
+from restow._settings import parse_size
 
-Step = Callable[[], torch.Tensor]
-STEPS = 8
-VOCABULARY = 8192
-
-
-def llama(layers: int) -> LlamaForCausalLM:
-    torch.set_default_dtype(torch.bfloat16)
-    shape = {"hidden_size": 4096, "intermediate_size": 12288, "num_attention_heads": 32}
-    config = LlamaConfig(vocab_size=VOCABULARY, num_hidden_layers=layers, use_cache=False, **shape)
-    with torch.device("cuda"):
-        return LlamaForCausalLM(config)
-
-
-def forward_passes(shape: tuple[int, int]) -> Step:
-    model, tokens = llama(14).eval(), torch.randint(VOCABULARY, shape, device="cuda")
-    return torch.no_grad()(lambda: model.model(tokens).last_hidden_state[:, -1].float().sum())
-
-
-def denoise() -> Step:
-    """16,384 tokens through the same weights again and again, as in a diffusion transformer."""
-    return forward_passes((4, 4096))
-
-
-def decode() -> Step:
-    """One token at a time, so that the link is all that counts."""
-    return forward_passes((1, 1))
-
-
-def finetune() -> Step:
-    """AdamW with gradient checkpointing and clipping, 16,384 tokens a step."""
-    torch.use_deterministic_algorithms(True)
-    torch.utils.deterministic.fill_uninitialized_memory = False
-    model, tokens = llama(5).train(), torch.randint(VOCABULARY, (8, 2048), device="cuda")
-    model.gradient_checkpointing_enable()
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
-
-    def step() -> torch.Tensor:
-        loss = model.model(tokens).last_hidden_state[..., :64].float().square().mean()
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
-        optimizer.step()
-        optimizer.zero_grad()
-        return loss.detach()
-
-    return step
+CASES = {
+    "denoise": [
+        *["restow:50%", "restow:40%", "restow"],
+        *["flextensor-2-halves", "flextensor-2-layers", "diffusers", "diffusers-record-stream"],
+    ],
+    "decode": [
+        *["restow:50%", "restow:65%", "restow:80%", "restow"],
+        *["flextensor:50%", "flextensor-2-halves:50%", "flextensor-2-layers:80%", "accelerate:50%"],
+    ],
+    # 8.38 GiB is what torchao reserves.
+    "finetune": ["restow:50%", "restow:8.38G", "torchao"],
+    "small_kernels": ["restow"],
+    "random_bytes": ["restow:50%", "restow-unpacked:50%"],
+    "generate": ["restow:50%"],
+    "trainer": ["restow:50%"],
+    "experts": ["restow:50%"],
+    "pipeline": ["restow:50%", "diffusers-record-stream"],
+    "compiled": ["restow:50%"],
+    "oversized": ["restow"],
+    "sleep": ["restow", "torch_memory_saver"],
+}
+CASE = re.compile(rf"({'|'.join(CASES)}):({'|'.join(CONTENDERS)})(:\d+(\.\d+)?[%MG])?")
+USUAL_STEPS = 8
+STEPS = {"decode": 24, "random_bytes": 16, "oversized": 6, "sleep": 2}
+Report = Callable[[dict[str, Any]], None]
 
 
-def generate() -> Step:
-    """Sixteen prompts of 1,024 tokens, and six more tokens for each, with a growing cache."""
-    model, prompts = llama(8).eval(), torch.randint(VOCABULARY, (16, 1024), device="cuda")
-    lengths = {"min_new_tokens": 6, "max_new_tokens": 6}
-    return lambda: model.generate(prompts, use_cache=True, pad_token_id=0, **lengths).sum()
+def in_a_process(work: Callable[[Report], None], seconds: float) -> Run:
+    """Collects the steps that `work` reports, and its error if it fails or runs out of time."""
+    began, forks = time.time(), multiprocessing.get_context("fork")
+    reader, writer = forks.Pipe(duplex=False)
+
+    def work_and_end() -> None:
+        try:
+            work(writer.send)
+            writer.send(None)
+        except Exception as error:
+            traceback.print_exc(limit=-4)
+            writer.send(repr(error)[:300])
+        # Python's own teardown takes seconds.
+        os._exit(0)
+
+    process, steps = forks.Process(target=work_and_end), []
+    process.start()
+    writer.close()
+    try:
+        while reader.poll(max(0, began + seconds - time.time())):
+            if not isinstance(error := reader.recv(), dict):
+                break
+            steps.append(error)
+        else:
+            error = f"it took over {seconds} s"
+            process.kill()
+    except EOFError:
+        process.join()
+        error = f"its process ended with {process.exitcode}"
+    process.join()
+    return {"steps": steps, "seconds": time.time() - began} | ({"error": error} if error else {})
 
 
-def lengths() -> Step:
-    """Training BERT, with another length at each step."""
-    torch.use_deterministic_algorithms(True)
-    torch.utils.deterministic.fill_uninitialized_memory = False
-    with torch.device("cuda"):
-        model = transformers.BertForMaskedLM(transformers.BertConfig())
-    optimizer, dice = torch.optim.AdamW(model.parameters(), 1e-4), random.Random(1)
-
-    def step() -> torch.Tensor:
-        tokens = torch.randint(VOCABULARY, (24, dice.randint(300, 512)), device="cuda")
-        loss = model(tokens, labels=tokens).loss
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        return loss.detach()
-
-    return step
-
-
-def experts() -> Step:
-    """A mixture of experts, over 16,384 new tokens at each step."""
-    torch.set_default_dtype(torch.bfloat16)
-    shape = {"hidden_size": 2048, "intermediate_size": 4096, "num_attention_heads": 16}
-    config = transformers.MixtralConfig(vocab_size=VOCABULARY, num_hidden_layers=12, **shape)
-    with torch.device("cuda"):
-        model = transformers.MixtralForCausalLM(config).eval()
-
-    @torch.no_grad()
-    def step() -> torch.Tensor:
-        tokens = torch.randint(VOCABULARY, (4, 4096), device="cuda")
-        return model(tokens, use_cache=False).logits[:, -1].float().sum()
-
-    return step
-
-
-def small_kernels() -> Step:
-    ones = torch.ones(256, device="cuda")
-
-    def step() -> torch.Tensor:
-        total = ones
-        for _ in range(10_000):
-            total = total * 1.0 + ones
-        return total.sum()
-
-    return step
-
-
-def measure(job: str, budget: str) -> None:
-    if budget:
-        restow.torch.install(budget=None if budget == "on" else budget, overflow=True)
-    torch.manual_seed(1)
-    # cuDNN's attention plans each new length for long, and need not repeat its results.
-    torch.backends.cuda.enable_cudnn_sdp(job not in ("generate", "lengths"))
-    step, milliseconds, results = globals()[job](), [], []
-    for _ in range(STEPS):
+def measure_machine(report: Report) -> None:
+    """Reports the card, and the link's bytes a second each way."""
+    host = torch.empty(256 << 20, dtype=torch.uint8, pin_memory=True)
+    device, link = host.to("cuda"), {}
+    for way, target, source in ("in", device, host), ("out", host, device):
+        began = time.perf_counter()
+        for _ in range(8):
+            target.copy_(source, non_blocking=True)
         torch.cuda.synchronize()
-        before, start = restow.statistics(), time.perf_counter()
-        results.append(step().item())
-        milliseconds.append(round((time.perf_counter() - start) * 1000, 1))
-    after = restow.statistics()
-    gib = {
-        "peak live": torch.cuda.max_memory_allocated(),
-        "reserved": torch.cuda.max_memory_reserved(),
-        "pinned": after.pinned_bytes,
-        "last step out": after.spilled_bytes - before.spilled_bytes,
-        "in": after.fetched_bytes - before.fetched_bytes,
+        link[way] = 8 * host.nbytes / (time.perf_counter() - began)
+    report({"card": torch.cuda.get_device_name(), "torch": str(torch.__version__), "link": link})
+
+
+def steps_of(job: str, options: argparse.Namespace) -> int:
+    return options.steps or STEPS.get(job, USUAL_STEPS)
+
+
+def run_case(case: str, unlimited: Run | None, options: argparse.Namespace) -> Run:
+    job, contender, *size = case.split(":")
+    budget = None
+    if size and size[0].endswith("%"):
+        budget = int(figures.peak_of(unlimited) * float(size[0][:-1]) / 100)
+    elif size:
+        budget = parse_size(size[0])
+
+    def work(report: Report) -> None:
+        arguments = CONTENDERS[contender](job, budget)
+        torch.manual_seed(1)
+        getattr(jobs, job)(Meter(steps_of(job, options), report), **arguments)
+
+    run = {"case": case, "job": job, "contender": contender, "budget": budget}
+    return run | in_a_process(work, options.timeout)
+
+
+def chosen_cases(options: argparse.Namespace) -> dict[str, list[str]]:
+    """Each job's cases. A case that is written out need not be one of `CASES`."""
+    usual = [f"{job}:{rest}" for job, rests in CASES.items() for rest in rests]
+
+    def matching(word: str) -> list[str]:
+        return [case for case in usual if fnmatch(case, word if ":" in word else f"{word}:*")]
+
+    skipped, chosen = {case for word in options.skip for case in matching(word)}, {}
+    for word in options.cases or ["*"]:
+        cases = [word] if CASE.fullmatch(word) else matching(word)
+        if not cases:
+            raise SystemExit(f"{word} is no case. These are the usual ones: {' '.join(usual)}")
+        for case in cases:
+            job, contender, *_ = case.split(":")
+            kind = "restow" if contender.startswith("restow") else "peers"
+            is_wanted = not options.contenders or any(
+                it == kind or contender.startswith(it) for it in options.contenders
+            )
+            if case not in skipped and (is_wanted or contender == "unlimited"):
+                chosen.setdefault(job, []).append(case)
+    return chosen
+
+
+def reusable_runs(options: argparse.Namespace) -> dict[str, Run]:
+    runs = [run for path in options.reuse for run in json.loads(path.read_text())["runs"]]
+    return {
+        run["job"]: run
+        for run in runs
+        if run["contender"] == "unlimited" and "error" not in run
+        if len(run["steps"]) == steps_of(run["job"], options)
     }
-    figures = ", ".join(f"{name} {value / 2**30:.2f}" for name, value in gib.items())
-    digest = hashlib.sha256(repr(results).encode()).hexdigest()[:8]
-    print(f"{job} {budget or 'no limit'}: {digest}; ms {milliseconds}; GiB: {figures}", flush=True)
 
 
-if __name__ == "__main__":
-    for word in sys.argv[1:]:
-        if os.fork() == 0:
-            signal.alarm(40)
-            try:
-                measure(*word.partition(":")[::2])
-            except Exception:
-                traceback.print_exc()
-            os._exit(0)
-        os.wait()
+def parse(arguments: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="compare.py paging", description=__doc__)
+    option = parser.add_argument
+    option("cases", nargs="*", help="jobs, cases or patterns such as '*:restow:50%%'; default: all")
+    option("--skip", nargs="+", default=[], metavar="CASE", help="the same, to leave out")
+    option(
+        "--contenders", nargs="+", metavar="NAME", help=f"'peers', or of {', '.join(CONTENDERS)}"
+    )
+    option(
+        "--reuse",
+        nargs="+",
+        type=Path,
+        default=[],
+        metavar="FILE",
+        help="take the unlimited runs from earlier results, unless JOB:unlimited is a case",
+    )
+    option("--json", type=Path, metavar="FILE", help="write all results here, after each case")
+    option("--steps", type=int, choices=range(2, 1000), metavar="N", help="for every job")
+    option("--timeout", type=float, default=60, metavar="SECONDS", help="for each case")
+    return parser.parse_args(arguments)
+
+
+def main(arguments: list[str]) -> None:
+    options = parse(arguments)
+    chosen, reusable = chosen_cases(options), reusable_runs(options)
+    transformers.logging.set_verbosity_error()
+    # Otherwise a forked process's first collection copies all that has been imported.
+    gc.freeze()
+    measured = in_a_process(measure_machine, options.timeout)
+    if "error" in measured:
+        raise SystemExit(f"cannot use the GPU: {measured['error']}")
+    machine, runs, heading = measured["steps"][0], [], None
+    speeds = " and ".join(f"{speed / 1e9:.1f} GB/s {way}" for way, speed in machine["link"].items())
+    print(f"{machine['card']}, PyTorch {machine['torch']}. The link carries {speeds}.", flush=True)
+
+    def add(run: Run, unlimited: Run | None) -> Run:
+        if "error" not in run and run["job"] == "sleep":
+            run["figures"] = figures.sleep_figures(run)
+        elif "error" not in run:
+            run["figures"] = figures.paging_figures(run, unlimited or run, machine["link"])
+        runs.append({"card": machine["card"]} | run)
+        print(figures.row(run), flush=True)
+        if options.json:
+            options.json.write_text(json.dumps(machine | {"runs": runs}))
+        return run
+
+    for job, cases in chosen.items():
+        if heading != figures.heading(job):
+            print(heading := figures.heading(job), flush=True)
+        unlimited, first = None, f"{job}:unlimited"
+        if job in reusable and first not in cases:
+            unlimited = add(reusable[job] | {"case": f"{first}, reused", "seconds": 0}, None)
+        elif job != "sleep" and "error" in (unlimited := add(run_case(first, None, options), None)):
+            continue
+        for case in cases:
+            if case != first:
+                add(run_case(case, unlimited, options), unlimited)
+    if any("error" in run for run in runs):
+        raise SystemExit(1)

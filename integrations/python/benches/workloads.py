@@ -11,13 +11,14 @@ from collections.abc import Callable, Iterator
 import timm
 import torch
 import torchvision
+from jobs import small_kernels_step
 from peft import LoraConfig, get_peft_model
 from transformers import BertConfig, BertForMaskedLM, LlamaConfig, LlamaForCausalLM
 
 import restow
 
 # A workload builds its model, and returns its steps. Their argument seeds the lengths.
-Steps = Callable[[int], None]
+Steps = Callable[[int], object]
 CAP = 4 << 30
 
 
@@ -95,14 +96,8 @@ def timm_model_swapping() -> Steps:
 
 
 def small_kernels() -> Steps:
-    start = torch.ones(256, 256)
-
-    def steps(seed: int) -> None:
-        x = start
-        for _ in range(10_000):
-            x = (x * x).add(start).relu()
-
-    return steps
+    step = small_kernels_step()
+    return lambda seed: step()
 
 
 def growing_tensor() -> Steps:

@@ -20,6 +20,7 @@ import multiprocessing
 import os
 import re
 import signal
+import sys
 import tempfile
 import time
 import warnings
@@ -226,6 +227,8 @@ def main(options: argparse.Namespace) -> None:
     for cache in ("PYTORCH_KERNEL_CACHE_PATH", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
         os.environ[cache] = str(options.folder)
     os.environ |= {"TORCHINDUCTOR_COMPILE_THREADS": "1", "CUBLAS_WORKSPACE_CONFIG": ":4096:2"}
+    # transformers imports torchao if it can, and that starts CUDA.
+    sys.modules["torchao"] = None
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     torch.backends.cudnn.deterministic = True
