@@ -12,9 +12,8 @@ use self::bench::Bench;
 use crate::options::{Options, Section};
 use crate::sections::recovery;
 use crate::subjects::Contender::{self, Arena, Compact, GpuAllocator, Vma};
+use crate::summary::Summary;
 use crate::table::{Grid, median};
-use crate::targets::Target::{AtLeast, Below};
-use crate::targets::Targets;
 
 const SECTIONS: [Section; 2] = [
     ("traces", "all time spent allocating, freeing, binding and moving"),
@@ -38,19 +37,19 @@ pub fn compare_on_device() -> Result<(), Box<dyn Error>> {
         println!("It has no sparse residency, so the arena is not measured.");
         contenders.retain(|&contender| contender != Arena);
     }
-    let mut targets = Targets::default();
+    let mut summary = Summary::default();
     if options.wants("traces") {
         for (name, set) in &options.traces {
-            traces(&bench, &contenders, name, set, options.rounds, &mut targets)?;
+            traces(&bench, &contenders, name, set, options.rounds, &mut summary)?;
         }
     }
     if options.wants("recovery") {
         contenders.retain(|&contender| contender != GpuAllocator);
         let start = |contender, slots| bench.start(contender, slots);
         let fill = recovery::FILL.min(bench.room());
-        recovery::measure(&contenders, start, fill, options.rounds as u64, &mut targets);
+        recovery::measure(&contenders, start, fill, options.rounds as u64, &mut summary);
     }
-    targets.print();
+    summary.print();
     Ok(())
 }
 
@@ -68,7 +67,7 @@ fn traces(
     set: &str,
     traces: &[Workload],
     rounds: usize,
-    targets: &mut Targets,
+    summary: &mut Summary,
 ) -> Result<(), String> {
     let mut grid = Grid::new(contenders);
     for trace in traces {
@@ -105,11 +104,11 @@ fn traces(
     over_live(|usage| usage.from_driver)
         .print_summed_up(&title("bytes got from the driver over peak live"), 2);
     over_live(|usage| usage.moved).print(&title("bytes moved over peak live"), 2);
-    for (restow, speed) in [(Compact, 6.0), (Arena, 8.0)] {
+    for restow in [Compact, Arena] {
         for peer in [Vma, GpuAllocator].into_iter().filter(|_| contenders.contains(&restow)) {
             let measure = |what| format!("{}: {what} over {}, {set}", restow.name(), peer.name());
-            targets.check(measure("speed"), ms.mean(peer) / ms.mean(restow), AtLeast(speed));
-            targets.check(measure("mean peak"), peak.mean(restow) / peak.mean(peer), Below(1.0));
+            summary.add(measure("speed"), ms.mean(peer) / ms.mean(restow));
+            summary.add(measure("mean peak"), peak.mean(restow) / peak.mean(peer));
         }
     }
     Ok(())

@@ -10,8 +10,8 @@ mod ledger;
 mod options;
 mod sections;
 mod subjects;
+mod summary;
 mod table;
-mod targets;
 mod timing;
 
 pub use gpu::compare_on_device;

@@ -1,4 +1,4 @@
-//! The comparison over a driver that only counts. Each section prints its tables and adds its targets.
+//! The comparison over a driver that only counts. Each section prints its tables and adds to the summary.
 
 mod churn;
 mod families;
@@ -8,7 +8,7 @@ mod stalls;
 mod traces;
 
 use crate::options::{Options, Section};
-use crate::targets::Targets;
+use crate::summary::Summary;
 
 const SECTIONS: [Section; 12] = [
     ("footprint", "traces: peak reserved, bytes got from the driver, bytes moved"),
@@ -31,25 +31,25 @@ const SECTIONS: [Section; 12] = [
 /// Runs the sections that the command line names, and prints the tables.
 pub fn compare_simulated() {
     let options = Options::parse("peers", &SECTIONS, 7);
-    let mut targets = Targets::default();
+    let mut summary = Summary::default();
     for (name, _) in SECTIONS.into_iter().filter(|(name, _)| options.wants(name)) {
         let sets = options.traces.iter().map(|(name, traces)| traces::Set { name, traces });
-        let (targets, rounds) = (&mut targets, options.rounds);
+        let (summary, rounds) = (&mut summary, options.rounds);
         match name {
-            "footprint" => sets.for_each(|set| set.footprint(targets)),
-            "budget" => sets.for_each(|set| set.budget(targets)),
-            "bound" => sets.for_each(|set| set.bound(targets)),
-            "cleanup" => sets.for_each(|set| set.cleanup(targets)),
-            "time" => sets.for_each(|set| set.time(rounds, targets)),
-            "families" => families::compare(targets),
-            "scaling" => scaling::measure(targets),
-            "stalls" => stalls::measure(targets),
-            "churn" => churn::time(rounds, targets),
-            "resolve" => churn::resolve(rounds, targets),
-            "recovery" => recovery::simulated(targets),
-            "heap" => churn::heap(targets),
+            "footprint" => sets.for_each(|set| set.footprint(summary)),
+            "budget" => sets.for_each(|set| set.budget(summary)),
+            "bound" => sets.for_each(|set| set.bound(summary)),
+            "cleanup" => sets.for_each(|set| set.cleanup(summary)),
+            "time" => sets.for_each(|set| set.time(rounds, summary)),
+            "families" => families::compare(summary),
+            "scaling" => scaling::measure(summary),
+            "stalls" => stalls::measure(summary),
+            "churn" => churn::time(rounds, summary),
+            "resolve" => churn::resolve(rounds, summary),
+            "recovery" => recovery::simulated(summary),
+            "heap" => churn::heap(summary),
             _ => unreachable!("every section has an arm"),
         }
     }
-    targets.print();
+    summary.print();
 }

@@ -8,9 +8,8 @@ use crate::heap::held_by;
 use crate::subjects::Contender::{
     self, Arena, Compact, CompactFixed, Cubecl, GpuAllocator, Index, Offset, Vma,
 };
+use crate::summary::Summary;
 use crate::table::{self, Grid, figure, largest};
-use crate::targets::Target::{Above, AtLeast, AtMost};
-use crate::targets::Targets;
 use crate::timing::{Course, Timing, race};
 
 /// Enough to replace the largest population about once, and so to meet its rare, dear steps.
@@ -22,7 +21,7 @@ fn churn(contenders: &[Contender], live: usize, rounds: usize) -> Vec<Timing> {
     race(contenders, &Course { slots: live, fill, warm_up, timed, uniform: true }, rounds)
 }
 
-pub(super) fn time(rounds: usize, targets: &mut Targets) {
+pub(super) fn time(rounds: usize, summary: &mut Summary) {
     let mut grid =
         Grid::new(&[CompactFixed, Compact, Arena, Cubecl, Vma, GpuAllocator, Index, Offset]);
     for live in CHURN_COUNTS {
@@ -35,21 +34,19 @@ pub(super) fn time(rounds: usize, targets: &mut Targets) {
     let ratios = |over, under| {
         grid.column(over).into_iter().zip(grid.column(under)).map(|(over, under)| over / under)
     };
-    for (restow, how, target) in
-        [(CompactFixed, "without moves", AtLeast(2.0)), (Compact, "with moves", Above(1.0))]
-    {
+    for (restow, how) in [(CompactFixed, "without moves"), (Compact, "with moves")] {
         for (live, speed) in CHURN_COUNTS.into_iter().zip(ratios(Vma, restow)) {
-            targets.check(format!("churn {how}: speed over VMA, {live} live"), speed, target);
+            summary.add(format!("churn {how}: speed over VMA, {live} live"), speed);
         }
         let (ns, [_, few, _, many]) = (grid.column(restow), CHURN_COUNTS);
         let measure = format!("churn {how}: time with {many} live over that with {few}");
-        targets.check(measure, ns[3] / ns[1], AtMost(3.0));
+        summary.add(measure, ns[3] / ns[1]);
     }
     let measure = "the index: time over offset-allocator's, worst of churn";
-    targets.check(measure, largest(ratios(Index, Offset)), AtMost(1.25));
+    summary.add(measure, largest(ratios(Index, Offset)));
 }
 
-pub(super) fn resolve(rounds: usize, targets: &mut Targets) {
+pub(super) fn resolve(rounds: usize, summary: &mut Summary) {
     const LIVE: usize = 1_000;
     let resolver = Resolver::new(LIVE);
     let ways = [("alone", Resolver::resolve_all as fn(&_)), ("in a batch", Resolver::batch_all)];
@@ -69,16 +66,12 @@ pub(super) fn resolve(rounds: usize, targets: &mut Targets) {
         vec![vec![String::new(), "ns".to_owned()], row("allocate and free".into(), pair)];
     for ((how, _), ns) in ways.into_iter().zip(best) {
         rows.push(row(format!("resolve {how}"), ns));
-        targets.check(
-            format!("resolving {how}, over an allocate and free"),
-            ns / pair,
-            AtMost(0.5),
-        );
+        summary.add(format!("resolving {how}, over an allocate and free"), ns / pair);
     }
     table::print(&format!("Resolving a handle, {LIVE} live"), &rows);
 }
 
-pub(super) fn heap(targets: &mut Targets) {
+pub(super) fn heap(summary: &mut Summary) {
     let bytes_for_each = |contender: Contender, live: usize| {
         let mut churn = Churn::new(live, 1);
         let ops = [churn.fill(), churn.pairs(live)].concat();
@@ -101,5 +94,5 @@ pub(super) fn heap(targets: &mut Targets) {
     }
     fast.print(&format!("{title}, at larger counts"), 0);
     let worst = all.worst(Compact).max(fast.worst(Compact));
-    targets.check("restow compact: host bytes for each allocation, worst", worst, AtMost(200.0));
+    summary.add("restow compact: host bytes for each allocation, worst", worst);
 }

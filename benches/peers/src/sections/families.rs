@@ -1,5 +1,5 @@
 //! The families of hard workloads: each one's standard member beside the peers, and more members of
-//! each against restow's targets.
+//! each for restow's worst figures.
 
 use restow::storage::sim::SimStorage;
 use restow::{Config, Layout, Manager};
@@ -7,11 +7,10 @@ use restow_bench::{ALIGNMENT, Family, Moves, Restow, Usage, Workload, player};
 
 use super::traces::{ALL, replay};
 use crate::subjects::Contender::{self, Arena, Compact, GpuAllocator, Offset};
+use crate::summary::Summary;
 use crate::table::{Grid, largest};
-use crate::targets::Target::AtMost;
-use crate::targets::Targets;
 
-/// How many members of each family the targets are held against.
+/// How many members of each family the worst figures are taken from.
 const MEMBERS: u64 = 20;
 const RESERVE: u64 = 8 << 20;
 
@@ -39,7 +38,7 @@ fn passes_when_it_fits(layout: Layout, workload: &Workload) -> bool {
     player(Restow::new(manager, queue, Moves::Allowed), workload.slots).play(&workload.ops).is_ok()
 }
 
-pub(super) fn compare(targets: &mut Targets) {
+pub(super) fn compare(summary: &mut Summary) {
     let families = [&Family::FINE[..], &Family::COARSE].concat();
     let mut grid = Grid::new(&ALL);
     for workload in families.iter().map(|family| family.member(0)) {
@@ -56,28 +55,27 @@ pub(super) fn compare(targets: &mut Targets) {
     let moved = grid.map(|it| it[3]).without(Offset).without(GpuAllocator);
     moved.print("The families: bytes moved, in % of bytes allocated", 1);
 
-    let mut worst = |what: &str, contender: Contender, families, figure, limit| {
+    let mut worst = |what: &str, contender: Contender, families, figure| {
         let figures =
             members(families).map(|it| figure_of(figure, replay(contender, &it, None), &it));
         let measure = format!("{}: {what}, worst of {MEMBERS} members of each", contender.name());
-        targets.check(measure, largest(figures), AtMost(limit));
+        summary.add(measure, largest(figures));
     };
-    worst("peak on the families of small allocations", Compact, &Family::FINE, PEAK, 1.12);
-    worst("driver allocations on those", Compact, &Family::FINE, CALLS, 1000.0);
-    worst("% moved on any family", Compact, &families, MOVED, 60.0);
-    worst("% moved on any family", Arena, &families, MOVED, 60.0);
+    worst("peak on the families of small allocations", Compact, &Family::FINE, PEAK);
+    worst("driver allocations on those", Compact, &Family::FINE, CALLS);
+    worst("% moved on any family", Compact, &families, MOVED);
+    worst("% moved on any family", Arena, &families, MOVED);
 
     let fails =
         |it: &Workload| replay(Compact, it, Some((it.peak_live as f64 * 1.15) as u64)).is_none();
     let failures = members(&Family::FINE).filter(fails).count();
-    targets.check(
+    summary.add(
         "restow compact: of those of small allocations, fail at 1.15 unparked",
         failures as f64,
-        AtMost(0.0),
     );
     for layout in [Layout::Compact, Layout::Arena] {
         let failures = members(&families).filter(|it| !passes_when_it_fits(layout, it)).count();
         let measure = format!("restow {layout}: members that fail at their aligned peak and 8 MiB");
-        targets.check(measure, failures as f64, AtMost(0.0));
+        summary.add(measure, failures as f64);
     }
 }

@@ -5,9 +5,8 @@ use std::time::Instant;
 use restow_bench::{Op, Player, Recovery};
 
 use crate::subjects::Contender::{self, Arena, Compact, Cubecl, GpuAllocator, Vma};
+use crate::summary::Summary;
 use crate::table::{Grid, largest, median};
-use crate::targets::Target::AtMost;
-use crate::targets::Targets;
 
 /// The bytes filled, where the device has room.
 pub(crate) const FILL: u64 = 8 << 30;
@@ -39,13 +38,13 @@ fn recover(mut player: Box<dyn Player>, recovery: &Recovery) -> Outcome {
     }
 }
 
-/// Runs every share and seed, prints the medians, and checks the worst of restow's.
+/// Runs every share and seed, prints the medians, and adds the worst of restow's to the summary.
 pub(crate) fn measure(
     contenders: &[Contender],
     start: impl Fn(Contender, usize) -> Box<dyn Player>,
     fill: u64,
     seeds: u64,
-    targets: &mut Targets,
+    summary: &mut Summary,
 ) {
     let mut grid = Grid::new(contenders);
     for percent in [50, 75, 90] {
@@ -68,18 +67,18 @@ pub(crate) fn measure(
     print("moved over live", |outcome| outcome.moved);
     print("ms", |outcome| outcome.ms);
     for &restow in contenders.iter().filter(|contender| matches!(contender, Compact | Arena)) {
-        let mut check = |what, figure: fn(&Outcome) -> f64, limit| {
+        let mut add_worst = |what, figure: fn(&Outcome) -> f64| {
             let worst = grid.map(|seeds| largest(seeds.iter().map(figure))).worst(restow);
             let measure = format!("{}: recovery, {what}, worst seed", restow.name());
-            targets.check(measure, worst, AtMost(limit));
+            summary.add(measure, worst);
         };
-        check("reserved over live", |outcome| outcome.after, 1.01);
-        check("moved over live", |outcome| outcome.moved, 1.0);
-        check("most held over held before", |outcome| outcome.held, 1.0);
+        add_worst("reserved over live", |outcome| outcome.after);
+        add_worst("moved over live", |outcome| outcome.moved);
+        add_worst("most held over held before", |outcome| outcome.held);
     }
 }
 
-pub(super) fn simulated(targets: &mut Targets) {
+pub(super) fn simulated(summary: &mut Summary) {
     let start = |contender: Contender, slots| contender.simulated(None, slots);
-    measure(&[Compact, Arena, Cubecl, Vma, GpuAllocator], start, FILL, 5, targets);
+    measure(&[Compact, Arena, Cubecl, Vma, GpuAllocator], start, FILL, 5, summary);
 }

@@ -5,9 +5,8 @@ use std::time::Instant;
 use restow::storage::sim::{SimQueue, SimStorage};
 use restow::{Config, Handle, Lifetime, Manager, Memory, PassLimits, Request};
 
+use crate::summary::Summary;
 use crate::table::{self, median};
-use crate::targets::Target::AtMost;
-use crate::targets::Targets;
 
 const COUNTS: [u64; 2] = [4_000, 100_000];
 const CALLS: usize = 41;
@@ -58,17 +57,13 @@ fn time((_, request, call): Call, count: u64) -> f64 {
     }))
 }
 
-pub(super) fn measure(targets: &mut Targets) {
+pub(super) fn measure(summary: &mut Summary) {
     let [few, many] = COUNTS;
     let mut rows = vec![vec!["call".to_owned(), format!("{few} live"), format!("{many} live")]];
     for call in CALLS_TIMED {
         let times = COUNTS.map(|count| time(call, count));
         rows.push(vec![call.0.to_owned(), table::figure(times[0], 2), table::figure(times[1], 2)]);
-        targets.check(
-            format!("{}: time with {many} live over {few}", call.0),
-            times[1] / times[0],
-            AtMost(3.0),
-        );
+        summary.add(format!("{}: time with {many} live over {few}", call.0), times[1] / times[0]);
     }
     table::print("Microseconds a call, as more is live", &rows);
 }

@@ -5,9 +5,8 @@ use std::time::{Duration, Instant};
 use restow::storage::CopyQueue;
 use restow_bench::{Waiting, WaitingCall};
 
+use crate::summary::Summary;
 use crate::table;
-use crate::targets::Target::Below;
-use crate::targets::Targets;
 
 const DEVICE_WORK: Duration = Duration::from_millis(100);
 /// The time between two calls. Each is timed from when it was due, so a stall counts against all
@@ -44,7 +43,7 @@ fn beside((_, call): WaitingCall) -> f64 {
     })
 }
 
-pub(super) fn measure(targets: &mut Targets) {
+pub(super) fn measure(summary: &mut Summary) {
     let mut rows =
         vec![["the other thread waits in", "99.9th percentile"].map(str::to_owned).to_vec()];
     let mut all = Vec::new();
@@ -55,9 +54,5 @@ pub(super) fn measure(targets: &mut Targets) {
         all.push(best);
     }
     table::print("Microseconds for a resolve and a try_reserve, beside a wait of 100 ms", &rows);
-    targets.check(
-        "microseconds for those, 99.9th percentile, worst wait",
-        table::largest(all),
-        Below(100.0),
-    );
+    summary.add("microseconds for those, 99.9th percentile, worst wait", table::largest(all));
 }

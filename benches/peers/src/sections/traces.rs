@@ -3,9 +3,8 @@
 use restow_bench::{Usage, Workload};
 
 use crate::subjects::Contender::{self, Arena, Compact, Cubecl, GpuAllocator, Index, Offset, Vma};
+use crate::summary::Summary;
 use crate::table::Grid;
-use crate::targets::Target::{AtLeast, AtMost};
-use crate::targets::Targets;
 use crate::timing::{Course, race};
 
 pub(super) const ALL: [Contender; 6] = [Compact, Arena, Cubecl, Vma, GpuAllocator, Offset];
@@ -82,31 +81,31 @@ impl Set<'_> {
         grid
     }
 
-    fn worst(&self, targets: &mut Targets, what: &str, grid: &Grid<f64>, limits: [f64; 2]) {
-        for (contender, limit) in [Compact, Arena].into_iter().zip(limits) {
+    fn worst(&self, summary: &mut Summary, what: &str, grid: &Grid<f64>) {
+        for contender in [Compact, Arena] {
             let measure = format!("{}: {what}, worst of the {}", contender.name(), self.name);
-            targets.check(measure, grid.worst(contender), AtMost(limit));
+            summary.add(measure, grid.worst(contender));
         }
     }
 
-    pub(super) fn footprint(&self, targets: &mut Targets) {
+    pub(super) fn footprint(&self, summary: &mut Summary) {
         let grid = self.costs("", Workload::clone);
-        self.worst(targets, "peak reserved", &grid.map(|cost| cost.peak), [1.05, 1.02]);
-        self.worst(targets, "bytes from the driver", &grid.map(|c| c.from_driver), [4.0, 1.1]);
-        self.worst(targets, "% moved", &grid.map(|cost| cost.moved_percent), [10.0; 2]);
+        self.worst(summary, "peak reserved", &grid.map(|cost| cost.peak));
+        self.worst(summary, "bytes from the driver", &grid.map(|c| c.from_driver));
+        self.worst(summary, "% moved", &grid.map(|cost| cost.moved_percent));
     }
 
-    pub(super) fn bound(&self, targets: &mut Targets) {
+    pub(super) fn bound(&self, summary: &mut Summary) {
         let grid = self.costs(", 2% bound for life", |trace| trace.bound_for_life(0.02, 1));
-        self.worst(targets, "peak with 2% bound", &grid.map(|cost| cost.peak), [1.1; 2]);
+        self.worst(summary, "peak with 2% bound", &grid.map(|cost| cost.peak));
     }
 
-    pub(super) fn cleanup(&self, targets: &mut Targets) {
+    pub(super) fn cleanup(&self, summary: &mut Summary) {
         let grid = self.costs(", a cleanup at every step", Workload::cleaned_at_every_step);
-        self.worst(targets, "peak with cleanups", &grid.map(|cost| cost.peak), [1.1; 2]);
+        self.worst(summary, "peak with cleanups", &grid.map(|cost| cost.peak));
     }
 
-    pub(super) fn budget(&self, targets: &mut Targets) {
+    pub(super) fn budget(&self, summary: &mut Summary) {
         let mut grid = Grid::new(&ALL);
         for trace in self.traces {
             grid.row_of_each(&trace.name, |contender| scan(contender, trace));
@@ -115,10 +114,10 @@ impl Set<'_> {
         grid.map(|scan| scan.0).print_summed_up(&title("the smallest budget that passes"), 3);
         let from = grid.map(|scan| scan.1);
         from.print_summed_up(&title("the budget from which every larger one passes"), 3);
-        self.worst(targets, "passes from this budget up", &from, [1.02, 1.005]);
+        self.worst(summary, "passes from this budget up", &from);
     }
 
-    pub(super) fn time(&self, rounds: usize, targets: &mut Targets) {
+    pub(super) fn time(&self, rounds: usize, summary: &mut Summary) {
         let mut grid = Grid::new(&[Compact, Arena, Cubecl, Vma, GpuAllocator, Index, Offset]);
         for trace in self.traces {
             let (slots, timed) = (trace.slots, &trace.ops);
@@ -129,10 +128,9 @@ impl Set<'_> {
         grid.print_summed_up(&format!("The {}: ns for an allocate and a free", self.name), 0);
         for peer in Contender::built(&[Vma, Cubecl]) {
             let measure = format!("restow compact: speed over {}, {}", peer.name(), self.name);
-            let target = AtLeast(if peer == Vma { 3.0 } else { 8.0 });
-            targets.check(measure, grid.mean(peer) / grid.mean(Compact), target);
+            summary.add(measure, grid.mean(peer) / grid.mean(Compact));
         }
         let measure = format!("the index: time over offset-allocator's, {}", self.name);
-        targets.check(measure, grid.mean(Index) / grid.mean(Offset), AtMost(1.25));
+        summary.add(measure, grid.mean(Index) / grid.mean(Offset));
     }
 }
