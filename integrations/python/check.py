@@ -4,6 +4,7 @@ in."""
 
 import importlib
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -54,12 +55,24 @@ def bare_torch(kept: Path, release: list[str]) -> Path:
     return folder
 
 
+def check_the_manylinux_tag(wheel: Path) -> None:
+    """The wheel must claim no older systems than auditwheel finds that it runs on."""
+    report = subprocess.check_output([TOOLS / "auditwheel", "show", wheel], text=True)
+    found = re.search(
+        r'consistent with the following platform tag: "manylinux_2_(\d+)', " ".join(report.split())
+    )
+    claimed = re.search(r"-manylinux_2_(\d+)", wheel.name)
+    assert found and claimed and int(found[1]) <= int(claimed[1]), report
+
+
 def install_the_wheel(scratch: Path) -> Path:
     """Returns the Python of a fresh environment that has it."""
     run(TOOLS / "hatchling", "build", "-t", "wheel", "-d", scratch, RESTOW_CARGO_PROFILE="dev")
     run(sys.executable, "-m", "venv", "--without-pip", scratch / "fresh")
     python, wheel = scratch / "fresh/bin/python", next(scratch.glob("*.whl"))
-    run(TOOLS / "pip", "--python", python, "install", "--quiet", wheel, "pytest")
+    check_the_manylinux_tag(wheel)
+    # With nothing on the PATH, so with no cargo.
+    run(TOOLS / "pip", "--python", python, "install", "--quiet", wheel, "pytest", PATH=scratch)
     return python
 
 

@@ -115,6 +115,14 @@ def test_the_launcher_works_outside_site_packages(tmp_path: Path) -> None:
     assert ended.stdout == "1\n" and not ended.stderr
 
 
+def test_the_wheel_carries_fit_and_map(tmp_path: Path) -> None:
+    (tmp_path / "buffers.csv").write_text("id,lower,upper,size\nconv1,0,10,4096\n")
+    command = Path(sys.executable).with_name("restow")
+    report = subprocess.check_output([command, "fit", "buffers.csv"], cwd=tmp_path, text=True)
+    subprocess.run([command, "map", "buffers.csv", "-o", "map.html"], cwd=tmp_path, check=True)
+    assert "stable" in report and (tmp_path / "map.html").read_text().startswith("<!doctype html>")
+
+
 def test_an_installed_command_is_launched(tmp_path: Path) -> None:
     (tmp_path / "bin").mkdir()
     command = tmp_path / "bin/launcher"
