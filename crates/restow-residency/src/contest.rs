@@ -5,21 +5,13 @@
 //! costs about what least-recently-used would, however wrong the forecast is.
 
 use crate::allocation::{Key, Standing};
+use crate::cost::Saving;
 use crate::ranking::{Due, Entry, Ranking};
+use crate::rules::Guide;
 
 /// A guide takes over once it is ahead by this fraction of the device. Two guides miss at different
 /// points of a step, so a smaller lead is noise, and each change of guide costs traffic.
 const DECISIVE_FRACTION: i128 = 8;
-
-/// A way to choose victims.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) enum Guide {
-    /// By predicted next use.
-    #[default]
-    Forecast,
-    /// By last use.
-    Recency,
-}
 
 /// One use of an allocation.
 #[derive(Clone, Copy, Debug)]
@@ -32,6 +24,8 @@ pub(crate) struct Use {
     /// When the forecast expects its next use.
     pub(crate) due: Due,
     pub(crate) is_written: bool,
+    /// Whether it has ever been written since it was loaded.
+    pub(crate) is_rewritten: bool,
 }
 
 #[derive(Debug, Default)]
@@ -99,7 +93,10 @@ impl Contest {
             saved += if victim.is_dirty { victim.size.into() } else { 0 };
         }
         let due = if guide == Guide::Forecast { used.due } else { Due::at(used.time) };
-        device.insert(used.key, Entry::plain(due, size, is_dirty));
+        device.insert(
+            used.key,
+            Entry::plain(due, size, Saving::of(is_dirty, used.is_rewritten), guide),
+        );
         saved
     }
 

@@ -3,6 +3,8 @@
 //! The unit is the time that one byte takes to cross the link. The rates are an H100's: 55 GB/s for the
 //! link, 1,000 GB/s for packing and 1,500 GB/s for unpacking. Other cards have about the same ratios.
 
+use crate::rules::Guide;
+
 const PACKING: f32 = 55.0 / 1000.0;
 const UNPACKING: f32 = 55.0 / 1500.0;
 /// What a transfer or a kernel costs besides its bytes.
@@ -23,6 +25,26 @@ pub(crate) enum Step {
     /// Free the plain copy, after packing it if there is no packed one.
     Pack,
     SendAway,
+}
+
+/// Whether an allocation must be copied to the host before it leaves.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Saving {
+    None,
+    /// This time only, since it has not been written since it was loaded.
+    Once,
+    /// Now, and probably at its next trip too.
+    EachTrip,
+}
+
+impl Saving {
+    pub(crate) fn of(is_dirty: bool, is_rewritten: bool) -> Self {
+        match (is_dirty, is_rewritten) {
+            (false, _) => Self::None,
+            (true, false) => Self::Once,
+            (true, true) => Self::EachTrip,
+        }
+    }
 }
 
 /// Makes some allocations cheaper to send away than their neighbours in the order of use.
@@ -47,10 +69,18 @@ pub(crate) struct Cost {
 }
 
 impl Cost {
-    /// Sending `bytes` to the host and back. Only if they are dirty do they cross twice.
-    pub(crate) fn of_sending(bytes: u64, is_dirty: bool) -> Self {
-        let crossings = if is_dirty { 2.0 } else { 1.0 };
-        Self::new(crossings * (1.0 + FIXED / bytes as f32))
+    /// Sending `bytes` to the host and back.
+    ///
+    /// Ranking by last use has few preferences. In a loop, the allocation that is needed next is nearly as
+    /// old as one that has just dropped out, so a lasting preference would evict it again and again.
+    pub(crate) fn of_sending(bytes: u64, saving: Saving, guide: Guide) -> Self {
+        let fixed = FIXED / bytes as f32;
+        Self::new(match (guide, saving) {
+            (Guide::Forecast, Saving::None) => 1.0 + fixed,
+            (Guide::Forecast, _) => 2.0 * (1.0 + fixed),
+            (Guide::Recency, Saving::Once) => 2.0 * (2.0 * fixed).max(1.0),
+            (Guide::Recency, _) => (2.0 * fixed).max(1.0),
+        })
     }
 
     /// Packing `size` bytes into `packed`, which is less, and unpacking them.

@@ -4,14 +4,15 @@ use core::time::Duration;
 
 use crate::ahead::{Ahead, Fetch};
 use crate::allocation::{Key, Standing};
-use crate::contest::{Contest, Guide, Use};
+use crate::contest::{Contest, Use};
 use crate::cost::{Lane, Step};
 use crate::exposure::{Exposure, Miss};
 use crate::history::{History, Role};
 use crate::key_map::KeyMap;
 use crate::packing::{Packing, Packs, Tries};
-use crate::queues::{Queue, Queues, Rules};
+use crate::queues::{Queue, Queues};
 use crate::ranking::{Due, Entry};
+use crate::rules::{Guide, Rules};
 use crate::sizes::Sizes;
 use crate::track::{Early, Override, Track};
 
@@ -67,7 +68,9 @@ impl Forecast {
         self.tracks.insert(key, track);
         self.queues.insert(key, &track);
         let due = track.due(Guide::Forecast);
-        self.contest.add(Use { key, size, time, previous: time, due, is_written: false }, standing);
+        let (previous, is_written, is_rewritten) = (time, false, false);
+        self.contest
+            .add(Use { key, size, time, previous, due, is_written, is_rewritten }, standing);
         self.follow_rules();
     }
 
@@ -96,8 +99,11 @@ impl Forecast {
         after.stays_plain |= before.unpacked_at <= previous
             && time - before.unpacked_at >= self.packed_gap - self.packed_gap / UNPACKED_FRACTION;
 
-        let due = after.due(Guide::Forecast);
-        let was_missed = self.contest.note_use(Use { key, size, time, previous, due, is_written });
+        after.is_rewritten |= is_written && !trail.is_new;
+
+        let (due, is_rewritten) = (after.due(Guide::Forecast), after.is_rewritten);
+        let used = Use { key, size, time, previous, due, is_written, is_rewritten };
+        let was_missed = self.contest.note_use(used);
         after.misses = after.misses.saturating_add(was_missed.into());
         self.change(key, |track| *track = after);
 
@@ -196,8 +202,8 @@ impl Forecast {
             }
         });
         if let Some(track) = self.tracks.get(key) {
-            let (due, is_dirty) = (track.due(Guide::Recency), track.standing == Standing::Dirty);
-            self.contest.keep(key, Entry::plain(due, track.size, is_dirty));
+            let due = track.due(Guide::Recency);
+            self.contest.keep(key, Entry::plain(due, track.size, track.saving(), Guide::Recency));
         }
     }
 
@@ -214,7 +220,7 @@ impl Forecast {
     /// The step that frees memory at the least cost. No search meets its allocation again until that is
     /// put back or given a standing.
     pub(crate) fn take_coldest(&mut self) -> Option<Candidate> {
-        let (now, is_packing) = (self.history.now(), self.is_packing());
+        let (now, rules) = (self.history.now(), self.queues.rules);
         loop {
             let coldest = self.queues.on_device.take_coldest(now);
             let urgent = || Some((self.queues.urgent_on_device.pop_first()?.1, Due::at(now)));
@@ -222,7 +228,7 @@ impl Forecast {
             let may_try = self.tries.are_allowed(self.capacity());
             let track = self.tracks.get_mut(key)?;
             let (Track { standing, size, .. }, packed) = (*track, track.packed_size());
-            let (step, _) = track.next_step(is_packing);
+            let (step, _) = track.next_step(rules);
             let bytes = match (step, standing) {
                 (Step::KeepPlain, _) | (Step::SendAway, Standing::Packed) => packed,
                 (Step::SendAway, _) | (Step::Pack, Standing::Unpacked) => size,

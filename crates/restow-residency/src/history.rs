@@ -108,7 +108,7 @@ pub(crate) struct Trail {
     predicted: Gap,
     doubted_uses: u8,
     /// Whether it has only been made and filled so far.
-    is_new: bool,
+    pub(crate) is_new: bool,
 }
 
 /// An allocation's latest run.

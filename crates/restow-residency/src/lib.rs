@@ -17,6 +17,7 @@ mod queues;
 mod ranking;
 mod residency;
 mod room;
+mod rules;
 mod sizes;
 mod track;
 mod victims;

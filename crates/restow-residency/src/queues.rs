@@ -3,19 +3,12 @@
 use alloc::collections::BTreeSet;
 
 use crate::allocation::{Key, Standing};
-use crate::contest::Guide;
 use crate::ranking::Ranking;
+use crate::rules::Rules;
 use crate::track::{Early, Override, Track};
 
 /// Allocations in the order of some time.
 pub(crate) type Queue = BTreeSet<(u64, Key)>;
-
-/// What the allocations on the device are ranked by.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Rules {
-    pub(crate) guide: Guide,
-    pub(crate) is_packing: bool,
-}
 
 /// A packed allocation on the device is in two queues, since it can both leave and be unpacked.
 #[derive(Debug, Default)]
@@ -42,7 +35,7 @@ impl Queues {
         match track.overridden {
             _ if track.is_taken || track.standing.is_on_host() => {}
             Some(Override::Urgent(time)) => _ = self.urgent_on_device.insert((time, key)),
-            _ => self.on_device.insert(key, track.entry(self.rules.guide, self.rules.is_packing)),
+            _ => self.on_device.insert(key, track.entry(self.rules)),
         }
     }
 

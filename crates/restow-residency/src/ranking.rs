@@ -7,8 +7,9 @@ use alloc::collections::{BTreeMap, BTreeSet};
 use core::ops::Range;
 
 use crate::allocation::Key;
-use crate::cost::{Cost, Lane};
+use crate::cost::{Cost, Lane, Saving};
 use crate::key_map::KeyMap;
+use crate::rules::Guide;
 
 /// When an allocation is missed, those last used just after it are spared: those within this fraction
 /// of its idle time. Otherwise a model that is partly on the device would evict its own later layers.
@@ -38,8 +39,13 @@ pub(crate) struct Entry {
 
 impl Entry {
     /// The entry of an allocation that can only go to the host as it is.
-    pub(crate) fn plain(due: Due, size: u64, is_dirty: bool) -> Self {
-        Self { due, cost: Cost::of_sending(size, is_dirty), size, is_dirty }
+    pub(crate) fn plain(due: Due, size: u64, saving: Saving, guide: Guide) -> Self {
+        Self {
+            due,
+            cost: Cost::of_sending(size, saving, guide),
+            size,
+            is_dirty: saving != Saving::None,
+        }
     }
 }
 

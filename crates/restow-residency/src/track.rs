@@ -1,11 +1,11 @@
 //! All that is known of one allocation, and the step that would next free memory of it.
 
 use crate::allocation::Standing;
-use crate::contest::Guide;
-use crate::cost::{Cost, Lane, Step};
+use crate::cost::{Cost, Lane, Saving, Step};
 use crate::history::{Prediction, Trail};
 use crate::packing::Packs;
 use crate::ranking::{Due, Entry};
+use crate::rules::{Guide, Rules};
 
 /// The reason why an allocation is not ranked by its uses. Each lasts until its next use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,6 +34,8 @@ pub(crate) struct Track {
     pub(crate) overridden: Option<Override>,
     /// Whether it has been on the host since its last use.
     pub(crate) was_away: bool,
+    /// Whether it has been written since it was loaded.
+    pub(crate) is_rewritten: bool,
     /// How often the contest's leader has had to fetch it. It saturates.
     pub(crate) misses: u8,
     /// The device memory that it has been given ahead of its next use.
@@ -59,6 +61,7 @@ impl Track {
             is_taken: false,
             overridden: None,
             was_away: standing.is_on_host(),
+            is_rewritten: false,
             misses: 0,
             early: Early::default(),
             packs: Packs::Unknown,
@@ -71,6 +74,11 @@ impl Track {
 
     pub(crate) fn packed_size(&self) -> u64 {
         self.packs.size(self.size)
+    }
+
+    pub(crate) fn saving(&self) -> Saving {
+        let is_fresh = self.standing == Standing::Packed && !self.is_constant;
+        Saving::of(self.standing == Standing::Dirty || is_fresh, self.is_rewritten)
     }
 
     pub(crate) fn predicted_time(&self) -> u64 {
@@ -100,6 +108,7 @@ impl Track {
         match standing {
             Standing::Unpacked => (self.unpacked_at, self.stays_plain) = (now, false),
             Standing::Packed if before.is_plain() => self.is_constant = before != Standing::Dirty,
+            Standing::Dirty if before == Standing::Clean => self.is_rewritten = true,
             Standing::OnHost => self.packs = self.packs.after_trip(before == Standing::Dirty),
             _ => {}
         }
@@ -113,18 +122,20 @@ impl Track {
     }
 
     /// The cheapest step that frees memory of an allocation on the device, and its cost.
-    pub(crate) fn next_step(&self, is_packing: bool) -> (Step, Cost) {
+    pub(crate) fn next_step(&self, Rules { guide, is_packing }: Rules) -> (Step, Cost) {
         let (size, packed) = (self.size, self.packed_size());
-        let sending = Cost::of_sending(size, self.standing == Standing::Dirty);
+        let sending = Cost::of_sending(size, self.saving(), guide);
         match self.standing {
             Standing::Unpacked if self.stays_plain || !is_packing => (Step::KeepPlain, sending),
             // Dropping it again would leave the program waiting.
             Standing::Unpacked if self.early.unpacked > 0 => (Step::Pack, sending),
             Standing::Unpacked => (Step::Pack, Cost::of_unpacking(size)),
             Standing::Packed => {
-                let lane =
-                    self.lane.filter(|_| self.prediction.gap.is_foreseen).unwrap_or_default();
-                (Step::SendAway, Cost::of_sending(packed, !self.is_constant).in_lane(lane))
+                let lane = self
+                    .lane
+                    .filter(|_| guide == Guide::Forecast && self.prediction.gap.is_foreseen)
+                    .unwrap_or_default();
+                (Step::SendAway, Cost::of_sending(packed, self.saving(), guide).in_lane(lane))
             }
             _ if is_packing && self.packs.is_worth_trying() && packed < size => {
                 let packing = Cost::of_packing(size, packed);
@@ -139,9 +150,9 @@ impl Track {
     }
 
     /// Its entry in the ranking of the real device.
-    pub(crate) fn entry(&self, guide: Guide, is_packing: bool) -> Entry {
-        let (step, cost) = self.next_step(is_packing);
-        let due = if step == Step::KeepPlain { Due::at(0) } else { self.due(guide) };
+    pub(crate) fn entry(&self, rules: Rules) -> Entry {
+        let (step, cost) = self.next_step(rules);
+        let due = if step == Step::KeepPlain { Due::at(0) } else { self.due(rules.guide) };
         Entry { due, cost, size: self.size, is_dirty: self.standing == Standing::Dirty }
     }
 }

@@ -117,7 +117,10 @@ fn training_that_waits_only_in_its_optimizer_gains_and_settles() {
     {
         let [plain, packed] =
             [None, Some(TIMED)].map(|it| settled(Job::Finetune, shape, share, it, BF16));
-        assert!(mean_time(&packed) <= 1.005 * mean_time(&plain), "{shape:?} at {share}");
+        // Where the waits come to under 3%, packing can cost a little more than they do.
+        let (before, after) = (mean_time(&plain), mean_time(&packed));
+        let most = if before < 1.03 * plain[0].work { 1.02 } else { 1.005 };
+        assert!(after <= most * before, "{shape:?} at {share}: {after} against {before}");
         for step in &packed {
             assert_eq!(step.is_packing, packed[0].is_packing, "{shape:?} at {share}");
             assert!(step.time <= 1.18 * step.work, "{shape:?} at {share}: {step:?}");

@@ -119,8 +119,19 @@ fn in_bursts(p: &mut Program, layer: usize, burst: RangeInclusive<u64>) {
 /// One model, and conversations with caches of their own, which take turns at random.
 pub(crate) fn chats(p: &mut Program) {
     let (layers, cache) = (p.pick(24, 12..=40), p.pick(4, 2..=8) * MIB);
+    let conversations = p.pick(64, 32..=100);
+    chats_of(p, layers, cache, conversations);
+}
+
+/// The same with few conversations, so that the model takes most of the budget.
+pub(crate) fn few_chats(p: &mut Program) {
+    let (layers, conversations) = (p.pick(12, 8..=16), p.pick(24, 12..=24));
+    chats_of(p, layers, 4 * MIB, conversations);
+}
+
+fn chats_of(p: &mut Program, layers: u64, cache: u64, conversations: u64) {
     let model = p.load(layers, 32 * MIB);
-    let caches: Vec<_> = (0..p.pick(64, 32..=100)).map(|_| p.load(layers, cache)).collect();
+    let caches: Vec<_> = (0..conversations).map(|_| p.load(layers, cache)).collect();
     for _ in 0..p.pick(200, 120..=400) {
         let own = p.popular(&caches);
         for _ in 0..p.dice.u32(2..=12) {

@@ -140,6 +140,16 @@ fn families_with_no_period_are_near_sending_away_the_least_recent() {
 }
 
 #[test]
+fn a_model_that_barely_fits_is_not_evicted_for_the_cache_of_another_chat() {
+    let trace = read(&programs::member(programs::few_chats, 0)).unwrap();
+    // The model and one cache take 0.28 of the peak.
+    for share in [0.3, 0.32] {
+        let ratio = traffic(&trace, share) as f64 / yardstick(&trace, share, false) as f64;
+        assert!(ratio <= 1.1, "at {share}: {ratio:.3}");
+    }
+}
+
+#[test]
 fn families_that_change_are_near_sending_away_the_least_recent() {
     assert_near_yardstick("moving hot set", programs::moving_hot_set, false, 1.1);
     assert_near_yardstick("changing phases", programs::changing_phases, false, 1.1);

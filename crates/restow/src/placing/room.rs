@@ -14,6 +14,10 @@ use crate::{Layout, PoolKind};
 /// could win that back, but not while the host is full.
 const PAGE_ENDS_FRACTION: u64 = 25;
 
+/// A small budget keeps only this fraction free for moves. The whole reserve would add a tenth to its traffic,
+/// and a request that needs more room than this spills more.
+const MOVING_FRACTION: u64 = 256;
+
 /// The device's figures, as the policy wants them.
 pub(crate) fn figures<S: Storage>(core: &Core<S>, swap: &Swap<S>) -> Room {
     let account = core.pages.account(PoolKind::Device);
@@ -25,7 +29,7 @@ pub(crate) fn figures<S: Storage>(core: &Core<S>, swap: &Swap<S>) -> Room {
 pub(crate) fn figures_within<S: Storage>(core: &Core<S>, swap: &Swap<S>, limit: u64) -> Room {
     Room {
         limit,
-        reserve: RESERVE.min(limit / 8),
+        reserve: RESERVE.min(limit / MOVING_FRACTION),
         used: core.pools.used_on_device(),
         packed: 0,
         on_host: core.tallies.parked(),
@@ -173,7 +177,8 @@ pub(crate) fn surely_admits<S: Storage>(core: &Core<S>, swap: &Swap<S>, size: u6
 fn leaves_room_to_swap<S: Storage>(core: &Core<S>, mut room: Room, size: u64) -> bool {
     let cap = core.pages.account(PoolKind::Host).cap;
     let Some((policy, cap)) = core.policy.as_ref().zip(cap) else { return true };
-    room.reserve += core.pools.get(PoolKind::Uniform).map_or(0, |pool| pool.reserved_bytes());
+    let uniform = core.pools.get(PoolKind::Uniform).map_or(0, |pool| pool.reserved_bytes());
+    room.reserve = RESERVE.min(room.limit / 8) + uniform;
     if core.config.layout == Layout::Compact {
         room.reserve += room.limit / PAGE_ENDS_FRACTION;
     }
