@@ -4,6 +4,7 @@
 //! looks up no id. The criterion benchmarks here and the comparison in `benches/peers` share them.
 
 mod families;
+mod packing;
 mod player;
 mod pytorch;
 mod resolve;
@@ -17,6 +18,7 @@ mod waits;
 mod workload;
 
 pub use families::Family;
+pub use packing::print_packing_speeds;
 pub use player::{Player, Refused, Subject, Usage, player};
 pub use pytorch::PyTorchDefault;
 pub use resolve::Resolver;

@@ -14,7 +14,7 @@ use measure::Result;
 /// Measures restow on the first CUDA device, and prints Markdown tables.
 #[derive(Parser)]
 struct Options {
-    #[arg(default_values = ["traces", "copies"])]
+    #[arg(default_values = ["traces", "copies", "packing"])]
     sections: Vec<Section>,
 }
 
@@ -24,6 +24,8 @@ enum Section {
     Traces,
     /// Batches and slides, beside the driver's copies
     Copies,
+    /// Measuring, packing and unpacking
+    Packing,
 }
 
 fn main() -> Result {
@@ -40,5 +42,9 @@ fn main() -> Result {
     sections.iter().try_for_each(|section| match section {
         Section::Traces => traces::run(&device),
         Section::Copies => copies::run(&device),
+        Section::Packing => {
+            println!();
+            restow_bench::print_packing_speeds(&mut device.storage(), &mut device.copy_queue()?, 1)
+        }
     })
 }

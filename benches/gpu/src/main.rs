@@ -25,6 +25,7 @@ type Table = (&'static str, &'static str, fn(&Lab) -> Result);
 
 const TABLES: &[Table] = &[
     ("copies", "batches and slides on both engines, beside the card's ceiling", copies::run),
+    ("packing", "measuring, packing and unpacking", packing),
     ("growth", "what it costs to get pages, and to grow and shrink an arena", growth::run),
     ("compaction", "8 GiB compacted in passes while two queues are busy", compaction::run),
     ("large", "an allocation of 6 GiB moved within an arena", compaction::large),
@@ -46,6 +47,14 @@ struct Options {
     /// How long the churn runs
     #[arg(long, default_value_t = 5)]
     seconds: u64,
+}
+
+fn packing(lab: &Lab) -> Result {
+    restow_bench::print_packing_speeds(
+        &mut lab.gpu.storage()?,
+        &mut lab.gpu.copy_queue()?,
+        lab.scale,
+    )
 }
 
 fn table_names() -> PossibleValuesParser {

@@ -12,5 +12,7 @@ mod tile;
 
 pub use error::Error;
 pub use head::TILE;
-pub use range::{MOST_PLAIN, PACKED_ALIGNMENT, bound, measure, pack, same_tiles, unpack};
+pub use range::{
+    MOST_PLAIN, PACKED_ALIGNMENT, bound, directory_bytes, measure, pack, same_tiles, unpack,
+};
 pub use samples::{Contents, fill_with_hard_cases};

@@ -17,7 +17,8 @@ pub const fn bound(plain_bytes: u64) -> u64 {
     directory_bytes(plain_bytes) + plain_bytes.next_multiple_of(PACKED_ALIGNMENT)
 }
 
-const fn directory_bytes(plain_bytes: u64) -> u64 {
+/// The size of the directory that the packing of this many plain bytes starts with.
+pub const fn directory_bytes(plain_bytes: u64) -> u64 {
     plain_bytes.div_ceil(TILE) * ENTRY as u64
 }
 

@@ -6,7 +6,7 @@ use alloc::boxed::Box;
 use alloc::vec::Vec;
 use core::fmt;
 
-pub use restow_packing::{Contents, MOST_PLAIN, PACKED_ALIGNMENT, TILE, bound};
+pub use restow_packing::{Contents, MOST_PLAIN, PACKED_ALIGNMENT, TILE, bound, directory_bytes};
 
 use crate::touch::Touch;
 use crate::{PageId, StorageError, StorageRange, Timeline, Wait};

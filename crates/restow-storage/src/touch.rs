@@ -18,7 +18,7 @@ impl Touch {
     }
 
     /// Whether the two have a byte in common, and at least one of them writes.
-    pub(crate) fn conflicts_with(&self, other: &Self) -> bool {
+    pub fn conflicts_with(&self, other: &Self) -> bool {
         (self.writes || other.writes) && self.range.overlaps(&other.range)
     }
 }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ash::vk;
+use restow_storage::packing::PackJob;
 use restow_storage::parts::{Allocated, SharedBlocks, Touch, UnfinishedCopies};
 use restow_storage::{
     CopyList, Leases, Limits, Memory, Page, PageId, PageRequest, QueueLock, Storage, StorageError,
@@ -144,9 +145,26 @@ impl VulkanStorage {
         self.leases.check(list)
     }
 
-    /// Notes a list that will have run once `until` has passed.
-    pub(crate) fn note_submitted(&self, list: &CopyList, until: &Wait<VulkanTimeline>) {
-        self.submitted.note(list.copies().iter().flat_map(Touch::of_copy), until);
+    /// Checks that `jobs` may be run on `device`.
+    pub(crate) fn check_jobs(
+        &self,
+        device: &VulkanDevice,
+        jobs: &[PackJob],
+    ) -> Result<(), StorageError> {
+        device.same_as(&self.device)?;
+        device.alive()?;
+        let on_device = |page| self.pages.get(&page).filter(|entry| entry.memory == Memory::Device);
+        jobs.iter().try_for_each(|job| job.check(|page| on_device(page).map(Entry::size)))?;
+        self.leases.check_touches(jobs.iter().flat_map(PackJob::touches))
+    }
+
+    /// Notes reads and writes that will have run once `until` has passed.
+    pub(crate) fn note_submitted(
+        &self,
+        touches: impl Iterator<Item = Touch>,
+        until: &Wait<VulkanTimeline>,
+    ) {
+        self.submitted.note(touches, until);
     }
 
     /// Notes a list that will have run, or been given up, once `until` has passed.

@@ -85,7 +85,7 @@ impl Prepared<'_> {
         // no wave races with itself, which covers the rules of vkCmdCopyBuffer and of the shader.
         unsafe {
             if let Some(shader) = shader {
-                shader.bind(commands);
+                shader.0.bind(commands);
             }
             for wave in &plan.waves {
                 barrier(device, commands, std::mem::replace(&mut before, scope), scope);

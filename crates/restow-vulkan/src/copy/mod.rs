@@ -8,30 +8,31 @@ mod engine_kind;
 mod plan;
 mod shader;
 mod shelves;
+mod submissions;
 mod table;
 
-use std::collections::VecDeque;
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
 use ash::vk;
+use restow_storage::packing::{PackJob, PackSubmission};
+use restow_storage::parts::Touch;
 use restow_storage::{CopyList, CopyQueue, CopyRecorder, QueueLock, StorageError, Wait};
 
 use engine::Engine;
 pub use engine_kind::CopyEngine;
+use submissions::Submissions;
 
-use crate::commands::CommandPool;
-use crate::waited::Waited;
+use crate::packing::Packer;
 use crate::{SharedQueue, VulkanStorage, VulkanTimeline};
-
-/// The command buffers that a new queue has ready. A pass of a cleanup submits several lists, and
-/// on an H100 a command buffer's first use takes 15 µs, as long as all the rest of a submission.
-const READY: usize = 8;
 
 /// restow's [`CopyQueue`] on a queue that it shares with the runtime.
 ///
 /// The shader engine keeps 1 MiB of host-visible memory for its tables, outside any budget, and
 /// more if over 16,384 copies are in flight. If it cannot get more, it uses `vkCmdCopyBuffer`.
+///
+/// It packs, with either engine, if the device has addresses and the queue computes. That takes two
+/// driver allocations of 32 KiB outside any budget.
 ///
 /// It never waits for the device, but a driver whose queue is full may: NVIDIA's blocks with some
 /// thousands of `vkCmdCopyBuffer` regions pending. So never submit behind a signal that the same
@@ -50,11 +51,8 @@ pub struct VulkanQueue {
 #[derive(Debug)]
 struct Held {
     engine: Engine,
-    pool: CommandPool,
-    /// Each command buffer that was submitted, by the value that ends it.
-    in_flight: VecDeque<(u64, vk::CommandBuffer)>,
-    waited: Waited,
-    timeline: VulkanTimeline,
+    packer: Option<Packer>,
+    submissions: Submissions,
 }
 
 impl VulkanQueue {
@@ -73,14 +71,11 @@ impl VulkanQueue {
     /// [`StorageError::Unsupported`] if the engine cannot run there, [`StorageError::Invalid`] if
     /// the queue's family is not in the [`DeviceDesc`](crate::DeviceDesc), or the driver's failure.
     pub fn with_engine(queue: &SharedQueue, engine: CopyEngine) -> Result<Self, StorageError> {
-        let mut held = Held {
-            timeline: VulkanTimeline::new(queue.device())?,
+        let held = Held {
             engine: Engine::new(queue, engine)?,
-            pool: CommandPool::new(queue)?,
-            in_flight: VecDeque::new(),
-            waited: Waited::default(),
+            packer: None,
+            submissions: Submissions::new(queue)?,
         };
-        held.pool.warm(READY)?;
         Ok(Self { queue: Arc::new(queue.clone()), kind: engine, held: ManuallyDrop::new(held) })
     }
 
@@ -105,7 +100,7 @@ impl VulkanQueue {
 
 impl CopyQueue<VulkanStorage> for VulkanQueue {
     fn timeline(&self) -> &VulkanTimeline {
-        &self.held.timeline
+        &self.held.submissions.timeline
     }
 
     fn queue_lock(&self) -> Option<Arc<dyn QueueLock>> {
@@ -118,38 +113,45 @@ impl CopyQueue<VulkanStorage> for VulkanQueue {
         list: &CopyList,
         waits: &[Wait<VulkanTimeline>],
     ) -> Result<u64, StorageError> {
-        let Held { engine, pool, in_flight, waited, timeline } = &mut *self.held;
-        while let Some((_, done)) = in_flight.pop_front_if(|(end, _)| timeline.passed(*end)) {
-            // SAFETY: it is of this pool, and its submission has ended.
-            unsafe { pool.recycle(done) };
-        }
-        let signal = Wait { timeline: timeline.clone(), value: timeline.submitted() + 1 };
+        let Held { engine, submissions, .. } = &mut *self.held;
+        let signal = submissions.next_signal();
         let prepared = engine.prepare(storage, list, &signal)?;
-        let commands = pool.record(vk::CommandBufferUsageFlags::ONE_TIME_SUBMIT, |commands| {
-            // SAFETY: the pool has just begun it, for this queue's family.
-            unsafe { prepared.record(commands) }
-        })?;
-        // SAFETY: the command buffer and the timelines are held below until the signal passes.
-        if let Err(error) = unsafe { self.queue.submit(&[commands], waits, &signal) } {
-            // After a loss, the submission may have begun. Nothing is submitted again then.
-            if error != StorageError::DeviceLost {
-                // SAFETY: it is of this pool, and was not submitted.
-                unsafe { pool.recycle(commands) };
-            }
-            return Err(error);
+        // SAFETY: the command buffer has just been begun, for this queue's family.
+        submissions.submit(&self.queue, waits, &signal, |it| unsafe { prepared.record(it) })?;
+        storage.note_submitted(list.copies().iter().flat_map(Touch::of_copy), &signal);
+        Ok(signal.value)
+    }
+
+    fn start_packing(&mut self) -> Result<bool, StorageError> {
+        // The shader that packs needs the same of the queue as the one that copies.
+        if self.held.packer.is_none() && CopyEngine::Shader.is_supported(&self.queue) {
+            self.held.packer = Some(Packer::new(self.queue.device())?);
         }
-        let end = signal.value;
-        in_flight.push_back((end, commands));
-        waited.hold(waits, &signal);
-        storage.note_submitted(list, &signal);
-        Ok(end)
+        Ok(self.held.packer.is_some())
+    }
+
+    fn submit_packing(
+        &mut self,
+        storage: &VulkanStorage,
+        jobs: &[PackJob],
+        waits: &[Wait<VulkanTimeline>],
+    ) -> Result<PackSubmission, StorageError> {
+        self.start_packing()?;
+        let Held { packer: Some(packer), submissions, .. } = &mut *self.held else {
+            return Err(StorageError::Unsupported("packing without addresses and a compute queue"));
+        };
+        let (signal, prepared) = (submissions.next_signal(), packer.prepare(storage, jobs)?);
+        // SAFETY: the command buffer has just been begun, for this queue, which computes.
+        submissions.submit(&self.queue, waits, &signal, |it| unsafe { prepared.record(it) })?;
+        storage.note_submitted(jobs.iter().flat_map(PackJob::touches), &signal);
+        Ok(prepared.submitted(signal))
     }
 }
 
 impl Drop for VulkanQueue {
     fn drop(&mut self) {
-        if self.held.timeline.drain() && self.held.engine.drain() {
-            self.held.waited.settle(&self.queue);
+        if self.held.submissions.timeline.drain() && self.held.engine.drain() {
+            self.held.submissions.waited.settle(&self.queue);
             // SAFETY: this is the field's last use.
             unsafe { ManuallyDrop::drop(&mut self.held) };
         }

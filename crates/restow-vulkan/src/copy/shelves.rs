@@ -5,8 +5,7 @@
 use ash::vk;
 use restow_storage::{StorageError, Wait};
 
-use crate::buffer::Buffer;
-use crate::memory::DriverMemory;
+use crate::own_buffer::OwnBuffer;
 use crate::{VulkanDevice, VulkanTimeline, memory_type, require};
 
 /// Holds the tables of 16,384 regions or more, so that a submission seldom calls the allocator.
@@ -23,8 +22,7 @@ pub(super) struct Shelves {
 
 #[derive(Debug)]
 struct Shelf {
-    buffer: Buffer,
-    memory: DriverMemory,
+    own: OwnBuffer,
     size: u64,
     used: u64,
     /// The points after which its tables are no longer read.
@@ -71,28 +69,14 @@ impl Shelves {
 
 impl Shelf {
     fn new(device: &VulkanDevice, size: u64) -> Result<Self, StorageError> {
-        if size > device.facts().max_buffer_size {
-            return Err(StorageError::OutOfMemory);
-        }
-        let usage = vk::BufferUsageFlags::STORAGE_BUFFER;
-        let mut buffer = Buffer::new(device, size, usage, Default::default())?;
-        let mut allowed = buffer.needs.memory_type_bits;
-        // The card's host-visible window may be full when the host's memory is not.
-        let memory = loop {
-            let index = memory_type::choose_for_tables(&device.facts().memory, allowed)
-                .ok_or(StorageError::OutOfMemory)?;
-            match DriverMemory::new(device, buffer.needs.size, index, buffer.raw) {
-                Err(StorageError::OutOfMemory) => allowed &= !(1 << index),
-                other => break other?,
-            }
-        };
-        buffer.bind(&memory, 0)?;
-        Ok(Self { buffer, memory, size, used: 0, readers: Vec::new() })
+        let choose = |allowed| memory_type::choose_for_tables(&device.facts().memory, allowed);
+        let own = OwnBuffer::new(device, size, vk::BufferUsageFlags::STORAGE_BUFFER, choose)?;
+        Ok(Self { own, size, used: 0, readers: Vec::new() })
     }
 
     fn put(&mut self, table: &[u32], until: &Wait<VulkanTimeline>) -> Result<u64, StorageError> {
         let (offset, size) = (self.used, size_of_val(table));
-        let (start, address) = (self.memory.pointer().zip(self.buffer.address))
+        let (start, address) = (self.own.memory.pointer().zip(self.own.buffer.address))
             .ok_or(StorageError::Unsupported("tables that both host and shader can reach"))?;
         require(offset + size as u64 <= self.size, "a table does not fit its shelf")?;
         // SAFETY: the table fits from `used` on, as just checked, where no unfinished work reads.
@@ -102,7 +86,7 @@ impl Shelf {
                 .as_ptr()
                 .copy_from_nonoverlapping(table.as_ptr().cast(), size)
         };
-        self.memory.flush(offset, size as u64)?;
+        self.own.memory.flush(offset, size as u64)?;
         self.used = (offset + size as u64).next_multiple_of(SPACING);
         match self.readers.iter_mut().find(|reader| reader.timeline == until.timeline) {
             Some(reader) => reader.value = reader.value.max(until.value),

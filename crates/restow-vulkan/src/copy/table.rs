@@ -4,6 +4,8 @@
 //! with its first tile, and then an index that gives, for each run of `2^shift` tiles, the regions
 //! of the run's first and last tile. The layout is that of `shaders/copy.comp`.
 
+use crate::pipeline::words;
+
 /// The bytes that one invocation loads at once.
 pub(super) const VECTOR: u64 = 16;
 
@@ -69,11 +71,6 @@ pub(super) fn append(table: &mut Vec<u32>, wave: &[Region]) -> Option<Dispatch> 
     }
     table.resize(table.len().next_multiple_of(4), 0);
     Some(Dispatch { regions: 4 * start as u64, index: 4 * index as u64, tiles, shift })
-}
-
-/// An address as the shader reads it.
-pub(super) fn words(address: u64) -> [u32; 2] {
-    [address as u32, (address >> 32) as u32]
 }
 
 #[cfg(test)]

@@ -33,6 +33,15 @@ fn both_engines_conform_with_sparse_arenas() {
     passes(&gpu, storage);
 }
 
+#[test]
+#[ignore = "needs a Vulkan device"]
+fn the_shader_that_packs_agrees_with_the_host_on_many_ranges() {
+    let gpu = gpu();
+    let [mut one, mut other] = [(); 2].map(|()| gpu.copy_queue().unwrap());
+    assert_eq!(one.start_packing(), Ok(true));
+    Suite::new().packing_cases(200).run(&mut gpu.storage().unwrap(), &mut one, &mut other).unwrap();
+}
+
 /// Runs each list as a runtime would: recorded into its own command buffer, on its own stream.
 struct Recording {
     copies: VulkanQueue,
