@@ -13,6 +13,8 @@ use core::time::Duration;
 const LINK_RATE: u64 = 60;
 /// The program may wait for this fraction of the link's time. Packing would cost it 12 to 15% of that time.
 const TOLERATED_FRACTION: u64 = 4;
+/// It may also wait for this fraction of its working time. Packing could gain no more, and might cost as much.
+const NEGLIGIBLE_FRACTION: u64 = 64;
 /// Packing starts when the further waits come to this fraction of the time to fetch all that does not fit.
 const DECISIVE_FRACTION: u64 = 4;
 /// A *stretch* lasts until all that does not fit has been missed this many times.
@@ -75,7 +77,7 @@ impl Default for Exposure {
             backlog: 0,
             is_learning: true,
             allowance: 0,
-            decisive: u64::MAX,
+            decisive: 0,
             stretch: Stretch::default(),
             earlier_excess: 0,
             usual_pace: 0.0,
@@ -101,7 +103,7 @@ impl Exposure {
         // The excess rises and falls within a step, so its peak is taken over a whole stretch at least.
         let excess = self.stretch.most_excess.max(self.earlier_excess);
         self.decisive = excess / LINK_RATE / DECISIVE_FRACTION;
-        self.allowance = (self.allowance + time / TOLERATED_FRACTION).min(self.decisive);
+        self.tolerate(time / TOLERATED_FRACTION);
         if self.stretch.missed_bytes / STRETCH_PASSES >= excess {
             self.end_stretch();
         }
@@ -112,6 +114,7 @@ impl Exposure {
             [worked, waited].map(|it| it.as_nanos().try_into().unwrap_or(u64::MAX));
         self.stretch.worked = self.stretch.worked.saturating_add(worked);
         self.backlog = self.backlog.saturating_sub(worked);
+        self.tolerate(worked / NEGLIGIBLE_FRACTION);
         let waits = self.waits.saturating_add(waited);
         (self.waits, self.allowance) =
             (waits.saturating_sub(self.allowance), self.allowance.saturating_sub(waits));
@@ -121,10 +124,17 @@ impl Exposure {
         self.is_exposed |= self.waits > self.decisive;
     }
 
+    /// Allows for more waits. No more is saved up than one burst of fetches could use.
+    fn tolerate(&mut self, waits: u64) {
+        self.allowance = self.allowance.saturating_add(waits).min(self.decisive.saturating_mul(2));
+    }
+
     fn end_stretch(&mut self) {
         let Stretch { worked, missed_bytes, most_excess } = core::mem::take(&mut self.stretch);
         self.earlier_excess = most_excess;
         if !self.is_exposed {
+            // Waits that are barely over the tolerance must not add up, and start packing many steps late.
+            self.waits = 0;
             return;
         }
         let pace = worked as f32 * LINK_RATE as f32 / missed_bytes as f32;
@@ -139,8 +149,8 @@ impl Exposure {
         }
         if self.changed_stretches == CHANGED_STRETCHES {
             // Allocations change their form for a step, and that is no sign of exposure.
-            let allowance = self.decisive.saturating_mul(DECISIVE_FRACTION);
-            *self = Self { changed_pace: 2.0 * self.changed_pace, allowance, ..Self::default() };
+            let (changed_pace, decisive) = (2.0 * self.changed_pace, self.decisive);
+            *self = Self { changed_pace, decisive, allowance: decisive, ..Self::default() };
         }
     }
 }

@@ -26,6 +26,8 @@ const RANKED_AT_ONCE: usize = 1 << 16;
 const TOLERANCE_FRACTION: u64 = 64;
 /// An allocation's third use is the first that can be foreseen, so this many of its misses are excused.
 const MISSES_TO_LEARN: u8 = 2;
+/// A miss may come when the excess is at its lowest in the step, so at least this fraction of the device is assumed.
+const LEAST_EXCESS_FRACTION: u64 = 12;
 /// An allocation is unpacked ahead only in this last fraction of its gap, or once it is due soon.
 const UNPACKED_FRACTION: u64 = 8;
 
@@ -116,6 +118,7 @@ impl Forecast {
             let is_learning =
                 before.misses < MISSES_TO_LEARN && !(earns_trust && self.is_trusted());
             let excess = self.sizes.sum().saturating_sub(self.capacity());
+            let excess = excess.max(self.capacity() / LEAST_EXCESS_FRACTION);
             self.exposure.note_miss(Miss { bytes: size, excess, is_learning });
         }
         if earns_trust || before.was_away {
