@@ -9,6 +9,7 @@
 #ifndef RESTOW_H
 #define RESTOW_H
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -96,7 +97,8 @@ enum restow_status restow_set_overflow(int device, uint64_t bytes);
 
 /* Keeps the allocation that `pointer` lies in on the device until it is freed. It is for memory that is
  * reached in a way that restow cannot see, such as by a network card or through a table that a kernel
- * wrote. Shared allocations and those of up to 1 MiB are always kept. */
+ * wrote. It does not sleep either. Shared allocations are always kept, and those of up to 1 MiB leave
+ * only to sleep. */
 enum restow_status restow_keep(void *pointer);
 
 /* A framework may say which allocations an operation uses. Every launch of this thread until the
@@ -104,18 +106,52 @@ enum restow_status restow_keep(void *pointer);
 void restow_begin_operation(const void *const *operands, size_t count);
 void restow_end_operation(void);
 
-/* Has `tell` called once, when half of a device or its budget is in use with overflow allowed. Operations
- * need not be reported before then. `tell` must not call restow. */
+/* Has `tell` called once, when overflow is allowed and a graph is captured, or half of a device or its
+ * budget is in use. Operations need not be reported before then. `tell` must not call restow. */
 void restow_on_pressure(void (*tell)(void));
 
+#define RESTOW_ALL_DEVICES (-1)
+
+/* Gives a tag to all that this thread allocates from now on. NULL is no tag. */
+void restow_set_tag(const char *tag);
+
+/* This thread's tag, or NULL. The text is good for ever. */
+const char *restow_get_tag(void);
+
+/* Waits for the work launched so far, and gives the memory of the allocations with a tag back to the
+ * driver, or of all allocations if `tag` is NULL. Their bytes go to the host, unless it `discards` them.
+ * Their addresses, and graphs that use those, are good again after restow_wake. With overflow allowed, a
+ * launch wakes what it names. Otherwise work that uses an allocation while it sleeps may fault.
+ *
+ * If the host has no room, it is RESTOW_OUT_OF_MEMORY and the allocations are awake. A tag that was
+ * never set is RESTOW_INVALID, as is a call during a capture. */
+enum restow_status restow_sleep(int device, const char *tag, bool discards);
+
+/* Returns when the allocations are back on the device, or with overflow allowed, as many as fit. After
+ * RESTOW_OUT_OF_MEMORY some are still asleep, and it can be called again. */
+enum restow_status restow_wake(int device, const char *tag);
+
+/* The host keeps its copies of what has come back, so that bytes that have not changed need not be copied
+ * again. This gives that host memory back. */
+enum restow_status restow_release_host_copies(int device);
+
+/* Lends memory to a framework's own pool, as cudaMalloc would: any stream may use it at once. It is paged,
+ * and sleeps, as a whole. It counts in reserved_bytes alone, and is not listed. */
+enum restow_status restow_lend(int device, size_t size, void **pointer);
+
+/* Ends a loan. Never waits: the memory is used again only after the work that any stream has now. */
+enum restow_status restow_take_back(void *pointer);
+
 struct restow_paging {
-  uint64_t host_bytes;    /* What is paged out now. It counts in overflow_bytes. */
+  uint64_t host_bytes;    /* What is paged out or asleep now. It counts in overflow_bytes. */
   uint64_t pinned_bytes;  /* The host memory that is held for that. */
   uint64_t spilled_bytes; /* All that has been copied to the host, and all that has been copied back. */
   uint64_t fetched_bytes;
+  uint64_t crossed_bytes; /* What those two came to on the link, where some of it was packed. */
+  uint64_t packed_bytes;  /* The device memory that holds packed allocations now. */
 };
 
-/* All zeros until paging begins. If the device has faulted since, it prints why paging may be the cause. */
+/* All zeros until paging or sleep begins. If the device has faulted since, it prints why paging may be the cause. */
 enum restow_status restow_read_paging(int device, struct restow_paging *paging);
 
 /* Lets kernels of `peer` use the allocations of `device`, present and future. It starts no context on
@@ -125,8 +161,9 @@ enum restow_status restow_allow_peer(int device, int peer);
 /* Every ticket starts with this. */
 #define RESTOW_TICKET_START "restow "
 
-/* Gives a ticket, with which another process of the same user can map an allocation, and the
- * allocation's offset in what is mapped. The text is good until this thread's next call. Keep the
+/* Gives a ticket, with which another process of the same user can map the allocation or loan that
+ * `pointer` lies in, and the pointer's offset in what is mapped.
+ * The text is good until this thread's next call. Keep the
  * allocation until the receiver has closed it. Linux only, as are the next two. */
 enum restow_status restow_share(void *pointer, const char **ticket, size_t *offset);
 

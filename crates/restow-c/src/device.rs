@@ -2,6 +2,7 @@
 //! device: [`waiting`](crate::waiting) does that, with no lock held.
 
 use std::ffi::c_void;
+use std::ops::Range;
 
 use hashbrown::HashMap;
 use restow::Bytes;
@@ -10,12 +11,12 @@ use restow_watch::captures;
 
 use crate::failure::{Result, Status};
 use crate::fences::Fences;
-use crate::heap::{ALIGNMENT, Block, Heap};
+use crate::heap::{ALIGNMENT, Block, Heap, Keeper};
 use crate::held::{Held, Use};
 use crate::journal::Journal;
 use crate::lanes::LaneId;
 use crate::paging::books::{self, Books};
-use crate::paging::paged::Paged;
+use crate::paging::paged::{self, Paged};
 use crate::paging::tables;
 use crate::segments::{ListedSegments, Placed, Segments};
 use crate::spares::Spares;
@@ -39,6 +40,13 @@ const LONE_LANE_POLL_PERIOD: u32 = 32;
 
 /// The function of `restow_on_pressure` is called once this fraction of the room is live.
 const PRESSURE_FRACTION: u64 = 2;
+
+/// What an allocation is listed under. For memory that is lent to a pool this is not its address, since
+/// the pool's first block has that address too, and must not be taken for an allocation of restow's.
+#[inline]
+pub(crate) fn key_of(stream: StreamName, address: u64) -> u64 {
+    address + u64::from(stream.is_for_pools)
+}
 
 /// A row of [`Device::heaps`].
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -72,6 +80,7 @@ pub(crate) struct Device {
     /// The devices that have been allowed to use the allocations.
     pub(crate) peers: Vec<usize>,
     statistics: Statistics,
+    lent_bytes: u64,
     journal: Journal,
     pub(crate) listed: ListedSegments,
     pub(crate) paging: Books,
@@ -101,6 +110,7 @@ impl Device {
             requests_since_poll: 0,
             peers: Vec::new(),
             statistics: Statistics::default(),
+            lent_bytes: 0,
             journal: Journal::default(),
             listed: ListedSegments::default(),
             paging: Books::default(),
@@ -129,18 +139,34 @@ impl Device {
             Some(spare) => spare,
             None => self.allocate_anew(side, (stream, lane), size)?,
         };
-        let (address, serial) =
-            (block.address, self.statistics.add(requested, size, side == Side::Host));
+        let address = block.address;
+        let serial = match stream.is_for_pools {
+            true => self.note_loan(size),
+            false => self.statistics.add(requested, size, side == Side::Host),
+        };
         if side == Side::Device {
             self.paging.note_allocation(block.addresses());
         }
         let (other_uses, era) = (Vec::new(), captures::era());
         self.allocations.insert(
-            address,
+            key_of(stream, address),
             Allocation { block, side, requested, stream, other_uses, serial, era },
         );
         self.listed.note_allocation_at(address);
         Ok(address)
+    }
+
+    /// Counts memory that is lent to a pool, whose owner counts its own allocations. Returns a serial.
+    #[cold]
+    fn note_loan(&mut self, size: u64) -> u64 {
+        self.lent_bytes += size;
+        self.listed.note_loans();
+        self.statistics.count()
+    }
+
+    /// The bytes of the allocations, and of what is lent to pools.
+    fn live_bytes(&self) -> u64 {
+        self.statistics.allocated_bytes.now + self.lent_bytes
     }
 
     #[inline(never)]
@@ -174,21 +200,21 @@ impl Device {
 
     /// Refuses a request that would take the overflow past its cap, or that paging cannot help.
     fn admit_with_overflow(&mut self, side: Side, size: u64) -> Result {
-        let live = self.statistics.allocated_bytes.now.saturating_add(size);
+        let live = self.live_bytes().saturating_add(size);
         let Some(paged) = self.paging.paged() else {
             if live > self.room() / PRESSURE_FRACTION {
                 books::tell_of_pressure();
             }
             return Ok(());
         };
-        let limit = paged.lock().pager.limit();
+        let limit = paged.pager.limit();
         if live <= limit.saturating_add(self.paging.cap) && (side == Side::Host || size <= limit) {
             return Ok(());
         }
         Err(Status::OutOfMemory.because(format_args!(
             "out of device memory: asked for {} with {} live, and the device holds {}",
             Bytes(size),
-            Bytes(self.statistics.allocated_bytes.now),
+            Bytes(self.live_bytes()),
             Bytes(limit)
         )))
     }
@@ -198,43 +224,46 @@ impl Device {
         self.heaps[Side::Device as usize].budget.min(self.cuda.capacity())
     }
 
-    /// Hands the allocations to a pager, if overflow is allowed and that has not been done. The caller
-    /// starts the pager once the work launched so far has finished.
-    pub(crate) fn begin_paging(&mut self) -> Result<Option<&'static Paged>> {
-        let mut own: Vec<_> =
-            self.allocations.values().filter(|it| it.side == Side::Device).collect();
-        own.sort_unstable_by_key(|it| it.serial);
-        let own = own.into_iter().map(|it| it.block.addresses()).collect();
-        let heap = &mut self.heaps[Side::Device as usize];
-        let paged = self.paging.begin(
-            (self.index, &self.cuda),
-            (heap.budget, heap.reserved_bytes()),
-            own,
-        )?;
-        heap.set_budget(heap.budget, self.paging.paged().is_some())?;
-        Ok(paged)
+    /// The device's pager, which is made if there is none.
+    pub(crate) fn pager(&mut self) -> Result<&'static Paged> {
+        let own = || {
+            let mut own: Vec<_> =
+                self.allocations.values().filter(|it| it.side == Side::Device).collect();
+            own.sort_unstable_by_key(|it| it.serial);
+            own.into_iter().map(|it| it.block.addresses()).collect()
+        };
+        let map = &self.span_maps()[Side::Device as usize];
+        let paged = self.paging.pager((self.index, &self.cuda), map, own)?;
+        self.set_budget(self.heaps[Side::Device as usize].budget).map(|()| paged)
     }
 
-    /// The start of the allocation that an address lies in. It searches them all, unless that is the start.
-    pub(crate) fn start_of(&self, address: u64) -> Option<u64> {
-        let around =
+    /// Lets the pager evict. The watcher reports every launch by now, and all earlier work has finished.
+    pub(crate) fn start_paging(&mut self) -> Result {
+        let budget = self.heap(Side::Device).budget;
+        self.paging.start(budget)?;
+        self.set_budget(budget)
+    }
+
+    /// The allocation or loan that an address lies in. It searches them all, unless that is the start.
+    pub(crate) fn around(&self, address: u64) -> Option<(Range<u64>, &Heap)> {
+        let search =
             || self.allocations.values().find(|it| it.block.addresses().contains(&address));
-        Some(self.allocations.get(&address).or_else(around)?.block.address)
-    }
-
-    /// Keeps the allocation that an address lies in from being paged out. Returns its start.
-    pub(crate) fn keep(&mut self, address: u64) -> Option<u64> {
-        let start = self.start_of(address)?;
-        self.paging.keep(start);
-        Some(start)
+        let Allocation { block, side, .. } = self.allocations.get(&address).or_else(search)?;
+        Some((block.addresses(), &self.heaps[*side as usize]))
     }
 
     /// `None`, here and below, if the address is not one of this device's allocations.
     #[inline]
     pub(crate) fn free(&mut self, address: u64) -> Option<Result> {
-        let Allocation { block, side, requested, stream, other_uses, era, .. } =
+        let Allocation { block, side, requested, stream, mut other_uses, era, .. } =
             self.allocations.remove(&address)?;
-        self.statistics.remove(requested, block.size, side == Side::Host);
+        if stream.is_for_pools {
+            self.lent_bytes -= block.size;
+            self.listed.note_loans();
+            other_uses.push(Use { stream, stream_lasts: false });
+        } else {
+            self.statistics.remove(requested, block.size, side == Side::Host);
+        }
         self.listed.note_allocation_at(address);
         let lanes = &mut self.heaps[side as usize].lanes;
         // The default stream allocates all the time, so no graph can count on its freed memory.
@@ -323,10 +352,8 @@ impl Device {
         Some(())
     }
 
-    /// The allocation's size, and its heap.
-    pub(crate) fn find(&self, address: u64) -> Option<(u64, &Heap)> {
-        let Allocation { block, side, .. } = self.allocations.get(&address)?;
-        Some((block.size, &self.heaps[*side as usize]))
+    pub(crate) fn size_of(&self, address: u64) -> Option<u64> {
+        Some(self.allocations.get(&address)?.block.size)
     }
 
     /// Whether a stream has or uses a live allocation.
@@ -343,9 +370,10 @@ impl Device {
 
     /// Whether the budget of a side would allow a request, if all that is not live were given back.
     pub(crate) fn budget_allows(&self, side: Side, size: u64) -> bool {
-        let Statistics { allocated_bytes, overflow_bytes, .. } = self.statistics;
-        let (all, on_host) = (allocated_bytes.now, overflow_bytes.now);
-        let live = if side == Side::Host { on_host } else { all - on_host };
+        let (all, on_host) = (self.live_bytes(), self.statistics.overflow_bytes.now);
+        let asleep = paged::of(self.index).map_or(0, |it| it.pager.figures().vacant);
+        let live =
+            if side == Side::Host { on_host } else { (all - on_host).saturating_sub(asleep) };
         let heap = &self.heaps[side as usize];
         // Memory that is already held may be reused above a budget that has been lowered. Under a pager,
         // what is freed is no reason to refuse a request.
@@ -365,22 +393,32 @@ impl Device {
     }
 
     pub(crate) fn set_budget(&mut self, bytes: u64) -> Result {
-        let is_paged = self.paging.paged().is_some();
-        self.heap(Side::Device).set_budget(bytes, is_paged)
+        let keeper = match self.paging.paged() {
+            Some(_) => Keeper::Pager,
+            None if self.paging.has_pager() => Keeper::Storage,
+            None => Keeper::Manager,
+        };
+        self.heap(Side::Device).set_budget(bytes, keeper)
     }
 
     /// Sets the cap on host memory. What cannot be paged lies in a heap of its own.
     pub(crate) fn set_overflow(&mut self, bytes: u64, is_watched: bool) -> Result {
         if self.heaps.len() == Side::Host as usize {
-            if is_watched && self.statistics.is_unused() && !self.journal.is_kept() {
+            if is_watched && self.is_unused() {
                 let mut own = self.new_heap(self.cuda.storage_for_paging())?;
-                own.set_budget(self.heap(Side::Device).budget, false)?;
+                own.set_budget(self.heap(Side::Device).budget, Keeper::Manager)?;
                 *self.heap(Side::Device) = own;
             }
             self.heaps.push(self.new_heap(self.cuda.storage_on_host())?);
         }
         self.paging.allow(bytes, &self.span_maps()[Side::Device as usize], is_watched)?;
-        self.heaps[Side::Host as usize].set_budget(self.paging.cap, false)
+        self.heaps[Side::Host as usize].set_budget(self.paging.cap, Keeper::Manager)
+    }
+
+    /// Whether the device's own heap can still be replaced.
+    fn is_unused(&self) -> bool {
+        let has_history = self.journal.is_kept() || self.paging.has_pager();
+        self.statistics.count() == 0 && self.lent_bytes == 0 && !has_history
     }
 
     fn new_heap(&self, storage: CudaStorage) -> Result<Heap> {
@@ -423,6 +461,7 @@ impl Device {
             addresses: block.addresses(),
             requested: *requested,
             stream: stream.handle(),
+            is_lent: stream.is_for_pools,
         })
     }
 

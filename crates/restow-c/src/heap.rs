@@ -27,6 +27,15 @@ impl Block {
     }
 }
 
+/// Who keeps a heap within its budget.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Keeper {
+    Manager,
+    /// Once pieces can sleep, the manager would count memory that they do not have.
+    Storage,
+    Pager,
+}
+
 pub(crate) struct Heap {
     pub(crate) manager: Manager<CudaStorage>,
     pub(crate) lanes: Lanes,
@@ -61,10 +70,13 @@ impl Heap {
         self.lanes.free(&self.manager, block.lane, &block.handle, block.size)
     }
 
-    /// Under a pager, the manager's pieces take no memory until they are used, so it gets no budget.
-    pub(crate) fn set_budget(&mut self, bytes: u64, is_paged: bool) -> Result {
+    pub(crate) fn set_budget(&mut self, bytes: u64, keeper: Keeper) -> Result {
         self.budget = bytes;
-        Ok(self.manager.set_budget(Some(bytes).filter(|&bytes| bytes < u64::MAX && !is_paged))?)
+        let given_to = |it| Some(bytes).filter(|&bytes| bytes < u64::MAX && keeper == it);
+        self.map
+            .iter()
+            .for_each(|map| map.set_limit(given_to(Keeper::Storage).unwrap_or(u64::MAX)));
+        Ok(self.manager.set_budget(given_to(Keeper::Manager))?)
     }
 
     pub(crate) fn reserved_bytes(&self) -> u64 {

@@ -30,7 +30,8 @@ use std::ptr;
 use failure::{Result, Status, guarded};
 use held::Use;
 use listing::ListedRange;
-use paging::{books, operations, paged};
+use paging::{books, operations, paged, tags};
+use restow_pager::{Contents, Stay, Tag};
 use statistics::Statistics;
 use stream_name::StreamName;
 
@@ -75,6 +76,7 @@ extern "C" fn restow_initialize() {
 /// The driver gives a destroyed stream's handle to the next new stream, even while the old stream's work
 /// is still running. The new stream must not take over the memory that the old one freed.
 fn forget_stream(stream: *mut c_void) {
+    stream_name::note_destruction();
     devices::all_open().flatten().for_each(|mut device| device.forget_stream(stream));
 }
 
@@ -159,7 +161,7 @@ extern "C" fn restow_find(
 ) -> Status {
     guarded(|| {
         let (index, bytes) = devices::with_owner(pointer, |owner, address| {
-            Some((owner.index, owner.find(address)?.0))
+            Some((owner.index, owner.size_of(address)?))
         })?;
         given(device)?.write(index as c_int);
         given(size)?.write(bytes as usize);
@@ -190,7 +192,7 @@ extern "C" fn restow_set_overflow(device: c_int, bytes: u64) -> Status {
 
 #[unsafe(no_mangle)]
 extern "C" fn restow_keep(pointer: *mut c_void) -> Status {
-    guarded(|| waiting::keep(pointer))
+    guarded(|| waiting::keep(pointer.addr() as u64, Stay::Always, &[]))
 }
 
 #[unsafe(no_mangle)]
@@ -207,7 +209,92 @@ unsafe extern "C" fn restow_begin_operation(operands: *const u64, count: usize) 
 
 #[unsafe(no_mangle)]
 extern "C" fn restow_end_operation() {
-    operations::end();
+    if let Some(operations::Captured { operands, shown }) = operations::end() {
+        guarded(|| {
+            // Many operands are not restow's, or have been freed since.
+            operands.into_iter().for_each(|it| _ = waiting::keep(it, Stay::ForEveryLaunch, &shown));
+            Ok(())
+        });
+    }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn restow_set_tag(tag: *const c_char) {
+    if !forks::is_child() {
+        // SAFETY: the caller gives a string, or null.
+        tags::set((!tag.is_null()).then(|| unsafe { CStr::from_ptr(tag) }));
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn restow_get_tag() -> *const c_char {
+    let tag = tags::current().filter(|_| !forks::is_child());
+    tag.map_or(ptr::null(), |tag| tags::name_of(tag).as_ptr())
+}
+
+/// Makes a call for one device, or for each with `RESTOW_ALL_DEVICES`. It leaves out those not in use.
+///
+/// # Safety
+/// `tag` is null or a string.
+unsafe fn for_tag_on(
+    (device, tag): (c_int, *const c_char),
+    call: impl Fn(usize, Option<Tag>) -> Result,
+) -> Status {
+    const ALL_DEVICES: c_int = -1;
+    guarded(|| {
+        let only = (device != ALL_DEVICES).then(|| devices::index(device)).transpose()?;
+        if restow_watch::captures::unless_known(|| ()).is_none() {
+            return Err(Status::Invalid.because("a stream is capturing a graph"));
+        }
+        // SAFETY: the caller vouches for it.
+        let tag =
+            (!tag.is_null()).then(|| tags::find(unsafe { CStr::from_ptr(tag) })).transpose()?;
+        let indexes = only.map_or(0..stream_name::MOST_DEVICES, |index| index..index + 1);
+        indexes.filter(|&index| devices::is_open(index)).try_for_each(|index| call(index, tag))
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn restow_sleep(device: c_int, tag: *const c_char, discards: bool) -> Status {
+    let contents = if discards { Contents::Discard } else { Contents::Keep };
+    // SAFETY: the caller gives a string, or null.
+    unsafe { for_tag_on((device, tag), |index, tag| waiting::sleep(index, tag, contents)) }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn restow_wake(device: c_int, tag: *const c_char) -> Status {
+    // SAFETY: the caller gives a string, or null.
+    unsafe { for_tag_on((device, tag), waiting::wake) }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn restow_release_host_copies(device: c_int) -> Status {
+    // SAFETY: there is no tag.
+    unsafe { for_tag_on((device, ptr::null()), |index, _| waiting::release_host_copies(index)) }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn restow_lend(device: c_int, size: usize, pointer: Out<'_, *mut c_void>) -> Status {
+    guarded(|| {
+        let (pointer, index) = (given(pointer)?.write(ptr::null_mut()), opened(device)?);
+        // SAFETY: the name has no stream behind it, so none is asked about.
+        let address =
+            unsafe { waiting::allocate(StreamName::for_pools(index), size.max(1) as u64) };
+        *pointer = pointer_to(address?);
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn restow_take_back(pointer: *mut c_void) -> Status {
+    if forks::is_child() {
+        return Status::Ok;
+    }
+    guarded(|| {
+        devices::with_owner(pointer, |owner, address| {
+            owner.free(device::key_of(StreamName::for_pools(owner.index), address))
+        })?
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -241,7 +328,7 @@ extern "C" fn restow_share(
     use std::ffi::CString;
     thread_local!(static LAST_TICKET: RefCell<CString> = RefCell::default());
     guarded(|| {
-        waiting::keep(pointer)?;
+        waiting::keep(pointer.addr() as u64, Stay::Always, &[])?;
         let (text, start) = devices::with_owner(pointer, |owner, it| sharing::share(owner, it))??;
         LAST_TICKET.set(CString::new(text).expect("a ticket is words and numbers"));
         given(ticket)?.write(LAST_TICKET.with_borrow(|text| text.as_ptr()));

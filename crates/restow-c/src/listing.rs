@@ -35,7 +35,7 @@ fn listed(kind: Kind, addresses: &Range<u64>) -> ListedRange {
 pub(crate) fn everything(device: &Device) -> Vec<ListedRange> {
     let mut all: Vec<_> =
         device.segments().all.iter().map(|it| listed(Kind::Segment, it)).collect();
-    all.extend(device.placed().map(|it| ListedRange {
+    all.extend(device.placed().filter(|it| !it.is_lent).map(|it| ListedRange {
         requested: it.requested,
         stream: it.stream,
         ..listed(Kind::Allocation, &it.addresses)

@@ -3,6 +3,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use restow_cuda::CudaDevice;
+use restow_pager::Stay;
 use restow_watch::{Kind, Observer, Work};
 
 use crate::paging::{launches, tables};
@@ -13,9 +14,7 @@ pub(crate) struct Library;
 /// Keeps the allocations that words point into on the device.
 fn keep(words: &[u64]) {
     // Most words that are no allocation's fail here. A failure to fetch can only lead to a fault.
-    words
-        .iter()
-        .for_each(|&word| _ = waiting::keep(std::ptr::without_provenance_mut(word as usize)));
+    words.iter().for_each(|&word| _ = waiting::keep(word, Stay::Always, &[]));
 }
 
 impl Observer for Library {
@@ -33,7 +32,7 @@ impl Observer for Library {
         if words.is_empty() {
             return;
         }
-        if devices::all_open().flatten().any(|device| device.start_of(target).is_some()) {
+        if devices::all_open().flatten().any(|device| device.around(target).is_some()) {
             tables::note(target, &words);
         } else {
             // No launch need name such a table. It may be a variable of a module.

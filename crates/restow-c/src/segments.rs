@@ -15,6 +15,8 @@ pub(crate) struct Placed {
     pub(crate) addresses: Range<u64>,
     pub(crate) requested: u64,
     pub(crate) stream: *mut c_void,
+    /// Whether it is lent to a pool, whose owner lists that memory itself.
+    pub(crate) is_lent: bool,
 }
 
 #[derive(Default)]
@@ -30,8 +32,8 @@ impl Segments {
     pub(crate) fn of(maps: &[SpanMap], allocations: impl Iterator<Item = Placed>) -> Self {
         let in_spans: RangeSet<u64> = maps.iter().flat_map(SpanMap::pieces).collect();
         let mut all = in_spans.clone();
-        for Placed { addresses, .. } in
-            allocations.filter(|it| !in_spans.contains(&it.addresses.start))
+        for Placed { addresses, is_lent, .. } in
+            allocations.filter(|it| it.is_lent || !in_spans.contains(&it.addresses.start))
         {
             for ShownPiece { piece, shown_at } in
                 maps.iter().flat_map(|map| map.behind(addresses.clone()))
@@ -39,7 +41,7 @@ impl Segments {
                 let start = piece.start + addresses.start.saturating_sub(shown_at);
                 all.remove(start..piece.end.min(piece.start + (addresses.end - shown_at)));
             }
-            all.insert(addresses);
+            all.extend((!is_lent).then_some(addresses));
         }
         Self { all, in_spans, piece_changes: piece_changes(maps) }
     }
@@ -75,6 +77,11 @@ impl ListedSegments {
         if let Some(segments) = &self.segments {
             self.is_stale |= !segments.in_spans.contains(&address);
         }
+    }
+
+    /// Notes that memory was lent to a pool, or given back.
+    pub(crate) fn note_loans(&mut self) {
+        self.is_stale = true;
     }
 
     pub(crate) fn are_current(&self, maps: &[SpanMap]) -> bool {

@@ -53,9 +53,9 @@ impl Statistics {
         self.overflow_bytes.now -= if is_on_host { size } else { 0 };
     }
 
-    /// Whether nothing has ever been allocated.
-    pub(crate) fn is_unused(&self) -> bool {
-        self.allocations.total == 0
+    /// How many allocations there have ever been.
+    pub(crate) fn count(&self) -> u64 {
+        self.allocations.total
     }
 
     /// The figures with the bytes that a pager has on the host among the overflow.

@@ -2,6 +2,7 @@
 
 use std::ffi::c_void;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::thread::{self, ThreadId};
 
 /// More devices than any machine has.
@@ -11,6 +12,13 @@ const LEGACY: usize = 1;
 /// `CU_STREAM_PER_THREAD`, which names a different stream on each thread.
 const PER_THREAD: usize = 2;
 
+/// How many streams have been destroyed. The driver gives their handles to new streams.
+static DESTROYED: AtomicU64 = AtomicU64::new(0);
+
+pub(crate) fn note_destruction() {
+    DESTROYED.fetch_add(1, Ordering::SeqCst);
+}
+
 /// A stream of a device. The stream may have been destroyed since.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct StreamName {
@@ -18,19 +26,27 @@ pub(crate) struct StreamName {
     handle: usize,
     /// The thread that named the stream, if it is the per-thread default stream.
     thread: Option<ThreadId>,
+    /// Whether it stands for the work of every stream, on the memory that is lent to a pool.
+    pub(crate) is_for_pools: bool,
 }
 
 impl StreamName {
     #[inline]
     pub(crate) fn new(device: usize, stream: *mut c_void) -> Self {
         let handle = if stream.addr() == LEGACY { 0 } else { stream.expose_provenance() };
-        Self { device, handle, thread: (handle == PER_THREAD).then(|| thread::current().id()) }
+        let thread = (handle == PER_THREAD).then(|| thread::current().id());
+        Self { device, handle, thread, is_for_pools: false }
     }
 
-    /// A number that differs between the streams of a process.
+    pub(crate) fn for_pools(device: usize) -> Self {
+        Self { device, handle: 0, thread: None, is_for_pools: true }
+    }
+
+    /// A number that no other stream of the process has or had. A stream's number changes whenever some
+    /// stream is destroyed.
     pub(crate) fn key(self) -> u64 {
-        let hash = |thread| BuildHasherDefault::<DefaultHasher>::new().hash_one(thread);
-        self.thread.map_or(self.handle as u64, hash)
+        let identity = (self.handle, self.thread, DESTROYED.load(Ordering::SeqCst));
+        BuildHasherDefault::<DefaultHasher>::new().hash_one(identity)
     }
 
     #[inline]

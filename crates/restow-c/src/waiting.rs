@@ -1,14 +1,14 @@
 //! The calls that may wait for the device. They take the device's lock to try, and let it go to wait, so
 //! other threads go on allocating and freeing meanwhile.
 
-use std::ffi::c_void;
-
 use restow::Bytes;
+use restow_pager::{Contents, Stay, Tag};
 
-use crate::device::{Device, Side};
+use crate::device::{Device, Side, key_of};
 use crate::devices;
 use crate::failure::{Failure, Result, Status, say};
 use crate::heap::ALIGNMENT;
+use crate::paging::books;
 use crate::paging::paged::{self, Paged};
 use crate::stream_name::StreamName;
 
@@ -27,8 +27,8 @@ pub(crate) unsafe fn allocate(stream: StreamName, size: u64) -> Result<u64> {
     // SAFETY: the caller vouches for the stream.
     let attempt = |device: &mut Device, side| unsafe { device.allocate(side, stream, size) };
     let placed = attempt(&mut *devices::open(stream.device)?, Side::Device);
-    match placed.and_then(|address| with_memory(stream.device, address)) {
-        Err(failure) if is_full(&failure) => allocate_when_full(stream.device, size, attempt),
+    match placed.and_then(|address| with_memory(stream, address)) {
+        Err(failure) if is_full(&failure) => allocate_when_full(stream, size, attempt),
         placed => placed,
     }
 }
@@ -39,31 +39,36 @@ fn is_full(failure: &Failure) -> bool {
 
 /// Waits until a new allocation has memory behind it, if the device is paged. A failure frees it again.
 #[inline]
-fn with_memory(index: usize, address: u64) -> Result<u64> {
+fn with_memory(stream: StreamName, address: u64) -> Result<u64> {
+    let index = stream.device;
     match paged::of(index).map_or(Ok(()), |paged| paged.make_resident(address)) {
         Ok(()) => Ok(address),
-        Err(failure) => devices::open(index)?.free(address).transpose().and(Err(failure)),
+        Err(failure) => {
+            let key = key_of(stream, address);
+            devices::open(index)?.free(key).transpose().and(Err(failure))
+        }
     }
 }
 
 #[cold]
 fn allocate_when_full(
-    index: usize,
+    stream: StreamName,
     size: u64,
     attempt: impl Fn(&mut Device, Side) -> Result<u64>,
 ) -> Result<u64> {
+    let index = stream.device;
     let on_device = || {
         allocate_patiently(index, Side::Device, size, &attempt)
-            .and_then(|it| with_memory(index, it))
+            .and_then(|it| with_memory(stream, it))
     };
     devices::open(index)?.statistics().retries += 1;
-    let was_paged = paged::of(index).is_some();
+    let was_paged = devices::open(index)?.paging.paged().is_some();
     let mut placed = on_device();
     // Paging is no help to a request that is larger than the device.
     if placed.as_ref().is_err_and(is_full)
         && size <= devices::open(index)?.room()
         && !was_paged
-        && start_paging(index)?
+        && start_paging(index)?.is_some()
     {
         placed = on_device();
     }
@@ -102,17 +107,44 @@ fn allocate_on_host(
     placed
 }
 
-/// Begins paging on a device, unless another call has. False if overflow is not allowed.
-fn start_paging(index: usize) -> Result<bool> {
-    let Some(paged) = devices::open(index)?.begin_paging()? else {
-        return Ok(paged::of(index).is_some());
-    };
-    restow_watch::report_work(true);
-    let waited = for_all_work(index);
-    let mut state = paged.lock();
-    state.pager.start();
-    paged.unlock(state);
-    waited.map(|()| true)
+/// The device's pager, once it evicts to meet a limit. `None` if overflow is not allowed.
+fn start_paging(index: usize) -> Result<Option<&'static Paged>> {
+    let mut device = devices::open(index)?;
+    if device.paging.may_start() {
+        device.pager()?;
+        drop(device);
+        books::tell_of_pressure();
+        restow_watch::report_work(true);
+        for_all_work(index)?;
+        device = devices::open(index)?;
+        device.start_paging()?;
+    }
+    Ok(device.paging.paged())
+}
+
+/// Evicts the allocations with a tag, or all of them, and gives their memory back to the driver.
+pub(crate) fn sleep(index: usize, tag: Option<Tag>, contents: Contents) -> Result {
+    trim(index)?;
+    start_paging(index)?;
+    let paged = devices::open(index)?.pager()?;
+    let frees = paged.pager.frees();
+    for_all_work(index)?;
+    paged.sleep(tag, contents, frees)
+}
+
+pub(crate) fn wake(index: usize, tag: Option<Tag>) -> Result {
+    let Some(paged) = paged::of(index) else { return Ok(()) };
+    match paged.wake(tag) {
+        Err(failure) if is_full(&failure) => trim(index).and_then(|()| paged.wake(tag)),
+        woken => woken,
+    }
+}
+
+pub(crate) fn release_host_copies(index: usize) -> Result {
+    let Some(paged) = paged::of(index) else { return Ok(()) };
+    paged.pager.drop_host_copies();
+    paged.trim()?;
+    free_pinned_pages(index)
 }
 
 /// Gives memory back to the driver for a request of another library's. True if any went back.
@@ -125,8 +157,7 @@ pub(crate) fn make_room_for_others(index: usize, bytes: Option<u64>) -> Result<b
     if held()? < before || lacking > before {
         return Ok(held()? < before);
     }
-    start_paging(index)?;
-    Ok(paged::of(index).is_some_and(|paged| paged.give_back(lacking)) || held()? < before)
+    Ok(start_paging(index)?.is_some_and(|paged| paged.give_back(lacking)) || held()? < before)
 }
 
 /// Tries a request again each time that freed memory becomes idle.
@@ -166,14 +197,15 @@ pub(crate) fn trim(index: usize) -> Result {
 
 pub(crate) fn set_budget(index: usize, bytes: u64) -> Result {
     let is_over_budget = || Ok::<_, Failure>(devices::open(index)?.is_over_budget(Side::Device));
+    let paged = || Ok::<_, Failure>(devices::open(index)?.paging.paged());
     devices::open(index)?.set_budget(bytes)?;
-    if paged::of(index).is_none() && is_over_budget()? {
+    if paged()?.is_none() && is_over_budget()? {
         trim(index)?;
         if is_over_budget()? {
             start_paging(index)?;
         }
     }
-    paged::of(index).map_or(Ok(()), |paged| paged.set_budget(bytes))
+    paged()?.map_or(Ok(()), |paged| paged.set_budget(bytes))
 }
 
 /// `is_watched` says whether the driver's launches can be seen, which paging needs.
@@ -189,10 +221,19 @@ pub(crate) fn set_overflow(index: usize, bytes: u64, is_watched: bool) -> Result
     if is_over_budget { trim(index) } else { Ok(()) }
 }
 
-/// Keeps the allocation that a pointer lies in on the device, and brings it there.
-pub(crate) fn keep(pointer: *mut c_void) -> Result {
-    let (index, start) =
-        devices::with_owner(pointer, |it, address| Some((it.index, it.keep(address)?)))?;
+/// Keeps the allocation that an address lies in on the device, and brings it there. It does nothing if one
+/// of the addresses `unless` lies in the allocation too.
+pub(crate) fn keep(address: u64, stay: Stay, unless: &[u64]) -> Result {
+    let pointer = std::ptr::without_provenance_mut(address as usize);
+    let kept = devices::with_owner(pointer, |device, address| {
+        let (addresses, _) = device.around(address)?;
+        let is_kept = !unless.iter().any(|word| addresses.contains(word));
+        Some(is_kept.then(|| {
+            device.paging.keep(addresses.start, stay);
+            (device.index, addresses.start)
+        }))
+    })?;
+    let Some((index, start)) = kept else { return Ok(()) };
     paged::of(index).map_or(Ok(()), |paged| paged.make_resident(start))
 }
 

@@ -20,12 +20,6 @@ static void check_and_free(unsigned char **blocks, size_t size) {
   }
 }
 
-static struct restow_paging paging(void) {
-  struct restow_paging read;
-  OK(restow_read_paging(0, &read));
-  return read;
-}
-
 static void twice_the_budget_keeps_its_bytes(void) {
   unsigned char *blocks[COUNT];
   fill_twice_the_budget(blocks, mib(3));
@@ -101,15 +95,6 @@ static void a_launch_that_cannot_fit_is_served_from_the_host(void) {
   OK(restow_free(target));
 }
 
-/* Returns the captured graph, ready to launch. */
-static void *end_capture(void *stream) {
-  void *graph = NULL;
-  void *executable = NULL;
-  CHECK(driver.end_capture(stream, &graph) == 0 && driver.instantiate(&executable, graph, 0) == 0);
-  CHECK(driver.destroy_graph(graph) == 0);
-  return executable;
-}
-
 static void a_graph_gets_what_it_names(void) {
   unsigned char *blocks[COUNT];
   unsigned char *copy = pinned(mib(2));
@@ -145,6 +130,57 @@ static void a_graph_gets_what_was_freed_while_it_was_away(void) {
   while (statistics().reserved_bytes.now > 0) {
     OK(restow_trim(0));
   }
+}
+
+/* The graph is captured before paging begins, and only its operation names the hidden operand. */
+static void a_captured_operations_hidden_operand_stays(void) {
+  unsigned char *blocks[COUNT];
+  void *stream = new_stream();
+  OK(restow_set_overflow(0, RESTOW_NO_LIMIT));
+  unsigned char *operands[] = {filled(NULL, mib(2), 98), filled(NULL, mib(2), 99)};
+  CHECK(driver.synchronize(NULL) == 0 && driver.begin_capture(stream, 0) == 0);
+  restow_begin_operation((const void *const *)operands, 2);
+  CHECK(driver.fill(operands[0] + KIB, 98, KIB, stream) == 0);
+  restow_end_operation();
+  CHECK(driver.destroy_executable(end_capture(stream)) == 0);
+  fill_twice_the_budget(blocks, mib(2));
+  OK(restow_set_budget(0, 0));
+  CHECK(statistics().reserved_bytes.now == mib(2) && is_all(operands[1], mib(2), 99));
+  OK(restow_set_budget(0, mib(8)));
+  check_and_free(blocks, mib(2));
+  OK(restow_free(operands[0]));
+  OK(restow_free(operands[1]));
+}
+
+/* The driver gives the handle of a destroyed stream to the next, while the old stream's work runs on. */
+static void nothing_leaves_under_a_destroyed_streams_work(void) {
+  unsigned char *blocks[COUNT];
+  unsigned char *copy = pinned(mib(2));
+  void *stream = new_stream();
+  fill_twice_the_budget(blocks, mib(2));
+  CHECK(driver.synchronize(NULL) == 0);
+  open_gate_soon(close_gate(stream));
+  CHECK(driver.copy(copy, blocks[COUNT - 1], mib(2), stream) == 0);
+  CHECK(driver.destroy_stream(stream) == 0 && holds(new_stream(), blocks[COUNT - 1], KIB, COUNT - 1));
+  OK(restow_set_budget(0, 0));
+  CHECK(is_all(copy, mib(2), COUNT - 1));
+  OK(restow_set_budget(0, mib(8)));
+  check_and_free(blocks, mib(2));
+}
+
+static void a_loan_is_paged_and_is_no_allocation(void) {
+  unsigned char *blocks[COUNT];
+  void *loan = NULL;
+  OK(restow_lend(0, mib(4), &loan));
+  CHECK(driver.fill(loan, 99, mib(4), NULL) == 0 && restow_free(loan) == RESTOW_BAD_POINTER);
+  CHECK(statistics().allocations.now == 0 && statistics().reserved_bytes.now == mib(4));
+  fill_twice_the_budget(blocks, mib(2));
+  OK(restow_set_budget(0, 0));
+  CHECK(statistics().reserved_bytes.now == 0);
+  OK(restow_set_budget(0, mib(8)));
+  CHECK(holds(NULL, loan, mib(4), 99) && restow_take_back(blocks[0]) == RESTOW_BAD_POINTER);
+  check_and_free(blocks, mib(2));
+  OK(restow_take_back(loan));
 }
 
 /* The watcher cannot read a graph that was instantiated before overflow was allowed. */
@@ -225,6 +261,9 @@ const struct test paging_tests[] = {
     TEST(a_graph_gets_what_it_names),
     TEST(a_graph_gets_what_was_freed_while_it_was_away),
     TEST(nothing_leaves_while_unknown_work_runs),
+    TEST(nothing_leaves_under_a_destroyed_streams_work),
+    TEST(a_loan_is_paged_and_is_no_allocation),
+    ON_STAND_IN(a_captured_operations_hidden_operand_stays, ""),
     TEST(threads_and_streams_keep_their_bytes),
     ON_STAND_IN(a_kept_allocation_never_leaves, ""),
     ON_STAND_IN(an_operations_operands_are_there_for_each_of_its_launches, ""),

@@ -109,3 +109,17 @@ void open_gate_soon(gate gate) {
   pthread_t thread = 0;
   CHECK(pthread_create(&thread, NULL, open_after_a_while, (void *)gate) == 0);
 }
+
+struct restow_paging paging(void) {
+  struct restow_paging read;
+  OK(restow_read_paging(0, &read));
+  return read;
+}
+
+void *end_capture(void *stream) {
+  void *graph = NULL;
+  void *executable = NULL;
+  CHECK(driver.end_capture(stream, &graph) == 0 && driver.instantiate(&executable, graph, 0) == 0);
+  CHECK(driver.destroy_graph(graph) == 0);
+  return executable;
+}

@@ -23,7 +23,8 @@ struct test {
 #define TEST(function) {#function, function, NULL}
 #define ON_STAND_IN(function, lacking) {#function, function, lacking}
 
-extern const struct test basic_tests[], stream_tests[], capture_tests[], process_tests[], paging_tests[];
+extern const struct test basic_tests[], stream_tests[], capture_tests[], process_tests[], paging_tests[],
+    sleep_tests[];
 
 /* The other process of the tests of sharing. Returns its exit status. */
 int receive(const char *ticket, size_t offset, size_t size);
@@ -65,6 +66,9 @@ size_t mib(size_t count);
 void *new_stream(void);
 unsigned char *pinned(size_t size);
 struct restow_statistics statistics(void);
+struct restow_paging paging(void);
+/* Returns the captured graph, ready to launch. */
+void *end_capture(void *stream);
 void sleep_ms(long milliseconds);
 
 /* An allocation of device 0, with work on `stream` that fills it. */

@@ -1,5 +1,6 @@
 //! The memory of one piece, apart from the addresses at which a span or view shows it.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -10,13 +11,43 @@ use crate::context::{Entered, call};
 use crate::driver::{Access, Location, PieceKind};
 
 /// The bytes of some frames, and their highest sum since the peak was last taken.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub(crate) struct FrameBytes {
     now: AtomicU64,
     peak: AtomicU64,
+    /// No frame is made that would take the sum past this.
+    pub(crate) limit: AtomicU64,
+}
+
+impl Default for FrameBytes {
+    fn default() -> Self {
+        Self { now: 0.into(), peak: 0.into(), limit: u64::MAX.into() }
+    }
 }
 
 impl FrameBytes {
+    /// A frame that counts here for as long as it lives.
+    pub(crate) fn create(
+        self: &Arc<Self>,
+        device: (&CudaDevice, &Entered<'_>),
+        kind: &PieceKind,
+        size: u64,
+    ) -> Result<CudaFrame, StorageError> {
+        let add = |now: u64| now.checked_add(size).filter(|&it| it <= self.limit.load(Relaxed));
+        let before = self.now.fetch_update(Relaxed, Relaxed, add);
+        let before = before.map_err(|_| StorageError::OutOfMemory)?;
+        let mut frame = CudaFrame::create(device, kind, size)
+            .inspect_err(|_| _ = self.now.fetch_sub(size, Relaxed))?;
+        self.peak.fetch_max(before + size, Relaxed);
+        frame.counted_in = Some(self.clone());
+        Ok(frame)
+    }
+
+    /// How many more bytes the limit allows.
+    pub(crate) fn room(&self) -> u64 {
+        self.limit.load(Relaxed).saturating_sub(self.now())
+    }
+
     pub(crate) fn now(&self) -> u64 {
         self.now.load(Relaxed)
     }
@@ -59,12 +90,6 @@ impl CudaFrame {
         Self { device: device.clone(), name, size, location, own_address: None, counted_in: None }
     }
 
-    pub(crate) fn counted_in(mut self, bytes: &Arc<FrameBytes>) -> Self {
-        bytes.peak.fetch_max(bytes.now.fetch_add(self.size, Relaxed) + self.size, Relaxed);
-        self.counted_in = Some(bytes.clone());
-        self
-    }
-
     /// Maps the frame at an address of its own, unless it has one, for the device and the frame's side.
     pub(crate) fn map_privately(&mut self, entered: &Entered<'_>) -> Result<(), StorageError> {
         if self.own_address.is_some() {
@@ -89,8 +114,9 @@ impl CudaFrame {
 
     /// # Panics
     /// If the frame has not been [mapped privately](Self::map_privately).
-    pub(crate) fn own_address(&self) -> u64 {
-        self.own_address.expect("a pager is only given frames with an address")
+    pub(crate) fn own_addresses(&self) -> Range<u64> {
+        let start = self.own_address.expect("a pager is only given frames with an address");
+        start..start + self.size
     }
 }
 

@@ -1,16 +1,14 @@
 //! Access to spans and views from other devices.
 
-use std::sync::{Arc, Mutex};
-
+use crate::OpenError;
 use crate::device::device_id;
 use crate::driver::Location;
-use crate::spans::Spans;
-use crate::{OpenError, lock};
+use crate::spans::SharedSpans;
 
 /// Opens a [storage's](crate::CudaStorage::peer_access) spans and views to other devices, which
 /// enabling peer access between contexts does not do.
 #[derive(Clone, Debug)]
-pub struct PeerAccess(pub(crate) Arc<Mutex<Spans>>);
+pub struct PeerAccess(pub(crate) SharedSpans);
 
 impl PeerAccess {
     /// Lets kernels of the device with the number `peer` read and write all that is mapped, now or
@@ -19,6 +17,6 @@ impl PeerAccess {
     /// # Errors
     /// If there is no such device, or the driver's, which refuses devices that cannot reach one another.
     pub fn allow(&self, peer: usize) -> Result<(), OpenError> {
-        Ok(lock(&self.0).add_user(Location::device(device_id(peer)?))?)
+        Ok(self.0.write().add_user(Location::device(device_id(peer)?))?)
     }
 }

@@ -1,7 +1,6 @@
 //! Pieces that one process exports as file descriptors, and another maps.
 
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
-use std::sync::{Arc, Mutex};
 
 use restow_storage::{PageId, StorageError, StorageRange};
 
@@ -9,8 +8,8 @@ use crate::context::call;
 use crate::driver::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR as DESCRIPTOR;
 use crate::frame::CudaFrame;
 use crate::side::Side;
-use crate::spans::Spans;
-use crate::{CudaDevice, PeerAccess, SpanMap, lock};
+use crate::spans::{SharedSpans, Spans};
+use crate::{CudaDevice, PeerAccess, SpanMap};
 
 /// The name of the only span of an import.
 const SPAN: PageId = PageId(0);
@@ -22,7 +21,7 @@ impl SpanMap {
     /// # Errors
     /// [`StorageError::Invalid`] if no piece starts there, or the driver's.
     pub fn export(&self, piece: u64) -> Result<OwnedFd, StorageError> {
-        let spans = lock(&self.0);
+        let spans = self.0.read();
         let (entered, name, mut file) =
             (spans.device.context().enter()?, spans.name_at(piece)?, -1);
         // SAFETY: the lock keeps the piece alive. The driver writes a new descriptor, which is ours.
@@ -36,7 +35,7 @@ impl SpanMap {
 /// Pieces of another process, mapped end to end. Dropping it unmaps them, and does not wait for work.
 #[derive(Debug)]
 pub struct CudaImport {
-    spans: Arc<Mutex<Spans>>,
+    spans: SharedSpans,
     address: u64,
     /// The bytes that have pieces behind them so far.
     filled: u64,
@@ -51,7 +50,7 @@ impl CudaImport {
         let unsupported = StorageError::Unsupported("an import without virtual memory");
         let mut spans = Spans::new(device, device.pieces(Side::Device).ok_or(unsupported)?);
         let address = spans.add_span(SPAN, size)?;
-        Ok(Self { spans: Arc::new(Mutex::new(spans)), address, filled: 0 })
+        Ok(Self { spans: SharedSpans::new(spans), address, filled: 0 })
     }
 
     /// Maps an [exported](SpanMap::export) piece of `size` bytes after the ones before it.
@@ -59,7 +58,7 @@ impl CudaImport {
     /// # Errors
     /// [`StorageError::Invalid`] if the piece does not fit, or the driver's.
     pub fn append(&mut self, file: OwnedFd, size: u64) -> Result<(), StorageError> {
-        let mut spans = lock(&self.spans);
+        let mut spans = self.spans.write();
         let (device, piece) = (spans.device.clone(), StorageRange::new(SPAN, self.filled, size));
         let (entered, file) = (device.context().enter()?, file.as_raw_fd() as isize);
         spans.add_piece_from(&entered, piece, |_| {
@@ -85,6 +84,6 @@ impl CudaImport {
 
 impl Drop for CudaImport {
     fn drop(&mut self) {
-        lock(&self.spans).release(SPAN);
+        self.spans.write().release(SPAN);
     }
 }

@@ -2,11 +2,12 @@
 //!
 //! This is the only module that maps pieces at addresses that a program uses: arenas and plain pages are
 //! spans too. Under a pager a piece may have no memory, and its places are mapped only when they are
-//! opened. Nothing here waits for the device.
+//! opened. A pager's calls to the driver hold only the lock of one piece, so that other threads can look
+//! pieces up meanwhile. Nothing here waits for the device.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use restow_storage::paging::PieceId;
 use restow_storage::{PageId, StorageError, StorageRange};
@@ -15,17 +16,57 @@ use crate::context::{Entered, call};
 use crate::driver::{Access, Location};
 use crate::frame::{CudaFrame, FrameBytes};
 use crate::pieces::Pieces;
-use crate::{CudaDevice, require};
+use crate::{CudaDevice, lock, require};
 
 const NO_PIECE: StorageError = StorageError::Invalid("no such piece");
 
+/// A span or a view, and an offset in it.
+type Place = (PageId, u64);
+
 #[derive(Debug)]
 struct Piece {
+    backing: Mutex<Backing>,
+    serial: u64,
+    /// The piece's place in each view that shows it.
+    shown_at: Vec<Place>,
+}
+
+#[derive(Debug)]
+struct Backing {
     /// `None` while a pager has left the piece vacant.
     frame: Option<CudaFrame>,
-    serial: u64,
-    /// Each view that shows the piece, with the piece's offset in that view.
-    shown_at: Vec<(PageId, u64)>,
+    /// The addresses at which the driver has it mapped.
+    mapped_at: Vec<u64>,
+}
+
+impl Backing {
+    /// Takes away the driver's mapping at an address, if there is one.
+    fn unmap(&mut self, entered: &Entered<'_>, start: u64) -> Result<(), StorageError> {
+        if let Some(frame) = self.frame.as_ref().filter(|_| self.mapped_at.contains(&start)) {
+            // SAFETY: the range is one whole piece, and no host reference points into it.
+            unsafe { call!(entered, cuMemUnmap(start, frame.size as usize)) }?;
+            self.mapped_at.retain(|&mapped| mapped != start);
+        }
+        Ok(())
+    }
+}
+
+/// [`Spans`] that several owners use. Adding and removing need the lock alone, and the rest shares it.
+#[derive(Clone, Debug)]
+pub(crate) struct SharedSpans(Arc<RwLock<Spans>>);
+
+impl SharedSpans {
+    pub(crate) fn new(spans: Spans) -> Self {
+        Self(Arc::new(RwLock::new(spans)))
+    }
+
+    pub(crate) fn read(&self) -> RwLockReadGuard<'_, Spans> {
+        self.0.read().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(crate) fn write(&self) -> RwLockWriteGuard<'_, Spans> {
+        self.0.write().unwrap_or_else(PoisonError::into_inner)
+    }
 }
 
 /// A span or a view.
@@ -50,8 +91,7 @@ pub(crate) struct Spans {
     by_address: BTreeMap<u64, PageId>,
     pieces: HashMap<StorageRange, Piece>,
     by_serial: HashMap<u64, StorageRange>,
-    /// The places at which a piece belongs and the driver has no mapping.
-    unmapped: HashSet<(PageId, u64)>,
+    /// Whether new pieces start vacant.
     pub(crate) is_paged: bool,
     pub(crate) bytes: Arc<FrameBytes>,
     /// How often a piece has been added or released.
@@ -64,20 +104,8 @@ impl Spans {
         // piece to the next if the host has access to them.
         let users = vec![Location::device(device.0.id)];
         let (pages, by_address, pieces, by_serial) = Default::default();
-        let (device, (unmapped, is_paged, bytes, changes)) = (device.clone(), Default::default());
-        Self {
-            device,
-            kind,
-            users,
-            pages,
-            by_address,
-            pieces,
-            by_serial,
-            unmapped,
-            is_paged,
-            bytes,
-            changes,
-        }
+        let (device, (is_paged, bytes, changes)) = (device.clone(), Default::default());
+        Self { device, kind, users, pages, by_address, pieces, by_serial, is_paged, bytes, changes }
     }
 
     /// Makes a span, and returns its address.
@@ -99,7 +127,9 @@ impl Spans {
             self.place((id, offset), piece);
             offset + piece.size
         });
-        let made = match self.is_paged {
+        // A pager opens the view of a piece that is vacant, or may be soon.
+        let is_backed = |&piece: &StorageRange| self.backing(piece).frame.is_some();
+        let made = match self.is_paged || !pieces.iter().all(is_backed) {
             true => Ok(()),
             false => device.context().enter().and_then(|it| self.open(&it, start..start + size)),
         };
@@ -113,18 +143,10 @@ impl Spans {
         piece: StorageRange,
     ) -> Result<(), StorageError> {
         self.add_piece_from(entered, piece, |spans| {
-            (!spans.is_paged).then(|| spans.create_frame(entered, piece.size)).transpose()
+            let create =
+                || spans.bytes.create((&spans.device, entered), &spans.kind.kind, piece.size);
+            (!spans.is_paged).then(create).transpose()
         })
-    }
-
-    /// Memory of the kind of these pieces, which counts in [`bytes`](Self::bytes).
-    pub(crate) fn create_frame(
-        &self,
-        entered: &Entered<'_>,
-        size: u64,
-    ) -> Result<CudaFrame, StorageError> {
-        Ok(CudaFrame::create((&self.device, entered), &self.kind.kind, size)?
-            .counted_in(&self.bytes))
     }
 
     /// As [`add_piece`](Self::add_piece), with the memory that `obtain` gives.
@@ -148,7 +170,8 @@ impl Spans {
         let (start, frame) = (span.start + piece.offset, obtain(self)?);
         let is_backed = frame.is_some();
         self.changes += 1;
-        self.pieces.insert(piece, Piece { frame, serial: self.changes, shown_at: Vec::new() });
+        let backing = Mutex::new(Backing { frame, mapped_at: Vec::new() });
+        self.pieces.insert(piece, Piece { backing, serial: self.changes, shown_at: Vec::new() });
         self.by_serial.insert(self.changes, piece);
         self.place((piece.page, piece.offset), piece);
         let usable = if is_backed { self.open(entered, start..start + piece.size) } else { Ok(()) };
@@ -171,44 +194,48 @@ impl Spans {
 
     /// Unmaps a piece everywhere and takes its memory, which then has an address of its own.
     pub(crate) fn detach(
-        &mut self,
+        &self,
         entered: &Entered<'_>,
         id: PieceId,
     ) -> Result<Option<CudaFrame>, StorageError> {
         let Some(&piece) = self.by_serial.get(&id.serial) else { return Ok(None) };
-        self.frame_of(piece).iter_mut().try_for_each(|frame| frame.map_privately(entered))?;
-        self.places_of(piece)?.into_iter().try_for_each(|place| self.unmap(entered, place))?;
-        Ok(self.frame_of(piece).take())
+        let mut backing = self.backing(piece);
+        backing.frame.iter_mut().try_for_each(|frame| frame.map_privately(entered))?;
+        while let Some(&start) = backing.mapped_at.last() {
+            backing.unmap(entered, start)?;
+        }
+        Ok(backing.frame.take())
     }
 
     /// Gives a vacant piece memory. Returns the frame if the piece is gone.
-    pub(crate) fn attach(&mut self, id: PieceId, frame: CudaFrame) -> Option<CudaFrame> {
+    pub(crate) fn attach(&self, id: PieceId, frame: CudaFrame) -> Option<CudaFrame> {
         match self.by_serial.get(&id.serial) {
-            Some(&piece) => self.frame_of(piece).replace(frame),
+            Some(&piece) => self.backing(piece).frame.replace(frame),
             None => Some(frame),
         }
     }
 
-    pub(crate) fn has(&self, id: PieceId) -> bool {
-        self.by_serial.contains_key(&id.serial)
+    pub(crate) fn is_backed(&self, id: PieceId) -> bool {
+        self.by_serial.get(&id.serial).is_some_and(|&piece| self.backing(piece).frame.is_some())
     }
 
     /// Maps the pieces behind a range of a span or view there, and opens them to the users.
     pub(crate) fn open(
-        &mut self,
+        &self,
         entered: &Entered<'_>,
         range: Range<u64>,
     ) -> Result<(), StorageError> {
-        let places: Vec<_> =
-            self.places_in(range).filter(|it| self.unmapped.contains(&it.0)).collect();
-        for (place @ (id, offset), piece) in places {
-            let start = self.pages[&id].start + offset;
-            let name = self.frame_of(piece).as_ref().ok_or(NO_PIECE)?.name;
+        for ((id, offset), piece) in self.places_in(range) {
+            let (start, mut backing) = (self.pages[&id].start + offset, self.backing(piece));
+            if backing.mapped_at.contains(&start) {
+                continue;
+            }
+            let name = backing.frame.as_ref().ok_or(NO_PIECE)?.name;
             // SAFETY: the addresses are reserved and unmapped, and the piece is mapped whole.
             unsafe { call!(entered, cuMemMap(start, piece.size as usize, 0, name, 0)) }?;
-            self.unmapped.remove(&place);
+            backing.mapped_at.push(start);
             self.allow(entered, start, piece.size, &self.users)
-                .inspect_err(|_| _ = self.unmap(entered, place))?;
+                .inspect_err(|_| _ = backing.unmap(entered, start))?;
         }
         Ok(())
     }
@@ -281,7 +308,7 @@ impl Spans {
     }
 
     /// The places that a range of a span or view touches, each with its piece.
-    fn places_in(&self, range: Range<u64>) -> impl Iterator<Item = ((PageId, u64), StorageRange)> {
+    fn places_in(&self, range: Range<u64>) -> impl Iterator<Item = (Place, StorageRange)> {
         self.holding(range.start).into_iter().flat_map(move |(id, offset)| {
             let page = &self.pages[&id];
             let first = page.mapped.range(..=offset).next_back().map_or(0, |(&first, _)| first);
@@ -295,11 +322,11 @@ impl Spans {
     pub(crate) fn name_at(&self, address: u64) -> Result<u64, StorageError> {
         let piece =
             self.holding(address).and_then(|(id, offset)| self.pages[&id].mapped.get(&offset));
-        Ok(self.pieces[piece.ok_or(NO_PIECE)?].frame.as_ref().ok_or(NO_PIECE)?.name)
+        Ok(self.backing(*piece.ok_or(NO_PIECE)?).frame.as_ref().ok_or(NO_PIECE)?.name)
     }
 
     /// The span or view that holds an address, and the address's offset there.
-    fn holding(&self, address: u64) -> Option<(PageId, u64)> {
+    fn holding(&self, address: u64) -> Option<Place> {
         let (&start, &id) = self.by_address.range(..=address).next_back()?;
         (address - start < self.pages[&id].size).then_some((id, address - start))
     }
@@ -313,46 +340,37 @@ impl Spans {
         Ok(start)
     }
 
-    fn frame_of(&mut self, piece: StorageRange) -> &mut Option<CudaFrame> {
-        &mut self.pieces.get_mut(&piece).expect("the piece exists").frame
+    fn backing(&self, piece: StorageRange) -> MutexGuard<'_, Backing> {
+        lock(&self.pieces[&piece].backing)
     }
 
     /// The places of a piece in its views, and last in its span.
-    fn places_of(&self, piece: StorageRange) -> Result<Vec<(PageId, u64)>, StorageError> {
+    fn places_of(&self, piece: StorageRange) -> Result<Vec<Place>, StorageError> {
         let views = &self.pieces.get(&piece).ok_or(NO_PIECE)?.shown_at;
         Ok([&views[..], &[(piece.page, piece.offset)]].concat())
     }
 
     /// Notes that a piece belongs at a place, where it is not mapped yet.
-    fn place(&mut self, place @ (id, offset): (PageId, u64), piece: StorageRange) {
+    fn place(&mut self, place @ (id, offset): Place, piece: StorageRange) {
         if let Some((page, entry)) = self.pages.get_mut(&id).zip(self.pieces.get_mut(&piece)) {
             page.mapped.insert(offset, piece);
             entry.shown_at.extend((!page.is_span).then_some(place));
-            self.unmapped.insert(place);
         }
     }
 
-    fn unplace(&mut self, place @ (id, offset): (PageId, u64)) {
-        let piece = self.pages.get_mut(&id).and_then(|page| page.mapped.remove(&offset));
-        if let Some(entry) = piece.and_then(|piece| self.pieces.get_mut(&piece)) {
+    fn unplace(&mut self, place @ (id, offset): Place) {
+        let Some(page) = self.pages.get_mut(&id) else { return };
+        if let Some(entry) = page.mapped.remove(&offset).and_then(|it| self.pieces.get_mut(&it)) {
             entry.shown_at.retain(|&shown| shown != place);
+            lock(&entry.backing).mapped_at.retain(|&start| start != page.start + offset);
         }
-        self.unmapped.remove(&place);
     }
 
     /// Takes away the driver's mapping at a place, if there is one.
-    fn unmap(
-        &mut self,
-        entered: &Entered<'_>,
-        place @ (id, offset): (PageId, u64),
-    ) -> Result<(), StorageError> {
+    fn unmap(&self, entered: &Entered<'_>, (id, offset): Place) -> Result<(), StorageError> {
         let Some(page) = self.pages.get(&id) else { return Ok(()) };
-        if let Some(piece) = page.mapped.get(&offset).filter(|_| !self.unmapped.contains(&place)) {
-            // SAFETY: the range is one whole piece, and no host reference points into it.
-            unsafe { call!(entered, cuMemUnmap(page.start + offset, piece.size as usize)) }?;
-            self.unmapped.insert(place);
-        }
-        Ok(())
+        let piece = page.mapped.get(&offset).and_then(|piece| self.pieces.get(piece));
+        piece.map_or(Ok(()), |piece| lock(&piece.backing).unmap(entered, page.start + offset))
     }
 
     /// Drops a piece, which releases its memory.
@@ -382,11 +400,9 @@ impl Spans {
         if !self.users.contains(&user) {
             let (entered, users) =
                 (self.device.context().enter()?, [&self.users[..], &[user]].concat());
-            for (&id, page) in &self.pages {
-                let mapped =
-                    page.mapped.iter().filter(|&(&at, _)| !self.unmapped.contains(&(id, at)));
-                for (offset, piece) in mapped {
-                    self.allow(&entered, page.start + offset, piece.size, &users)?;
+            for (piece, Piece { backing, .. }) in &self.pieces {
+                for &start in &lock(backing).mapped_at {
+                    self.allow(&entered, start, piece.size, &users)?;
                 }
             }
             self.users = users;

@@ -3,7 +3,7 @@
 //! Nothing is cached. Memory goes back to the driver with the last page or mapping that holds it.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, RwLockWriteGuard};
 use std::time::Duration;
 
 use restow_storage::packing::PackJob;
@@ -18,11 +18,9 @@ use crate::mapping::{Place, address_of};
 use crate::memory::DriverMemory;
 use crate::pieces::Pieces;
 use crate::side::Side;
-use crate::spans::Spans;
+use crate::spans::{SharedSpans, Spans};
 use crate::timeline::PATIENCE;
-use crate::{
-    CudaDevice, CudaMapping, CudaMappingMut, CudaTimeline, PeerAccess, SpanMap, lock, require,
-};
+use crate::{CudaDevice, CudaMapping, CudaMappingMut, CudaTimeline, PeerAccess, SpanMap, require};
 
 /// What `cudaMalloc` promises, and so what kernels and libraries expect.
 const ALIGNMENT: u64 = 256;
@@ -50,7 +48,7 @@ const STANDARD_PIECE: u64 = 32 << 20;
 pub struct CudaStorage {
     pages: BTreeMap<PageId, Entry>,
     blocks: SharedBlocks<DriverMemory>,
-    spans: Option<Arc<Mutex<Spans>>>,
+    spans: Option<SharedSpans>,
     /// Where the pieces of spans lie.
     span_side: Side,
     leases: Leases,
@@ -138,7 +136,7 @@ impl CudaStorage {
             ArenaLimits::new(unit, capacity.next_multiple_of(unit) * SPAN_TIMES)
         });
         Self {
-            spans: pieces.map(|pieces| Arc::new(Mutex::new(Spans::new(device, pieces)))),
+            spans: pieces.map(|pieces| SharedSpans::new(Spans::new(device, pieces))),
             span_side,
             pages: BTreeMap::new(),
             blocks: SharedBlocks::new(limits.min_page_size),
@@ -174,9 +172,9 @@ impl CudaStorage {
         id
     }
 
-    fn spans(&self) -> Result<MutexGuard<'_, Spans>, StorageError> {
+    fn spans(&self) -> Result<RwLockWriteGuard<'_, Spans>, StorageError> {
         self.device.context().alive()?;
-        Ok(lock(self.spans.as_ref().ok_or(NO_SPANS)?))
+        Ok(self.spans.as_ref().ok_or(NO_SPANS)?.write())
     }
 
     /// Checks every rule that `list` must keep.
@@ -198,7 +196,9 @@ impl CudaStorage {
         &self,
         touches: impl Fn() -> I,
     ) -> Result<(), StorageError> {
-        if let Some(spans) = self.spans.as_deref().map(lock).filter(|spans| !spans.is_empty()) {
+        if let Some(spans) =
+            self.spans.as_ref().map(SharedSpans::read).filter(|spans| !spans.is_empty())
+        {
             let is_backed = touches().all(|touch| spans.is_usable(touch.range));
             require(is_backed, "a range has no memory behind it")?;
         }
@@ -272,7 +272,7 @@ impl Storage for CudaStorage {
         if let Some(Entry::Plain { place, .. }) = self.pages.remove(&page) {
             self.blocks.release(place);
         }
-        self.spans.iter().for_each(|spans| lock(spans).release(page));
+        self.spans.iter().for_each(|spans| spans.write().release(page));
         let shared = &self.device.0;
         if !shared.deferred.is_empty() && shared.timelines.drain(Duration::ZERO) {
             shared.deferred.run_unless_postponed();
@@ -289,8 +289,10 @@ impl Storage for CudaStorage {
 
     fn headroom(&self) -> Option<u64> {
         // The device's free memory does not limit pieces that lie on the host, or that start vacant.
-        let is_paged = self.spans.as_deref().is_some_and(|spans| lock(spans).is_paged);
-        (self.span_side == Side::Device && !is_paged).then(|| self.device.free_bytes().ok())?
+        let spans = self.spans.as_ref().map(SharedSpans::read);
+        let (is_paged, room) = spans.map_or((false, u64::MAX), |it| (it.is_paged, it.bytes.room()));
+        let is_limited = self.span_side == Side::Device && !is_paged;
+        Some(is_limited.then(|| self.device.free_bytes().ok())??.min(room))
     }
 
     fn set_timeout(&mut self, timeout: Duration) {
@@ -360,7 +362,7 @@ impl Drop for CudaStorage {
             std::mem::forget(std::mem::take(&mut self.pages));
         }
         if let Some(spans) = &self.spans {
-            self.pages.keys().for_each(|&page| lock(spans).release(page));
+            self.pages.keys().for_each(|&page| spans.write().release(page));
         }
     }
 }

@@ -1,8 +1,7 @@
 //! The table of allocations, which also finds the allocation that an address lies in.
 
-use alloc::collections::BTreeMap;
-use alloc::vec::Vec;
-use core::ops::{Index, IndexMut, Range};
+use std::collections::BTreeMap;
+use std::ops::Range;
 
 use restow_residency::Key;
 use slab::Slab;
@@ -24,16 +23,44 @@ impl AllocationId {
     }
 }
 
+/// The owner's name for a group of allocations that sleep and wake together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Tag(pub u32);
+
+/// When an allocation must be on the device, besides while a launch names it. Each is firmer than the last.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Stay {
+    /// At no other time.
+    WhileNamed,
+    /// Unless it is asleep.
+    WhileAwake,
+    /// The same, and every launch wakes it, because work may use it without naming it.
+    ForEveryLaunch,
+    /// For as long as it exists.
+    Always,
+}
+
+/// The forms in which an allocation should be on the device. With neither, it should be on the host.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Wish {
+    pub(crate) plain: bool,
+    pub(crate) packed: bool,
+}
+
 #[derive(Debug)]
 pub(crate) struct Allocation<E> {
     pub(crate) addresses: Range<u64>,
     pub(crate) pieces: Vec<Row>,
-    /// Whether it should be on the device. If so, it counts in its pieces' `wanted_by`.
-    pub(crate) is_wanted: bool,
+    /// How many allocations came before it.
+    pub(crate) serial: u64,
+    pub(crate) tag: Option<Tag>,
+    pub(crate) stay: Stay,
+    /// Its pieces count these two.
+    pub(crate) wish: Wish,
+    pub(crate) keeps_bytes: bool,
+    pub(crate) is_asleep: bool,
     /// Whether its addresses are mapped and its pieces will stay, so that work may be launched on it.
     pub(crate) is_open: bool,
-    /// Whether it may never leave.
-    pub(crate) is_kept: bool,
     /// How many unfinished calls name it. It stays in the table until none does.
     pub(crate) launches: u32,
     pub(crate) is_freed: bool,
@@ -46,20 +73,22 @@ impl<E> Allocation<E> {
     }
 }
 
+/// A pager's allocations, by their addresses.
 #[derive(Debug)]
-pub(crate) struct Allocations<E> {
+pub struct Allocations<E> {
     table: Slab<Allocation<E>>,
     /// The end and the name of each live allocation, by its start.
     by_address: BTreeMap<u64, (u64, AllocationId)>,
     /// The lowest and highest addresses so far. Most words of a launch lie outside them.
     bounds: Range<u64>,
+    count: u64,
 }
 
 impl<E> Allocations<E> {
     pub(crate) fn new() -> Self {
         #[allow(clippy::reversed_empty_ranges, reason = "the first allocation replaces both ends")]
         let bounds = u64::MAX..0;
-        Self { table: Slab::new(), by_address: BTreeMap::new(), bounds }
+        Self { table: Slab::new(), by_address: BTreeMap::new(), bounds, count: 0 }
     }
 
     pub(crate) fn add(&mut self, addresses: Range<u64>, pieces: Vec<Row>) -> AllocationId {
@@ -68,20 +97,25 @@ impl<E> Allocations<E> {
         let id = AllocationId(self.table.insert(Allocation {
             addresses,
             pieces,
-            is_wanted: false,
+            serial: self.count,
+            tag: None,
+            stay: Stay::WhileNamed,
+            wish: Wish::default(),
+            keeps_bytes: false,
+            is_asleep: false,
             is_open: false,
-            is_kept: false,
             launches: 0,
             is_freed: false,
             stamps: Stamps::default(),
         }) as u32);
         self.by_address.insert(start, (end, id));
+        self.count += 1;
         id
     }
 
     /// Keeps an allocation from being found by address. A newer one may lie there already.
     pub(crate) fn unlist(&mut self, id: AllocationId) {
-        let start = self[id].addresses.start;
+        let start = self.get(id).addresses.start;
         if self.by_address.get(&start).is_some_and(|&(_, listed)| listed == id) {
             self.by_address.remove(&start);
         }
@@ -91,8 +125,9 @@ impl<E> Allocations<E> {
         self.table.remove(id.0 as usize);
     }
 
+    /// The allocation that an address lies in.
     #[inline]
-    pub(crate) fn at(&self, address: u64) -> Option<AllocationId> {
+    pub fn at(&self, address: u64) -> Option<AllocationId> {
         let (_, &(end, id)) = self
             .bounds
             .contains(&address)
@@ -100,21 +135,24 @@ impl<E> Allocations<E> {
         (address < end).then_some(id)
     }
 
-    pub(crate) fn ids(&self) -> Vec<AllocationId> {
-        self.by_address.values().map(|&(_, id)| id).collect()
+    /// The addresses of an allocation.
+    pub fn addresses(&self, id: AllocationId) -> Range<u64> {
+        self.get(id).addresses.clone()
     }
-}
 
-impl<E> Index<AllocationId> for Allocations<E> {
-    type Output = Allocation<E>;
+    /// Every allocation that has not been removed, oldest first.
+    pub fn all(&self) -> Vec<AllocationId> {
+        let live = self.table.iter().filter(|(_, it)| !it.is_freed);
+        let mut ids: Vec<_> = live.map(|(row, _)| AllocationId(row as u32)).collect();
+        ids.sort_unstable_by_key(|&id| self.get(id).serial);
+        ids
+    }
 
-    fn index(&self, id: AllocationId) -> &Allocation<E> {
+    pub(crate) fn get(&self, id: AllocationId) -> &Allocation<E> {
         &self.table[id.0 as usize]
     }
-}
 
-impl<E> IndexMut<AllocationId> for Allocations<E> {
-    fn index_mut(&mut self, id: AllocationId) -> &mut Allocation<E> {
+    pub(crate) fn get_mut(&mut self, id: AllocationId) -> &mut Allocation<E> {
         &mut self.table[id.0 as usize]
     }
 }

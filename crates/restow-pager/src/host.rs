@@ -1,7 +1,6 @@
 //! The pinned host memory that holds the bytes of evicted pieces.
 
-use alloc::vec::Vec;
-use core::ops::Range;
+use std::ops::Range;
 
 use rangemap::RangeSet;
 
@@ -33,10 +32,11 @@ impl HostMemory {
         is_free.then(|| self.take_range(Self::usable(slab))).is_some()
     }
 
-    /// Ranges that add up to `size`, which is a multiple of the grain.
+    /// Ranges that add up to at least `size`.
     pub(crate) fn take(&mut self, size: u64) -> Option<Vec<Range<u64>>> {
+        let size = size.next_multiple_of(GRAIN);
         if let Some(whole) = self.take_whole(size) {
-            return Some(alloc::vec![whole]);
+            return Some(vec![whole]);
         }
         let (mut ranges, mut wanted) = (Vec::new(), (size <= self.free_bytes).then_some(size)?);
         while wanted > 0 {

@@ -1,16 +1,19 @@
 #![doc = include_str!("../README.md")]
-#![no_std]
-
-extern crate alloc;
 
 mod allocations;
+mod chooser;
+mod departure;
 mod frames;
 mod host;
+mod ledger;
 mod mover;
 mod pager;
+mod piece;
 mod pieces;
+mod shared;
 mod stamps;
-mod trips;
+mod table;
 
-pub use allocations::AllocationId;
-pub use pager::{Figures, Launch, Pager, Purpose};
+pub use allocations::{AllocationId, Allocations, Stay, Tag};
+pub use ledger::{Contents, Figures, Launch, Purpose};
+pub use pager::Pager;

@@ -1,315 +1,306 @@
-//! Works through the queues of the [piece table](crate::pieces): takes frames from pieces that leave or
-//! are idle, and gives frames to pieces that are wanted. It does not choose what leaves.
+//! Works through the queues of the [piece table](crate::pieces): takes frames from pieces that leave, and
+//! gives frames to pieces that are wanted. It does not choose what leaves. One thread runs it at a time.
 
-use alloc::collections::VecDeque;
-use alloc::vec::Vec;
+use std::collections::VecDeque;
+use std::ops::RangeInclusive;
 
-use restow_storage::StorageError;
 use restow_storage::paging::{FrameSide, Paging};
 
-use crate::frames::SpareFrames;
-use crate::host::HostMemory;
-use crate::pieces::{HostCopy, Pieces, Place, Queue, Row};
-use crate::trips::{Arrival, Departure, Progress};
+use crate::departure::{Departure, Progress};
+use crate::frames::Frame;
+use crate::ledger::Ledger;
+use crate::piece::{Piece, Place, Queue, Saved};
+use crate::pieces::{Row, Ticket};
+use crate::shared::{Result, Shared, Unfinished};
 
-type Result<T = ()> = core::result::Result<T, StorageError>;
+/// One round starts at most this many trips of each kind, so that neither way of the link runs dry while
+/// the driver is busy with the other's mappings.
+const MOST_STARTS: usize = 8;
+/// Pieces leave in about the order of their last uses, so only this many are looked at.
+const MOST_CANDIDATES: usize = 32;
+/// While so many pieces are being packed, one on its way to the host waits for a frame that they leave.
+const MOST_PACKING: usize = 4;
+/// No more is loaded at once. It keeps the link busy for a few milliseconds, and lets an urgent piece pass.
+const MOST_LOADING: u64 = 256 << 20;
 
-/// Pieces leave in about the order of their last uses, so a search ends after this many that are in use.
-const MOST_BUSY: usize = 8;
-/// So many of the oldest idle pieces are searched for one of the size that is needed.
-const IDLE_CANDIDATES: usize = 64;
+/// Each kind of transfer runs in order, beside the other kinds.
+#[derive(Clone, Copy)]
+enum Kind {
+    Load,
+    Unpack,
+    Send,
+}
+
+/// A trip of one step, which starts from a piece's copy.
+struct Transfer<P: Paging> {
+    row: Row,
+    size: u64,
+    /// The frame that will back the piece, if this step fills it.
+    frame: Option<Frame<P::Frame>>,
+    copy: Saved<P::Frame>,
+    end: P::Event,
+}
 
 pub(crate) struct Mover<P: Paging> {
-    pub(crate) back_end: P,
-    pub(crate) pieces: Pieces<P::Event>,
-    pub(crate) host: HostMemory,
-    spares: SpareFrames<P::Frame>,
     departures: Vec<Departure<P>>,
-    /// In the order in which they will finish.
-    arrivals: VecDeque<Arrival<P>>,
-    /// The most device memory to hold.
-    pub(crate) limit: u64,
-    /// The host memory that departures are waiting for.
-    pub(crate) lacking_host_bytes: u64,
-    /// Whether departures wait for host memory that will not come.
-    is_host_full: bool,
+    transfers: [VecDeque<Transfer<P>>; 3],
     /// The back end's count of changes when removed pieces were last looked for.
     changes: u64,
-    pub(crate) saved_bytes: u64,
-    pub(crate) fetched_bytes: u64,
+}
+
+/// The next step of a vacant piece that is due on the device.
+pub(crate) struct Arrival {
+    queue: Queue,
+    pub(crate) ticket: Ticket,
+    /// The frames that would do for the step.
+    pub(crate) sizes: RangeInclusive<u64>,
+    /// Whether that frame only holds packed bytes.
+    pub(crate) is_packed: bool,
+}
+
+impl Arrival {
+    fn first_in<P: Paging>(ledger: &Ledger<P>, queue: Queue) -> Option<Self> {
+        let ticket = ledger.table.pieces.queue(queue).next()?;
+        let piece = &ledger.table.pieces[ticket.row];
+        let is_packed = queue == Queue::Loading
+            && piece.copy.as_ref().is_some_and(|copy| copy.packed_size.is_some());
+        let least = piece.packed_frame_size.filter(|_| is_packed).unwrap_or(piece.id.size);
+        let most = if piece.packed_by > 0 { least } else { piece.id.size };
+        Some(Self { queue, ticket, sizes: least..=most, is_packed })
+    }
+
+    /// The one whose turn is next.
+    pub(crate) fn next<P: Paging>(ledger: &Ledger<P>) -> Option<Self> {
+        let firsts = [Queue::Filling, Queue::Loading].map(|queue| Self::first_in(ledger, queue));
+        firsts.into_iter().flatten().min_by_key(|arrival| arrival.ticket)
+    }
 }
 
 impl<P: Paging> Mover<P> {
-    pub(crate) fn new(mut back_end: P) -> Self {
-        let mut pieces = Pieces::new();
-        for id in back_end.start() {
-            let row = pieces.row_of(id);
-            pieces.change(row, |piece| piece.place = Place::Backed(FrameSide::Device));
+    pub(crate) fn new() -> Self {
+        Self { departures: Vec::new(), transfers: Default::default(), changes: 0 }
+    }
+
+    /// Does one round of all that can be done now.
+    pub(crate) fn advance(&mut self, shared: &Shared<P>) -> Result {
+        self.forget_removed_pieces(shared);
+        self.end_transfers(shared)?;
+        self.start_departures(shared)?;
+        let (mut lacking, is_any_running) = self.advance_departures(shared)?;
+        lacking += self.start_sending(shared)?;
+        let limit = shared.ledger().limit;
+        shared.shrink_to(limit)?;
+        self.start_arrivals(shared)?;
+
+        let mut ledger = shared.ledger();
+        let pieces = &mut ledger.table.pieces;
+        let (free_before, is_short) =
+            (pieces.host.free_bytes, lacking > 0 && pieces.host.is_capped);
+        if is_short {
+            pieces.drop_host_copies(free_before + lacking);
         }
-        Self {
-            changes: back_end.changes(),
-            back_end,
-            pieces,
-            host: HostMemory::default(),
-            spares: SpareFrames::new(),
-            departures: Vec::new(),
-            arrivals: VecDeque::new(),
-            limit: u64::MAX,
-            lacking_host_bytes: 0,
-            is_host_full: false,
-            saved_bytes: 0,
-            fetched_bytes: 0,
+        let is_stuck = !is_any_running && !self.is_transferring();
+        ledger.is_host_full = is_short && is_stuck && pieces.host.free_bytes == free_before;
+        ledger.lacking_host_bytes = lacking;
+        Ok(())
+    }
+
+    fn is_transferring(&self) -> bool {
+        self.transfers.iter().any(|transfers| !transfers.is_empty())
+    }
+
+    pub(crate) fn forget_removed_pieces(&mut self, shared: &Shared<P>) {
+        let changes = shared.back_end.changes();
+        if std::mem::replace(&mut self.changes, changes) != changes {
+            let pieces = &mut shared.ledger().table.pieces;
+            let unused = pieces.queue(Queue::Idle).chain(pieces.queue(Queue::Lingering));
+            let is_removed = |&row: &Row| !shared.back_end.is_backed(pieces[row].id);
+            for row in unused.map(|it| it.row).filter(is_removed).collect::<Vec<_>>() {
+                pieces.change(row, |piece| piece.place = Place::Vacant);
+            }
         }
     }
 
-    /// Does all that can be done now.
-    pub(crate) fn advance(&mut self) -> Result {
-        self.forget_removed_pieces();
-        self.end_arrivals()?;
-        self.start_departures()?;
-        self.advance_departures()?;
-        self.shrink_to(self.limit)?;
-        for queue in [Queue::Urgent, Queue::Early] {
-            while let Some(row) = { self.pieces.queue(queue).next() } {
-                let Some(frame) = self.find_frame(self.pieces[row].id.size)? else {
-                    return Ok(());
-                };
-                self.start_arrival(row, frame, FrameSide::Device)?;
+    fn start_departures(&mut self, shared: &Shared<P>) -> Result {
+        let leaving: Vec<_> =
+            shared.ledger().table.pieces.queue(Queue::Leaving).take(MOST_CANDIDATES).collect();
+        let (most, mut unfinished) = (self.departures.len() + MOST_STARTS, Unfinished::default());
+        for Ticket { row, .. } in leaving {
+            if self.departures.len() < most
+                && let Some(detached) = shared.detach((Queue::Leaving, row), &mut unfinished)?
+            {
+                self.departures.push(Departure::new(row, detached));
             }
         }
         Ok(())
     }
 
-    /// Whether a trip is under way, or a piece is waiting to start one.
-    pub(crate) fn is_moving(&self) -> bool {
-        let is_departing = !self.departures.is_empty() && !self.is_host_full;
-        is_departing || !self.arrivals.is_empty() || self.pieces.bytes_in(Queue::Leaving) > 0
-    }
-
-    /// Whether memory is at hand to give back over the limit, or to give to the next piece that waits.
-    pub(crate) fn has_memory_to_move(&self) -> bool {
-        let (held, idle) = (self.back_end.device_bytes(), self.pieces.bytes_in(Queue::Idle));
-        let next = self.pieces.queue(Queue::Urgent).chain(self.pieces.queue(Queue::Early)).next();
-        let fits = |row| held - self.spares.bytes + self.pieces[row].id.size <= self.limit;
-        (held > self.limit && self.has_unused_memory())
-            || next.is_some_and(|row| idle > 0 || fits(row))
-    }
-
-    /// Whether there are spare frames or idle pieces.
-    pub(crate) fn has_unused_memory(&self) -> bool {
-        self.spares.bytes + self.pieces.bytes_in(Queue::Idle) > 0
-    }
-
-    /// How much more must leave before a launch can go on or the limit is met, if waiting will not help.
-    pub(crate) fn shortfall(&self) -> Option<u64> {
-        let urgent =
-            self.pieces.queue(Queue::Urgent).next().map_or(0, |it| self.pieces[it].id.size);
-        let held = self.back_end.device_bytes() - self.spares.bytes;
-        let lacking = (held + urgent).saturating_sub(self.limit);
-        let may_wait = self.is_moving() || self.pieces.bytes_in(Queue::Idle) > 0;
-        (lacking > 0 && !may_wait).then_some(lacking)
-    }
-
-    pub(crate) fn is_host_full(&self) -> bool {
-        self.is_host_full
-    }
-
-    /// Backs the most urgent piece with host memory.
-    pub(crate) fn serve_from_host(&mut self) -> Result {
-        let Some(row) = self.pieces.queue(Queue::Urgent).next() else { return Ok(()) };
-        let frame = self.back_end.create_frame(self.pieces[row].id.size, FrameSide::Host)?;
-        self.start_arrival(row, frame, FrameSide::Host)
-    }
-
-    /// Gives spare frames and idle pieces' memory back to the driver, until at most `bytes` are held.
-    pub(crate) fn shrink_to(&mut self, bytes: u64) -> Result {
-        loop {
-            self.spares.release(self.back_end.device_bytes().saturating_sub(bytes));
-            if self.back_end.device_bytes() <= bytes || !self.reclaim_idle(0)? {
-                return Ok(());
-            }
-        }
-    }
-
-    /// Gives up the copy of a piece, if it has one.
-    pub(crate) fn drop_copy(&mut self, row: Row) {
-        let copy = self.pieces.change(row, |piece| piece.copy.take());
-        self.host.give(copy.into_iter().flat_map(|copy| copy.ranges));
-    }
-
-    /// Gives up copies of pieces that are on the device, until this much host memory is free.
-    pub(crate) fn drop_spare_copies(&mut self, free_bytes: u64) {
-        let backed = self.pieces.iter().filter(|(_, it)| matches!(it.place, Place::Backed(_)));
-        let rows: Vec<_> = backed.filter(|(_, it)| it.copy.is_some()).map(|(row, _)| row).collect();
-        for row in rows {
-            if self.host.free_bytes < free_bytes {
-                self.drop_copy(row);
-            }
-        }
-    }
-
-    fn forget_removed_pieces(&mut self) {
-        if core::mem::replace(&mut self.changes, self.back_end.changes()) != self.changes {
-            let idle = self.pieces.queue(Queue::Idle);
-            let removed: Vec<_> =
-                idle.filter(|&it| !self.back_end.exists(self.pieces[it].id)).collect();
-            for row in removed {
-                self.pieces.change(row, |piece| piece.place = Place::Vacant);
-            }
-        }
-    }
-
-    fn start_departures(&mut self) -> Result {
-        let mut busy = 0;
-        while busy < MOST_BUSY
-            && let Some(row) = { self.pieces.queue(Queue::Leaving).nth(busy) }
-        {
-            if self.pieces.stamps_mut(row).have_passed(&mut self.back_end)? {
-                self.detach(row)?;
-            } else {
-                busy += 1;
-            }
-        }
-        Ok(())
-    }
-
-    /// Takes the frame of a piece whose uses have finished. The piece's bytes are saved if it has owners.
-    fn detach(&mut self, row: Row) -> Result {
-        let (id, place, owners) =
-            { (self.pieces[row].id, self.pieces[row].place, self.pieces[row].owners) };
-        let Place::Backed(side) = place else { unreachable!("only a backed piece is detached") };
-        let frame = self.back_end.detach(id)?;
-        let copy = self.pieces.change(row, |piece| {
-            piece.place = if owners > 0 { Place::Travelling } else { Place::Vacant };
-            piece.must_leave = false;
-            piece.copy.take()
-        });
-        match frame {
-            Some(frame) if owners > 0 => {
-                self.departures.push(Departure::new(row, (frame, side, id.size), copy));
-            }
-            Some(frame) => self.keep_spare(frame, side, id.size),
-            None => assert_eq!(owners, 0, "a piece was removed with an allocation in it"),
-        }
-        Ok(())
-    }
-
-    fn advance_departures(&mut self) -> Result {
+    /// Returns the host memory that departures lack, and whether any is running.
+    fn advance_departures(&mut self, shared: &Shared<P>) -> Result<(u64, bool)> {
         let (mut index, mut lacking, mut is_any_running) = (0, 0, false);
+        // A frame to pack into will soon be free if a trip holds two, or is taking one's bytes to the host.
+        let mut may_wait = self.departures.iter().any(Departure::is_writing)
+            || !self.transfers[Kind::Send as usize].is_empty()
+            || shared.ledger().table.pieces.bytes_in(Queue::Sending) > 0;
+        may_wait &= !shared.ledger().is_host_full;
+        let mut packing = self.departures.iter().filter(|it| it.is_packing()).count();
         while let Some(departure) = self.departures.get_mut(index) {
-            let progress =
-                departure.advance(&mut self.back_end, &mut self.host, &mut self.saved_bytes)?;
-            let piece = &self.pieces[departure.row];
-            // A piece that is wanted again keeps its frame, unless it is on its way from the host's side.
-            let stays = piece.wanted_by > 0 && departure.side == FrameSide::Device;
-            let may_give_up =
-                stays || piece.owners == 0 || (piece.wanted_by > 0 && self.is_host_full);
+            departure.may_take_room = packing < MOST_PACKING;
+            packing -= usize::from(departure.is_packing());
+            let progress = departure.advance(shared)?;
+            packing += usize::from(departure.is_packing());
             match progress {
-                Progress::Running => (index, is_any_running) = (index + 1, true),
-                Progress::NeedsHostMemory(bytes) if !may_give_up => {
-                    (index, lacking) = (index + 1, lacking + bytes);
+                Progress::NeedsFrame if !may_wait => departure.crosses_plain = true,
+                Progress::NeedsFrame => index += 1,
+                Progress::NeedsHostMemory(bytes) => (index, lacking) = (index + 1, lacking + bytes),
+                Progress::Running => {
+                    may_wait |= departure.is_writing();
+                    (index, is_any_running) = (index + 1, true);
                 }
-                Progress::NeedsHostMemory(_) | Progress::Done => {
-                    let departure = self.departures.remove(index);
-                    let (row, side) = (departure.row, departure.side);
-                    let (frame, copy) = departure.end(progress, &mut self.host);
-                    let keeps_frame = stays || (copy.is_none() && self.pieces[row].owners > 0);
-                    self.end_trip(row, (frame, side), keeps_frame, copy);
+                progress => self.departures.remove(index).end(shared, progress),
+            }
+        }
+        Ok((lacking, is_any_running))
+    }
+
+    /// Starts to copy packed frames to the host. Returns the host memory that the rest of them lack.
+    fn start_sending(&mut self, shared: &Shared<P>) -> Result<u64> {
+        loop {
+            let mut ledger = shared.ledger();
+            let pieces = &mut ledger.table.pieces;
+            let Some(Ticket { row, .. }) = pieces.queue(Queue::Sending).next() else {
+                return Ok(0);
+            };
+            let size = pieces[row].copy.as_ref().and_then(|it| it.packed_size).unwrap_or_default();
+            let Some(on_host) = pieces.host.take(size) else { return Ok(size) };
+            let (plain, copy) = pieces.change(row, set_out);
+            drop(ledger);
+            let mut copy = copy.expect("a piece that is sent has a copy");
+            let packed = &copy.on_device.as_ref().expect("and that is on the device").memory;
+            // SAFETY: the transfer holds the frame and the ranges until the event has passed.
+            let started = unsafe { shared.back_end.save(packed, &on_host) };
+            let mut ledger = shared.ledger();
+            if started.is_ok() {
+                ledger.traffic.saved += plain;
+                ledger.traffic.crossed += size;
+                copy.on_host = on_host;
+            } else {
+                ledger.table.pieces.host.give(on_host);
+            }
+            drop(ledger);
+            self.follow(shared, Kind::Send, (row, size), (None, copy), started)?;
+        }
+    }
+
+    fn start_arrivals(&mut self, shared: &Shared<P>) -> Result {
+        // Once one queue has found no room, the other may only take frames that are spare.
+        let (mut queues, mut has_room) = (vec![Queue::Filling, Queue::Loading], true);
+        for _ in 0..2 * MOST_STARTS {
+            let loading: u64 = self.transfers[Kind::Load as usize].iter().map(|it| it.size).sum();
+            queues.retain(|&queue| queue != Queue::Loading || loading < MOST_LOADING);
+            let mut ledger = shared.ledger();
+            let firsts = queues.iter().filter_map(|&queue| Arrival::first_in(&ledger, queue));
+            let Some(arrival) = firsts.min_by_key(|it| it.ticket) else { break };
+            let mut frame = ledger.table.pieces.spares.take(arrival.sizes.clone());
+            drop(ledger);
+            if frame.is_none() && has_room {
+                frame = shared.find_frame(arrival.sizes.clone())?;
+            }
+            match frame {
+                Some(frame) => self.start_arrival(shared, &arrival, frame)?,
+                None => {
+                    has_room = false;
+                    queues.retain(|&queue| queue != arrival.queue);
                 }
             }
         }
-        let free_before = self.host.free_bytes;
-        if lacking > 0 && self.host.is_capped {
-            self.drop_spare_copies(free_before + lacking);
-        }
-        let is_stuck =
-            !is_any_running && self.arrivals.is_empty() && self.host.free_bytes == free_before;
-        self.lacking_host_bytes = lacking;
-        self.is_host_full = lacking > 0 && self.host.is_capped && is_stuck;
         Ok(())
     }
 
-    /// A frame for a piece, if there is room now.
-    fn find_frame(&mut self, size: u64) -> Result<Option<P::Frame>> {
-        loop {
-            if let Some(frame) = self.spares.take(size) {
-                return Ok(Some(frame));
-            }
-            let excess = (self.back_end.device_bytes() + size).saturating_sub(self.limit);
-            if excess <= self.spares.bytes {
-                self.spares.release(excess);
-                match self.back_end.create_frame(size, FrameSide::Device) {
-                    // Something else has taken the memory. The owner raises the limit once it is back.
-                    Err(StorageError::OutOfMemory) => {
-                        self.limit = self.back_end.device_bytes() + size - 1;
-                    }
-                    created => return created.map(Some),
-                }
-            } else if !self.reclaim_idle(size)? {
-                return Ok(None);
-            }
-        }
+    /// Takes an arrival's step with a frame on the host.
+    pub(crate) fn serve_from_host(&mut self, shared: &Shared<P>, arrival: &Arrival) -> Result {
+        let frame = shared.create_frame(*arrival.sizes.start(), FrameSide::Host)?;
+        self.start_arrival(shared, arrival, frame)
     }
 
-    /// Makes a spare frame of one idle piece whose uses have finished, if possible one of this size.
-    fn reclaim_idle(&mut self, size: u64) -> Result<bool> {
-        let mut rows: Vec<_> = self.pieces.queue(Queue::Idle).take(IDLE_CANDIDATES).collect();
-        rows.sort_by_key(|&row| self.pieces[row].id.size != size);
-        for row in rows {
-            if self.pieces.stamps_mut(row).have_passed(&mut self.back_end)? {
-                return self.detach(row).map(|()| true);
-            }
+    fn start_arrival(
+        &mut self,
+        shared: &Shared<P>,
+        &Arrival { queue, ticket: Ticket { row, .. }, is_packed, .. }: &Arrival,
+        frame: Frame<P::Frame>,
+    ) -> Result {
+        let mut ledger = shared.ledger();
+        // The program has gone on while the frame was found.
+        let is_due = |it: Arrival| it.ticket.row == row && it.sizes.contains(&frame.size);
+        if !Arrival::first_in(&ledger, queue)
+            .is_some_and(|it| it.is_packed == is_packed && is_due(it))
+        {
+            ledger.table.pieces.spares.add(frame);
+            return Ok(());
         }
-        Ok(false)
-    }
-
-    fn start_arrival(&mut self, row: Row, frame: P::Frame, side: FrameSide) -> Result {
-        let Some(copy) = &self.pieces[row].copy else {
+        let (plain, copy) = ledger.table.pieces.change(row, set_out);
+        drop(ledger);
+        let Some(mut copy) = copy else {
             // Nothing has been written to the piece yet.
-            self.end_trip(row, (frame, side), true, None);
+            shared.end_trip(row, Some(frame), None);
             return Ok(());
         };
-        // SAFETY: the arrival holds the copy until the event has passed.
-        let loading = unsafe { self.back_end.load(&frame, &copy.ranges) }?;
-        self.fetched_bytes += self.pieces[row].id.size;
-        let copy = self.pieces.change(row, |piece| {
-            piece.place = Place::Travelling;
-            piece.copy.take()
-        });
-        self.arrivals.extend(copy.map(|copy| Arrival { row, frame, side, copy, loading }));
-        Ok(())
-    }
-
-    fn end_arrivals(&mut self) -> Result {
-        while let Some(first) = self.arrivals.front()
-            && self.back_end.has_passed(&first.loading)?
-            && let Some(Arrival { row, frame, side, copy, .. }) = self.arrivals.pop_front()
-        {
-            self.end_trip(row, (frame, side), true, Some(copy));
+        if let Some(packed) = &copy.on_device {
+            // SAFETY: the transfer holds both frames until the event has passed.
+            let started = unsafe { shared.back_end.unpack(&packed.memory, &frame.memory) };
+            return self.follow(shared, Kind::Unpack, (row, plain), (Some(frame), copy), started);
         }
-        Ok(())
+        // SAFETY: the transfer holds the frame and the copy until the event has passed.
+        let started = unsafe { shared.back_end.load(&frame.memory, &copy.on_host) };
+        let (size, mut frame) = (copy.packed_size.unwrap_or(plain), Some(frame));
+        if started.is_ok() {
+            copy.on_device = frame.take_if(|_| is_packed);
+            let traffic = &mut shared.ledger().traffic;
+            traffic.fetched += plain;
+            traffic.crossed += size;
+        }
+        self.follow(shared, Kind::Load, (row, size), (frame, copy), started)
     }
 
-    /// Gives a piece its copy, and its frame too if it `keeps_frame`.
-    fn end_trip(
+    /// Follows a transfer that has started, or leaves its piece as it was.
+    fn follow(
         &mut self,
-        row: Row,
-        (frame, side): (P::Frame, FrameSide),
-        keeps_frame: bool,
-        mut copy: Option<HostCopy>,
-    ) {
-        let id = self.pieces[row].id;
-        let unowned = copy.take_if(|_| self.pieces[row].owners == 0);
-        self.host.give(unowned.into_iter().flat_map(|copy| copy.ranges));
-        let spare = if keeps_frame { self.back_end.attach(id, frame) } else { Some(frame) };
-        let place = if spare.is_some() { Place::Vacant } else { Place::Backed(side) };
-        spare.into_iter().for_each(|frame| self.keep_spare(frame, side, id.size));
-        self.pieces.change(row, |piece| (piece.place, piece.copy) = (place, copy));
-    }
-
-    fn keep_spare(&mut self, frame: P::Frame, side: FrameSide, size: u64) {
-        if side == FrameSide::Device {
-            self.spares.add(size, frame);
+        shared: &Shared<P>,
+        kind: Kind,
+        (row, size): (Row, u64),
+        (frame, copy): (Option<Frame<P::Frame>>, Saved<P::Frame>),
+        started: Result<P::Event>,
+    ) -> Result {
+        match started {
+            Ok(end) => {
+                self.transfers[kind as usize].push_back(Transfer { row, size, frame, copy, end });
+                Ok(())
+            }
+            Err(error) => {
+                frame.into_iter().for_each(|it| shared.ledger().table.pieces.spares.add(it));
+                shared.end_trip(row, None, Some(copy));
+                Err(error)
+            }
         }
     }
+
+    fn end_transfers(&mut self, shared: &Shared<P>) -> Result {
+        for transfers in &mut self.transfers {
+            while let Some(first) = transfers.front()
+                && shared.back_end.has_passed(&first.end)?
+                && let Some(Transfer { row, frame, mut copy, .. }) = transfers.pop_front()
+            {
+                // Packed bytes that were staged on the host's side have done their job once unpacked.
+                copy.on_device.take_if(|it| frame.is_some() && it.side == FrameSide::Host);
+                shared.end_trip(row, frame, Some(copy));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Makes a vacant piece travel. Returns its size and its copy.
+fn set_out<P: Paging>(piece: &mut Piece<P>) -> (u64, Option<Saved<P::Frame>>) {
+    piece.place = Place::Travelling;
+    (piece.id.size, piece.copy.take())
 }

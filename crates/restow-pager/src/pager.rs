@@ -1,76 +1,31 @@
-//! The pager: it is told of allocations and launches, asks the policy what should be on the device, and
-//! marks the pieces behind those allocations for the [mover](crate::mover).
+//! The pager's methods. Those for the program's threads take only the ledger's lock, so they do not wait
+//! for a thread that is moving pieces.
 
-use alloc::vec::Vec;
-use core::fmt;
-use core::ops::Range;
+use std::fmt;
+use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};
+use std::time::Duration;
 
-use restow_residency::{Hold, Key, Operand, Residency, Room, Standing, Status, Victims};
 use restow_storage::StorageError;
 use restow_storage::paging::Paging;
 
-use crate::allocations::{AllocationId, Allocations};
-use crate::mover::Mover;
-use crate::pieces::{Pieces, Queue};
+use crate::allocations::{AllocationId, Allocations, Stay, Tag};
+use crate::ledger::{Contents, Figures, Launch, Ledger, Purpose};
+use crate::mover::{Arrival, Mover};
+use crate::piece::{Queue, Sum};
+use crate::shared::{Result, Shared};
 use crate::stamps::Stamp;
 
-type Result<T = ()> = core::result::Result<T, StorageError>;
-
-/// Allocations of up to this size never leave. They share their pieces with many others, so evicting one
-/// would free nothing, and tables of pointers are mostly among them.
-const LARGEST_KEPT: u64 = 1 << 20;
-/// Operands return from host frames only for a launch that leaves this fraction of the limit unused.
-const RETURN_MARGIN_FRACTION: u64 = 8;
-
-/// Why allocations are needed on the device.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Purpose {
-    /// Work on the device uses them, and the policy should learn from that.
-    Work,
-    /// They only have to be mapped for a moment.
-    Mapping,
-}
-
-/// One call that needs some allocations on the device. They stay there until [`Pager::finish`].
-#[derive(Debug)]
-#[must_use = "the allocations stay on the device until this is finished"]
-pub struct Launch {
-    operands: Vec<AllocationId>,
-    purpose: Purpose,
-    is_ready: bool,
-}
-
-/// A pager's figures, in bytes.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Figures {
-    /// The device memory that is held.
-    pub on_device: u64,
-    /// The pieces with allocations in them that are on the host, or on their way there.
-    pub on_host: u64,
-    /// The pieces with allocations in them, wherever they are.
-    pub live: u64,
-    /// All that has been copied to the host.
-    pub saved: u64,
-    /// All that has been copied back.
-    pub fetched: u64,
-}
-
-/// Keeps the allocations of one device's spans and views within a limit of device memory.
+/// Keeps the allocations of one device's spans and views within a limit of device memory, and puts them
+/// to sleep.
 ///
-/// No method waits. Call [`advance`](Self::advance) while [`is_busy`](Self::is_busy).
+/// Any thread may call any method, and none waits for the device. Call [`advance`](Self::advance) while
+/// [`is_busy`](Self::is_busy).
 pub struct Pager<P: Paging> {
-    mover: Mover<P>,
-    allocations: Allocations<P::Event>,
-    residency: Residency,
-    /// Allocations that were fetched ahead, and are to be opened when they have arrived.
-    early: Vec<AllocationId>,
-    kept_bytes: u64,
-    launches: u64,
-    /// The launches that are ready and not finished.
-    running: u32,
-    is_started: bool,
-    evicts_all: bool,
+    mover: Mutex<Mover<P>>,
+    shared: Shared<P>,
+    launches: AtomicU64,
 }
 
 impl<P: Paging> fmt::Debug for Pager<P> {
@@ -80,252 +35,296 @@ impl<P: Paging> fmt::Debug for Pager<P> {
 }
 
 impl<P: Paging> Pager<P> {
-    /// Takes over a back end's pieces, with no limit yet. [Add](Self::add) the allocations that exist,
-    /// oldest first, and then call [`start`](Self::start).
+    /// A pager that evicts only what is put to [sleep](Self::sleep), until it is [started](Self::start).
+    /// [Add](Self::add) the allocations that exist, oldest first.
     pub fn new(back_end: P) -> Self {
-        Self {
-            mover: Mover::new(back_end),
-            allocations: Allocations::new(),
-            residency: Residency::new(),
-            early: Vec::new(),
-            kept_bytes: 0,
-            launches: 0,
-            running: 0,
-            is_started: false,
-            evicts_all: false,
+        Self { mover: Mutex::new(Mover::new()), shared: Shared::new(back_end), launches: 0.into() }
+    }
+
+    /// Lets the pager evict to meet a limit. From now on it must be told of every launch, and all work
+    /// that it was not told of must have finished.
+    pub fn start(&self, limit: u64) {
+        let mut ledger = self.shared.ledger();
+        ledger.start(&self.shared.back_end);
+        ledger.limit = limit;
+        ledger.make_room();
+    }
+
+    /// Whether it has been [started](Self::start).
+    pub fn is_started(&self) -> bool {
+        self.shared.ledger().is_started
+    }
+
+    /// Lets the policy pack what it evicts, if the back end can. If `is_timed`, it packs only while the
+    /// program waits for the link, which it learns from [`note_time`](Self::note_time).
+    pub fn allow_packing(&self, is_timed: bool) {
+        if self.shared.back_end.can_pack() {
+            self.shared.ledger().chooser.allow_packing(is_timed);
         }
     }
 
-    /// Says that all work that the pager was not told of has finished. Nothing moves before this.
-    pub fn start(&mut self) {
-        self.is_started = true;
+    /// Notes the time since the last call. The device `waited` while it was [idle](Self::is_device_idle)
+    /// and a launch was not ready.
+    pub fn note_time(&self, worked: Duration, waited: Duration) {
+        self.shared.ledger().chooser.note_time(worked, waited);
+    }
+
+    /// Whether the work of the last launch has finished.
+    pub fn is_device_idle(&self) -> bool {
+        let last = self.shared.ledger().last_work.clone();
+        last.is_none_or(|event| self.shared.back_end.has_passed(&event) == Ok(true))
     }
 
     /// The back end.
-    pub fn back_end(&mut self) -> &mut P {
-        &mut self.mover.back_end
+    pub fn back_end(&self) -> &P {
+        &self.shared.back_end
     }
 
     /// The most device memory that the pager holds. It falls by itself if the driver has less.
     pub fn limit(&self) -> u64 {
-        self.mover.limit
+        self.shared.ledger().limit
     }
 
-    /// Changes the limit. A lower one is met as the pager advances.
-    pub fn set_limit(&mut self, bytes: u64) {
-        self.mover.limit = bytes;
-        self.make_room();
+    /// Changes the limit of a started pager. A lower one is met as the pager advances.
+    pub fn set_limit(&self, bytes: u64) {
+        let mut ledger = self.shared.ledger();
+        ledger.limit = bytes;
+        ledger.make_room();
     }
 
     /// For tests of a program: before each launch, evicts every allocation that the launch does not name
     /// and that is not [kept](Self::keep). An access that the pager is not told of then faults.
-    pub fn evict_all_at_each_launch(&mut self) {
-        self.evicts_all = true;
+    pub fn evict_all_at_each_launch(&self) {
+        self.shared.ledger().evicts_all = true;
     }
 
     /// Follows a new allocation, and starts to put memory behind it.
-    pub fn add(&mut self, addresses: Range<u64>) -> AllocationId {
-        let Mover { back_end, pieces, .. } = &mut self.mover;
-        let behind = back_end.pieces_behind(addresses.clone());
-        let rows: Vec<_> = behind.into_iter().map(|id| pieces.row_of(id)).collect();
-        rows.iter().for_each(|&row| pieces.change(row, |piece| piece.owners += 1));
-        let id = self.allocations.add(addresses, rows);
-        let size = self.allocations[id].size();
-        self.want(id);
-        if size <= LARGEST_KEPT && !self.evicts_all {
-            self.keep(id);
-        } else {
-            self.residency.add(id.key(), size, Standing::Dirty);
-        }
+    pub fn add(&self, addresses: Range<u64>, tag: Option<Tag>) -> AllocationId {
+        let mut ledger = self.shared.ledger();
+        let id = ledger.add(&self.shared.back_end, addresses);
+        ledger.table.allocations.get_mut(id).tag = tag;
         id
     }
 
     /// Forgets an allocation. The work that is known to use it may still be running.
-    pub fn remove(&mut self, id: AllocationId) {
-        self.allocations.unlist(id);
-        self.residency.remove(id.key());
-        self.early.retain(|&early| early != id);
-        self.unwant(id);
-        let allocation = &mut self.allocations[id];
-        self.kept_bytes -= if allocation.is_kept { allocation.size() } else { 0 };
-        // Another thread's launch may still name it, through a stale pointer that it will not follow.
-        (allocation.is_freed, allocation.is_open) = (true, true);
-        for row in core::mem::take(&mut allocation.pieces) {
-            if self.mover.pieces[row].owners == 1 {
-                self.mover.drop_copy(row);
-            }
-            self.mover.pieces.change(row, |piece| piece.owners -= 1);
-        }
-        self.drop_if_unused(id);
+    pub fn remove(&self, id: AllocationId) {
+        self.shared.ledger().remove(id);
     }
 
-    /// Keeps an allocation from leaving, for as long as it exists.
-    pub fn keep(&mut self, id: AllocationId) {
-        if !core::mem::replace(&mut self.allocations[id].is_kept, true) {
-            self.kept_bytes += self.allocations[id].size();
-            self.residency.remove(id.key());
-            self.want(id);
-        }
+    /// Makes an allocation stay on the device at least as firmly as this.
+    pub fn keep(&self, id: AllocationId, stay: Stay) {
+        self.shared.ledger().keep(id, stay);
     }
 
     /// Keeps an allocation that the program has freed, but that work unknown to the pager goes on using.
-    /// It is no longer found by its address, so see [`kept_and_away`](Self::kept_and_away).
-    pub fn keep_freed(&mut self, id: AllocationId) {
-        self.allocations.unlist(id);
-        self.keep(id);
-        self.early.push(id);
-    }
-
-    /// The [kept, freed](Self::keep_freed) allocations that are not back yet. Any launch may use them
-    /// unseen, so each launch must name them.
-    pub fn kept_and_away(&self) -> impl Iterator<Item = AllocationId> {
-        let is_due = |&id: &_| self.allocations[id].is_kept && !self.allocations[id].is_open;
-        self.early.iter().copied().filter(is_due)
-    }
-
-    /// The allocation that an address lies in.
-    #[inline]
-    pub fn allocation_at(&self, address: u64) -> Option<AllocationId> {
-        self.allocations.at(address)
-    }
-
-    /// The addresses of an allocation.
-    pub fn addresses(&self, id: AllocationId) -> Range<u64> {
-        self.allocations[id].addresses.clone()
-    }
-
-    /// Every allocation that can be found by its address.
-    pub fn all_allocations(&self) -> Vec<AllocationId> {
-        self.allocations.ids()
+    /// It is no longer found by its address.
+    pub fn keep_freed(&self, id: AllocationId) {
+        let mut ledger = self.shared.ledger();
+        ledger.table.allocations.unlist(id);
+        ledger.keep(id, Stay::ForEveryLaunch);
     }
 
     /// Starts to bring the operands of one call to the device. Name each operand once, in the same order
     /// each time that the call is made.
-    pub fn begin(&mut self, operands: Vec<AllocationId>, purpose: Purpose) -> Launch {
-        operands.iter().for_each(|&id| self.allocations[id].launches += 1);
-        if self.evicts_all && purpose == Purpose::Work {
-            self.evict_all_others();
-        }
-        let bytes: u64 = operands.iter().map(|&id| self.allocations[id].size()).sum();
-        let fits = bytes + self.kept_bytes <= self.limit() - self.limit() / RETURN_MARGIN_FRACTION;
-        let mut needs_room = false;
-        for &id in &operands {
-            if fits && purpose == Purpose::Work {
-                self.return_from_host_frames(id);
-            }
-            if !self.allocations[id].is_open {
-                self.want(id);
-                for &row in &self.allocations[id].pieces {
-                    self.mover.pieces.change(row, |piece| piece.is_urgent = true);
-                }
-                needs_room = true;
-            }
-        }
-        if purpose == Purpose::Work {
-            let ranked = operands.iter().filter(|&&id| !self.allocations[id].is_kept);
-            self.residency
-                .note_operation(ranked.map(|id| Operand { key: id.key(), is_written: false }));
-        }
-        if needs_room {
-            self.make_room();
-        }
-        Launch { operands, purpose, is_ready: false }
+    pub fn begin(&self, operands: Vec<AllocationId>, purpose: Purpose) -> Launch {
+        self.shared.ledger().begin(operands, purpose)
+    }
+
+    /// As [`begin`](Self::begin), for operands that `find` looks up, while no other thread can free them.
+    /// It is also given the allocations that work on the device must name [whatever it
+    /// shows](Stay::ForEveryLaunch). `None` if it finds no operand.
+    pub fn begin_finding(
+        &self,
+        purpose: Purpose,
+        find: impl FnOnce(&Allocations<P::Event>, &[AllocationId]) -> Vec<AllocationId>,
+    ) -> Option<Launch> {
+        let mut ledger = self.shared.ledger();
+        let due = ledger.due_at_next_launch().to_vec();
+        let operands = find(&ledger.table.allocations, &due);
+        (!operands.is_empty()).then(|| ledger.begin(operands, purpose))
     }
 
     /// Whether a call may go ahead now.
     ///
     /// # Errors
     /// The back end's. The launch must still be [finished](Self::finish).
-    pub fn is_ready(&mut self, launch: &mut Launch) -> Result<bool> {
+    pub fn is_ready(&self, launch: &mut Launch) -> Result<bool> {
         if !launch.is_ready {
-            let mut is_ready = !(self.evicts_all && self.mover.is_moving());
-            for &id in &launch.operands {
-                is_ready &= self.open_if_settled(id)?;
+            let (mut ledger, mut opened) = (self.shared.ledger(), Ok(()));
+            while opened.is_ok()
+                && let Some(id) = ledger.next_to_open(launch)
+                && ledger.table.can_open(id)
+            {
+                (ledger, opened) = self.shared.open(ledger, id);
             }
-            launch.is_ready = is_ready;
-            self.running += u32::from(is_ready);
+            opened?;
         }
         Ok(launch.is_ready)
     }
 
-    /// Ends a call. If it put work on a stream, `end` has a name for that stream and an event after the work.
-    pub fn finish(&mut self, launch: Launch, end: Option<(u64, P::Event)>) {
-        self.launches += 1;
-        self.running -= u32::from(launch.is_ready);
-        let stamp = end.map(|(stream, event)| Stamp { stream, launch: self.launches, event });
-        for id in launch.operands {
-            stamp.iter().for_each(|stamp| self.allocations[id].stamps.add(stamp));
-            self.allocations[id].launches -= 1;
-            self.drop_if_unused(id);
+    /// Ends a call. If it put work on a stream, `record_end` gives a name for that stream and an event
+    /// after all its work so far. No two streams may have the same name.
+    pub fn finish(&self, launch: Launch, record_end: impl FnOnce() -> Option<(u64, P::Event)>) {
+        // The number is taken first, so an event covers every launch on its stream with a lower number.
+        let number = self.launches.fetch_add(1, Ordering::SeqCst);
+        let end = record_end().map(|(stream, event)| Stamp { stream, launch: number, event });
+        self.shared.ledger().finish(&self.shared.back_end, launch, end);
+    }
+
+    /// How many allocations have been removed.
+    pub fn frees(&self) -> u64 {
+        self.shared.ledger().frees
+    }
+
+    /// Evicts the allocations with a tag, or all of them, until they are woken or a launch names them.
+    /// Those that [always stay](Stay::Always) are left out. Returns false if a call was using one of them,
+    /// and must then be repeated.
+    ///
+    /// Unless the pager is started, no work may be using them. All work that was launched before the
+    /// count of [`frees`](Self::frees) was `frees` must have finished too.
+    pub fn sleep(&self, tag: Option<Tag>, contents: Contents, frees: u64) -> bool {
+        let mut ledger = self.shared.ledger();
+        ledger.note_finished(frees);
+        ledger.tagged(tag).into_iter().filter(|&id| !ledger.sleep(id, contents)).count() == 0
+    }
+
+    /// Wakes the allocations with a tag, or all of them. The launch is ready when they are back, or as many
+    /// of them as the limit allows.
+    pub fn wake(&self, tag: Option<Tag>) -> Launch {
+        self.shared.ledger().begin_waking(tag)
+    }
+
+    /// Gives up the host copies of all pieces that are on the device.
+    pub fn drop_host_copies(&self) {
+        self.shared.ledger().table.pieces.drop_host_copies(u64::MAX);
+    }
+
+    /// Takes the steps that can be taken now, unless another thread is doing so.
+    ///
+    /// # Errors
+    /// [`StorageError::OutOfMemory`] if more must leave the device and the host has no room for it, or if
+    /// the device of a pager that is not started has no room. Otherwise the back end's failure. No byte
+    /// is lost, and a later call carries on.
+    pub fn advance(&self) -> Result {
+        let mut mover = match self.mover.try_lock() {
+            Ok(mover) => mover,
+            Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
+            Err(TryLockError::WouldBlock) => return Ok(()),
+        };
+        self.ask_the_driver_again_unless_started();
+        mover.advance(&self.shared)?;
+        self.open_early_allocations()?;
+        let mut guard = self.shared.ledger();
+        let ledger = &mut *guard;
+        ledger.chooser.note_measures(&mut ledger.table, ledger.limit);
+        let urgent = Arrival::next(ledger).filter(|arrival| !arrival.ticket.can_wait);
+        let Some(shortfall) = self.shortfall(ledger) else {
+            let is_at_rest = !ledger.is_started && !ledger.is_moving() && urgent.is_none();
+            drop(guard);
+            return if is_at_rest { self.shared.shrink_to(0) } else { Ok(()) };
+        };
+        if ledger.is_host_full {
+            return Err(StorageError::OutOfMemory);
         }
-        if launch.purpose == Purpose::Work && !self.evicts_all {
-            self.fetch_ahead();
+        let has_evicted = ledger.chooser.evict_bytes(&mut ledger.table, shortfall);
+        let (is_started, is_running) = (ledger.is_started, ledger.running > 0);
+        drop(guard);
+        match urgent.filter(|_| !has_evicted && !is_running) {
+            Some(urgent) if is_started || urgent.is_packed => {
+                mover.serve_from_host(&self.shared, &urgent)
+            }
+            Some(_) => Err(StorageError::OutOfMemory),
+            None => Ok(()),
         }
     }
 
-    /// Takes every step that can be taken now.
-    ///
-    /// # Errors
-    /// [`StorageError::OutOfMemory`] if more must leave the device and the host has no room for it,
-    /// or the back end's failure. No byte is lost, and a later call carries on.
-    pub fn advance(&mut self) -> Result {
-        if !self.is_started {
-            return Ok(());
+    /// A pager that is not started has no limit but the driver's refusals.
+    fn ask_the_driver_again_unless_started(&self) {
+        let mut ledger = self.shared.ledger();
+        ledger.limit = if ledger.is_started { ledger.limit } else { u64::MAX };
+    }
+
+    fn open_early_allocations(&self) -> Result {
+        let (mut ledger, mut opened) = (self.shared.ledger(), Ok(()));
+        while opened.is_ok() {
+            let Ledger { table, chooser, .. } = &mut *ledger;
+            chooser.early.retain(|&id| table.is_awaited(id));
+            let Some(&id) = chooser.early.iter().find(|&&id| table.can_open(id)) else { break };
+            table.allocations.get_mut(id).launches += 1;
+            (ledger, opened) = self.shared.open(ledger, id);
+            ledger.table.release(id);
         }
-        self.mover.advance()?;
-        for index in (0..self.early.len()).rev() {
-            let id = self.early[index];
-            if !self.allocations[id].is_wanted || self.open_if_settled(id)? {
-                self.early.swap_remove(index);
-            }
-        }
-        let Some(shortfall) = self.mover.shortfall() else { return Ok(()) };
-        if self.mover.is_host_full() {
-            return Err(StorageError::OutOfMemory);
-        }
-        let status = status_in(&self.allocations, &self.mover.pieces);
-        let victims = self.residency.choose_victims(shortfall, status);
-        if victims.keys.is_empty() && self.running == 0 {
-            return self.mover.serve_from_host();
-        }
-        self.evict(victims);
-        Ok(())
+        opened
+    }
+
+    /// How much more must leave before a launch can go on or the limit is met, if waiting will not help.
+    fn shortfall(&self, ledger: &Ledger<P>) -> Option<u64> {
+        let urgent = Arrival::next(ledger).filter(|arrival| !arrival.ticket.can_wait);
+        let pieces = &ledger.table.pieces;
+        let held = self.shared.back_end.device_bytes() - pieces.spares.bytes;
+        let lacking =
+            (held + urgent.map_or(0, |it| *it.sizes.start())).saturating_sub(ledger.limit);
+        let may_wait = ledger.is_moving() || pieces.bytes_in(Queue::Idle) > 0;
+        (lacking > 0 && !may_wait).then_some(lacking)
     }
 
     /// Whether advancing may get something done, now or once the device has got further.
     pub fn is_busy(&self) -> bool {
-        self.mover.is_moving() || self.mover.has_memory_to_move()
+        let ledger = self.shared.ledger();
+        let (held, pieces) = (self.shared.back_end.device_bytes(), &ledger.table.pieces);
+        let (spare, idle) = (pieces.spares.bytes, pieces.bytes_in(Queue::Idle));
+        let fits = |next: Arrival| held - spare + next.sizes.start() <= ledger.limit;
+        ledger.is_moving()
+            || ((held > ledger.limit || !ledger.is_started) && spare + idle > 0)
+            || Arrival::next(&ledger).is_some_and(|next| idle > 0 || fits(next))
+    }
+
+    /// Whether a piece that should not be on the device still has memory there.
+    pub fn is_leaving(&self) -> bool {
+        self.shared.ledger().table.pieces.sum(Sum::Leaving) > 0
     }
 
     /// Whether pieces cannot leave because the host has no room for them.
     pub fn is_host_full(&self) -> bool {
-        self.mover.is_host_full()
+        self.shared.ledger().is_host_full
+    }
+
+    /// Whether the policy has had to evict anything.
+    pub fn has_evicted(&self) -> bool {
+        self.shared.ledger().chooser.has_evicted
     }
 
     /// Whether the limit is met, or nothing more can be done to meet it.
-    pub fn has_met_limit(&mut self) -> bool {
-        let status = status_in(&self.allocations, &self.mover.pieces);
-        self.mover.back_end.device_bytes() <= self.mover.limit
-            || (self.mover.shortfall().is_some()
-                && !self.mover.has_unused_memory()
-                && !self.mover.is_host_full()
-                && self.residency.choose_victims(1, status).keys.is_empty())
+    pub fn has_met_limit(&self) -> bool {
+        let _no_frame_is_in_hand = self.lock_mover();
+        let ledger = &mut *self.shared.ledger();
+        self.shared.back_end.device_bytes() <= ledger.limit
+            || (self.shortfall(ledger).is_some()
+                && ledger.table.pieces.spares.bytes == 0
+                && !ledger.is_host_full
+                && !ledger.chooser.can_evict(&ledger.table))
     }
 
     /// Gives back the device memory that holds no allocation and no unfinished work.
     ///
     /// # Errors
     /// The back end's.
-    pub fn trim(&mut self) -> Result {
-        if self.is_started { self.mover.shrink_to(0) } else { Ok(()) }
+    pub fn trim(&self) -> Result {
+        let mut mover = self.lock_mover();
+        mover.forget_removed_pieces(&self.shared);
+        self.shared.shrink_to(0)
+    }
+
+    fn lock_mover(&self) -> MutexGuard<'_, Mover<P>> {
+        self.mover.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// How much more host memory the pieces that are leaving need, to have `spare` bytes left after them.
     pub fn host_bytes_wanted(&self, spare: u64) -> u64 {
-        let leaving = self.mover.lacking_host_bytes + self.mover.pieces.bytes_in(Queue::Leaving);
-        let wanted = (leaving + spare).saturating_sub(self.mover.host.free_bytes);
+        let ledger = self.shared.ledger();
+        let lacking = ledger.lacking_host_bytes;
         // Free memory may be too scattered for a fingerprint.
-        wanted.max(self.mover.lacking_host_bytes.min(1))
+        (lacking + spare).saturating_sub(ledger.table.pieces.host.free_bytes).max(lacking.min(1))
     }
 
     /// Gives the pager a slab of host memory.
@@ -333,136 +332,26 @@ impl<P: Paging> Pager<P> {
     /// # Safety
     /// The slab is pinned, starts and ends at multiples of 4 KiB, and is the pager's alone until
     /// [`remove_host_slab`](Self::remove_host_slab) returns true for it.
-    pub unsafe fn add_host_slab(&mut self, slab: &Range<u64>) {
-        self.mover.host.add_slab(slab);
+    pub unsafe fn add_host_slab(&self, slab: &Range<u64>) {
+        let mut ledger = self.shared.ledger();
+        ledger.table.pieces.host.add_slab(slab);
+        (ledger.lacking_host_bytes, ledger.is_host_full) = (0, false);
     }
 
     /// Takes a slab back, unless some of it is in use.
-    pub fn remove_host_slab(&mut self, slab: &Range<u64>) -> bool {
-        self.mover.host.remove_slab(slab)
+    pub fn remove_host_slab(&self, slab: &Range<u64>) -> bool {
+        self.shared.ledger().table.pieces.host.remove_slab(slab)
     }
 
     /// Says whether more slabs can be had. If not, the copies of pieces on the device make way.
-    pub fn set_host_capped(&mut self, is_capped: bool) {
-        self.mover.host.is_capped = is_capped;
+    pub fn set_host_capped(&self, is_capped: bool) {
+        let mut ledger = self.shared.ledger();
+        ledger.table.pieces.host.is_capped = is_capped;
+        ledger.is_host_full &= is_capped;
     }
 
     /// The pager's figures now.
     pub fn figures(&self) -> Figures {
-        Figures {
-            on_device: self.mover.back_end.device_bytes(),
-            on_host: self.mover.pieces.away_bytes,
-            live: self.mover.pieces.away_bytes + self.mover.pieces.wanted_bytes,
-            saved: self.mover.saved_bytes,
-            fetched: self.mover.fetched_bytes,
-        }
-    }
-
-    fn room(&self) -> Room {
-        let Pieces { wanted_bytes: used, away_bytes: on_host, .. } = self.mover.pieces;
-        Room { limit: self.limit(), used, on_host, overlaps_copies: true, ..Room::default() }
-    }
-
-    fn make_room(&mut self) {
-        let (room, status) = (self.room(), status_in(&self.allocations, &self.mover.pieces));
-        let victims = self.residency.make_room(room, 0, status);
-        self.evict(victims);
-    }
-
-    fn fetch_ahead(&mut self) {
-        while let Some(fetch) = self.residency.next_fetch(self.room()) {
-            let (room, status) = (self.room(), status_in(&self.allocations, &self.mover.pieces));
-            let Some(victims) = self.residency.make_room_ahead(room, fetch, status) else {
-                return self.residency.postpone(fetch);
-            };
-            self.evict(victims);
-            self.residency.note_fetched_ahead(fetch);
-            self.want(AllocationId::of(fetch.key));
-            self.early.push(AllocationId::of(fetch.key));
-        }
-    }
-
-    fn evict(&mut self, victims: Victims) {
-        victims.keys.into_iter().for_each(|key| self.unwant(AllocationId::of(key)));
-    }
-
-    fn evict_all_others(&mut self) {
-        for id in self.allocations.ids() {
-            if self.allocations[id].launches == 0 && !self.allocations[id].is_kept {
-                self.unwant(id);
-            }
-        }
-    }
-
-    fn want(&mut self, id: AllocationId) {
-        if !core::mem::replace(&mut self.allocations[id].is_wanted, true) {
-            for &row in &self.allocations[id].pieces {
-                self.mover.pieces.change(row, |piece| piece.wanted_by += 1);
-            }
-            let Status { standing, .. } =
-                status_in(&self.allocations, &self.mover.pieces)(id.key());
-            self.residency.set_standing(id.key(), standing);
-        }
-    }
-
-    /// Lets the pieces of an allocation leave once its known uses have finished.
-    fn unwant(&mut self, id: AllocationId) {
-        let allocation = &mut self.allocations[id];
-        if core::mem::take(&mut allocation.is_wanted) {
-            let stamps = core::mem::take(&mut allocation.stamps);
-            allocation.is_open = false;
-            for &row in &allocation.pieces {
-                self.mover.pieces.change(row, |piece| {
-                    piece.stamps.add_all(&stamps);
-                    piece.wanted_by -= 1;
-                });
-            }
-            self.residency.set_standing(id.key(), Standing::OnHost);
-        }
-    }
-
-    /// Makes the pieces of an operand leave their host frames, unless something else relies on them.
-    fn return_from_host_frames(&mut self, id: AllocationId) {
-        let (allocation, pieces) = (&self.allocations[id], &self.mover.pieces);
-        let is_alone = |row| pieces[row].wanted_by == u32::from(allocation.is_wanted);
-        let rows = allocation.pieces.iter().copied();
-        let rows: Vec<_> =
-            rows.filter(|&row| pieces[row].is_served_from_host() && is_alone(row)).collect();
-        if !rows.is_empty() && allocation.launches == 1 && !allocation.is_kept {
-            self.unwant(id);
-            for row in rows {
-                self.mover.pieces.change(row, |piece| piece.must_leave = true);
-            }
-        }
-    }
-
-    fn open_if_settled(&mut self, id: AllocationId) -> Result<bool> {
-        let (allocation, mover) = (&mut self.allocations[id], &mut self.mover);
-        if !allocation.is_open
-            && allocation.pieces.iter().all(|&row| mover.pieces[row].is_settled())
-        {
-            mover.back_end.open(allocation.addresses.clone())?;
-            allocation.is_open = true;
-        }
-        Ok(allocation.is_open)
-    }
-
-    fn drop_if_unused(&mut self, id: AllocationId) {
-        if self.allocations[id].is_freed && self.allocations[id].launches == 0 {
-            self.allocations.remove(id);
-        }
-    }
-}
-
-/// Answers the policy's questions about an allocation.
-fn status_in<E>(allocations: &Allocations<E>, pieces: &Pieces<E>) -> impl Fn(Key) -> Status {
-    |key| {
-        let allocation = &allocations[AllocationId::of(key)];
-        let standing = match allocation.pieces.iter().any(|&row| pieces[row].seems_dirty()) {
-            _ if !allocation.is_wanted => Standing::OnHost,
-            true => Standing::Dirty,
-            false => Standing::Clean,
-        };
-        Status { standing, hold: if allocation.launches > 0 { Hold::Brief } else { Hold::None } }
+        self.shared.ledger().figures(self.shared.back_end.device_bytes())
     }
 }

@@ -1,188 +1,174 @@
-//! The table of pieces: where each one's bytes are, and what should happen to it next.
+//! The table of pieces, and the memory that holds nothing.
 //!
-//! A piece may hold parts of several allocations. It is *wanted* while any of those should be on the
-//! device, and *idle* while it holds none. Every change goes through [`Pieces::change`], which puts the
-//! piece in the one queue that its state calls for.
+//! Every change goes through [`Pieces::change`], which takes back the memory that the piece no longer
+//! needs, and puts the piece in the one queue that its state calls for.
 
-use alloc::collections::BTreeSet;
-use alloc::vec::Vec;
-use core::ops::{Index, Range};
+use std::collections::BTreeSet;
+use std::ops::Index;
 
 use hashbrown::HashMap;
-use restow_storage::paging::{FrameSide, PieceId};
+use restow_storage::paging::{FrameSide, Paging, PieceId};
 use slab::Slab;
 
-use crate::stamps::Stamps;
+use crate::frames::SpareFrames;
+use crate::host::HostMemory;
+use crate::piece::{Piece, Place, QUEUES, Queue, SUMS, Saved, Sum};
 
 /// A row of the table.
 pub(crate) type Row = usize;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Place {
-    Backed(FrameSide),
-    Vacant,
-    /// Vacant, and a [trip](crate::trips) has its frame.
-    Travelling,
-}
-
-/// The bytes that a piece had when it last left.
-#[derive(Debug)]
-pub(crate) struct HostCopy {
-    pub(crate) ranges: Vec<Range<u64>>,
-    pub(crate) prints: Vec<u128>,
-    /// Whether those bytes differed from the copy before.
-    pub(crate) had_changed: bool,
-}
-
-#[derive(Debug)]
-pub(crate) struct Piece<E> {
-    pub(crate) id: PieceId,
-    pub(crate) place: Place,
-    /// How many allocations lie in it, and how many of those should be on the device.
-    pub(crate) owners: u32,
-    pub(crate) wanted_by: u32,
-    /// Whether a launch is waiting for it.
-    pub(crate) is_urgent: bool,
-    /// Whether it must leave its host frame, even though it is wanted.
-    pub(crate) must_leave: bool,
-    pub(crate) copy: Option<HostCopy>,
-    /// The last uses of the allocations that have been evicted from it or freed.
-    pub(crate) stamps: Stamps<E>,
-    /// When it joined its queue.
+/// A piece's place in a queue. Those that a launch waits for come first, and then the oldest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Ticket {
+    pub(crate) can_wait: bool,
     turn: u64,
+    pub(crate) row: Row,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Queue {
-    /// Backed, and to be evicted as soon as its uses have finished.
-    Leaving,
-    /// Backed with device memory that may be taken when another piece needs it.
-    Idle,
-    /// Vacant, and a launch waits for it.
-    Urgent,
-    /// Vacant, and to be fetched ahead of need.
-    Early,
-}
-
-impl<E> Piece<E> {
-    fn queue(&self) -> Option<Queue> {
-        match self.place {
-            Place::Backed(FrameSide::Device) if self.owners == 0 => Some(Queue::Idle),
-            Place::Backed(_) if self.wanted_by == 0 || self.must_leave => Some(Queue::Leaving),
-            Place::Vacant if self.wanted_by > 0 && self.is_urgent => Some(Queue::Urgent),
-            Place::Vacant if self.wanted_by > 0 => Some(Queue::Early),
-            _ => None,
-        }
-    }
-
-    /// Whether work may be launched on it.
-    pub(crate) fn is_settled(&self) -> bool {
-        matches!(self.place, Place::Backed(_)) && !self.must_leave
-    }
-
-    pub(crate) fn is_served_from_host(&self) -> bool {
-        self.place == Place::Backed(FrameSide::Host) && !self.must_leave
-    }
-
-    /// Whether it will probably have to be copied out when it leaves.
-    pub(crate) fn seems_dirty(&self) -> bool {
-        self.copy.as_ref().is_none_or(|copy| copy.had_changed)
-    }
-
-    /// What it adds to the bytes that are wanted on the device, and to those that lie only on the host.
-    fn shares(&self) -> [u64; 2] {
-        let is_on_host = self.wanted_by == 0 || self.is_served_from_host();
-        [!is_on_host, is_on_host && self.owners > 0].map(|counts| self.id.size * u64::from(counts))
-    }
-}
-
-#[derive(Debug)]
-pub(crate) struct Pieces<E> {
-    table: Slab<Piece<E>>,
+pub(crate) struct Pieces<P: Paging> {
+    /// Each piece, with the turn that it has from when its wishes last changed.
+    table: Slab<(Piece<P>, u64)>,
     rows: HashMap<PieceId, Row>,
-    /// The turn and the row of each piece in a queue, and the sum of their sizes.
-    queues: [(BTreeSet<(u64, Row)>, u64); 4],
+    /// The pieces in each queue, and the sum of their sizes.
+    queues: [(BTreeSet<Ticket>, u64); QUEUES],
     turns: u64,
-    /// The bytes that are on the device or on their way there.
-    pub(crate) wanted_bytes: u64,
-    /// The bytes of pieces with allocations in them that are not.
-    pub(crate) away_bytes: u64,
+    sums: [u64; SUMS],
+    pub(crate) travelling: usize,
+    pub(crate) host: HostMemory,
+    pub(crate) spares: SpareFrames<P::Frame>,
 }
 
-impl<E> Pieces<E> {
+impl<P: Paging> Pieces<P> {
     pub(crate) fn new() -> Self {
-        let (table, rows, queues) = Default::default();
-        Self { table, rows, queues, turns: 0, wanted_bytes: 0, away_bytes: 0 }
+        let (table, rows, queues, turns, sums, travelling, host) = Default::default();
+        Self { table, rows, queues, turns, sums, travelling, host, spares: SpareFrames::new() }
     }
 
-    /// The row of a piece. A new row is vacant and idle, and lasts only if its first change ends that.
-    pub(crate) fn row_of(&mut self, id: PieceId) -> Row {
-        *self.rows.entry(id).or_insert_with(|| {
-            self.table.insert(Piece {
-                id,
-                place: Place::Vacant,
-                owners: 0,
-                wanted_by: 0,
-                is_urgent: false,
-                must_leave: false,
-                copy: None,
-                stamps: Stamps::default(),
-                turn: 0,
-            })
-        })
-    }
-
-    /// Changes a piece. A piece that ends up vacant and idle is forgotten, and must have no copy then.
-    pub(crate) fn change<R>(&mut self, row: Row, change: impl FnOnce(&mut Piece<E>) -> R) -> R {
-        let piece = &mut self.table[row];
-        let (old_queue, [was_wanted, was_away]) = (piece.queue(), piece.shares());
-        let result = change(piece);
-        piece.is_urgent &= piece.wanted_by > 0 && !piece.is_settled();
-        let (queue, [is_wanted, is_away]) = (piece.queue(), piece.shares());
-        self.wanted_bytes = self.wanted_bytes - was_wanted + is_wanted;
-        self.away_bytes = self.away_bytes - was_away + is_away;
-        if queue != old_queue {
-            if let Some((rows, bytes)) = old_queue.map(|it| &mut self.queues[it as usize]) {
-                rows.remove(&(piece.turn, row));
-                *bytes -= piece.id.size;
+    /// Changes a piece that may have no row yet, and returns its row.
+    pub(crate) fn change_by_id(
+        &mut self,
+        (id, back_end): (PieceId, &P),
+        change: impl FnOnce(&mut Piece<P>),
+    ) -> Row {
+        let is_new = !self.rows.contains_key(&id);
+        let insert = || self.table.insert((Piece::new(id, Place::Vacant), 0));
+        let row = *self.rows.entry(id).or_insert_with(insert);
+        self.change(row, |piece| {
+            if is_new && back_end.is_backed(id) {
+                piece.place = Place::Backed(FrameSide::Device);
             }
-            if let Some((rows, bytes)) = queue.map(|it| &mut self.queues[it as usize]) {
-                self.turns += 1;
-                piece.turn = self.turns;
-                rows.insert((piece.turn, row));
-                *bytes += piece.id.size;
+            change(piece);
+        });
+        row
+    }
+
+    /// Changes a piece. One that ends up vacant with no allocation in it is forgotten.
+    pub(crate) fn change<R>(&mut self, row: Row, change: impl FnOnce(&mut Piece<P>) -> R) -> R {
+        let (old_entry, piece) = (self.entry(row), &mut self.table[row].0);
+        let wishes = |piece: &Piece<P>| (piece.owners > 0, piece.is_wanted(), piece.packed_by > 0);
+        let (old_wishes, old_shares) = (wishes(piece), piece.shares());
+        self.travelling -= usize::from(piece.place == Place::Travelling);
+        let result = change(piece);
+        self.travelling += usize::from(piece.place == Place::Travelling);
+        piece.is_urgent &= piece.wanted_by > 0 && !piece.is_settled();
+        self.take_needless_memory(row);
+
+        let (piece, turn) = &mut self.table[row];
+        if wishes(piece) != old_wishes {
+            self.turns += 1;
+            *turn = self.turns;
+        }
+        for (sum, (old, new)) in
+            self.sums.iter_mut().zip(old_shares.into_iter().zip(piece.shares()))
+        {
+            *sum = *sum - old + new;
+        }
+        let (size, is_gone) = (piece.id.size, piece.place == Place::Vacant && piece.owners == 0);
+        let entry = self.entry(row);
+        if entry != old_entry {
+            if let Some((queue, ticket)) = old_entry {
+                let (tickets, bytes) = &mut self.queues[queue as usize];
+                tickets.remove(&ticket);
+                *bytes -= size;
+            }
+            if let Some((queue, ticket)) = entry {
+                let (tickets, bytes) = &mut self.queues[queue as usize];
+                tickets.insert(ticket);
+                *bytes += size;
             }
         }
-        if piece.place == Place::Vacant && piece.owners == 0 {
-            debug_assert!(piece.copy.is_none(), "a forgotten piece would leak its copy");
-            self.rows.remove(&self.table.remove(row).id);
+        if is_gone {
+            self.rows.remove(&self.table.remove(row).0.id);
         }
         result
     }
 
-    /// The stamps of a piece, which have no bearing on its queue.
-    pub(crate) fn stamps_mut(&mut self, row: Row) -> &mut Stamps<E> {
-        &mut self.table[row].stamps
+    fn entry(&self, row: Row) -> Option<(Queue, Ticket)> {
+        let (piece, turn) = &self.table[row];
+        Some((piece.queue()?, Ticket { can_wait: !piece.is_urgent, turn: *turn, row }))
     }
 
-    /// The pieces of a queue, those that have waited longest first.
-    pub(crate) fn queue(&self, queue: Queue) -> impl Iterator<Item = Row> {
-        self.queues[queue as usize].0.iter().map(|&(_, row)| row)
+    fn take_needless_memory(&mut self, row: Row) {
+        let piece = &mut self.table[row].0;
+        if piece.copy.is_some() {
+            let is_needless = piece.has_needless_frame();
+            let frame = piece.copy.as_mut().and_then(|it| it.on_device.take_if(|_| is_needless));
+            frame.into_iter().for_each(|frame| self.spares.add(frame));
+            let is_empty = |copy: &Saved<_>| copy.on_device.is_none() && copy.on_host.is_empty();
+            let copy = piece.copy.take_if(|copy| piece.keepers == 0 || is_empty(copy));
+            self.take_back(copy);
+        }
+    }
+
+    /// Makes the memory of a copy spare.
+    pub(crate) fn take_back(&mut self, copy: Option<Saved<P::Frame>>) {
+        if let Some(Saved { on_host, on_device, .. }) = copy {
+            self.host.give(on_host);
+            on_device.into_iter().for_each(|frame| self.spares.add(frame));
+        }
+    }
+
+    /// Frees the host memory of pieces whose bytes are on the device too, until this much is free.
+    pub(crate) fn drop_host_copies(&mut self, free_bytes: u64) {
+        let is_twice = |piece: &Piece<P>| {
+            let is_backed = matches!(piece.place, Place::Backed(_));
+            piece.copy.as_ref().is_some_and(|copy| is_backed || copy.on_device.is_some())
+        };
+        for row in self.rows_where(is_twice) {
+            if self.host.free_bytes < free_bytes {
+                let take = |copy: &mut Saved<_>| std::mem::take(&mut copy.on_host);
+                let ranges = self.change(row, |piece| piece.copy.as_mut().map(take));
+                self.host.give(ranges.into_iter().flatten());
+            }
+        }
+    }
+
+    /// The pieces of a queue, in order.
+    pub(crate) fn queue(&self, queue: Queue) -> impl Iterator<Item = Ticket> {
+        self.queues[queue as usize].0.iter().copied()
+    }
+
+    pub(crate) fn is_in(&self, queue: Queue, row: Row) -> bool {
+        self.table.get(row).is_some_and(|(piece, _)| piece.queue() == Some(queue))
     }
 
     pub(crate) fn bytes_in(&self, queue: Queue) -> u64 {
         self.queues[queue as usize].1
     }
 
-    pub(crate) fn iter(&self) -> impl Iterator<Item = (Row, &Piece<E>)> {
-        self.table.iter()
+    pub(crate) fn sum(&self, sum: Sum) -> u64 {
+        self.sums[sum as usize]
+    }
+
+    pub(crate) fn rows_where(&self, is_wanted: impl Fn(&Piece<P>) -> bool) -> Vec<Row> {
+        self.table.iter().filter(|(_, (piece, _))| is_wanted(piece)).map(|(row, _)| row).collect()
     }
 }
 
-impl<E> Index<Row> for Pieces<E> {
-    type Output = Piece<E>;
+impl<P: Paging> Index<Row> for Pieces<P> {
+    type Output = Piece<P>;
 
-    fn index(&self, row: Row) -> &Piece<E> {
-        &self.table[row]
+    fn index(&self, row: Row) -> &Piece<P> {
+        &self.table[row].0
     }
 }

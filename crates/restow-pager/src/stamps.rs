@@ -1,10 +1,5 @@
 //! The last known use of some memory on each stream.
 
-use alloc::vec::Vec;
-
-use restow_storage::StorageError;
-use restow_storage::paging::Paging;
-
 #[derive(Clone, Debug)]
 pub(crate) struct Stamp<E> {
     pub(crate) stream: u64,
@@ -35,17 +30,17 @@ impl<E: Clone> Stamps<E> {
         other.0.iter().for_each(|stamp| self.add(stamp));
     }
 
-    /// Whether all of the uses have finished. It forgets those that have.
-    pub(crate) fn have_passed(
-        &mut self,
-        back_end: &mut impl Paging<Event = E>,
-    ) -> Result<bool, StorageError> {
-        while let Some(last) = self.0.last() {
-            if !back_end.has_passed(&last.event)? {
-                return Ok(false);
-            }
-            self.0.pop();
-        }
-        Ok(true)
+    pub(crate) fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    /// One of the uses that are not known to have finished.
+    pub(crate) fn first(&self) -> Option<&Stamp<E>> {
+        self.0.first()
+    }
+
+    /// Forgets the uses that are known to have finished.
+    pub(crate) fn forget(&mut self, mut has_finished: impl FnMut(&Stamp<E>) -> bool) {
+        self.0.retain(|stamp| !has_finished(stamp));
     }
 }

@@ -40,7 +40,8 @@ pub enum Kind {
         /// thread's default stream. A call with no stream argument gives its default stream.
         stream: *mut c_void,
     },
-    /// Its stream is capturing, so it does not run now.
+    /// Its stream is capturing, so it does not run now. This kind is reported even before
+    /// [`report_work`](crate::report_work) is on.
     Captured,
     /// It does no work on the device, but the driver needs the addresses mapped during the call.
     Query,

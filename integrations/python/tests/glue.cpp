@@ -40,6 +40,9 @@ extern "C" {
 bool restow_torch_install(uint64_t budget, double share, uint64_t overflow, const char *journal,
                           int (*is_python_ending)());
 void restow_torch_allow_virtual_memory(bool is_allowed);
+void restow_set_tag(const char *tag);
+int restow_sleep(int device, const char *tag, bool discards);
+int restow_wake(int device, const char *tag);
 
 cudaError_t cudaGetDeviceCount(int *count) { return *count = 3, cudaSuccess; }
 cudaError_t cudaGetDevice(int *device) { return *device = current_device, cudaSuccess; }
@@ -159,6 +162,29 @@ int main() try {
   in_pool.clear();
   allocator.releasePool(0, pool);
   TORCH_CHECK(!is_too_much(254 * kMiB) && allocator.getDeviceStats(0).num_ooms == 3);
+
+  // A pool that is made under a tag borrows its segments, which count once and can sleep.
+  allocator.emptyCache();
+  restow_set_tag("pool");
+  const c10::MempoolId_t borrower{0, 2};
+  allocator.beginAllocateToPool(0, borrower, [](cudaStream_t) { return true; });
+  in_pool = allocator.allocate(20 * kMiB);
+  TORCH_CHECK(in_pool.get() != last_plain && is_too_much(240 * kMiB));
+  allocator.endAllocateToPool(0, borrower);
+  restow_set_tag(nullptr);
+  TORCH_CHECK(allocated(0).current == 22 * kMiB && reserved().current == 22 * kMiB);
+  size_t listed = 0;
+  for (const auto &segment : allocator.snapshot().segments) {
+    listed += segment.total_size;
+  }
+  *static_cast<char *>(in_pool.get()) = 9;
+  TORCH_CHECK(listed == 22 * kMiB && restow_sleep(0, "pool", false) == 0);
+  TORCH_CHECK(reserved().current == 2 * kMiB && restow_wake(0, "pool") == 0);
+  TORCH_CHECK(*static_cast<char *>(in_pool.get()) == 9);
+  in_pool.clear();
+  allocator.releasePool(0, borrower);
+  allocator.emptyCache();
+  TORCH_CHECK(allocated(0).current == 2 * kMiB && reserved().current == 2 * kMiB);
 
   // Several devices.
   current_device = 2;

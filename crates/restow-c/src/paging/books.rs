@@ -3,20 +3,21 @@
 use std::ops::Range;
 use std::sync::Mutex;
 
-use hashbrown::{HashMap, HashSet};
-use restow::Bytes;
+use hashbrown::HashMap;
 use restow::storage::paging::FINGERPRINT_CHUNK;
 use restow_cuda::{CudaDevice, CudaPaging, SpanMap};
-use restow_pager::{AllocationId, Pager};
+use restow_pager::{AllocationId, Stay, Tag};
 
-use super::paged::{self, Paged};
+use super::paged::Paged;
 use super::slabs::spare_on_the_machine;
-use super::{operations, tables};
-use crate::failure::{Result, Status, say};
+use super::{operations, tables, tags};
+use crate::failure::{Result, Status};
 use crate::lanes::Graphs;
 
 /// Setting this variable makes every launch evict all that it does not name, to test a program.
 const EVICT_ALL: &str = "RESTOW_EVICT_ALL";
+/// Setting this variable to 0 leaves packing out, to measure what it gains.
+const PACKING: &str = "RESTOW_PACKING";
 const SMALLEST_PIECE: u64 = 2 << 20;
 
 /// The function of `restow_on_pressure`, until it is called.
@@ -26,6 +27,7 @@ pub(crate) static ON_PRESSURE: Mutex<Option<extern "C" fn()>> = Mutex::new(None)
 struct GraphBlock {
     graphs: Graphs,
     addresses: Range<u64>,
+    tag: Option<Tag>,
     id: Option<AllocationId>,
 }
 
@@ -36,82 +38,115 @@ pub(crate) struct Books {
     /// Sizes are rounded up to this. Under [`EVICT_ALL`] no two allocations share a piece, since naming one
     /// would keep the other.
     pub(crate) granule: u64,
-    /// What a pager will need, from when overflow is allowed until paging begins.
+    /// Whether overflow is allowed and launches can be seen.
+    may_page: bool,
+    /// What a pager will need, from when overflow is allowed until there is one.
     back_end: Option<CudaPaging>,
     paged: Option<&'static Paged>,
-    /// Each allocation by its address, once paging has begun.
+    is_paging: bool,
+    /// Each allocation by its address, once there is a pager.
     ids: HashMap<u64, AllocationId>,
-    /// The allocations that were kept before then.
-    kept: HashSet<u64>,
+    /// Until then, the tags and stays of the allocations that have any.
+    tags: HashMap<u64, Tag>,
+    stays: HashMap<u64, Stay>,
     graph_blocks: Vec<GraphBlock>,
+}
+
+fn new_back_end(map: &SpanMap) -> Result<CudaPaging> {
+    let mut key = Box::new([0; FINGERPRINT_CHUNK as usize]);
+    getrandom::fill(&mut *key).map_err(|error| Status::Unsupported.because(error))?;
+    let (back_end, packing) = (CudaPaging::new(map, &key)?, std::env::var_os(PACKING));
+    Ok(if packing.is_some_and(|it| it == "0") { back_end.without_packing() } else { back_end })
 }
 
 impl Books {
     /// Sets the cap. If launches can be watched, it also prepares to page, while the device has room for that.
     pub(crate) fn allow(&mut self, cap: u64, map: &SpanMap, is_watched: bool) -> Result {
         self.cap = if cap == u64::MAX { spare_on_the_machine() } else { cap };
-        match self.paged {
-            Some(paged) => paged.set_cap(self.cap),
-            None if cap == 0 => self.back_end = None,
-            None if is_watched && self.back_end.is_none() => {
-                let mut key = Box::new([0; FINGERPRINT_CHUNK as usize]);
-                getrandom::fill(&mut *key).map_err(|error| Status::Unsupported.because(error))?;
-                self.back_end = Some(CudaPaging::new(map, &key)?);
-            }
-            None => {}
+        if is_watched && self.paged.is_none() && self.back_end.is_none() {
+            self.back_end = Some(new_back_end(map)?);
         }
+        self.may_page = is_watched;
+        self.pass_on_the_cap();
         Ok(())
     }
 
-    #[inline]
-    pub(crate) fn paged(&self) -> Option<&'static Paged> {
-        self.paged
+    /// Without overflow, only the machine limits what sleeps.
+    fn pass_on_the_cap(&self) {
+        let cap = if self.may_page || self.is_paging { self.cap } else { u64::MAX };
+        self.paged.into_iter().for_each(|paged| paged.set_cap(cap));
     }
 
     #[inline]
+    pub(crate) fn has_pager(&self) -> bool {
+        self.paged.is_some()
+    }
+
+    /// The pager, if it evicts to meet a limit.
+    #[inline]
+    pub(crate) fn paged(&self) -> Option<&'static Paged> {
+        self.paged.filter(|_| self.is_paging)
+    }
+
     pub(crate) fn may_start(&self) -> bool {
-        self.back_end.is_some()
+        self.may_page && !self.is_paging
     }
 
     pub(crate) fn must_start(&self) -> bool {
         self.may_start() && std::env::var_os(EVICT_ALL).is_some()
     }
 
-    /// Hands the allocations to a new pager, oldest first. Nothing moves until that is started.
-    pub(crate) fn begin(
+    /// The device's pager. If there is none yet, a new one is given the allocations, oldest first.
+    pub(crate) fn pager(
         &mut self,
-        (index, cuda): (usize, &CudaDevice),
-        (budget, held): (u64, u64),
-        allocations: Vec<Range<u64>>,
-    ) -> Result<Option<&'static Paged>> {
-        let (limit, evicts_all) = (paged::limit_for(cuda, budget, held)?, self.must_start());
-        let Some(back_end) = self.back_end.take() else { return Ok(None) };
-        let mut pager = Pager::new(back_end);
-        if evicts_all {
+        device: (usize, &CudaDevice),
+        map: &SpanMap,
+        allocations: impl FnOnce() -> Vec<Range<u64>>,
+    ) -> Result<&'static Paged> {
+        if let Some(paged) = self.paged {
+            return Ok(paged);
+        }
+        let paged =
+            Paged::new(device, self.back_end.take().map_or_else(|| new_back_end(map), Ok)?)?;
+        let pager = &paged.pager;
+        if self.must_start() {
             pager.evict_all_at_each_launch();
             self.granule = SMALLEST_PIECE;
         }
         for block in &mut self.graph_blocks {
-            let id = *block.id.insert(pager.add(block.addresses.clone()));
-            pager.keep_freed(id);
+            pager.keep_freed(*block.id.insert(pager.add(block.addresses.clone(), block.tag)));
         }
-        self.ids = allocations.into_iter().map(|it| (it.start, pager.add(it))).collect();
-        self.kept.drain().filter_map(|it| self.ids.get(&it)).for_each(|&id| pager.keep(id));
-        tell_of_pressure();
-        self.paged = Some(Paged::publish((index, cuda), pager, (budget, limit), self.cap));
-        say(format_args!(
-            "device {index} is full at {}, so restow now pages to host memory, up to {}",
-            Bytes(limit),
-            Bytes(self.cap)
-        ));
-        Ok(self.paged)
+        for addresses in allocations() {
+            let start = addresses.start;
+            let id = pager.add(addresses, self.tags.remove(&start));
+            self.stays.remove(&start).into_iter().for_each(|stay| pager.keep(id, stay));
+            self.ids.insert(start, id);
+        }
+        self.paged = Some(paged);
+        self.pass_on_the_cap();
+        paged.publish();
+        Ok(paged)
+    }
+
+    /// Lets the pager evict, unless it does already. See [`Paged::start`].
+    pub(crate) fn start(&mut self, budget: u64) -> Result {
+        if let Some(paged) = self.paged.filter(|_| !self.is_paging) {
+            paged.start(budget)?;
+            self.is_paging = true;
+        }
+        Ok(())
     }
 
     #[inline]
     pub(crate) fn note_allocation(&mut self, addresses: Range<u64>) {
-        if let Some(paged) = self.paged {
-            operations::note_allocation(addresses.start);
-            self.ids.insert(addresses.start, paged.lock().pager.add(addresses));
+        let (start, tag) = (addresses.start, tags::current());
+        if self.may_page {
+            operations::note_allocation(start);
+        }
+        match (self.paged, tag) {
+            (Some(paged), _) => _ = self.ids.insert(start, paged.pager.add(addresses, tag)),
+            (None, Some(tag)) => _ = self.tags.insert(start, tag),
+            (None, None) => {}
         }
     }
 
@@ -119,15 +154,15 @@ impl Books {
     #[inline]
     pub(crate) fn note_free(&mut self, addresses: Range<u64>, graphs: Option<Graphs>) {
         tables::forget(addresses.clone());
-        if !self.kept.is_empty() {
-            self.kept.remove(&addresses.start);
+        if !self.stays.is_empty() {
+            self.stays.remove(&addresses.start);
         }
+        let tag = (!self.tags.is_empty()).then(|| self.tags.remove(&addresses.start)).flatten();
         let id = self.paged.and_then(|_| self.ids.remove(&addresses.start));
-        if let Some((paged, id)) = self.paged.zip(id) {
-            let pager = &mut paged.lock().pager;
+        if let Some((Paged { pager, .. }, id)) = self.paged.zip(id) {
             if graphs.is_some() { pager.keep_freed(id) } else { pager.remove(id) }
         }
-        self.graph_blocks.extend(graphs.map(|graphs| GraphBlock { graphs, addresses, id }));
+        self.graph_blocks.extend(graphs.map(|graphs| GraphBlock { graphs, addresses, tag, id }));
     }
 
     /// Lets the pager forget the memory of graphs that are gone. That must come before the manager may
@@ -135,15 +170,17 @@ impl Books {
     pub(crate) fn forget_ended_graphs(&mut self) {
         let is_over = |block: &mut GraphBlock| block.graphs.are_gone();
         for GraphBlock { id, .. } in self.graph_blocks.extract_if(.., is_over) {
-            self.paged.zip(id).into_iter().for_each(|(paged, id)| paged.lock().pager.remove(id));
+            self.paged.zip(id).into_iter().for_each(|(paged, id)| paged.pager.remove(id));
         }
     }
 
     /// Keeps the allocation that starts at an address on the device.
-    pub(crate) fn keep(&mut self, address: u64) {
+    pub(crate) fn keep(&mut self, address: u64, stay: Stay) {
         match (self.paged, self.ids.get(&address)) {
-            (Some(paged), Some(&id)) => paged.lock().pager.keep(id),
-            (None, _) => _ = self.kept.insert(address),
+            (Some(paged), Some(&id)) => paged.pager.keep(id, stay),
+            (None, _) => {
+                self.stays.entry(address).and_modify(|it| *it = stay.max(*it)).or_insert(stay);
+            }
             _ => {}
         }
     }

@@ -1,12 +1,12 @@
 //! Runs a call of the driver once the allocations that it names are on the device.
 
 use hashbrown::HashSet;
-use restow_cuda::CudaPaging;
-use restow_pager::{AllocationId, Launch, Pager, Purpose};
+use restow_cuda::CudaEvent;
+use restow_pager::{AllocationId, Allocations, Launch, Purpose};
 use restow_watch::{Kind, Work, captures};
 
 use super::paged::{self, Paged};
-use super::{operations, tables};
+use super::{books, operations, tables};
 use crate::failure::{Failure, Result, Status, say};
 use crate::stream_name::StreamName;
 use crate::waiting;
@@ -21,6 +21,10 @@ const FEW: usize = 32;
 
 /// Returns the call's status, or an error of the driver's if its allocations cannot be brought.
 pub(crate) fn run(work: &Work<'_>, call: &mut dyn FnMut() -> u32) -> u32 {
+    if work.kind == Kind::Captured {
+        books::tell_of_pressure();
+        operations::note_captured(work.words);
+    }
     let mut launches = Vec::new();
     let prepared = paged::all().try_for_each(|paged| {
         launches.extend(prepare(paged, work)?.map(|launch| (paged, launch)));
@@ -44,26 +48,23 @@ pub(crate) fn run(work: &Work<'_>, call: &mut dyn FnMut() -> u32) -> u32 {
 
 /// Ends a launch, whose allocations then stay until its work has finished.
 fn finish(paged: &Paged, launch: Launch, kind: Kind) {
-    let mut state = paged.lock();
-    let back_end = state.pager.back_end();
-    let end = match kind {
+    let back_end = paged.pager.back_end();
+    paged.pager.finish(launch, || match kind {
         // SAFETY: the watcher gives a stream that exists and is not capturing.
         Kind::Queued { stream } => unsafe { back_end.event_after(stream) }
             .ok()
             .map(|event| (StreamName::new(0, stream).key(), event)),
-        Kind::Unknown => captures::while_none(|| back_end.event_after_all_streams().ok())
-            .flatten()
-            .map(|event| (ALL_STREAMS, event)),
+        Kind::Unknown => {
+            let event = captures::while_none(|| back_end.event_after_all_streams().ok()).flatten();
+            if event.is_none() {
+                // Only a lost device fails this wait, and nothing runs there.
+                _ = waiting::for_all_work(paged.index);
+            }
+            event.map(|event| (ALL_STREAMS, event))
+        }
         Kind::Captured | Kind::Query | Kind::Exported => None,
-    };
-    if kind == Kind::Unknown && end.is_none() {
-        drop(state);
-        // Only a lost device fails this wait, and nothing runs there.
-        _ = waiting::for_all_work(paged.index);
-        state = paged.lock();
-    }
-    state.pager.finish(launch, end);
-    paged.unlock(state);
+    });
+    paged.stir();
 }
 
 /// The driver's status is all that the program sees, so the reason goes to standard error.
@@ -74,29 +75,21 @@ fn refuse(why: &str, status: u32) -> u32 {
 
 /// `None` if the call names nothing of this pager's.
 fn prepare(paged: &Paged, work: &Work<'_>) -> Result<Option<Launch>> {
-    let mut state = paged.lock();
-    let (pager, mut named) = (&mut state.pager, Named::default());
-    named.add(pager, work.words);
-    let shown = named.ids.len();
-    match work.kind {
-        Kind::Queued { .. } | Kind::Captured => named.add_operands(pager),
-        Kind::Unknown => pager.all_allocations().into_iter().for_each(|id| _ = named.insert(id)),
-        Kind::Query | Kind::Exported => {}
-    }
-    if work.kind == Kind::Captured {
-        // Launching the graph will name only what its nodes show.
-        named.ids[shown..].iter().for_each(|&id| pager.keep(id));
-    }
-    if matches!(work.kind, Kind::Queued { .. } | Kind::Unknown) {
-        // A graph may use memory that the program freed while it was on the host.
-        pager.kept_and_away().for_each(|id| _ = named.insert(id));
-    }
-    if named.ids.is_empty() {
-        return Ok(None);
-    }
-    let purpose =
-        if matches!(work.kind, Kind::Queued { .. }) { Purpose::Work } else { Purpose::Mapping };
-    paged.prepare(state, named.ids, purpose).1.map(Some)
+    let is_queued = matches!(work.kind, Kind::Queued { .. });
+    let purpose = if is_queued { Purpose::Work } else { Purpose::Mapping };
+    let launch = paged.pager.begin_finding(purpose, |all, due| {
+        if work.kind == Kind::Unknown {
+            return all.all();
+        }
+        let mut named = Named::default();
+        named.add(all, work.words);
+        if is_queued {
+            operations::with_operands(|operands| named.add(all, operands));
+            due.iter().for_each(|&id| _ = named.insert(id));
+        }
+        named.ids
+    });
+    launch.map(|launch| paged.prepare(launch)).transpose()
 }
 
 /// Allocations, each once, in the order in which they were first named.
@@ -108,27 +101,19 @@ struct Named {
 
 impl Named {
     /// Adds the allocations that words point into, and those that their tables point into.
-    fn add(&mut self, pager: &Pager<CudaPaging>, words: &[u64]) {
+    fn add(&mut self, all: &Allocations<CudaEvent>, words: &[u64]) {
         let mut entries = Vec::new();
         for &word in words {
-            match pager.allocation_at(word) {
-                Some(id) if self.insert(id) => {
-                    tables::add_entries(pager.addresses(id), &mut entries)
-                }
+            match all.at(word) {
+                Some(id) if self.insert(id) => tables::add_entries(all.addresses(id), &mut entries),
                 _ => {}
             }
         }
         while let Some(entry) = entries.pop() {
-            if let Some(id) = pager.allocation_at(entry).filter(|&id| self.insert(id)) {
-                tables::add_entries(pager.addresses(id), &mut entries);
+            if let Some(id) = all.at(entry).filter(|&id| self.insert(id)) {
+                tables::add_entries(all.addresses(id), &mut entries);
             }
         }
-    }
-
-    fn add_operands(&mut self, pager: &Pager<CudaPaging>) {
-        let mut operands = Vec::new();
-        operations::add_operands(&mut operands);
-        self.add(pager, &operands);
     }
 
     fn insert(&mut self, id: AllocationId) -> bool {

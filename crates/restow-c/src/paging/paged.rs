@@ -1,17 +1,18 @@
-//! A device's running pager. One thread moves pieces while the program runs on, and another pins host
-//! memory ahead of need. A caller that has to wait moves pieces itself.
+//! A device's pager. One thread moves pieces while the program runs on, and another pins host memory
+//! ahead of need. A caller that has to wait moves pieces itself, if no other thread is doing so.
 
-use std::sync::{Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
-use std::thread;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
 use restow::Bytes;
 use restow::storage::StorageError;
 use restow_cuda::{CudaDevice, CudaPaging, PinnedSlab};
-use restow_pager::{AllocationId, Launch, Pager, Purpose};
+use restow_pager::{Contents, Launch, Pager, Purpose, Tag};
 
 use super::slabs::{Slabs, spare_on_the_machine};
-use crate::failure::{Result, Status, say};
+use super::threads::{Pace, Worker};
+use crate::failure::{Failure, Result, Status, say};
 use crate::forks;
 use crate::stream_name::MOST_DEVICES;
 
@@ -20,41 +21,26 @@ const LEFT_TO_OTHERS: u64 = 512 << 20;
 const LEFT_FRACTION: u64 = 16;
 /// How often the limit follows the device's free memory.
 const REFRESH: Duration = Duration::from_millis(200);
-/// A poller pauses this long, and spins to do so: a sleep would leave the link idle for longer. Once
-/// nothing has moved for a while, it is waiting for a long kernel, and naps.
-const PAUSE: Duration = Duration::from_micros(8);
-const SPIN_FOR: Duration = Duration::from_millis(20);
-const NAP: Duration = Duration::from_micros(100);
 
-static PAGERS: [OnceLock<Paged>; MOST_DEVICES] = [const { OnceLock::new() }; MOST_DEVICES];
+static PAGERS: [OnceLock<&Paged>; MOST_DEVICES] = [const { OnceLock::new() }; MOST_DEVICES];
 
 pub(crate) struct Paged {
     pub(super) index: usize,
     cuda: CudaDevice,
-    state: Mutex<State>,
-    /// Wake the two threads.
-    has_moves: Condvar,
-    needs_slab: Condvar,
-}
-
-pub(crate) struct State {
     pub(crate) pager: Pager<CudaPaging>,
-    slabs: Slabs,
-    budget: u64,
-    /// When the limit was last set.
-    limited_at: Instant,
-    is_mover_asleep: bool,
-    is_pinner_asleep: bool,
-    has_told_of_a_fault: bool,
+    limit: Mutex<Limit>,
+    slabs: Mutex<Slabs>,
+    mover: Worker,
+    pinner: Worker,
+    /// The nanoseconds that the device has stood idle for the link, and the policy has not been told of.
+    waited: AtomicU64,
+    has_told_of_paging: AtomicBool,
+    has_told_of_a_fault: AtomicBool,
 }
 
-impl State {
-    /// The device keeps what the host may not take, whatever the limit.
-    fn set_limit(&mut self, limit: u64) {
-        let least = self.pager.figures().live.saturating_sub(self.slabs.cap);
-        self.pager.set_limit(limit.max(least));
-        self.limited_at = Instant::now();
-    }
+struct Limit {
+    budget: u64,
+    set_at: Instant,
 }
 
 /// `struct restow_paging`.
@@ -65,182 +51,220 @@ pub(crate) struct Figures {
     pinned_bytes: u64,
     pub(crate) spilled_bytes: u64,
     fetched_bytes: u64,
+    crossed_bytes: u64,
+    packed_bytes: u64,
 }
 
-/// The pager of a device, once paging has begun there.
+/// The pager of a device, once the device has been full or asleep.
 #[inline]
 pub(crate) fn of(index: usize) -> Option<&'static Paged> {
-    PAGERS[index].get().filter(|_| !forks::is_child())
+    PAGERS[index].get().copied().filter(|_| !forks::is_child())
 }
 
 pub(crate) fn all() -> impl Iterator<Item = &'static Paged> {
     (0..MOST_DEVICES).filter_map(of)
 }
 
-/// The most device memory that a pager may hold, given what it holds now.
-pub(super) fn limit_for(cuda: &CudaDevice, budget: u64, held: u64) -> Result<u64> {
-    let left = LEFT_TO_OTHERS.min(cuda.capacity() / LEFT_FRACTION);
-    Ok(budget.min((held + cuda.free_bytes()?).saturating_sub(left)))
+/// A panic under a lock has ended the call that it was in with an error already.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Paged {
-    /// Makes a pager the device's own, and starts its threads. The caller holds the device's lock.
-    pub(super) fn publish(
+    /// A pager that is not started, with its threads. It lasts as long as the process.
+    pub(super) fn new(
         (index, cuda): (usize, &CudaDevice),
-        pager: Pager<CudaPaging>,
-        (budget, limit): (u64, u64),
-        cap: u64,
-    ) -> &'static Self {
-        let mut slabs = Slabs::default();
-        slabs.cap = cap;
-        let (is_mover_asleep, is_pinner_asleep, has_told_of_a_fault) = Default::default();
-        let limited_at = Instant::now();
-        let mut state = State {
-            pager,
-            slabs,
-            budget,
-            limited_at,
-            is_mover_asleep,
-            is_pinner_asleep,
-            has_told_of_a_fault,
-        };
-        state.set_limit(limit);
-        let (has_moves, needs_slab) = Default::default();
-        let new =
-            Self { index, cuda: cuda.clone(), state: Mutex::new(state), has_moves, needs_slab };
-        let paged = PAGERS[index].get_or_init(|| new);
-        for (name, run) in
-            [("restow-pager", Self::move_pieces as fn(_)), ("restow-pinner", Self::pin_slabs)]
-        {
-            let spawned = thread::Builder::new()
-                .name(name.into())
-                .spawn(move || restow_watch::unwatched(|| run(paged)));
-            spawned.expect("a process can start two threads");
-        }
-        paged
+        back_end: CudaPaging,
+    ) -> Result<&'static Self> {
+        let paged: &Self = Box::leak(Box::new(Self {
+            index,
+            cuda: cuda.clone(),
+            pager: Pager::new(back_end),
+            limit: Mutex::new(Limit { budget: u64::MAX, set_at: Instant::now() }),
+            slabs: Mutex::default(),
+            mover: Worker::default(),
+            pinner: Worker::default(),
+            waited: 0.into(),
+            has_told_of_paging: false.into(),
+            has_told_of_a_fault: false.into(),
+        }));
+        paged.mover.spawn("restow-pager", || paged.move_pieces())?;
+        paged.pinner.spawn("restow-pinner", || paged.pin_slabs())?;
+        Ok(paged)
     }
 
-    /// A panic under the lock has ended the call that it was in with an error already.
-    pub(crate) fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    /// Makes it the device's pager, once it knows the device's allocations.
+    pub(super) fn publish(&'static self) {
+        PAGERS[self.index].get_or_init(|| self);
     }
 
-    /// Lets go of the lock, and wakes the threads that have something to do now.
-    pub(crate) fn unlock(&self, mut state: MutexGuard<'_, State>) {
-        let State { pager, slabs, is_mover_asleep, is_pinner_asleep, .. } = &mut *state;
-        if pager.is_busy() && std::mem::take(is_mover_asleep) {
-            self.has_moves.notify_one();
-        }
-        if slabs.next(pager).is_some() && std::mem::take(is_pinner_asleep) {
-            self.needs_slab.notify_one();
-        }
+    /// Lets the pager evict. The watcher reports every launch by now, and all earlier work has finished.
+    pub(super) fn start(&self, budget: u64) -> Result {
+        let mut limit = lock(&self.limit);
+        let bytes = self.within_the_cap(self.limit_for(budget)?);
+        *limit = Limit { budget, set_at: Instant::now() };
+        self.pager.allow_packing(true);
+        self.pager.start(bytes);
+        Ok(())
     }
 
-    /// Moves pieces until `is_done`. The lock is let go between attempts, and held on return.
-    pub(crate) fn wait<'a>(
-        &'a self,
-        mut state: MutexGuard<'a, State>,
-        mut is_done: impl FnMut(&mut Pager<CudaPaging>) -> std::result::Result<bool, StorageError>,
-    ) -> (MutexGuard<'a, State>, Result) {
-        let mut pace = Pace::new();
-        let mut outcome = is_done(&mut state.pager);
-        while outcome == Ok(false) {
-            outcome = match state.pager.advance() {
+    /// The most device memory that the pager may hold, given what the device has free now.
+    fn limit_for(&self, budget: u64) -> Result<u64> {
+        let left = LEFT_TO_OTHERS.min(self.cuda.capacity() / LEFT_FRACTION);
+        Ok(budget
+            .min((self.pager.figures().on_device + self.cuda.free_bytes()?).saturating_sub(left)))
+    }
+
+    /// The device keeps what the host may not take, whatever the limit.
+    fn within_the_cap(&self, limit: u64) -> u64 {
+        let cap = lock(&self.slabs).cap;
+        limit.max(self.pager.figures().live.saturating_sub(cap))
+    }
+
+    /// Wakes the thread that moves pieces, if there are any to move.
+    #[inline]
+    pub(crate) fn stir(&self) {
+        self.mover.wake_if(|| self.pager.is_busy());
+    }
+
+    /// Moves pieces until `is_done`.
+    fn wait(&self, mut is_done: impl FnMut() -> std::result::Result<bool, StorageError>) -> Result {
+        let mut pace = None;
+        while !is_done().map_err(|error| self.failure(error))? {
+            let start = Instant::now();
+            let is_exposed = self.pager.is_device_idle() && self.pager.host_bytes_wanted(0) == 0;
+            self.stir();
+            match self.advance() {
                 Err(StorageError::OutOfMemory)
-                    if state.pager.is_host_full() && state.slabs.allow_one_more() =>
-                {
-                    Ok(false)
-                }
-                advanced => advanced.and_then(|()| is_done(&mut state.pager)),
-            };
-            if outcome == Ok(false) {
-                state = self.pause(state, &mut pace);
+                    if self.pager.is_host_full()
+                        && lock(&self.slabs).allow_one_more(&self.pager) => {}
+                advanced => advanced.map_err(|error| self.failure(error))?,
             }
+            pace.get_or_insert_with(Pace::new).pause(self.pager.figures());
+            let waited = if is_exposed { start.elapsed().as_nanos() as u64 } else { 0 };
+            self.waited.fetch_add(waited, Relaxed);
         }
-        let outcome = outcome.map(drop).map_err(|error| match error {
+        Ok(())
+    }
+
+    fn advance(&self) -> std::result::Result<(), StorageError> {
+        if !self.has_told_of_paging.load(Relaxed)
+            && self.pager.has_evicted()
+            && !self.has_told_of_paging.swap(true, Relaxed)
+        {
+            let (limit, cap) = (Bytes(self.pager.limit()), Bytes(lock(&self.slabs).cap));
+            say(format_args!(
+                "device {} is full at {limit}, so restow now pages to host memory, up to {cap}",
+                self.index
+            ));
+        }
+        let advanced = self.pager.advance().inspect_err(|error| self.explain(error));
+        self.pinner.wake_if(|| lock(&self.slabs).next(&self.pager).is_some());
+        advanced
+    }
+
+    fn failure(&self, error: StorageError) -> Failure {
+        let (index, on_host) = (self.index, Bytes(self.pager.figures().on_host));
+        match error {
+            StorageError::OutOfMemory if self.pager.is_started() || self.pager.is_host_full() => {
+                Status::OutOfMemory.because(format_args!(
+                    "the host has no room for more than {on_host} of device {index}'s memory"
+                ))
+            }
             StorageError::OutOfMemory => Status::OutOfMemory.because(format_args!(
-                "device {} is full, and the host has no room for more overflow than {}",
-                self.index,
-                Bytes(state.pager.figures().on_host)
+                "device {index} or its budget has no room for what is asleep"
             )),
             error => {
-                self.explain(&mut state, &error);
+                self.explain(&error);
                 error.into()
             }
-        });
-        (state, outcome)
+        }
     }
 
-    /// Brings allocations to the device, where they stay until the launch is finished.
-    pub(crate) fn prepare<'a>(
-        &'a self,
-        mut state: MutexGuard<'a, State>,
-        operands: Vec<AllocationId>,
-        purpose: Purpose,
-    ) -> (MutexGuard<'a, State>, Result<Launch>) {
-        let mut launch = state.pager.begin(operands, purpose);
-        match self.wait(state, |pager| pager.is_ready(&mut launch)) {
-            (state, Ok(())) => (state, Ok(launch)),
-            (mut state, Err(failure)) => {
-                state.pager.finish(launch, None);
-                (state, Err(failure))
+    /// Waits until a launch's allocations are on the device. A failure finishes the launch.
+    #[inline]
+    pub(crate) fn prepare(&self, mut launch: Launch) -> Result<Launch> {
+        match self.wait(|| self.pager.is_ready(&mut launch)) {
+            Ok(()) => Ok(launch),
+            Err(failure) => {
+                self.finish_at_once(launch);
+                Err(failure)
             }
         }
+    }
+
+    fn finish_at_once(&self, launch: Launch) {
+        self.pager.finish(launch, || None);
+        self.stir();
     }
 
     /// Puts memory behind the allocation at an address, if the pager has one there.
     pub(crate) fn make_resident(&self, address: u64) -> Result {
-        let state = self.lock();
-        let operands = state.pager.allocation_at(address).into_iter().collect();
-        let (mut state, launch) = self.prepare(state, operands, Purpose::Mapping);
-        let outcome = launch.map(|launch| state.pager.finish(launch, None));
-        self.unlock(state);
-        outcome
+        let found =
+            self.pager.begin_finding(Purpose::Mapping, |all, _| Vec::from_iter(all.at(address)));
+        found.map_or(Ok(()), |launch| self.prepare(launch).map(|it| self.finish_at_once(it)))
     }
 
-    /// Changes the budget, and waits until the pager holds no more than that.
+    /// `frees` is as for [`Pager::sleep`]. If the host has no room, all with the tag is woken again.
+    pub(crate) fn sleep(&self, tag: Option<Tag>, contents: Contents, frees: u64) -> Result {
+        self.wait(|| Ok(self.pager.sleep(tag, contents, frees)))?;
+        let slept = self.wait(|| match self.pager.is_host_full() {
+            true => Err(StorageError::OutOfMemory),
+            false => Ok(!self.pager.is_leaving()),
+        });
+        slept.inspect_err(|_| _ = self.wake(tag).and(self.trim()))?;
+        Ok(self.pager.trim()?)
+    }
+
+    pub(crate) fn wake(&self, tag: Option<Tag>) -> Result {
+        let woken = self.prepare(self.pager.wake(tag)).map(|launch| self.finish_at_once(launch));
+        woken.and(self.pager.trim().map_err(Failure::from))
+    }
+
+    /// Changes the budget of a started pager, and waits until it holds no more than that.
     pub(crate) fn set_budget(&self, budget: u64) -> Result {
-        let mut state = self.lock();
-        state.budget = budget;
-        let limit = limit_for(&self.cuda, budget, state.pager.figures().on_device)?;
-        self.meet_limit(state, limit)
+        lock(&self.limit).budget = budget;
+        self.meet_limit(self.limit_for(budget)?)
     }
 
     /// Gives at least this much device memory back to the driver. False if none went back.
     pub(crate) fn give_back(&self, bytes: u64) -> bool {
-        let state = self.lock();
-        let held = state.pager.figures().on_device;
-        self.meet_limit(state, held.saturating_sub(bytes)).is_ok()
-            && self.lock().pager.figures().on_device < held
+        let held = self.pager.figures().on_device;
+        self.meet_limit(held.saturating_sub(bytes)).is_ok() && self.pager.figures().on_device < held
     }
 
-    fn meet_limit(&self, mut state: MutexGuard<'_, State>, limit: u64) -> Result {
-        state.set_limit(limit);
-        let (mut state, outcome) = self.wait(state, |pager| Ok(pager.has_met_limit()));
-        state.limited_at = Instant::now();
-        self.unlock(state);
-        outcome
+    fn meet_limit(&self, bytes: u64) -> Result {
+        // The lock keeps the limit from being raised again meanwhile.
+        let mut limit = lock(&self.limit);
+        self.pager.set_limit(self.within_the_cap(bytes));
+        let met = self.wait(|| Ok(self.pager.has_met_limit()));
+        limit.set_at = Instant::now();
+        self.stir();
+        met
     }
 
-    pub(crate) fn set_cap(&self, cap: u64) {
-        self.lock().slabs.cap = cap;
+    pub(super) fn set_cap(&self, cap: u64) {
+        lock(&self.slabs).cap = cap;
     }
 
     /// Gives back the device memory and the host memory that hold nothing.
     pub(crate) fn trim(&self) -> Result {
-        let mut state = self.lock();
-        let State { pager, slabs, .. } = &mut *state;
-        pager.trim()?;
-        let unused = slabs.take_unused(pager);
-        drop((state, unused));
+        self.pager.trim()?;
+        let unused = lock(&self.slabs).take_unused(&self.pager);
+        drop(unused);
         Ok(())
     }
 
     pub(crate) fn figures(&self) -> Figures {
-        let state = self.lock();
-        let restow_pager::Figures { on_host, saved, fetched, .. } = state.pager.figures();
-        let pinned_bytes = state.slabs.pinned_bytes;
-        Figures { host_bytes: on_host, pinned_bytes, spilled_bytes: saved, fetched_bytes: fetched }
+        let figures = self.pager.figures();
+        Figures {
+            host_bytes: figures.on_host,
+            pinned_bytes: lock(&self.slabs).pinned_bytes,
+            spilled_bytes: figures.saved,
+            fetched_bytes: figures.fetched,
+            crossed_bytes: figures.crossed,
+            packed_bytes: figures.packed,
+        }
     }
 
     pub(super) fn is_lost(&self) -> bool {
@@ -250,93 +274,66 @@ impl Paged {
     /// Says once that paging may be why the device has faulted, if it has.
     pub(crate) fn explain_any_fault(&self) {
         if let Err(error) = self.cuda.free_bytes() {
-            self.explain(&mut self.lock(), &error);
+            self.explain(&error);
         }
     }
 
-    fn explain(&self, state: &mut State, error: &StorageError) {
+    fn explain(&self, error: &StorageError) {
         let may_be_paging = *error == StorageError::DeviceLost && self.cuda.has_faulted();
-        if may_be_paging && !std::mem::replace(&mut state.has_told_of_a_fault, true) {
+        if may_be_paging && !self.has_told_of_a_fault.swap(true, Relaxed) {
+            let cause = match self.pager.is_started() {
+                true => {
+                    "paging may be the cause. A kernel may have used memory that was on the host, \
+                         through a pointer that restow cannot see"
+                }
+                false => "sleep may be the cause. A kernel may have used memory that was asleep",
+            };
             say(format_args!(
-                "device {} has faulted, and paging may be the cause. A kernel may have used memory that \
-                 was on the host, through a pointer that restow cannot see. Keep such memory on the device \
-                 with restow.keep(tensor), or restow_keep in C.",
+                "device {} has faulted, and {cause}. Keep such memory on the device with \
+                 restow.keep(tensor), or restow_keep in C.",
                 self.index
             ));
         }
     }
 
-    fn pause<'a>(&'a self, state: MutexGuard<'a, State>, pace: &mut Pace) -> MutexGuard<'a, State> {
-        let figures = state.pager.figures();
-        self.unlock(state);
-        pace.pause(figures);
-        self.lock()
-    }
-
     fn move_pieces(&self) {
-        let (mut state, mut pace) = (self.lock(), Pace::new());
+        let (mut pace, mut told_at) = (Pace::new(), Instant::now());
         loop {
             // A caller that needs the failed step takes it again, and reports the failure.
-            let advanced =
-                state.pager.advance().inspect_err(|error| self.explain(&mut state, error));
-            if advanced.is_ok() && state.pager.is_busy() {
-                state = self.pause(state, &mut pace);
+            let has_failed = self.advance().is_err();
+            if !has_failed && self.pager.is_busy() {
+                pace.pause(self.pager.figures());
             } else {
-                state.is_mover_asleep = true;
-                let woken = self.has_moves.wait_timeout(state, REFRESH);
-                (state, pace) = (woken.unwrap_or_else(PoisonError::into_inner).0, Pace::new());
+                self.mover.sleep_unless(|| !has_failed && self.pager.is_busy(), REFRESH);
+                pace = Pace::new();
             }
-            self.refresh_limit(&mut state);
+            let passed = std::mem::replace(&mut told_at, Instant::now()).elapsed();
+            let waited = Duration::from_nanos(self.waited.swap(0, Relaxed));
+            self.pager.note_time(passed.saturating_sub(waited), waited);
+            self.refresh_limit();
         }
     }
 
     /// Takes back the device memory that others have let go, and meets a budget that was out of reach.
-    fn refresh_limit(&self, state: &mut State) {
-        if state.pager.limit() != state.budget && state.limited_at.elapsed() >= REFRESH {
-            let free = limit_for(&self.cuda, state.budget, state.pager.figures().on_device);
-            state.set_limit(free.unwrap_or(0).max(state.pager.limit()).min(state.budget));
+    fn refresh_limit(&self) {
+        let Ok(mut limit) = self.limit.try_lock() else { return };
+        let now = self.pager.limit();
+        if limit.set_at.elapsed() >= REFRESH && now != limit.budget && self.pager.is_started() {
+            let free = self.limit_for(limit.budget).unwrap_or(0);
+            self.pager.set_limit(self.within_the_cap(free.max(now).min(limit.budget)));
+            limit.set_at = Instant::now();
         }
     }
 
     fn pin_slabs(&self) {
-        let mut state = self.lock();
+        let next = || lock(&self.slabs).next(&self.pager);
         loop {
-            let State { pager, slabs, .. } = &mut *state;
-            let Some(size) = slabs.next(pager) else {
-                state.is_pinner_asleep = true;
-                state = self.needs_slab.wait(state).unwrap_or_else(PoisonError::into_inner);
+            let Some(size) = next() else {
+                self.pinner.sleep_unless(|| next().is_some(), Duration::MAX);
                 continue;
             };
-            drop(state);
             let slab = (size <= spare_on_the_machine()).then(|| PinnedSlab::new(&self.cuda, size));
-            state = self.lock();
-            let State { pager, slabs, .. } = &mut *state;
-            slabs.add(slab.and_then(std::result::Result::ok), pager);
-        }
-    }
-}
-
-/// How long a poller pauses.
-struct Pace {
-    figures: restow_pager::Figures,
-    changed_at: Instant,
-}
-
-impl Pace {
-    fn new() -> Self {
-        Self { figures: Default::default(), changed_at: Instant::now() }
-    }
-
-    fn pause(&mut self, figures: restow_pager::Figures) {
-        let now = Instant::now();
-        if std::mem::replace(&mut self.figures, figures) != figures {
-            self.changed_at = now;
-        }
-        if now - self.changed_at >= SPIN_FOR {
-            thread::sleep(NAP);
-        }
-        while now.elapsed() < PAUSE {
-            std::hint::spin_loop();
+            lock(&self.slabs).add(slab.and_then(std::result::Result::ok), &self.pager);
         }
     }
 }

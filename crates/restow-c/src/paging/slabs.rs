@@ -8,7 +8,7 @@ use sysinfo::System;
 const LARGEST_SLAB: u64 = 128 << 20;
 const SMALLEST_SLAB: u64 = 4 << 20;
 const CAP_FRACTION: u64 = 8;
-/// So many slabs are kept pinned ahead of need.
+/// So many slabs are kept pinned ahead of need, once the device has been full.
 const SPARE_SLABS: u64 = 2;
 /// This fraction of the machine's memory is left to the program and to others.
 const MACHINE_FRACTION: u64 = 8;
@@ -41,17 +41,23 @@ impl Slabs {
         (self.cap / CAP_FRACTION).clamp(SMALLEST_SLAB, LARGEST_SLAB)
     }
 
+    fn bytes_ahead(&self, pager: &Pager<CudaPaging>) -> u64 {
+        if pager.has_evicted() { SPARE_SLABS * self.slab_size() } else { 0 }
+    }
+
+    fn is_capped(&self) -> bool {
+        self.has_failed || self.pinned_bytes >= self.cap.saturating_add(self.room_to_swap)
+    }
+
     /// The size of the slab to pin next, if one is wanted and allowed.
-    pub(super) fn next(&self, pager: &mut Pager<CudaPaging>) -> Option<u64> {
-        let is_capped =
-            self.has_failed || self.pinned_bytes >= self.cap.saturating_add(self.room_to_swap);
-        pager.set_host_capped(is_capped);
-        let is_wanted = pager.host_bytes_wanted(SPARE_SLABS * self.slab_size()) > 0;
-        (is_wanted && !is_capped).then(|| self.slab_size())
+    pub(super) fn next(&self, pager: &Pager<CudaPaging>) -> Option<u64> {
+        pager.set_host_capped(self.is_capped());
+        let is_wanted = pager.host_bytes_wanted(self.bytes_ahead(pager)) > 0;
+        (is_wanted && !self.is_capped()).then(|| self.slab_size())
     }
 
     /// Takes in the outcome of an attempt to pin.
-    pub(super) fn add(&mut self, slab: Option<PinnedSlab>, pager: &mut Pager<CudaPaging>) {
+    pub(super) fn add(&mut self, slab: Option<PinnedSlab>, pager: &Pager<CudaPaging>) {
         self.has_failed = slab.is_none();
         if let Some(slab) = slab {
             let addresses = slab.addresses();
@@ -63,20 +69,25 @@ impl Slabs {
     }
 
     /// Allows one more slab to a pager that is stuck. False if the machine has refused the last one.
-    pub(super) fn allow_one_more(&mut self) -> bool {
+    pub(super) fn allow_one_more(&mut self, pager: &Pager<CudaPaging>) -> bool {
         self.room_to_swap = (self.pinned_bytes + 1).saturating_sub(self.cap);
-        !std::mem::take(&mut self.has_failed)
+        let has_failed = std::mem::take(&mut self.has_failed);
+        if !has_failed {
+            pager.set_host_capped(false);
+        }
+        !has_failed
     }
 
     /// Takes out the slabs that hold nothing, but for those that are kept ahead of need.
-    pub(super) fn take_unused(&mut self, pager: &mut Pager<CudaPaging>) -> Vec<PinnedSlab> {
-        let spare = (SPARE_SLABS + 1) * self.slab_size();
+    pub(super) fn take_unused(&mut self, pager: &Pager<CudaPaging>) -> Vec<PinnedSlab> {
+        let spare = self.bytes_ahead(pager) + self.slab_size() / 2;
         let is_unused = |slab: &mut PinnedSlab| {
             pager.host_bytes_wanted(spare) == 0 && pager.remove_host_slab(&slab.addresses())
         };
         let unused: Vec<_> = self.slabs.extract_if(.., is_unused).collect();
         let sizes = unused.iter().map(PinnedSlab::addresses).map(|it| it.end - it.start);
-        (self.pinned_bytes, self.room_to_swap) = (self.pinned_bytes - sizes.sum::<u64>(), 0);
+        self.pinned_bytes -= sizes.sum::<u64>();
+        (self.room_to_swap, self.has_failed) = (0, false);
         unused
     }
 }

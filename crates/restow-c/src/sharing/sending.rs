@@ -23,10 +23,10 @@ use crate::{devices, forks};
 /// The name of this process's socket, once it listens.
 static SOCKET: Mutex<Option<String>> = Mutex::new(None);
 
-/// The ticket of an allocation, and the allocation's offset in the ticket's pieces.
+/// The ticket of the allocation that an address lies in, and that address's offset in the ticket's pieces.
 pub(crate) fn share(device: &Device, address: u64) -> Option<Result<(String, u64)>> {
-    let (size, heap) = device.find(address)?;
-    let pieces = heap.map.as_ref().map_or(Vec::new(), |map| map.behind(address..address + size));
+    let (addresses, heap) = device.around(address)?;
+    let pieces = heap.map.as_ref().map_or(Vec::new(), |map| map.behind(addresses));
     let Some(offset) = pieces.first().map(|first| address - first.shown_at) else {
         return Some(Err(Status::Unsupported.because(
             "this allocation has overflowed to host memory, which this machine cannot share",

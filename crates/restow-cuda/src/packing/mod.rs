@@ -6,5 +6,4 @@ mod packer;
 
 pub(crate) use jobs::JobRunner;
 pub(crate) use kernels::PackingKernels;
-#[allow(unused_imports)]
 pub(crate) use packer::Packer;

@@ -1,8 +1,8 @@
-//! A storage's spans and views, with the streams and the kernel that a pager needs.
+//! A storage's spans and views, with the streams and the kernels that a pager needs.
 
 use std::ffi::c_void;
 use std::ops::Range;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use restow_storage::StorageError;
 use restow_storage::paging::{FINGERPRINT_CHUNK, FrameSide, Paging, PieceId};
@@ -14,26 +14,34 @@ use crate::context::call;
 use crate::driver::Raw;
 use crate::frame::{CudaFrame, FrameBytes};
 use crate::marker::record_on_context;
+use crate::packing::Packer;
+use crate::pieces::Pieces;
 use crate::side::Side;
-use crate::spans::Spans;
-use crate::{CudaDevice, SpanMap, lock, require};
+use crate::spans::SharedSpans;
+use crate::{CudaDevice, SpanMap, require};
 
-/// restow's [`Paging`] on a CUDA device. It takes one piece of device memory outside any budget.
+/// restow's [`Paging`] on a CUDA device. It takes a few MiB of device memory outside any budget.
 #[derive(Debug)]
 pub struct CudaPaging {
     device: CudaDevice,
-    spans: Arc<Mutex<Spans>>,
+    spans: SharedSpans,
+    pieces: Pieces,
     bytes: Arc<FrameBytes>,
     events: Arc<Events>,
     /// Each direction has a stream, so that both run at once.
     to_host: Lane,
     to_device: Lane,
+    /// The kernels for pieces that leave run in order. Unpacking does not wait for those.
+    leaving: Lane,
+    unpacking: Lane,
     fingerprinter: Fingerprinter,
+    /// `None` if the device cannot run the kernels.
+    packer: Option<Packer>,
 }
 
 impl CudaPaging {
     /// Prepares to page the spans of a storage. Nothing changes for those before [`Paging::start`].
-    /// `key` must be random, since the promise of [`Paging::fingerprint`] is over its choice.
+    /// `key` must be random, since the promise of [`Paging::examine`] is over its choice.
     ///
     /// # Errors
     /// The driver's.
@@ -41,15 +49,39 @@ impl CudaPaging {
         map: &SpanMap,
         key: &[u8; FINGERPRINT_CHUNK as usize],
     ) -> Result<Self, StorageError> {
-        let spans = lock(&map.0);
-        let (device, bytes) = (spans.device.clone(), spans.bytes.clone());
-        require(spans.kind.unit.is_multiple_of(FINGERPRINT_CHUNK), "a piece is not whole chunks")?;
+        let spans = map.0.read();
+        let (device, pieces, bytes) = (spans.device.clone(), spans.kind, spans.bytes.clone());
         drop(spans);
+        require(pieces.unit.is_multiple_of(FINGERPRINT_CHUNK), "a piece is not whole chunks")?;
         let events = Events::new(&device);
         let lane = || Lane::new(&device, &events);
-        let fingerprinter = Fingerprinter::new(&device, lane()?, key)?;
-        let (to_host, to_device) = (lane()?, lane()?);
-        Ok(Self { device, spans: map.0.clone(), bytes, events, to_host, to_device, fingerprinter })
+        let leaving = lane()?;
+        Ok(Self {
+            spans: map.0.clone(),
+            pieces,
+            bytes,
+            to_host: lane()?,
+            to_device: lane()?,
+            unpacking: lane()?,
+            fingerprinter: Fingerprinter::new(&device, &leaving, key)?,
+            leaving,
+            packer: match Packer::new(&device) {
+                Err(StorageError::Unsupported(_)) => None,
+                made => Some(made?),
+            },
+            events,
+            device,
+        })
+    }
+
+    /// Leaves packing out, to measure what it gains.
+    #[must_use]
+    pub fn without_packing(self) -> Self {
+        Self { packer: None, ..self }
+    }
+
+    fn packer(&self) -> Result<&Packer, StorageError> {
+        self.packer.as_ref().ok_or(StorageError::Unsupported("packing on this device"))
     }
 
     /// An event after the work that is now on one of the program's streams. For a stream of another
@@ -87,9 +119,9 @@ unsafe fn copy(
     ends: fn(u64, u64) -> (u64, u64),
 ) -> Result<CudaEvent, StorageError> {
     let total: u64 = host.iter().map(|range| range.end - range.start).sum();
-    require(total == frame.size, "the host's ranges do not add up to the frame")?;
+    require(total <= frame.size, "the host's ranges are larger than the frame")?;
     lane.run(|entered, stream| {
-        let copied = host.iter().try_fold(frame.own_address(), |in_frame, range| {
+        let copied = host.iter().try_fold(frame.own_addresses().start, |in_frame, range| {
             let ((target, source), size) = (ends(in_frame, range.start), range.end - range.start);
             // SAFETY: the part lies within the frame, and the caller vouches for the host's range.
             unsafe { call!(entered, cuMemcpyAsync(target, source, size as usize, stream)) }?;
@@ -103,44 +135,54 @@ impl Paging for CudaPaging {
     type Frame = CudaFrame;
     type Event = CudaEvent;
 
-    fn start(&mut self) -> Vec<PieceId> {
-        let mut spans = lock(&self.spans);
+    fn start(&self) -> Vec<PieceId> {
+        let mut spans = self.spans.write();
         spans.is_paged = true;
         spans.all_pieces().map(|(id, _)| id).collect()
     }
 
     fn pieces_behind(&self, addresses: Range<u64>) -> Vec<PieceId> {
-        lock(&self.spans).pieces_behind(addresses).map(|(_, (id, _))| id).collect()
+        self.spans.read().pieces_behind(addresses).map(|(_, (id, _))| id).collect()
     }
 
-    fn exists(&self, piece: PieceId) -> bool {
-        lock(&self.spans).has(piece)
+    fn is_backed(&self, piece: PieceId) -> bool {
+        self.spans.read().is_backed(piece)
     }
 
     fn changes(&self) -> u64 {
-        lock(&self.spans).changes
+        self.spans.read().changes
     }
 
     fn device_bytes(&self) -> u64 {
         self.bytes.now()
     }
 
-    fn detach(&mut self, piece: PieceId) -> Result<Option<CudaFrame>, StorageError> {
-        lock(&self.spans).detach(&self.device.context().enter()?, piece)
+    fn unit(&self) -> u64 {
+        self.pieces.unit
     }
 
-    fn attach(&mut self, piece: PieceId, frame: CudaFrame) -> Option<CudaFrame> {
-        lock(&self.spans).attach(piece, frame)
+    fn can_pack(&self) -> bool {
+        self.packer.is_some()
     }
 
-    fn open(&mut self, addresses: Range<u64>) -> Result<(), StorageError> {
-        lock(&self.spans).open(&self.device.context().enter()?, addresses)
+    fn detach(&self, piece: PieceId) -> Result<Option<CudaFrame>, StorageError> {
+        self.spans.read().detach(&self.device.context().enter()?, piece)
     }
 
-    fn create_frame(&mut self, size: u64, side: FrameSide) -> Result<CudaFrame, StorageError> {
+    fn attach(&self, piece: PieceId, frame: CudaFrame) -> Option<CudaFrame> {
+        self.spans.read().attach(piece, frame)
+    }
+
+    fn open(&self, addresses: Range<u64>) -> Result<(), StorageError> {
+        self.spans.read().open(&self.device.context().enter()?, addresses)
+    }
+
+    fn create_frame(&self, size: u64, side: FrameSide) -> Result<CudaFrame, StorageError> {
         let entered = self.device.context().enter()?;
         let mut frame = match side {
-            FrameSide::Device => lock(&self.spans).create_frame(&entered, size)?,
+            FrameSide::Device => {
+                self.bytes.create((&self.device, &entered), &self.pieces.kind, size)?
+            }
             FrameSide::Host => {
                 let pieces = self.device.pieces(Side::Host).ok_or(StorageError::OutOfMemory)?;
                 CudaFrame::create((&self.device, &entered), &pieces.kind, size)?
@@ -150,7 +192,7 @@ impl Paging for CudaPaging {
     }
 
     unsafe fn save(
-        &mut self,
+        &self,
         frame: &CudaFrame,
         host: &[Range<u64>],
     ) -> Result<CudaEvent, StorageError> {
@@ -159,7 +201,7 @@ impl Paging for CudaPaging {
     }
 
     unsafe fn load(
-        &mut self,
+        &self,
         frame: &CudaFrame,
         host: &[Range<u64>],
     ) -> Result<CudaEvent, StorageError> {
@@ -167,16 +209,43 @@ impl Paging for CudaPaging {
         unsafe { copy(&self.to_device, frame, host, |frame, host| (frame, host)) }
     }
 
-    unsafe fn fingerprint(
-        &mut self,
+    unsafe fn examine(
+        &self,
         frame: &CudaFrame,
         prints: u64,
+        packed_size: Option<u64>,
     ) -> Result<CudaEvent, StorageError> {
-        // SAFETY: the caller keeps the frame and the prints' memory until the event has passed.
-        unsafe { self.fingerprinter.start(frame.own_address(), frame.size, prints) }
+        // SAFETY: the caller keeps the frame and the host's memory until the event has passed.
+        self.leaving.run(|entered, stream| unsafe {
+            self.fingerprinter.start(entered, stream, frame.own_addresses(), prints)?;
+            packed_size.map_or(Ok(()), |size_at| {
+                self.packer()?.measure(entered, stream, frame.own_addresses(), size_at)
+            })
+        })
     }
 
-    fn has_passed(&mut self, event: &CudaEvent) -> Result<bool, StorageError> {
+    unsafe fn pack(
+        &self,
+        plain: &CudaFrame,
+        packed: &CudaFrame,
+    ) -> Result<CudaEvent, StorageError> {
+        let (plain, packed) = (plain.own_addresses(), packed.own_addresses());
+        // SAFETY: the caller keeps both frames until the event has passed.
+        self.leaving
+            .run(|it, stream| unsafe { self.packer()?.pack(it, stream, plain, packed, None) })
+    }
+
+    unsafe fn unpack(
+        &self,
+        packed: &CudaFrame,
+        plain: &CudaFrame,
+    ) -> Result<CudaEvent, StorageError> {
+        let (plain, packed) = (plain.own_addresses(), packed.own_addresses());
+        // SAFETY: the caller keeps both frames until the event has passed.
+        self.unpacking.run(|it, stream| unsafe { self.packer()?.unpack(it, stream, packed, plain) })
+    }
+
+    fn has_passed(&self, event: &CudaEvent) -> Result<bool, StorageError> {
         event.has_passed()
     }
 }

@@ -13,9 +13,9 @@ use restow_storage::paging::{FINGERPRINT_CHUNK, FrameSide, PieceId};
 pub(crate) const WORD: u64 = 4096;
 /// Pieces and allocations are whole blocks.
 pub(crate) const BLOCK: u64 = 256 << 10;
-/// The streams before this one are for saves, loads and fingerprints.
-pub(crate) const FIRST_PROGRAM_STREAM: usize = 3;
-pub(crate) const STREAMS: usize = 6;
+/// The streams before this one are for saves, loads, the kernels of leaving pieces, and unpacking.
+pub(crate) const FIRST_PROGRAM_STREAM: usize = 4;
+pub(crate) const STREAMS: usize = 7;
 /// A word of a shadow that has not been written, so any value is right.
 const UNWRITTEN: u32 = 0;
 const GARBAGE: u32 = u32::MAX;
@@ -28,7 +28,10 @@ pub(crate) type Event = (usize, usize);
 pub(crate) enum Job {
     Save(usize, Vec<Range<u64>>),
     Load(usize, Vec<Range<u64>>),
-    Fingerprint(usize, u64),
+    Examine(usize, u64, Option<u64>),
+    /// Each names the plain memory and then the packed.
+    Pack(usize, usize),
+    Unpack(usize, usize),
     /// Checks all words of some allocations, and then overwrites a range of the words of each.
     Kernel(Vec<(usize, Range<usize>)>),
 }
@@ -56,6 +59,7 @@ pub(crate) struct Allocation {
     homes: Vec<Range<u64>>,
     shadow: Vec<u32>,
     pub(crate) is_freed: bool,
+    is_discarded: bool,
     /// While this is above 0, not even a hidden access may fault.
     pub(crate) promises: u32,
 }
@@ -82,6 +86,7 @@ pub(crate) struct Counts {
     pub(crate) host_frames: usize,
     pub(crate) driver_refusals: usize,
     pub(crate) split_copies: usize,
+    pub(crate) unpacked: usize,
     pub(crate) views: usize,
     pub(crate) removed_pieces: usize,
 }
@@ -95,6 +100,10 @@ pub(crate) struct Device {
     pub(crate) slabs: Vec<Slab>,
     pub(crate) streams: [Stream; STREAMS],
     pub(crate) is_paged: bool,
+    /// How many eighths of their size pieces pack to. Their bytes choose among these.
+    pub(crate) packed_eighths: Vec<u64>,
+    /// What was packed. The packed words all hold its key here.
+    packings: BTreeMap<u32, Vec<u32>>,
     pub(crate) changes: u64,
     /// What the driver has, and what the pager was told that it may hold.
     pub(crate) capacity: u64,
@@ -125,6 +134,8 @@ impl Device {
             slabs: Vec::new(),
             streams: Default::default(),
             is_paged: false,
+            packed_eighths: Vec::new(),
+            packings: BTreeMap::new(),
             changes: 0,
             capacity: u64::MAX,
             limit: u64::MAX,
@@ -155,8 +166,12 @@ impl Device {
     }
 
     pub(crate) fn is_in_a_job(&self, memory: usize) -> bool {
-        self.streams.iter().flat_map(|it| &it.jobs).any(|job| {
-            matches!(job, Job::Save(it, _) | Job::Load(it, _) | Job::Fingerprint(it, _) if *it == memory)
+        self.streams.iter().flat_map(|it| &it.jobs).any(|job| match *job {
+            Job::Save(it, _) | Job::Load(it, _) | Job::Examine(it, ..) => it == memory,
+            Job::Pack(plain, packed) | Job::Unpack(plain, packed) => {
+                [plain, packed].contains(&memory)
+            }
+            Job::Kernel(_) => false,
         })
     }
 
@@ -209,7 +224,8 @@ impl Device {
         let start = VIEWS + (u64::from(self.fresh_number()) << 24);
         let end = homes.iter().fold(start, |at, home| {
             let piece = self.places[&home.start].piece;
-            self.places.insert(at, Place { piece, is_mapped: !self.is_paged });
+            let is_mapped = !self.is_paged && self.pieces[&piece.serial].memory.is_some();
+            self.places.insert(at, Place { piece, is_mapped });
             at + piece.size
         });
         self.counts.views += 1;
@@ -219,7 +235,14 @@ impl Device {
     fn add_allocation(&mut self, addresses: Range<u64>, homes: Vec<Range<u64>>) -> usize {
         let name = self.fresh_number() as usize;
         let shadow = vec![UNWRITTEN; ((addresses.end - addresses.start) / WORD) as usize];
-        let allocation = Allocation { addresses, homes, shadow, is_freed: false, promises: 0 };
+        let allocation = Allocation {
+            addresses,
+            homes,
+            shadow,
+            is_freed: false,
+            is_discarded: false,
+            promises: 0,
+        };
         self.allocations.insert(name, allocation);
         name
     }
@@ -262,7 +285,7 @@ impl Device {
         if self.rng.u32(..64) == 0 {
             self.remove_an_idle_piece();
         }
-        let live = self.allocations.iter().filter(|(_, it)| !it.is_freed);
+        let live = self.allocations.iter().filter(|(_, it)| !it.is_freed && !it.is_discarded);
         let touched = live.filter(|_| self.rng.f32() < self.hidden_reads);
         for (name, words) in touched.map(|(&name, it)| (name, it.shadow.len())).collect::<Vec<_>>()
         {
@@ -301,6 +324,13 @@ impl Device {
         true
     }
 
+    /// Lets an allocation hold anything, until a kernel next uses it.
+    pub(crate) fn discard(&mut self, name: usize) {
+        let allocation = self.allocations.get_mut(&name).unwrap();
+        allocation.shadow.fill(UNWRITTEN);
+        allocation.is_discarded = true;
+    }
+
     pub(crate) fn words_in(&self, name: usize) -> usize {
         self.allocations[&name].shadow.len()
     }
@@ -323,9 +353,32 @@ impl Device {
             Job::Load(memory, host) => {
                 self.copy(memory, &host, |own, host| own.copy_from_slice(host))
             }
-            Job::Fingerprint(memory, prints) => self.fingerprint(memory, prints),
+            Job::Examine(memory, prints, size_at) => {
+                self.fingerprint(memory, prints);
+                if let Some(at) = size_at {
+                    let size = self.packed_words(&self.memories[&memory].words) as u64 * WORD - 4;
+                    // SAFETY: the pager puts it just after the prints, in the same word of the slab.
+                    unsafe {
+                        std::ptr::with_exposed_provenance_mut::<u64>(at as usize).write(size)
+                    };
+                }
+            }
+            Job::Pack(plain, packed) => {
+                let (key, words) = (self.fresh_number(), self.memories[&plain].words.clone());
+                let count = self.packed_words(&words);
+                self.memories.get_mut(&packed).unwrap().words[..count].fill(key);
+                self.packings.insert(key, words);
+            }
+            Job::Unpack(plain, packed) => {
+                let packed = &self.memories[&packed].words;
+                let words = self.packings[&packed[0]].clone();
+                assert!(packed[..self.packed_words(&words)].iter().all(|&it| it == packed[0]));
+                self.memories.get_mut(&plain).unwrap().words.copy_from_slice(&words);
+                self.counts.unpacked += 1;
+            }
             Job::Kernel(operands) => {
                 for (name, written) in operands {
+                    self.allocations.get_mut(&name).unwrap().is_discarded = false;
                     let all = 0..self.words_in(name);
                     assert!(self.access(name, all, written), "a foreseen access has faulted");
                 }
@@ -340,8 +393,12 @@ impl Device {
             let host = host_words(&mut self.slabs, range);
             copy(rest.split_off_mut(..host.len()).unwrap(), host);
         }
-        assert!(rest.is_empty(), "the host's ranges do not add up to the frame");
         self.counts.split_copies += usize::from(host.len() > 1);
+    }
+
+    fn packed_words(&self, plain: &[u32]) -> usize {
+        let choice = plain.iter().fold(0, |all, word| all ^ word) as usize;
+        plain.len() / 8 * self.packed_eighths[choice % self.packed_eighths.len()] as usize
     }
 
     fn fingerprint(&mut self, memory: usize, prints: u64) {

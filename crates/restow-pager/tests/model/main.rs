@@ -10,6 +10,7 @@ use std::ops::Range;
 
 use device::{BLOCK, Counts, Device};
 use program::{Program, Use};
+use restow_pager::{Contents, Stay, Tag};
 use restow_storage::paging::FrameSide;
 
 const MIB: u64 = 1 << 20;
@@ -33,13 +34,15 @@ fn run_random(seed: u64, steps: usize, failing_calls: Range<usize>) -> (Program,
     device.speed = [0.02, 0.2, 0.9][device.rng.usize(..3)];
     device.hidden_reads = [0.02, 0.2][device.rng.usize(..2)];
     device.hidden_writes = [0.0, 0.02, 0.5][device.rng.usize(..3)];
+    device.packed_eighths = [&[][..], &[5], &[1, 4, 6, 9]][device.rng.usize(..3)].to_vec();
     for _ in 0..device.rng.usize(..5) {
         let size = device.rng.u64(1..12) * BLOCK;
         let name = device.allocate(size, true);
         let all = 0..device.words_in(name);
         assert!(device.access(name, all.clone(), all));
     }
-    let mut program = Program::new(device, 12 * MIB);
+    let limit = (device.rng.u32(..4) > 0).then_some(12 * MIB);
+    let mut program = Program::new(device, limit);
     if program.rng.u32(..3) == 0 {
         program.most_slabs = program.rng.usize(..8);
     }
@@ -51,12 +54,13 @@ fn run_random(seed: u64, steps: usize, failing_calls: Range<usize>) -> (Program,
     (program, counts)
 }
 
-fn take_random_step(program: &mut Program) {
+/// A step that any thread may take at any time.
+fn take_short_step(program: &mut Program) {
     let mut names: Vec<_> = program.live.keys().copied().collect();
     let mut rng = program.rng.fork();
     program.device().let_time_pass();
-    match rng.u32(..100) {
-        0..12 if names.len() < 14 => {
+    match rng.u32(..86) {
+        0..12 if program.device().allocations.values().filter(|it| !it.is_freed).count() < 14 => {
             program.device().release_freed();
             let stitched = if rng.bool() { program.device().stitch() } else { None };
             let size = rng.u64(2..14) * BLOCK;
@@ -72,8 +76,26 @@ fn take_random_step(program: &mut Program) {
             names.truncate(if rng.u32(..10) == 0 { 8 } else { rng.usize(1..4) });
             program.begin(&names, Use::Scribble);
         }
+        34..47 => _ = program.advance(),
+        _ => program.step_a_call(),
+    }
+}
+
+fn take_random_step(program: &mut Program) {
+    let names: Vec<_> = program.live.keys().copied().collect();
+    let mut rng = program.rng.fork();
+    let tag = [None, Some(Tag(0)), Some(Tag(1))][rng.usize(..3)];
+    match rng.u32(..100) {
+        30 => {
+            program.sleep(tag, if rng.u32(..4) == 0 { Contents::Discard } else { Contents::Keep })
+        }
+        31 => program.wake(tag),
+        32 if rng.bool() => program.pager.drop_host_copies(),
+        32 | 33 => program.beside_another_thread(take_short_step, |program| {
+            (0..20).for_each(|_| take_short_step(program));
+        }),
         34 => program.begin(rng.choice(names).as_slice(), Use::Keep),
-        35 | 36 => {
+        35 | 36 if program.pager.is_started() || rng.u32(..8) == 0 => {
             program.set_limit(rng.u64(..80) * BLOCK);
             if rng.bool() {
                 program.meet_limit();
@@ -90,8 +112,7 @@ fn take_random_step(program: &mut Program) {
             let rounds = names.iter().cycle().take(4 * names.len());
             rounds.for_each(|&name| program.run(&[name], Use::Scribble));
         }
-        47..60 => _ = program.advance(),
-        _ => program.step_a_call(),
+        _ => take_short_step(program),
     }
 }
 
@@ -102,7 +123,8 @@ fn random_programs_keep_their_bytes() {
         let (program, it) = run_random(seed, 400, 0..0);
         let on_the_host = [it.host_frames, it.split_copies, program.refusals];
         let hidden = [it.hidden_hits, it.hidden_faults];
-        [&on_the_host[..], &hidden, &[it.driver_refusals, it.views, it.removed_pieces]].concat()
+        let rest = [it.driver_refusals, it.views, it.removed_pieces, it.unpacked];
+        [&on_the_host[..], &hidden, &rest].concat()
     });
     let runs: Vec<_> = runs.collect();
     for column in 0..runs[0].len() {
@@ -124,7 +146,7 @@ fn a_retry_carries_on_after_any_call_has_failed() {
 
 /// Eight filled allocations of 2 MiB, on a device that holds four.
 fn twice_the_limit(device: Device) -> (Program, Vec<usize>) {
-    let mut program = Program::new(device, 8 * MIB);
+    let mut program = Program::new(device, Some(8 * MIB));
     let names = (0..8).map(|_| program.filled(2 * MIB)).collect();
     (program, names)
 }
@@ -156,9 +178,44 @@ fn unchanged_pieces_are_saved_once() {
     program.end();
 }
 
+fn packing_device() -> Device {
+    let mut device = Device::new(0);
+    device.packed_eighths = vec![4];
+    device
+}
+
+#[test]
+fn what_fits_when_packed_stops_crossing_the_link() {
+    let mut program = Program::new(packing_device(), Some(48 * MIB));
+    let names: Vec<_> = (0..32).map(|_| program.filled(2 * MIB)).collect();
+    read_in_turn(&mut program, &names, 4);
+    let crossed = program.pager.figures().crossed;
+    read_in_turn(&mut program, &names, 4);
+    let figures = program.pager.figures();
+    assert!(figures.crossed == crossed && figures.packed > 0, "{figures:?}");
+    program.end();
+}
+
+#[test]
+fn sleep_packs_and_copies_only_what_has_changed() {
+    let mut program = Program::new(packing_device(), None);
+    let names: Vec<_> = (0..8).map(|_| program.filled(2 * MIB)).collect();
+    for changed in 0..3 {
+        program.sleep(None, Contents::Keep);
+        let figures = program.pager.figures();
+        assert_eq!((figures.on_device, figures.saved), (0, (8 + changed) * 2 * MIB));
+        assert!(figures.crossed <= (figures.saved + figures.fetched) / 2);
+        program.wake(None);
+        program.rest();
+        assert_eq!(program.pager.figures().on_device, 16 * MIB);
+        program.run(&names[..1], Use::Fill);
+    }
+    program.end();
+}
+
 #[test]
 fn a_program_that_fits_has_no_traffic() {
-    let mut program = Program::new(Device::new(0), 16 * MIB);
+    let mut program = Program::new(Device::new(0), Some(16 * MIB));
     let names: Vec<_> = (0..8).map(|_| program.filled(2 * MIB)).collect();
     read_in_turn(&mut program, &names, 3);
     assert_eq!((program.pager.figures().saved, program.device().slabs.len()), (0, 0));
@@ -181,7 +238,7 @@ fn a_fetch_that_has_room_makes_the_pager_busy() {
     program.rest();
     program.set_limit(16 * MIB);
     assert!(!program.pager.is_busy());
-    names.iter().for_each(|name| program.pager.keep(program.live[name]));
+    names.iter().for_each(|name| program.pager.keep(program.live[name], Stay::Always));
     assert!(program.pager.is_busy());
     program.end();
 }

@@ -5,11 +5,11 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use fastrand::Rng;
-use restow_pager::{AllocationId, Launch, Pager, Purpose};
+use restow_pager::{AllocationId, Contents, Launch, Pager, Purpose, Stay, Tag};
 use restow_storage::StorageError;
 use restow_storage::paging::FrameSide;
 
-use crate::back_end::BackEnd;
+use crate::back_end::{BackEnd, Intruder};
 use crate::device::{BLOCK, Counts, Device, FIRST_PROGRAM_STREAM, Job, STREAMS};
 
 /// A wait of more rounds than this is a hang. At least one queued job runs in each round.
@@ -27,6 +27,10 @@ pub(crate) enum Use {
     Keep,
 }
 
+fn tag_of(name: usize) -> Tag {
+    Tag(name as u32 % 2)
+}
+
 /// A call that some thread of the program is in.
 struct Call {
     launch: Launch,
@@ -36,12 +40,14 @@ struct Call {
 }
 
 pub(crate) struct Program {
-    pub(crate) pager: Pager<BackEnd>,
+    pub(crate) pager: Rc<Pager<BackEnd>>,
+    intruder: Intruder,
     device: Rc<RefCell<Device>>,
     pub(crate) rng: Rng,
     pub(crate) live: BTreeMap<usize, AllocationId>,
-    /// The allocations that the pager may never evict.
+    /// The allocations that the policy may not evict, and those of them that may not sleep either.
     kept: Vec<usize>,
+    pinned: Vec<usize>,
     calls: Vec<Call>,
     pub(crate) most_slabs: usize,
     /// How many calls were refused because the host was full, and how many planned failures were reported.
@@ -50,19 +56,34 @@ pub(crate) struct Program {
 }
 
 impl Program {
-    /// Starts to page a device, which may have allocations already.
-    pub(crate) fn new(mut device: Device, limit: u64) -> Self {
-        let (rng, device) = (device.rng.fork(), Rc::new(RefCell::new(device)));
-        let pager = Pager::new(BackEnd(device.clone()));
-        let (live, kept, calls, refusals, failures) = Default::default();
-        let most_slabs = usize::MAX;
-        let mut new =
-            Self { pager, device, rng, live, kept, calls, most_slabs, refusals, failures };
+    /// Gives a pager a device, which may have allocations already. With no limit, it is not started.
+    pub(crate) fn new(device: Device, limit: Option<u64>) -> Self {
+        let (device, intruder) = (Rc::new(RefCell::new(device)), Intruder::default());
+        let pager = Pager::new(BackEnd(device.clone(), intruder.clone()));
+        pager.allow_packing(false);
+        let mut new = Self::on(Rc::new(pager), device, intruder);
         let names: Vec<_> = new.device().allocations.keys().copied().collect();
         names.into_iter().for_each(|name| new.add(name));
-        new.set_limit(limit);
-        new.pager.start();
+        limit.into_iter().for_each(|limit| new.set_limit(limit));
         new
+    }
+
+    fn on(pager: Rc<Pager<BackEnd>>, device: Rc<RefCell<Device>>, intruder: Intruder) -> Self {
+        let (rng, most_slabs) = (device.borrow_mut().rng.fork(), usize::MAX);
+        let (live, kept, pinned, calls, refusals, failures) = Default::default();
+        Self {
+            pager,
+            intruder,
+            device,
+            rng,
+            live,
+            kept,
+            pinned,
+            calls,
+            most_slabs,
+            refusals,
+            failures,
+        }
     }
 
     pub(crate) fn device(&self) -> RefMut<'_, Device> {
@@ -70,14 +91,23 @@ impl Program {
     }
 
     pub(crate) fn set_limit(&mut self, limit: u64) {
+        if self.pager.is_started() {
+            self.pager.set_limit(limit);
+        } else {
+            self.rest();
+            self.pager.start(limit);
+        }
         self.device().limit = limit;
-        self.pager.set_limit(limit);
     }
 
     pub(crate) fn add(&mut self, name: usize) {
         let addresses = self.device().allocations[&name].addresses.clone();
-        let id = self.pager.add(addresses.clone());
-        assert_eq!(self.pager.allocation_at(addresses.end - 1), Some(id));
+        let id = self.pager.add(addresses.clone(), Some(tag_of(name)));
+        let found = self.pager.begin_finding(Purpose::Mapping, |all, _| {
+            assert_eq!(all.at(addresses.end - 1), Some(id));
+            Vec::new()
+        });
+        assert!(found.is_none());
         self.kept.extend((addresses.end - addresses.start <= 1 << 20).then_some(name));
         self.live.insert(name, id);
     }
@@ -95,13 +125,15 @@ impl Program {
         self.pager.remove(self.live.remove(&name).unwrap());
         self.device().allocations.get_mut(&name).unwrap().is_freed = true;
         self.kept.retain(|&it| it != name);
+        self.pinned.retain(|&it| it != name);
         self.calls.iter_mut().for_each(|call| call.operands.retain(|&it| it != name));
     }
 
     pub(crate) fn begin(&mut self, operands: &[usize], kind: Use) {
         let ids: Vec<_> = operands.iter().map(|name| self.live[name]).collect();
         if kind == Use::Keep {
-            ids.iter().for_each(|&id| self.pager.keep(id));
+            ids.iter().for_each(|&id| self.pager.keep(id, Stay::Always));
+            self.pinned.extend(operands);
             self.kept.extend(operands);
         }
         let purpose = if kind == Use::Keep { Purpose::Mapping } else { Purpose::Work };
@@ -133,7 +165,7 @@ impl Program {
             Ok(false) if self.advance() => {}
             Ok(false) => {
                 self.refusals += 1;
-                return self.pager.finish(call.launch, None);
+                return self.pager.finish(call.launch, || None);
             }
             Err(error) => self.note_failure(&error),
         }
@@ -150,7 +182,7 @@ impl Program {
 
     fn launch(&mut self, Call { launch, operands, kind, .. }: Call) {
         if kind == Use::Keep {
-            return self.pager.finish(launch, None);
+            return self.pager.finish(launch, || None);
         }
         self.change_promises(&operands, -1);
         let mut device = self.device.borrow_mut();
@@ -167,7 +199,9 @@ impl Program {
         let stream = self.rng.usize(FIRST_PROGRAM_STREAM..STREAMS);
         let event = device.queue(stream, kernel);
         drop(device);
-        self.pager.finish(launch, Some((stream as u64, event)));
+        // A pager that is not started need not be told of work.
+        let is_told = self.pager.is_started();
+        self.pager.finish(launch, || is_told.then_some((stream as u64, event)));
     }
 
     /// Advances the pager, and now and then pins the host memory that it wants. False if the host is full.
@@ -181,7 +215,9 @@ impl Program {
         }
         match self.pager.advance() {
             Err(StorageError::OutOfMemory) => {
-                assert!(is_capped && self.pager.is_host_full(), "a refusal had no reason");
+                let is_device_full = !self.pager.is_started() && self.device().capacity < u64::MAX;
+                let is_host_full = is_capped && self.pager.is_host_full();
+                assert!(is_host_full || is_device_full, "a refusal had no reason");
                 return false;
             }
             Err(error) => self.note_failure(&error),
@@ -242,6 +278,52 @@ impl Program {
         assert!(!has_room || device.bytes_on(FrameSide::Device) <= device.limit.max(kept_bytes));
     }
 
+    /// Puts the allocations with a tag to sleep, and checks that only the others have memory then.
+    pub(crate) fn sleep(&mut self, tag: Option<Tag>, contents: Contents) {
+        self.rest();
+        let sleeps =
+            |it: &usize| tag.is_none_or(|tag| tag == tag_of(*it)) && !self.pinned.contains(it);
+        let (asleep, awake): (Vec<_>, Vec<_>) = self.live.keys().copied().partition(sleeps);
+        if contents == Contents::Discard {
+            asleep.iter().for_each(|&name| self.device().discard(name));
+        }
+        assert!(self.pager.sleep(tag, contents, self.pager.frees()));
+        self.wait("sleep", |it| {
+            it.advance();
+            !it.pager.is_leaving() || it.pager.is_host_full()
+        });
+        self.trim();
+        let is_empty = self.device().bytes_on(FrameSide::Device) == 0;
+        assert!(is_empty || !awake.is_empty() || self.pager.is_host_full(), "{:?}", self.pager);
+    }
+
+    pub(crate) fn wake(&mut self, tag: Option<Tag>) {
+        let launch = self.pager.wake(tag);
+        self.calls.push(Call { launch, operands: Vec::new(), kind: Use::Keep, is_ready: false });
+    }
+
+    /// Runs `body` while a second thread takes a `step` during some calls of the back end, and then ends
+    /// that thread's calls and takes over its allocations.
+    pub(crate) fn beside_another_thread(&mut self, step: fn(&mut Self), body: impl Fn(&mut Self)) {
+        let mut other = Self::on(self.pager.clone(), self.device.clone(), self.intruder.clone());
+        other.most_slabs = self.most_slabs;
+        let other = Rc::new(RefCell::new(other));
+        let intruder = other.clone();
+        self.intruder.replace(Some(Box::new(move || {
+            let mut other = intruder.borrow_mut();
+            if other.rng.u32(..4) == 0 {
+                step(&mut other);
+            }
+        })));
+        body(self);
+        self.intruder.take();
+        let other = &mut *other.borrow_mut();
+        self.live.append(&mut other.live);
+        self.kept.append(&mut other.kept);
+        self.calls.append(&mut other.calls);
+        self.failures += other.failures;
+    }
+
     /// Gives back idle device memory and unused slabs.
     pub(crate) fn trim(&mut self) {
         while let Err(error) = self.pager.trim() {
@@ -252,14 +334,13 @@ impl Program {
 
     /// Checks every word, frees everything, and checks that no memory is left.
     pub(crate) fn end(&mut self) -> Counts {
-        self.most_slabs = usize::MAX;
+        (self.most_slabs, self.device().capacity) = (usize::MAX, u64::MAX);
         self.end_calls();
         for name in self.live.keys().copied().collect::<Vec<_>>() {
             self.run(&[name], Use::Read);
             self.free(name);
         }
-        self.rest();
-        self.trim();
+        self.sleep(None, Contents::Keep);
         let figures = self.pager.figures();
         assert_eq!((figures.on_device, figures.on_host, figures.live), (0, 0, 0));
         let device = self.device();

@@ -10,7 +10,7 @@ use super::driver::{self, PER_THREAD_STREAM};
 use super::patch;
 use crate::captures;
 use crate::observer::Status;
-use crate::reporting::unwatched;
+use crate::reporting::{is_unwatched, unwatched};
 
 /// Each takes the stream first, and has a `_ptsz` variant. An older driver lacks some of them.
 pub(crate) const CAPTURING: [&str; 6] = [
@@ -27,7 +27,9 @@ pub(crate) fn follow_captures(on_destroy: fn(*mut c_void)) {
     static FOLLOWING: Once = Once::new();
     FOLLOWING.call_once(|| {
         let destroy = move |call: &Call| {
-            unwatched(|| on_destroy(call.argument(0) as *mut c_void));
+            if !is_unwatched() {
+                unwatched(|| on_destroy(call.argument(0) as *mut c_void));
+            }
             call.run()
         };
         let capturing =

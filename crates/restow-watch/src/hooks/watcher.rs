@@ -130,9 +130,9 @@ impl Watcher {
                         }
                     });
                 }
-                unless_wanted(&mut *run).unwrap_or_else(|| {
-                    self.report_call(call, operands, self.queued(call, stream), run)
-                })
+                let kind = self.queued(call, stream);
+                let unreported = (kind != Kind::Captured).then(|| unless_wanted(&mut *run));
+                unreported.flatten().unwrap_or_else(|| self.report_call(call, operands, kind, run))
             }
             Role::Asks(operands) => unless_wanted(&mut *run)
                 .unwrap_or_else(|| self.report_call(call, operands, Kind::Query, run)),

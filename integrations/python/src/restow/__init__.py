@@ -5,5 +5,15 @@ Run ``python -m restow train.py``, or call :func:`restow.torch.install` or
 """
 
 from ._library import RestowError, Statistics, keep, statistics
+from ._sleep import release_host_copies, sleep, tag, wake
 
-__all__ = ["RestowError", "Statistics", "keep", "statistics"]
+__all__ = [
+    "RestowError",
+    "Statistics",
+    "keep",
+    "release_host_copies",
+    "sleep",
+    "statistics",
+    "tag",
+    "wake",
+]

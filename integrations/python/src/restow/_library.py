@@ -32,7 +32,11 @@ class Statistics:
     fetched_bytes: int = 0
     """All that paging has copied back."""
     pinned_bytes: int = 0
-    """The host memory that paging holds."""
+    """The host memory that paging and sleep hold."""
+    crossed_bytes: int = 0
+    """What the spilled and fetched bytes came to on the link, where some of them were packed."""
+    packed_bytes: int = 0
+    """The part of the reserved bytes that holds packed tensors."""
 
 
 class _Counter(ctypes.Structure):
@@ -54,7 +58,8 @@ class _Statistics(ctypes.Structure):
 
 class _Paging(ctypes.Structure):
     _fields_ = [
-        (f"{name}_bytes", ctypes.c_uint64) for name in ("host", "pinned", "spilled", "fetched")
+        (f"{name}_bytes", ctypes.c_uint64)
+        for name in ("host", "pinned", "spilled", "fetched", "crossed", "packed")
     ]
 
 
@@ -69,6 +74,8 @@ def library() -> ctypes.CDLL:
     loaded.restow_read_paging.argtypes = [device, ctypes.POINTER(_Paging)]
     loaded.restow_keep.argtypes = [pointer]
     loaded.restow_record.argtypes = [device, ctypes.c_char_p]
+    loaded.restow_sleep.argtypes = [device, ctypes.c_char_p, ctypes.c_bool]
+    loaded.restow_get_tag.restype = ctypes.c_char_p
     loaded.restow_last_error.restype = ctypes.c_char_p
     return loaded
 
@@ -100,6 +107,8 @@ def statistics(device: int = 0) -> Statistics:
         spilled_bytes=paging.spilled_bytes,
         fetched_bytes=paging.fetched_bytes,
         pinned_bytes=paging.pinned_bytes,
+        crossed_bytes=paging.crossed_bytes,
+        packed_bytes=paging.packed_bytes,
     )
 
 

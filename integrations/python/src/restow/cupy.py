@@ -5,6 +5,7 @@ import gc
 import os
 from collections import Counter
 
+from . import _sleep
 from ._library import NO_LIMIT, OUT_OF_MEMORY, check, library, statistics
 from ._settings import FilePath, Settings, Size
 
@@ -78,3 +79,4 @@ def install(
     restow.restow_initialize()
     cupy.cuda.set_allocator(allocate)
     settings.finish_at_exit()
+    _sleep.note_installed()

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from types import ModuleType
 
-from . import _allocator_settings, _glue
+from . import _allocator_settings, _glue, _sleep
 from ._library import RestowError, say
 from ._settings import FilePath, Settings, Size
 
@@ -75,6 +75,7 @@ def _configure(torch: ModuleType, settings: Settings) -> None:
     if settings.overflow > 0:
         _glue.load("operations", torch).restow_torch_report_operations()
     settings.finish_at_exit()
+    _sleep.note_installed()
     _installed = settings
 
 

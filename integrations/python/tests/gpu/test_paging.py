@@ -74,6 +74,35 @@ def test_a_graph_gets_room_and_its_operands(tmp_path: Path) -> None:
     run(tmp_path, BLOCKS + source, *LAUNCH, "--budget", "512M", "--overflow")
 
 
+def test_the_pools_of_graphs_and_a_mempool_are_paged(tmp_path: Path) -> None:
+    source = """
+    x, graphs, pool = block(64, 1), [], torch.cuda.MemPool()
+    for value in range(8):
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            graphs.append((graph, (x + value) * 2))
+    with torch.cuda.use_mem_pool(pool):
+        tensors = [block(64, value) for value in range(12)]
+    for value, (graph, result) in 2 * list(enumerate(graphs)):
+        graph.replay()
+        assert holds(result, 2 + 2 * value) and holds(tensors[value], value)
+    assert torch.cuda.max_memory_reserved() <= 512 << 20 < torch.cuda.memory_allocated()
+    """
+    run(tmp_path, BLOCKS + source, *LAUNCH, "--budget", "512M", "--overflow")
+
+
+def test_weights_that_fit_when_packed_stop_crossing_the_link(tmp_path: Path) -> None:
+    source = """
+    weights = [torch.randn(4096, 4096, dtype=torch.bfloat16, device="cuda") for _ in range(80)]
+    step = lambda: torch.stack([weight.view(torch.int16).amax(1) for weight in weights]).cpu()
+    first = step()
+    assert all(torch.equal(step(), first) for _ in range(8))
+    before = restow.statistics()
+    assert torch.equal(step(), first) and before.packed_bytes > 0
+    assert restow.statistics().crossed_bytes == before.crossed_bytes
+    """
+    run(tmp_path, BLOCKS + source, *LAUNCH, "--budget", "2300M", "--overflow")
+
+
 @pytest.mark.parametrize("keeps", [True, False])
 def test_a_hidden_access_gets_its_bytes_or_faults(tmp_path: Path, keeps: bool) -> None:
     source = f"""

@@ -2,7 +2,7 @@
 //
 // PyTorch's own allocator stays inside it. It is handed whatever goes to a private pool, so CUDA graphs,
 // their checkpoints and `MemPool` keep their own code, and everything while the program has switched
-// virtual memory or caching off. Every cached pointer has this file's deleter, which is how PyTorch
+// virtual memory or caching off. A pool that may have to page or sleep takes its segments from restow. Every cached pointer has this file's deleter, which is how PyTorch
 // tells the allocator's memory from memory that it has only borrowed.
 //
 // The build defines HAS_name for each virtual function of the installed release.
@@ -13,7 +13,9 @@
 #include <c10/util/env.h>
 
 #include <deque>
+#include <map>
 #include <mutex>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -52,7 +54,7 @@ void tell_profiler(void *pointer, DeviceIndex device, int64_t change) {
                                    now.reserved_bytes.now, c10::Device(c10::kCUDA, device));
 }
 
-class Allocator final : public CUDAAllocator {
+class Allocator : public CUDAAllocator {
  public:
   explicit Allocator(CUDAAllocator &native) : native_(native), history_(native) {}
 
@@ -205,9 +207,16 @@ class Allocator final : public CUDAAllocator {
 
   void beginAllocateToPool(DeviceIndex index, MempoolId_t pool,
                            std::function<bool(cudaStream_t)> takes) override {
+    const auto lender = lender_for(index, pool);
+    if (lender) {
+      native_.createOrIncrefPool(index, pool, lender);
+    }
     native_.beginAllocateToPool(index, pool, takes);
+    if (lender) {
+      native_.releasePool(index, pool);
+    }
     const std::scoped_lock lock(mutex_);
-    routes_.push_back({index, pool, std::move(takes)});
+    routes_.push_back({index, pool, std::move(takes), borrowers_.contains({index, pool})});
     has_routes_ = true;
   }
 
@@ -244,7 +253,7 @@ class Allocator final : public CUDAAllocator {
   }
   void createOrIncrefPool(DeviceIndex index, MempoolId_t pool,
                           std::shared_ptr<CUDAAllocator> source) override {
-    native_.createOrIncrefPool(index, pool, std::move(source));
+    native_.createOrIncrefPool(index, pool, source ? std::move(source) : lender_for(index, pool));
   }
   void setNoSplit(DeviceIndex index, MempoolId_t pool) override { native_.setNoSplit(index, pool); }
   bool checkPoolLiveAllocations(DeviceIndex index, MempoolId_t pool,
@@ -384,7 +393,15 @@ class Allocator final : public CUDAAllocator {
     DeviceIndex device;
     MempoolId_t pool;
     std::function<bool(cudaStream_t)> takes;
+    bool borrows;
   };
+
+  // Where the requests of a stream go.
+  enum class Source : uint8_t { kRestow, kPyTorch, kBorrowingPool };
+
+  // The source of a new pool's segments, if that should be restow. Otherwise they are plain memory, as
+  // some libraries need them to be.
+  std::shared_ptr<CUDAAllocator> lender_for(DeviceIndex index, MempoolId_t pool);
 
   Device &device(DeviceIndex index) {
     TORCH_CHECK(0 <= index && index < std::ssize(devices_), "restow: there is no CUDA device ",
@@ -410,10 +427,16 @@ class Allocator final : public CUDAAllocator {
     TORCH_INTERNAL_ASSERT(data.compare_exchange_deleter(native_.raw_deleter(), &release));
   }
 
-  bool is_routed(DeviceIndex index, cudaStream_t stream) {
+  Source source_for(DeviceIndex index, cudaStream_t stream) {
     const std::scoped_lock lock(mutex_);
-    return std::ranges::any_of(
-        routes_, [&](const Route &route) { return route.device == index && route.takes(stream); });
+    // As in PyTorch, the route that was begun last wins.
+    const auto route = std::find_if(routes_.rbegin(), routes_.rend(), [&](const Route &route) {
+      return route.device == index && route.takes(stream);
+    });
+    if (route == routes_.rend()) {
+      return allows_virtual_memory_ ? Source::kRestow : Source::kPyTorch;
+    }
+    return route->borrows ? Source::kBorrowingPool : Source::kPyTorch;
   }
 
   void *allocate_on(DeviceIndex index, cudaStream_t stream, size_t size) {
@@ -421,8 +444,10 @@ class Allocator final : public CUDAAllocator {
       return nullptr;
     }
     device(index).open();
-    if (!allows_virtual_memory_ || (has_routes_ && is_routed(index, stream))) {
-      return allocate_natively(index, stream, size);
+    if (has_routes_ || !allows_virtual_memory_) {
+      if (const Source source = source_for(index, stream); source != Source::kRestow) {
+        return allocate_natively(index, stream, size, source);
+      }
     }
     if (has_shared_ && device(index).has_grown()) {
       free_what_receivers_have_released();
@@ -440,7 +465,7 @@ class Allocator final : public CUDAAllocator {
     }
     if (status == RESTOW_OUT_OF_MEMORY) {
       if (has_lending_pool_) {
-        return allocate_natively(index, stream, size);
+        return allocate_natively(index, stream, size, Source::kPyTorch);
       }
       fail(index, stream, size);
     }
@@ -457,15 +482,18 @@ class Allocator final : public CUDAAllocator {
     return pointer;
   }
 
-  void *allocate_natively(DeviceIndex index, cudaStream_t stream, size_t size) {
+  void *allocate_natively(DeviceIndex index, cudaStream_t stream, size_t size, Source source) {
     for (bool has_trimmed = false;; has_trimmed = true) {
       try {
-        device(index).limit_native();
+        device(index).limit_native(source == Source::kBorrowingPool);
         void *pointer = native_.raw_alloc_with_stream(size, stream);
         device(index).note_native();
+        // It counts among the operands of the operation that is running.
+        restow_begin_operation(&pointer, 1);
+        restow_end_operation();
         return pointer;
       } catch (const c10::OutOfMemoryError &) {
-        if (has_trimmed) {
+        if (has_trimmed || source == Source::kBorrowingPool) {
           fail(index, stream, size);
         }
         check(restow_trim(index));
@@ -479,7 +507,7 @@ class Allocator final : public CUDAAllocator {
     device(index).count_failure();
     const auto [free, total] = getMemoryInfo(index);
     const restow_statistics own = read_statistics(index);
-    const auto in_pools = static_cast<uint64_t>(native_.getDeviceStats(index).reserved_bytes[0].current);
+    const uint64_t in_pools = device(index).in_plain_pools();
     c10::reportOutOfMemoryToProfiler(static_cast<int64_t>(size), own.allocated_bytes.now,
                                      own.reserved_bytes.now, c10::Device(c10::kCUDA, index));
     if (history_.is_on()) {
@@ -507,8 +535,10 @@ class Allocator final : public CUDAAllocator {
   Received received_;
   // It grows only in `init`, which PyTorch calls before anything else.
   std::deque<Device> devices_;
-  // Guards the two lists.
+  // Guards the next four.
   std::mutex mutex_;
+  std::shared_ptr<CUDAAllocator> lender_;
+  std::set<std::pair<DeviceIndex, MempoolId_t>> borrowers_;
   std::vector<Route> routes_;
   std::vector<caching::OutOfMemoryObserver> observers_;
   std::atomic<bool> has_routes_ = false;
@@ -517,6 +547,52 @@ class Allocator final : public CUDAAllocator {
   std::atomic<bool> has_lending_pool_ = false;
   std::atomic<bool> has_shared_ = false;
 };
+
+// What a private pool takes its segments from. PyTorch calls only these two functions of it.
+class Lender final : public Allocator {
+ public:
+  Lender(CUDAAllocator &native, std::deque<Device> &devices) : Allocator(native), owners_(devices) {}
+
+  void *raw_alloc(size_t size) override {
+    const DeviceIndex index = c10::cuda::current_device();
+    void *segment = nullptr;
+    if (restow_lend(index, size, &segment) == RESTOW_OK) {
+      Device &owner = owners_[static_cast<uint8_t>(index)];
+      owner.note_loan(static_cast<int64_t>(size));
+      const std::scoped_lock lock(loans_mutex_);
+      loans_[segment] = {&owner, static_cast<int64_t>(size)};
+    }
+    return segment;
+  }
+
+  void raw_delete(void *segment) override {
+    const std::scoped_lock lock(loans_mutex_);
+    const auto [owner, size] = loans_.extract(segment).mapped();
+    owner->note_loan(-size);
+    restow_take_back(segment);
+  }
+
+ private:
+  std::deque<Device> &owners_;
+  std::mutex loans_mutex_;
+  std::map<void *, std::pair<Device *, int64_t>> loans_;
+};
+
+std::shared_ptr<CUDAAllocator> Allocator::lender_for(DeviceIndex index, MempoolId_t pool) {
+  const bool may_leave = settings_.overflow > 0 || restow_get_tag() != nullptr;
+  if (!may_leave || !allows_virtual_memory_ || native_.name() != "native") {
+    return nullptr;
+  }
+  try {
+    native_.getPoolUseCount(index, pool);
+    return nullptr;
+  } catch (const c10::Error &) {
+    // PyTorch has no other way to say that a pool does not exist yet.
+    const std::scoped_lock lock(mutex_);
+    borrowers_.insert({index, pool});
+    return lender_ ? lender_ : lender_ = std::make_shared<Lender>(native_, devices_);
+  }
+}
 
 // It is never destroyed, since tensors are freed until the process is gone.
 Allocator *installed = nullptr;

@@ -92,11 +92,13 @@ class Device {
     return driver_allocations_.exchange(count) != count;
   }
 
-  // Leaves PyTorch's allocator what restow does not hold of the limit.
-  void limit_native() {
+  // Leaves PyTorch's allocator what restow does not hold of the limit. If it `borrows` the memory for a
+  // request from restow, restow keeps the limit.
+  void limit_native(bool borrows) {
     const std::scoped_lock lock(mutex_);
     const uint64_t room = limit() - std::min(limit(), read_statistics(index_).reserved_bytes.now);
-    const double fraction = std::min(1.0, static_cast<double>(room) / static_cast<double>(total_));
+    const double allowed = static_cast<double>(room) + static_cast<double>(lent_);
+    const double fraction = borrows ? 1 : std::min(1.0, allowed / static_cast<double>(total_));
     if (fraction != native_.getMemoryFraction(index_)) {
       native_.setMemoryFraction(fraction, index_);
     }
@@ -121,6 +123,19 @@ class Device {
         limit_restow();
       }
     }
+  }
+
+  // Notes that restow has lent a segment to a pool of PyTorch's, or with a negative size, has it back.
+  void note_loan(int64_t size) {
+    lent_ += size;
+    ever_lent_ += std::max<int64_t>(size, 0);
+  }
+
+  // What PyTorch's allocator holds, and has not borrowed.
+  uint64_t in_plain_pools() {
+    const std::scoped_lock lock(mutex_);
+    gather();
+    return static_cast<uint64_t>(native_reserved());
   }
 
   void count_failure() { failures_++; }
@@ -161,6 +176,8 @@ class Device {
   void reset_totals() {
     const std::scoped_lock lock(mutex_);
     native_.resetAccumulatedStats(index_);
+    ever_lent_ = 0;
+    lent_at_reset_ = lent_;
     baseline_ = gather();
     failures_ = 0;
   }
@@ -226,6 +243,13 @@ class Device {
       relaxed.emplace(cudaStreamCaptureModeRelaxed);
     }
     const DeviceStats before = std::exchange(native_stats_, native_.getDeviceStats(index_));
+    // What is lent counts in restow's figure.
+    for (const size_t pool : {kAll, kLarge}) {
+      c10::CachingAllocator::Stat &reserved = native_stats_.reserved_bytes.at(pool);
+      reserved.current -= lent_;
+      reserved.allocated -= ever_lent_;
+      reserved.freed -= ever_lent_ + lent_at_reset_ - lent_;
+    }
     for (size_t row = 0; row < kFigures.size(); row++) {
       const auto [their_field, our_field] = kFigures.at(row);
       const restow_counter counter = own.*our_field;
@@ -251,6 +275,10 @@ class Device {
   std::atomic<double> fraction_ = 1;
   bool had_limit_ = false;
   std::atomic<int64_t> failures_ = 0;
+  // The bytes that are lent now, those lent since the totals were last reset, and those that were then.
+  std::atomic<int64_t> lent_ = 0;
+  std::atomic<int64_t> ever_lent_ = 0;
+  int64_t lent_at_reset_ = 0;
   std::atomic<uint64_t> driver_allocations_ = 0;
   DeviceStats native_stats_;
   // restow's figures when the totals were last reset.

@@ -1,0 +1,81 @@
+//! How the pager's threads, and the callers that wait for it, pass the time.
+
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::thread::{self, Thread};
+use std::time::{Duration, Instant};
+
+use restow_pager::Figures;
+
+use crate::failure::{Result, Status};
+
+/// A poller pauses this long, and spins to do so: a sleep would leave the link idle for longer. Once
+/// nothing has moved for a while, it is waiting for a long kernel, and naps.
+const PAUSE: Duration = Duration::from_micros(4);
+const SPIN_FOR: Duration = Duration::from_millis(20);
+const NAP: Duration = Duration::from_micros(100);
+
+/// A thread that sleeps while it has no work. The watcher does not see its calls of the driver.
+#[derive(Default)]
+pub(super) struct Worker {
+    thread: OnceLock<Thread>,
+    is_asleep: AtomicBool,
+}
+
+impl Worker {
+    pub(super) fn spawn(&self, name: &str, run: impl FnOnce() + Send + 'static) -> Result {
+        let spawned =
+            thread::Builder::new().name(name.into()).spawn(|| restow_watch::unwatched(run));
+        let spawned = spawned.map_err(|error| {
+            Status::Unsupported.because(format_args!("cannot start a thread: {error}"))
+        })?;
+        self.thread.get_or_init(|| spawned.thread().clone());
+        Ok(())
+    }
+
+    /// For the worker itself. It may return early.
+    pub(super) fn sleep_unless(&self, has_work: impl FnOnce() -> bool, longest: Duration) {
+        self.is_asleep.store(true, SeqCst);
+        if !has_work() {
+            thread::park_timeout(longest);
+        }
+        self.is_asleep.store(false, SeqCst);
+    }
+
+    #[inline]
+    pub(super) fn wake_if(&self, has_work: impl FnOnce() -> bool) {
+        if self.is_asleep.load(SeqCst) && has_work() && self.is_asleep.swap(false, SeqCst) {
+            self.thread.get().into_iter().for_each(Thread::unpark);
+        }
+    }
+}
+
+/// How long a poller pauses.
+pub(super) struct Pace {
+    figures: Figures,
+    changed_at: Instant,
+}
+
+impl Pace {
+    pub(super) fn new() -> Self {
+        Self { figures: Figures::default(), changed_at: Instant::now() }
+    }
+
+    /// Whether the pager's figures have changed lately.
+    pub(super) fn is_brisk(&self) -> bool {
+        self.changed_at.elapsed() < SPIN_FOR
+    }
+
+    pub(super) fn pause(&mut self, figures: Figures) {
+        let now = Instant::now();
+        if std::mem::replace(&mut self.figures, figures) != figures {
+            self.changed_at = now;
+        }
+        if !self.is_brisk() {
+            thread::sleep(NAP);
+        }
+        while now.elapsed() < PAUSE {
+            std::hint::spin_loop();
+        }
+    }
+}
