@@ -43,9 +43,8 @@ def peak_of(unlimited: Run) -> int:
 def traffic_of(steps: list[dict[str, Any]]) -> list[float]:
     """A step's mean bytes out and in, by their unpacked sizes, and the bytes that crossed."""
     before, after = steps[0]["before"], steps[-1]["after"]
-    change = {name: (after[name] - before[name]) / len(steps) for name in after}
-    spilled, fetched = change["spilled_bytes"], change["fetched_bytes"]
-    return [spilled, fetched, change.get("crossed_bytes", spilled + fetched)]
+    names = ("spilled_bytes", "fetched_bytes", "crossed_bytes")
+    return [(after[name] - before[name]) / len(steps) for name in names]
 
 
 def paging_figures(run: Run, unlimited: Run, link: dict[str, float]) -> Figures:
