@@ -65,8 +65,17 @@ def check_the_manylinux_tag(wheel: Path) -> None:
     assert found and claimed and int(found[1]) <= int(claimed[1]), report
 
 
+def check_that_a_missing_cargo_is_named(scratch: Path) -> None:
+    command = [str(TOOLS / "hatchling"), "build", "-t", "wheel", "-d", str(scratch)]
+    without_cargo = os.environ | {"PATH": str(scratch)}
+    ended = subprocess.run(command, cwd=HERE, env=without_cargo, capture_output=True, text=True)
+    assert ended.returncode == 1 and "Traceback" not in ended.stderr, ended.stderr
+    assert "`cargo` is not on the PATH" in ended.stderr and "rustup" in ended.stderr, ended.stderr
+
+
 def install_the_wheel(scratch: Path) -> Path:
     """Returns the Python of a fresh environment that has it."""
+    check_that_a_missing_cargo_is_named(scratch)
     run(TOOLS / "hatchling", "build", "-t", "wheel", "-d", scratch, RESTOW_CARGO_PROFILE="dev")
     run(sys.executable, "-m", "venv", "--without-pip", scratch / "fresh")
     python, wheel = scratch / "fresh/bin/python", next(scratch.glob("*.whl"))

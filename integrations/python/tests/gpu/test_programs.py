@@ -32,6 +32,18 @@ def test_losses_are_the_defaults_bit_for_bit_and_a_journal_is_kept(tmp_path: Pat
     assert journal.startswith("# restow journal 2") and "\nt " in journal and journal[-1] == "\n"
 
 
+def test_accelerate_launches_its_program_with_restow_and_the_budget(tmp_path: Path) -> None:
+    source = """
+        import accelerate, pytest, restow, torch
+        ones = torch.ones(64 << 20, dtype=torch.uint8, device=accelerate.Accelerator().device)
+        with pytest.raises(torch.OutOfMemoryError):
+            torch.empty(1 << 30, dtype=torch.uint8, device=ones.device)
+        print(restow.statistics().allocated_bytes)
+    """
+    launcher = (*LAUNCH, "--budget", "1G", "accelerate", "launch", "--num_processes", "1")
+    assert run(tmp_path, source, *launcher).stdout.split()[-1] == str(64 << 20)
+
+
 def test_a_forked_process_has_a_journal_of_its_own(tmp_path: Path) -> None:
     source = """
         import os, torch

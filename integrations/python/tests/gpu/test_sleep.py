@@ -42,7 +42,9 @@ def test_with_overflow_a_graph_wakes_what_it_names(tmp_path: Path) -> None:
     run(tmp_path, MODEL_WITH_A_GRAPH + source, *LAUNCH, "--overflow")
 
 
-def test_a_discarded_cache_lends_its_room_and_a_wake_with_none_loses_nothing(tmp_path: Path) -> None:
+def test_a_discarded_cache_lends_its_room_and_a_wake_with_none_loses_nothing(
+    tmp_path: Path,
+) -> None:
     source = """
     with restow.tag("cache"):
         cache = torch.zeros(600 << 20, dtype=torch.uint8, device="cuda")
