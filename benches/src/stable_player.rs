@@ -29,7 +29,7 @@ struct Player {
 
 impl Player {
     fn allocate(&mut self, size: u64) -> restow::Result<Handle> {
-        self.manager.reserve(Request::new(size).stream(&self.stream)).or_else(|_| {
+        self.manager.reserve(Request::new(size).stream(&self.stream).snug(true)).or_else(|_| {
             self.wait_for_the_device()?;
             self.manager.reserve(Request::new(size).stream(&self.stream))
         })

@@ -54,8 +54,9 @@ struct restow_statistics {
 void restow_initialize(void);
 
 /* Allocates for work on `stream`, at a multiple of 512. Size 0 gives NULL. It waits for the device
- * only where it would otherwise fail. What is allocated while `stream` captures a graph goes to no
- * other stream until the graph is destroyed, even if it is freed. */
+ * only where it would otherwise fail, or for up to 3 seconds to keep a weight from stranding memory.
+ * What is allocated while `stream` captures a graph goes to no other stream until the graph is
+ * destroyed, even if it is freed. */
 enum restow_status restow_allocate(int device, void *stream, size_t size, void **pointer);
 
 /* Frees an allocation, or ignores NULL. Never waits. Its own stream may be given the memory at once.

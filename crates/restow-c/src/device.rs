@@ -32,10 +32,12 @@ const PROMPT_FENCE_BYTES: u64 = 32 << 20;
 /// That amount is at most this fraction of the budget, and at least this fraction of the live bytes.
 const PROMPT_FENCE_BUDGET_FRACTION: u64 = 16;
 const PROMPT_FENCE_LIVE_FRACTION: u64 = 128;
-/// A lane needs no fence to reuse its own memory. So while it is the only one, and this fraction of the
-/// room is still free, it holds back the same fraction of the live bytes.
-const LONE_LANE_FRACTION: u64 = 2;
-/// Such a lane asks the driver about its fences only once in this many requests.
+/// A lane needs no fence to reuse its own memory. So while it is the only one, it holds back this fraction
+/// of the room. A stream that comes later can then wait in vain only for the last bytes of the room.
+const LONE_LANE_ROOM_FRACTION: u64 = 128;
+/// The free of a block this large always sets a fence, since other processes may have most of the room.
+const ALWAYS_FENCED_BYTES: u64 = 256 << 20;
+/// A lone lane asks the driver about its fences only once in this many requests, or when one is refused.
 const LONE_LANE_POLL_PERIOD: u32 = 32;
 
 /// The function of `restow_on_pressure` is called once this fraction of the room is live.
@@ -127,17 +129,18 @@ impl Device {
         side: Side,
         stream: StreamName,
         requested: u64,
+        is_snug: bool,
     ) -> Result<u64> {
-        let size = requested
-            .checked_next_multiple_of(self.paging.granule.max(ALIGNMENT))
-            .unwrap_or(u64::MAX);
+        // Both are powers of two, and a mask is far cheaper than a division.
+        let mask = self.paging.granule.max(ALIGNMENT) - 1;
+        let size = requested.checked_add(mask).map_or(u64::MAX, |size| size & !mask);
         let Heap { manager, lanes, .. } = &mut self.heaps[side as usize];
         // SAFETY: the caller vouches for the stream.
         let lane = unsafe { lanes.for_request(manager, stream) }?;
         let spare = if side == Side::Device { self.spares.take(lane, size) } else { None };
         let block = match spare {
             Some(spare) => spare,
-            None => self.allocate_anew(side, (stream, lane), size)?,
+            None => self.allocate_anew(side, (stream, lane), size, is_snug)?,
         };
         let address = block.address;
         let serial = match stream.is_for_pools {
@@ -169,12 +172,13 @@ impl Device {
         self.statistics.allocated_bytes.now + self.lent_bytes
     }
 
-    #[inline(never)]
+    #[inline]
     fn allocate_anew(
         &mut self,
         side: Side,
         (stream, lane): (StreamName, LaneId),
         size: u64,
+        is_snug: bool,
     ) -> Result<Block> {
         if self.paging.cap > 0 || self.paging.paged().is_some() {
             self.admit_with_overflow(side, size)?;
@@ -184,18 +188,26 @@ impl Device {
             self.close_lanes()?;
         }
         self.requests_since_poll = self.requests_since_poll.saturating_add(1);
-        let is_due = || self.requests_since_poll >= LONE_LANE_POLL_PERIOD || !self.is_at_ease(side);
+        let is_due =
+            || self.requests_since_poll >= LONE_LANE_POLL_PERIOD || !self.has_a_lone_lane(side);
         if (self.fences.are_pending() && is_due()) || self.held.follows_a_stream() {
             self.catch_up()?;
         }
+        let is_snug = is_snug && self.may_wait_for_better_pieces();
         let heap = self.heap(side);
-        let block = heap.allocate(lane, size).or_else(|failure| {
+        let block = heap.allocate(lane, size, is_snug).or_else(|failure| {
             // As under PyTorch, a stream may take what its own graphs have freed.
             let other = heap.lanes.lane_for_captures(stream).filter(|&other| other != lane);
-            other.and_then(|other| heap.allocate(other, size).ok()).ok_or(failure)
+            other.and_then(|other| heap.allocate(other, size, is_snug).ok()).ok_or(failure)
         })?;
         tables::note_addresses(block.addresses());
         Ok(block)
+    }
+
+    /// A wait would ruin a capture, and a pager can send the stranded part of a piece away.
+    #[inline]
+    fn may_wait_for_better_pieces(&self) -> bool {
+        !self.fences.is_stalled() && self.paging.paged().is_none() && !captures::may_be_under_way()
     }
 
     /// Refuses a request that would take the overflow past its cap, or that paging cannot help.
@@ -271,7 +283,7 @@ impl Device {
             era != captures::era() && !stream.handle().is_null();
         let graphs = lanes.graphs_using(block.lane).cloned();
         let is_spare = side == Side::Device
-            && Spares::suits(&block)
+            && Spares::suits(block.size)
             && other_uses.is_empty()
             && graphs.is_none()
             && !self.journal.is_kept();
@@ -287,14 +299,9 @@ impl Device {
     fn give_back(&mut self, side: Side, block: Block, other_uses: &[Use]) -> Result {
         self.heap(side).free(&block)?;
         other_uses.iter().for_each(|&used| self.held.hold(&block.handle, used, &mut self.fences));
-        let lane = block.lane;
+        let (lane, bytes) = (block.lane, self.most_without_a_fence(side, block.size));
         drop(block);
-        let fraction =
-            if self.is_at_ease(side) { LONE_LANE_FRACTION } else { PROMPT_FENCE_LIVE_FRACTION };
-        let least = self.statistics.allocated_bytes.now / fraction;
-        let heap = self.heap(side);
-        let most = heap.budget / PROMPT_FENCE_BUDGET_FRACTION;
-        if heap.lanes.holds_back(lane, PROMPT_FENCE_BYTES.min(most).max(least)) {
+        if self.heap(side).lanes.holds_back(lane, bytes) {
             self.close_lanes()?;
         }
         if self.fences.is_requested() {
@@ -304,13 +311,22 @@ impl Device {
         Ok(())
     }
 
-    /// Whether nobody is likely to want a side's freed memory but the lane that freed it.
-    fn is_at_ease(&self, side: Side) -> bool {
-        let heap = &self.heaps[side as usize];
-        side == Side::Device
-            && heap.lanes.are_one()
-            && self.held.is_empty()
-            && heap.reserved_bytes() <= self.room() / LONE_LANE_FRACTION
+    /// How much a lane may have freed before it sets a fence, when it has just freed a block of `size`.
+    #[inline]
+    fn most_without_a_fence(&self, side: Side, size: u64) -> u64 {
+        let least = match self.has_a_lone_lane(side) {
+            _ if size >= ALWAYS_FENCED_BYTES => 0,
+            true => self.room() / LONE_LANE_ROOM_FRACTION,
+            false => self.statistics.allocated_bytes.now / PROMPT_FENCE_LIVE_FRACTION,
+        };
+        let most = self.heaps[side as usize].budget / PROMPT_FENCE_BUDGET_FRACTION;
+        PROMPT_FENCE_BYTES.min(most).max(least)
+    }
+
+    /// Whether nobody wants a side's freed memory so far but the lane that freed it.
+    #[inline]
+    fn has_a_lone_lane(&self, side: Side) -> bool {
+        side == Side::Device && self.heaps[side as usize].lanes.are_one() && self.held.is_empty()
     }
 
     #[inline]

@@ -40,7 +40,7 @@ fn lock(device: &'static Mutex<Device>) -> Result<Locked> {
 }
 
 /// A device, which is opened if need be.
-#[inline]
+#[inline(always)]
 pub(crate) fn open(index: usize) -> Result<Locked> {
     lock(opened(index).map_or_else(|| open_first(index), Ok)?)
 }
@@ -62,6 +62,7 @@ pub(crate) fn if_open(index: usize) -> Result<Option<Locked>> {
     opened(index).map(lock).transpose()
 }
 
+#[inline]
 pub(crate) fn is_open(index: usize) -> bool {
     opened(index).is_some()
 }
@@ -81,7 +82,9 @@ pub(crate) fn with_owner<R>(
         if let Some(device) = opened(index)
             && let Some(answer) = call(&mut *lock(device)?, pointer.addr() as u64)
         {
-            LAST_OWNER.set(index);
+            if index != first {
+                LAST_OWNER.set(index);
+            }
             return Ok(answer);
         }
     }

@@ -34,6 +34,8 @@ pub(crate) struct Fences {
     set: u64,
     passed: u64,
     is_requested: bool,
+    /// The last fence that a caller has given up waiting for.
+    given_up: u64,
     /// Whether the driver has turned out to have no event for a whole context.
     lacks_events: bool,
 }
@@ -71,6 +73,17 @@ impl Fences {
     #[inline]
     pub(crate) fn are_pending(&self) -> bool {
         self.is_requested || self.passed < self.set
+    }
+
+    /// Whether a wait that is only worth a short time should not be begun. Without events, it has no bound.
+    #[inline]
+    pub(crate) fn is_stalled(&self) -> bool {
+        self.passed < self.given_up || self.lacks_events
+    }
+
+    /// Notes that a fence took too long to pass.
+    pub(crate) fn give_up(&mut self, fence: u64) {
+        self.given_up = fence;
     }
 
     /// Sets the requested fence if it can, and returns the last that has passed. Never waits.

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use restow::{Access, Config, Error, Handle, Layout, Manager, Request};
+use restow::{Config, Error, Handle, Layout, Manager, Request};
 use restow_cuda::{CudaDevice, CudaStorage, PeerAccess, SpanMap};
 
 use crate::failure::Result;
@@ -18,6 +18,8 @@ pub(crate) struct Block {
     pub(crate) address: u64,
     pub(crate) size: u64,
     pub(crate) lane: LaneId,
+    /// The value of the lane's batch that it was allocated in.
+    batch: u64,
 }
 
 impl Block {
@@ -55,19 +57,20 @@ impl Heap {
     }
 
     #[inline]
-    pub(crate) fn allocate(&mut self, id: LaneId, size: u64) -> Result<Block> {
+    pub(crate) fn allocate(&mut self, id: LaneId, size: u64, is_snug: bool) -> Result<Block> {
         let (manager, lane) = (&self.manager, self.lanes.get(id));
-        let handle = manager.reserve(Request::new(size).stream(&lane.stream))?;
-        let address = manager.resolve_in(lane.batch(manager)?, &handle, Access::Read)?.address;
-        let address = address.ok_or(Error::Invalid("a CUDA page has no address"))?;
+        let request = Request::new(size).snug(is_snug);
+        let batch = lane.batch(manager)?;
+        let ((handle, place), batch) = (manager.reserve_in(batch, request)?, batch.value());
+        let address = place.address.ok_or_else(|| Error::Invalid("a CUDA page has no address"))?;
         (lane.allocations, lane.has_freed_captured_memory) = (lane.allocations + 1, false);
-        Ok(Block { handle, address, size, lane: id })
+        Ok(Block { handle, address, size, lane: id, batch })
     }
 
     /// Fails only on a device that is lost, where no work is left to wait for.
     #[inline]
     pub(crate) fn free(&mut self, block: &Block) -> Result {
-        self.lanes.free(&self.manager, block.lane, &block.handle, block.size)
+        self.lanes.free(&self.manager, block.lane, (&block.handle, block.size), block.batch)
     }
 
     pub(crate) fn set_budget(&mut self, bytes: u64, keeper: Keeper) -> Result {

@@ -49,7 +49,7 @@ pub(crate) struct Lane {
     name: Option<StreamName>,
     /// `None` for the lane of work that is not captured.
     captures: Option<Captures>,
-    pub(crate) stream: Stream,
+    stream: Stream,
     /// Only the host raises its timeline.
     marker: CudaMarker,
     batch: Option<Batch>,
@@ -66,17 +66,30 @@ pub(crate) struct Lane {
 }
 
 impl Lane {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn batch(&mut self, manager: &Manager<CudaStorage>) -> Result<&mut Batch> {
+        #[cold]
+        fn begin(manager: &Manager<CudaStorage>, stream: &Stream) -> Result<Batch> {
+            Ok(manager.begin(stream)?)
+        }
         match &mut self.batch {
             Some(batch) => Ok(batch),
-            none => Ok(none.insert(manager.begin(&self.stream)?)),
+            none => Ok(none.insert(begin(manager, &self.stream)?)),
         }
     }
 
+    /// `stamped_by` is the value of a batch of this lane that has stamped the allocation already.
     #[inline]
-    fn stamp(&mut self, manager: &Manager<CudaStorage>, handle: &Handle, size: u64) -> Result {
-        manager.keep_for(self.batch(manager)?, handle)?;
+    fn stamp(
+        &mut self,
+        manager: &Manager<CudaStorage>,
+        (handle, size): (&Handle, u64),
+        stamped_by: Option<u64>,
+    ) -> Result {
+        let batch = self.batch(manager)?;
+        if stamped_by != Some(batch.value()) {
+            manager.keep_for(batch, handle)?;
+        }
         self.frees = self.frees.saturating_add(1);
         self.freed_bytes = self.freed_bytes.saturating_add(size);
         Ok(())
@@ -181,20 +194,20 @@ impl Lanes {
         Some(&self.lanes[self.capturing(id)?.0].captures.as_ref()?.graphs)
     }
 
-    /// Stamps an allocation that the program has freed.
+    /// Stamps an allocation of the given size that the program has freed. It was made in the lane's `batch`.
     #[inline]
     pub(crate) fn free(
         &mut self,
         manager: &Manager<CudaStorage>,
         id: LaneId,
-        handle: &Handle,
-        size: u64,
+        allocation: (&Handle, u64),
+        batch: u64,
     ) -> Result {
         if let Some(capture) = self.capturing(id).filter(|&lane| lane != id) {
-            self.get(capture).stamp(manager, handle, size)?;
+            self.get(capture).stamp(manager, allocation, None)?;
         }
         self.get(id).allocations -= 1;
-        self.get(id).stamp(manager, handle, size)
+        self.get(id).stamp(manager, allocation, Some(batch))
     }
 
     #[inline]

@@ -56,7 +56,7 @@ fn pointer_to(address: u64) -> *mut c_void {
 }
 
 /// A device, after the hooks are in place.
-#[inline]
+#[inline(always)]
 fn opened(device: c_int) -> Result<usize> {
     let index = devices::index(device)?;
     if !devices::is_open(index) {

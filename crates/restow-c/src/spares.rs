@@ -4,8 +4,6 @@
 //! Handing the block straight back takes a fraction of the manager's time. Only the block's own lane
 //! gets it, so the stream keeps the two owners' work in order.
 
-use std::collections::VecDeque;
-
 use crate::heap::Block;
 use crate::lanes::LaneId;
 
@@ -15,41 +13,58 @@ const MOST_BYTES: u64 = 2 << 20;
 /// Keeping larger blocks from the manager would often cost a piece more than PyTorch's allocator needs.
 const LARGEST_UNMISSED: u64 = 64 << 10;
 
-/// Oldest first.
 #[derive(Default)]
-pub(crate) struct Spares(VecDeque<Block>);
+pub(crate) struct Spares {
+    /// Oldest first.
+    blocks: Vec<Block>,
+    bytes: u64,
+    /// How many of the blocks are over [`LARGEST_UNMISSED`].
+    large: usize,
+}
 
 impl Spares {
     #[inline]
-    pub(crate) fn suits(block: &Block) -> bool {
-        block.size <= MOST_BYTES / 2
+    pub(crate) fn suits(size: u64) -> bool {
+        size <= MOST_BYTES / 2
     }
 
     #[inline]
     pub(crate) fn add(&mut self, block: Block) {
-        self.0.push_back(block);
+        self.bytes += block.size;
+        self.large += usize::from(block.size > LARGEST_UNMISSED);
+        self.blocks.push(block);
     }
 
     #[inline]
     pub(crate) fn take(&mut self, lane: LaneId, size: u64) -> Option<Block> {
-        let newest = self.0.iter().rposition(|block| block.size == size && block.lane == lane)?;
-        self.0.remove(newest)
+        let fits = |block: &Block| block.size == size && block.lane == lane;
+        let newest = Self::suits(size).then(|| self.blocks.iter().rposition(fits))??;
+        Some(self.remove(newest))
     }
 
     /// The oldest block, if there are too many.
     #[inline]
     pub(crate) fn take_excess(&mut self) -> Option<Block> {
-        let bytes: u64 = self.0.iter().map(|block| block.size).sum();
-        (self.0.len() > MOST_BLOCKS || bytes > MOST_BYTES).then(|| self.take_oldest()).flatten()
+        (self.blocks.len() > MOST_BLOCKS || self.bytes > MOST_BYTES).then(|| self.remove(0))
     }
 
     /// A block that is large enough for the manager to miss when it looks for a hole.
     #[inline]
     pub(crate) fn take_large(&mut self) -> Option<Block> {
-        self.0.remove(self.0.iter().position(|block| block.size > LARGEST_UNMISSED)?)
+        let is_large = |block: &Block| block.size > LARGEST_UNMISSED;
+        let oldest = (self.large > 0).then(|| self.blocks.iter().position(is_large))??;
+        Some(self.remove(oldest))
     }
 
     pub(crate) fn take_oldest(&mut self) -> Option<Block> {
-        self.0.pop_front()
+        (!self.blocks.is_empty()).then(|| self.remove(0))
+    }
+
+    #[inline]
+    fn remove(&mut self, index: usize) -> Block {
+        let block = self.blocks.remove(index);
+        self.bytes -= block.size;
+        self.large -= usize::from(block.size > LARGEST_UNMISSED);
+        block
     }
 }

@@ -1,6 +1,8 @@
 //! The calls that may wait for the device. They take the device's lock to try, and let it go to wait, so
 //! other threads go on allocating and freeing meanwhile.
 
+use std::time::{Duration, Instant};
+
 use restow::Bytes;
 use restow_pager::{Contents, Stay, Tag};
 
@@ -15,6 +17,9 @@ use crate::stream_name::StreamName;
 /// A request waits for the frees before it, and then up to twice more for those that other threads made
 /// meanwhile. Without a bound, a busy thread could keep a hopeless request waiting for ever.
 const MOST_ROUNDS: usize = 3;
+/// A weight waits this long for pieces of its own, and then takes any. PyTorch's allocator might not wait
+/// at all, so the work ahead may be a kernel that is waiting for this very thread.
+const LONGEST_WAIT_FOR_BETTER_PIECES: Duration = Duration::from_secs(3);
 /// Another library whose request has failed is given at least this much more than it asked for.
 const ROOM_FOR_OTHERS: u64 = 32 << 20;
 
@@ -25,8 +30,9 @@ const ROOM_FOR_OTHERS: u64 = 32 << 20;
 #[inline]
 pub(crate) unsafe fn allocate(stream: StreamName, size: u64) -> Result<u64> {
     // SAFETY: the caller vouches for the stream.
-    let attempt = |device: &mut Device, side| unsafe { device.allocate(side, stream, size) };
-    let placed = attempt(&mut *devices::open(stream.device)?, Side::Device);
+    let attempt =
+        |it: &mut Device, side, is_snug| unsafe { it.allocate(side, stream, size, is_snug) };
+    let placed = attempt(&mut *devices::open(stream.device)?, Side::Device, true);
     match placed.and_then(|address| with_memory(stream, address)) {
         Err(failure) if is_full(&failure) => allocate_when_full(stream, size, attempt),
         placed => placed,
@@ -54,14 +60,19 @@ fn with_memory(stream: StreamName, address: u64) -> Result<u64> {
 fn allocate_when_full(
     stream: StreamName,
     size: u64,
-    attempt: impl Fn(&mut Device, Side) -> Result<u64>,
+    attempt: impl Fn(&mut Device, Side, bool) -> Result<u64>,
 ) -> Result<u64> {
     let index = stream.device;
+    devices::open(index)?.statistics().retries += 1;
+    match allocate_snugly(index, size, |device| attempt(device, Side::Device, true)) {
+        Err(failure) if is_full(&failure) => {}
+        placed => return placed.and_then(|address| with_memory(stream, address)),
+    }
+    let attempt = |device: &mut Device, side| attempt(device, side, false);
     let on_device = || {
-        allocate_patiently(index, Side::Device, size, &attempt)
+        allocate_patiently(index, Side::Device, size, attempt)
             .and_then(|it| with_memory(stream, it))
     };
-    devices::open(index)?.statistics().retries += 1;
     let was_paged = devices::open(index)?.paging.paged().is_some();
     let mut placed = on_device();
     // Paging is no help to a request that is larger than the device.
@@ -78,6 +89,24 @@ fn allocate_when_full(
         }
         placed => placed,
     }
+}
+
+/// Tries a [snug](restow::Request::snug) request again as the work on freed memory finishes.
+fn allocate_snugly(
+    index: usize,
+    size: u64,
+    attempt: impl Fn(&mut Device) -> Result<u64>,
+) -> Result<u64> {
+    let (fence, start) = (devices::open(index)?.fence_all_frees()?, Instant::now());
+    until_fence(index, fence, |device| {
+        if start.elapsed() > LONGEST_WAIT_FOR_BETTER_PIECES {
+            device.fences.give_up(fence);
+        }
+        let placed = attempt(device);
+        let may_fit =
+            placed.as_ref().is_err_and(is_full) && device.budget_allows(Side::Device, size);
+        (placed, may_fit)
+    })
 }
 
 /// Places a request in host memory for good. `why` says why the device has no room for it.

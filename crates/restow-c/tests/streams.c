@@ -240,6 +240,76 @@ static void memory_that_was_idle_at_its_free_is_not_held_by_later_work(void) {
   open_gate(long_kernel);
 }
 
+/* The first stream is alone and far from the budget, and frees little of what it has. */
+static void a_lone_streams_idle_memory_is_not_held_by_its_later_work(void) {
+  void *first = new_stream();
+  OK(restow_set_budget(0, mib(200)));
+  unsigned char *kept = filled(first, mib(64), 1);
+  unsigned char *blocks[] = {filled(first, mib(8), 1), filled(first, mib(8), 1)};
+  CHECK(driver.synchronize(first) == 0);
+  OK(restow_free(blocks[0]));
+  OK(restow_free(blocks[1]));
+  gate long_kernel = close_gate(first);
+  OK(restow_free(filled(new_stream(), mib(136), 2)));
+  open_gate(long_kernel);
+  OK(restow_free(kept));
+}
+
+/* No budget tells restow that the room is short, as when another process has most of the device. */
+static void a_large_free_is_fenced_however_much_room_there_is(void) {
+  void *first = new_stream();
+  void *blocks[3];
+  OK(restow_allocate(0, first, mib(600), &blocks[0]));
+  OK(restow_allocate(0, first, mib(256), &blocks[1]));
+  OK(restow_free(blocks[1]));
+  gate long_kernel = close_gate(first);
+  OK(restow_allocate(0, new_stream(), mib(256), &blocks[2]));
+  CHECK(statistics().reserved_bytes.peak == mib(856));
+  open_gate(long_kernel);
+  OK(restow_free(blocks[0]));
+  OK(restow_free(blocks[2]));
+}
+
+enum { WEIGHTS = 24 };
+
+/* Frees a model behind a closed gate, and places weights of two sizes in the memory that it leaves. Then
+ * every other weight goes. Returns what is still reserved, in MiB. */
+static size_t swap_models(int opens_the_gate) {
+  void *stream = new_stream();
+  void *weights[WEIGHTS];
+  OK(restow_set_budget(0, mib(14) * WEIGHTS));
+  for (int index = 0; index < WEIGHTS; index++) {
+    OK(restow_allocate(0, stream, mib(14), &weights[index]));
+  }
+  gate long_kernel = close_gate(stream);
+  for (int index = 0; index < WEIGHTS; index++) {
+    OK(restow_free(weights[index]));
+  }
+  if (opens_the_gate) {
+    open_gate_soon(long_kernel);
+  }
+  for (int index = 0; index < WEIGHTS; index++) {
+    OK(restow_allocate(0, stream, mib(index % 2 ? 12 : 10), &weights[index]));
+  }
+  open_gate(long_kernel);
+  for (int index = 1; index < WEIGHTS; index += 2) {
+    OK(restow_free(weights[index]));
+  }
+  OK(restow_trim(0));
+  const size_t reserved = statistics().reserved_bytes.now;
+  for (int index = 0; index < WEIGHTS; index += 2) {
+    OK(restow_free(weights[index]));
+  }
+  return reserved / MIB;
+}
+
+/* The first four weights of a size are not known to be weights, and may each strand a piece. */
+static void weights_wait_for_pieces_of_their_own(void) {
+  CHECK(swap_models(1) <= 10 * WEIGHTS / 2 + 4 * 8);
+}
+
+static void weights_do_not_wait_for_ever(void) { CHECK(swap_models(0) >= 10 * WEIGHTS / 2); }
+
 static void *allocate_8_mib(void *pointer) {
   OK(restow_allocate(0, NULL, mib(8), (void **)pointer));
   return NULL;
@@ -330,6 +400,10 @@ const struct test stream_tests[] = {
     TEST(each_threads_default_stream_is_a_stream_of_its_own),
     TEST(trimming_with_nothing_to_return_does_not_wait),
     TEST(memory_that_was_idle_at_its_free_is_not_held_by_later_work),
+    TEST(a_lone_streams_idle_memory_is_not_held_by_its_later_work),
+    TEST(a_large_free_is_fenced_however_much_room_there_is),
+    TEST(weights_wait_for_pieces_of_their_own),
+    TEST(weights_do_not_wait_for_ever),
     TEST(a_waiting_thread_holds_up_no_other),
     TEST(threads_keep_their_bytes),
     ON_STAND_IN(a_green_stream_is_waited_for, ""),

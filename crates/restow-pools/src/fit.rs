@@ -46,4 +46,7 @@ pub enum Reach {
     Slack,
     /// It moves, if the host allows, and grows as far as the host's limit.
     Limit,
+    /// As [`Limit`](Self::Limit). But the stable layout refuses a weight or a small block that would lie in
+    /// pieces too large for it, only because the host cannot take idle pieces back yet.
+    Snug,
 }

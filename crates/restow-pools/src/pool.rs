@@ -175,7 +175,7 @@ impl Pool {
             Policy::Compact(compact) => compact.reserve(job, fit, reach)?,
             Policy::Adaptive(adaptive) => adaptive.reserve(job, fit, reach)?,
             Policy::Exclusive(exclusive) => exclusive.reserve(job, fit)?,
-            Policy::Stable(stable) => stable.reserve(job, fit)?,
+            Policy::Stable(stable) => stable.reserve(job, fit, reach)?,
         };
         Ok(block.map(|block| self.space.admit(block, fit.owner)))
     }

@@ -5,9 +5,11 @@ use alloc::vec::Vec;
 use restow_handle::{Handle, Inbox, Ticket};
 use restow_storage::{Storage, StorageError, Wait};
 
+use crate::Request;
 use crate::error::Result;
 use crate::pooling::moves;
 use crate::records::{Point, Role};
+use crate::state::admission::reserve_plainly_in;
 use crate::state::{Loan, intake, uses};
 use crate::{Access, Error, Manager, Resolved, Stream};
 
@@ -73,6 +75,28 @@ impl<S: Storage> Manager<S> {
             value: state.core.streams.wait_at(end).value,
             stream: stream.clone(),
         })
+    }
+
+    /// [Reserves](Self::reserve) an allocation for the stream of `batch`, and [resolves](Self::resolve_in)
+    /// it there for writing. On a single stream this takes half the time of those two calls.
+    ///
+    /// # Errors
+    /// As those two.
+    #[inline]
+    pub fn reserve_in<'a>(
+        &self,
+        batch: &mut Batch,
+        request: impl Into<Request<'a>>,
+    ) -> Result<(Handle, Resolved<S::Buffer>)> {
+        let (request, end) = (request.into(), batch.end(&self.inbox)?);
+        if request.is_plain() {
+            let (state, user) = (&mut *self.current(), (batch.stream.id(), end));
+            if let Some(made) = reserve_plainly_in(state, &self.inbox, request.size, user) {
+                return Ok(made);
+            }
+        }
+        let handle = self.reserve(request.stream(&batch.stream))?;
+        self.resolve_in(batch, &handle, Access::Write).map(|resolved| (handle, resolved))
     }
 
     /// Where an allocation lies, for work in `batch`. The batch takes on any waits that this needs,

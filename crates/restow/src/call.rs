@@ -56,6 +56,8 @@ pub(crate) struct Call<'q, S: Storage> {
     pub(crate) restarts: u32,
     /// Whether the call holds the back end's lock, or the back end has none.
     may_bind: bool,
+    /// Whether the call's request is [snug](crate::Request::snug).
+    pub(crate) is_snug: bool,
     /// The work that the call waits for before it returns or starts again.
     pub(crate) awaited: Stamps,
     /// Whether an allocation that had to leave the device found no room on the host.
@@ -67,8 +69,8 @@ pub(crate) struct Call<'q, S: Storage> {
 
 impl<'q, S: Storage> Call<'q, S> {
     pub(crate) fn new(mover: Mover<'q, S>, restarts: u32, may_bind: bool) -> Self {
-        let awaited = Stamps::default();
-        Self { mover, restarts, may_bind, awaited, host_is_full: false, moved_bytes: 0, moves: 0 }
+        let (is_snug, awaited, host_is_full, moved_bytes, moves) = Default::default();
+        Self { mover, restarts, may_bind, is_snug, awaited, host_is_full, moved_bytes, moves }
     }
 
     /// The same attempt, with its moves recorded into the open batch that ends at `end`.

@@ -10,7 +10,7 @@ use restow_storage::Storage;
 
 use crate::call::{Call, Stop};
 use crate::pool_kind::Cap;
-use crate::records::{RESERVE, Role, Stamps, Status, StreamId, flag};
+use crate::records::{Core, RESERVE, Role, Stamps, Status, StreamId, flag};
 use crate::state::State;
 use crate::{
     Error, Holder, Layout, Manager, PoolKind, PoolReport, Report, Shortage, StagingReport,
@@ -23,8 +23,8 @@ const LARGEST_HOLDERS: usize = 5;
 impl<S: Storage> Manager<S> {
     /// The figures of every pool and stream. Takes time in proportion to the pages, and does not poll.
     pub fn report(&self) -> Report {
-        let state = self.current();
-        let core = &state.core;
+        let mut state = self.current();
+        let (freed, core) = (state.core.pending_frees(PoolKind::Device), &state.core);
         let (budget, staging) =
             (core.pages.account(PoolKind::Device), core.pages.account(PoolKind::Upload));
         Report {
@@ -36,7 +36,7 @@ impl<S: Storage> Manager<S> {
             reserved_bytes: budget.reserved,
             peak_reserved_bytes: budget.peak,
             overhead_bytes: budget.reserved.saturating_sub(core.pages.in_budgeted_pools()),
-            pending_bytes: pending_bytes(&state, PoolKind::Device, None),
+            pending_bytes: pending_bytes(core, &freed, None),
             unbacked_bytes: core.pages.unbacked_bytes(),
             allocations: core.tallies.allocations,
             allocated_bytes: core.tallies.allocated_bytes,
@@ -61,7 +61,7 @@ impl<S: Storage> Manager<S> {
                 .collect(),
             streams: (core.streams.all())
                 .filter_map(|(row, clock)| match clock.role {
-                    Role::Stream(id) => Some(stream_report(&state, row, id)),
+                    Role::Stream(id) => Some(stream_report(core, &freed, row, id)),
                     Role::Dropped | Role::CopyQueue | Role::SpillQueue => None,
                 })
                 .collect(),
@@ -106,40 +106,49 @@ fn pool_report<S: Storage>(State { core, swap, .. }: &State<S>, kind: PoolKind) 
     }
 }
 
-fn stream_report<S: Storage>(state: &State<S>, row: StreamId, id: u64) -> StreamReport {
-    let clock = state.core.streams.clock(row);
+fn stream_report<S: Storage>(
+    core: &Core<S>,
+    freed: &[(u64, Stamps)],
+    row: StreamId,
+    id: u64,
+) -> StreamReport {
+    let clock = core.streams.clock(row);
     let (submitted, reached) = clock.progress();
-    let tally = state.core.tallies.by_stream.get(&id).copied().unwrap_or_default();
+    let tally = core.tallies.by_stream.get(&id).copied().unwrap_or_default();
     StreamReport {
         id,
         live_allocations: tally.count,
         live_bytes: tally.bytes,
         peak_live_bytes: tally.peak,
-        pending_bytes: pending_bytes(state, PoolKind::Device, Some(row)),
+        pending_bytes: pending_bytes(core, freed, Some(row)),
         submitted,
         reached,
     }
 }
 
 /// The freed bytes under the same cap as `pool` that work still holds: any, or one stream's.
-fn pending_bytes<S: Storage>(state: &State<S>, pool: PoolKind, stream: Option<StreamId>) -> u64 {
-    let core = &state.core;
+fn pending_bytes<S: Storage>(
+    core: &Core<S>,
+    freed: &[(u64, Stamps)],
+    stream: Option<StreamId>,
+) -> u64 {
     let holds = |stamps: &Stamps| {
         let mut own =
             stamps.uses().filter(|point| stream.is_none_or(|stream| stream == point.stream));
         own.any(|point| core.streams.status(point) != Status::Passed)
     };
-    core.pending_frees(pool).filter(|(_, stamps)| holds(stamps)).map(|(size, _)| size).sum()
+    freed.iter().filter(|(_, stamps)| holds(stamps)).map(|(size, _)| size).sum()
 }
 
 /// The refusal of `asked` bytes of `pool`. It takes time in proportion to the pending frees and to what
 /// is in use, but not to what is live.
 pub(crate) fn full<S: Storage>(
-    state: &State<S>,
+    state: &mut State<S>,
     call: &Call<S>,
     pool: PoolKind,
     asked: u64,
 ) -> Stop {
+    let freed = state.core.pending_frees(pool);
     let (core, cap) = (&state.core, pool.cap() as usize);
     let mut in_use: Vec<_> = core.streams.touched_by_open_batches().collect();
     in_use.retain(|&slot| core.streams.any_open(core.table.stamps(slot)));
@@ -162,7 +171,7 @@ pub(crate) fn full<S: Storage>(
         live: live.bytes,
         reserved: core.pages.account(pool).reserved,
         pinned: core.tallies.fixed[cap] + in_use.map(|record| record.size).sum::<u64>(),
-        pending: pending_bytes(state, pool, None),
+        pending: pending_bytes(core, &freed, None),
         budget: core.pages.account(pool).cap,
         reserve: reserves * RESERVE,
         parked: if pool.is_staging() { 0 } else { core.tallies.parked() },

@@ -33,6 +33,7 @@ pub struct Request<'a> {
     pub(crate) stream: Option<&'a Stream>,
     pub(crate) handle: Option<&'a Handle>,
     pub(crate) wait: bool,
+    pub(crate) is_snug: bool,
     /// Whether its one byte only gives an empty allocation an address.
     pub(crate) is_placeholder: bool,
     /// The key of the operation whose result it is.
@@ -52,6 +53,7 @@ impl<'a> Request<'a> {
             stream: None,
             handle: None,
             wait: false,
+            is_snug: false,
             is_placeholder: false,
             operation: None,
         }
@@ -98,6 +100,14 @@ impl<'a> Request<'a> {
     /// Whether the call may block until submitted work frees memory, rather than fail.
     pub const fn wait(self, wait: bool) -> Self {
         Self { wait, ..self }
+    }
+
+    /// In the stable layout, whether to be refused as [`Full`](crate::Error::Full) when the allocation
+    /// would get pieces that fit it better once unfinished work has passed. An allocation in larger pieces
+    /// keeps them from the driver while it lives. This is for a caller that then waits, and asks again.
+    #[inline]
+    pub const fn snug(self, is_snug: bool) -> Self {
+        Self { is_snug, ..self }
     }
 
     /// Whether it asks for some bytes of device memory, and for nothing else.

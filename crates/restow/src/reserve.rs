@@ -144,6 +144,7 @@ impl<S: Storage> Manager<S> {
     ) -> Result<Handle> {
         let blocks = request.wait || (queue.is_some() && request.stream.is_none());
         let (reserved, waits) = self.retrying(queue, |state, call| {
+            call.is_snug = request.is_snug;
             let mut application = Application::new(state, &self.inbox, request)?;
             if let Err(stop) = find_block(state, call, &mut application, blocks) {
                 application.cancel(&mut state.core);

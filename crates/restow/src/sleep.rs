@@ -64,7 +64,8 @@ impl<S: Storage> Manager<S> {
             if !call.has_queue() {
                 return Err(Error::Capturing.into());
             }
-            let refused = work(&mut state.swapper(call))?.map(|slot| state.core.table.record(slot));
+            let refused =
+                work(&mut state.swapper(call))?.map(|slot| *state.core.table.record(slot));
             refused.map_or(Ok(()), |record| Err(full(state, call, record.kind, record.size)))
         })
     }

@@ -90,7 +90,7 @@ impl<S: Storage> Manager<S> {
     /// # Panics
     /// If one of the manager's invariants is broken.
     pub fn check_invariants(&self) {
-        let state = self.current();
+        let mut state = self.current();
         state.core.check_invariants();
         state.swap.check_invariants(&state.core);
     }

@@ -42,7 +42,15 @@ fn small_survivors_keep_no_more_than_under_pytorch() {
 #[test]
 fn idle_pieces_are_cut_anew_so_that_later_survivors_fit_where_pytorch_does() {
     for workload in members(&[StableFamily::SecondModel, StableFamily::RandomPhases], 0..12) {
-        assert_fits_where_pytorch_does(&workload, Lag::None);
+        Lag::BOTH.into_iter().for_each(|lag| assert_fits_where_pytorch_does(&workload, lag));
+    }
+}
+
+/// In these members, a few in thousands of small blocks survive.
+#[test]
+fn small_blocks_strand_no_more_than_under_pytorch() {
+    for (seed, lag) in [(91, Lag::None), (111, Lag::Long)] {
+        assert_fits_where_pytorch_does(&StableFamily::RandomPhases.member(seed), lag);
     }
 }
 

@@ -4,9 +4,11 @@
 use std::fs::File;
 
 use restow::storage::faults::{Call, Fault, Faults, FaultyStorage};
+use restow::storage::host::HostTimeline;
 use restow::storage::reorder::{
     Commands, Options, Order, ReorderDevice, ReorderQueue, ReorderStorage,
 };
+use restow::storage::sim::SimStorage;
 use restow::storage::{ArenaLimits, StorageError};
 use restow::{
     Access, Batch, Config, Error, Handle, Layout, Lifetime, Manager, Request, Resolved, Stream,
@@ -67,7 +69,13 @@ impl Model {
         let align = self.rng.pick(&[1, 1, 1, 1, 1024, 4 * UNIT]);
         let request = Request::new(self.rng.size(16 * UNIT)).align(align);
         let lifetime = self.rng.pick(&[Lifetime::Transient, Lifetime::Persistent]);
-        match self.manager.reserve(request.lifetime(lifetime).stream(&self.lanes[lane].stream)) {
+        let reserved = match &mut self.lanes[lane] {
+            Lane { open: Some((batch, _)), .. } if self.rng.one_in(2) => {
+                self.manager.reserve_in(batch, request.snug(self.rng.one_in(2))).map(|it| it.0)
+            }
+            Lane { stream, .. } => self.manager.reserve(request.lifetime(lifetime).stream(stream)),
+        };
+        match reserved {
             Ok(handle) => {
                 let at = self.work(lane, &handle, Access::Overwrite);
                 assert!(at.offset.is_multiple_of(align));
@@ -154,4 +162,36 @@ fn run(seed: u64) -> u64 {
 fn every_byte_is_kept_and_no_request_waits() {
     let in_views: u64 = (0..90).map(run).sum();
     assert!(in_views > 5000, "only {in_views} pieces were mapped in views");
+}
+
+#[test]
+fn reserving_in_a_batch_is_reserving_and_resolving_in_any_layout() {
+    let play = |layout, is_one_call: bool| {
+        let manager = Manager::new(SimStorage::new(), Config::new().layout(layout)).unwrap();
+        let (timeline, mut rng) = (HostTimeline::new(), Rng::new(0));
+        let stream = manager.stream(timeline.clone()).unwrap();
+        let (mut live, mut seen) = (Vec::new(), Vec::new());
+        for value in 1..40 {
+            let mut batch = manager.begin(&stream).unwrap();
+            for _ in 0..10 {
+                let size = rng.size(8 << 20);
+                let (handle, at) = if is_one_call {
+                    manager.reserve_in(&mut batch, size).unwrap()
+                } else {
+                    let handle = manager.reserve(Request::new(size).stream(&stream)).unwrap();
+                    let at = manager.resolve_in(&mut batch, &handle, Access::Write).unwrap();
+                    (handle, at)
+                };
+                assert_eq!(manager.resolve(&handle), Err(Error::Unsubmitted));
+                live.push(handle);
+                (live.len() > 12).then(|| live.swap_remove(rng.index(12)));
+                seen.push((at, rng.one_in(20).then(|| manager.report().streams)));
+            }
+            manager.submit(batch, |_, _| Ok(())).unwrap();
+            timeline.signal(value - value % 3);
+        }
+        manager.check_invariants();
+        seen
+    };
+    Layout::ALL.iter().for_each(|&it| assert_eq!(play(it, true), play(it, false), "{it}"));
 }

@@ -60,7 +60,7 @@ impl Adaptive {
         fit: Fit,
         reach: Reach,
     ) -> Result<Option<BlockId>, StorageError> {
-        if reach == Reach::Limit && fit.size > self.page_size {
+        if reach != Reach::Slack && fit.size > self.page_size {
             self.limit_outdated_pages(job, fit)?;
         }
         let block = self.take_new_page(job, fit)?.or_else(|| job.space.take_anywhere(fit));

@@ -256,8 +256,8 @@ impl<'s, 'a, 'q, S: Storage> Search<'s, 'a, 'q, S> {
 
     fn wait_for_pending_frees(&mut self) -> Step<Outcome> {
         if self.may_wait() {
-            let core = &*self.swapper.core;
-            let freed = core.pending_frees(self.pool).map(|(_, stamps)| stamps);
+            let (freed, core) = (self.swapper.core.pending_frees(self.pool), &*self.swapper.core);
+            let freed = freed.iter().map(|(_, stamps)| stamps);
             wait_for(core, &Stamps::after(freed.filter(|it| !core.streams.any_open(it))))?;
         }
         Ok(Outcome::NoHelp)

@@ -6,7 +6,7 @@ use restow_pools::Layout;
 use restow_storage::{Memory, PageId, PageRequest, Storage, StorageError, StorageRange};
 
 use crate::PoolKind;
-use crate::records::{Backed, Core, Page};
+use crate::records::{Backed, Core, Page, Status};
 
 /// The back end's answer.
 pub(super) type Result<T = (), E = StorageError> = core::result::Result<T, E>;
@@ -220,7 +220,7 @@ pub(crate) fn catch_up<S: Storage>(core: &mut Core<S>) -> Result {
     // Unless some work has passed, no range can have become free.
     if core.streams.take_progress() || core.busy.wants_sweep() {
         core.let_go(|streams, stamps| streams.have_passed(stamps));
-        core.busy.sweep(|entry| entry.stale || !core.streams.have_passed(&entry.stamps));
+        core.busy.sweep(|point| core.streams.status(point) == Status::Passed);
     }
     release_retired(core);
     polled

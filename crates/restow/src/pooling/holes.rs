@@ -13,7 +13,7 @@ use super::driver::{self, Result};
 use super::host::{Terms, lend};
 use crate::PoolKind;
 use crate::call::{Call, Step};
-use crate::records::{Core, Placed, Stamps, Status, StreamId, Streams};
+use crate::records::{Busy, Core, Placed, Stamps, Status, StreamId, Streams};
 
 /// A request for a block.
 #[derive(Clone, Copy, Debug)]
@@ -81,6 +81,7 @@ pub(crate) fn ask_pool<S: Storage>(
     terms: Terms,
 ) -> Step<Option<Placed>> {
     let moves = call.has_queue() && order.pool.memory() == Memory::Device;
+    let stable_reach = if call.is_snug { Reach::Snug } else { Reach::Limit };
     let mut reserve = |core: &mut Core<S>, reach, terms| {
         let block =
             lend(core, call, order.pool, terms, |pool, host| pool.reserve(order.fit, reach, host));
@@ -89,7 +90,7 @@ pub(crate) fn ask_pool<S: Storage>(
     let still = terms.without_moves();
     if (order.pool, core.config.layout) == (PoolKind::Device, Layout::Stable) {
         hold_all_in_the_way(core, order)?;
-        return Ok(reserve(core, Reach::Limit, still)?.map(|block| claim(core, order, block)));
+        return Ok(reserve(core, stable_reach, still)?.map(|block| claim(core, order, block)));
     }
     let was_settled = core.is_settled();
     offer_what_has_passed(core, order)?;
@@ -130,6 +131,9 @@ fn hold_all_in_the_way<S: Storage>(core: &mut Core<S>, order: Order) -> Result {
     core.streams.poll()?;
     driver::release_retired(core);
     core.let_go(|streams, stamps| order.may_inherit(streams, stamps));
+    if order.stream.is_some_and(|stream| core.busy.has_only(stream)) {
+        return Ok(());
+    }
     let barred = (core.busy.unchecked_for(order.stream))
         .filter(|entry| !order.may_inherit(&core.streams, &entry.stamps))
         .map(|entry| entry.range);
@@ -142,7 +146,8 @@ fn hold_all_in_the_way<S: Storage>(core: &mut Core<S>, order: Order) -> Result {
 fn claim<S: Storage>(core: &mut Core<S>, order: Order, block: BlockId) -> Placed {
     let pool = core.pools.of(order.pool);
     let parts = pool.stitched_from(block).unwrap_or_else(|| vec![pool.range(block)]);
-    let stamps: Vec<_> = parts.into_iter().map(|part| core.busy.take(part)).collect();
+    let take = |part| core.busy.take_for(order.device_stream(), part);
+    let stamps: Vec<_> = parts.into_iter().map(take).collect();
     Placed { pool: order.pool, block, stamps: Stamps::after(&stamps) }
 }
 
@@ -161,16 +166,17 @@ fn first_usable<S: Storage, E: From<StorageError>>(
         let pool = pools.of(order.pool);
         let range = pool.range(block);
         if order.device_stream().is_some_and(|stream| busy.has_only(stream)) {
-            return Ok(Some(Placed { pool: order.pool, block, stamps: busy.take(range) }));
+            let stamps = busy.take_for(order.stream, range);
+            return Ok(Some(Placed { pool: order.pool, block, stamps }));
         }
-        let barred = |streams: &Streams<_>| -> Vec<StorageRange> {
+        let barred = |busy: &mut Busy, streams: &Streams<_>| -> Vec<StorageRange> {
             let barred = busy.within(range).filter(|it| !order.may_inherit(streams, &it.stamps));
             barred.map(|entry| entry.range).collect()
         };
-        let mut in_the_way = barred(streams);
+        let mut in_the_way = barred(busy, streams);
         if !in_the_way.is_empty() {
             streams.poll_for(busy.stamps_on(range).uses()).inspect_err(|_| pool.free(block))?;
-            in_the_way = barred(streams);
+            in_the_way = barred(busy, streams);
         }
         if in_the_way.is_empty() {
             return Ok(Some(Placed { pool: order.pool, block, stamps: busy.take(range) }));

@@ -16,7 +16,7 @@ use crate::PoolKind;
 use crate::records::{Core, Point, Recorded, Slot, Stamps, Status, StreamId, flag};
 
 /// The points that a plan's copies must come after: every use of its sources, targets and scratch.
-fn uses_of<S: Storage>(core: &Core<S>, plan: &Relocation) -> Stamps {
+fn uses_of<S: Storage>(core: &mut Core<S>, plan: &Relocation) -> Stamps {
     let mut uses = Stamps::after(plan.moves().iter().map(|it| core.table.stamps(Slot(it.owner))));
     if !core.busy.is_empty() {
         let written = plan.moves().iter().map(|step| step.target).chain(plan.scratch());

@@ -44,7 +44,7 @@ pub(crate) fn fill_freed<S: Storage>(core: &mut Core<S>, call: &mut Call<S>) -> 
         Err(StorageError::OutOfMemory) => return Ok(()),
         page => StorageRange::new(page?, 0, size),
     };
-    let uses = Stamps::after(due.iter().flat_map(|&it| core.busy.within(it)).map(|it| &it.stamps));
+    let uses = Stamps::after(&due.iter().map(|&it| core.busy.stamps_on(it)).collect::<Vec<_>>());
     let list = copies(core, source, &due);
     let list = core.streams.note(list).map_err(Into::into);
     let copy =

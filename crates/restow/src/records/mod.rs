@@ -24,8 +24,9 @@ use restow_storage::{CopyList, CopyQueue, Memory, Storage, StorageRange};
 
 use crate::error::Result;
 use crate::pool_kind::Cap;
-use crate::{Config, Error, Event, PoolKind};
-use busy::{Busy, Entry};
+use crate::{Config, Error, Event, Layout, PoolKind};
+pub(crate) use busy::Busy;
+use busy::Entry;
 use events::Events;
 use generations::Generations;
 pub(crate) use operations::Kept;
@@ -36,9 +37,9 @@ use pools::Pools;
 pub(crate) use stamps::{Point, Stamps, StreamId};
 pub(crate) use streams::{Recorded, Role, Status, Streams};
 use table::Table;
-pub(crate) use table::{Extras, Record, Slot, flag};
+pub(crate) use table::{Extras, Ordering, Record, Slot, flag};
 use tallies::Tallies;
-pub(crate) use tallies::Tally;
+pub(crate) use tallies::{Tally, TallyId};
 
 /// The bytes of the budget that the promise leaves to the compact layout, and to each arena.
 pub(crate) const RESERVE: u64 = 8 << 20;
@@ -90,7 +91,7 @@ impl<S: Storage> Core<S> {
             pools,
             pages: Pages::new(config.budget, config.staging_cap),
             streams: Streams::new(config.timeout),
-            busy: Busy::default(),
+            busy: Busy::new(config.layout == Layout::Stable && !config.poison),
             spans: Spans::default(),
             generations: Generations::default(),
             events: Events::default(),
@@ -176,10 +177,11 @@ impl<S: Storage> Core<S> {
     }
 
     /// The size and the stamps of each freed range and retiring page under the same cap as `pool`.
-    pub(crate) fn pending_frees(&self, pool: PoolKind) -> impl Iterator<Item = (u64, &Stamps)> {
+    pub(crate) fn pending_frees(&mut self, pool: PoolKind) -> Vec<(u64, Stamps)> {
         let cap_of = |entry: &Entry| self.pages.get(entry.range.page).pool.cap();
         let freed = self.busy.all().filter(move |entry| cap_of(entry) == pool.cap());
-        freed.map(|entry| (entry.range.size, &entry.stamps)).chain(self.pages.retiring_beside(pool))
+        let freed = freed.map(|entry| (entry.range.size, &entry.stamps));
+        freed.chain(self.pages.retiring_beside(pool)).map(|(size, it)| (size, it.clone())).collect()
     }
 
     /// The padded range of an allocation's block, in its pool's terms.
@@ -227,17 +229,19 @@ impl<S: Storage> Core<S> {
     }
 
     /// Remembers a range that has just lost its owner, if work may still touch it.
+    #[inline]
     pub(crate) fn note_freed(&mut self, range: StorageRange, mut stamps: Stamps) {
         stamps.retain(|point| self.streams.status(point) != Status::Passed);
         let moves =
-            matches!(self.pages.get(range.page).pool, PoolKind::Device | PoolKind::Persistent);
-        self.busy.insert(range, stamps, self.config.poison && moves);
+            |page| matches!(self.pages.get(page).pool, PoolKind::Device | PoolKind::Persistent);
+        self.busy.insert(range, stamps, self.config.poison && moves(range.page));
     }
 
     /// Returns a block to its pool, and remembers its stamps.
     ///
     /// The stamps of a stitched block go back to its parts in the span. Its view gathers them too,
     /// and is unmapped only after they have passed.
+    #[inline]
     pub(crate) fn free_block(&mut self, Placed { pool, block, stamps }: Placed) {
         let pool = self.pools.of(pool);
         let (range, parts) = (pool.range(block), pool.stitched_from(block));
@@ -283,7 +287,7 @@ impl<S: Storage> Core<S> {
     }
 
     /// Walks every allocation and every pool.
-    pub(crate) fn check_invariants(&self) {
+    pub(crate) fn check_invariants(&mut self) {
         self.pools.all().for_each(|(_, pool)| pool.check_invariants());
         self.operations.check_invariants(&self.table);
         let (mut live, mut fixed) = (0, 0);

@@ -96,14 +96,12 @@ impl Stamps {
         other.uses().for_each(|point| _ = self.add(point, true));
     }
 
+    #[inline]
     pub(crate) fn retain(&mut self, mut keep: impl FnMut(Point) -> bool) {
         if !self.uses().all(&mut keep) {
             let old = core::mem::take(self);
-            for (stamp, point) in old.all().iter().zip(old.uses()) {
-                if keep(point) {
-                    self.merge(*stamp);
-                }
-            }
+            let kept = old.all().iter().zip(old.uses()).filter(|&(_, point)| keep(point));
+            kept.for_each(|(stamp, _)| _ = self.merge(*stamp));
         }
     }
 

@@ -276,6 +276,19 @@ impl Table {
         Some((size, block))
     }
 
+    /// The same for such an allocation that has stamps or a stream, which it returns too.
+    #[inline(always)]
+    pub(crate) fn remove_if_only_ordered(
+        &mut self,
+        slot: Slot,
+    ) -> Option<(u64, BlockId, Ordering)> {
+        let Record { size, block, pool, kind, flags, .. } = *self.records.get(slot.row())?;
+        let is_only_ordered = flags & flag::PARTICULARS == flag::ORDERED;
+        let block = block.filter(|_| is_only_ordered && [pool, kind] == [PoolKind::Device; 2])?;
+        self.records.try_remove(slot.row());
+        Some((size, block, core::mem::take(&mut self.orderings[slot.row()])))
+    }
+
     /// Frees the host memory of vacant rows, if they are most of it.
     pub(crate) fn release_spare_rows(&mut self) {
         let in_use = self.records.len();
@@ -336,17 +349,22 @@ impl Table {
         self.orderings.get(slot.row()).unwrap_or(&self.vacant.1)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn ordering_mut(&mut self, slot: Slot) -> &mut Ordering {
         self.record_mut(slot).flags |= flag::ORDERED;
         if !self.records.contains(slot.row()) {
             return &mut stray_mut(&mut self.strays, slot).1;
         }
         if slot.row() >= self.orderings.len() {
-            self.orderings.reserve_exact(self.records.capacity() - self.orderings.len());
-            self.orderings.resize_with(self.records.capacity(), Ordering::default);
+            self.add_orderings();
         }
         &mut self.orderings[slot.row()]
+    }
+
+    #[cold]
+    fn add_orderings(&mut self) {
+        self.orderings.reserve_exact(self.records.capacity() - self.orderings.len());
+        self.orderings.resize_with(self.records.capacity(), Ordering::default);
     }
 
     #[inline]

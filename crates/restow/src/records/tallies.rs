@@ -110,6 +110,15 @@ pub(crate) struct Tallies {
 }
 
 impl Tallies {
+    /// Takes an allocation out of its stream's tally, if it has a stream that still exists.
+    #[inline]
+    pub(crate) fn remove_from_stream(&mut self, stream: Option<TallyId>, bytes: u64) {
+        stream
+            .and_then(|it| self.by_stream.get_mut(&it))
+            .into_iter()
+            .for_each(|it| it.remove(bytes));
+    }
+
     /// What is live under the budget.
     #[inline]
     pub(crate) fn live(&self) -> &Tally {

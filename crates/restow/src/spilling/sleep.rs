@@ -45,13 +45,12 @@ fn is_only_captured<S: Storage>(core: &Core<S>, slot: Slot) -> bool {
 /// The arenas that are awake and hold nothing but captured allocations and anchors. Each comes with one of
 /// its blocks, and with those of its allocations that are not parked yet.
 fn arenas_of_captures<S: Storage>(
-    core: &Core<S>,
+    core: &mut Core<S>,
     swap: &Swap<S>,
 ) -> BTreeMap<PageId, (BlockId, Vec<Slot>)> {
     let mut arenas = BTreeMap::<_, (_, Vec<_>)>::new();
     // A recorded move may be bound for any arena.
-    let mut batches = core.streams.all().filter_map(|(_, clock)| clock.batch.as_ref());
-    if batches.any(|batch| !batch.recorded.is_empty()) {
+    if core.streams.all().flat_map(|(_, it)| &it.batch).any(|batch| !batch.recorded.is_empty()) {
         return arenas;
     }
     let pool = core.pools.get(PoolKind::Device).expect("the pool is made with the manager");
@@ -68,7 +67,9 @@ fn arenas_of_captures<S: Storage>(
             && !swap.sleeping_arenas.iter().any(|arena| arena.page == page)
             && core.pages.get(page).guards == 0
             && pool.owners_in(page).all(|owner| is_only_captured(core, Slot(owner)))
-            && !core.streams.any_open(&core.busy.stamps_on(StorageRange::new(page, 0, u64::MAX)))
+    });
+    arenas.retain(|&page, _| {
+        !core.streams.any_open(&core.busy.stamps_on(StorageRange::new(page, 0, u64::MAX)))
     });
     arenas
 }

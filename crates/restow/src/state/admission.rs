@@ -4,15 +4,15 @@ use restow_handle::{Handle, HandleId, Inbox};
 use restow_pools::{BlockId, Fit};
 use restow_storage::{Memory, Storage, StorageError};
 
-use super::State;
+use super::{State, uses};
 use crate::error::Result;
 use crate::placing::room;
 use crate::pooling::holes::Order;
 use crate::pooling::views::{Lending, tell_lent};
-use crate::records::{Core, Placed, Record, Slot, Stamps, Status, flag};
+use crate::records::{Core, Ordering, Placed, Point, Record, Slot, Stamps, Status, TallyId, flag};
 use crate::spilling::operands;
 use crate::sync::Thread;
-use crate::{Access, Error, Event, Lifetime, PoolKind, Request};
+use crate::{Access, Error, Event, Lifetime, PoolKind, Request, Resolved};
 
 /// The whole of the common request: `size` bytes of transient device memory, which a hole fits, while no
 /// stamp, hook, scope, operation or spilling needs to hear of it. Returns `None` for any other case.
@@ -22,10 +22,46 @@ pub(crate) fn reserve_plainly<S: Storage>(
     inbox: &Inbox,
     size: u64,
 ) -> Option<Handle> {
+    state.core.is_settled().then(|| reserve_any_hole(state, inbox, size))?.map(|(handle, _)| handle)
+}
+
+/// The same for the first use by the open batch that ends at `end`, while no other stream has work on any
+/// freed range.
+#[inline(always)]
+pub(crate) fn reserve_plainly_in<S: Storage>(
+    state: &mut State<S>,
+    inbox: &Inbox,
+    size: u64,
+    (tally, end): (TallyId, Point),
+) -> Option<(Handle, Resolved<S::Buffer>)> {
+    let Core { busy, config, .. } = &state.core;
+    let is_in_order = busy.is_empty() || (busy.has_only(end.stream) && !busy.wants_sweep());
+    if !is_in_order || config.poison || config.lazy {
+        return None;
+    }
+    let (handle, slot) = reserve_any_hole(state, inbox, size)?;
+    let core = &mut state.core;
+    let range = core.range(slot).expect("the allocation has a block");
+    // The batch comes after all of the range's stamps.
+    core.busy.take_for(Some(end.stream), range);
+    *core.table.ordering_mut(slot) =
+        Ordering { stamps: Stamps::written_at(end), tally: Some(tally) };
+    core.table.record_mut(slot).note_write();
+    core.streams.open_batch(end.stream).touched.push(slot);
+    core.tallies.by_stream.entry(tally).or_default().add(size);
+    Some((handle, uses::resolved_at(core, slot, range).expect("only a lazy page lacks memory")))
+}
+
+/// Makes an allocation in a hole, whatever the hole's stamps, unless anything else needs to hear of it.
+#[inline(always)]
+fn reserve_any_hole<S: Storage>(
+    state: &mut State<S>,
+    inbox: &Inbox,
+    size: u64,
+) -> Option<(Handle, Slot)> {
     const POOL: PoolKind = PoolKind::Device;
     let core = &state.core;
-    let is_plain = core.is_settled()
-        && !core.streams.lost
+    let is_plain = !core.streams.lost
         && core.events.0.is_none()
         && core.policy.is_none()
         && core.operations.is_empty()
@@ -40,7 +76,7 @@ pub(crate) fn reserve_plainly<S: Storage>(
     let handle = inbox.issue_from(&mut core.spare_handles, slot.0);
     core.table.insert(new_record(core, handle.id(), size, Some(block), [POOL; 2]));
     core.tallies.add(POOL, size);
-    Some(handle)
+    Some((handle, slot))
 }
 
 #[inline(always)]

@@ -11,7 +11,7 @@ use super::{Loan, State};
 use crate::marks::WHOLE;
 use crate::pooling::moves;
 use crate::pooling::views::{Lending, tell_lent};
-use crate::records::{Core, Placed, Record, Role, Slot, StreamId, Tally, flag};
+use crate::records::{Core, Ordering, Placed, Record, Role, Slot, StreamId, Tally, flag};
 use crate::{Event, PoolKind};
 
 /// The notices that the manager keeps room for between calls.
@@ -75,6 +75,7 @@ fn take_in_the_rest<S: Storage>(state: &mut State<S>, first: usize) {
         for &notice in batch {
             match notice {
                 Notice::Freed(slot) if is_quiet && free_plainly(&mut state.core, Slot(slot)) => {}
+                Notice::Freed(slot) if is_quiet && free_ordered(&mut state.core, Slot(slot)) => {}
                 Notice::Freed(slot) => free(state, Slot(slot)),
                 Notice::Unbound(slot) => unbind(state, Slot(slot)),
                 Notice::Returned(key) => end_loan(state, key),
@@ -116,16 +117,26 @@ fn free_plainly<S: Storage>(core: &mut Core<S>, slot: Slot) -> bool {
     true
 }
 
+/// The same for an allocation that a stream has used.
+#[inline(always)]
+fn free_ordered<S: Storage>(core: &mut Core<S>, slot: Slot) -> bool {
+    let Some((size, block, Ordering { stamps, tally })) = core.table.remove_if_only_ordered(slot)
+    else {
+        return false;
+    };
+    core.tallies.remove(PoolKind::Device, size);
+    core.tallies.remove_from_stream(tally, size);
+    core.free_block(Placed { pool: PoolKind::Device, block, stamps });
+    true
+}
+
 /// Frees any allocation, and takes it out of the tallies of its stream, its label and its page's guard.
 #[inline(never)]
 fn free<S: Storage>(state: &mut State<S>, slot: Slot) {
     let core = &mut state.core;
     let Record { id, size, kind, flags, .. } = *core.table.record(slot);
     core.tallies.remove(kind, size);
-    let stream = core.table.ordering(slot).tally;
-    if let Some(tally) = stream.and_then(|stream| core.tallies.by_stream.get_mut(&stream)) {
-        tally.remove(size);
-    }
+    core.tallies.remove_from_stream(core.table.ordering(slot).tally, size);
     if let Some(label) = core.table.label(slot) {
         core.tallies.labels[kind.cap() as usize].remove(label, size);
     }

@@ -4,7 +4,7 @@ use core::ops::Range;
 
 use restow_handle::{Binding, Handle, Inbox};
 use restow_residency::Key;
-use restow_storage::Storage;
+use restow_storage::{Storage, StorageRange};
 
 use super::State;
 use super::intake::take_in;
@@ -158,19 +158,29 @@ pub(crate) fn is_idle<S: Storage>(core: &Core<S>, slot: Slot, write: bool) -> bo
 pub(crate) fn resolved<S: Storage>(core: &mut Core<S>, slot: Slot) -> Result<Resolved<S::Buffer>> {
     let range = core.range(slot)?;
     loop {
-        if let Some(page) = core.pages.backed(range.page) {
-            let record = core.table.record(slot);
-            return Ok(Resolved {
-                buffer: page.buffer.clone(),
-                offset: range.offset,
-                size: record.asked(),
-                address: page.address.map(|base| base + range.offset),
-                generation: record.generation,
-                page: page.id,
-            });
+        if let Some(resolved) = resolved_at(core, slot, range) {
+            return Ok(resolved);
         }
         driver::back(core, range.page)?;
     }
+}
+
+/// The same for an allocation's `range`, or `None` if its page has no memory yet.
+#[inline]
+pub(crate) fn resolved_at<S: Storage>(
+    core: &Core<S>,
+    slot: Slot,
+    range: StorageRange,
+) -> Option<Resolved<S::Buffer>> {
+    let (page, record) = (core.pages.backed(range.page)?, core.table.record(slot));
+    Some(Resolved {
+        buffer: page.buffer.clone(),
+        offset: range.offset,
+        size: record.asked(),
+        address: page.address.map(|base| base + range.offset),
+        generation: record.generation,
+        page: page.id,
+    })
 }
 
 /// Whoever holds the binding may write the allocation, unless the access is to read.

@@ -17,6 +17,7 @@ pub(super) enum Reuse {
     Holes,
     /// Only what the block before it has left of its last unit.
     LastUnit,
+    Nothing,
 }
 
 /// The new memory at the start of a gap that makes room for one block.
@@ -38,6 +39,7 @@ impl Growth {
         span.gaps(job.space).find_map(|gap| {
             let (before, after) = match reuse {
                 Reuse::Holes => (gap.before, gap.after),
+                Reuse::Nothing => (0, 0),
                 Reuse::LastUnit => {
                     let last_piece = gap.offset - span.edge_before(gap.offset.saturating_sub(1));
                     let shares = gap.before < sizes.unit && last_piece <= sizes.unit;

@@ -34,6 +34,11 @@ impl LastingSizes {
     }
 
     #[inline]
+    pub(super) fn was_freed(&self, size: u64) -> bool {
+        self.made[index(size)] == FREED
+    }
+
+    #[inline]
     pub(super) fn note_made(&mut self, size: u64) {
         let count = &mut self.made[index(size)];
         *count += u16::from(*count < FREED - 1);

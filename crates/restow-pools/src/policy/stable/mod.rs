@@ -17,8 +17,8 @@ use alloc::vec::Vec;
 
 use restow_storage::{Limits, StorageError, StorageRange};
 
-use crate::backing::{Backing, Grant, Tier, ViewKey, Window};
-use crate::fit::Fit;
+use crate::backing::{Backing, Grant, Part, Tier, ViewKey, Window};
+use crate::fit::{Fit, Reach};
 use crate::job::Job;
 use crate::plan::stitch::{Holes, Lacking};
 use crate::space::{BlockId, Class, Space};
@@ -38,6 +38,8 @@ const RECUT_FRACTION: u64 = 4;
 /// A request offers the host this many idle pieces more than it needs gone, since work may still
 /// touch some. Each offer costs a poll.
 const SPARE_OFFERS: usize = 8;
+/// A small block that would lie across the edge of a unit looks at about so many larger holes at most.
+const SMALL_SEARCH_STEPS: u64 = 16;
 
 /// A block, or `None` if a remedy did not help, or the host's failure.
 type Outcome = Result<Option<BlockId>, StorageError>;
@@ -46,7 +48,6 @@ type Remedy = fn(&mut Stable, &mut Job<'_>, Fit) -> Outcome;
 const SMALL_REMEDIES: &[Remedy] =
     &[Stable::use_idle_large_memory, Stable::grow, Stable::release_and_grow];
 const REMEDIES: &[Remedy] = &[
-    Stable::recut,
     Stable::take_any_hole,
     Stable::reuse_recent_window,
     Stable::reuse_view,
@@ -55,6 +56,14 @@ const REMEDIES: &[Remedy] = &[
     Stable::stitch_all_holes,
     Stable::release_and_grow,
 ];
+
+/// What came of cutting idle pieces anew for a block.
+enum Recut {
+    Placed(BlockId),
+    /// There are idle pieces, but work still touches them.
+    AfterWork,
+    NoHelp,
+}
 
 #[derive(Debug)]
 pub(crate) struct Stable {
@@ -90,7 +99,10 @@ impl Stable {
     ) -> Option<BlockId> {
         let fit = self.sizes.rounded(fit);
         if fit.size <= self.sizes.small {
-            return space.take_in(Class::Small, fit);
+            return match self.lasting.was_freed(fit.size) {
+                true => self.take_within_a_unit(space, fit),
+                false => space.take_in(Class::Small, fit),
+            };
         }
         let block = match self.lasting.has(fit.size) {
             true => self.take_own_pieces(space, backing, fit),
@@ -109,16 +121,29 @@ impl Stable {
         }
     }
 
-    pub(crate) fn reserve(&mut self, job: &mut Job<'_>, asked: Fit) -> Outcome {
+    pub(crate) fn reserve(&mut self, job: &mut Job<'_>, asked: Fit, reach: Reach) -> Outcome {
         let fit = self.sizes.rounded(asked);
         let tier = self.sizes.tier(fit.size);
         job.backing.open_span(job.space, job.host, tier)?;
         self.slack.settle(job);
+        if tier != Tier::Small {
+            match self.recut(job, fit)? {
+                Recut::Placed(block) => {
+                    self.lasting.note_made(fit.size);
+                    return Ok(Some(block));
+                }
+                Recut::AfterWork if reach == Reach::Snug => return Ok(None),
+                Recut::AfterWork | Recut::NoHelp => {}
+            }
+        }
         for remedy in if tier == Tier::Small { SMALL_REMEDIES } else { REMEDIES } {
             if let Some(block) = remedy(self, job, fit)? {
                 self.lasting.note_made(fit.size);
                 return Ok(Some(block));
             }
+        }
+        if reach == Reach::Snug && self.idle_pieces(job, Class::Large).next().is_some() {
+            return Ok(None);
         }
         // The last chances are a hole of the other class, and the size before it was rounded.
         match job.space.take_anywhere(asked) {
@@ -137,6 +162,23 @@ impl Stable {
         self.release_idle_pieces(job, Class::Small, u64::MAX).map(drop)
     }
 
+    /// A small block that comes and goes lies within one unit, as under PyTorch. One that lay across two
+    /// and outlived its neighbours would keep both. Weights are packed tightly instead.
+    #[inline]
+    fn take_within_a_unit(&self, space: &mut Space, fit: Fit) -> Option<BlockId> {
+        // A hole of twice the size has room on one side of any edge, so the search soon ends.
+        let mut least = fit.size;
+        loop {
+            let hole = space.index.find_aligned(Class::Small, least, fit.align)?;
+            let free = space.block(hole);
+            let start = self.sizes.start_within_a_unit(free.offset, fit);
+            if start + fit.size <= free.end() {
+                return Some(space.take_part(hole, start, fit.size));
+            }
+            least = (free.size + 1).max(least + fit.size / SMALL_SEARCH_STEPS);
+        }
+    }
+
     fn take_own_pieces(&self, space: &mut Space, backing: &Backing, fit: Fit) -> Option<BlockId> {
         let hole = space.index.find_aligned(Class::Large, fit.size, fit.align)?;
         let free = space.range_of(space.block(hole));
@@ -147,9 +189,9 @@ impl Stable {
     }
 
     /// Gives a block that [`take`](Self::take) kept from a hole new pieces, in exchange for idle ones.
-    fn recut(&mut self, job: &mut Job<'_>, fit: Fit) -> Outcome {
+    fn recut(&mut self, job: &mut Job<'_>, fit: Fit) -> Result<Recut, StorageError> {
         if job.space.index.find_aligned(Class::Large, fit.size, fit.align).is_none() {
-            return Ok(None);
+            return Ok(Recut::NoHelp);
         }
         self.lasting.note_guess(fit.size);
         let is_near_limit = job.reserved() >= job.host.limit(job.reserved()) / RECUT_FRACTION;
@@ -158,13 +200,14 @@ impl Stable {
             if self.slack.allows(job, fit.size, growth.bytes())
                 && let Some(block) = self.place_in(job, growth)?
             {
-                return Ok(Some(block));
+                return Ok(Recut::Placed(block));
             }
             if self.release_idle_pieces(job, Class::Large, fit.size)? == 0 {
-                break;
+                let has_idle = self.idle_pieces(job, Class::Large).next().is_some();
+                return Ok(if has_idle { Recut::AfterWork } else { Recut::NoHelp });
             }
         }
-        Ok(None)
+        Ok(Recut::NoHelp)
     }
 
     fn take_any_hole(&mut self, job: &mut Job<'_>, fit: Fit) -> Outcome {
@@ -185,8 +228,9 @@ impl Stable {
     }
 
     fn grow(&mut self, job: &mut Job<'_>, fit: Fit) -> Outcome {
-        Growth::new(job, self.sizes, fit, Reuse::Holes)
-            .map_or(Ok(None), |it| self.place_in(job, it))
+        let is_within_a_unit = fit.size <= self.sizes.small && self.lasting.was_freed(fit.size);
+        let reuse = if is_within_a_unit { Reuse::Nothing } else { Reuse::Holes };
+        Growth::new(job, self.sizes, fit, reuse).map_or(Ok(None), |it| self.place_in(job, it))
     }
 
     fn grow_within_slack(&mut self, job: &mut Job<'_>, fit: Fit) -> Outcome {
@@ -312,6 +356,11 @@ impl Stable {
         holes.take_while(|&hole| space.block(hole).size >= self.sizes.unit)
     }
 
+    fn idle_pieces(&self, job: &Job<'_>, class: Class) -> impl Iterator<Item = Part> {
+        let holes = self.holes_of_a_unit(job.space, class);
+        holes.flat_map(|hole| job.backing.idle_pieces(job.space, hole))
+    }
+
     /// Releases idle pieces of a class until `bytes` have gone back, and returns the bytes that did.
     fn release_idle_pieces(
         &self,
@@ -320,8 +369,7 @@ impl Stable {
         bytes: u64,
     ) -> Result<u64, StorageError> {
         let offers = {
-            let holes = self.holes_of_a_unit(job.space, class);
-            let mut idle = holes.flat_map(|hole| job.backing.idle_pieces(job.space, hole));
+            let mut idle = self.idle_pieces(job, class);
             let (mut offers, mut offered) = (Vec::new(), 0);
             while offered < bytes
                 && let Some(piece) = idle.next()

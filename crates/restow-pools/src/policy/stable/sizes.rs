@@ -67,6 +67,14 @@ impl Sizes {
         if skips { offset.next_multiple_of(self.unit) } else { offset }
     }
 
+    /// The first place from `offset` on at which a small block lies within one unit.
+    #[inline]
+    pub(super) fn start_within_a_unit(&self, offset: u64, fit: Fit) -> u64 {
+        // Alignments and the unit are powers of two, and a mask is far cheaper than a division.
+        let offset = (offset + fit.align - 1) & !(fit.align - 1);
+        offset.max((offset + fit.size - 1) & !(self.unit - 1))
+    }
+
     /// The sizes of the pieces for the last `bytes` of a block, in a pool that will hold `pool` bytes.
     pub(super) fn cut(&self, bytes: u64, pool: u64, is_lasting: bool) -> Vec<u64> {
         // The next block may start in the last unit, and must not keep a larger piece by that.
