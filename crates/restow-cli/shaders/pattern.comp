@@ -15,6 +15,7 @@ layout(push_constant) uniform Job {
     uint first_word;
     uint bytes;
     uint checks;
+    uint contents;
 } job;
 
 layout(binding = 0, std430) restrict buffer Piece {
@@ -27,10 +28,29 @@ layout(binding = 1, std430) restrict buffer Verdict {
     uint seen;
 };
 
+// The numbers and the words of `restow_packing::Contents`. The command offers no fp16.
+const uint RANDOM = 0, BF16 = 1, F32 = 3;
+
+uint normal(uint random) {
+    uint sum = 0;
+    for (uint round = 1; round < 4; round++) {
+        uint mixed = (random + round * 0x9e3779b9u) * 0x2c1b3c6du;
+        mixed = (mixed ^ mixed >> 15) * 0x297a2d39u;
+        sum += (mixed >> 16) + ((mixed ^ mixed >> 16) & 0xffff);
+    }
+    return floatBitsToUint(float(int(sum << 5 | random & 31) - 3 * (0xffff << 5)) * (1.0 / 67108864.0));
+}
+
 uint pattern(uint index) {
     uint x = (job.first_word + index) * 0x9e3779b1u + job.keys.x;
     x = (x ^ (x >> 15)) * 0x85ebca77u + job.keys.y;
-    return x ^ (x >> 13);
+    x ^= x >> 13;
+    switch (job.contents) {
+    case RANDOM: return x;
+    case BF16: return normal(x) >> 16 | normal(~x) & 0xffff0000u;
+    case F32: return normal(x);
+    default: return 0;
+    }
 }
 
 void main() {

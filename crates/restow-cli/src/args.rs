@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use restow::Layout;
 use restow::storage::Limits;
+use restow::storage::packing::Contents;
 
 use crate::units::{self, Budget};
 
@@ -60,7 +61,7 @@ Examples:
     #[command(after_help = "\
 Examples:
   restow fit snapshot.pickle
-  restow fit run.trace --spill
+  restow fit run.trace --spill --contents bf16
   restow fit run.trace --layout compact --json")]
     Fit(Fit),
     /// Write any workload as a restow trace
@@ -104,6 +105,9 @@ pub(crate) struct Policy {
     #[arg(long, value_name = "B", value_parser = units::size, conflicts_with = "no_park")]
     #[arg(num_args = 0..=1, default_missing_value = "8EiB")]
     pub(crate) spill: Option<u64>,
+    /// What the allocations hold, which decides how they pack. On a device, any but `random` implies --verify
+    #[arg(long, ignore_case = true, default_value = "random")]
+    pub(crate) contents: ContentsChoice,
     /// With `sim`: the arena's block, and the floor of page sizes and of the slack
     #[arg(long, value_name = "B", value_parser = units::block_size)]
     pub(crate) block_size: Option<u64>,
@@ -268,6 +272,30 @@ impl LayoutChoice {
             Some(Self::Arena) => Layout::Arena,
             Some(Self::Stable) => Layout::Stable,
             Some(Self::Best) => Layout::best(limits),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, ValueEnum)]
+pub(crate) enum ContentsChoice {
+    /// Random bytes, which do not pack
+    #[default]
+    Random,
+    /// Normally distributed bf16 floats
+    Bf16,
+    /// Normally distributed 32-bit floats
+    F32,
+    /// Zeros
+    Zeros,
+}
+
+impl From<ContentsChoice> for Contents {
+    fn from(choice: ContentsChoice) -> Self {
+        match choice {
+            ContentsChoice::Random => Self::Random,
+            ContentsChoice::Bf16 => Self::Bf16,
+            ContentsChoice::F32 => Self::F32,
+            ContentsChoice::Zeros => Self::Zeros,
         }
     }
 }

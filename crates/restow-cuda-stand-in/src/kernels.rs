@@ -3,6 +3,8 @@
 
 use std::ffi::c_void;
 
+use restow_packing::Contents;
+
 use crate::memory::Memory;
 use crate::packing::{self, Pass};
 use crate::status::{ILLEGAL_ADDRESS, LAUNCH_FAILED, Outcome, require};
@@ -51,6 +53,7 @@ pub(crate) struct Piece {
     keys: [u32; 2],
     first_word: u32,
     bytes: u32,
+    contents: u32,
 }
 
 #[derive(Clone, Copy)]
@@ -201,7 +204,7 @@ impl Piece {
     fn word(&self, index: u32) -> u32 {
         let x = (self.first_word + index).wrapping_mul(0x9e37_79b1).wrapping_add(self.keys[0]);
         let x = (x ^ (x >> 15)).wrapping_mul(0x85eb_ca77).wrapping_add(self.keys[1]);
-        x ^ (x >> 13)
+        Contents::ALL[self.contents as usize].word(x ^ (x >> 13))
     }
 
     fn check(&self, words: &[u32]) -> [u32; 2] {

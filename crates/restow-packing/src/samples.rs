@@ -5,33 +5,32 @@ use fastrand::Rng;
 use crate::head::{TILE_BYTES, WORD};
 use crate::{PACKED_ALIGNMENT, TILE, bound};
 
-/// The standard deviation of the floats, which is a common one for weights.
-const DEVIATION: f32 = 0.02;
-
-/// What an allocation holds. The floats are normally distributed.
+/// What an allocation holds. The floats are normally distributed, with a deviation of 0.022 as weights have.
+///
+/// The shaders that make the same words know each kind by its number.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Contents {
     /// Random bytes, which do not pack.
     #[default]
-    Random,
+    Random = 0,
     /// bf16 floats.
-    Bf16,
+    Bf16 = 1,
     /// fp16 floats.
-    F16,
+    F16 = 2,
     /// 32-bit floats.
-    F32,
+    F32 = 3,
     /// Zeros.
-    Zeros,
+    Zeros = 4,
 }
 
 impl Contents {
-    /// Every kind.
+    /// Every kind, by its number.
     pub const ALL: [Self; 5] = [Self::Random, Self::Bf16, Self::F16, Self::F32, Self::Zeros];
 
     /// Fills `bytes` with such contents.
     pub fn fill(self, seed: u64, bytes: &mut [u8]) {
         let rng = &mut Rng::with_seed(seed);
-        fill_words(bytes, || self.word(rng));
+        fill_words(bytes, || self.word(rng.u32(..)));
     }
 
     /// What this many bytes of such contents take when packed, on average.
@@ -40,28 +39,38 @@ impl Contents {
         let saved_per_tile = match self {
             Self::Random => 0,
             Self::Bf16 => 651,
-            Self::F16 => 265,
+            Self::F16 => 267,
             Self::F32 => 324,
             Self::Zeros => TILE - PACKED_ALIGNMENT,
         };
         bound(plain_bytes) - plain_bytes / TILE * saved_per_tile
     }
 
-    fn word(self, rng: &mut Rng) -> u32 {
+    /// A word of such contents, made from a random word.
+    #[inline]
+    pub fn word(self, random: u32) -> u32 {
         match self {
-            Self::Random => rng.u32(..),
-            Self::Bf16 => normal(rng) >> 16 | normal(rng) & 0xffff_0000,
-            Self::F16 => to_f16(normal(rng)) | to_f16(normal(rng)) << 16,
-            Self::F32 => normal(rng),
+            Self::Random => random,
+            Self::Bf16 => normal(random) >> 16 | normal(!random) & 0xffff_0000,
+            Self::F16 => to_f16(normal(random)) | to_f16(normal(!random)) << 16,
+            Self::F32 => normal(random),
             Self::Zeros => 0,
         }
     }
 }
 
-/// The bits of an f32 that is close to normally distributed: the sum of twelve uniform numbers.
-fn normal(rng: &mut Rng) -> u32 {
-    let sum: i64 = (0..12).map(|_| i64::from(rng.i32(..))).sum();
-    (sum as f32 * (DEVIATION / 4_294_967_296.0)).to_bits()
+/// The bits of an f32 that is close to normally distributed: the sum of six uniform numbers. No step
+/// rounds, so every device gets the same bits.
+#[inline]
+fn normal(random: u32) -> u32 {
+    let mut sum = 0;
+    for round in 1..4_u32 {
+        let mixed = random.wrapping_add(round.wrapping_mul(0x9e37_79b9)).wrapping_mul(0x2c1b_3c6d);
+        let mixed = (mixed ^ mixed >> 15).wrapping_mul(0x297a_2d39);
+        sum += (mixed >> 16) + ((mixed ^ mixed >> 16) & 0xffff);
+    }
+    let centred = (sum << 5 | random & 31).cast_signed() - 3 * (0xffff << 5);
+    (centred as f32 / 67_108_864.0).to_bits()
 }
 
 /// Rounds towards zero. The float must not be too large for fp16.

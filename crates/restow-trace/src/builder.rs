@@ -72,7 +72,9 @@ impl Builder {
             | Record::Lend(..)
             | Record::CopyToHost(_)
             | Record::Evict(_)
-            | Record::Fetch(..) => return Ok(()),
+            | Record::Fetch(..)
+            | Record::Keep(..)
+            | Record::Discard(_) => return Ok(()),
         };
         self.add(op, number)
     }

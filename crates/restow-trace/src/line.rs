@@ -8,8 +8,11 @@ use restow::{Event, HandleId};
 
 use crate::limits;
 
-/// The version of the format that files are written in. Every earlier one is read too.
+/// The version of the format that files start in.
 pub(crate) const VERSION: u64 = 2;
+/// The version that has packed copies, and the latest that is read. A journal turns to it only at its
+/// first packed copy, so that earlier readers can open any other.
+pub(crate) const PACKING_VERSION: u64 = 3;
 
 /// What starts a comment that is for whoever looks at a journal's map.
 pub(crate) const NOTE: &str = "note: ";
@@ -42,6 +45,10 @@ pub(crate) enum Record<'a> {
     CopyToHost(u64),
     Evict(u64),
     Fetch(u64, Place),
+    /// A packed copy of this id, with this many bytes, now lies here.
+    Keep(u64, u64, Place),
+    /// The packed copy of this id is gone.
+    Discard(u64),
     Operation {
         reads: &'a [u64],
         writes: &'a [u64],
@@ -117,6 +124,8 @@ impl fmt::Display for Record<'_> {
             Self::CopyToHost(id) => write!(f, "h {id}"),
             Self::Evict(id) => write!(f, "e {id}"),
             Self::Fetch(id, place) => write!(f, "i {id} {place}"),
+            Self::Keep(id, size, place) => write!(f, "k {id} {size} {place}"),
+            Self::Discard(id) => write!(f, "d {id}"),
             Self::Operation { reads, writes } => {
                 f.write_str("o")?;
                 reads.iter().try_for_each(|id| write!(f, " {id}"))?;

@@ -1,5 +1,7 @@
 //! The bytes that a verified replay keeps in each allocation.
 
+use restow::storage::packing::Contents;
+
 use crate::Allocation;
 
 /// The bytes expected in one allocation. They depend on its id, on its index (so a reused id gets
@@ -11,6 +13,8 @@ use crate::Allocation;
 /// ```text
 /// x = i * 0x9e3779b1 + a;  x = (x ^ (x >> 15)) * 0x85ebca77 + b;  word = x ^ (x >> 13)
 /// ```
+///
+/// [`Contents::word`] then turns that word into one of the pattern's [contents](Self::contents).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Pattern {
     index: usize,
@@ -18,15 +22,28 @@ pub struct Pattern {
     size: u64,
     /// How many operations have written it.
     writes: u64,
+    contents: Contents,
 }
 
 impl Pattern {
     /// The keys change after this many bytes, where the word's index wraps.
     pub const SPAN: u64 = 4 << 32;
 
-    /// The pattern of an allocation.
+    /// The pattern of an allocation, in random bytes.
     pub fn of(allocation: &Allocation<'_>) -> Self {
-        Self { index: allocation.index, id: allocation.id, size: allocation.size, writes: 0 }
+        let &Allocation { index, id, size, .. } = allocation;
+        Self { index, id, size, writes: 0, contents: Contents::Random }
+    }
+
+    /// The same pattern in other contents. A pattern of zeros cannot show a stale or misplaced byte.
+    #[must_use]
+    pub fn holding(self, contents: Contents) -> Self {
+        Self { contents, ..self }
+    }
+
+    /// The kind of bytes that it is made of.
+    pub fn contents(&self) -> Contents {
+        self.contents
     }
 
     /// What it holds once so many operations have written it.
@@ -64,11 +81,12 @@ impl Pattern {
             let whole = bytes.len().min(in_span) & !3;
             let done = if skip > 0 || whole == 0 {
                 let count = bytes.len().min(4 - skip);
-                bytes[..count].copy_from_slice(&word(keys, first)[skip..skip + count]);
+                bytes[..count]
+                    .copy_from_slice(&word(keys, first, self.contents)[skip..skip + count]);
                 count
             } else {
                 for (nth, target) in bytes[..whole].as_chunks_mut().0.iter_mut().enumerate() {
-                    *target = word(keys, first.wrapping_add(nth as u32));
+                    *target = word(keys, first.wrapping_add(nth as u32), self.contents);
                 }
                 whole
             };
@@ -79,10 +97,10 @@ impl Pattern {
 }
 
 #[inline]
-fn word([a, b]: [u32; 2], index: u32) -> [u8; 4] {
+fn word([a, b]: [u32; 2], index: u32, contents: Contents) -> [u8; 4] {
     let x = index.wrapping_mul(0x9e37_79b1).wrapping_add(a);
     let x = (x ^ (x >> 15)).wrapping_mul(0x85eb_ca77).wrapping_add(b);
-    (x ^ (x >> 13)).to_le_bytes()
+    contents.word(x ^ (x >> 13)).to_le_bytes()
 }
 
 #[cfg(test)]
@@ -91,7 +109,8 @@ mod tests {
 
     fn bytes(id: u64, index: usize, offset: u64, count: usize) -> Vec<u8> {
         let mut bytes = vec![0; count];
-        Pattern { index, id, size: u64::MAX, writes: 0 }.fill(offset, &mut bytes);
+        Pattern { index, id, size: u64::MAX, writes: 0, contents: Contents::Random }
+            .fill(offset, &mut bytes);
         bytes
     }
 

@@ -13,7 +13,7 @@ use restow::storage::Storage;
 use restow::{HandleId, Layout, Manager};
 
 use crate::journal::ending::Ending;
-use crate::line::{Escaped, NOTE, Record, VERSION};
+use crate::line::{Escaped, NOTE, PACKING_VERSION, Record, VERSION};
 
 /// Records all that `manager` holds and does from now on in a new file, which `restow replay`,
 /// `fit` and `map` read. See [`Recorder`].
@@ -50,7 +50,8 @@ impl Recorder {
 
     pub(crate) fn new(out: Box<dyn Write + Send>) -> Self {
         let mut out = BufWriter::new(out);
-        let open = writeln!(out, "# restow journal {VERSION}").map(|()| Some(out));
+        let open = writeln!(out, "# restow journal {VERSION}")
+            .map(|()| Some(Open { out, has_packed: false }));
         Self(Arc::new(Mutex::new(open)))
     }
 
@@ -64,28 +65,31 @@ impl Recorder {
 
     /// Only a note that comes before the first record is read back.
     pub(crate) fn write_note(&self, note: &str) {
-        self.attempt(|out| writeln!(out, "# {NOTE}{}", Escaped(note)));
+        self.attempt(|open| writeln!(open.out, "# {NOTE}{}", Escaped(note)));
     }
 
     pub(crate) fn write_ending(&self, ending: &Ending) {
-        self.attempt(|out| write!(out, "{ending}"));
+        self.attempt(|open| write!(open.out, "{ending}"));
     }
 
     pub(crate) fn write(&self, record: Record<'_>) {
         let flush = matches!(record, Record::Step | Record::Cleanup);
-        self.attempt(|out| {
+        self.attempt(|Open { out, has_packed }| {
+            if matches!(record, Record::Keep(..)) && !std::mem::replace(has_packed, true) {
+                writeln!(out, "# restow journal {PACKING_VERSION}")?;
+            }
             writeln!(out, "{record}")?;
             if flush { out.flush() } else { Ok(()) }
         });
     }
 
-    fn attempt(&self, write: impl FnOnce(&mut Buffered) -> io::Result<()>) {
+    fn attempt(&self, write: impl FnOnce(&mut Open) -> io::Result<()>) {
         let mut sink = self.sink();
-        if let Ok(Some(out)) = &mut *sink
-            && let Err(error) = write(out)
+        if let Ok(Some(open)) = &mut *sink
+            && let Err(error) = write(open)
         {
             // Taking the buffer apart keeps its drop from writing once more.
-            if let Ok(Some(out)) = std::mem::replace(&mut *sink, Err(error)) {
+            if let Ok(Some(Open { out, .. })) = std::mem::replace(&mut *sink, Err(error)) {
                 drop(out.into_parts());
             }
         }
@@ -102,15 +106,19 @@ impl Recorder {
     /// # Errors
     /// The first write that failed.
     pub fn finish(self) -> io::Result<()> {
-        self.attempt(Write::flush);
+        self.attempt(|open| open.out.flush());
         std::mem::replace(&mut *self.sink(), Ok(None)).map(drop)
     }
 }
 
-type Buffered = BufWriter<Box<dyn Write + Send>>;
+struct Open {
+    out: BufWriter<Box<dyn Write + Send>>,
+    /// Whether the journal has had a packed copy, and so turned to their version.
+    has_packed: bool,
+}
 
 /// Open, finished or failed.
-type Sink = io::Result<Option<Buffered>>;
+type Sink = io::Result<Option<Open>>;
 
 impl fmt::Debug for Recorder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -14,7 +14,7 @@ use restow::storage::sim::SimStorage;
 use restow_trace::HostVerifier;
 use restow_vulkan::OpenError;
 
-use crate::args::{Backend, Copier, Target};
+use crate::args::{Backend, Copier, Policy, Target};
 use crate::failure::Failure;
 use crate::output::note;
 pub(crate) use device::Device;
@@ -44,12 +44,12 @@ pub(crate) fn check(target: &Target, block_size: Option<u64>, verify: bool) -> R
 
 pub(crate) fn run(
     target: &Target,
-    block_size: Option<u64>,
+    policy: &Policy,
     verify: bool,
     task: impl Task,
 ) -> Result<(), Failure> {
     match target.backend {
-        Backend::Sim => start(simulated(block_size), target, task),
+        Backend::Sim => start(simulated(policy), target, task),
         Backend::Host => start(host(verify), target, task),
         Backend::Auto | Backend::Vulkan => match vulkan::find(target.device.as_deref()) {
             Ok(gpu) => start(vulkan::open(&gpu, target.copy, verify)?, target, task),
@@ -86,8 +86,8 @@ fn start<S: Storage>(
     task.run(device)
 }
 
-pub(crate) fn simulated(block_size: Option<u64>) -> Device<SimStorage> {
-    let storage = SimStorage::with_limits(sim::limits(block_size));
+pub(crate) fn simulated(policy: &Policy) -> Device<SimStorage> {
+    let storage = sim::storage(&sim::limits(policy.block_size), policy);
     let [queue, spill @ ..] = [(); 3].map(|()| storage.queue());
     let description =
         Description { backend: "sim", device: "simulated, no bytes".into(), copy: None };

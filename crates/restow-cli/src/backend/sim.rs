@@ -5,6 +5,7 @@ use restow::storage::sim::SimStorage;
 use restow::{Config, Manager};
 use restow_trace::{Outcome, Replay, ReplayError};
 
+use crate::args::Policy;
 use crate::failure::Failure;
 
 pub(crate) fn limits(block_size: Option<u64>) -> Limits {
@@ -16,13 +17,16 @@ pub(crate) fn limits(block_size: Option<u64>) -> Limits {
     limits
 }
 
+pub(crate) fn storage(limits: &Limits, policy: &Policy) -> SimStorage {
+    SimStorage::with_limits(limits.clone()).with_contents(policy.contents.into())
+}
+
 /// The inner error is the workload's, and the outer says that no manager could be made.
 pub(crate) fn replay(
     replay: Replay<'_, SimStorage>,
-    limits: &Limits,
+    storage: SimStorage,
     config: Config,
 ) -> Result<Result<Outcome, ReplayError>, Failure> {
-    let storage = SimStorage::with_limits(limits.clone());
     let [mut queue, fetch, copy_out] = [(); 3].map(|()| storage.queue());
     let mut manager = Manager::new(storage, config).map_err(Failure::input)?;
     if manager.report().host_cap.is_some() {

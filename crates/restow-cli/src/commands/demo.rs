@@ -3,6 +3,7 @@
 
 use restow::Bytes;
 use restow::storage::Storage;
+use restow::storage::packing::Contents;
 use restow_trace::Trace;
 use serde_json::{Value, json};
 
@@ -16,7 +17,7 @@ const ALLOCATIONS: u64 = 1500;
 
 pub(crate) fn run(arguments: &args::Demo) -> Result<(), Failure> {
     backend::check(&arguments.target, None, true)?;
-    backend::run(&arguments.target, None, true, arguments)
+    backend::run(&arguments.target, &Policy::default(), true, arguments)
 }
 
 /// The trace, and the count of its events at the end of each stage.
@@ -43,7 +44,8 @@ impl Task for &args::Demo {
         let config = super::config(layout, &Policy::default(), None);
         let note = format!("the demo, with the {layout} layout");
         let journal = self.journal.as_deref().map(|path| (path, note));
-        let (outcome, reports) = super::replay::execute(&trace, device, config, journal, &pauses)?;
+        let (outcome, reports) =
+            super::replay::execute(&trace, device, config, Contents::Random, journal, &pauses)?;
 
         let stages = [
             ("filled", format!("allocate {} buffers", count(ALLOCATIONS))),

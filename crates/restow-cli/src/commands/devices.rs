@@ -47,7 +47,7 @@ pub(crate) fn run(arguments: &args::Devices) -> Result<(), Failure> {
         Err(failure) => listing.miss("wgpu", failure),
     }
     listing.add(&backend::host(false), None, None, &[]);
-    listing.add(&backend::simulated(None), None, None, &[]);
+    listing.add(&backend::simulated(&args::Policy::default()), None, None, &[]);
     let json = json!({ "devices": listing.devices, "unavailable": listing.unavailable });
     output::report(arguments.json, &json, &listing.text)
 }

@@ -150,7 +150,11 @@ fn warn_of_time(
     let cleanups = driver_time::cleanups(trace);
     let uncleaned = (cleanups > 0).then(|| {
         let config = super::config(Layout::Stable, policy, None);
-        sim::replay(Replay::new(&trace.clone().without_cleanups()), limits, config)
+        sim::replay(
+            Replay::new(&trace.clone().without_cleanups()),
+            sim::storage(limits, policy),
+            config,
+        )
     });
     Ok(time.warning(cleanups, uncleaned.transpose()?.and_then(Result::ok)))
 }
@@ -182,8 +186,13 @@ fn search(
     layout: Layout,
     policy: &Policy,
 ) -> Result<Result<Fit, ReplayError>, Failure> {
-    let under =
-        |budget| sim::replay(Replay::new(trace), limits, super::config(layout, policy, budget));
+    let under = |budget| {
+        sim::replay(
+            Replay::new(trace),
+            sim::storage(limits, policy),
+            super::config(layout, policy, budget),
+        )
+    };
     let free = match under(None)? {
         Ok(outcome) => outcome,
         Err(error) => return Ok(Err(error)),

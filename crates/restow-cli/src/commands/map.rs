@@ -81,7 +81,11 @@ fn replay(
     let mut file = tempfile::tempfile().map_err(spilling)?;
     let capped = Capped { inner: file.try_clone().map_err(spilling)?, left: JOURNAL_BYTES };
     let replay = Replay::new(&trace).journal(capped);
-    let failure = match sim::replay(replay, limits, super::config(layout, policy, budget))? {
+    let failure = match sim::replay(
+        replay,
+        sim::storage(limits, policy),
+        super::config(layout, policy, budget),
+    )? {
         Ok(_) => None,
         Err(error @ ReplayError::Journal(_)) => return Err(error.into()),
         // A workload that is too large for the device gets advice on what would fit.

@@ -13,10 +13,11 @@ mod verdict;
 
 use std::num::NonZeroU64;
 
+use clap::ValueEnum;
 use restow::storage::Limits;
 use restow::{Bytes, Config, Layout};
 
-use crate::args::{LayoutChoice, Policy};
+use crate::args::{ContentsChoice, LayoutChoice, Policy};
 use crate::failure::Failure;
 
 /// The layout that was asked for, if the device has it.
@@ -52,6 +53,10 @@ fn settings(layout: Layout, policy: &Policy, budget: Option<u64>, scale: NonZero
         policy.slack.map(|share| format!("a slack of {}%", (share * 100.0) as f32)),
         policy.block_size.map(|bytes| format!("blocks of {}", Bytes(bytes))),
         policy.spill.map(|_| "spilling to the host".into()),
+        (policy.contents != ContentsChoice::Random).then(|| {
+            let contents = policy.contents.to_possible_value().expect("no choice is hidden");
+            format!("holding {}", contents.get_name())
+        }),
         policy.no_park.then(|| "no parking".into()),
     ];
     settings.into_iter().flatten().collect::<Vec<_>>().join(", ")

@@ -4,11 +4,13 @@ use std::path::Path;
 use std::time::Instant;
 
 use restow::storage::Storage;
+use restow::storage::packing::Contents;
 use restow::{Bytes, Config, Manager, Report};
 use restow_trace::{Outcome, Replay, Trace};
 use serde_json::json;
 
 use super::room::Room;
+use crate::args::{Backend, ContentsChoice};
 use crate::backend::{self, Device, Task};
 use crate::failure::Failure;
 use crate::output::{self, count, over};
@@ -19,7 +21,9 @@ pub(crate) fn run(arguments: &args::Replay) -> Result<(), Failure> {
     backend::check(target, policy.block_size, *verify)?;
     journal.iter().try_for_each(|journal| workload.keep_from(journal))?;
     let trace = workload.load()?;
-    backend::run(target, policy.block_size, *verify, Replaying { arguments, trace })
+    // Only the verifier fills a device's allocations.
+    let needs_filling = policy.contents != ContentsChoice::Random && target.backend != Backend::Sim;
+    backend::run(target, policy, *verify || needs_filling, Replaying { arguments, trace })
 }
 
 struct Replaying<'a> {
@@ -29,10 +33,8 @@ struct Replaying<'a> {
 
 impl Task for Replaying<'_> {
     fn run<S: Storage>(self, device: Device<S>) -> Result<(), Failure> {
-        let Self {
-            arguments: args::Replay { workload, policy, cap, verify, journal, json, .. },
-            trace,
-        } = self;
+        let Self { arguments: args::Replay { workload, policy, cap, journal, json, .. }, trace } =
+            self;
         let (description, limits) = (device.description.clone(), device.storage.limits());
         let layout = super::layout_on(policy.layout, limits, &description.device)?;
         // With spilling, the device need not hold the peak, unless its memory is the host's.
@@ -40,11 +42,12 @@ impl Task for Replaying<'_> {
         Room { limits, bytes, layout, policy }.check(&trace, workload.scale)?;
         let budget = cap.budget.map(|budget| budget.bytes(trace.peak_live_bytes()));
 
+        let verify = device.verifier.is_some();
         let started = Instant::now();
         let config = super::config(layout, policy, budget);
         let note = format!("replayed {}", super::settings(layout, policy, budget, workload.scale));
         let journal = journal.as_deref().map(|path| (path, note));
-        let (outcome, _) = execute(&trace, device, config, journal, &[])?;
+        let (outcome, _) = execute(&trace, device, config, policy.contents.into(), journal, &[])?;
         let seconds = started.elapsed().as_secs_f64();
 
         let Outcome { figures, verified_bytes, peak_host_bytes, driver_mappings, .. } = outcome;
@@ -116,6 +119,7 @@ pub(super) fn execute<S: Storage>(
     trace: &Trace,
     device: Device<S>,
     config: Config,
+    contents: Contents,
     journal: Option<(&Path, String)>,
     pauses: &[usize],
 ) -> Result<(Outcome, Vec<Report>), Failure> {
@@ -137,7 +141,7 @@ pub(super) fn execute<S: Storage>(
             reports.push(manager.report());
         }
     };
-    let mut replay = Replay::new(trace).progress(&mut progress);
+    let mut replay = Replay::new(trace).contents(contents).progress(&mut progress);
     if let Some((path, note)) = journal {
         replay = replay.journal(files::create_journal(path)?).note(note);
     }

@@ -68,8 +68,11 @@ impl Room<'_> {
         let room = room - room / 16;
         let mut limits = self.limits.clone();
         limits.capacity = None;
-        let run =
-            sim::replay(Replay::new(trace), &limits, super::config(layout, self.policy, None));
+        let run = sim::replay(
+            Replay::new(trace),
+            sim::storage(&limits, self.policy),
+            super::config(layout, self.policy, None),
+        );
         matches!(run, Ok(Ok(outcome)) if outcome.figures.peak_reserved_bytes <= room)
     }
 

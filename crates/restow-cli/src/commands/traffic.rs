@@ -27,7 +27,7 @@ pub(super) fn measure(
     for hundredths in BUDGETS {
         let budget = (u128::from(peak) * u128::from(hundredths) / 100) as u64;
         let config = super::config(layout, policy, Some(budget));
-        match sim::replay(Replay::new(trace), limits, config)? {
+        match sim::replay(Replay::new(trace), sim::storage(limits, policy), config)? {
             Ok(Outcome { figures, peak_host_bytes, .. }) => {
                 let Figures { spilled_bytes, fetched_bytes, moved_bytes, .. } = figures;
                 let sizes = [spilled_bytes, fetched_bytes, peak_host_bytes, moved_bytes];

@@ -54,9 +54,17 @@ impl<B> Job<B> {
     }
 
     /// The shaders' `Job`.
-    fn parameters(&self) -> [[u8; 4]; 5] {
+    fn parameters(&self) -> [[u8; 4]; 6] {
         let [a, b] = self.pattern.keys(self.start);
-        [a, b, (self.start / 4) as u32, self.bytes, self.checks.into()].map(u32::to_le_bytes)
+        [
+            a,
+            b,
+            (self.start / 4) as u32,
+            self.bytes,
+            self.checks.into(),
+            self.pattern.contents() as u32,
+        ]
+        .map(u32::to_le_bytes)
     }
 }
 

@@ -1,12 +1,14 @@
 //! The shaders against the host's own pattern, and against one wrong byte anywhere.
 
+use clap::ValueEnum;
 use restow::storage::Storage;
+use restow::storage::packing::Contents;
 use restow::{Config, Manager};
 use restow_trace::{HostVerifier, Replay, ReplayError, Subject, Trace, Verifier, VerifyError};
 
 use super::ShaderVerifier;
 use super::vulkan::VulkanEngine;
-use crate::args::Copier;
+use crate::args::{ContentsChoice, Copier};
 use crate::backend::adapter::Adapted;
 use crate::backend::{Device, vulkan};
 
@@ -47,19 +49,22 @@ fn shader_agrees_with_the_host_and_sees_any_wrong_byte<S: Storage>(open: impl Fn
     const HOST: usize = 1;
     let trace =
         Trace::read(format!("a 1 1\na 7 {SIZE}\na 2 0\na 3 8192\nf 7\n").as_bytes()).unwrap();
-    let replay = |filler, checker, flip| {
+    let replay = |filler, checker, flip, contents| {
         let Device { storage, mut queue, verifier, .. } = open();
         let verifiers: [Box<dyn Verifier<Adapted<S>>>; 2] =
             [verifier.unwrap(), Box::new(HostVerifier::new())];
         let mut verifier = Tampering { verifiers, filler, checker, flip };
         let manager = Manager::new(storage, Config::new()).unwrap();
-        Replay::new(&trace).verifier(&mut verifier).run(&manager, queue.as_mut())
+        Replay::new(&trace).contents(contents).verifier(&mut verifier).run(&manager, queue.as_mut())
     };
     for (filler, checker) in [(SHADER, SHADER), (SHADER, HOST), (HOST, SHADER)] {
-        assert_eq!(replay(filler, checker, None).unwrap().verified_bytes, TOTAL);
+        assert_eq!(replay(filler, checker, None, Contents::Random).unwrap().verified_bytes, TOTAL);
+    }
+    for &contents in ContentsChoice::value_variants() {
+        assert_eq!(replay(SHADER, HOST, None, contents.into()).unwrap().verified_bytes, TOTAL);
     }
     for flip in [0, 8191, 65_536, 200_001, SIZE - 1] {
-        let error = replay(SHADER, SHADER, Some(flip)).unwrap_err();
+        let error = replay(SHADER, SHADER, Some(flip), Contents::Random).unwrap_err();
         assert!(
             matches!(error, ReplayError::WrongByte { id: 7, offset, .. } if offset == flip),
             "{error}"

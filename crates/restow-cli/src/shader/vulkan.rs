@@ -89,7 +89,7 @@ impl Objects {
             let binding = vk::DescriptorSetLayoutBinding::default().binding(number);
             binding.descriptor_type(storage).descriptor_count(1).stage_flags(compute)
         });
-        let constants = [vk::PushConstantRange::default().stage_flags(compute).size(5 * 4)];
+        let constants = [vk::PushConstantRange::default().stage_flags(compute).size(6 * 4)];
         let sizes =
             [vk::DescriptorPoolSize { ty: storage, descriptor_count: 2 * BATCH_JOBS as u32 }];
         let code = ash::util::read_spv(&mut Cursor::new(SPIRV)).expect("the SPIR-V is whole");

@@ -107,6 +107,37 @@ fn chromium_follows_an_allocation_to_the_host_and_back() {
     assert_eq!(seen["totals"]["Host memory"], "at least 2.50 KiB");
 }
 
+#[test]
+#[ignore = "needs Chromium"]
+fn chromium_follows_an_allocation_that_is_packed_sent_away_and_unpacked() {
+    let seen = browse(
+        &Folder::with(
+            "+ 1 0 4096\na 1 2048 1 0 # cold\nk 1 1024 1 2048\ne 1\ns\ns\ns\nh 1\nd 1\ns\nk 1 1024 1 3072\ni 1 1 0\ne 1\nd 1\nf 1\n",
+        ),
+        "slide(7);
+         const packed = { now: text('now'), left: hover(1, 1000).colour, copy: hover(1, 2500), excess: text('excess') };
+         return { ...packed, away: (slide(10), text('now')), rows: (slide(12), cells('moves').map(([name]) => name)),
+                  end: (slide(14), text('now')), totals: header() };",
+    );
+    says(&seen["now"], &["2.00 KiB live in 1 allocation", "1.00 KiB in packed copies"]);
+    assert_eq!((&seen["left"], &seen["copy"]["colour"]), (&json!("hole"), &json!("packed-other")));
+    says(&seen["copy"]["tip"], &["cold", "packed on the device", "1.00 KiB (50.0%)"]);
+    says(&seen["excess"], &["Excess: 3.00 KiB"]);
+    says(&seen["away"], &["2.00 KiB on the host"]);
+    assert_eq!(
+        seen["rows"],
+        json!([
+            "cold\nfetched back: the host → its packed copy",
+            "cold\nunpacked: its packed copy → page 1, offset 0",
+            "cold\nkept only packed: page 1, offset 0 → its packed copy",
+        ])
+    );
+    says(&seen["end"], &["2.00 KiB live in 1 allocation"]);
+    for (total, size) in [("Peak packed", "1.00 KiB"), ("Back from the host", "2.00 KiB")] {
+        assert_eq!(seen["totals"][total], size);
+    }
+}
+
 /// Looks at the moment with the most on the host, and picks the holder that has the most there.
 const SPILLING: &str = "
     const holders = cells('holders'), onHost = model.away.get(HOST), t = onHost.indexOf(Math.max(...onHost));

@@ -15,6 +15,8 @@ pub(crate) enum Entry {
     CopyToHost(u32),
     Evict(u32),
     Fetch(u32, Place),
+    Keep(u32, u64, Place),
+    Discard(u32),
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -28,6 +30,8 @@ enum Kind {
     CopyToHost,
     Evict,
     Fetch,
+    Keep,
+    Discard,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -56,6 +60,8 @@ impl Entries {
             Entry::CopyToHost(index) => (Kind::CopyToHost, &[index.into()]),
             Entry::Evict(index) => (Kind::Evict, &[index.into()]),
             Entry::Fetch(index, to) => (Kind::Fetch, &[index.into(), to.page, to.offset]),
+            Entry::Keep(index, size, at) => (Kind::Keep, &[index.into(), size, at.page, at.offset]),
+            Entry::Discard(index) => (Kind::Discard, &[index.into()]),
         };
         self.kinds.push((kind, line as u32));
         self.numbers.extend_from_slice(numbers);
@@ -77,6 +83,8 @@ impl Entries {
                 Kind::CopyToHost => Entry::CopyToHost(next() as u32),
                 Kind::Evict => Entry::Evict(next() as u32),
                 Kind::Fetch => Entry::Fetch(next() as u32, place(next(), next())),
+                Kind::Keep => Entry::Keep(next() as u32, next(), place(next(), next())),
+                Kind::Discard => Entry::Discard(next() as u32),
             };
             (entry, line.into())
         })

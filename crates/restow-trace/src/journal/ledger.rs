@@ -23,7 +23,7 @@ impl Ranges {
         self.at_or_before(place.page, end - 1).is_some_and(|(_, until)| until > place.offset)
     }
 
-    fn remove(&mut self, Allocation { size, place, .. }: Allocation) {
+    fn remove(&mut self, place: Option<Place>, size: u64) {
         if let Some(place) = place.filter(|_| size > 0) {
             self.0.remove(&(place.page, place.offset));
         }
@@ -43,6 +43,14 @@ struct Allocation {
     has_host_copy: bool,
 }
 
+#[derive(Clone, Copy)]
+struct PackedCopy {
+    place: Place,
+    size: u64,
+    /// False once its allocation has been written.
+    is_good: bool,
+}
+
 #[derive(Default)]
 pub(super) struct Ledger {
     /// Neighbours are merged.
@@ -50,6 +58,8 @@ pub(super) struct Ledger {
     used: Ranges,
     /// The live allocations, by index.
     allocations: HashMap<usize, Allocation>,
+    /// By the index of their allocation.
+    packed: HashMap<usize, PackedCopy>,
     allowance: Allowance,
     /// The bytes of the allocations that have a good copy on the host.
     saved_bytes: u64,
@@ -105,7 +115,8 @@ impl Ledger {
 
     pub(super) fn free(&mut self, index: usize) {
         let allocation = self.allocations.remove(&index).expect("the allocation is live");
-        self.used.remove(allocation);
+        self.used.remove(allocation.place, allocation.size);
+        self.take_packed(index);
         self.figures.final_live_bytes -= allocation.size;
         self.saved_bytes -= if allocation.has_host_copy { allocation.size } else { 0 };
     }
@@ -128,11 +139,14 @@ impl Ledger {
 
     pub(super) fn write(&mut self, index: usize) -> Result<(), ReadError> {
         self.set_saved(index, false);
+        self.packed.entry(index).and_modify(|copy| copy.is_good = false);
         self.check_on_device(index)
     }
 
     pub(super) fn copy_to_host(&mut self, index: usize) -> Result<(), ReadError> {
-        self.check_on_device(index)?;
+        if !self.has_good_packed_copy(index) {
+            self.check_on_device(index)?;
+        }
         self.set_saved(index, true);
         self.figures.spilled_bytes =
             add(self.figures.spilled_bytes, self.allocations[&index].size)?;
@@ -141,9 +155,7 @@ impl Ledger {
 
     pub(super) fn evict(&mut self, index: usize) -> Result<(), ReadError> {
         self.check_on_device(index)?;
-        if !self.allocations[&index].has_host_copy {
-            return Err(ReadError::inconsistent("the host has no good copy of this allocation"));
-        }
+        self.check_has_a_copy(index)?;
         self.vacate(index);
         Ok(())
     }
@@ -154,7 +166,52 @@ impl Ledger {
         };
         self.occupy(place, size)?;
         self.live(index).place = Some(place);
-        self.figures.fetched_bytes = add(self.figures.fetched_bytes, size)?;
+        if self.has_good_packed_copy(index) { Ok(()) } else { self.count_fetch(index) }
+    }
+
+    /// A packed copy moves here, or is made from the allocation, or else is fetched from the host.
+    pub(super) fn keep_packed(
+        &mut self,
+        index: usize,
+        place: Place,
+        size: u64,
+    ) -> Result<(), ReadError> {
+        let moved = self.take_packed(index);
+        if moved.is_none() && self.allocations[&index].place.is_none() {
+            self.count_fetch(index)?;
+        }
+        self.occupy(place, size)?;
+        let is_good = moved.is_none_or(|copy| copy.is_good);
+        self.packed.insert(index, PackedCopy { place, size, is_good });
+        Ok(())
+    }
+
+    pub(super) fn discard_packed(&mut self, index: usize) -> Result<(), ReadError> {
+        let taken = self.take_packed(index).map(drop);
+        taken.ok_or_else(|| ReadError::inconsistent("this allocation has no packed copy"))
+    }
+
+    fn take_packed(&mut self, index: usize) -> Option<PackedCopy> {
+        self.packed.remove(&index).inspect(|copy| self.used.remove(Some(copy.place), copy.size))
+    }
+
+    fn has_good_packed_copy(&self, index: usize) -> bool {
+        self.packed.get(&index).is_some_and(|copy| copy.is_good)
+    }
+
+    fn check_has_a_copy(&self, index: usize) -> Result<(), ReadError> {
+        if self.allocations[&index].has_host_copy || self.has_good_packed_copy(index) {
+            Ok(())
+        } else {
+            Err(ReadError::inconsistent("the host has no good copy of this allocation"))
+        }
+    }
+
+    /// Counts a trip back from the host, for an allocation with no good packed copy on the device.
+    fn count_fetch(&mut self, index: usize) -> Result<(), ReadError> {
+        self.check_has_a_copy(index)?;
+        self.figures.fetched_bytes =
+            add(self.figures.fetched_bytes, self.allocations[&index].size)?;
         Ok(())
     }
 
@@ -173,7 +230,7 @@ impl Ledger {
     /// Takes an allocation off the device, and gives its size.
     fn vacate(&mut self, index: usize) -> u64 {
         let allocation = *self.live(index);
-        self.used.remove(allocation);
+        self.used.remove(allocation.place, allocation.size);
         self.live(index).place = None;
         allocation.size
     }

@@ -102,7 +102,10 @@ impl Journal {
                 Entry::Event(_) if ours.next().map(unlabelled) != theirs.next().map(unlabelled) => {
                     "this is not the trace's next event"
                 }
-                Entry::Event(Some(place)) | Entry::Move(_, place) | Entry::Fetch(_, place)
+                Entry::Event(Some(place))
+                | Entry::Move(_, place)
+                | Entry::Fetch(_, place)
+                | Entry::Keep(_, _, place)
                     if !aligned(place.offset) =>
                 {
                     "the offset is not aligned"
@@ -186,6 +189,16 @@ impl Assembly {
                 let index = self.builder.live(id)?.index;
                 self.ledger.fetch(index as usize, place)?;
                 Entry::Fetch(index, place)
+            }
+            Record::Keep(id, size, place) => {
+                let index = self.builder.live(id)?.index;
+                self.ledger.keep_packed(index as usize, place, size)?;
+                Entry::Keep(index, size, place)
+            }
+            Record::Discard(id) => {
+                let index = self.builder.live(id)?.index;
+                self.ledger.discard_packed(index as usize)?;
+                Entry::Discard(index)
             }
             Record::Bind(id) => {
                 self.ledger.check_on_device(self.builder.live(id)?.index as usize)?;

@@ -22,6 +22,7 @@ function totals(model, { hostBytes, savedBytes }) {
     [trips.length ? "Moved on the device" : "Moved", `${human(moved)} (${percent(moved, allocated)} of allocated)`],
     ...trips.map((way) => [way.traffic?.total ?? "", human(model.traffic.get(way) ?? 0)]),
     ...(hostBytes || savedBytes ? [["Host memory", host]] : []),
+    ...(model.copies.length ? [["Peak packed", human(model.mostPacked)]] : []),
     ["Driver allocations", grouped(model.memory.pieces)],
   ];
 }
@@ -44,7 +45,8 @@ function fillHeader(model, data) {
     addKey("chart-places", place.colour, `live ${place.where}`);
     addKey("page-keys", place.colour, place.where);
   }
-  if (model.away.size) setText("live-key", `live ${DEVICE.where}`);
+  if (model.copies.length) addKey("page-keys", PACKED.colour, "packed copy");
+  if (model.hasPlaces) setText("live-key", `live ${DEVICE.where}`);
   for (const way of model.ways) {
     addKey("chart-marks", way.colour, way.traffic?.mark ?? "");
     addKey("page-keys", way.colour, way.traffic?.key ?? "");

@@ -55,7 +55,7 @@ function holderFigures(holders) {
   for (const [place, bytes] of holders.flatMap((holder) => [...holder.places])) addTo(places, place, bytes);
   const bytes = sum(holders, (holder) => holder.bytes);
   const figures = [grouped(sum(holders, (holder) => holder.count)), human(bytes), percent(bytes, model.live[model.focus])];
-  return model.away.size ? [...figures, describeShares(places)] : figures;
+  return model.hasPlaces ? [...figures, describeShares(places)] : figures;
 }
 
 /** The live bytes, and how many of them are in each further place. @param {number} t */
@@ -67,9 +67,10 @@ function describeLive(t) {
 function describeNow() {
   const { t } = view;
   const step = model.steps.length ? `step ${firstWhere(model.steps.length, (n) => model.steps[n] >= t) + 1}, ` : "";
+  const packed = ribbon.copies.length ? `, with ${human(sum(ribbon.copies, (copy) => copy.size))} in packed copies` : "";
   return (
     `${step}record ${grouped(t)} of ${grouped(model.end)}: ${describeLive(t)} in ` +
-    `${counted(ribbon.stays.length, "allocation")}, ${human(model.reserved[t])} reserved in ${counted(ribbon.pageCount, "page")}`
+    `${counted(ribbon.stays.length, "allocation")}, ${human(model.reserved[t])} reserved in ${counted(ribbon.pageCount, "page")}${packed}`
   );
 }
 
@@ -78,7 +79,8 @@ function describePick() {
   if (!picked) return "Click an allocation or a row to keep it picked. In the pages, the left and right keys step through them.";
   if (picked.kind === "allocation") return ribbon.describe(picked.of);
   const stays = ribbon.stays.filter((stay) => isPicked(picked, stay.of));
-  const places = ribbon.sections.map(({ place }) => `${human(sizeOf(stays.filter((stay) => stay.place === place)))} ${place.where}`);
+  const used = [DEVICE, ...(model.copies.length ? [PACKED] : []), ...model.away.keys()];
+  const places = (model.hasPlaces ? used : []).map((place) => `${human(sizeOf(stays.filter((stay) => stay.place === place)))} ${place.where}`);
   return `${holderName(picked.of)}\n${human(sizeOf(stays))} in ${counted(stays.length, "allocation")} at this moment\n${places.join(", ")}`;
 }
 
@@ -286,7 +288,7 @@ function wire() {
 function start() {
   fillHeader(model, data);
   if (data.failure !== null) setText("holders-title", "Largest holders at the failure");
-  element("where").hidden = !model.away.size;
+  element("where").hidden = !model.hasPlaces;
   element("tables").classList.toggle("has-runs", model.runs.length > 0);
   const holders = model.holdersAt(model.focus);
   holderTable.fill(holders);

@@ -81,6 +81,10 @@ fn write_records<'a>(journal: &'a Journal, out: &mut impl Write) -> io::Result<V
             Entry::CopyToHost(index) => write!(out, "\"h\",{index}")?,
             Entry::Evict(index) => write!(out, "\"e\",{index}")?,
             Entry::Fetch(index, place) => write!(out, "\"i\",{index},{}", Where(place))?,
+            Entry::Keep(index, size, place) => {
+                write!(out, "\"k\",{index},{size},{}", Where(place))?
+            }
+            Entry::Discard(index) => write!(out, "\"d\",{index}")?,
             Entry::Back(place, size) => write!(out, "\"+\",{},{size}", Where(place))?,
             Entry::Unback(place, size) => write!(out, "\"-\",{},{size}", Where(place))?,
             Entry::Lend(from, to, size) => {

@@ -9,6 +9,7 @@
 /** @typedef {{of: Allocation, place: Place, page: Name, offset: number, from: number, to: number, before: Stay | null}} Stay
  * The time that an allocation spends at one address, or in a further place, whose key is then its `page`.
  * `before` is where it came from. */
+/** @typedef {Stay & {size: number}} PackedCopy The time that an allocation's packed copy spends at one address. */
 /** @typedef {{way: Way, of: Allocation, at: number, source: Stay, target: Stay}} Transfer One move, copy or trip. */
 /** @typedef {{from: number, to: number, transfers: Transfer[], bytes: Map<Way, number>}} Run
  * The transfers that have one cause, in order, up to the last page that they free. */
@@ -48,6 +49,9 @@ function presentAt(items, t) {
 /** @param {Allocation} of @param {number} t */
 const stayAt = (of, t) => of.stays.find(({ from, to }) => from <= t && t < to);
 
+/** Where an allocation is after the last record so far. @param {Allocation} of */
+const placeNow = (of) => of.stays[of.stays.length - 1].place;
+
 /** @param {Allocation} of @param {number} t */
 const isBound = ({ bindings }, t) => firstWhere(bindings.length, (index) => bindings[index] > t) % 2 === 1;
 
@@ -57,6 +61,8 @@ const holderKey = (of) => of.label || of.size;
 class Model {
   /** @type {Allocation[]} */ allocations = [];
   /** @type {Stay[]} In the order that they begin. */ stays = [];
+  /** @type {PackedCopy[]} In the order that they begin. */ copies = [];
+  /** @type {Map<Allocation, PackedCopy>} Those that exist after the last record so far. */ latestCopies = new Map();
   memory = new Memory();
   /** @type {number[]} The moments at which a step ends. */ steps = [];
   /** @type {Run[]} */ runs = [];
@@ -64,6 +70,10 @@ class Model {
   /** The bytes at each moment. What is in a further place is also live. */
   live = [0];
   reserved = [0];
+  /** The bytes in the pages that hold something: allocations, and packed copies. */
+  onDevice = [0];
+  packedBytes = 0;
+  mostPacked = 0;
   /** @type {Map<Place, number[]>} The same for each further place that the run uses. */ away = new Map();
 
   /** @param {Data} data */
@@ -77,10 +87,21 @@ class Model {
     const bytes = new Map();
     /** @type {Run | undefined} The run that the last record was part of. */
     let run;
+    /** Takes an allocation one way, which may lead to another place than the way's own.
+     * @param {Way} way @param {Allocation} of @param {number} now */
+    const travel = (way, of, now, to = way.to) => {
+      const source = of.stays[of.stays.length - 1];
+      let target = source;
+      if (to === DEVICE) target = this.settle(of, DEVICE, name(), number(), now);
+      else if (to) target = this.settle(of, to, to.key, 0, now);
+      addTo(bytes, source.place, -of.size);
+      addTo(bytes, target.place, of.size);
+      run = this.extend(run, { way, of, at: now, source, target });
+    };
     while (at < records.length) {
       const [kind, now] = [String(name()), this.live.length];
       const way = WAYS[kind];
-      if (!way && kind !== "+" && kind !== "-") run = undefined;
+      if (!way && !"+-kd".includes(kind)) run = undefined;
       // An operation ends the run that it caused, and changes nothing that the map shows.
       if (kind === "o") continue;
       let live = this.live[now - 1];
@@ -93,11 +114,12 @@ class Model {
         addTo(bytes, DEVICE, of.size);
         live += of.size;
       } else if (kind === "f") {
-        const { size, stays } = this.allocations[number()];
-        const last = stays[stays.length - 1];
+        const of = this.allocations[number()];
+        const last = of.stays[of.stays.length - 1];
         last.to = now;
-        addTo(bytes, last.place, -size);
-        live -= size;
+        this.endCopy(of, now);
+        addTo(bytes, last.place, -of.size);
+        live -= of.size;
       } else if (kind === "p" || kind === "u") {
         const of = this.allocations[number()];
         const before = depths.get(of) ?? 0;
@@ -105,13 +127,20 @@ class Model {
         if (before === 0 || depths.get(of) === 0) of.bindings.push(now);
       } else if (way) {
         const of = this.allocations[number()];
-        const source = of.stays[of.stays.length - 1];
-        let target = source;
-        if (way.to === DEVICE) target = this.settle(of, DEVICE, name(), number(), now);
-        else if (way.to) target = this.settle(of, way.to, way.to.key, 0, now);
-        addTo(bytes, source.place, -of.size);
-        addTo(bytes, target.place, of.size);
-        run = this.extend(run, { way, of, at: now, source, target });
+        if (kind === "e" && this.latestCopies.has(of)) travel(WAYS.keepPacked, of, now);
+        else travel(kind === "i" && placeNow(of) === PACKED ? WAYS.unpack : way, of, now);
+      } else if (kind === "k") {
+        const of = this.allocations[number()];
+        const hasMoved = this.endCopy(of, now);
+        this.beginCopy({ of, place: PACKED, size: number(), page: name(), offset: number(), from: now, to: FOREVER, before: null });
+        if (placeNow(of) === HOST) travel(WAYS.i, of, now, PACKED);
+        else if (!hasMoved) travel(WAYS.pack, of, now);
+      } else if (kind === "d") {
+        const of = this.allocations[number()];
+        this.endCopy(of, now);
+        // A copy also goes just before its allocation is freed, which is no trip to the host.
+        const isFreedNext = records[at] === "f" && records[at + 1] === of.index;
+        if (placeNow(of) === PACKED && !isFreedNext) travel(WAYS.e, of, now);
       } else if (kind === "+" || kind === "-") {
         const [page, offset, size] = [name(), number(), number()];
         this.memory[kind === "+" ? "back" : "release"](page, offset, size, now);
@@ -124,6 +153,7 @@ class Model {
       }
       this.live.push(live);
       this.reserved.push(reserved);
+      this.onDevice.push((bytes.get(DEVICE) ?? 0) + this.packedBytes);
       for (const place of AWAY) {
         if (bytes.has(place) && !this.away.has(place)) this.away.set(place, Array(now).fill(0));
         this.away.get(place)?.push(bytes.get(place) ?? 0);
@@ -140,10 +170,8 @@ class Model {
     this.focus = failure === null ? this.peakLive : this.end;
 
     const away = [...this.away.values()];
-    /** The live bytes that are in the pages, at each moment. */
-    this.onDevice = away.length ? this.live.map((live, t) => live - sum(away, (series) => series[t])) : this.live;
     /** All that is drawn at each moment: the reserved bytes, and those in further places. */
-    this.held = away.length ? this.reserved.map((reserved, t) => reserved + this.live[t] - this.onDevice[t]) : this.reserved;
+    this.held = away.length ? this.reserved.map((reserved, t) => reserved + sum(away, (series) => series[t])) : this.reserved;
     this.mostHeld = this.held[peak(this.held)];
     /** The ways that carried traffic in this run. */
     this.ways = Object.values(WAYS).filter((way) => way.traffic && this.traffic.has(way));
@@ -162,6 +190,28 @@ class Model {
     return stay;
   }
 
+  /** @param {PackedCopy} copy */
+  beginCopy(copy) {
+    this.copies.push(copy);
+    this.latestCopies.set(copy.of, copy);
+    this.packedBytes += copy.size;
+    this.mostPacked = Math.max(this.mostPacked, this.packedBytes);
+  }
+
+  /** Ends an allocation's packed copy, and says whether it had one. @param {Allocation} of @param {number} now */
+  endCopy(of, now) {
+    const copy = this.latestCopies.get(of);
+    if (!copy) return false;
+    copy.to = now;
+    this.packedBytes -= copy.size;
+    return this.latestCopies.delete(of);
+  }
+
+  /** Whether any allocation is ever anywhere but plain on the device. */
+  get hasPlaces() {
+    return this.away.size > 0 || this.copies.length > 0;
+  }
+
   /** Adds a transfer to the open run, or to a new one. @param {Run | undefined} open @param {Transfer} transfer */
   extend(open, transfer) {
     /** @type {Run} */
@@ -174,7 +224,7 @@ class Model {
     return run;
   }
 
-  /** The live bytes in a place. @param {Place} place @param {number} t */
+  /** The bytes that are drawn in a place. @param {Place} place @param {number} t */
   bytesIn(place, t) {
     return (place === DEVICE ? this.onDevice : this.away.get(place))?.[t] ?? 0;
   }

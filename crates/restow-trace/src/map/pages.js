@@ -11,7 +11,7 @@ class Pages {
   static ARROWS = 12;
   /** Where several share a pixel, the later wins. */
   static COLOURS = [
-    ...[DEVICE, ...AWAY].flatMap((place) => [place.colour, `${place.colour}-other`]),
+    ...[DEVICE, PACKED, ...AWAY].flatMap((place) => [place.colour, `${place.colour}-other`]),
     "stitched",
     "bound",
     ...new Set(Object.values(WAYS).map((way) => way.colour)),

@@ -19,6 +19,7 @@ class Ribbon {
   height = 0;
   bytesPerPixel = 1;
   /** @type {Stay[]} */ stays = [];
+  /** @type {PackedCopy[]} */ copies = [];
   /** @type {Transfer[]} Those of the recent run that have happened, the largest first. */ recent = [];
   /** @type {Strip[]} The memory in the pages. */ held = [];
   /** @type {Strip[]} Where the recent moves started, if that memory has been released since. */ released = [];
@@ -39,6 +40,7 @@ class Ribbon {
     this.t = t;
     this.width = width;
     this.stays = presentAt(model.stays, t);
+    this.copies = presentAt(model.copies, t);
     const recent = model.recentRun(t)?.transfers.filter((transfer) => transfer.at <= t) ?? [];
     this.recent = recent.sort((a, b) => b.of.size - a.of.size);
     this.findHeld();
@@ -46,7 +48,7 @@ class Ribbon {
     const places = [...model.away.keys()];
     this.away = places.map((place) => ({ name: place.key, low: 0, high: model.bytesIn(place, t), start: 0 }));
     this.sections = (places.length ? [DEVICE, ...places] : []).map((place) => {
-      const count = this.stays.filter((stay) => stay.place === place).length;
+      const count = this.stays.filter((stay) => (stay.place === PACKED ? DEVICE : stay.place) === place).length;
       return { place, start: 0, count, bytes: model.bytesIn(place, t) };
     });
     // Each place has a row for its heading, and all but the last leave part of a row empty.
@@ -120,17 +122,19 @@ class Ribbon {
     /** @type {Set<Piece>} */
     const busy = new Set();
     const filled = this.away.map(() => 0);
-    for (const stay of this.stays) {
-      const { of, place, page, offset } = stay;
-      if (!of.size) continue;
-      if (place !== DEVICE) {
+    /** @type {(Stay & {size?: number})[]} A packed allocation is drawn as its copy. */
+    const drawn = [...this.stays.filter((stay) => stay.place !== PACKED), ...this.copies];
+    for (const stay of drawn) {
+      const { of, place, page, offset, size = of.size } = stay;
+      if (!size) continue;
+      if (AWAY.includes(place)) {
         const index = this.away.findIndex((strip) => strip.name === place.key);
         const from = this.along(this.away[index], filled[index]);
         filled[index] += of.size;
         this.blocks.push({ stay, from, to: this.along(this.away[index], filled[index]), isStitched: false });
         continue;
       }
-      const [backing, end] = [this.backing.get(page) ?? [], offset + of.size];
+      const [backing, end] = [this.backing.get(page) ?? [], offset + size];
       for (let index = segmentIndex(backing, offset); backing[index]?.offset < end; index++) {
         const laid = backing[index];
         const [from, to] = [this.within(laid, Math.max(offset, laid.offset)), this.within(laid, Math.min(end, laid.offset + laid.size))];
@@ -193,9 +197,9 @@ class Ribbon {
     return strip && [strip.name, Math.min(strip.high - 1, Math.max(strip.low, this.offsetAt(strip, position)))];
   }
 
-  /** The stays that take room, in the order of the ribbon. */
+  /** A stay of each allocation that takes room, in the order of the ribbon. */
   inOrder() {
-    return [...new Set(this.blocks.toSorted((a, b) => a.from - b.from).map((block) => block.stay))];
+    return [...new Map(this.blocks.toSorted((a, b) => a.from - b.from).map(({ stay }) => [stay.of, stay])).values()];
   }
 
   /** What lies at a position, in words, and the allocation if it is one.
@@ -226,6 +230,6 @@ class Ribbon {
   /** What an allocation is, where it is now, and which holes it borrowed. @param {Allocation} of */
   describe(of) {
     const parts = this.blocks.filter((block) => block.stay.of === of && block.isStitched).length;
-    return describeAllocation(of, this.t, parts);
+    return describeAllocation(of, this.t, parts, this.copies.find((copy) => copy.of === of));
   }
 }

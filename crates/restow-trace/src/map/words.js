@@ -17,7 +17,10 @@ const counted = (count, noun) => `${grouped(count)} ${noun}${count === 1 ? "" : 
 const percent = (part, whole) => `${(whole ? (100 * part) / whole : 0).toFixed(1)}%`;
 
 /** @param {Stay} stay */
-const placeOf = ({ place, page, offset }) => (place === DEVICE ? `page ${page}, offset ${grouped(offset)}` : `the ${place.key}`);
+function placeOf({ place, page, offset }) {
+  if (place === DEVICE) return `page ${page}, offset ${grouped(offset)}`;
+  return place === PACKED ? "its packed copy" : `the ${place.key}`;
+}
 
 /** @param {string} text */
 const capitalised = (text) => text.charAt(0).toUpperCase() + text.slice(1);
@@ -31,7 +34,7 @@ function describeShares(places) {
   const whole = Math.max(1, sum([...places.values()], (bytes) => bytes));
   /** @param {Place} place */
   const share = (place) => Math.min(99, Math.max(1, Math.round((100 * (places.get(place) ?? 0)) / whole)));
-  return AWAY.filter((place) => places.has(place)).map((place) => `${share(place)}% ${place.key}`).join("\n");
+  return [PACKED, ...AWAY].filter((place) => places.has(place)).map((place) => `${share(place)}% ${place.key}`).join("\n");
 }
 
 /** The bytes that a run took each way, in the order that it first did. @param {Run} run */
@@ -47,8 +50,9 @@ function describeTransfer({ way, of, source, target }) {
 }
 
 /** What an allocation is, and where it is at moment `t`.
- * @param {Allocation} of @param {number} t @param {number} parts How many holes it is stitched from. */
-function describeAllocation(of, t, parts) {
+ * @param {Allocation} of @param {number} t @param {number} parts How many holes it is stitched from.
+ * @param {PackedCopy | undefined} copy */
+function describeAllocation(of, t, parts, copy) {
   const stay = stayAt(of, t);
   let where = `freed at record ${grouped(of.stays[of.stays.length - 1].to)}`;
   if (stay) where = stay.place === DEVICE ? placeOf(stay) : stay.place.where;
@@ -57,6 +61,7 @@ function describeAllocation(of, t, parts) {
     of.label,
     `${human(of.size)} (${grouped(of.size)} bytes), id ${of.id}`,
     where + (stay && isBound(of, t) ? ", bound: it cannot move" : ""),
+    copy && `a packed copy of ${human(copy.size)} (${percent(copy.size, of.size)}) lies at page ${copy.page}, offset ${grouped(copy.offset)}`,
     parts && `stitched from ${counted(parts, "hole")}, and drawn in the memory that was lent to it`,
     stay?.before && `moved here from ${placeOf(stay.before)}`,
   ].filter(Boolean).join("\n");

@@ -4,11 +4,11 @@ use super::cells::Cells;
 use super::fields::{self, SEPARATORS};
 use super::text::Lines;
 use crate::error::quote;
-use crate::line::{Place, Record, VERSION, unescape};
+use crate::line::{PACKING_VERSION, Place, Record, unescape};
 use crate::{Cause, Format, Position, ReadError};
 
 /// Each kind of record, its form, and the names of its numbers.
-const KINDS: [(&str, &str, &[&str]); 14] = [
+const KINDS: [(&str, &str, &[&str]); 16] = [
     ("a", "a ID BYTES", &["the id", "the size", "the page", "the offset"]),
     ("f", "f ID", &["the id"]),
     ("p", "p ID", &["the id"]),
@@ -27,6 +27,8 @@ const KINDS: [(&str, &str, &[&str]); 14] = [
     ("h", "h ID", &["the id"]),
     ("e", "e ID", &["the id"]),
     ("i", "i ID PAGE OFFSET", &["the id", "the page", "the offset"]),
+    ("k", "k ID BYTES PAGE OFFSET", &["the id", "the size", "the page", "the offset"]),
+    ("d", "d ID", &["the id"]),
 ];
 
 /// Hands each record and its line number to `sink`, and each comment's text to `on_comment`. Says
@@ -162,6 +164,8 @@ fn parse<'a>(
         ("h", &[id]) => Record::CopyToHost(id),
         ("e", &[id]) => Record::Evict(id),
         ("i", &[id, page, offset]) => Record::Fetch(id, place(page, offset)),
+        ("k", &[id, size, page, offset]) => Record::Keep(id, size, place(page, offset)),
+        ("d", &[id]) => Record::Discard(id),
         _ => return Err(ReadError::malformed(format!("the record is cut off: it is `{form}`"))),
     })
 }
@@ -191,7 +195,7 @@ fn parse_operation<'a, 'c>(
 
 pub(super) fn unknown_kind(line: &str) -> ReadError {
     ReadError::malformed(format!(
-        "{} is not a record: one starts with a, f, p, u, s, c, o, m, h, e, i, t, + or -",
+        "{} is not a record: one starts with a, f, p, u, s, c, o, m, h, e, i, k, d, t, + or -",
         quote(line.trim())
     ))
 }
@@ -200,7 +204,8 @@ pub(super) fn unknown_kind(line: &str) -> ReadError {
 pub(super) fn is_record(line: &str) -> bool {
     let words = words(line);
     let mut cells = words.iter().map(String::as_str);
-    cells.next().and_then(kind).is_some() && {
+    // The records of packed copies never come first, so a title may start as they do.
+    cells.next().and_then(kind).is_some_and(|(letter, ..)| !matches!(*letter, "k" | "d")) && {
         let first_two: Vec<_> = cells.take(2).collect();
         first_two.is_empty() || first_two.iter().any(|cell| is_numeric(cell))
     }
@@ -217,7 +222,7 @@ fn is_numeric(cell: &str) -> bool {
     cell.trim_start_matches(['-', '+']).starts_with(|c: char| c.is_ascii_digit())
 }
 
-/// Refuses a version line, such as `restow trace 3`, from a later format.
+/// Refuses a version line, such as `restow trace 4`, from a later format.
 pub(super) fn check_version(comment: &str) -> Result<(), ReadError> {
     let words = comment.split(|c: char| !c.is_alphanumeric()).filter(|word| !word.is_empty());
     if !words.clone().next().is_some_and(|first| first.eq_ignore_ascii_case("restow")) {
@@ -228,12 +233,12 @@ pub(super) fn check_version(comment: &str) -> Result<(), ReadError> {
     if let ["restow", "trace" | "journal", version]
     | ["restow", "trace" | "journal", "version", version] = words[..]
         && let Ok(version) = version.trim_start_matches('v').parse::<u64>()
-        && !(1..=VERSION).contains(&version)
+        && !(1..=PACKING_VERSION).contains(&version)
     {
         return Err(ReadError::new(
             Cause::Version,
             format!(
-                "the file is in version {version} of the format, and this restow reads up to version {VERSION}"
+                "the file is in version {version} of the format, and this restow reads up to version {PACKING_VERSION}"
             ),
         ));
     }

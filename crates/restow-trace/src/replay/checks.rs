@@ -1,12 +1,13 @@
 //! Which pattern each allocation of a verified replay holds, and when that is checked.
 
+use restow::storage::packing::Contents;
 use restow::storage::{CopyQueue, Storage};
 use restow::{Access, Error, Handle, Manager};
 
 use crate::{Allocation, HostVerifier, Pattern, Subject, Trace, Verifier, VerifyError};
 
 #[derive(Clone, Copy, Default)]
-struct Contents {
+struct History {
     writes: u64,
     /// Its generation when an operation last checked it.
     checked_in: u64,
@@ -17,18 +18,23 @@ pub(super) struct Checks<'v, S: Storage> {
     /// For what is parked, which no shader can reach.
     on_host: HostVerifier,
     /// By the allocation's index.
-    contents: Vec<Contents>,
+    histories: Vec<History>,
+    contents: Contents,
 }
 
 impl<'v, S: Storage> Checks<'v, S> {
-    pub(super) fn new(verifier: &'v mut dyn Verifier<S>, trace: &Trace) -> Self {
-        let contents = vec![Contents::default(); trace.allocations()];
-        Self { verifier, on_host: HostVerifier::new(), contents }
+    pub(super) fn new(
+        verifier: &'v mut dyn Verifier<S>,
+        trace: &Trace,
+        contents: Contents,
+    ) -> Self {
+        let histories = vec![History::default(); trace.allocations()];
+        Self { verifier, on_host: HostVerifier::new(), histories, contents }
     }
 
     fn pattern(&self, allocation: Allocation<'_>) -> Option<Pattern> {
-        let writes = self.contents[allocation.index].writes;
-        (allocation.size > 0).then(|| Pattern::of(&allocation).after(writes))
+        let writes = self.histories[allocation.index].writes;
+        (allocation.size > 0).then(|| Pattern::of(&allocation).holding(self.contents).after(writes))
     }
 
     pub(super) fn fill(
@@ -69,7 +75,7 @@ impl<'v, S: Storage> Checks<'v, S> {
             return Ok(());
         }
         let generation = manager.resolve_for(handle, Access::Read)?.generation;
-        let checked_in = &mut self.contents[allocation.index].checked_in;
+        let checked_in = &mut self.histories[allocation.index].checked_in;
         if std::mem::replace(checked_in, generation) == generation {
             return Ok(());
         }
@@ -85,7 +91,7 @@ impl<'v, S: Storage> Checks<'v, S> {
         allocation: Allocation<'_>,
     ) -> Result<(), VerifyError> {
         self.check(manager, queue, handle, allocation)?;
-        self.contents[allocation.index].writes += 1;
+        self.histories[allocation.index].writes += 1;
         self.fill(manager, queue, handle, allocation)
     }
 

@@ -10,6 +10,7 @@ use std::collections::HashMap;
 use std::fmt;
 use std::io::{self, Write};
 
+use restow::storage::packing::Contents;
 use restow::storage::{CopyQueue, Storage};
 use restow::{Access, Binding, Handle, Manager, Report, Request};
 
@@ -70,13 +71,21 @@ pub struct Replay<'a, S: Storage> {
     journal: Option<Box<dyn Write + Send>>,
     notes: Vec<String>,
     verifier: Option<&'a mut dyn Verifier<S>>,
+    contents: Contents,
     progress: Option<&'a mut dyn FnMut(usize)>,
 }
 
 impl<'a, S: Storage> Replay<'a, S> {
     /// A replay with no journal and no checking of bytes.
     pub fn new(trace: &'a Trace) -> Self {
-        Self { trace, journal: None, notes: Vec::new(), verifier: None, progress: None }
+        Self {
+            trace,
+            journal: None,
+            notes: Vec::new(),
+            verifier: None,
+            contents: Contents::Random,
+            progress: None,
+        }
     }
 
     /// Writes a journal to `out`, which it buffers. This replaces the manager's event hook. After a
@@ -100,6 +109,13 @@ impl<'a, S: Storage> Replay<'a, S> {
     #[must_use]
     pub fn verifier(mut self, verifier: &'a mut dyn Verifier<S>) -> Self {
         self.verifier = Some(verifier);
+        self
+    }
+
+    /// Has the verifier fill allocations with such contents, in place of random bytes, which do not pack.
+    #[must_use]
+    pub fn contents(mut self, contents: Contents) -> Self {
+        self.contents = contents;
         self
     }
 
@@ -127,7 +143,7 @@ impl<'a, S: Storage> Replay<'a, S> {
         let mut held = Vec::new();
         held.resize_with(self.trace.allocations(), || None);
         let (trace, spills) = (self.trace, manager.report().host_cap.is_some());
-        let checks = self.verifier.map(|verifier| Checks::new(verifier, trace));
+        let checks = self.verifier.map(|verifier| Checks::new(verifier, trace, self.contents));
         let mut run =
             Run { trace, manager, queue, spills, checks, journal, held, bindings: HashMap::new() };
         let outcome = run.all(self.progress);

@@ -1,6 +1,7 @@
 //! The crate through its public API: one test program, since each takes long to link.
 
 mod journals;
+mod packing;
 mod profiles;
 mod programs;
 mod properties;

@@ -108,7 +108,7 @@ fn a_wrong_record_is_refused_with_its_line_and_cause() {
         ("f 1 100", Malformed, 2, "too many fields"),
         ("free 1", Malformed, 2, "`free 1` is not a record"),
         ("\x1b[2J", Malformed, 2, "`\u{fffd}[2J`"),
-        ("# restow trace 3", Version, 2, "version 3"),
+        ("# restow trace 4", Version, 2, "version 4"),
     ] {
         for end in ["\n", "\r\n"] {
             assert_refused(

@@ -2,12 +2,15 @@
 //!
 //! `cargo xtask test cuda` and `cargo xtask test-cuda` turn on the feature that builds these.
 
+use clap::ValueEnum;
 use restow::storage::Storage;
+use restow::storage::packing::Contents;
 use restow::{Config, Layout, Manager};
 use restow_cuda::CudaStorage;
 use restow_trace::{HostVerifier, Replay, ReplayError, Subject, Trace, Verifier, VerifyError};
 
 use super::{find, open};
+use crate::args::ContentsChoice;
 use crate::backend::Device;
 use crate::backend::adapter::Adapted;
 use crate::failure::Failure;
@@ -49,15 +52,17 @@ fn device() -> Device<CudaStorage> {
 #[test]
 fn the_kernel_agrees_with_the_host_and_sees_any_wrong_byte() {
     let trace = Trace::read(format!("a 7 {SIZE}\n").as_bytes()).unwrap();
-    let replay = |flip| {
+    let replay = |flip, contents| {
         let Device { storage, mut queue, verifier, .. } = device();
         let mut verifier = FromHost { kernel: verifier.unwrap(), flip };
         let manager = Manager::new(storage, Config::new()).unwrap();
-        Replay::new(&trace).verifier(&mut verifier).run(&manager, queue.as_mut())
+        Replay::new(&trace).contents(contents).verifier(&mut verifier).run(&manager, queue.as_mut())
     };
-    assert_eq!(replay(None).unwrap().verified_bytes, SIZE);
+    for &contents in ContentsChoice::value_variants() {
+        assert_eq!(replay(None, contents.into()).unwrap().verified_bytes, SIZE);
+    }
     for flip in [0, 16_383, 16_384, 200_001, SIZE - 1] {
-        let error = replay(Some(flip)).unwrap_err();
+        let error = replay(Some(flip), Contents::Random).unwrap_err();
         let is_found =
             matches!(error, ReplayError::WrongByte { id: 7, offset, .. } if offset == flip);
         assert!(is_found, "{error}");

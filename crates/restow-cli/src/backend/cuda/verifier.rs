@@ -40,6 +40,7 @@ struct Piece {
     keys: [u32; 2],
     first_word: u32,
     bytes: u32,
+    contents: u32,
 }
 
 struct Job {
@@ -197,6 +198,7 @@ impl KernelVerifier {
                 keys: pattern.keys(start),
                 first_word: (start / 4) as u32,
                 bytes: (place.size - start).min(PIECE_BYTES) as u32,
+                contents: pattern.contents() as u32,
             };
             batch.jobs.push(Job { piece, pattern, start });
             if batch.jobs.len() == BATCH_JOBS {
