@@ -27,6 +27,11 @@ impl Fit {
         Self { owner, ..self }
     }
 
+    /// The bytes that it asks for.
+    pub const fn size(&self) -> u64 {
+        self.size
+    }
+
     /// The number that [`owner`](Self::owner) gave it.
     pub const fn owned_by(&self) -> u32 {
         self.owner

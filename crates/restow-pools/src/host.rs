@@ -56,6 +56,12 @@ pub trait Host {
     /// The most that the pool may hold, given that it holds `held` bytes now.
     fn limit(&mut self, held: u64) -> u64;
 
+    /// The largest page that several blocks should share in the compact layout. A larger block gets a page
+    /// to itself. A host that must be able to empty any page into a limited room sets this.
+    fn largest_shared_page(&self) -> u64 {
+        u64::MAX
+    }
+
     /// A new page.
     ///
     /// # Errors

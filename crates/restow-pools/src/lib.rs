@@ -29,4 +29,4 @@ pub use restow_relocation::PassLimits;
 pub use restow_storage as storage;
 pub use space::{BlockId, FreeRanges};
 pub use storage_host::{MovingHost, StorageHost};
-pub use usage::{BucketUsage, OutdatedPages, PoolUsage};
+pub use usage::{BucketUsage, OutdatedPages, PageUsage, PoolUsage};

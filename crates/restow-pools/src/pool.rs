@@ -2,6 +2,7 @@
 
 use alloc::sync::Arc;
 use alloc::vec::Vec;
+use core::ops::RangeInclusive;
 
 use restow_relocation::{Landed, PassLimits};
 use restow_storage::{Limits, PageId, StorageError, StorageRange};
@@ -14,7 +15,7 @@ use crate::layout::Layout;
 use crate::pass::{Allowance, Pass, Progress};
 use crate::plan::{retreat, trade};
 use crate::policy::{Adaptive, Compact, Exclusive, Policy, Stable};
-use crate::space::{BlockId, Space};
+use crate::space::{BlockId, Class, Space};
 
 /// Blocks of up to this fraction of the device's smallest page have pages of their own, in the compact
 /// and adaptive layouts. A higher limit leaves large pages with nothing small enough to fill their gaps.
@@ -204,12 +205,20 @@ impl Pool {
     /// The blocks of the pages that fit their contents worst, for a caller that can keep their bytes
     /// elsewhere: it frees them, [trims](Self::trim) the pool and [reserves them together](Self::reserve_together).
     ///
-    /// That gains `gain` bytes, or as near as one new page allows. More pages are added to the trade
-    /// until the blocks come to `least` bytes. Empty if nothing can be gained.
-    pub fn worth_trading(&self, gain: u64, least: u64) -> Vec<(BlockId, Fit)> {
+    /// That gains `gain` bytes, or as near as one new page and the end of `bytes` allow. More pages are
+    /// added to the trade until the blocks come to the start of `bytes`. Empty if nothing can be gained.
+    pub fn worth_trading(&self, gain: u64, bytes: RangeInclusive<u64>) -> Vec<(BlockId, Fit)> {
         match self.policy {
             Policy::Stable(_) => Vec::new(),
-            _ => trade::choose(&self.space, &self.backing, gain, least),
+            _ => trade::choose(&self.space, &self.backing, gain, bytes),
+        }
+    }
+
+    /// Keeps new blocks out of a page, which is released once its last block has gone. Takes time in
+    /// proportion to its blocks. Ignores an unknown page.
+    pub fn close(&mut self, page: PageId) {
+        if let Some(page) = self.space.row_of(page).filter(|&page| self.backing.is_whole(page)) {
+            self.space.set_class(page, Class::Closed);
         }
     }
 

@@ -29,6 +29,22 @@ pub struct PoolUsage {
     pub buckets: Vec<BucketUsage>,
 }
 
+/// One page's figures.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PageUsage {
+    /// The host's name for the page.
+    pub id: PageId,
+    /// Its size.
+    pub size: u64,
+    /// The bytes that are not free.
+    pub used_bytes: u64,
+    /// Whether it takes new blocks.
+    pub is_open: bool,
+    /// Whether it has no pin and no guard, so that it could be emptied.
+    pub is_loose: bool,
+}
+
 /// The pages of one size in the exclusive layout.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -74,6 +90,17 @@ impl Pool {
     /// How many arenas it has.
     pub fn arenas(&self) -> u64 {
         self.backing.arena_pages().count() as u64
+    }
+
+    /// The figures of each page, in no set order.
+    pub fn pages(&self) -> impl Iterator<Item = PageUsage> {
+        self.space.index.all_pages().map(|(_, page)| PageUsage {
+            id: page.id,
+            size: page.size,
+            used_bytes: page.used(),
+            is_open: page.is_open(),
+            is_loose: page.is_loose(),
+        })
     }
 
     /// The pool's figures. Takes time in proportion to its pages.

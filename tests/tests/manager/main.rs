@@ -15,6 +15,7 @@ mod reports;
 mod rig;
 mod sleep;
 mod spilling;
+mod swapping;
 mod threads;
 mod transfers;
 mod waits;

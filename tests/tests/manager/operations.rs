@@ -197,47 +197,6 @@ fn all_that_loads_can_be_made_resident() {
     }
 }
 
-/// Loads allocations of up to a `fraction` of the budget until several are refused, and then uses them.
-fn load_large_and_use(fraction: u64, seed: u64) -> Result<(), Error> {
-    let rng = &mut Rng::new(seed);
-    let budget = (100 + rng.below(900)) * MIB;
-    let (cap, largest) = (budget / 4 + rng.below(2 * budget), budget / fraction);
-    let smallest = rng.pick(&[1, 1, largest / 2, largest * 9 / 10]);
-    let storage = SimStorage::new();
-    let [mut queue, fetch, copy_out] = [(); 3].map(|()| storage.queue());
-    let config = Config::new().layout(Layout::Compact).budget(budget).spill(cap);
-    let mut manager = Manager::new(storage, config)?;
-    if rng.one_in(2) {
-        manager = manager.with_spill_queues(fetch, copy_out)?;
-    }
-    let (mut all, mut refusals) = (Vec::new(), 1 + rng.below(8));
-    while refusals > 0 {
-        match manager.reserve_moving(smallest + rng.below(largest - smallest), &mut queue) {
-            Ok(handle) => all.push(manager.resolve(&handle).map(|_| handle)?),
-            Err(Error::Full(_)) => refusals -= 1,
-            Err(other) => return Err(other),
-        }
-    }
-    for _ in 0..300 {
-        let access = rng.pick(&[Access::Read, Access::Write, Access::Overwrite]);
-        let operands = [(&all[rng.index(all.len())], access)];
-        let _resident = manager.prepare(&operands, &[], &mut queue)?;
-        manager.resolve_all(&operands)?;
-    }
-    Ok(())
-}
-
-#[test]
-fn large_allocations_that_load_can_be_made_resident_in_whole_pages() {
-    let mut refused = Vec::new();
-    for fraction in [2, 3, 5, 8, 12, 20] {
-        let errors =
-            (0..40).filter_map(|seed| Some((seed, load_large_and_use(fraction, seed).err()?)));
-        refused.extend(errors.map(|(seed, error)| format!("1/{fraction}, seed {seed}: {error}")));
-    }
-    assert!(refused.is_empty(), "{}", refused.join("\n"));
-}
-
 #[test]
 fn the_same_holds_where_each_host_copy_has_pages_of_its_own() {
     let limits = options().limits(|limits| limits.plain_readback = false);

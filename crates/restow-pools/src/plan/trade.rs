@@ -4,6 +4,7 @@
 
 use alloc::vec::Vec;
 use core::cmp::Reverse;
+use core::ops::RangeInclusive;
 
 use restow_storage::StorageError;
 
@@ -17,10 +18,13 @@ pub(crate) fn choose(
     space: &Space,
     backing: &Backing,
     gain: u64,
-    least: u64,
+    bytes: RangeInclusive<u64>,
 ) -> Vec<(BlockId, Fit)> {
-    let mut pages =
-        space.pages_where(|row, page| backing.is_whole(row) && page.is_loose() && page.is_open());
+    let (least, most) = (*bytes.start(), backing.limits.max_page_size.min(*bytes.end()));
+    let mut pages = space.pages_where(|row, page| {
+        let has_waste = backing.page_at_least(page.used()) < page.size;
+        backing.is_whole(row) && page.is_loose() && (page.is_open() || has_waste)
+    });
     pages.sort_by_key(|&page| (space.page(page).density(), space.page(page).size));
     let (mut chosen, mut before, mut after) = (Vec::new(), 0u64, 0u64);
     let gained = |before: u64, after: u64| before.saturating_sub(backing.page_at_least(after));
@@ -32,7 +36,7 @@ pub(crate) fn choose(
         let blocks: Vec<_> = blocks.map(|(id, _)| (id, space.fit_of(id))).collect();
         let needed = blocks.iter().map(|(_, fit)| fit.stride()).fold(0, u64::saturating_add);
         let size = space.page(page).size;
-        if needed <= size && after + needed <= backing.limits.max_page_size {
+        if needed <= size && after + needed <= most {
             (before, after) = (before + size, after + needed);
             chosen.extend(blocks);
         }
@@ -56,7 +60,8 @@ pub(crate) fn place_together(
     let Some(least) = end.filter(|end| (1..=within(limit)).contains(end)) else { return Ok(None) };
     let least = job.backing.page_at_least(least);
     let most = within(limit.saturating_sub(job.backing.scratch_reserve(limit)));
-    let roomy = job.backing.page_at_most(least.saturating_add(spare)).min(most);
+    let roomy = least.saturating_add(spare).min(job.host.largest_shared_page());
+    let roomy = job.backing.page_at_most(roomy).min(most);
     let mut page = None;
     for size in [roomy].into_iter().filter(|&size| size > least).chain([least]) {
         if page.is_none() {

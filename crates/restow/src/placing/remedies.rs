@@ -7,14 +7,14 @@
 use restow_pools::{Layout, Pool};
 use restow_storage::{Memory, Storage, StorageError};
 
-use super::{room, trade, vacate};
+use super::{room, trade};
 use crate::call::{Step, Stop, running, wait_for};
 use crate::pool_kind::{Cap, PoolKind};
 use crate::pooling::driver;
 use crate::pooling::holes::{self, Order};
 use crate::pooling::host::{self, Patience, Terms, lend};
 use crate::records::{Core, Placed, RESERVE, Stamps};
-use crate::swapping::{Reason, Swapper};
+use crate::swapping::Swapper;
 
 /// The pools of the two lifetimes may together hold this fraction over the peak before one asks the other.
 const IDLE_FRACTION: u64 = 24;
@@ -73,7 +73,6 @@ pub(crate) fn place<S: Storage>(
         Search::pass_the_estimate,
         Search::wait_for_other_requests,
         Search::agree_to_block,
-        Search::trade_while_the_host_has_room,
         Search::spill_more,
         Search::trade_pages,
         Search::vacate_a_page,
@@ -174,10 +173,10 @@ impl<'s, 'a, 'q, S: Storage> Search<'s, 'a, 'q, S> {
     }
 
     /// How many bytes may be spilled for this request, if the host is to keep its room to swap.
-    fn spare_on_host(&self) -> u64 {
+    fn spare_on_host(&self, keeps_page: bool) -> u64 {
         let core = &*self.swapper.core;
         let is_new = matches!(self.purpose, Purpose::New { .. });
-        room::spare_on_host(core, if is_new { core.padded(self.asked.size) } else { 0 })
+        room::spare_on_host(core, if is_new { core.padded(self.asked.size) } else { 0 }, keeps_page)
     }
 
     /// Refuses a new allocation after which the host would be too full to swap any other.
@@ -198,7 +197,7 @@ impl<'s, 'a, 'q, S: Storage> Search<'s, 'a, 'q, S> {
     fn spill_what_cannot_fit(&mut self) -> Step<Outcome> {
         let is_due = self.may_spill() && !core::mem::replace(&mut self.has_made_room, true);
         let bytes = self.swapper.core.padded(self.asked.size);
-        Outcome::hopeless_unless(!is_due || room::make(self.swapper, bytes, self.spare_on_host())?)
+        Outcome::hopeless_unless(!is_due || room::make(self.swapper, bytes, self.spare_on_host(true))?)
     }
 
     fn take_a_hole(&mut self) -> Step<Outcome> {
@@ -298,39 +297,27 @@ impl<'s, 'a, 'q, S: Storage> Search<'s, 'a, 'q, S> {
         Outcome::try_again_if(agrees)
     }
 
-    /// A trade needs room on the host. So where spilling more could use that up, a trade comes first.
-    fn trade_while_the_host_has_room(&mut self) -> Step<Outcome> {
-        let core = &*self.swapper.core;
-        let is_tight = core.room_on_host() < core.pages.account(PoolKind::Device).reserved / 2;
-        if is_tight { self.trade_pages() } else { Ok(Outcome::NoHelp) }
-    }
-
     /// The request fits by the figures, but the free bytes cannot be joined, or the driver has refused.
     fn spill_more(&mut self) -> Step<Outcome> {
-        let most = self.spare_on_host();
+        let most = self.spare_on_host(true);
         let has_spilled = self.may_spill() && room::make_more(self.swapper, self.asked.size, most)?;
         self.try_again_after(has_spilled)
     }
 
-    /// The host has too little room for the coldest allocations. An operand may use the room to swap, since
-    /// its fetch gives that back.
+    /// The host has only its room to swap left, and no trade gains anything.
     fn vacate_a_page(&mut self) -> Step<Outcome> {
-        let core = &*self.swapper.core;
-        if !(self.may_spill() && core.config.layout == Layout::Compact) {
-            return Ok(Outcome::NoHelp);
-        }
-        let is_operand = self.purpose == Purpose::Operand;
-        let most = if is_operand { core.room_on_host() } else { self.spare_on_host() };
-        let slots = vacate::choose(core, core.padded(self.asked.size), most);
-        let has_spilled = self.swapper.send_away(&slots, Reason::Cold)? > 0;
+        let applies = self.may_spill() && self.swapper.core.config.layout == Layout::Compact;
+        let has_spilled = applies && self.swapper.call.host_is_full && trade::vacate(self.swapper)?;
         self.try_again_after(has_spilled)
     }
 
-    /// Pins, or a driver that refuses, may keep an operand out of the page that was vacated for it.
+    /// Pins may keep every page from being vacated. An operand then uses the room to swap as it can, since
+    /// its fetch gives that room back.
     fn use_the_room_to_swap(&mut self) -> Step<Outcome> {
-        let applies =
-            self.may_spill() && self.purpose == Purpose::Operand && self.spare_on_host() < u64::MAX;
-        let has_spilled = applies && room::make_more(self.swapper, self.asked.size, u64::MAX)?;
+        let is_operand = self.purpose == Purpose::Operand;
+        let most = if is_operand { u64::MAX } else { self.spare_on_host(false) };
+        let applies = self.may_spill() && self.swapper.call.host_is_full;
+        let has_spilled = applies && room::make_more(self.swapper, self.asked.size, most)?;
         self.try_again_after(has_spilled)
     }
 
@@ -355,7 +342,7 @@ impl<'s, 'a, 'q, S: Storage> Search<'s, 'a, 'q, S> {
 
 /// The pool of the other lifetime, and how many of its idle bytes it should give up before `order` grows its own.
 fn idle_in_sibling<S: Storage>(core: &Core<S>, order: Order) -> Option<(PoolKind, u64)> {
-    let idle = |kind| core.pools.get(kind).map_or(0, |it| it.reserved_bytes() - it.used_bytes());
+    let idle = |kind| core.pools.idle_bytes(kind);
     let may_shrink = core.config.layout == Layout::Compact && core.recordings == 0;
     let sibling = order.pool.sibling().filter(|_| may_shrink)?;
     let live = core.tallies.live();

@@ -76,7 +76,7 @@ pub(crate) fn make<S: Storage>(swapper: &mut Swapper<S>, bytes: u64, most: u64) 
     if room.used.saturating_add(bytes).saturating_sub(victims.bytes) > budget {
         return Ok(false);
     }
-    send_away_and_save_ahead(swapper, victims, most).map(|()| true)
+    spill_and_save_ahead(swapper, &victims, most).map(|()| true)
 }
 
 /// Spills some more for a request that fits by the figures, and says whether anything left. At most
@@ -84,62 +84,63 @@ pub(crate) fn make<S: Storage>(swapper: &mut Swapper<S>, bytes: u64, most: u64) 
 pub(super) fn make_more<S: Storage>(swapper: &mut Swapper<S>, size: u64, most: u64) -> Step<bool> {
     let room = figures(swapper.core, swapper.swap);
     let victims = ask(swapper.core, |policy, status| policy.make_more_room(room, size, status));
-    let has_victims = !victims.keys.is_empty();
-    let victims = within(swapper, victims, most);
-    if send_away(swapper, &victims)? {
+    if spill(swapper, &victims, most)? {
         return Ok(true);
     }
     // The host is full, or nothing may leave. An unfilled allocation needs no more of the host, and a
     // warmer one may be small enough to fit there.
     let mut others = swapper.swap.copies.unfilled(swapper.core);
     others.retain(|&slot| hold_on(swapper.core, slot) == Hold::None);
-    if others.is_empty() && has_victims {
+    if others.is_empty() && !victims.keys.is_empty() && most > 0 {
         let all = ask(swapper.core, |policy, status| policy.choose_victims(u64::MAX, status));
         let slots = all.keys.into_iter().map(|key| Slot(key.0));
         let size = |slot: &Slot| swapper.core.table.record(*slot).size;
         others.extend(slots.min_by_key(size).filter(|slot| size(slot) <= most));
     }
-    Ok(swapper.send_away(&others, Reason::Cold)? > 0)
+    swapper.send_away(&others, Reason::Cold)
 }
 
 /// How many more bytes the host can take and keep its room to swap, if an allocation of `new` bytes were
 /// added. Only the compact layout needs that room on the host: in an arena, any free bytes can be joined.
-pub(crate) fn spare_on_host<S: Storage>(core: &Core<S>, new: u64) -> u64 {
-    match (&core.policy, core.room_on_host()) {
-        (Some(policy), room) if core.config.layout == Layout::Compact => {
-            room.saturating_sub(policy.room_to_swap(new))
-        }
-        _ => u64::MAX,
-    }
+///
+/// The room is for the two largest allocations, and with `keeps_page` for emptying any shared page too.
+pub(crate) fn spare_on_host<S: Storage>(core: &Core<S>, new: u64, keeps_page: bool) -> u64 {
+    let policy = core.policy.as_ref().filter(|_| core.config.layout == Layout::Compact);
+    let (Some(policy), room) = (policy, core.room_on_host()) else { return u64::MAX };
+    let shared = core.pools.device().pages().filter(|it| it.is_open && it.used_bytes <= room);
+    let page = shared.map(|page| page.size).max().filter(|_| keeps_page).unwrap_or(0);
+    room.saturating_sub(policy.room_to_swap(new.max(page)))
 }
 
-/// The first of the victims, as far as they come to `most` bytes.
-fn within<S: Storage>(swapper: &mut Swapper<S>, mut victims: Victims, most: u64) -> Victims {
-    while victims.bytes > most
-        && let Some(Key(row)) = victims.keys.pop()
-    {
-        let size = swapper.core.padded(swapper.core.table.record(Slot(row)).size);
-        victims.bytes = victims.bytes.saturating_sub(size);
-        swapper.call.host_is_full = true;
-    }
-    victims
-}
-
-/// Sends victims to the host as far as it has room, and says whether any left.
-pub(crate) fn send_away<S: Storage>(swapper: &mut Swapper<S>, victims: &Victims) -> Step<bool> {
-    let slots: Vec<_> = victims.keys.iter().map(|key| Slot(key.0)).collect();
-    Ok(swapper.send_away(&slots, Reason::Cold)? > 0)
-}
-
-/// Sends away at most `most` bytes of the victims. Also saves the allocations that would leave next, so that
-/// whatever takes their room need not wait.
-pub(crate) fn send_away_and_save_ahead<S: Storage>(
+/// Sends allocations to the host in order, until the next would pass `most` bytes. Says whether any left.
+pub(crate) fn send_away<S: Storage>(
     swapper: &mut Swapper<S>,
-    victims: Victims,
+    slots: impl IntoIterator<Item = Slot>,
+    mut most: u64,
+    reason: Reason,
+) -> Step<bool> {
+    let Swapper { core, call, .. } = swapper;
+    let within = slots.into_iter().take_while(|&slot| {
+        let left = most.checked_sub(core.padded(core.table.record(slot).size));
+        call.host_is_full |= left.is_none();
+        left.inspect(|&left| most = left).is_some()
+    });
+    let slots: Vec<_> = within.collect();
+    swapper.send_away(&slots, reason)
+}
+
+/// The same for the policy's victims.
+pub(crate) fn spill<S: Storage>(swapper: &mut Swapper<S>, of: &Victims, most: u64) -> Step<bool> {
+    send_away(swapper, of.keys.iter().map(|key| Slot(key.0)), most, Reason::Cold)
+}
+
+/// Also saves the allocations that would leave next, so that whatever takes their room need not wait.
+pub(crate) fn spill_and_save_ahead<S: Storage>(
+    swapper: &mut Swapper<S>,
+    victims: &Victims,
     most: u64,
 ) -> Step {
-    let victims = within(swapper, victims, most);
-    if send_away(swapper, &victims)? && !swapper.swap.link.queues.is_empty() {
+    if spill(swapper, victims, most)? && !swapper.swap.link.queues.is_empty() {
         let room = figures(swapper.core, swapper.swap);
         let next =
             ask(swapper.core, |policy, status| policy.save_ahead(room, victims.bytes, status));

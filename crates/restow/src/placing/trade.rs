@@ -1,16 +1,22 @@
-//! The last remedy, for when whole pages must be swapped and there is no room for their contents twice.
+//! The last remedies, for when whole pages must be swapped and there is no room for their contents twice.
 //!
 //! A *trade* parks the allocations of some pages, releases those pages, gets one that fits, and brings
 //! the allocations back. A failure only leaves some parked, until a later call has room for them.
 //!
 //! A trade keeps the lock throughout, so that no other thread finds an allocation parked. It first
 //! waits for all other work with the lock released.
+//!
+//! When the host is nearly full, spilling the coldest allocations would leave holes in many pages, and no
+//! room on the host to join them. So trades first turn all holes into room in the budget, and then whole
+//! pages are *vacated*. While the budget lacks room for a request, the host then has room for another page.
 
 use alloc::vec::Vec;
 
 use restow_pools::{BlockId, Fit};
+use restow_residency::Hold;
 use restow_storage::Storage;
 
+use super::room::hold_on;
 use crate::PoolKind;
 use crate::call::{Step, wait_for};
 use crate::pooling::driver;
@@ -51,7 +57,8 @@ pub(super) fn trade<S: Storage>(swapper: &mut Swapper<S>, order: Order) -> Step<
     driver::release_retired(core);
 
     let (spare, mut blocks) = (core.tallies.live().bytes / SPARE_FRACTION, None);
-    if pool == order.pool {
+    let bytes = fits.iter().fold(order.size, |sum, fit| sum.saturating_add(fit.size()));
+    if pool == order.pool && bytes <= core.largest_shared_page() {
         fits.push(order.fit);
         blocks = reserve_together(swapper, pool, &fits, spare)?;
         fits.pop();
@@ -72,37 +79,52 @@ pub(super) fn trade<S: Storage>(swapper: &mut Swapper<S>, order: Order) -> Step<
     })
 }
 
-/// The pool and the blocks of the next pages to trade, unless even all pages could not make room.
+/// Spills what no operation keeps from one page, and says whether anything left. The page takes no more
+/// allocations, so it is released or traded next. The largest shared page goes first, as the host keeps
+/// most room for that one.
+pub(super) fn vacate<S: Storage>(swapper: &mut Swapper<S>) -> Step<bool> {
+    let (core, pool) = (&*swapper.core, swapper.core.pools.device());
+    let mut pages: Vec<_> =
+        pool.pages().filter(|page| page.is_loose && page.used_bytes <= core.room_on_host()).collect();
+    pages.sort_by_key(|page| (page.is_open, page.size));
+    let chosen = pages.into_iter().rev().find_map(|page| {
+        let mut slots: Vec<_> = pool.owners_in(page.id).map(Slot).collect();
+        let is_in_use = slots.iter().any(|&slot| core.is_in_open_batch(slot));
+        slots.retain(|&slot| hold_on(core, slot) == Hold::None);
+        (!is_in_use && !slots.is_empty()).then_some((page.id, slots))
+    });
+    let Some((page, slots)) = chosen else { return Ok(false) };
+    let has_spilled = swapper.send_away(&slots, Reason::Cold)?;
+    if has_spilled {
+        swapper.core.pools.of(PoolKind::Device).close(page);
+    }
+    Ok(has_spilled)
+}
+
+/// The pool and the blocks of the next pages to trade, if a trade could help.
 fn choose<S: Storage>(swapper: &mut Swapper<S>, order: Order) -> Option<(PoolKind, Vec<Fit>)> {
     let Swapper { core, swap, .. } = swapper;
-    let needed = core.padded(order.size);
-    let room = core.pages.account(PoolKind::Device).room().min(core.estimate_for(PoolKind::Device));
+    let (needed, room) = (core.padded(order.size), core.room_on_device());
     // If there seems to be room, the driver has refused it, and only the memory that is held is sure.
     let short = if room < needed { needed - room } else { needed };
-    let free_in = |kind| {
-        let usage = core.pools.get(kind).map(|pool| pool.usage());
-        usage.map_or(0, |usage| usage.reserved_bytes - usage.used_bytes)
-    };
     let own = if order.pool == PoolKind::Persistent { order.pool } else { PoolKind::Device };
     let other = own.sibling()?;
-    if free_in(own) + free_in(other) < short {
-        return None;
-    }
+    let [in_own, in_other] = [own, other].map(|kind| core.pools.idle_bytes(kind));
+    let is_enough = in_own + in_other >= short;
     // The request's own pool goes last, so that its new page can take the request too.
-    let kinds = if free_in(own) >= short { [own, other] } else { [other, own] };
-    kinds.into_iter().find_map(|kind| {
-        core.pools.get(kind)?;
-        let pinned = pin_open_work(core, kind);
-        let (on_host, pool) = (core.room_on_host(), core.pools.of(kind));
-        let size = |(_, fit): &(_, Fit)| core.table.record(Slot(fit.owned_by())).size;
-        // Each trade is as large as all before it, so that a pool which keeps needing trades soon has
-        // few and large pages. If the host has no room for that, several smaller trades do.
-        let aims = [(short, swap.traded_bytes), (short, 0), (short / 4, 0), (1, 0)];
-        let mut trades = aims.into_iter().map(|(gain, least)| pool.worth_trading(gain, least));
-        let blocks =
-            trades.find(|it| it.iter().map(size).sum::<u64>() <= on_host).unwrap_or_default();
-        pinned.into_iter().for_each(|block| pool.unpin(block));
-        (!blocks.is_empty()).then(|| (kind, blocks.into_iter().map(|(_, fit)| fit).collect()))
+    let kinds = if in_own >= short { [own, other] } else { [other, own] };
+    // Each trade is as large as all before it, so that a pool which keeps needing trades soon has few
+    // and large pages. Where vacating is to find the rest, or the host is short of room, a small one does.
+    let large = is_enough.then(|| (short, swap.traded_bytes..=core.largest_shared_page()));
+    let small = (is_enough || core.spills()).then(|| (1, 0..=core.room_on_host()));
+    large.into_iter().chain(small).find_map(|(gain, bytes)| {
+        kinds.into_iter().find_map(|kind| {
+            core.pools.get(kind)?;
+            let (pinned, pool) = (pin_open_work(core, kind), core.pools.of(kind));
+            let blocks = pool.worth_trading(gain, bytes.clone());
+            pinned.into_iter().for_each(|block| pool.unpin(block));
+            (!blocks.is_empty()).then(|| (kind, blocks.into_iter().map(|(_, fit)| fit).collect()))
+        })
     })
 }
 

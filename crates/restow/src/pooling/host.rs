@@ -229,6 +229,10 @@ impl<S: Storage> Host for PoolHost<'_, '_, S> {
         if self.core.pages_forbidden > 0 { limit.min(held) } else { limit }
     }
 
+    fn largest_shared_page(&self) -> u64 {
+        if self.kind == PoolKind::Device { self.core.largest_shared_page() } else { u64::MAX }
+    }
+
     fn allocate(&mut self, size: u64) -> Result<PageId> {
         self.take(|host| {
             let room = host.core.pages.account(host.kind).room().min(host.estimate());

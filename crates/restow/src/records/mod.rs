@@ -164,10 +164,20 @@ impl<S: Storage> Core<S> {
         applies.then(|| self.storage.headroom()).flatten().unwrap_or(u64::MAX)
     }
 
+    /// How many more bytes of device memory the budget and the driver's estimate allow.
+    pub(crate) fn room_on_device(&self) -> u64 {
+        self.pages.account(PoolKind::Device).room().min(self.estimate_for(PoolKind::Device))
+    }
+
     /// How many more bytes could be parked under the host's cap.
     pub(crate) fn room_on_host(&self) -> u64 {
         let cap = self.pages.account(PoolKind::Host).cap;
         cap.map_or(u64::MAX, |cap| cap.saturating_sub(self.tallies.parked()))
+    }
+
+    /// The largest page that allocations may share, so that the host has room to empty any such page.
+    pub(crate) fn largest_shared_page(&self) -> u64 {
+        self.room_on_host() / 3
     }
 
     /// Whether the bytes on the device leave the cap of `pool` room for `size` more.

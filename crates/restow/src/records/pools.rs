@@ -32,6 +32,16 @@ impl Pools {
         self.0[kind as usize].as_mut().expect("the pool has been made")
     }
 
+    /// The pool of transient device memory, which is made with the manager.
+    pub(crate) fn device(&self) -> &Pool {
+        self.get(PoolKind::Device).expect("the pool is not lent")
+    }
+
+    /// The bytes that a pool holds and no block uses.
+    pub(crate) fn idle_bytes(&self, kind: PoolKind) -> u64 {
+        self.get(kind).map_or(0, |pool| pool.reserved_bytes() - pool.used_bytes())
+    }
+
     pub(crate) fn all(&self) -> impl Iterator<Item = (PoolKind, &Pool)> {
         PoolKind::ALL.into_iter().filter_map(|kind| Some((kind, self.get(kind)?)))
     }

@@ -45,7 +45,7 @@ impl Cut {
         if excess(swapper.core) > 0 && room.used > room.limit {
             let victims =
                 room::ask(swapper.core, |policy, status| policy.make_room(room, 0, status));
-            room::send_away(swapper, &victims)?;
+            room::spill(swapper, &victims, u64::MAX)?;
         }
         let mut roomiest: Vec<_> = pools(swapper.core)
             .map(|(kind, pool)| (Reverse(pool.reserved_bytes() - pool.used_bytes()), kind as usize))
@@ -82,7 +82,7 @@ fn shrink<S: Storage>(swapper: &mut Swapper<'_, '_, S>, kind: PoolKind) -> Step 
         }
         let mut slots: Vec<_> = owners.into_iter().map(Slot).collect();
         slots.retain(|&slot| room::hold_on(swapper.core, slot) == Hold::None);
-        if swapper.send_away(&slots, Reason::Cold)? > 0 {
+        if swapper.send_away(&slots, Reason::Cold)? {
             continue;
         }
         // The blocks in the way cannot leave, so the whole pool is packed, and other allocations leave.
@@ -90,7 +90,7 @@ fn shrink<S: Storage>(swapper: &mut Swapper<'_, '_, S>, kind: PoolKind) -> Step 
         let bytes = excess(swapper.core);
         let victims =
             room::ask(swapper.core, |policy, status| policy.choose_victims(bytes, status));
-        if !room::send_away(swapper, &victims)? {
+        if !room::spill(swapper, &victims, u64::MAX)? {
             break;
         }
     }

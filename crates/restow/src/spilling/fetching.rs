@@ -83,9 +83,9 @@ fn fetch_early<S: Storage>(swapper: &mut Swapper<S>, next: Fetch) -> Step<bool> 
     let victims =
         room::ask(swapper.core, |policy, status| policy.make_room_ahead(room, next, status));
     let Some(victims) = victims else { return Ok(false) };
-    if victims.bytes > room::spare_on_host(swapper.core, 0) {
+    if victims.bytes > room::spare_on_host(swapper.core, 0, true) {
         return Ok(false);
     }
-    room::send_away_and_save_ahead(swapper, victims, u64::MAX)?;
+    room::spill_and_save_ahead(swapper, &victims, u64::MAX)?;
     fetch(swapper, Slot(next.key.0), Purpose::Ahead, Contents::Wanted)
 }

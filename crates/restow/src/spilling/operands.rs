@@ -93,7 +93,7 @@ pub(crate) fn fetch_and_begin<S: Storage>(
         let sizes = parked.filter(|it| it.is_parked() && !it.is_fixed()).map(|record| record.size);
         let (bytes, padded) = (sizes.clone().sum(), sizes.map(|size| core.padded(size)).sum());
         // An unfilled allocation takes room on both sides, and a manager that does not spill drops its copy.
-        let spare = room::spare_on_host(core, 0);
+        let spare = room::spare_on_host(core, 0, true);
         let may_skip =
             core.spills() && room::surely_admits(core, swapper.swap, padded) && padded <= spare;
         if core.spills() && !room::make(swapper, padded, spare)? {

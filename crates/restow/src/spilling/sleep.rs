@@ -12,7 +12,7 @@ use restow_residency::Hold;
 use restow_storage::{Memory, PageId, Storage, StorageRange};
 
 use crate::call::{Step, wait_for};
-use crate::placing::room::hold_on;
+use crate::placing::room::{self, hold_on};
 use crate::pool_kind::Cap;
 use crate::pooling::driver;
 use crate::records::{Core, Slot, flag};
@@ -29,7 +29,10 @@ pub(crate) fn send_all_away<S: Storage>(swapper: &mut Swapper<S>) -> Step<Option
     let mut slots: Vec<Slot> = here.map(|(slot, _)| slot).collect();
     slots.retain(|&slot| hold_on(core, slot) == Hold::None);
     slots.sort_unstable();
-    swapper.send_away(&slots, Reason::Asleep)?;
+    // If the host cannot take them all, it keeps its room to swap for those that stay.
+    let bytes: u64 = slots.iter().map(|&slot| core.padded(core.table.record(slot).size)).sum();
+    let most = if bytes <= core.room_on_host() { bytes } else { room::spare_on_host(core, 0, true) };
+    room::send_away(swapper, slots.iter().copied(), most, Reason::Asleep)?;
     Ok(slots.into_iter().find(|&slot| !swapper.core.table.record(slot).is_parked()))
 }
 
@@ -53,7 +56,7 @@ fn arenas_of_captures<S: Storage>(
     if core.streams.all().flat_map(|(_, it)| &it.batch).any(|batch| !batch.recorded.is_empty()) {
         return arenas;
     }
-    let pool = core.pools.get(PoolKind::Device).expect("the pool is made with the manager");
+    let pool = core.pools.device();
     for (slot, record) in core.table.live().filter(|&(slot, _)| is_only_captured(core, slot)) {
         let own = record.block.filter(|_| record.pool == PoolKind::Device);
         if let Some(block) = own.or_else(|| swap.parked.get(&slot)?.anchor) {

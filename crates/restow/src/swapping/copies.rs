@@ -16,7 +16,10 @@ use crate::records::{Core, Placed, Slot, Stamps, flag};
 
 /// A piece of this size crosses the link at its full rate.
 const LARGEST_PIECE: u64 = 16 << 20;
-/// A piece that finds no room is halved down to this, before any other copy is dropped for it.
+/// A piece that finds no room is halved down to this, before any other copy is dropped for it. Using
+/// smaller holes first would cut the host's memory ever finer, until a trip takes thousands of copies.
+const FAIR_PIECE: u64 = 4 << 20;
+/// The smallest piece, unless an allocation must leave and pieces share pages.
 const SMALL_PIECE: u64 = 64 << 10;
 
 #[derive(Debug, Default)]
@@ -69,7 +72,6 @@ impl Copies {
         let alignment = core.storage.limits().alignment;
         let pool = core.pools.make(PoolKind::Host, &core.config, core.storage.limits())?;
         let largest = LARGEST_PIECE.max(alignment).min(pool.max_size());
-        // As a last resort the smallest holes are used too, where pieces share pages.
         let uses_crumbs = is_leaving && core.storage.limits().plain_readback;
         let (smallest, mut most) =
             (if uses_crumbs { alignment } else { SMALL_PIECE.max(alignment) }, largest);
@@ -79,7 +81,7 @@ impl Copies {
                 let piece = lend(core, call, PoolKind::Host, Terms::STILL, |pool, host| {
                     pool.reserve(Fit::new(size), Reach::Limit, host)
                 })?;
-                let may_drop = is_leaving && size <= SMALL_PIECE;
+                let may_drop = is_leaving && size <= FAIR_PIECE;
                 if let Some(piece) = piece.flatten() {
                     let range = core.pools.of(PoolKind::Host).range(piece);
                     copy.stamps.inherit(&core.busy.take(range));
@@ -88,7 +90,7 @@ impl Copies {
                 } else if may_drop && self.drop_spares(core, call, bytes)? {
                     most = largest;
                 } else if size > smallest {
-                    most = (size / 2).next_multiple_of(alignment);
+                    most = size.next_power_of_two() / 2;
                 } else {
                     return Ok(false);
                 }

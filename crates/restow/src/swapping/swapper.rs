@@ -27,14 +27,14 @@ pub(crate) struct Swapper<'a, 'q, S: Storage> {
 }
 
 impl<S: Storage> Swapper<'_, '_, S> {
-    /// Saves and evicts allocations, as far as the host has room. Returns how many left.
-    pub(crate) fn send_away(&mut self, slots: &[Slot], reason: Reason) -> Step<usize> {
+    /// Saves and evicts allocations, as far as the host has room. Says whether any left.
+    pub(crate) fn send_away(&mut self, slots: &[Slot], reason: Reason) -> Step<bool> {
         if slots.is_empty() {
-            return Ok(0);
+            return Ok(false);
         }
         let saved = self.save(slots, true)?;
         saved.iter().for_each(|&slot| self.evict(slot, reason));
-        Ok(saved.len())
+        Ok(!saved.is_empty())
     }
 
     /// Starts copying allocations to the host, unless it has their bytes. Returns those that the host had

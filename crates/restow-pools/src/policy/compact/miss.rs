@@ -191,9 +191,8 @@ impl Miss<'_, '_> {
         if size < least.max(tight) || self.extension().is_some() {
             return Ok(Outcome::NoHelp);
         }
-        // Blocks that an arena could hold stay out of such a page, where they would strand its room.
-        let is_alone = self.job.backing.is_too_large_for_arenas(fit.size);
-        let (size, class) = if is_alone { (tight, Class::Closed) } else { (size, self.page.class) };
+        let (size, class) =
+            if self.page.is_alone { (tight, Class::Closed) } else { (size, self.page.class) };
         if let Some(block) = self.job.take_new_page(size, class, fit)? {
             self.job.space.set_cut(self.job.space.block(block).page, self.page.cut);
             return Ok(Outcome::Placed(block));

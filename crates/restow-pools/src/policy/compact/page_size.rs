@@ -4,7 +4,7 @@
 
 use super::bounds::Bounds;
 use super::tuning::{
-    GRANULES_IN_A_PEAK, LEAST_PAGE_SHARE, LEAST_SHARE_PER_PAGE, PAGE_SHARE, PAGES_IN_A_LIMIT,
+    GRANULES_IN_A_PEAK, LEAST_PAGE_SHARE, LEAST_SHARE_PER_PAGE, LEAST_SHARED_PAGE, PAGE_SHARE, PAGES_IN_A_LIMIT,
     SMALL_PAGE_SHARE, share,
 };
 use crate::backing::Backing;
@@ -28,6 +28,8 @@ pub(super) struct PageSize {
     /// The driver rounds a page of more than this to a multiple of it.
     page_granularity: u64,
     largest: u64,
+    /// Whether the page is for the request alone, and goes when that block is freed.
+    pub(super) is_alone: bool,
 }
 
 /// The smallest page that is worth a call to the driver.
@@ -38,13 +40,15 @@ pub(super) fn smallest_page(backing: &Backing, bounds: &Bounds) -> u64 {
 impl PageSize {
     pub(super) fn for_request(job: &Job<'_>, bounds: &Bounds, fit: Fit) -> Self {
         let (backing, limits) = (&*job.backing, &job.backing.limits);
-        let largest = backing.page_at_most(u64::MAX);
+        let smallest =
+            smallest_page(backing, bounds).max(backing.least_allocation(job.space, bounds.limit));
+        let shared = job.host.largest_shared_page().max(smallest);
+        let shared = shared.max(share(bounds.peak, LEAST_SHARED_PAGE));
+        let largest = backing.page_at_most(shared.max(backing.page_at_least(fit.size)));
         let fine = 1 << (bounds.peak / GRANULES_IN_A_PEAK).max(1).ilog2();
         let granule = (1 << limits.min_page_size.ilog2()).min(fine).max(backing.unit());
         let (class, each) = (job.space.class_of(fit.size), fit.stride().min(largest));
 
-        let smallest =
-            smallest_page(backing, bounds).max(backing.least_allocation(job.space, bounds.limit));
         let (cut, least, wanted) = if class == Class::Small {
             let pages = job.space.index.all_pages().filter(|(_, page)| page.class == Class::Small);
             (
@@ -68,6 +72,8 @@ impl PageSize {
             unit: backing.unit(),
             page_granularity: limits.page_granularity,
             largest,
+            // Blocks that an arena could hold stay out of a whole page, where they would strand its room.
+            is_alone: fit.size > shared || backing.is_too_large_for_arenas(fit.size),
         };
         let (least, wanted) =
             (size.run_within(least), size.run_within(wanted.max(smallest + each - 1)));
@@ -82,6 +88,7 @@ impl PageSize {
             each: slots.size,
             least: slots.size,
             granule: self.unit,
+            largest: self.largest.max(slots.size),
             ..self
         };
         Self { wanted: size.run_within(wanted), ..size }

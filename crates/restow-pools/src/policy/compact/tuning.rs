@@ -33,6 +33,9 @@ pub(super) const LEAST_PAGE_SHARE: f64 = 0.6;
 /// them. Otherwise thousands of small requests would each call the driver.
 pub(super) const PAGES_PER_TIGHT_STEP: u64 = 64;
 pub(super) const TIGHT_STEPS: u64 = 16;
+/// However small the host wants shared pages, they may be this share of the peak. Otherwise a pool would
+/// call the driver for nearly every request.
+pub(super) const LEAST_SHARED_PAGE: f64 = 1.0 / 64.0;
 /// A page for small blocks is this share of those before it, so that their count stays low.
 pub(super) const SMALL_PAGE_SHARE: f64 = 0.25;
 /// Under a small limit, the smallest page by choice is this fraction of it, not the device's.
