@@ -8,10 +8,11 @@
 //! neither sees itself as the sole owner, and the descriptor's own drop posts the notice.
 
 use core::fmt;
+use core::ops::Range;
 use core::sync::atomic::{AtomicU64, Ordering};
 
 use crate::mailbox::{self, Notice};
-use crate::sync::{Arc, AtomicBool, Once, owners};
+use crate::sync::{Arc, Once, owners};
 
 pub(crate) type Address = mailbox::Address<Arc<Descriptor>>;
 
@@ -19,14 +20,27 @@ pub(crate) type Address = mailbox::Address<Arc<Descriptor>>;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct HandleId(u64);
 
-impl HandleId {
-    #[inline]
-    fn next() -> Self {
-        static NEXT: AtomicU64 = AtomicU64::new(0);
-        // At a billion a second, 64 bits last five centuries.
-        Self(NEXT.fetch_add(1, Ordering::Relaxed))
-    }
+/// Ids that one issuer has to itself, so that it needs no atomic operation for most.
+#[derive(Debug, Default)]
+pub(crate) struct Ids(Range<u64>);
 
+impl Ids {
+    /// The next id. It claims `count` more when these are used up, or when another issuer has claimed
+    /// later ones, so that ids rise in the order of their making.
+    #[inline]
+    pub(crate) fn next(&mut self, count: u64) -> HandleId {
+        static UNCLAIMED: AtomicU64 = AtomicU64::new(0);
+        if self.0.is_empty() || UNCLAIMED.load(Ordering::Relaxed) != self.0.end {
+            // At a hundred million claims a second, 64 bits last for centuries.
+            let first = UNCLAIMED.fetch_add(count, Ordering::Relaxed);
+            self.0 = first..first + count;
+        }
+        self.0.start += 1;
+        HandleId(self.0.start - 1)
+    }
+}
+
+impl HandleId {
     /// The id as a number.
     pub const fn get(self) -> u64 {
         self.0
@@ -61,14 +75,12 @@ pub(crate) struct Home {
 pub(crate) struct Descriptor {
     id: HandleId,
     pub(crate) home: Once<Home>,
-    /// Whether [`Notice::Freed`] has been posted. It is set by a sole owner, before that lets go.
-    is_freed: AtomicBool,
 }
 
 impl Descriptor {
     #[inline(always)]
-    pub(crate) fn new(home: Option<Home>) -> Self {
-        Self { id: HandleId::next(), home: Once::new(home), is_freed: AtomicBool::new(false) }
+    pub(crate) fn new(id: HandleId, home: Option<Home>) -> Self {
+        Self { id, home: Once::new(home) }
     }
 
     #[inline]
@@ -80,9 +92,7 @@ impl Descriptor {
 impl Drop for Descriptor {
     #[inline(always)]
     fn drop(&mut self) {
-        if !self.is_freed.load(Ordering::Relaxed) {
-            self.post(Notice::Freed);
-        }
+        self.post(Notice::Freed);
     }
 }
 
@@ -91,51 +101,56 @@ impl Drop for Descriptor {
 /// Cloning is one atomic increment. Dropping, on any thread, never waits for the manager or the
 /// device, calls the driver or panics.
 #[derive(Clone)]
-pub struct Handle(pub(crate) Arc<Descriptor>);
+pub struct Handle(
+    /// `None` only during the drop, which passes the descriptor on without touching its count.
+    pub(crate) Option<Arc<Descriptor>>,
+);
 
 impl Handle {
     /// A handle with no memory yet. A manager can give it some later, which its clones then share.
     pub fn new() -> Self {
-        Self::with_home(None)
+        Self::of(Descriptor::new(Ids::default().next(1), None))
     }
 
     #[inline]
-    pub(crate) fn with_home(home: Option<Home>) -> Self {
-        Self(Arc::new(Descriptor::new(home)))
+    pub(crate) fn of(descriptor: Descriptor) -> Self {
+        Self(Some(Arc::new(descriptor)))
+    }
+
+    #[inline(always)]
+    pub(crate) fn descriptor(&self) -> &Arc<Descriptor> {
+        self.0.as_ref().expect("the handle has not been dropped")
     }
 
     /// The id that this handle shares with its clones.
     #[inline]
     pub fn id(&self) -> HandleId {
-        self.0.id
+        self.descriptor().id
     }
 
     /// Whether a manager has given it memory.
     pub fn has_memory(&self) -> bool {
-        self.0.home.read(|home| home.is_some())
+        self.descriptor().home.read(|home| home.is_some())
     }
 
     /// Whether this is the only handle and no [`Binding`] is out, so that work may be done in place.
     #[inline]
     pub fn can_mut(&self) -> bool {
-        owners(&self.0) == 1
+        owners(self.descriptor()) == 1
     }
 }
 
 impl Drop for Handle {
     #[inline]
     fn drop(&mut self) {
-        if owners(&self.0) == 1 {
-            post_with_descriptor(&self.0);
+        if let Some(mut descriptor) = self.0.take()
+            && let Some(own) = Arc::get_mut(&mut descriptor)
+            && let Some(Home { mailbox, slot }) = own.home.read(|home| home.copied())
+        {
+            // With no home, the descriptor's own drop posts nothing.
+            own.home = Once::new(None);
+            mailbox.post_with(Notice::Freed(slot), Some(descriptor));
         }
-    }
-}
-
-/// Posts that the allocation is freed. The caller is the descriptor's sole owner.
-fn post_with_descriptor(descriptor: &Arc<Descriptor>) {
-    if let Some(Home { mailbox, slot }) = descriptor.home.read(|home| home.copied()) {
-        descriptor.is_freed.store(true, Ordering::Relaxed);
-        mailbox.post_with(Notice::Freed(slot), || Some(descriptor.clone()));
     }
 }
 
@@ -168,7 +183,7 @@ impl Binding {
 
     /// Whether the allocation has just one owner besides this binding and its clones.
     pub fn is_only_other_owner(&self) -> bool {
-        owners(&self.handle().0) == 2
+        owners(self.handle().descriptor()) == 2
     }
 
     /// The allocation's handle.
@@ -180,6 +195,6 @@ impl Binding {
 impl Drop for Bound {
     // The handle is dropped after this, so `Unbound` always comes before `Freed`.
     fn drop(&mut self) {
-        self.0.0.post(Notice::Unbound);
+        self.0.descriptor().post(Notice::Unbound);
     }
 }

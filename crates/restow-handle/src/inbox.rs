@@ -2,7 +2,7 @@
 
 use alloc::vec::Vec;
 
-use crate::handle::{Address, Descriptor, Home};
+use crate::handle::{Address, Descriptor, Home, Ids};
 use crate::mailbox::{Notice, Vacancies};
 use crate::sync::{Arc, Mutex};
 use crate::{Binding, Handle};
@@ -15,9 +15,12 @@ loom::lazy_static! {
     static ref VACANT: Vacancies<Arc<Descriptor>> = Mutex::new(Vec::new());
 }
 
-/// The host memory of a few hundred dropped handles, from which an [`Inbox`] can issue new handles.
+/// How many ids [`Spares`] claim at a time.
+const IDS: u64 = 32;
+
+/// What an [`Inbox`] issues new handles from: the host memory of a few hundred dropped ones, and some ids.
 #[derive(Debug, Default)]
-pub struct Spares(Vec<Arc<Descriptor>>);
+pub struct Spares(Vec<Arc<Descriptor>>, Ids);
 
 /// Why an [`Inbox`] cannot use a handle.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -54,20 +57,18 @@ impl Inbox {
     /// A new handle to `slot`.
     #[inline]
     pub fn issue(&self, slot: u32) -> Handle {
-        Handle::with_home(Some(self.home(slot)))
+        Handle::of(Descriptor::new(Ids::default().next(1), Some(self.home(slot))))
     }
 
     /// As [`issue`](Self::issue), but allocates no host memory if `spares` has some.
     #[inline(always)]
     pub fn issue_from(&self, spares: &mut Spares, slot: u32) -> Handle {
-        // The thread that dropped the old handle may not quite have let go of its descriptor.
-        if let Some(mut spare) = spares.0.pop()
-            && let Some(descriptor) = Arc::get_mut(&mut spare)
-        {
-            *descriptor = Descriptor::new(Some(self.home(slot)));
-            return Handle(spare);
-        }
-        self.issue(slot)
+        let new = Descriptor::new(spares.1.next(IDS), Some(self.home(slot)));
+        let Some(mut spare) = spares.0.pop() else { return Handle::of(new) };
+        // The old descriptor has no home, so its drop would do nothing.
+        let old = Arc::get_mut(&mut spare).expect("only a sole owner posts its descriptor");
+        core::mem::forget(core::mem::replace(old, new));
+        Handle(Some(spare))
     }
 
     /// Gives `slot` to a handle that has no memory, and so to its clones.
@@ -76,7 +77,7 @@ impl Inbox {
     /// [`HandleError::HasMemory`]. Of several threads that try at once, one succeeds.
     pub fn assign(&self, handle: &Handle, slot: u32) -> Result<(), HandleError> {
         let mut outcome = Err(HandleError::HasMemory);
-        handle.0.home.set_if_empty(|| {
+        handle.descriptor().home.set_if_empty(|| {
             outcome = Ok(());
             self.home(slot)
         });
@@ -89,7 +90,7 @@ impl Inbox {
     /// [`HandleError::NoMemory`] or [`HandleError::Foreign`].
     #[inline]
     pub fn slot(&self, handle: &Handle) -> Result<u32, HandleError> {
-        handle.0.home.read(|home| match home {
+        handle.descriptor().home.read(|home| match home {
             Some(home) if home.mailbox == self.0 => Ok(home.slot),
             Some(_) => Err(HandleError::Foreign),
             None => Err(HandleError::NoMemory),

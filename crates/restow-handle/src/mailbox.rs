@@ -86,17 +86,17 @@ impl<T> Address<T> {
 
     #[inline]
     pub(crate) fn post(self, notice: Notice) {
-        self.post_with(notice, || None);
+        self.post_with(notice, None);
     }
 
-    /// Posts a notice, and calls `spare` if there is room for one.
+    /// Posts a notice, and keeps `spare` if there is room for one.
     #[inline]
-    pub(crate) fn post_with(self, notice: Notice, spare: impl FnOnce() -> Option<T>) {
+    pub(crate) fn post_with(self, notice: Notice, mut spare: Option<T>) {
         let mut mail = self.mailbox.mail.lock();
         if mail.epoch == self.epoch {
             mail.notices.push(notice);
             if mail.spares.len() < MOST_SPARES
-                && let Some(spare) = spare()
+                && let Some(spare) = spare.take()
             {
                 mail.spares.push(spare);
             }
