@@ -53,7 +53,7 @@ impl<S: Storage> Manager<S> {
         let mut state = self.current();
         let role = Role::Stream(state.next_loan);
         let row = state.core.streams.enrol(&timeline, role)?;
-        Ok(Stream::new(state.lend(&self.inbox, Loan::Stream(row)), row))
+        Ok(Stream { ticket: state.lend(&self.inbox, Loan::Stream(row)).into(), row })
     }
 
     /// Opens a batch. A stream has one at a time. Never blocks.

@@ -6,8 +6,8 @@
 
 use restow_storage::{CopyQueue, CopyRecorder, Storage, StorageError};
 
-use crate::Error;
-use crate::records::{Core, Point, Stamps, Status, StreamId};
+use crate::records::{Core, Point, Record, Stamps, Status, StreamId};
+use crate::{Error, PoolKind};
 
 /// Other threads may keep making more work to wait for. So after this many restarts, a call no longer
 /// waits for work whose end would only perhaps help.
@@ -21,8 +21,16 @@ pub(crate) enum Stop {
     /// The call must grow or shrink an arena. It starts again once this work has passed, and holds the
     /// back end's lock meanwhile, so that no submission slips in ahead of the bind.
     Bind(Stamps),
-    /// The call has failed.
+    /// No remedy found room for this many bytes of this pool.
+    Full(PoolKind, u64),
+    /// The call has failed in another way.
     Failed(Error),
+}
+
+impl Stop {
+    pub(crate) fn no_room_for(record: &Record) -> Self {
+        Self::Full(record.kind, record.size)
+    }
 }
 
 impl From<Error> for Stop {

@@ -5,20 +5,13 @@ use core::time::Duration;
 use restow_pools::Layout;
 use restow_storage::Limits;
 
-/// How the layout is chosen once the device is known.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Choice {
-    Preferred,
-    Best,
-    Given,
-}
-
 /// How a [`Manager`](crate::Manager) behaves. The defaults suit most workloads.
 #[derive(Clone, Debug, PartialEq)]
 #[must_use]
 pub struct Config {
     pub(crate) layout: Layout,
-    choice: Choice,
+    /// Whether the best layout takes the place of `layout`. `None` leaves that to the back end.
+    wants_best: Option<bool>,
     pub(crate) budget: Option<u64>,
     pub(crate) slack: Option<f64>,
     pub(crate) staging_cap: u64,
@@ -36,7 +29,7 @@ impl Config {
     pub fn new() -> Self {
         Self {
             layout: Layout::default(),
-            choice: Choice::Preferred,
+            wants_best: None,
             budget: None,
             slack: None,
             staging_cap: 256 << 20,
@@ -51,12 +44,12 @@ impl Config {
 
     /// How device memory is laid out.
     pub fn layout(self, layout: Layout) -> Self {
-        Self { layout, choice: Choice::Given, ..self }
+        Self { layout, wants_best: Some(false), ..self }
     }
 
     /// The layout that [`Layout::best`] picks, for whichever device the manager gets.
     pub fn best_layout(self) -> Self {
-        Self { choice: Choice::Best, ..self }
+        Self { wants_best: Some(true), ..self }
     }
 
     /// A cap on the reserved bytes: all pages and scratch, staging apart. They never grow past it.
@@ -127,11 +120,8 @@ impl Config {
 
     /// The same settings, with the layout that they choose on a device with these limits.
     pub(crate) fn on_device(self, limits: &Limits) -> Self {
-        let config = match self.choice {
-            Choice::Preferred if !limits.prefers_arena => self,
-            Choice::Preferred | Choice::Best => self.layout(Layout::best(limits)),
-            Choice::Given => self,
-        };
+        let wants_best = self.wants_best.unwrap_or(limits.prefers_arena);
+        let config = if wants_best { self.layout(Layout::best(limits)) } else { self };
         let spill = config.spill.or(config.default_spill.filter(|_| config.may_trade()));
         Self { spill, ..config }
     }

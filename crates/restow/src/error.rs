@@ -120,6 +120,12 @@ pub(crate) fn span_of(bytes: &impl RangeBounds<u64>, size: u64) -> Result<Range<
     span_at(start, len, size)
 }
 
+/// The part of `span` that lies in `other` too, counted from the start of `span`.
+pub(crate) fn overlap(span: &Range<u64>, other: &Range<u64>) -> Range<usize> {
+    (span.start.max(other.start) - span.start) as usize
+        ..(span.end.min(other.end) - span.start) as usize
+}
+
 impl From<StorageError> for Error {
     fn from(error: StorageError) -> Self {
         match error {

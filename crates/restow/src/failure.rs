@@ -29,7 +29,7 @@ impl<S: Storage> Manager<S> {
         let (slot, table) = (self.slot(handle)?, &mut self.lock().core.table);
         let span = span_of(&bytes, table.record(slot).asked())?;
         table.update_extras(slot, |extras| {
-            extras.marks.add(Failure::new(span, cause));
+            extras.marks.add(Failure { range: span, cause });
             extras.overwritten_at = None;
         });
         Ok(())

@@ -8,7 +8,7 @@ use core::cmp::Reverse;
 use restow_pools::Pool;
 use restow_storage::Storage;
 
-use crate::call::{Call, Stop};
+use crate::call::Call;
 use crate::pool_kind::Cap;
 use crate::records::{Core, RESERVE, Role, Stamps, Status, StreamId, flag};
 use crate::state::State;
@@ -147,7 +147,7 @@ pub(crate) fn full<S: Storage>(
     call: &Call<S>,
     pool: PoolKind,
     asked: u64,
-) -> Stop {
+) -> Error {
     let freed = state.core.pending_frees(pool);
     let (core, cap) = (&state.core, pool.cap() as usize);
     let mut in_use: Vec<_> = core.streams.touched_by_open_batches().collect();
@@ -158,14 +158,13 @@ pub(crate) fn full<S: Storage>(
     let in_use = in_use.into_iter().map(|slot| core.table.record(slot)).filter(|record| {
         record.pool.cap() == pool.cap() && !record.has(flag::FREED) && !record.is_fixed()
     });
-    let arenas = state.core.pools.get(PoolKind::Device).map_or(0, Pool::arenas);
     let reserves = match core.config.layout {
         _ if pool.cap() != Cap::Budget => 0,
-        Layout::Arena => arenas.max(1),
+        Layout::Arena => core.pools.device().arenas().max(1),
         layout => u64::from(layout == Layout::Compact && core.config.may_trade()),
     };
     let live = core.tallies.by_cap[cap];
-    Stop::Failed(Error::Full(Box::new(Shortage {
+    Error::Full(Box::new(Shortage {
         pool,
         asked,
         live: live.bytes,
@@ -180,5 +179,5 @@ pub(crate) fn full<S: Storage>(
         host_is_full: call.host_is_full && !pool.is_staging(),
         new_pages_forbidden: core.pages_forbidden > 0,
         holders: core.tallies.labels[cap].largest(LARGEST_HOLDERS, live),
-    })))
+    }))
 }

@@ -9,12 +9,13 @@ use core::fmt;
 use core::sync::atomic::AtomicU64;
 
 use restow_handle::{Handle, Inbox};
-use restow_storage::{CopyQueue, Limits, QueueLock, Storage, Timeline, Wait, holding};
+use restow_storage::{CopyQueue, Limits, QueueLock, Storage, Wait, holding};
 
 use crate::call::{Call, Mover, Step, Stop};
 use crate::error::Result;
+use crate::inspect::full;
 use crate::pooling::{driver, poison};
-use crate::records::{Role, Slot};
+use crate::records::{self, Core, Role, Slot};
 use crate::staging::Transfers;
 use crate::state::uses::Use;
 use crate::state::{State, intake};
@@ -41,8 +42,9 @@ use crate::{Access, Config, Error, Layout};
 /// [resolved](Self::resolve) range before the next call that may move, on the same device queue as
 /// the copies, and keep a handle until that work has finished.
 pub struct Manager<S: Storage> {
-    /// `None` only while it is being shut down.
-    state: Mutex<Option<State<S>>>,
+    /// Shared with nobody, but for the clone that leaks it when running work cannot be waited for.
+    state: Arc<Mutex<State<S>>>,
+    is_shut_down: bool,
     pub(crate) inbox: Inbox,
     pub(crate) generation: Arc<AtomicU64>,
     pub(crate) config: Config,
@@ -55,23 +57,7 @@ pub struct Manager<S: Storage> {
 }
 
 /// The manager's state, locked.
-pub(crate) struct Locked<'a, S: Storage>(Guard<'a, Option<State<S>>>);
-
-impl<S: Storage> core::ops::Deref for Locked<'_, S> {
-    type Target = State<S>;
-
-    #[inline]
-    fn deref(&self) -> &State<S> {
-        self.0.as_ref().expect("the manager is running")
-    }
-}
-
-impl<S: Storage> core::ops::DerefMut for Locked<'_, S> {
-    #[inline]
-    fn deref_mut(&mut self) -> &mut State<S> {
-        self.0.as_mut().expect("the manager is running")
-    }
-}
+pub(crate) type Locked<'a, S> = Guard<'a, State<S>>;
 
 impl<S: Storage> Manager<S> {
     /// A manager that holds nothing yet.
@@ -100,7 +86,8 @@ impl<S: Storage> Manager<S> {
         let state = State::new(storage, config.clone())?;
         let generation = state.core.generations.shared.clone();
         Ok(Self {
-            state: Mutex::new(Some(state)),
+            state: Arc::new(Mutex::new(state)),
+            is_shut_down: false,
             inbox: Inbox::new(),
             generation,
             config,
@@ -118,30 +105,29 @@ impl<S: Storage> Manager<S> {
 
     /// Waits for submitted work, and frees all memory.
     pub(crate) fn release_all(&mut self) -> Result<()> {
-        let Some(mut state) = self.state.get_mut().take() else { return Ok(()) };
-        let streams = &mut state.core.streams;
+        let is_first = !core::mem::replace(&mut self.is_shut_down, true);
+        let Some(state) = Arc::get_mut(&mut self.state).filter(|_| is_first) else { return Ok(()) };
+        let Core { streams, pages, storage, events, .. } = &mut state.get_mut().core;
         let ends = streams.all_submitted();
+        events.0 = None;
         // One failed wait may be a passing fault, and giving up leaks the device.
-        let waited = streams.wait_for(ends.uses()).or_else(|_| streams.wait_for(ends.uses()));
-        match waited {
+        match streams.wait_for(ends.uses()).or_else(|_| streams.wait_for(ends.uses())) {
             Err(error) if !streams.lost => {
-                core::mem::forget(state.core.storage);
-                Err(error.into())
+                core::mem::forget(self.state.clone());
+                return Err(error.into());
             }
-            _ => {
-                state.core.pages.all_backed().for_each(|page| state.core.storage.release(page));
-                Ok(())
-            }
+            _ => pages.all_backed().for_each(|page| storage.release(page)),
         }
+        Ok(())
     }
 
     #[inline]
     pub(crate) fn lock(&self) -> Locked<'_, S> {
         #[cfg(feature = "std")]
         if cfg!(debug_assertions) {
-            return Locked(self.state.lock_unless_stuck(self.config.timeout));
+            return self.state.lock_unless_stuck(self.config.timeout);
         }
-        Locked(self.state.lock())
+        self.state.lock()
     }
 
     /// The state, with every drop so far taken in.
@@ -178,29 +164,27 @@ impl<S: Storage> Manager<S> {
         let (mut restarts, mut may_bind) = (0, queue.is_some() || self.arena_lock.is_none());
         loop {
             let arena_lock = self.arena_lock.as_ref().filter(|_| may_bind);
-            let (outcome, waits) =
-                holding(&[queue_lock.as_ref(), arena_lock, fetch, copy_out], || {
-                    loop {
-                        let queue =
-                            queue.as_mut().map(|queue| &mut **queue as &mut dyn CopyQueue<S>);
-                        let (outcome, waits) =
-                            self.attempt(queue, restarts, may_bind, &mut attempt);
-                        restarts += 1;
-                        if !(may_bind && matches!(outcome, Err(Stop::Bind(_)))) {
-                            return Ok::<_, Error>((outcome, waits));
-                        }
-                        self.wait_unlocked(&waits)?;
+            let locks = [queue_lock.as_ref(), arena_lock, fetch, copy_out];
+            let (outcome, waits) = holding(&locks, || {
+                loop {
+                    let queue = queue.as_mut().map(|queue| &mut **queue as &mut dyn CopyQueue<S>);
+                    let (outcome, waits) = self.attempt(queue, restarts, may_bind, &mut attempt);
+                    restarts += 1;
+                    if !(may_bind && matches!(outcome, Err(Stop::Bind(_)))) {
+                        return Ok::<_, Error>((outcome, waits));
                     }
-                })?;
+                    self.wait_unlocked(&waits)?;
+                }
+            })?;
             match outcome {
                 Ok(value) => return Ok((value, waits)),
                 Err(Stop::Failed(error)) => return Err(error),
                 Err(Stop::Bind(_)) => may_bind = true,
                 // It may be waiting for another thread's request, and not for the device.
                 Err(Stop::Wait(_)) if waits.is_empty() && self.lock().core.waiting_requests > 0 => {
-                    Thread::pause()
+                    Thread::pause();
                 }
-                Err(Stop::Wait(_)) => {}
+                Err(_) => {}
             }
             self.wait_unlocked(&waits)?;
         }
@@ -216,7 +200,7 @@ impl<S: Storage> Manager<S> {
         attempt: &mut impl FnMut(&mut State<S>, &mut Call<S>) -> Step<R>,
     ) -> (Step<R>, Vec<Wait<S::Timeline>>) {
         let (state, mut call) = (&mut *self.current(), Call::new(Mover::None, restarts, may_bind));
-        let outcome = (|| {
+        let mut outcome = (|| {
             if let Some(queue) = queue {
                 state.core.check_device()?;
                 if state.core.recordings == 0 {
@@ -232,8 +216,10 @@ impl<S: Storage> Manager<S> {
             _ = poison::fill_freed(&mut state.core, &mut call);
             Ok(value)
         })();
-        if let Err(Stop::Wait(work) | Stop::Bind(work)) = &outcome {
-            call.awaited.inherit(work);
+        match &outcome {
+            Err(Stop::Wait(work) | Stop::Bind(work)) => call.awaited.inherit(work),
+            &Err(Stop::Full(pool, asked)) => outcome = Err(full(state, &call, pool, asked).into()),
+            _ => {}
         }
         let waits = state.core.streams.waits(call.awaited.uses(), None);
         (outcome, waits.expect("only submitted work is awaited"))
@@ -265,10 +251,7 @@ impl<S: Storage> Manager<S> {
     /// Blocks with the lock released, so that other threads carry on.
     pub(crate) fn wait_unlocked(&self, waits: &[Wait<S::Timeline>]) -> Result<()> {
         for wait in waits {
-            let timeline = &wait.timeline;
-            // After a reset, some drivers let every wait succeed. Only the value shows it.
-            let reached =
-                timeline.wait(wait.value, self.config.timeout).and_then(|()| timeline.reached());
+            let reached = records::wait(wait, self.config.timeout);
             self.lock().core.streams.note_wait(wait, reached)?;
         }
         Ok(())

@@ -1,12 +1,12 @@
 //! The host's direct view of an allocation.
 
 use core::fmt;
-use core::ops::{Deref, DerefMut};
+use core::ops::{Deref, DerefMut, Range};
 
 use restow_handle::{Binding, Handle, Ticket};
 use restow_storage::{MappingMut, Storage, StorageError, StorageRange};
 
-use crate::error::Result;
+use crate::error::{Result, overlap};
 use crate::marks::WHOLE;
 use crate::pooling::driver;
 use crate::records::{Extras, flag};
@@ -32,12 +32,6 @@ pub struct Mapped<S: Storage>(View<S::Mapping>);
 pub struct MappedMut<S: Storage>(View<S::MappingMut>);
 
 impl<S: Storage> MappedMut<S> {
-    pub(crate) fn write(&mut self, offset: usize, bytes: &[u8]) {
-        if let Some(mapping) = &mut self.0.mapping {
-            mapping.write(offset, bytes);
-        }
-    }
-
     /// Unmaps it. Dropping does the same, but cannot report a failure.
     ///
     /// # Errors
@@ -80,9 +74,21 @@ impl<S: Storage> Manager<S> {
             .map(Mapped)
     }
 
-    pub(crate) fn map_mut_when_idle(&self, handle: &Handle) -> Result<MappedMut<S>> {
-        self.map_locked(&mut *self.idle(self.slot(handle)?, true)?, handle, true, S::map_mut)
-            .map(MappedMut)
+    /// Waits until no work uses an allocation that stands for the span `at`, and writes what `parts` have of it.
+    pub(crate) fn write_mapped<'p>(
+        &self,
+        handle: &Handle,
+        at: &Range<u64>,
+        parts: impl IntoIterator<Item = (&'p Range<u64>, &'p [u8])>,
+    ) -> Result<()> {
+        let mut view =
+            self.map_locked(&mut *self.idle(self.slot(handle)?, true)?, handle, true, S::map_mut)?;
+        let Some(mut mapping) = view.mapping.take() else { return Ok(()) };
+        for (span, bytes) in parts {
+            mapping.write(overlap(at, span).start, &bytes[overlap(span, at)]);
+        }
+        let finished = mapping.finish();
+        Ok(self.lock().core.streams.note(finished)?)
     }
 
     fn map_locked<M>(
@@ -118,9 +124,6 @@ impl<S: Storage> Manager<S> {
             Err(error) => return Err(error),
         };
         let binding = uses::bind(&mut state.core, &self.inbox, handle, access)?;
-        if write {
-            state.core.table.record_mut(slot).note_filled();
-        }
         let note = |it: &mut Extras| (it.mappings, it.mapped_mut) = (it.mappings + 1, write);
         state.core.table.update_extras(slot, note);
         let _ticket = state.lend(&self.inbox, Loan::Mapping(slot));

@@ -13,8 +13,8 @@ pub(crate) const WHOLE: Range<u64> = 0..u64::MAX;
 /// [`source`](Error::source) is their cause. Two are equal if they have the same range and the very same cause.
 #[derive(Clone, Debug)]
 pub struct Failure {
-    range: Range<u64>,
-    cause: Arc<dyn Error + Send + Sync>,
+    pub(crate) range: Range<u64>,
+    pub(crate) cause: Arc<dyn Error + Send + Sync>,
 }
 
 // The cause is only ever read, so a panic cannot leave it half changed.
@@ -22,10 +22,6 @@ impl UnwindSafe for Failure {}
 impl RefUnwindSafe for Failure {}
 
 impl Failure {
-    pub(crate) fn new(range: Range<u64>, cause: Arc<dyn Error + Send + Sync>) -> Self {
-        Self { range, cause }
-    }
-
     /// The bytes that are still marked.
     pub fn range(&self) -> Range<u64> {
         self.range.clone()
@@ -38,7 +34,7 @@ impl Failure {
 
     fn within(&self, span: Range<u64>) -> Option<Self> {
         let range = self.range.start.max(span.start)..self.range.end.min(span.end);
-        (!range.is_empty()).then(|| Self::new(range, self.cause.clone()))
+        (!range.is_empty()).then(|| Self { range, cause: self.cause.clone() })
     }
 }
 

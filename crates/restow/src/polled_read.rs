@@ -17,14 +17,10 @@ use crate::{Error, Manager};
 #[must_use = "the bytes come from `Manager::poll_read`"]
 pub struct Reading {
     span: Range<u64>,
-    source: Source,
-}
-
-#[derive(Debug)]
-enum Source {
     /// The ranges of the allocation that are being copied, each with its staging.
-    Staged(Vec<(Range<u64>, Handle)>),
-    Arrived(Vec<u8>),
+    staged: Vec<(Range<u64>, Handle)>,
+    /// The bytes, if they were on the host already.
+    arrived: Option<Vec<u8>>,
 }
 
 impl<S: Storage> Manager<S> {
@@ -52,20 +48,18 @@ impl<S: Storage> Manager<S> {
         let mut staged = Vec::new();
         let submitted = self.chunks(&span).try_for_each(|chunk| {
             let staging = self.staging(Memory::Readback, &chunk, staged.is_empty())?;
-            transfer.submit_chunk(&chunk, &staging, false)?;
+            transfer.submit_chunk(&chunk, &staging.handle, false)?;
             staged.push((chunk, staging));
             Ok(())
         });
-        let source = if submitted == Err(Error::Parked) {
+        if submitted == Err(Error::Parked) {
             drop(staged);
             let mut bytes = vec![0; len];
             transfer.download(&span, &mut bytes)?;
-            Source::Arrived(bytes)
-        } else {
-            submitted?;
-            Source::Staged(staged.into_iter().map(|(chunk, it)| (chunk, it.clone())).collect())
-        };
-        Ok(Reading { span, source })
+            return Ok(Reading { span, staged: Vec::new(), arrived: Some(bytes) });
+        }
+        let staged = staged.into_iter().map(|(chunk, it)| (chunk, it.handle)).collect();
+        submitted.map(|()| Reading { span, staged, arrived: None })
     }
 
     /// The bytes of a read-back, once they have all arrived. It never waits for device work, and may be
@@ -74,18 +68,16 @@ impl<S: Storage> Manager<S> {
     /// # Errors
     /// [`Error::ForeignHandle`] if another manager began it, or the back end's.
     pub fn poll_read(&self, reading: &Reading) -> Result<Poll<Vec<u8>>> {
-        let staged = match &reading.source {
-            Source::Arrived(bytes) => return Ok(Poll::Ready(bytes.clone())),
-            Source::Staged(staged) => staged,
-        };
+        let Reading { span, staged, arrived } = reading;
         // The last chunk arrives last, so a poll that comes too early maps nothing.
         let mapped = staged.iter().rev().map(|(chunk, staging)| Ok((chunk, self.map(staging)?)));
         let mapped: Vec<_> = match mapped.collect() {
             Err(Error::Busy) => return Ok(Poll::Pending),
             mapped => mapped?,
         };
-        let mut bytes = vec![0; (reading.span.end - reading.span.start) as usize];
-        mapped.iter().for_each(|(chunk, it)| copy_overlap(&mut bytes, &reading.span, it, chunk));
+        let mut bytes =
+            arrived.clone().unwrap_or_else(|| vec![0; (span.end - span.start) as usize]);
+        mapped.iter().for_each(|(chunk, it)| copy_overlap(&mut bytes, span, it, chunk));
         Ok(Poll::Ready(bytes))
     }
 }

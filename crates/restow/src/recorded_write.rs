@@ -3,7 +3,7 @@
 use alloc::vec::Vec;
 
 use restow_handle::Handle;
-use restow_storage::{CopyList, CopyRecorder, Memory, Storage, StorageCopy, StorageRange};
+use restow_storage::{CopyList, CopyRecorder, Storage, StorageCopy, StorageRange};
 
 use crate::error::{Result, span_at};
 use crate::pooling::driver;
@@ -43,12 +43,8 @@ impl<S: Storage> Manager<S> {
 
         let mut staged = Vec::new();
         for chunk in self.chunks(&span) {
-            let staging = self.staging(Memory::Upload, &chunk, staged.is_empty())?;
-            let mut mapped = self.map_mut_when_idle(&staging)?;
-            let part = (chunk.start - offset) as usize..(chunk.end.min(span.end) - offset) as usize;
-            mapped.write(0, &bytes[part]);
-            self.unmap(mapped)?;
-            staged.push((self.slot(&staging)?, chunk, staging));
+            let staging = self.stage(&chunk, [(&span, bytes)], staged.is_empty())?;
+            staged.push((self.slot(&staging.handle)?, chunk, staging));
         }
 
         let access = if span == (0..size) { Access::Overwrite } else { Access::Write };

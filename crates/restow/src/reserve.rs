@@ -10,9 +10,8 @@ use restow_pools::Pool;
 use restow_storage::{CopyQueue, Storage};
 
 use crate::Request;
-use crate::call::{Call, Step};
+use crate::call::{Call, Step, Stop};
 use crate::error::Result;
-use crate::inspect::full;
 use crate::manager::{Locked, Manager};
 use crate::placing::remedies::{Purpose, place};
 use crate::pooling::{driver, holes};
@@ -187,7 +186,7 @@ fn find_block<S: Storage>(
         state.do_chores(call)?;
     }
     let placed = place(&mut state.swapper(call), order, Purpose::New { blocks })?;
-    let placed = placed.ok_or_else(|| full(state, call, application.kind, order.size))?;
+    let placed = placed.ok_or(Stop::Full(application.kind, order.size))?;
     // With no stream, no later batch would wait for the moves or for the block's last user.
     if order.stream.is_none() && call.has_queue() {
         call.await_copies(&mut state.core);

@@ -8,10 +8,9 @@ use restow_residency::Key;
 use restow_storage::{CopyQueue, Storage};
 
 use crate::error::Result;
-use crate::inspect::full;
 use crate::placing::room;
 use crate::reserve::try_reserve_all;
-use crate::spilling::operands;
+use crate::spilling::{fetching, operands};
 use crate::state::{Loan, State};
 use crate::sync::Thread;
 use crate::{Access, Error, Manager, Request};
@@ -64,8 +63,10 @@ impl<S: Storage> Manager<S> {
     /// keeps exactly those there until it is dropped. Call it for every operation, in order, since that is
     /// also how the manager learns what comes next.
     ///
-    /// It may spill and move other allocations, as [`reserve_moving`](Self::reserve_moving) does. It does
-    /// not wait for its fetches: the work that uses the operands does.
+    /// Most calls take the lock once, and never move, grow or block. One that has anything to fetch, or a
+    /// result that fits no hole, first calls `submit` without the lock. Submit your open batches there,
+    /// since nothing that they use can move or leave. It may then spill and move other allocations, as
+    /// [`reserve_moving`](Self::reserve_moving) does. The work that uses the operands waits for their fetches.
     ///
     /// An operand that is only [overwritten](Access::Overwrite) may come back without a fetch. It keeps its
     /// own bytes on the host until the overwrite is submitted, so an operation can always be given up.
@@ -75,44 +76,23 @@ impl<S: Storage> Manager<S> {
     /// # Errors
     /// [`Error::Full`] if these cannot fit beside what must stay, or the host has no room for what must
     /// leave. [`Error::Capturing`] if an operand is parked while a capture is being recorded. An error of a
-    /// handle or a request, or the back end's. Every allocation keeps its bytes, and the results are dropped.
+    /// handle or a request, of `submit`, or the back end's. Every allocation keeps its bytes, and the results
+    /// are dropped.
     pub fn prepare(
         &self,
         operands: &[(&Handle, Access)],
         results: &[Request<'_>],
         queue: &mut dyn CopyQueue<S>,
+        submit: impl FnOnce() -> Result<()>,
     ) -> Result<(Resident, Vec<Handle>)> {
-        let resident = self.open_operation(&mut self.current(), operands, None)?;
+        let (resident, reserved) = self.open_operation(operands, results, None)?;
+        if let Some(reserved) = reserved {
+            return Ok((resident, reserved));
+        }
+        submit()?;
         let reserve = |request| self.reserve_moving(resident.result(request), queue);
-        let results = results.iter().map(reserve).collect::<Result<_>>()?;
-        if !begin_if_ready(&mut self.current(), &resident) {
-            self.fetch_and_begin(&resident, queue)?;
-        }
-        Ok((resident, results))
-    }
-
-    /// The same, or `None` if there is anything to fetch, now or ahead, or a result fits no hole. It never
-    /// moves, grows or blocks, and on `None` has reserved nothing.
-    ///
-    /// Nothing that an open batch uses can leave. So a runtime tries this first, and on `None` submits its
-    /// batch before it calls [`prepare`](Self::prepare).
-    ///
-    /// # Errors
-    /// An error of a handle or a request, or the back end's.
-    pub fn try_prepare(
-        &self,
-        operands: &[(&Handle, Access)],
-        results: &[Request<'_>],
-    ) -> Result<Option<(Resident, Vec<Handle>)>> {
-        let state = &mut *self.current();
-        let resident = self.open_operation(state, operands, None)?;
-        if !is_ready(state, &resident) {
-            return Ok(None);
-        }
-        let results: Vec<_> = results.iter().map(|request| resident.result(request)).collect();
-        let Some(results) = try_reserve_all(state, &self.inbox, &results)? else { return Ok(None) };
-        operands::begin(&mut state.core, resident.ticket.key());
-        Ok(Some((resident, results)))
+        let reserved = results.iter().map(reserve).collect::<Result<_>>()?;
+        self.fetch_and_begin(&resident, queue).map(|()| (resident, reserved))
     }
 
     /// As [`prepare`](Self::prepare), for a runtime that reserves an operation's results afterwards. So
@@ -125,23 +105,21 @@ impl<S: Storage> Manager<S> {
         operands: &[(&Handle, Access)],
         queue: &mut dyn CopyQueue<S>,
     ) -> Result<Resident> {
-        let mut state = self.current();
-        let resident = self.open_operation(&mut state, operands, Some(Thread::current()))?;
-        if !begin_if_ready(&mut state, &resident) {
-            drop(state);
+        let (resident, begun) = self.open_operation(operands, &[], Some(Thread::current()))?;
+        if begun.is_none() {
             self.fetch_and_begin(&resident, queue)?;
         }
         Ok(resident)
     }
 
-    /// The same, or `None` if there is anything to fetch, as with [`try_prepare`](Self::try_prepare).
+    /// The same, or `None` if there is anything to fetch, now or ahead. It never moves, grows or blocks. On
+    /// `None`, submit your open batch before you call [`make_resident`](Self::make_resident).
     ///
     /// # Errors
     /// [`Error::ForeignHandle`], [`Error::NoMemory`] or [`Error::DeviceLost`].
     pub fn try_make_resident(&self, operands: &[(&Handle, Access)]) -> Result<Option<Resident>> {
-        let state = &mut *self.current();
-        let resident = self.open_operation(state, operands, Some(Thread::current()))?;
-        Ok(begin_if_ready(state, &resident).then_some(resident))
+        let (resident, begun) = self.open_operation(operands, &[], Some(Thread::current()))?;
+        Ok(begun.map(|_| resident))
     }
 
     /// Says when an allocation will next be used, where its past would mislead. Copies nothing.
@@ -159,32 +137,37 @@ impl<S: Storage> Manager<S> {
         Ok(())
     }
 
-    /// Starts to keep `operands`, and all that `thread` reserves.
+    /// Starts to keep `operands`, and all that `thread` reserves. If nothing needs a queue, also reserves
+    /// and returns the results, and begins the operation.
     fn open_operation(
         &self,
-        state: &mut State<S>,
         operands: &[(&Handle, Access)],
+        results: &[Request<'_>],
         thread: Option<Thread>,
-    ) -> Result<Resident> {
+    ) -> Result<(Resident, Option<Vec<Handle>>)> {
+        let state = &mut *self.current();
         state.core.check_device()?;
         let resident = Resident { ticket: state.lend(&self.inbox, Loan::Operation) };
         let (key, core) = (resident.ticket.key(), &mut state.core);
-        core.operations.open(key, thread, operands.len());
+        core.operations.open(key, thread, operands.len() + results.len());
         for &(handle, access) in operands {
             core.operations.keep(key, &mut core.table, self.slot(handle)?, access);
         }
-        Ok(resident)
+        if state.has_chores() || !operands::is_ready(&state.core, &state.swap, key) {
+            return Ok((resident, None));
+        }
+        let results: Vec<_> = results.iter().map(|request| resident.result(request)).collect();
+        let reserved = try_reserve_all(state, &self.inbox, &results)?;
+        Ok((resident, reserved.inspect(|_| operands::begin(&mut state.core, key))))
     }
 
     fn fetch_and_begin(&self, resident: &Resident, queue: &mut dyn CopyQueue<S>) -> Result<()> {
         self.blocking(Some(queue), |state, call| {
             state.do_chores(call)?;
-            match operands::fetch_and_begin(&mut state.swapper(call), resident.ticket.key())? {
-                Some((slot, size)) => {
-                    Err(full(state, call, state.core.table.record(slot).kind, size))
-                }
-                None => Ok(()),
-            }
+            operands::fetch(&mut state.swapper(call), resident.ticket.key())?;
+            operands::begin(&mut state.core, resident.ticket.key());
+            fetching::fetch_ahead(&mut state.swapper(call));
+            Ok(())
         })
     }
 }
@@ -194,17 +177,4 @@ impl Resident {
     fn result<'a>(&self, request: &Request<'a>) -> Request<'a> {
         Request { operation: Some(self.ticket.key()), ..*request }
     }
-}
-
-/// Whether an operation can begin with no queue.
-fn is_ready<S: Storage>(state: &State<S>, resident: &Resident) -> bool {
-    !state.has_chores() && operands::is_ready(&state.core, &state.swap, resident.ticket.key())
-}
-
-fn begin_if_ready<S: Storage>(state: &mut State<S>, resident: &Resident) -> bool {
-    let is_ready = is_ready(state, resident);
-    if is_ready {
-        operands::begin(&mut state.core, resident.ticket.key());
-    }
-    is_ready
 }

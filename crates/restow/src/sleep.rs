@@ -4,8 +4,6 @@ use restow_storage::{CopyQueue, Storage};
 
 use crate::call::Step;
 use crate::error::Result;
-use crate::inspect::full;
-use crate::records::Slot;
 use crate::spilling::{fetching, sleep};
 use crate::swapping::{Reason, Swapper};
 use crate::{Asleep, Error, Layout, Manager};
@@ -49,24 +47,18 @@ impl<S: Storage> Manager<S> {
     /// [`Error::Full`] if some no longer fit. They stay on the host until an operation or another wake
     /// needs them. [`Error::Capturing`], or the back end's.
     pub fn wake(&self, queue: &mut dyn CopyQueue<S>) -> Result<()> {
-        self.swapping(queue, |swapper| {
-            fetching::bring_back(swapper, &[Reason::Asleep, Reason::Traded])
-        })
+        self.swapping(queue, |swapper| fetching::bring_back(swapper, Reason::Asleep))
     }
 
-    /// Runs `work` with a queue. If that names an allocation which found no room, the call fails for it.
+    /// Runs `work`, which needs a queue that it may use.
     fn swapping(
         &self,
         queue: &mut dyn CopyQueue<S>,
-        work: impl Fn(&mut Swapper<S>) -> Step<Option<Slot>>,
+        work: fn(&mut Swapper<S>) -> Step,
     ) -> Result<()> {
-        self.blocking(Some(queue), |state, call| {
-            if !call.has_queue() {
-                return Err(Error::Capturing.into());
-            }
-            let refused =
-                work(&mut state.swapper(call))?.map(|slot| *state.core.table.record(slot));
-            refused.map_or(Ok(()), |record| Err(full(state, call, record.kind, record.size)))
+        self.blocking(Some(queue), |state, call| match call.has_queue() {
+            true => work(&mut state.swapper(call)),
+            false => Err(Error::Capturing.into()),
         })
     }
 }

@@ -1,7 +1,6 @@
 //! What transfers on different threads share: the staging memory, and turns at one allocation.
 
 use alloc::vec::Vec;
-use core::ops::Deref;
 use core::time::Duration;
 
 use restow_handle::Handle;
@@ -9,50 +8,36 @@ use restow_handle::Handle;
 use crate::Error;
 use crate::error::Result;
 use crate::records::Slot;
-use crate::sync::Signal;
+use crate::sync::{Mutex, keep_trying};
 
 #[derive(Default)]
-pub(crate) struct Transfers(Signal<Claims>);
+pub(crate) struct Transfers(Mutex<Claims>);
 
 #[derive(Default)]
 struct Claims {
-    /// How many pieces of staging were ever asked for, given up as refused, and used and freed.
-    asked: u64,
-    refused: u64,
+    /// How many pieces of staging are held or being asked for, and how many were ever freed.
+    open: u64,
     freed: u64,
     /// The allocations that a transfer has to itself, to map one or to complete a word of it.
     turns: Vec<Slot>,
 }
 
-/// The staging of one chunk. Dropping it wakes the transfers that wait for some.
+/// The staging of one chunk. Its handle is dropped before the claim ends.
 pub(crate) struct Staging<'a> {
-    /// Dropped before they wake.
-    handle: Handle,
-    _freed: Finally<'a>,
+    pub(crate) handle: Handle,
+    _claim: Claim<'a>,
 }
 
-impl Deref for Staging<'_> {
-    type Target = Handle;
+/// A transfer's turn at an allocation, or else its piece of staging. It ends when this is dropped.
+pub(crate) struct Claim<'a>(&'a Transfers, Option<Slot>);
 
-    fn deref(&self) -> &Handle {
-        &self.handle
-    }
-}
-
-/// Ends a transfer's claim when it is dropped.
-pub(crate) struct Finally<'a>(&'a Signal<Claims>, Claim);
-
-enum Claim {
-    Staging,
-    Turn(Slot),
-}
-
-impl Drop for Finally<'_> {
+impl Drop for Claim<'_> {
     fn drop(&mut self) {
-        self.0.change(|transfers| match self.1 {
-            Claim::Staging => transfers.freed += 1,
-            Claim::Turn(slot) => transfers.turns.retain(|&other| other != slot),
-        });
+        let mut claims = self.0.0.lock();
+        match self.1 {
+            Some(slot) => claims.turns.retain(|&other| other != slot),
+            None => (claims.open, claims.freed) = (claims.open - 1, claims.freed + 1),
+        }
     }
 }
 
@@ -66,39 +51,28 @@ impl Transfers {
         reserve: impl Fn() -> Result<Handle>,
     ) -> Result<Staging<'_>> {
         loop {
-            let freed = self.0.change(|transfers| {
-                transfers.asked += 1;
-                transfers.freed
-            });
+            let freed = self.0.lock().freed;
+            self.0.lock().open += 1;
             let error = match reserve() {
-                Ok(handle) => {
-                    return Ok(Staging { handle, _freed: Finally(&self.0, Claim::Staging) });
-                }
+                Ok(handle) => return Ok(Staging { handle, _claim: Claim(self, None) }),
                 Err(error) => error,
             };
-            self.0.change(|transfers| transfers.refused += 1);
-            if !(holds_none && matches!(error, Error::Full(_))) {
-                return Err(error);
-            }
-            let mut some_was_freed = false;
-            let waited = self.0.wait_until(timeout, |transfers| {
-                some_was_freed = transfers.freed > freed;
-                some_was_freed || transfers.asked == transfers.refused + transfers.freed
-            });
-            waited.ok_or(Error::TimedOut)?;
-            if !some_was_freed {
+            self.0.lock().open -= 1;
+            let was_freed = || {
+                let claims = self.0.lock();
+                (claims.freed > freed || claims.open == 0).then_some(claims.freed > freed)
+            };
+            let may_wait = holds_none && matches!(error, Error::Full(_));
+            if !(may_wait && keep_trying(timeout, was_freed).ok_or(Error::TimedOut)?) {
                 return Err(error);
             }
         }
     }
 
     /// Waits until no other transfer has its turn at the allocation, and keeps others waiting meanwhile.
-    pub(crate) fn take_turn(&self, slot: Slot, timeout: Duration) -> Result<Finally<'_>> {
-        let claimed = self.0.wait_until(timeout, |transfers| {
-            let is_free = !transfers.turns.contains(&slot);
-            transfers.turns.extend(is_free.then_some(slot));
-            is_free
-        });
-        claimed.map(|()| Finally(&self.0, Claim::Turn(slot))).ok_or(Error::TimedOut)
+    pub(crate) fn take_turn(&self, slot: Slot, timeout: Duration) -> Result<Claim<'_>> {
+        let free = || Some(self.0.lock()).filter(|claims| !claims.turns.contains(&slot));
+        keep_trying(timeout, free).ok_or(Error::TimedOut)?.turns.push(slot);
+        Ok(Claim(self, Some(slot)))
     }
 }

@@ -14,15 +14,11 @@ use crate::records::StreamId;
 /// Clones are the same stream. Dropping the last never blocks.
 #[derive(Clone, Debug)]
 pub struct Stream {
-    ticket: Arc<Ticket>,
-    row: StreamId,
+    pub(crate) ticket: Arc<Ticket>,
+    pub(crate) row: StreamId,
 }
 
 impl Stream {
-    pub(crate) fn new(ticket: Ticket, row: StreamId) -> Self {
-        Self { ticket: Arc::new(ticket), row }
-    }
-
     /// Its name in reports, which its manager gives to no other stream.
     pub fn id(&self) -> u64 {
         self.ticket.key()

@@ -10,12 +10,13 @@ use core::ops::Range;
 use restow_handle::Handle;
 use restow_storage::{CopyList, CopyQueue, Memory, Storage, StorageCopy, StorageRange, holding};
 
-use crate::error::{Result, span_at};
+use crate::error::{Result, overlap, span_at};
+use crate::marks::WHOLE;
 use crate::pooling::driver;
 use crate::records::{Record, Role, Slot, flag};
-use crate::staging::{Finally, Staging};
+use crate::staging::{Claim, Staging};
 use crate::state::State;
-use crate::{Access, Error, Manager, MappedMut, Request};
+use crate::{Access, Error, Manager, Request};
 
 /// Large enough that a submission costs little beside it, and small enough that the device starts
 /// on one chunk while the host fills the next.
@@ -48,9 +49,7 @@ impl<S: Storage> Manager<S> {
         if transfer.record.kind.memory() == Memory::Device {
             transfer.upload(bytes)?;
         } else {
-            let mut mapped = self.map_mut_when_idle(handle)?;
-            mapped.write(offset as usize, bytes);
-            self.unmap(mapped)?;
+            self.write_mapped(handle, &WHOLE, [(&transfer.span, bytes)])?;
         }
         self.lock().core.table.clear_marks(transfer.slot, &transfer.span);
         Ok(())
@@ -101,9 +100,15 @@ impl<S: Storage> Manager<S> {
         (start..end).step_by(size as usize).map(move |at| at..end.min(at + size))
     }
 
-    /// Ends a mapping, which cannot itself tell the manager that the device is lost.
-    pub(crate) fn unmap(&self, mapped: MappedMut<S>) -> Result<()> {
-        mapped.finish().inspect_err(|it| self.lock().core.streams.lost |= *it == Error::DeviceLost)
+    /// Upload staging for a chunk, filled from `parts`: spans of the allocation, each with its bytes.
+    pub(crate) fn stage<'p>(
+        &self,
+        chunk: &Range<u64>,
+        parts: impl IntoIterator<Item = (&'p Range<u64>, &'p [u8])>,
+        holds_none: bool,
+    ) -> Result<Staging<'_>> {
+        let staging = self.staging(Memory::Upload, chunk, holds_none)?;
+        self.write_mapped(&staging.handle, chunk, parts).map(|()| staging)
     }
 }
 
@@ -115,7 +120,7 @@ pub(crate) struct Transfer<'a, S: Storage> {
     pub(crate) record: Record,
     span: Range<u64>,
     /// Transfers that map an allocation take turns, since each would find it mapped by the other.
-    _turn: Option<Finally<'a>>,
+    _turn: Option<Claim<'a>>,
 }
 
 impl<'a, S: Storage> Transfer<'a, S> {
@@ -164,14 +169,9 @@ impl<'a, S: Storage> Transfer<'a, S> {
                 self.download(&edge, &mut kept)?;
                 edges.push((edge, kept));
             }
-            let staging = manager.staging(Memory::Upload, &chunk, true)?;
-            let mut mapped = manager.map_mut_when_idle(&staging)?;
-            let (start, end) = (chunk.start.max(span.start), chunk.end.min(span.end));
-            let part = &bytes[(start - span.start) as usize..(end - span.start) as usize];
-            mapped.write((start - chunk.start) as usize, part);
-            edges.iter().for_each(|(edge, kept)| copy_overlap(&mut mapped, &chunk, kept, edge));
-            manager.unmap(mapped)?;
-            self.submit_chunk(&chunk, &staging, true)?;
+            let edges = edges.iter().map(|(edge, kept)| (edge, &kept[..]));
+            let staging = manager.stage(&chunk, edges.chain([(&span, bytes)]), true)?;
+            self.submit_chunk(&chunk, &staging.handle, true)?;
         }
         Ok(())
     }
@@ -197,11 +197,11 @@ impl<'a, S: Storage> Transfer<'a, S> {
                     Err(Error::Full(_)) if !in_flight.is_empty() => break,
                     staging => staging?,
                 };
-                self.submit_chunk(chunk, &staging, false)?;
+                self.submit_chunk(chunk, &staging.handle, false)?;
                 in_flight.extend(chunks.next().map(|chunk| (chunk, staging)));
             }
             let Some((chunk, staging)) = in_flight.pop_front() else { return Ok(()) };
-            copy_overlap(bytes, span, &manager.map_when_idle(&staging)?, &chunk);
+            copy_overlap(bytes, span, &manager.map_when_idle(&staging.handle)?, &chunk);
         }
     }
 
@@ -268,7 +268,5 @@ impl<'a, S: Storage> Transfer<'a, S> {
 
 /// Copies the bytes that two views of one allocation have in common. Each covers the span beside it.
 pub(crate) fn copy_overlap(to: &mut [u8], at: &Range<u64>, from: &[u8], from_at: &Range<u64>) {
-    let (start, end) = (at.start.max(from_at.start), at.end.min(from_at.end));
-    let within = |span: &Range<u64>| (start - span.start) as usize..(end - span.start) as usize;
-    to[within(at)].copy_from_slice(&from[within(from_at)]);
+    to[overlap(at, from_at)].copy_from_slice(&from[overlap(from_at, at)]);
 }

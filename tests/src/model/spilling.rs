@@ -46,9 +46,13 @@ impl Model {
         let (manager, queue) = (&self.manager, &mut self.copies[queue]);
         let alone = |resident| (resident, Vec::new());
         let answer = match form {
-            0 => manager.try_prepare(&named, &results),
+            // A submission that fails ends the operation before anything has moved.
+            0 => match manager.prepare(&named, &results, queue, || Err(Error::BatchOpen)) {
+                Err(Error::BatchOpen) => Ok(None),
+                prepared => prepared.map(Some),
+            },
             1 => manager.try_make_resident(&named).map(|resident| resident.map(alone)),
-            2..5 => manager.prepare(&named, &results, queue).map(Some),
+            2..5 => manager.prepare(&named, &results, queue, || Ok(())).map(Some),
             _ => manager.make_resident(&named, queue).map(alone).map(Some),
         };
         let answer = self.judge(answer, expect).flatten();

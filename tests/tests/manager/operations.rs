@@ -71,7 +71,8 @@ fn only_a_whole_overwrite_may_use_a_place_that_was_not_fetched() {
     {
         let (handle, lane, queue) = (parked(&rig), rig.lane(), &mut rig.queue.clone());
         let (manager, bytes) = (&rig.manager, own_bytes(&handle, SIZE));
-        let _resident = manager.prepare(&[(&handle, Access::Overwrite)], &[], queue).unwrap();
+        let _resident =
+            manager.prepare(&[(&handle, Access::Overwrite)], &[], queue, || Ok(())).unwrap();
         let _binding = is_bound.then(|| manager.bind(&handle).unwrap());
         manager.wait(&handle).unwrap();
         let (mut batch, mut commands) = (manager.begin(&lane.stream).unwrap(), Commands::new());
@@ -121,8 +122,10 @@ fn a_prepared_operation_keeps_its_operands_and_results_and_nothing_else() {
     for rig in rigs() {
         let (operand, queue) = (parked(&rig), &mut rig.queue.clone());
         let (operands, results) = ([(&operand, Access::Read)], [Request::new(SIZE); 2]);
-        assert!(rig.manager.try_prepare(&operands, &results).unwrap().is_none());
-        let (resident, results) = rig.manager.prepare(&operands, &results, queue).unwrap();
+        let refused = rig.manager.prepare(&operands, &results, queue, || Err(Error::Busy));
+        assert!(matches!(refused, Err(Error::Busy)) && rig.is_parked(&operand));
+        let (resident, results) =
+            rig.manager.prepare(&operands, &results, queue, || Ok(())).unwrap();
         let unrelated = rig.many(30);
         assert!(!results.iter().chain([&operand]).any(|handle| rig.is_parked(handle)));
         drop((resident, unrelated));
@@ -132,15 +135,19 @@ fn a_prepared_operation_keeps_its_operands_and_results_and_nothing_else() {
 }
 
 #[test]
-fn a_try_reserves_all_of_its_results_or_none() {
+fn an_operation_reserves_all_of_its_results_at_once_or_asks_for_a_submission_first() {
     let rig = Rig::on(options(), config(Layout::Arena));
     drop(rig.many(3));
     rig.manager.synchronize().unwrap();
     let (early, made) = (Handle::new(), rig.manager.report().allocations);
     let first = Request::new(SIZE).handle(&early);
-    assert!(rig.manager.try_prepare(&[], &[first, Request::new(5 * SIZE)]).unwrap().is_none());
+    let at_once = |second: u64| {
+        rig.manager
+            .prepare(&[], &[first, second.into()], &mut rig.queue.clone(), || Err(Error::Busy))
+    };
+    assert_eq!(at_once(5 * SIZE).err(), Some(Error::Busy));
     assert_eq!((early.has_memory(), rig.manager.report().allocations), (false, made));
-    let (_, results) = rig.manager.try_prepare(&[], &[first, SIZE.into()]).unwrap().unwrap();
+    let (_, results) = at_once(SIZE).unwrap();
     assert_eq!((results.len(), results[0].id()), (2, early.id()));
 }
 

@@ -98,7 +98,7 @@ fn sleep_says_how_much_must_stay_and_why() {
         let _uniform = rig.manager.reserve(Request::new(KIB).memory(Memory::Uniform)).unwrap();
         let _capture = capture(&rig, &[&all[0], &all[1], &all[2], &all[3]]);
         let _binding = rig.manager.bind(&all[0]).unwrap();
-        let _resident = rig.manager.try_prepare(&[(&all[4], Access::Read)], &[]).unwrap();
+        let _resident = rig.manager.try_make_resident(&[(&all[4], Access::Read)]).unwrap();
         let mut batch = rig.manager.begin(&lane.stream).unwrap();
         rig.work(&mut batch, &all[5], Access::Read);
 

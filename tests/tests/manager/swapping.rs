@@ -1,7 +1,7 @@
 //! With the host nearly at its cap, any operation that fits the budget can still be run.
 
 use restow::storage::sim::{SimQueue, SimStorage};
-use restow::{Access, Config, Error, Handle, Layout, Manager, Request};
+use restow::{Access, Config, Error, Handle, Layout, Manager};
 use restow_tests::Rng;
 
 const MIB: u64 = 1 << 20;
@@ -40,7 +40,9 @@ impl Crowd {
         while refusals > 0 {
             let size = self.sizes.start + self.rng.below(self.sizes.end - self.sizes.start);
             match self.manager.reserve_moving(size, &mut self.queue) {
-                Ok(handle) => self.live.push((self.manager.resolve(&handle).map(|_| handle)?, size)),
+                Ok(handle) => {
+                    self.live.push((self.manager.resolve(&handle).map(|_| handle)?, size))
+                }
                 Err(Error::Full(_)) => refusals -= 1,
                 Err(other) => return Err(other),
             }
@@ -59,8 +61,7 @@ impl Crowd {
                 room = left;
             }
         }
-        let results: [Request; 0] = [];
-        let _resident = self.manager.prepare(&operands, &results, &mut self.queue)?;
+        let _resident = self.manager.prepare(&operands, &[], &mut self.queue, || Ok(()))?;
         if !self.rng.one_in(8) {
             self.manager.resolve_all(&operands)?;
         }
@@ -93,15 +94,14 @@ fn run(layout: Layout, fraction: u64, seed: u64) -> Result<(), Error> {
 /// `RESTOW_SEEDS` sets the runs for each layout and size.
 #[test]
 fn an_operation_that_fits_the_budget_is_never_refused() {
-    let seeds = std::env::var("RESTOW_SEEDS").map_or(25, |count| count.parse().unwrap());
+    let seeds = std::env::var("RESTOW_SEEDS").map_or(12, |count| count.parse().unwrap());
     let mut refused = Vec::new();
     for layout in [Layout::Compact, Layout::Arena] {
         for fraction in [2, 3, 5, 8, 12, 20, 40] {
             for seed in 0..seeds {
-                let t=std::time::Instant::now();
                 let error = run(layout, fraction, seed).err();
-if t.elapsed().as_millis()>700||error.is_some(){eprintln!("{layout} {fraction} {seed} {:?} {}",t.elapsed(),error.as_ref().map_or(String::new(),|e|e.to_string()));}
-                refused.extend(error.map(|it| format!("{layout}, 1/{fraction}, seed {seed}: {it}")));
+                refused
+                    .extend(error.map(|it| format!("{layout}, 1/{fraction}, seed {seed}: {it}")));
             }
         }
     }

@@ -197,7 +197,9 @@ impl<'s, 'a, 'q, S: Storage> Search<'s, 'a, 'q, S> {
     fn spill_what_cannot_fit(&mut self) -> Step<Outcome> {
         let is_due = self.may_spill() && !core::mem::replace(&mut self.has_made_room, true);
         let bytes = self.swapper.core.padded(self.asked.size);
-        Outcome::hopeless_unless(!is_due || room::make(self.swapper, bytes, self.spare_on_host(true))?)
+        Outcome::hopeless_unless(
+            !is_due || room::make(self.swapper, bytes, self.spare_on_host(true))?,
+        )
     }
 
     fn take_a_hole(&mut self) -> Step<Outcome> {

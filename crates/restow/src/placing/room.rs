@@ -30,7 +30,7 @@ pub(crate) fn figures_within<S: Storage>(core: &Core<S>, swap: &Swap<S>, limit: 
     Room {
         limit,
         reserve: RESERVE.min(limit / MOVING_FRACTION),
-        used: core.pools.used_on_device(),
+        used: core.pools.budgeted().map(|(_, pool)| pool.used_bytes()).sum(),
         packed: 0,
         on_host: core.tallies.parked(),
         moved: core.tallies.moved_bytes,
@@ -159,11 +159,10 @@ pub(crate) fn spill_and_save_ahead<S: Storage>(
 pub(super) fn admits<S: Storage>(swapper: &mut Swapper<S>, size: u64) -> bool {
     let Swapper { core, swap, call } = swapper;
     let room = figures(core, swap);
-    if room.fits_everything(core.padded(size)) {
-        return true;
-    }
-    core.start_tracking();
-    let admits = leaves_room_to_swap(core, room, size);
+    let admits = room.fits_everything(core.padded(size)) || {
+        core.start_tracking();
+        leaves_room_to_swap(core, room, size)
+    };
     call.host_is_full |= !admits;
     admits
 }

@@ -84,8 +84,10 @@ pub(super) fn trade<S: Storage>(swapper: &mut Swapper<S>, order: Order) -> Step<
 /// most room for that one.
 pub(super) fn vacate<S: Storage>(swapper: &mut Swapper<S>) -> Step<bool> {
     let (core, pool) = (&*swapper.core, swapper.core.pools.device());
-    let mut pages: Vec<_> =
-        pool.pages().filter(|page| page.is_loose && page.used_bytes <= core.room_on_host()).collect();
+    let mut pages: Vec<_> = pool
+        .pages()
+        .filter(|page| page.is_loose && page.used_bytes <= core.room_on_host())
+        .collect();
     pages.sort_by_key(|page| (page.is_open, page.size));
     let chosen = pages.into_iter().rev().find_map(|page| {
         let mut slots: Vec<_> = pool.owners_in(page.id).map(Slot).collect();

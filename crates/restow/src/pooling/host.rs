@@ -68,7 +68,7 @@ pub(crate) fn lend<S: Storage, R>(
     mut terms: Terms,
     work: impl FnOnce(&mut Pool, &mut dyn Host) -> Result<R>,
 ) -> Step<Option<R>> {
-    terms.may_move &= !matches!(call.mover, Mover::None);
+    terms.may_move &= !matches!(call.mover, Mover::None) && kind != PoolKind::Host;
     let pinned = if terms.may_move { pin_open_work(core, kind) } else { Vec::new() };
     let mut pool = core.pools.take(kind);
     let (has_released, has_moved, interruption) = (false, false, None);
@@ -294,10 +294,9 @@ impl<S: Storage> Host for PoolHost<'_, '_, S> {
 
     fn moves(&self) -> Moves {
         match self.call.mover {
-            _ if !self.terms.may_move || self.kind == PoolKind::Host => Moves::Never,
-            Mover::None => Moves::Never,
-            Mover::Queue(..) => Moves::Now,
-            Mover::Recorder(..) => Moves::Deferred,
+            Mover::Queue(..) if self.terms.may_move => Moves::Now,
+            Mover::Recorder(..) if self.terms.may_move => Moves::Deferred,
+            _ => Moves::Never,
         }
     }
 

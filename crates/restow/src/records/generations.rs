@@ -14,7 +14,6 @@ const LOG_LENGTH: usize = 16_384;
 pub(crate) struct Generations {
     /// Written under the manager's lock, and read without it.
     pub(crate) shared: Arc<AtomicU64>,
-    current: u64,
     log: VecDeque<(u64, HandleId)>,
     /// The last generation of which some move has been forgotten.
     forgotten: u64,
@@ -23,12 +22,11 @@ pub(crate) struct Generations {
 impl Generations {
     #[inline]
     pub(crate) fn current(&self) -> u64 {
-        self.current
+        self.shared.load(Ordering::Relaxed)
     }
 
     pub(crate) fn advance(&mut self) {
-        self.current += 1;
-        self.shared.store(self.current, Ordering::Release);
+        self.shared.store(self.current() + 1, Ordering::Release);
     }
 
     /// Notes a move that belongs to the present generation.
@@ -38,7 +36,7 @@ impl Generations {
         {
             self.forgotten = generation;
         }
-        self.log.push_back((self.current, id));
+        self.log.push_back((self.current(), id));
     }
 
     pub(crate) fn moved_since(&self, generation: u64) -> Option<Vec<HandleId>> {

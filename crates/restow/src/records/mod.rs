@@ -35,7 +35,7 @@ pub(crate) use pages::{Backed, Page};
 use pages::{Pages, Spans};
 use pools::Pools;
 pub(crate) use stamps::{Point, Stamps, StreamId};
-pub(crate) use streams::{Recorded, Role, Status, Streams};
+pub(crate) use streams::{Recorded, Role, Status, Streams, wait};
 use table::Table;
 pub(crate) use table::{Extras, Ordering, Record, Slot, flag};
 use tallies::Tallies;

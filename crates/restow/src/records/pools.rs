@@ -50,10 +50,9 @@ impl Pools {
         PoolKind::ALL.map(|kind| self.get(kind).map(|_| kind)).into_iter().flatten()
     }
 
-    /// The padded bytes of the blocks under the budget.
-    pub(crate) fn used_on_device(&self) -> u64 {
-        let budgeted = self.all().filter(|(kind, _)| kind.cap() == Cap::Budget);
-        budgeted.map(|(_, pool)| pool.used_bytes()).sum()
+    /// The pools that count against the budget.
+    pub(crate) fn budgeted(&self) -> impl Iterator<Item = (PoolKind, &Pool)> {
+        self.all().filter(|(kind, _)| kind.cap() == Cap::Budget)
     }
 
     /// Takes a pool out, so that it can be called with the other records as its host.

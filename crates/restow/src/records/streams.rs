@@ -21,6 +21,12 @@ use crate::{Error, PoolKind};
 /// The outcome of asking the device how far it has got.
 type Polled<T = ()> = Result<T, StorageError>;
 
+/// Blocks, and returns the timeline's value. After a reset some drivers let every wait succeed, and only
+/// the value shows the loss.
+pub(crate) fn wait<T: Timeline>(wait: &Wait<T>, timeout: Duration) -> Polled<u64> {
+    wait.timeline.wait(wait.value, timeout).and_then(|()| wait.timeline.reached())
+}
+
 /// What is known of a point.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Status {
@@ -298,8 +304,7 @@ impl<T: Timeline> Streams<T> {
         for point in points {
             if let Status::Submitted(value) = self.status(point) {
                 let wait = self.wait_at(Point { value, ..point });
-                let waited = wait.timeline.wait(wait.value, self.timeout);
-                self.note_wait(&wait, waited.and_then(|()| wait.timeline.reached()))?;
+                self.note_wait(&wait, self::wait(&wait, self.timeout))?;
             }
         }
         Ok(())

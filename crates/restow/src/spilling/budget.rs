@@ -13,7 +13,7 @@ use restow_storage::{Storage, StorageError};
 
 use crate::call::{Step, wait_for};
 use crate::placing::room;
-use crate::pool_kind::{Cap, PoolKind};
+use crate::pool_kind::PoolKind;
 use crate::pooling::driver;
 use crate::pooling::host::{Patience, Terms, lend};
 use crate::records::{Core, Slot};
@@ -33,7 +33,7 @@ impl Cut {
     #[inline]
     pub(crate) fn note_released<S: Storage>(&mut self, core: &Core<S>) {
         if self.is_blocked && !self.is_due {
-            self.is_due = pools(core).any(|(_, pool)| pool.can_retreat());
+            self.is_due = core.pools.budgeted().any(|(_, pool)| pool.can_retreat());
         }
     }
 
@@ -47,13 +47,9 @@ impl Cut {
                 room::ask(swapper.core, |policy, status| policy.make_room(room, 0, status));
             room::spill(swapper, &victims, u64::MAX)?;
         }
-        let mut roomiest: Vec<_> = pools(swapper.core)
-            .map(|(kind, pool)| (Reverse(pool.reserved_bytes() - pool.used_bytes()), kind as usize))
-            .collect();
-        roomiest.sort_unstable();
-        for (_, kind) in roomiest {
-            shrink(swapper, PoolKind::ALL[kind])?;
-        }
+        let mut kinds: Vec<_> = swapper.core.pools.budgeted().map(|(kind, _)| kind).collect();
+        kinds.sort_by_key(|&kind| Reverse(swapper.core.pools.idle_bytes(kind)));
+        kinds.into_iter().try_for_each(|kind| shrink(swapper, kind))?;
         // No pin's end makes room on the host, so that is tried again only at a cleanup.
         self.is_blocked = excess(swapper.core) > 0 && !swapper.call.host_is_full;
         self.is_due = false;
@@ -65,12 +61,6 @@ impl Cut {
 fn excess<S: Storage>(core: &Core<S>) -> u64 {
     let account = core.pages.account(PoolKind::Device);
     account.reserved.saturating_sub(account.cap.unwrap_or(u64::MAX))
-}
-
-/// The pools that count against the budget.
-fn pools<S: Storage>(core: &Core<S>) -> impl Iterator<Item = (PoolKind, &Pool)> {
-    let kinds = core.pools.kinds().filter(|kind| kind.cap() == Cap::Budget);
-    kinds.filter_map(|kind| Some((kind, core.pools.get(kind)?)))
 }
 
 /// Takes as much of the excess from one pool as its pins allow.

@@ -7,45 +7,40 @@ use core::cmp::Reverse;
 use restow_residency::Fetch;
 use restow_storage::Storage;
 
-use crate::call::Step;
+use crate::call::{Step, Stop};
 use crate::placing::remedies::{Purpose, place, wake_arenas};
 use crate::placing::room;
 use crate::pooling::holes::Order;
 use crate::pooling::host;
 use crate::records::{Core, Placed, Slot, Stamps};
-use crate::swapping::{Contents, Reason, Swap, Swapper};
+use crate::swapping::{Contents, Parked, Reason, Swap, Swapper};
 
-/// Fetches one parked allocation, and says whether the device had room for it.
+/// Fetches one parked allocation.
 pub(super) fn fetch<S: Storage>(
     swapper: &mut Swapper<S>,
     slot: Slot,
     purpose: Purpose,
     contents: Contents,
-) -> Step<bool> {
-    let (parked, size) = (swapper.swap.parked[&slot], swapper.core.table.record(slot).size);
-    let Some(block) = parked.anchor else {
-        let order =
-            Order { pool: parked.pool, size, fit: parked.fit, stream: swapper.call.stream() };
-        let Some(placed) = place(swapper, order, purpose)? else { return Ok(false) };
-        swapper.fetch(vec![(slot, placed)], contents)?;
-        return Ok(true);
+) -> Step {
+    let (Parked { pool, fit, anchor, .. }, record) =
+        (swapper.swap.parked[&slot], *swapper.core.table.record(slot));
+    let Some(block) = anchor else {
+        let order = Order { pool, size: record.size, fit, stream: swapper.call.stream() };
+        let placed = place(swapper, order, purpose)?.ok_or(Stop::no_room_for(&record))?;
+        return Ok(swapper.fetch(vec![(slot, placed)], contents)?);
     };
-    let is_awake = wake_arenas(swapper)?;
-    if is_awake {
-        let placed = Placed { pool: parked.pool, block, stamps: Stamps::default() };
-        swapper.fetch(vec![(slot, placed)], Contents::Wanted)?;
-        // The capture has the address, and may be run without a batch that would wait for the copy.
-        swapper.call.await_at_end(swapper.core, swapper.core.table.stamps(slot));
-    }
-    Ok(is_awake)
+    wake_arenas(swapper)?.then_some(()).ok_or(Stop::no_room_for(&record))?;
+    swapper
+        .fetch(vec![(slot, Placed { pool, block, stamps: Stamps::default() })], Contents::Wanted)?;
+    // The capture has the address, and may be run without a batch that would wait for the copy.
+    swapper.call.await_at_end(swapper.core, swapper.core.table.stamps(slot));
+    Ok(())
 }
 
-/// Fetches the allocations that left for one of `reasons`. Returns the first that found no room, if any.
-pub(crate) fn bring_back<S: Storage>(
-    swapper: &mut Swapper<S>,
-    reasons: &[Reason],
-) -> Step<Option<Slot>> {
-    let parked = swapper.swap.parked.iter().filter(|(_, parked)| reasons.contains(&parked.reason));
+/// Fetches the allocations that left for `reason`, and those that a trade left parked.
+pub(crate) fn bring_back<S: Storage>(swapper: &mut Swapper<S>, reason: Reason) -> Step {
+    let parked =
+        swapper.swap.parked.iter().filter(|(_, it)| [reason, Reason::Traded].contains(&it.reason));
     // Anchors come first, and then the largest, which fit between the anchors least easily.
     let size = |slot| swapper.core.table.record(slot).size;
     let mut order: Vec<_> = parked
@@ -53,11 +48,9 @@ pub(crate) fn bring_back<S: Storage>(
         .collect();
     order.sort_unstable();
     for (.., slot) in order {
-        if !fetch(swapper, slot, Purpose::Return, Contents::Wanted)? {
-            return Ok(Some(slot));
-        }
+        fetch(swapper, slot, Purpose::Return, Contents::Wanted)?;
     }
-    host::trim_host_pool(swapper.core, swapper.call).map(|()| None)
+    host::trim_host_pool(swapper.core, swapper.call)
 }
 
 /// The allocation that the policy wants fetched ahead now, if any.
@@ -68,7 +61,7 @@ pub(super) fn next_ahead<S: Storage>(core: &Core<S>, swap: &Swap<S>) -> Option<F
 }
 
 /// Fetches what is due soon. It never waits, and leaves a failure to the call that needs the bytes.
-pub(super) fn fetch_ahead<S: Storage>(swapper: &mut Swapper<S>) {
+pub(crate) fn fetch_ahead<S: Storage>(swapper: &mut Swapper<S>) {
     while let Some(next) = next_ahead(swapper.core, swapper.swap) {
         let is_fetched = matches!(fetch_early(swapper, next), Ok(true));
         room::ask(swapper.core, |policy, _| match is_fetched {
@@ -82,10 +75,8 @@ fn fetch_early<S: Storage>(swapper: &mut Swapper<S>, next: Fetch) -> Step<bool> 
     let room = room::figures(swapper.core, swapper.swap);
     let victims =
         room::ask(swapper.core, |policy, status| policy.make_room_ahead(room, next, status));
-    let Some(victims) = victims else { return Ok(false) };
-    if victims.bytes > room::spare_on_host(swapper.core, 0, true) {
-        return Ok(false);
-    }
+    let spare = room::spare_on_host(swapper.core, 0, true);
+    let Some(victims) = victims.filter(|victims| victims.bytes <= spare) else { return Ok(false) };
     room::spill_and_save_ahead(swapper, &victims, u64::MAX)?;
-    fetch(swapper, Slot(next.key.0), Purpose::Ahead, Contents::Wanted)
+    fetch(swapper, Slot(next.key.0), Purpose::Ahead, Contents::Wanted).map(|()| true)
 }

@@ -8,7 +8,7 @@ use restow_residency::{Key, Operand};
 use restow_storage::Storage;
 
 use super::fetching;
-use crate::call::Step;
+use crate::call::{Step, Stop};
 use crate::placing::remedies::Purpose;
 use crate::placing::room;
 use crate::records::{Core, Kept, Slot, flag};
@@ -77,45 +77,33 @@ pub(crate) fn keep_for_thread<S: Storage>(core: &mut Core<S>, result: Slot) {
     operations.keep(key, table, result, Access::Overwrite);
 }
 
-/// Fetches the operands of the operation `key` and begins it, and then fetches ahead. If the operands do
-/// not fit, returns one of them and the bytes that found no room.
-pub(crate) fn fetch_and_begin<S: Storage>(
-    swapper: &mut Swapper<S>,
-    key: u64,
-) -> Step<Option<(Slot, u64)>> {
-    let wanted = missing(swapper.core, key);
-    if let Some(&(first, _)) = wanted.first() {
-        if !swapper.call.has_queue() {
-            return Err(Error::Capturing.into());
-        }
-        let core = &*swapper.core;
-        let parked = wanted.iter().map(|&(slot, _)| core.table.record(slot));
-        let sizes = parked.filter(|it| it.is_parked() && !it.is_fixed()).map(|record| record.size);
-        let (bytes, padded) = (sizes.clone().sum(), sizes.map(|size| core.padded(size)).sum());
-        // An unfilled allocation takes room on both sides, and a manager that does not spill drops its copy.
-        let spare = room::spare_on_host(core, 0, true);
-        let may_skip =
-            core.spills() && room::surely_admits(core, swapper.swap, padded) && padded <= spare;
-        if core.spills() && !room::make(swapper, padded, spare)? {
-            return Ok(Some((first, bytes)));
-        }
-        for (slot, contents) in wanted {
-            let record = *swapper.core.table.record(slot);
+/// Fetches the operands of the operation `key`.
+pub(crate) fn fetch<S: Storage>(swapper: &mut Swapper<S>, key: u64) -> Step {
+    let (core, wanted) = (&*swapper.core, missing(swapper.core, key));
+    let Some(&(first, _)) = wanted.first() else { return Ok(()) };
+    if !swapper.call.has_queue() {
+        return Err(Error::Capturing.into());
+    }
+    let parked = wanted.iter().map(|&(slot, _)| core.table.record(slot));
+    let sizes = parked.filter(|it| it.is_parked() && !it.is_fixed()).map(|record| record.size);
+    let refusal = Stop::Full(core.table.record(first).kind, sizes.clone().sum());
+    let (padded, spare) =
+        (sizes.map(|it| core.padded(it)).sum(), room::spare_on_host(core, 0, true));
+    // An unfilled allocation takes room on both sides, and a manager that does not spill drops its copy.
+    let may_skip =
+        core.spills() && room::surely_admits(core, swapper.swap, padded) && padded <= spare;
+    if core.spills() && !room::make(swapper, padded, spare)? {
+        return Err(refusal);
+    }
+    for (slot, contents) in wanted {
+        let record = swapper.core.table.record(slot);
+        if record.has(flag::UNFILLED) {
+            swapper.fill(slot)?;
+        } else if record.is_parked() {
             let contents = if may_skip { contents } else { Contents::Wanted };
-            if record.has(flag::UNFILLED) {
-                swapper.fill(slot)?;
-            } else if record.is_parked()
-                && !fetching::fetch(swapper, slot, Purpose::Operand, contents)?
-            {
-                return Ok(Some((slot, record.size)));
-            }
-        }
-        // A trade that the driver cut short may have left some of them parked.
-        if !missing(swapper.core, key).is_empty() {
-            return Ok(Some((first, bytes)));
+            fetching::fetch(swapper, slot, Purpose::Operand, contents)?;
         }
     }
-    begin(swapper.core, key);
-    fetching::fetch_ahead(swapper);
-    Ok(None)
+    // A trade that the driver cut short may have left some of them parked.
+    if missing(swapper.core, key).is_empty() { Ok(()) } else { Err(refusal) }
 }

@@ -11,7 +11,7 @@ use restow_pools::BlockId;
 use restow_residency::Hold;
 use restow_storage::{Memory, PageId, Storage, StorageRange};
 
-use crate::call::{Step, wait_for};
+use crate::call::{Step, Stop, wait_for};
 use crate::placing::room::{self, hold_on};
 use crate::pool_kind::Cap;
 use crate::pooling::driver;
@@ -19,8 +19,8 @@ use crate::records::{Core, Slot, flag};
 use crate::swapping::{Reason, SleepingArena, Swap, Swapper};
 use crate::{Asleep, PoolKind};
 
-/// Sends away every allocation that nothing keeps. Returns one that the host had no room for, if any.
-pub(crate) fn send_all_away<S: Storage>(swapper: &mut Swapper<S>) -> Step<Option<Slot>> {
+/// Sends away every allocation that nothing keeps.
+pub(crate) fn send_all_away<S: Storage>(swapper: &mut Swapper<S>) -> Step {
     let core = &mut *swapper.core;
     if core.spills() {
         core.start_tracking();
@@ -31,9 +31,12 @@ pub(crate) fn send_all_away<S: Storage>(swapper: &mut Swapper<S>) -> Step<Option
     slots.sort_unstable();
     // If the host cannot take them all, it keeps its room to swap for those that stay.
     let bytes: u64 = slots.iter().map(|&slot| core.padded(core.table.record(slot).size)).sum();
-    let most = if bytes <= core.room_on_host() { bytes } else { room::spare_on_host(core, 0, true) };
+    let most =
+        if bytes <= core.room_on_host() { bytes } else { room::spare_on_host(core, 0, true) };
     room::send_away(swapper, slots.iter().copied(), most, Reason::Asleep)?;
-    Ok(slots.into_iter().find(|&slot| !swapper.core.table.record(slot).is_parked()))
+    let left =
+        slots.into_iter().map(|slot| swapper.core.table.record(slot)).find(|it| !it.is_parked());
+    left.map_or(Ok(()), |record| Err(Stop::no_room_for(record)))
 }
 
 /// Whether captures, and nothing else, keep an allocation on the device.
@@ -78,19 +81,18 @@ fn arenas_of_captures<S: Storage>(
 }
 
 /// Parks the allocations of each arena that holds only captured ones, and marks that arena as sleeping.
-/// Returns an allocation that the host had no room for, if any.
-pub(crate) fn send_captures_away<S: Storage>(swapper: &mut Swapper<S>) -> Step<Option<Slot>> {
+pub(crate) fn send_captures_away<S: Storage>(swapper: &mut Swapper<S>) -> Step {
     for (page, (block, slots)) in arenas_of_captures(swapper.core, swapper.swap) {
         let saved = swapper.save(&slots, true)?;
-        if saved.len() < slots.len() {
-            return Ok(slots.into_iter().find(|slot| saved.binary_search(slot).is_err()));
+        if let Some(&slot) = slots.iter().find(|slot| saved.binary_search(slot).is_err()) {
+            return Err(Stop::no_room_for(swapper.core.table.record(slot)));
         }
         swapper.core.pools.of(PoolKind::Device).guard(block);
         slots.into_iter().for_each(|slot| swapper.evict(slot, Reason::Asleep));
         let work = swapper.core.streams.all_submitted();
         swapper.swap.sleeping_arenas.push(SleepingArena { page, work, pieces: Vec::new() });
     }
-    Ok(None)
+    Ok(())
 }
 
 /// Returns the memory of the sleeping arenas to the driver.

@@ -3,7 +3,6 @@
 use core::hint::select_unpredictable;
 
 use restow_handle::{Inbox, Notice};
-use restow_pools::Pool;
 use restow_residency::Key;
 use restow_storage::{PageId, Storage};
 
@@ -31,7 +30,7 @@ pub(crate) fn may_put_off<S: Storage>(state: &mut State<S>, size: u64) -> bool {
         return false;
     }
     let below = |tally: &Tally| tally.peak - tally.bytes;
-    let pool = pools.get(PoolKind::Device).map_or(0, Pool::below_peak);
+    let pool = pools.device().below_peak();
     let below_peaks = below(tallies.live()).min(below(&tallies.by_pool[0])).min(pool);
     state.put_off += 1;
     size < below_peaks && state.put_off < BATCH && events.0.is_none() && state.scopes.is_empty()
@@ -103,9 +102,7 @@ fn prefetch<S: Storage>(core: &Core<S>, notices: &[Notice]) {
             *block = select_unpredictable(record.pool == PoolKind::Device, record.block, None);
         }
     }
-    if let Some(pool) = core.pools.get(PoolKind::Device) {
-        pool.prefetch(blocks.iter().flatten().copied());
-    }
+    core.pools.device().prefetch(blocks.iter().flatten().copied());
 }
 
 /// The whole of the common free. Returns false, and does nothing, for an allocation that needs more.

@@ -19,7 +19,7 @@ use restow_handle::{Inbox, Notice, Ticket};
 use restow_pools::Pool;
 use restow_storage::{PageId, Storage};
 
-use crate::call::{Call, Step};
+use crate::call::{Call, Step, Stop};
 use crate::error::Result;
 use crate::records::{Core, Slot, StreamId};
 use crate::spilling::budget::Cut;
@@ -107,9 +107,10 @@ impl<S: Storage> State<S> {
         if swapper.call.has_queue() && self.cut.is_due {
             self.cut.meet(swapper)?;
         }
-        if swapper.call.has_queue() && swapper.swap.traded > 0 {
-            fetching::bring_back(swapper, &[Reason::Traded])?;
+        let is_due = swapper.call.has_queue() && swapper.swap.traded > 0;
+        match is_due.then(|| fetching::bring_back(swapper, Reason::Traded)) {
+            None | Some(Err(Stop::Full(..))) => Ok(()),
+            Some(outcome) => outcome,
         }
-        Ok(())
     }
 }

@@ -19,5 +19,5 @@ mod swap;
 mod swapper;
 
 pub(crate) use link::relay_bytes;
-pub(crate) use swap::{Reason, SleepingArena, Swap};
+pub(crate) use swap::{Parked, Reason, SleepingArena, Swap};
 pub(crate) use swapper::{Contents, Swapper};

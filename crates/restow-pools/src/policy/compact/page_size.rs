@@ -4,8 +4,8 @@
 
 use super::bounds::Bounds;
 use super::tuning::{
-    GRANULES_IN_A_PEAK, LEAST_PAGE_SHARE, LEAST_SHARE_PER_PAGE, LEAST_SHARED_PAGE, PAGE_SHARE, PAGES_IN_A_LIMIT,
-    SMALL_PAGE_SHARE, share,
+    GRANULES_IN_A_PEAK, LEAST_PAGE_SHARE, LEAST_SHARE_PER_PAGE, LEAST_SHARED_PAGE, PAGE_SHARE,
+    PAGES_IN_A_LIMIT, SMALL_PAGE_SHARE, share,
 };
 use crate::backing::Backing;
 use crate::fit::Fit;
