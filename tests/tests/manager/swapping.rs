@@ -1,5 +1,6 @@
 //! With the host nearly at its cap, any operation that fits the budget can still be run.
 
+use restow::storage::Storage;
 use restow::storage::sim::{SimQueue, SimStorage};
 use restow::{Access, Config, Error, Handle, Layout, Manager};
 use restow_tests::Rng;
@@ -19,8 +20,15 @@ struct Crowd {
 impl Crowd {
     /// Its allocations take up to one `fraction` of the budget each.
     fn new(layout: Layout, fraction: u64, seed: u64) -> Result<Self, Error> {
-        let (storage, mut rng) = (SimStorage::new(), Rng::new(seed * 77 + fraction));
-        let budget = (40 + rng.below(900)) * MIB;
+        let (mut limits, mut rng) =
+            (SimStorage::new().limits().clone(), Rng::new(seed * 77 + fraction));
+        let mut budget = (40 + rng.below(900)) * MIB;
+        if seed % 4 == 3 {
+            // As NVIDIA's drivers do. The pages' ends must still come to less than 4% of the budget.
+            limits.round_pages(64 << 10, 2 * MIB);
+            budget += 100 * fraction * MIB;
+        }
+        let storage = SimStorage::with_limits(limits);
         let (cap, largest) = (budget / 4 + rng.below(3 * budget), budget / fraction);
         let sizes = rng.pick(&[1, 1, largest / 2, largest * 9 / 10, largest - 1])..largest;
         let [mut queue, fetch, copy_out] = [(); 3].map(|()| storage.queue());

@@ -308,8 +308,10 @@ impl<'s, 'a, 'q, S: Storage> Search<'s, 'a, 'q, S> {
 
     /// The host has only its room to swap left, and no trade gains anything.
     fn vacate_a_page(&mut self) -> Step<Outcome> {
-        let applies = self.may_spill() && self.swapper.core.config.layout == Layout::Compact;
-        let has_spilled = applies && self.swapper.call.host_is_full && trade::vacate(self.swapper)?;
+        let core = &*self.swapper.core;
+        let applies = self.may_spill() && core.config.layout == Layout::Compact;
+        let has_spilled =
+            applies && self.swapper.call.host_is_full && trade::vacate(self.swapper, self.asked)?;
         self.try_again_after(has_spilled)
     }
 

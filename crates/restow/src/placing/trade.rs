@@ -7,8 +7,9 @@
 //! waits for all other work with the lock released.
 //!
 //! When the host is nearly full, spilling the coldest allocations would leave holes in many pages, and no
-//! room on the host to join them. So trades first turn all holes into room in the budget, and then whole
-//! pages are *vacated*. While the budget lacks room for a request, the host then has room for another page.
+//! room on the host to join them. So trades first turn all holes into room in the budget, and split the pages
+//! that the host could soon no longer take. Then whole pages are *vacated*. While the budget lacks room for a
+//! request, the host has room for another page.
 
 use alloc::vec::Vec;
 
@@ -34,20 +35,63 @@ const SPARE_FRACTION: u64 = 8;
 pub(super) enum Gain {
     /// The new page has a hole that fits it.
     Hole,
-    /// Less memory is held.
+    /// Less memory is held, or the pages are smaller.
     Room,
     None,
 }
 
 /// Runs one trade for `order`, if any could help.
 pub(super) fn trade<S: Storage>(swapper: &mut Swapper<S>, order: Order) -> Step<Gain> {
-    let Some((pool, mut fits)) = choose(swapper, order) else { return Ok(Gain::None) };
+    let Some((pool, fits)) = choose(swapper, order) else { return Ok(Gain::None) };
+    let held = swapper.core.pages.account(pool).reserved;
+    let gain = exchange(swapper, pool, fits, order)?;
+    Ok(if gain == Gain::Room && swapper.core.pages.account(pool).reserved >= held {
+        Gain::None
+    } else {
+        gain
+    })
+}
+
+/// Splits the largest page, if it would take over half of the host's room. Otherwise spills what no operation
+/// keeps from that page, and closes it, so that it is released or traded next. Says whether it did either.
+pub(super) fn vacate<S: Storage>(swapper: &mut Swapper<S>, order: Order) -> Step<bool> {
+    let (core, room) = (&*swapper.core, swapper.core.room_on_host());
+    let pages = core.pools.device().pages().filter(|page| page.is_loose && page.used_bytes <= room);
+    let mut pages: Vec<_> = pages.collect();
+    pages.sort_by_key(|page| (page.is_open, page.size));
+    for page in pages.into_iter().rev() {
+        let pool = core.pools.device();
+        let mut slots: Vec<_> = pool.owners_in(page.id).map(Slot).collect();
+        if slots.iter().any(|&slot| core.is_in_open_batch(slot)) {
+            continue;
+        }
+        if slots.len() > 1 && page.used_bytes > room / 2 {
+            let blocks = slots.iter().filter_map(|&slot| core.table.record(slot).block);
+            let fits = blocks.map(|block| pool.fit_of(block)).collect();
+            return Ok(exchange(swapper, PoolKind::Device, fits, order)? != Gain::None);
+        }
+        slots.retain(|&slot| hold_on(core, slot) == Hold::None);
+        if !slots.is_empty() {
+            let has_spilled = swapper.send_away(&slots, Reason::Cold)?;
+            has_spilled.then(|| swapper.core.pools.of(PoolKind::Device).close(page.id));
+            return Ok(has_spilled);
+        }
+    }
+    Ok(false)
+}
+
+/// Parks the allocations of whole pages, and brings them back into new pages that the host could take.
+fn exchange<S: Storage>(
+    swapper: &mut Swapper<S>,
+    pool: PoolKind,
+    mut fits: Vec<Fit>,
+    order: Order,
+) -> Step<Gain> {
     if swapper.call.is_patient() {
         wait_for(swapper.core, &swapper.core.streams.all_submitted())?;
     }
-    let held_before = swapper.core.pages.account(pool).reserved;
-    let slots: Vec<Slot> = fits.iter().map(|fit| Slot(fit.owned_by())).collect();
-    if !park_all(swapper, &slots)? {
+    let (slot_of, largest) = (|fit: &Fit| Slot(fit.owned_by()), swapper.core.largest_shared_page());
+    if !park_all(swapper, &fits.iter().map(slot_of).collect::<Vec<_>>())? {
         return Ok(Gain::None);
     }
     let Swapper { core, call, .. } = swapper;
@@ -56,51 +100,39 @@ pub(super) fn trade<S: Storage>(swapper: &mut Swapper<S>, order: Order) -> Step<
     core.streams.wait_for(core.pages.retiring_stamps().uses())?;
     driver::release_retired(core);
 
-    let (spare, mut blocks) = (core.tallies.live().bytes / SPARE_FRACTION, None);
     let bytes = fits.iter().fold(order.size, |sum, fit| sum.saturating_add(fit.size()));
-    if pool == order.pool && bytes <= core.largest_shared_page() {
-        fits.push(order.fit);
-        blocks = reserve_together(swapper, pool, &fits, spare)?;
-        fits.pop();
+    let (spare, mut blocks) = (core.tallies.live().bytes / SPARE_FRACTION, Vec::new());
+    if pool == order.pool && bytes <= largest {
+        blocks = reserve_together(swapper, pool, &[&fits[..], &[order.fit]].concat(), spare)?;
     }
-    let hole =
-        blocks.as_mut().and_then(Vec::pop).inspect(|&it| swapper.core.pools.of(pool).free(it));
-    if blocks.is_none() {
-        blocks = reserve_together(swapper, pool, &fits, 0)?;
+    let hole = blocks.pop().inspect(|&it| swapper.core.pools.of(pool).free(it));
+    if bytes > largest {
+        // The driver rounds each page up, so the last may find no room. Those are then not operands.
+        fits.sort_by_key(|fit| swapper.core.table.record(slot_of(fit)).keepers == 0);
     }
-    let Some(blocks) = blocks else { return Ok(Gain::None) };
+    let (mut has_room, mut failure) = (true, Ok(()));
+    while has_room && blocks.len() < fits.len() {
+        let rest = &fits[blocks.len()..];
+        let count = rest
+            .iter()
+            .scan(largest, |left, fit| left.checked_sub(fit.size()).map(|it| *left = it))
+            .count();
+        let more = reserve_together(swapper, pool, &rest[..count.max(1)], 0);
+        has_room = more.as_ref().is_ok_and(|more| !more.is_empty());
+        failure = more.map(|more| blocks.extend(more));
+    }
+    let has_returned = !blocks.is_empty();
     let targets = blocks.into_iter().map(|block| Placed { pool, block, stamps: Stamps::default() });
-    swapper.fetch(slots.into_iter().zip(targets).collect(), Contents::Wanted)?;
+    swapper.fetch(fits.iter().map(slot_of).zip(targets).collect(), Contents::Wanted)?;
+    failure?;
     host::trim_host_pool(swapper.core, swapper.call)?;
-    Ok(match hole {
-        Some(_) => Gain::Hole,
-        None if swapper.core.pages.account(pool).reserved < held_before => Gain::Room,
-        None => Gain::None,
+    Ok(if hole.is_some() {
+        Gain::Hole
+    } else if has_returned {
+        Gain::Room
+    } else {
+        Gain::None
     })
-}
-
-/// Spills what no operation keeps from one page, and says whether anything left. The page takes no more
-/// allocations, so it is released or traded next. The largest shared page goes first, as the host keeps
-/// most room for that one.
-pub(super) fn vacate<S: Storage>(swapper: &mut Swapper<S>) -> Step<bool> {
-    let (core, pool) = (&*swapper.core, swapper.core.pools.device());
-    let mut pages: Vec<_> = pool
-        .pages()
-        .filter(|page| page.is_loose && page.used_bytes <= core.room_on_host())
-        .collect();
-    pages.sort_by_key(|page| (page.is_open, page.size));
-    let chosen = pages.into_iter().rev().find_map(|page| {
-        let mut slots: Vec<_> = pool.owners_in(page.id).map(Slot).collect();
-        let is_in_use = slots.iter().any(|&slot| core.is_in_open_batch(slot));
-        slots.retain(|&slot| hold_on(core, slot) == Hold::None);
-        (!is_in_use && !slots.is_empty()).then_some((page.id, slots))
-    });
-    let Some((page, slots)) = chosen else { return Ok(false) };
-    let has_spilled = swapper.send_away(&slots, Reason::Cold)?;
-    if has_spilled {
-        swapper.core.pools.of(PoolKind::Device).close(page);
-    }
-    Ok(has_spilled)
 }
 
 /// The pool and the blocks of the next pages to trade, if a trade could help.
@@ -149,15 +181,16 @@ fn park_all<S: Storage>(swapper: &mut Swapper<S>, slots: &[Slot]) -> Step<bool> 
     has_all
 }
 
+/// Blocks for `fits` in one new page, or none.
 fn reserve_together<S: Storage>(
     Swapper { core, call, .. }: &mut Swapper<S>,
     kind: PoolKind,
     fits: &[Fit],
     spare: u64,
-) -> Step<Option<Vec<BlockId>>> {
+) -> Step<Vec<BlockId>> {
     // The trade has made its room, whatever the driver estimates.
     let terms = Terms { passes_estimate: true, ..Terms::STILL };
     let blocks =
         lend(core, call, kind, terms, |pool, host| pool.reserve_together(fits, spare, host));
-    blocks.map(Option::flatten)
+    Ok(blocks?.flatten().unwrap_or_default())
 }
