@@ -1,8 +1,8 @@
 """Runs cases on PyTorch's allocator and then on restow under RESTOW_EVICT_ALL, and compares them.
 
 In that mode each launch evicts all that it does not name, so an access that restow misses faults.
-A fault ends a worker's CUDA context, so a new worker then takes over at the next case. Workers are
-forked from a process that has imported the cases and has not started CUDA.
+A fault ends a worker's CUDA context, so a new worker then takes over at the next case. Only workers
+import the cases: that may start the driver, which a process that is forked later cannot use.
 
 A suite is a module with:
 - `NAMES`, its cases; `SAMPLES`, the most samples of one; and `SECONDS`, the longest one may take;
@@ -12,7 +12,6 @@ A suite is a module with:
 """
 
 import argparse
-import functools
 import importlib
 import json
 import math
@@ -20,12 +19,12 @@ import multiprocessing
 import os
 import re
 import signal
-import sys
 import tempfile
 import time
 import warnings
 from collections import Counter
 from collections.abc import Callable
+from ctypes import c_int
 from dataclasses import dataclass
 from multiprocessing.sharedctypes import Synchronized
 from pathlib import Path
@@ -41,7 +40,7 @@ SUITES = ("operator_samples", "whole_programs")
 # Processes share a GPU by time slices, and under restow each launch waits for several copies. So
 # more workers on restow only make each wait longer. The others mostly load and compile kernels.
 WORKERS_WITHOUT_RESTOW = 4
-WORKERS_ON_RESTOW = 3
+WORKERS_ON_RESTOW = 4
 PASSES = ("same", "close")
 REPORT_SECONDS = 10
 
@@ -56,29 +55,47 @@ class Case:
 class Run:
     """One suite's run. Workers pass samples and verdicts to each other through `folder`."""
 
-    suite: ModuleType
+    suite_name: str
     folder: Path
+    only: str
     samples: int
     deadline: float
 
+    @property
+    def suite(self) -> ModuleType:
+        return importlib.import_module(self.suite_name)
+
+    def publish_cases(self) -> None:
+        """Every case's first sample comes before any second one, in case the time runs out."""
+        names = [name for name in self.suite.NAMES if re.search(self.only, name)]
+        samples = range(min(self.samples, self.suite.SAMPLES))
+        save(self.folder / self.suite_name, [(name, it) for it in samples for name in names])
+
+    def cases(self, on_restow: bool) -> list[Case]:
+        """What a worker has published. Without restow, all samples of a case are made at once."""
+        cases = [Case(*pair) for pair in torch.load(self.folder / self.suite_name)]
+        return [case for case in cases if on_restow or case.sample == 0]
+
     def path_of(self, case: Case) -> Path:
-        return self.folder / f"{self.suite.__name__}.{case.name}.pt"
+        return self.folder / f"{self.suite_name}.{case.name}.pt"
 
     def note(self, case: Case, verdict: str, why: str = "", fetched: int = 0) -> None:
-        line = {"suite": self.suite.__name__, "name": case.name, "sample": case.sample}
+        line = {"suite": self.suite_name, "name": case.name, "sample": case.sample}
         line |= {"verdict": verdict, "why": why, "fetched": fetched}
         with (self.folder / "verdicts.jsonl").open("a") as file:
             file.write(json.dumps(line) + "\n")
         if verdict not in (*PASSES, "not run"):
             print(f"{case.name}, sample {case.sample}: {verdict}. {why}", flush=True)
 
-    def save(self, case: Case, samples: list[object]) -> None:
-        unfinished = self.path_of(case).with_suffix(".unfinished")
-        torch.save(samples, unfinished)
-        unfinished.rename(self.path_of(case))
-
     def start_alarm(self) -> None:
         signal.alarm(max(1, min(self.suite.SECONDS, math.ceil(self.deadline - time.time()))))
+
+
+def save(path: Path, values: list[object]) -> None:
+    """Other processes find either no file or a whole one."""
+    unfinished = path.with_name(f"unfinished.{os.getpid()}")
+    torch.save(values, unfinished)
+    unfinished.rename(path)
 
 
 def first_line(error: Exception) -> str:
@@ -105,7 +122,7 @@ def record(run: Run, case: Case) -> None:
     """Saves a case's samples with what they give without restow."""
     run.start_alarm()
     try:
-        run.save(case, run.suite.samples_of(case.name, run.samples))
+        save(run.path_of(case), run.suite.samples_of(case.name, run.samples))
     except Exception as error:
         give_up_recording(run, case, first_line(error))
         # After a fault this raises again, which ends the worker.
@@ -115,7 +132,7 @@ def record(run: Run, case: Case) -> None:
 def give_up_recording(run: Run, case: Case, why: str) -> None:
     if not run.path_of(case).exists():
         run.note(case, "fails without restow", why)
-        run.save(case, [])
+        save(run.path_of(case), [])
 
 
 def check(run: Run, case: Case) -> None:
@@ -143,64 +160,59 @@ def check(run: Run, case: Case) -> None:
     run.note(case, verdict, why, restow.statistics().fetched_bytes - before)
 
 
-def install_restow() -> None:
-    os.environ["RESTOW_EVICT_ALL"] = "1"
-    restow.torch.install(overflow="4G")
-
-
 def start(target: Callable[..., None], *arguments: object) -> multiprocessing.Process:
     process = FORKS.Process(target=target, args=arguments)
     process.start()
     return process
 
 
-def keep_a_worker_going(run: Run, cases: list[Case], taken: Synchronized, on_restow: bool) -> None:
-    """Starts a new worker whenever the last one dies. `taken` counts the cases that have begun."""
-    current = FORKS.RawValue("i")
+def work(run: Run, on_restow: bool, taken: Synchronized, current: c_int) -> None:
+    """Takes cases until none is left. `taken` counts those that any worker has begun."""
+    if on_restow:
+        os.environ["RESTOW_EVICT_ALL"] = "1"
+        restow.torch.install(overflow="4G")
+    run.publish_cases()
+    torch.cuda.init()
+    cases = run.cases(on_restow)
+    while time.time() < run.deadline:
+        with taken.get_lock():
+            current.value, taken.value = taken.value, taken.value + 1
+        if current.value >= len(cases):
+            break
+        (check if on_restow else record)(run, cases[current.value])
+        signal.alarm(0)
+    os._exit(0)
 
-    def work() -> None:
-        if on_restow:
-            install_restow()
-        while time.time() < run.deadline:
-            with taken.get_lock():
-                current.value, taken.value = taken.value, taken.value + 1
-            if current.value >= len(cases):
-                break
-            (check if on_restow else record)(run, cases[current.value])
-            signal.alarm(0)
-        os._exit(0)
 
-    while taken.value < len(cases) and time.time() < run.deadline:
-        current.value = -1
-        worker = start(work)
+def keep_a_worker_going(run: Run, on_restow: bool, taken: Synchronized) -> None:
+    """Starts a new worker whenever the last one has died, and notes the case that it died in."""
+    while time.time() < run.deadline:
+        current = FORKS.RawValue(c_int, -1)
+        worker = start(work, run, on_restow, taken, current)
         worker.join()
-        if worker.exitcode == 0 or current.value >= len(cases):
-            continue
-        if current.value < 0:
+        if worker.exitcode != 0 and current.value < 0:
             raise SystemExit("a worker could not start")
-        timed_out = worker.exitcode == -signal.SIGALRM
-        why = "It ran out of time." if timed_out else f"Its process ended with {worker.exitcode}."
-        if timed_out and time.time() >= run.deadline:
-            run.note(cases[current.value], "not run")
-        elif on_restow:
-            run.note(cases[current.value], "dies", why)
-        else:
-            give_up_recording(run, cases[current.value], why)
+        cases = run.cases(on_restow)
+        if worker.exitcode != 0:
+            case, timed_out = cases[current.value], worker.exitcode == -signal.SIGALRM
+            why = "It took too long." if timed_out else f"Its process ended with {worker.exitcode}."
+            if timed_out and time.time() >= run.deadline:
+                run.note(case, "not run")
+            elif on_restow:
+                run.note(case, "dies", why)
+            else:
+                give_up_recording(run, case, why)
+        if taken.value >= len(cases):
+            break
 
 
-def run_suite(module: str, options: argparse.Namespace, deadline: float) -> None:
-    suite = importlib.import_module(module)
-    run = Run(suite, options.folder, min(options.samples, suite.SAMPLES), deadline)
-    names = [name for name in suite.NAMES if re.search(options.only, name)]
-    # Every case's first sample comes before any second one, in case the time runs out.
-    to_check = [Case(name, sample) for sample in range(run.samples) for name in names]
-    recorded, checked = FORKS.Value("i"), FORKS.Value("i")
-    recorder = functools.partial(keep_a_worker_going, run, to_check[: len(names)], recorded, False)
-    checker = functools.partial(keep_a_worker_going, run, to_check, checked, True)
-    keepers = [recorder] * WORKERS_WITHOUT_RESTOW + [checker] * options.workers
-    for process in [start(keeper) for keeper in keepers]:
-        process.join()
-    for case in to_check[checked.value :]:
+def run_suite(name: str, options: argparse.Namespace, deadline: float) -> None:
+    run = Run(name, options.folder, options.only, options.samples, deadline)
+    recorded, checked = FORKS.Value(c_int), FORKS.Value(c_int)
+    sides = [(False, recorded)] * WORKERS_WITHOUT_RESTOW + [(True, checked)] * options.workers
+    for keeper in [start(keep_a_worker_going, run, *side) for side in sides]:
+        keeper.join()
+    for case in run.cases(on_restow=True)[checked.value :]:
         run.note(case, "not run")
 
 
@@ -227,8 +239,6 @@ def main(options: argparse.Namespace) -> None:
     for cache in ("PYTORCH_KERNEL_CACHE_PATH", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
         os.environ[cache] = str(options.folder)
     os.environ |= {"TORCHINDUCTOR_COMPILE_THREADS": "1", "CUBLAS_WORKSPACE_CONFIG": ":4096:2"}
-    # transformers imports torchao if it can, and that starts CUDA.
-    sys.modules["torchao"] = None
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     torch.backends.cudnn.deterministic = True

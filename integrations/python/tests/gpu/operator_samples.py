@@ -5,14 +5,10 @@ It needs the package `expecttest`.
 
 import io
 import itertools
-from unittest import mock
 
 import torch
+from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves
-
-# If these modules found a GPU they would start CUDA, which no forked worker could then use.
-with mock.patch("torch.cuda.is_available", return_value=False):
-    from torch.testing._internal.common_methods_invocations import op_db
 
 SECONDS = 30
 # An operator's samples are chosen among this many, of the first of these types that it supports.
