@@ -6,6 +6,7 @@ use std::time::Duration;
 use restow_storage::conformance::{Failure, Suite};
 use restow_storage::faults::Faults;
 use restow_storage::host::HostStorage;
+use restow_storage::packing::{PackJob, PackSubmission};
 use restow_storage::reorder::{
     Commands, Options, Order, ReorderQueue, ReorderStorage, ReorderTimeline, Violation,
 };
@@ -89,6 +90,9 @@ enum Flaw {
     RunsGoodWavesOfABadList,
     DropsTheLastByte,
     ReturnsAStaleValue,
+    PacksPastItsRoom,
+    UnpacksAlignedOnly,
+    PacksWithoutWaiting,
 }
 
 /// The reordering device with one flaw. Its queue goes through a recorder.
@@ -191,6 +195,30 @@ impl CopyQueue<Flawed<ReorderStorage>> for Flawed<ReorderQueue> {
         )?;
         Ok(signal.value - u64::from(self.1 == Flaw::ReturnsAStaleValue))
     }
+
+    fn start_packing(&mut self) -> Result<bool, StorageError> {
+        self.0.start_packing()
+    }
+
+    fn submit_packing(
+        &mut self,
+        storage: &Flawed<ReorderStorage>,
+        jobs: &[PackJob],
+        waits: &[Wait<ReorderTimeline>],
+    ) -> Result<PackSubmission, StorageError> {
+        let mut jobs = jobs.to_vec();
+        for job in &mut jobs {
+            match (job, self.1) {
+                (PackJob::Pack { packed, .. }, Flaw::PacksPastItsRoom) if packed.size > 4096 => {
+                    packed.size += 4;
+                }
+                (PackJob::Unpack { plain, .. }, Flaw::UnpacksAlignedOnly) => plain.offset &= !3,
+                _ => {}
+            }
+        }
+        let waits = if self.1 == Flaw::PacksWithoutWaiting { &[] } else { waits };
+        self.0.submit_packing(&storage.0, &jobs, waits)
+    }
 }
 
 #[test]
@@ -207,6 +235,9 @@ fn each_flaw_fails_the_check_that_is_meant_for_it() {
         (Flaw::RunsGoodWavesOfABadList, Some("a_bad_list_is_refused_whole")),
         (Flaw::DropsTheLastByte, Some("copies_move_their_bytes_and_no_others")),
         (Flaw::ReturnsAStaleValue, Some("ids_are_never_reused")),
+        (Flaw::PacksPastItsRoom, Some("packing_stays_within_too_little_room")),
+        (Flaw::UnpacksAlignedOnly, Some("kernels_agree_with_the_host")),
+        (Flaw::PacksWithoutWaiting, Some("packing_waits_for_another_queue_and_keeps_its_sizes")),
     ] {
         let storage = ReorderStorage::new();
         let [mut queue, mut other] = [(); 2].map(|()| Flawed(storage.queue(), flaw));

@@ -102,6 +102,7 @@ impl Prepared<'_> {
     /// As [`record`](Self::record).
     unsafe fn dispatch_all(&self, commands: vk::CommandBuffer) {
         let (mut slots, mut running) = (self.slots.iter(), Vec::<Touch>::new());
+        let mut bound = None;
         for job in self.jobs {
             let races = job.touches().any(|new| running.iter().any(|old| old.conflicts_with(&new)));
             if races || running.len() >= MOST_RANGES_AT_ONCE {
@@ -113,16 +114,19 @@ impl Prepared<'_> {
             }
             running.extend(job.touches());
             let slot = if job.finds_size() { slots.next() } else { None };
-            let pipeline = &self.packer.pipelines[match job {
+            let variant = match job {
                 PackJob::Measure { .. } => 0,
                 PackJob::Pack { .. } => 1,
                 PackJob::Unpack { .. } => 2,
-            }];
-            let groups = tiles(job).div_ceil(TILES_PER_GROUP);
+            };
+            let (pipeline, groups) =
+                (&self.packer.pipelines[variant], tiles(job).div_ceil(TILES_PER_GROUP));
             // SAFETY: the caller's promise. The job's ranges were checked. The shader widens the plain
             // one to whole words, which lie in the same page, and changes no bit outside it.
             unsafe {
-                pipeline.bind(commands);
+                if bound.replace(variant) != Some(variant) {
+                    pipeline.bind(commands);
+                }
                 pipeline.dispatch(commands, self.constants(job, slot), groups);
             }
         }

@@ -3,6 +3,7 @@
 use std::ffi::{CStr, c_char};
 
 use restow::storage::StorageError::{DeviceLost, Driver, Invalid, OutOfMemory};
+use restow::storage::packing::{Contents, PackJob};
 use restow::storage::{CopyList, CopyQueue, Memory, PageRequest, Storage, StorageCopy};
 use restow::storage::{StorageError, StorageRange, Timeline};
 use restow_cuda::{CudaDevice, OpenError};
@@ -45,15 +46,40 @@ fn again<T>(mut call: impl FnMut() -> Result<T, StorageError>) -> Result<T, Stor
     }
 }
 
+fn open(index: usize) -> Result<CudaDevice, StorageError> {
+    CudaDevice::open(index).map_err(|error| match error {
+        OpenError::Storage(error) => error,
+        error => panic!("{error}"),
+    })
+}
+
+/// Packs bytes, and unpacks them at another place.
+fn packed_trip(index: usize) -> Result<(), StorageError> {
+    let device = again(|| open(index))?;
+    let (mut storage, mut queue) = (device.storage(), again(|| device.copy_queue())?);
+    let mut page = |memory| {
+        let page = again(|| storage.allocate(&PageRequest::new(MIB, memory)))?;
+        Ok(StorageRange::new(page.id, 0, 64 << 10))
+    };
+    let (host, plain) = (page(Memory::Readback)?, page(Memory::Device)?);
+    let [packed, unpacked] = [1, 2].map(|nth| part(plain, nth * plain.size, plain.size));
+    let mut bytes = vec![0; plain.size as usize];
+    Contents::Bf16.fill(1, &mut bytes);
+    storage.map_mut(host)?.copy_from_slice(&bytes);
+
+    again(|| queue.submit(&storage, &one_copy(host, plain), &[]))?;
+    let jobs = [PackJob::Pack { plain, packed }, PackJob::Unpack { packed, plain: unpacked }];
+    let sizes = again(|| queue.submit_packing(&storage, &jobs, &[]))?.sizes;
+    let value = again(|| queue.submit(&storage, &one_copy(unpacked, host), &[]))?;
+    again(|| queue.timeline().wait(value, PATIENCE))?;
+    assert!(*storage.map(host)? == *bytes);
+    assert!(matches!(again(|| sizes.get())?.as_deref(), Some([44_000..46_000])));
+    Ok(())
+}
+
 /// Sends bytes through every kind of memory, and swaps its halves, which would show a list that ran twice.
 fn round_trip(index: usize) -> Result<(), StorageError> {
-    let open = || {
-        CudaDevice::open(index).map_err(|error| match error {
-            OpenError::Storage(error) => error,
-            error => panic!("{error}"),
-        })
-    };
-    let device = again(open)?;
+    let device = again(|| open(index))?;
     let (mut storage, mut queue) = (device.storage(), again(|| device.copy_queue())?);
     let mut stream = again(|| device.stream())?;
     let size = 2 * MIB;
@@ -89,12 +115,23 @@ fn round_trip(index: usize) -> Result<(), StorageError> {
 
 #[test]
 fn each_call_may_fail_in_turn_with_no_wrong_byte_and_no_leak() {
+    // Only the list's second and third copy and its event come after work that has started.
+    fail_each_call(round_trip, 3);
+}
+
+#[test]
+fn each_call_of_packing_may_fail_in_turn() {
+    // Only the second job and the three submissions' events come after work that has started.
+    fail_each_call(packed_trip, 4);
+}
+
+fn fail_each_call(script: fn(usize) -> Result<(), StorageError>, expected_losses: u32) {
     let controls = Controls::new();
     for (index, error) in [(0, OUT_OF_MEMORY), (0, INVALID_VALUE), (1, OUT_OF_MEMORY)] {
         let (mut calls, mut losses, before) = (0, 0, (controls.objects)());
         loop {
             controls.fail(None, calls, error);
-            let outcome = round_trip(index);
+            let outcome = script(index);
             assert!(matches!(outcome, Ok(()) | Err(DeviceLost)), "call {calls}: {outcome:?}");
             losses += u32::from(outcome.is_err());
             if !(controls.heal)() {
@@ -103,8 +140,7 @@ fn each_call_may_fail_in_turn_with_no_wrong_byte_and_no_leak() {
             assert_eq!((controls.objects)(), before, "call {calls} leaked");
             calls += 1;
         }
-        // Only the list's second and third copy and its event come after work that has started.
-        assert!(calls > 30 && losses == 3, "{calls} calls, {losses} losses");
+        assert!(calls > 30 && losses == expected_losses, "{calls} calls, {losses} losses");
     }
 }
 

@@ -6,6 +6,7 @@
 
 use std::collections::BTreeSet;
 
+use restow_storage::packing::{Contents, PackJob};
 use restow_storage::{
     CopyList, CopyQueue, Memory, PageRequest, Storage, StorageError, StorageRange, Timeline,
 };
@@ -120,6 +121,34 @@ fn fail_each_call(script: fn(&Shim) -> Result<(), StorageError>) -> BTreeSet<&'s
 fn no_failed_call_loses_a_byte_or_leaks() {
     // Every fallible function of the shim but the sparse bind.
     assert_eq!(fail_each_call(pages_and_copies).len(), 17);
+}
+
+/// Compiling the shaders is slow, so each call is failed in one way only.
+#[test]
+#[ignore = "needs a Vulkan device"]
+fn no_failed_call_of_packing_loses_a_byte_or_leaks() {
+    let (gpu, mut bytes) = (gpu(), vec![0; 8192]);
+    Contents::Bf16.fill(1, &mut bytes);
+    for at in 0.. {
+        let shim = Shim::new(&gpu, Disguise { non_coherent: true, ..Default::default() });
+        let mut rig = rig(&shim, CopyEngine::Transfer).unwrap();
+        let page = rig.filled(&[&bytes[..], &[0; 16384]].concat());
+        let [plain, packed, unpacked] =
+            [0, 8192, 16384].map(|at| StorageRange::new(page, at, 8192));
+        let jobs = [PackJob::Pack { plain, packed }, PackJob::Unpack { packed, plain: unpacked }];
+
+        plan(Some(Fault { at, result: vk::Result::ERROR_OUT_OF_HOST_MEMORY, for_good: false }));
+        let submission = twice(|| rig.queue.submit_packing(&rig.storage, &jobs, &[])).unwrap();
+        let has_failed = at < calls().len();
+        plan(None);
+        assert!(rig.read(page, unpacked.offset, 8192).unwrap() == bytes, "call {at}");
+        assert!(matches!(submission.sizes.get().unwrap().as_deref(), Some([5400..5800])));
+        drop((submission, rig));
+        assert_eq!((held_bytes(), held_objects()), (0, 0), "call {at}");
+        if !has_failed {
+            return assert!(at > 15, "only {at} calls were failed");
+        }
+    }
 }
 
 #[test]
