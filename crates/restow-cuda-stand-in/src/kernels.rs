@@ -107,6 +107,11 @@ impl Kernel {
         })
     }
 
+    /// The threads that each of its blocks must have.
+    pub(crate) fn threads(self) -> u32 {
+        if matches!(self, Self::Packing(_)) { packing::THREADS } else { THREADS }
+    }
+
     /// The work of one launch.
     ///
     /// # Safety

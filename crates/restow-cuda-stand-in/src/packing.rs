@@ -8,7 +8,8 @@ use restow_packing::TILE;
 use crate::memory::Memory;
 use crate::status::{ILLEGAL_ADDRESS, LAUNCH_FAILED, Outcome, require};
 
-const BLOCK_BYTES: usize = 8 * TILE as usize;
+pub(crate) const THREADS: u32 = 128;
+const BLOCK_BYTES: usize = THREADS as usize / 32 * TILE as usize;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Pass {

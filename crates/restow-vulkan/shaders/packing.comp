@@ -162,21 +162,30 @@ void store_bits(uint index, uint value, uint mask) {
     }
 }
 
+// Stores the lane's words, and leaves them unspecified.
 void store_tile() {
-    [[unroll]] for (uint row = 0; row < 4; row++) {
-        uvec4 four = uvec4(words[4 * row], words[4 * row + 1], words[4 * row + 2], words[4 * row + 3]);
-        if (is_whole_vectors()) {
-            Vectors(tile_start()).at[row * LANES + lane] = four;
-            continue;
+    // When the two cases shared a loop, unpacking was a quarter slower on NVIDIA's driver.
+    if (is_whole_vectors()) {
+        Vectors target = Vectors(advance(tile_start(), lane, 16));
+        [[unroll]] for (uint row = 0; row < 4; row++) {
+            target.at[row * LANES] =
+                uvec4(words[4 * row], words[4 * row + 1], words[4 * row + 2], words[4 * row + 3]);
         }
-        // Four words at any alignment lie in five aligned ones. Each of these is a value and its mask.
-        uvec2 carried = uvec2(0);
-        [[dont_unroll]] for (uint word = 0; word < 5; word++) {
-            uint at = position(4 * row) + word;
-            uvec2 next = uvec2(four.x, word < 4 ? inside(at) : 0), bits = next << skew() | carried;
-            store_bits(at, bits.x, bits.y);
+        return;
+    }
+    // Each four words at any alignment lie in five aligned ones. These pairs are a value and its mask.
+    uvec2 carried = uvec2(0);
+    [[dont_unroll]] for (uint step = 0; step < 20; step++) {
+        uint at = position(step / 5 * 4) + step % 5;
+        uvec2 next = uvec2(words[0], step % 5 < 4 ? inside(at) : 0), bits = next << skew() | carried;
+        store_bits(at, bits.x, bits.y);
+        carried = uvec2(0);
+        if (step % 5 < 4) {
             carried = next >> 1 >> 31 - skew();
-            four = four.yzwx;
+            // Indexing the words by `step` would take them out of their registers.
+            [[unroll]] for (uint word = 1; word < LANE_WORDS; word++) {
+                words[word - 1] = words[word];
+            }
         }
     }
 }

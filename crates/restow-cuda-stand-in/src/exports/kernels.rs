@@ -89,7 +89,10 @@ unsafe extern "C" fn cuLaunchKernel(
         let found = state.functions.get(&function).ok_or(INVALID_HANDLE)?;
         let (kernel, sizes) = (found.kernel, found.sizes.clone());
         let shape = [grid_y, grid_z, threads, block_y, block_z];
-        require(blocks > 0 && shape == [1, 1, THREADS, 1, 1], INVALID_VALUE)?;
+        require(
+            blocks > 0 && shape == [1, 1, kernel.map_or(THREADS, Kernel::threads), 1, 1],
+            INVALID_VALUE,
+        )?;
         // SAFETY: the caller gives the kernel's parameters, whose sizes its PTX was checked to have.
         let job = kernel.map(|kernel| unsafe { kernel.job(parameters, blocks, &state.memory) });
         let command = Command::Run(job.unwrap_or(Job::Copy(Vec::new())));

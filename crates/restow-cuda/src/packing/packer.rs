@@ -16,7 +16,7 @@ use crate::side::Side;
 use crate::{CudaDevice, require};
 
 /// As in kernels/packing.cu, where each warp of 32 threads handles a tile.
-const THREADS: u32 = 256;
+const THREADS: u32 = 128;
 const BLOCK_BYTES: u64 = THREADS as u64 / 32 * TILE;
 
 /// Launches the kernels. Its launches that measure or pack share a counter, so they must all go to one
