@@ -21,6 +21,8 @@ struct Entry {
 #[derive(Debug, Default)]
 struct Ledger {
     live: BTreeMap<HandleId, Entry>,
+    /// The size and the place of each packed copy.
+    packed: BTreeMap<HandleId, (u64, (u64, u64))>,
     /// The end of the allocation at each page and offset.
     taken: BTreeMap<(u64, u64), u64>,
     /// The end of the memory at each page and offset. No two of these ranges touch.
@@ -98,6 +100,7 @@ impl Ledger {
                 if entry.size > 0 {
                     self.taken.remove(&entry.at);
                 }
+                ensure(!self.packed.contains_key(&id), "it has a packed copy")?;
                 ensure(entry.bindings == 0, "it is bound")
             }
             Event::Bound { id, .. } => self.entry(id).map(|entry| entry.bindings += 1),
@@ -127,6 +130,19 @@ impl Ledger {
                 ensure(at == PARKED, "it is not parked")?;
                 self.entry(id)?.at = (page, offset);
                 self.occupy((page, offset), size)
+            }
+            Event::Packed { id, size, page, offset, .. } => {
+                ensure(size < self.entry(id)?.size, "packing has saved nothing")?;
+                ensure(!self.guarded.contains(&page), "its page is guarded")?;
+                if let Some((_, at)) = self.packed.insert(id, (size, (page, offset))) {
+                    self.taken.remove(&at);
+                    self.moves += 1;
+                }
+                self.occupy((page, offset), size)
+            }
+            Event::PackedFreed { id, .. } => {
+                let (_, at) = self.packed.remove(&id).ok_or("it has no packed copy")?;
+                ensure(self.taken.remove(&at).is_some(), "its packed copy has no place")
             }
             Event::Backed { page, offset, size, .. } => {
                 let is_at_end = last_end(&self.backed, page, u64::MAX) == offset;
@@ -202,6 +218,11 @@ impl Journal {
     /// The bytes that are backed.
     pub fn reserved(&self) -> u64 {
         self.ledger().reserved
+    }
+
+    /// The sizes of the packed copies, without padding.
+    pub fn packed_bytes(&self) -> u64 {
+        self.ledger().packed.values().map(|(size, _)| size).sum()
     }
 
     /// How many moves there have been.

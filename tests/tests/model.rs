@@ -87,6 +87,26 @@ fn spilling_keeps_every_byte_through_many_trips_to_the_host() {
     assert!(mean(|c| c.given_up_overwrites << 8) >= 16);
 }
 
+#[test]
+fn packing_keeps_every_byte_on_the_device_and_on_the_host() {
+    let run = |seed| Model::new(Setup::packing(seed)).run(Mix::spilling(seed).take(STEPS));
+    let seeds = seeds();
+    let runs = run_seeds(seeds.clone().take(seeds.count().div_ceil(2)), run);
+    let mean =
+        |figure: fn(&Counts) -> u64| runs.iter().map(figure).sum::<u64>() / runs.len() as u64;
+    let (packed, unpacked) = (mean(|c| c.packed_bytes), mean(|c| c.unpacked_bytes));
+    assert!(packed >= 15_000 && unpacked >= 10_000, "{packed} and {unpacked}");
+}
+
+#[test]
+fn four_threads_that_pack_each_other_s_allocations_keep_every_byte() {
+    let run = |seed| run_on_four_threads(Setup::packing(seed), seed);
+    let seeds = seeds();
+    let runs = run_seeds(seeds.clone().take(seeds.count().div_ceil(8)), run);
+    let unpacked = runs.iter().map(|c| c.unpacked_bytes).sum::<u64>() / runs.len() as u64;
+    assert!(unpacked >= 10_000, "{unpacked}");
+}
+
 fn run_on_four_threads(setup: Setup, seed: u64) -> Counts {
     let mix = if setup.spill.is_some() { Mix::spilling } else { Mix::new };
     let mut model = Model::new(setup);

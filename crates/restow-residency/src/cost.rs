@@ -7,8 +7,9 @@ use crate::rules::Guide;
 
 const PACKING: f32 = 55.0 / 1000.0;
 const UNPACKING: f32 = 55.0 / 1500.0;
-/// What a transfer or a kernel costs besides its bytes.
+/// What a transfer costs besides its bytes, and what a kernel does.
 const FIXED: f32 = (256 << 10) as f32;
+const LAUNCH: f32 = (64 << 10) as f32;
 /// Costs are ranked in classes, each √2 times the one before. The lowest starts at 1 over this number.
 const LOWEST_CLASS: f32 = 64.0;
 /// The highest class, which takes all costs from 724 up.
@@ -83,14 +84,16 @@ impl Cost {
         })
     }
 
-    /// Packing `size` bytes into `packed`, which is less, and unpacking them.
-    pub(crate) fn of_packing(size: u64, packed: u64) -> Self {
-        Self::new(((PACKING + UNPACKING) * size as f32 + FIXED) / (size - packed) as f32)
+    /// Packing `size` bytes into `packed`, which is less, and unpacking them. Unless they get rewritten,
+    /// they are packed only once, and that is not counted.
+    pub(crate) fn of_packing(size: u64, packed: u64, is_rewritten: bool) -> Self {
+        let per_byte = if is_rewritten { PACKING + UNPACKING } else { UNPACKING };
+        Self::new((per_byte * size as f32 + LAUNCH) / (size - packed) as f32)
     }
 
     /// Dropping a plain copy of `size` bytes, and unpacking it again.
     pub(crate) fn of_unpacking(size: u64) -> Self {
-        Self::new(UNPACKING + FIXED / size as f32)
+        Self::new(UNPACKING + LAUNCH / size as f32)
     }
 
     pub(crate) fn in_lane(self, lane: Lane) -> Self {

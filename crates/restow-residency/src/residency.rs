@@ -60,6 +60,12 @@ impl Residency {
         self.forecast.follow_rules();
     }
 
+    /// Undoes [`allow_packing`](Self::allow_packing). What is packed stays so until it is used.
+    pub fn forbid_packing(&mut self) {
+        self.forecast.packing = None;
+        self.forecast.follow_rules();
+    }
+
     /// Whether the policy packs at present. While it does not, drop an allocation's packed host copy once
     /// the allocation is plain, so that it crosses plain from then on.
     pub fn is_packing(&self) -> bool {

@@ -138,7 +138,7 @@ impl Track {
                 (Step::SendAway, Cost::of_sending(packed, self.saving(), guide).in_lane(lane))
             }
             _ if is_packing && self.packs.is_worth_trying() && packed < size => {
-                let packing = Cost::of_packing(size, packed);
+                let packing = Cost::of_packing(size, packed, self.is_rewritten);
                 match packing.per_byte < sending.per_byte {
                     true if self.early != Early::default() => (Step::Pack, sending),
                     true => (Step::Pack, packing),

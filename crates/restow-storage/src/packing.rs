@@ -6,7 +6,9 @@ use alloc::boxed::Box;
 use alloc::vec::Vec;
 use core::fmt;
 
-pub use restow_packing::{Contents, MOST_PLAIN, PACKED_ALIGNMENT, TILE, bound, directory_bytes};
+pub use restow_packing::{
+    Contents, MOST_PLAIN, PACKED_ALIGNMENT, TILE, bound, directory_bytes, unpack,
+};
 
 use crate::touch::Touch;
 use crate::{PageId, StorageError, StorageRange, Timeline, Wait};

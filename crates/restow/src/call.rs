@@ -6,7 +6,7 @@
 
 use restow_storage::{CopyQueue, CopyRecorder, Storage, StorageError};
 
-use crate::records::{Core, Point, Record, Stamps, Status, StreamId};
+use crate::records::{Core, Point, Record, Slot, Stamps, Status, StreamId};
 use crate::{Error, PoolKind};
 
 /// Other threads may keep making more work to wait for. So after this many restarts, a call no longer
@@ -60,6 +60,10 @@ pub(crate) enum Mover<'q, S: Storage> {
 
 pub(crate) struct Call<'q, S: Storage> {
     pub(crate) mover: Mover<'q, S>,
+    /// The call's queue while a capture is being recorded, which only a transfer may use.
+    pub(crate) barred_queue: Option<&'q mut dyn CopyQueue<S>>,
+    /// The packed allocation that the call is finding a plain block for.
+    pub(crate) unpacking: Option<Slot>,
     /// How often the call has started again.
     pub(crate) restarts: u32,
     /// Whether the call holds the back end's lock, or the back end has none.
@@ -78,7 +82,19 @@ pub(crate) struct Call<'q, S: Storage> {
 impl<'q, S: Storage> Call<'q, S> {
     pub(crate) fn new(mover: Mover<'q, S>, restarts: u32, may_bind: bool) -> Self {
         let (is_snug, awaited, host_is_full, moved_bytes, moves) = Default::default();
-        Self { mover, restarts, may_bind, is_snug, awaited, host_is_full, moved_bytes, moves }
+        let (barred_queue, unpacking) = (None, None);
+        Self {
+            mover,
+            barred_queue,
+            unpacking,
+            restarts,
+            may_bind,
+            is_snug,
+            awaited,
+            host_is_full,
+            moved_bytes,
+            moves,
+        }
     }
 
     /// The same attempt, with its moves recorded into the open batch that ends at `end`.

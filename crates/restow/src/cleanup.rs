@@ -6,6 +6,7 @@ use restow_storage::{CopyQueue, CopyRecorder, Storage};
 use crate::error::Result;
 use crate::pooling::driver;
 use crate::pooling::host::{self, Terms};
+use crate::spilling::unpacking;
 use crate::state::State;
 use crate::{Batch, Manager};
 
@@ -24,6 +25,7 @@ impl<S: Storage> Manager<S> {
                 state.cleanup.pools_left.clear();
                 // Whatever kept a lowered budget from being met may be gone.
                 state.cut.is_due |= state.core.spills();
+                unpacking::drop_spare_copies(&mut state.core);
                 state.swap.copies.drop_stale(&mut state.core);
             }
             state.do_chores(call)?;

@@ -19,6 +19,7 @@ pub struct Config {
     pub(crate) lazy: bool,
     pub(crate) poison: bool,
     park: bool,
+    pub(crate) packing: bool,
     pub(crate) spill: Option<u64>,
     default_spill: Option<u64>,
 }
@@ -37,6 +38,7 @@ impl Config {
             lazy: false,
             poison: false,
             park: true,
+            packing: true,
             spill: None,
             default_spill: None,
         }
@@ -87,6 +89,15 @@ impl Config {
     /// have given a cap of their own, forbidden [parking](Self::park), or chosen a layout that cannot spill.
     pub fn spill_by_default(self, host_bytes: u64) -> Self {
         Self { default_spill: Some(host_bytes), ..self }
+    }
+
+    /// Whether allocations are *packed* without loss before they leave the device, for [spilling](Self::spill)
+    /// and [`sleep`](crate::Manager::sleep). By default they are, wherever the back end has the kernels and
+    /// the host's cap could hold all that is live. Spilling then keeps as many as it can packed on the device.
+    ///
+    /// Unpacking takes the device about 0.7 ms a GiB, which work that hides every fetch does not get back.
+    pub fn packing(self, packing: bool) -> Self {
+        Self { packing, ..self }
     }
 
     /// How much the compact, arena and stable layouts aim to hold over the peak of live bytes, as a

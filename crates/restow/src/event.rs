@@ -31,15 +31,22 @@ pub enum Event<'a> {
     /// is then all that it writes.
     #[non_exhaustive]
     Operation { reads: &'a [HandleId], writes: &'a [HandleId] },
-    /// Its bytes were copied to the host. For one that was never written, no byte crossed the link.
+    /// Its bytes, or those of its packed copy, were copied to the host. For one that was never written, no byte crossed the link.
     #[non_exhaustive]
     CopiedToHost { id: HandleId },
-    /// It left the device, and the host has its bytes.
+    /// It lost its place. Its bytes are on the host, or in its packed copy.
     #[non_exhaustive]
     Evicted { id: HandleId },
-    /// It came back from the host, and now lies here.
+    /// It came back, and now lies here. If it has a packed copy, it was unpacked from that.
     #[non_exhaustive]
     Fetched { id: HandleId, page: u64, offset: u64 },
+    /// A [packed](crate::Config::packing) copy of it, of `size` bytes, now lies here. If it had one, that
+    /// has moved. If not, and it is evicted, the copy came from the host.
+    #[non_exhaustive]
+    Packed { id: HandleId, size: u64, page: u64, offset: u64 },
+    /// Its packed copy is gone. No allocation is freed with one.
+    #[non_exhaustive]
+    PackedFreed { id: HandleId },
     /// Driver memory now backs this range: all of a plain page, or one piece of an arena or span.
     #[non_exhaustive]
     Backed { page: u64, offset: u64, size: u64 },

@@ -64,7 +64,7 @@ fn describe<S: Storage>(State { core, swap, .. }: &State<S>) -> Vec<Described> {
         if record.is_parked() {
             // No event says that an allocation began on the host. So it is told as made in a page
             // that comes and goes before the others.
-            let (page, offset) = (core.position(swap.ranges_of(core, slot, &(0..1))[0]).0, 0);
+            let (page, offset) = (core.position(swap.first_range_of(core, slot)).0, 0);
             let trip = [made((page, offset)), Event::CopiedToHost { id }, Event::Evicted { id }];
             parked.push((Event::Backed { page, offset, size }, None));
             parked.extend(trip.map(labelled));
@@ -74,6 +74,10 @@ fn describe<S: Storage>(State { core, swap, .. }: &State<S>) -> Vec<Described> {
             on_device.extend(record.has(flag::SAVED).then_some((Event::CopiedToHost { id }, None)));
             on_device.extend((0..bindings).map(|_| (Event::Bound { id }, None)));
         }
+        on_device.extend(core.packed.form(slot).copy.map(|row| {
+            let (size, (page, offset)) = (core.table.record(row).size, core.position_of(row));
+            (Event::Packed { id, size, page, offset }, None)
+        }));
     }
     let mut backed = core.spans.pieces.clone();
     for (page, size) in core.pages.budgeted().into_iter().filter(|&(_, size)| size > 0) {

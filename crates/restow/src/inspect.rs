@@ -44,7 +44,10 @@ impl<S: Storage> Manager<S> {
             moved_bytes: core.tallies.moved_bytes,
             spilled_bytes: core.tallies.spilled_bytes,
             fetched_bytes: core.tallies.fetched_bytes,
+            crossed_bytes: core.tallies.crossed_bytes,
             parked_bytes: core.tallies.parked(),
+            packed_bytes: core.packed.tally.bytes,
+            peak_packed_bytes: core.packed.tally.peak,
             host_bytes: core.pages.account(PoolKind::Host).reserved,
             peak_host_bytes: core.pages.account(PoolKind::Host).peak,
             driver_allocations: budget.allocations,
@@ -89,7 +92,8 @@ fn pool_report<S: Storage>(State { core, swap, .. }: &State<S>, kind: PoolKind) 
         [kind, PoolKind::Persistent].map(|it| core.tallies.by_pool[it as usize]);
     let is_shared = kind == PoolKind::Device && core.config.shares_one_pool();
     let own = live.bytes + if is_shared { persistent.bytes } else { 0 };
-    let in_pages = own.saturating_sub(swap.parked_bytes[kind as usize]);
+    let packed = if kind == PoolKind::Device { core.packed.tally.bytes } else { 0 };
+    let in_pages = own.saturating_sub(swap.parked_bytes[kind as usize]) + packed;
     let (reserved_bytes, peak_reserved_bytes) = core.pages.by_pool[kind as usize];
     PoolReport {
         kind,

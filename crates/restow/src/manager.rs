@@ -206,6 +206,11 @@ impl<S: Storage> Manager<S> {
                 if state.core.recordings == 0 {
                     let stream = state.core.streams.enrol(queue.timeline(), Role::CopyQueue)?;
                     call.mover = Mover::Queue(queue, stream);
+                } else {
+                    call.barred_queue = Some(queue);
+                }
+                if restarts == 0 {
+                    state.swap.measures.begin_call(&mut state.core);
                 }
             }
             poison::fill_freed(&mut state.core, &mut call)?;

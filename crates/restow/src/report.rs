@@ -46,8 +46,15 @@ pub struct Report {
     pub spilled_bytes: u64,
     /// See [`spilled_bytes`](Self::spilled_bytes).
     pub fetched_bytes: u64,
-    /// The live bytes that are on the host: spilled, asleep, or left [parked](crate::Config::park) by a failure.
+    /// What really crossed the link for those, both ways together. It is less where they were packed.
+    pub crossed_bytes: u64,
+    /// The live bytes that must be fetched or unpacked before a use: spilled, [packed](crate::Config::packing),
+    /// asleep, or left [parked](crate::Config::park) by a failure.
     pub parked_bytes: u64,
+    /// The device memory that packed copies take. It is part of the reserved bytes.
+    pub packed_bytes: u64,
+    /// The most that they ever took.
+    pub peak_packed_bytes: u64,
     /// The host memory that is held for parking and spilling.
     pub host_bytes: u64,
     /// The most that ever was.
@@ -220,6 +227,11 @@ impl fmt::Display for Report {
             let [parked, held] = [self.parked_bytes, self.host_bytes].map(Bytes);
             write!(f, "\n{spilled} copied to the host and {fetched} fetched; ")?;
             write!(f, "{parked} parked there, in {held}")?;
+        }
+        if self.peak_packed_bytes > 0 {
+            let [packed, peak, crossed] =
+                [self.packed_bytes, self.peak_packed_bytes, self.crossed_bytes].map(Bytes);
+            write!(f, "\n{packed} packed on the device (peak {peak}); {crossed} crossed the link")?;
         }
         self.streams.iter().try_for_each(|stream| write!(f, "\n{stream}"))
     }

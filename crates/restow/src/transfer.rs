@@ -10,12 +10,14 @@ use core::ops::Range;
 use restow_handle::Handle;
 use restow_storage::{CopyList, CopyQueue, Memory, Storage, StorageCopy, StorageRange, holding};
 
+use crate::call::{Mover, Stop};
 use crate::error::{Result, overlap, span_at};
 use crate::marks::WHOLE;
 use crate::pooling::driver;
 use crate::records::{Record, Role, Slot, flag};
 use crate::staging::{Claim, Staging};
 use crate::state::State;
+use crate::swapping::unpack_on_host;
 use crate::{Access, Error, Manager, Request};
 
 /// Large enough that a submission costs little beside it, and small enough that the device starts
@@ -30,7 +32,8 @@ impl<S: Storage> Manager<S> {
     ///
     /// For device memory it returns once the last copy is submitted, and blocks only while staging is
     /// at its cap, or to complete a word that the device cannot copy in part. For the other kinds it
-    /// waits until no work uses the allocation, and writes it directly.
+    /// waits until no work uses the allocation, and writes it directly. A [packed](crate::Config::packing)
+    /// allocation is first unpacked on the host, which is slow.
     ///
     /// Threads may write different bytes of one allocation at once, even of one
     /// [word](restow_storage::Limits::copy_alignment). Batches and mappings must keep off such a word.
@@ -171,7 +174,9 @@ impl<'a, S: Storage> Transfer<'a, S> {
             }
             let edges = edges.iter().map(|(edge, kept)| (edge, &kept[..]));
             let staging = manager.stage(&chunk, edges.chain([(&span, bytes)]), true)?;
-            self.submit_chunk(&chunk, &staging.handle, true)?;
+            while let Err(error) = self.submit_chunk(&chunk, &staging.handle, true) {
+                (error == Error::Parked).then(|| self.unpack()).ok_or(error)??;
+            }
         }
         Ok(())
     }
@@ -180,7 +185,7 @@ impl<'a, S: Storage> Transfer<'a, S> {
         // Another thread's call may park the allocation or bring it back at any moment.
         while !self.read_on_host(span, bytes)? {
             match self.download_chunks(span, bytes) {
-                Err(Error::Parked) => {}
+                Err(Error::Parked) => self.unpack()?,
                 downloaded => return downloaded,
             }
         }
@@ -205,7 +210,28 @@ impl<'a, S: Storage> Transfer<'a, S> {
         }
     }
 
-    /// Reads a span straight from the allocation's host copy, unless its bytes are on the device.
+    /// Gives the allocation plain bytes on the host, if it has only packed ones.
+    fn unpack(&mut self) -> Result<()> {
+        let slot = self.slot;
+        self.manager.blocking(Some(&mut *self.queue), |state, call| {
+            if !state.core.is_packed(slot) {
+                return Ok(());
+            }
+            let barred = call.barred_queue.take();
+            let is_barred = barred.is_some();
+            if let Some(queue) = barred {
+                let stream = state.core.streams.enrol(queue.timeline(), Role::CopyQueue)?;
+                call.mover = Mover::Queue(queue, stream);
+            }
+            let is_plain = unpack_on_host(&mut state.swapper(call), slot);
+            if is_barred {
+                call.mover = Mover::None;
+            }
+            is_plain?.then_some(()).ok_or(Stop::no_room_for(state.core.table.record(slot)))
+        })
+    }
+
+    /// Reads a span straight from the allocation's host copy, unless its bytes are on the device or packed.
     fn read_on_host(&self, span: &Range<u64>, bytes: &mut [u8]) -> Result<bool> {
         if !self.manager.lock().core.table.record(self.slot).is_on_host() {
             return Ok(false);
@@ -214,7 +240,7 @@ impl<'a, S: Storage> Transfer<'a, S> {
         let starts = (span.start..).step_by(CHUNK as usize);
         for (start, mut rest) in starts.zip(bytes.chunks_mut(CHUNK as usize)) {
             let State { core, swap, .. } = &mut *self.manager.idle(self.slot, false)?;
-            if !core.table.record(self.slot).is_on_host() {
+            if !core.table.record(self.slot).is_on_host() || core.is_packed(self.slot) {
                 return Ok(false);
             }
             for range in swap.ranges_of(core, self.slot, &(start..start + rest.len() as u64)) {
@@ -237,7 +263,7 @@ impl<'a, S: Storage> Transfer<'a, S> {
         let (staging, lock) = (manager.slot(staging)?, queue.queue_lock());
         let submit = || {
             let State { core, swap, .. } = &mut *manager.current();
-            if !up && core.table.record(slot).is_on_host() {
+            if (!up && core.table.record(slot).is_on_host()) || core.is_packed(slot) {
                 return Err(Error::Parked);
             }
             let stream = core.streams.enrol(queue.timeline(), Role::CopyQueue)?;

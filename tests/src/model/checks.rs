@@ -109,6 +109,8 @@ impl Model {
             digest: journal.digest(),
             parked_bytes,
             fetched_bytes,
+            packed_bytes: probe.usage().packed_bytes,
+            unpacked_bytes: probe.usage().unpacked_bytes,
             ..counts
         }
     }

@@ -36,7 +36,7 @@ impl Model {
     pub(super) fn write(&mut self, index: usize, rng: &mut Rng) {
         let span = self.live[index].shadow.some_span(rng);
         let (expect, queue) = (self.transfer(index, &span, true), self.copy_queue(rng));
-        let (bytes, it) = (pattern(rng.any(), span.len() as u64), &mut self.live[index]);
+        let (bytes, it) = (self.live[index].shadow.some_bytes(&span, rng), &mut self.live[index]);
         let answer =
             self.manager.write(&it.handle, span.start as u64, &bytes, &mut self.copies[queue]);
         match answer {

@@ -104,7 +104,7 @@ impl Model {
             size,
             align: align.max(self.setup.limits.alignment),
             memory,
-            shadow: Shadow::new(size),
+            shadow: Shadow::new(size, self.setup.holds_floats),
             failed: false,
             may_be_unfilled: false,
             claims: Default::default(),

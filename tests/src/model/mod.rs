@@ -124,6 +124,10 @@ pub struct Counts {
     pub parked_bytes: u64,
     /// The bytes that came back.
     pub fetched_bytes: u64,
+    /// The plain bytes that the device packed, and those that it unpacked.
+    pub packed_bytes: u64,
+    /// See [`packed_bytes`](Self::packed_bytes).
+    pub unpacked_bytes: u64,
     /// Captured allocations that a sleep sent to the host.
     pub sleeping_captures: u64,
     /// Operands that came back to be overwritten, by an operation that was then given up.

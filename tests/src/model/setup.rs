@@ -30,6 +30,7 @@ pub struct Setup {
     /// The host memory for spilling, and whether that has queues of its own.
     pub spill: Option<u64>,
     pub(super) has_spill_queues: bool,
+    pub(super) holds_floats: bool,
     pub(super) staging_cap: u64,
     pub(super) largest_request: u64,
     pub(super) most_live: usize,
@@ -65,6 +66,7 @@ impl Setup {
             park: seed % 8 < 4,
             spill: None,
             has_spill_queues: false,
+            holds_floats: false,
             staging_cap: rng.pick(&[8, 256, 4096]) * KIB,
             largest_request: rng.pick(&[2, 8, 12]) * KIB,
             most_live: rng.pick(&[12, 40, 80]),
@@ -90,6 +92,18 @@ impl Setup {
         setup.spill = Some(if rng.one_in(4) { rng.below(64 * KIB) } else { u64::MAX });
         setup.has_spill_queues = !rng.one_in(3);
         setup.budget = setup.some_budget(rng);
+        setup
+    }
+
+    /// The setup of this seed for bytes that pack. One in four only packs to sleep, in any layout.
+    pub fn packing(seed: u64) -> Self {
+        let rng = &mut Rng::new(seed.rotate_left(32));
+        let mut setup = if seed % 8 < 6 { Self::spilling(seed) } else { Self::new(seed) };
+        (setup.limits.copies_within_page, setup.limits.plain_readback) = (true, true);
+        (setup.limits.max_page_size, setup.largest_request) = (64 * KIB, rng.pick(&[12, 32]) * KIB);
+        // Under a cap, packing ends once the live bytes come near it.
+        setup.spill = setup.spill.map(|cap| cap.saturating_mul(4));
+        (setup.budget, setup.holds_floats) = (setup.some_budget(rng), true);
         setup
     }
 

@@ -13,15 +13,27 @@ pub(super) struct Shadow {
     bytes: Vec<u8>,
     /// The bytes that may hold anything: never written, or by a write that failed.
     unsure: Range<usize>,
+    /// Whether most of what is written to it looks like 16-bit floats, which pack.
+    holds_floats: bool,
 }
 
 impl Shadow {
-    pub(super) fn new(size: u64) -> Self {
-        Self { bytes: vec![0; size as usize], unsure: 0..size as usize }
+    pub(super) fn new(size: u64, holds_floats: bool) -> Self {
+        Self { bytes: vec![0; size as usize], unsure: 0..size as usize, holds_floats }
     }
 
     pub(super) fn whole(&self) -> Range<usize> {
         0..self.bytes.len()
+    }
+
+    /// New bytes for `span`.
+    pub(super) fn some_bytes(&self, span: &Range<usize>, rng: &mut Rng) -> Vec<u8> {
+        let mut bytes = pattern(rng.any(), span.len() as u64);
+        if self.holds_floats && !rng.one_in(8) {
+            let high_bytes = bytes.iter_mut().skip(1 - span.start % 2).step_by(2);
+            high_bytes.for_each(|byte| *byte = *byte & 0x81 | 0x3c);
+        }
+        bytes
     }
 
     /// Any part, or all of it while some is unsure.
@@ -75,7 +87,7 @@ impl Shadow {
         commands: &mut Commands,
         rng: &mut Rng,
     ) {
-        let bytes = pattern(rng.any(), span.len() as u64);
+        let bytes = self.some_bytes(&span, rng);
         self.store(span.start, &bytes);
         commands.write(at.page, at.offset + span.start as u64, bytes);
     }

@@ -140,6 +140,36 @@ fn any_call_may_fail_while_allocations_are_spilled() {
     sweep_from(setup, spilling_workload, Layout::Arena, &[Call::Record]);
 }
 
+/// Loads floats, works on them, reads and writes some where they are, and sleeps once.
+fn packing_workload(seed: u64) -> Vec<Op> {
+    let op = |(step, op): (usize, Op)| {
+        let kind = match step {
+            0..48 => [Kind::Reserve, Kind::Write, Kind::Write, Kind::Submit][step % 4],
+            64 | 65 => Kind::Sleep,
+            _ => {
+                [Kind::Operate, Kind::Submit, Kind::Operate, Kind::Read, Kind::Operate, Kind::Write]
+                    [step % 6]
+            }
+        };
+        Op { kind, ..op }
+    };
+    workload(seed).into_iter().take(85).enumerate().map(op).collect()
+}
+
+#[test]
+fn any_call_may_fail_while_allocations_are_packed() {
+    let setup = |seed| {
+        let mut setup = Setup::packing(seed);
+        (setup.budget, setup.spill) = (Some(24 << 10), Some(MIB));
+        setup
+    };
+    let unpacks = |seed| Model::new(setup(seed).roomy()).run(packing_workload(seed)).unpacked_bytes;
+    let unpacked: Vec<_> = (0..WORKLOADS).map(unpacks).collect();
+    assert!(unpacked.iter().filter(|&&bytes| bytes > 0).count() >= 2, "{unpacked:?}");
+    sweep_from(setup, packing_workload, Layout::Compact, &[Call::Grow, Call::Shrink, Call::Record]);
+    sweep_from(setup, packing_workload, Layout::Arena, &[Call::Record]);
+}
+
 #[test]
 fn any_call_may_fail_while_captures_sleep() {
     let setup = |seed| {

@@ -10,6 +10,7 @@ mod marks;
 mod misuse;
 mod operations;
 mod ordering;
+mod packing;
 mod promise;
 mod reports;
 mod rig;

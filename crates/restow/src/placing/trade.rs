@@ -24,7 +24,7 @@ use crate::pooling::driver;
 use crate::pooling::holes::Order;
 use crate::pooling::host::{self, Terms, lend, pin_open_work};
 use crate::records::{Placed, Slot, Stamps};
-use crate::swapping::{Contents, Reason, Swapper};
+use crate::swapping::{self, Contents, Reason, Swapper};
 
 /// The page that a request gets from a trade has this fraction of the live bytes to spare, if there
 /// is room. Later requests can then be placed by slides within it.
@@ -37,6 +37,8 @@ pub(super) enum Gain {
     Hole,
     /// Less memory is held, or the pages are smaller.
     Room,
+    /// Packed copies were in the way. They have left for good, and nothing else has changed.
+    Space,
     None,
 }
 
@@ -72,7 +74,7 @@ pub(super) fn vacate<S: Storage>(swapper: &mut Swapper<S>, order: Order) -> Step
         }
         slots.retain(|&slot| hold_on(core, slot) == Hold::None);
         if !slots.is_empty() {
-            let has_spilled = swapper.send_away(&slots, Reason::Cold)?;
+            let has_spilled = swapping::send_away(swapper, &slots, Reason::Cold)?;
             has_spilled.then(|| swapper.core.pools.of(PoolKind::Device).close(page.id));
             return Ok(has_spilled);
         }
@@ -91,6 +93,13 @@ fn exchange<S: Storage>(
         wait_for(swapper.core, &swapper.core.streams.all_submitted())?;
     }
     let (slot_of, largest) = (|fit: &Fit| Slot(fit.owned_by()), swapper.core.largest_shared_page());
+    let copies =
+        fits.iter().map(slot_of).filter(|row| swapper.core.packed.owners.contains_key(row));
+    let copies: Vec<_> = copies.collect();
+    if !copies.is_empty() {
+        let has_freed = swapping::send_away(swapper, &copies, Reason::Cold)?;
+        return Ok(if has_freed { Gain::Space } else { Gain::None });
+    }
     if !park_all(swapper, &fits.iter().map(slot_of).collect::<Vec<_>>())? {
         return Ok(Gain::None);
     }

@@ -7,6 +7,7 @@ mod busy;
 mod events;
 mod generations;
 mod operations;
+mod packed;
 mod pages;
 mod pools;
 mod stamps;
@@ -31,6 +32,7 @@ use events::Events;
 use generations::Generations;
 pub(crate) use operations::Kept;
 use operations::Operations;
+use packed::Packed;
 pub(crate) use pages::{Backed, Page};
 use pages::{Pages, Spans};
 use pools::Pools;
@@ -70,6 +72,7 @@ pub(crate) struct Core<S: Storage> {
     pub(crate) events: Events,
     pub(crate) tallies: Tallies,
     pub(crate) operations: Operations,
+    pub(crate) packed: Packed,
     /// Made when an allocation first has to leave, so that a workload which fits pays nothing for it.
     pub(crate) policy: Option<Box<Residency>>,
     /// Whether copies were submitted on a call's queue that no blocking call has waited for.
@@ -97,6 +100,7 @@ impl<S: Storage> Core<S> {
             events: Events::default(),
             tallies: Tallies::default(),
             operations: Operations::default(),
+            packed: Packed::default(),
             policy: None,
             copies_unawaited: false,
             waiting_requests: 0,
@@ -137,15 +141,66 @@ impl<S: Storage> Core<S> {
         if let Some(policy) = self.policy.as_mut().filter(|_| record.can_leave()) {
             let size = record.size.next_multiple_of(self.storage.limits().alignment);
             record.flags |= flag::TRACKED;
-            policy.add(Key(slot.0), size, record.standing());
+            policy.add(Key(slot.0), size, self.packed.standing(slot, record));
         }
     }
 
     /// Tells the policy where an allocation's bytes now are.
     pub(crate) fn tell_standing(&mut self, slot: Slot) {
-        if let Some(policy) = &mut self.policy {
-            policy.set_standing(Key(slot.0), self.table.record(slot).standing());
+        let record = self.table.record(slot);
+        let standing = self.packed.standing(slot, record);
+        if !self.packed.is_empty() {
+            self.packed.recount(slot, record.size, standing);
         }
+        if let Some(policy) = &mut self.policy {
+            policy.set_standing(Key(slot.0), standing);
+        }
+    }
+
+    /// Whether an allocation is parked, and its bytes exist only packed.
+    pub(crate) fn is_packed(&self, slot: Slot) -> bool {
+        self.table.record(slot).is_parked() && self.packed.form(slot).has_bytes()
+    }
+
+    /// Makes the reserved `row` the packed copy of `owner`. Its `size` bytes are being written to `placed`.
+    pub(crate) fn add_packed_copy(
+        &mut self,
+        owner: Slot,
+        (row, size): (Slot, u64),
+        placed: Placed,
+    ) {
+        let record = self.table.record_mut(owner);
+        record.flags |= flag::MEASURED;
+        let Placed { pool, block, stamps } = placed;
+        let (block, flags) = (Some(block), flag::PACKED_COPY);
+        *self.table.record_mut(row) =
+            Record { size, block, pool, flags, bindings: 0, keepers: 0, ..*record };
+        self.table.replace_stamps(row, stamps);
+        self.packed.change(owner, |form| (form.copy, form.size) = (Some(row), Some(size)));
+        self.packed.owners.insert(row, owner);
+        self.packed.tally.add(self.padded(size));
+        let (Record { id, kind, .. }, (page, offset)) =
+            (*self.table.record(row), self.position_of(row));
+        self.events.emit(kind, || Event::Packed { id, size, page, offset });
+        self.tell_standing(owner);
+    }
+
+    /// Frees the packed copy of an allocation, and says whether it had one.
+    pub(crate) fn drop_packed_copy(&mut self, owner: Slot) -> bool {
+        let Some(row) = self.packed.form(owner).copy else { return false };
+        let Record { id, size, block, pool, kind, flags, .. } = *self.table.record(row);
+        self.packed.change(owner, |form| form.copy = None);
+        self.packed.owners.remove(&row);
+        self.packed.tally.remove(self.padded(size));
+        self.events.emit(kind, || Event::PackedFreed { id });
+        if flags & flag::MOVING != 0 {
+            self.table.record_mut(row).flags |= flag::FREED | flag::CANCELLED;
+        } else if let Some(block) = block {
+            let stamps = self.table.remove(row).unwrap_or_default().stamps;
+            self.free_block(Placed { pool, block, stamps });
+        }
+        self.tell_standing(owner);
+        true
     }
 
     /// Whether no freed range or page still waits for device work.
@@ -289,11 +344,16 @@ impl<S: Storage> Core<S> {
 
     /// Counts a move that has taken effect in the present generation.
     pub(crate) fn note_moved(&mut self, slot: Slot, target: StorageRange) {
-        self.note_new_place(slot);
-        let ((page, offset), record) = (self.position(target), self.table.record(slot));
+        let ((page, offset), record) = (self.position(target), *self.table.record(slot));
+        let Record { id, size, kind, .. } = record;
         self.tallies.moves += 1;
-        self.tallies.moved_bytes = self.tallies.moved_bytes.saturating_add(record.size);
-        self.events.emit(record.kind, || Event::Moved { id: record.id, page, offset });
+        self.tallies.moved_bytes = self.tallies.moved_bytes.saturating_add(size);
+        if record.has(flag::PACKED_COPY) {
+            self.events.emit(kind, || Event::Packed { id, size, page, offset });
+        } else {
+            self.note_new_place(slot);
+            self.events.emit(kind, || Event::Moved { id, page, offset });
+        }
     }
 
     /// Walks every allocation and every pool.
@@ -318,6 +378,15 @@ impl<S: Storage> Core<S> {
             }
         }
         assert_eq!(live, self.tallies.live().bytes);
+        let mut packed = 0;
+        for (&row, &owner) in &self.packed.owners {
+            let (copy, range) = (self.table.record(row), self.range(row).expect("it has a block"));
+            assert_eq!(self.packed.form(owner).copy, Some(row));
+            assert_eq!(self.table.live_record(owner).map(|it| it.id), Some(copy.id));
+            packed += self.padded(copy.size);
+            assert!(self.busy.within(range).next().is_none(), "a packed copy is also freed");
+        }
+        assert_eq!(packed, self.packed.tally.bytes);
         assert_eq!(fixed, self.tallies.fixed.iter().sum());
         let held: u64 = self.pages.budgeted().iter().map(|(_, size)| size).sum();
         assert_eq!(held, self.pages.account(PoolKind::Device).reserved);

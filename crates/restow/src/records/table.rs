@@ -9,7 +9,6 @@ use core::ops::Range;
 use hashbrown::HashMap;
 use restow_handle::{Handle, HandleId};
 use restow_pools::BlockId;
-use restow_residency::Standing;
 use restow_storage::Memory;
 use slab::Slab;
 
@@ -48,6 +47,10 @@ pub(crate) mod flag {
     pub(crate) const EMPTY: u16 = 1 << 12;
     /// The allocation has a block, but its bytes are still only in its host copy.
     pub(crate) const UNFILLED: u16 = 1 << 13;
+    /// Nobody has had write access since the allocation's bytes were measured or packed.
+    pub(crate) const MEASURED: u16 = 1 << 14;
+    /// The row is no allocation, but a [packed copy](crate::records::packed) of one.
+    pub(crate) const PACKED_COPY: u16 = 1 << 15;
 
     /// The flags with which freeing it takes more than freeing its row and its block.
     pub(crate) const PARTICULARS: u16 = ORDERED | EXTRAS | MOVING | GUARDED | HOST_COPY | TRACKED;
@@ -105,7 +108,7 @@ impl Record {
         self.pool == PoolKind::Host
     }
 
-    /// Whether its bytes are only in its host copy.
+    /// Whether its bytes are only in its host copy, or packed.
     #[inline]
     pub(crate) fn is_on_host(&self) -> bool {
         self.is_parked() || self.has(flag::UNFILLED)
@@ -122,14 +125,6 @@ impl Record {
             || (self.has(flag::BLANK | flag::SAVED) && !self.has(flag::EXPOSED))
     }
 
-    pub(crate) fn standing(&self) -> Standing {
-        match (self.is_parked(), self.is_clean()) {
-            (true, _) => Standing::OnHost,
-            (false, true) => Standing::Clean,
-            (false, false) => Standing::Dirty,
-        }
-    }
-
     /// Call when a write to its block is submitted, after which the block has its bytes.
     #[inline]
     pub(crate) fn note_filled(&mut self) {
@@ -140,7 +135,7 @@ impl Record {
     /// Call before anyone may write it: every copy that was made or recorded would be stale.
     #[inline]
     pub(crate) fn note_write(&mut self) {
-        self.flags &= !(flag::BLANK | flag::SAVED);
+        self.flags &= !(flag::BLANK | flag::SAVED | flag::MEASURED);
         self.cancel_move();
     }
 
@@ -318,7 +313,10 @@ impl Table {
     /// `None` if the slot's allocation has been freed, and no other has taken it.
     pub(crate) fn live_record(&self, slot: Slot) -> Option<&Record> {
         let stray = || self.strays.get(&slot).map(|(record, _)| record);
-        self.records.get(slot.row()).or_else(stray).filter(|record| !record.has(flag::FREED))
+        self.records
+            .get(slot.row())
+            .or_else(stray)
+            .filter(|it| !it.has(flag::FREED | flag::PACKED_COPY))
     }
 
     #[inline]
@@ -338,7 +336,7 @@ impl Table {
     pub(crate) fn live(&self) -> impl Iterator<Item = (Slot, &Record)> {
         let strays = self.strays.iter().map(|(&slot, (record, _))| (slot, record));
         let all = self.records.iter().map(|(row, record)| (Slot(row as u32), record)).chain(strays);
-        all.filter(|(_, record)| !record.has(flag::FREED))
+        all.filter(|(_, record)| !record.has(flag::FREED | flag::PACKED_COPY))
     }
 
     #[inline]

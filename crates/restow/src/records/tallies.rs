@@ -107,6 +107,7 @@ pub(crate) struct Tallies {
     pub(crate) moved_bytes: u64,
     pub(crate) spilled_bytes: u64,
     pub(crate) fetched_bytes: u64,
+    pub(crate) crossed_bytes: u64,
 }
 
 impl Tallies {
@@ -125,7 +126,7 @@ impl Tallies {
         &self.by_cap[Cap::Budget as usize]
     }
 
-    /// The live bytes that are parked on the host.
+    /// The live bytes that are parked: on the host, or packed on the device.
     #[inline]
     pub(crate) fn parked(&self) -> u64 {
         self.by_pool[PoolKind::Host as usize].bytes

@@ -17,7 +17,7 @@ use crate::pool_kind::PoolKind;
 use crate::pooling::driver;
 use crate::pooling::host::{Patience, Terms, lend};
 use crate::records::{Core, Slot};
-use crate::swapping::{Reason, Swapper};
+use crate::swapping::{self, Reason, Swapper};
 
 /// Whether a lowered budget is still to be met.
 #[derive(Debug, Default)]
@@ -41,7 +41,7 @@ impl Cut {
     pub(crate) fn meet<S: Storage>(&mut self, swapper: &mut Swapper<'_, '_, S>) -> Step {
         // Pages that an earlier attempt released still count until the driver has them.
         await_released_pages(swapper.core)?;
-        let room = room::figures(swapper.core, swapper.swap);
+        let room = room::prepare(swapper, room::figures(swapper.core, swapper.swap).limit)?;
         if excess(swapper.core) > 0 && room.used > room.limit {
             let victims =
                 room::ask(swapper.core, |policy, status| policy.make_room(room, 0, status));
@@ -72,7 +72,7 @@ fn shrink<S: Storage>(swapper: &mut Swapper<'_, '_, S>, kind: PoolKind) -> Step 
         }
         let mut slots: Vec<_> = owners.into_iter().map(Slot).collect();
         slots.retain(|&slot| room::hold_on(swapper.core, slot) == Hold::None);
-        if swapper.send_away(&slots, Reason::Cold)? {
+        if swapping::send_away(swapper, &slots, Reason::Cold)? {
             continue;
         }
         // The blocks in the way cannot leave, so the whole pool is packed, and other allocations leave.

@@ -4,7 +4,7 @@ use alloc::vec;
 use alloc::vec::Vec;
 use core::cmp::Reverse;
 
-use restow_residency::Fetch;
+use restow_residency::{Fetch, Key};
 use restow_storage::Storage;
 
 use crate::call::{Step, Stop};
@@ -13,7 +13,7 @@ use crate::placing::room;
 use crate::pooling::holes::Order;
 use crate::pooling::host;
 use crate::records::{Core, Placed, Slot, Stamps};
-use crate::swapping::{Contents, Parked, Reason, Swap, Swapper};
+use crate::swapping::{self, Contents, Parked, Reason, Swap, Swapper};
 
 /// Fetches one parked allocation.
 pub(super) fn fetch<S: Storage>(
@@ -26,6 +26,9 @@ pub(super) fn fetch<S: Storage>(
         (swapper.swap.parked[&slot], *swapper.core.table.record(slot));
     let Some(block) = anchor else {
         let order = Order { pool, size: record.size, fit, stream: swapper.call.stream() };
+        if swapper.core.is_packed(slot) && unpack(swapper, (slot, order), purpose)? {
+            return Ok(());
+        }
         let placed = place(swapper, order, purpose)?.ok_or(Stop::no_room_for(&record))?;
         return Ok(swapper.fetch(vec![(slot, placed)], contents)?);
     };
@@ -35,6 +38,44 @@ pub(super) fn fetch<S: Storage>(
     // The capture has the address, and may be run without a batch that would wait for the copy.
     swapper.call.await_at_end(swapper.core, swapper.core.table.stamps(slot));
     Ok(())
+}
+
+/// Unpacks a packed allocation on the device, and says whether it did. If the device has no room for both
+/// forms at once, or no kernels, the allocation is left plain on the host instead.
+fn unpack<S: Storage>(
+    swapper: &mut Swapper<S>,
+    (slot, order): (Slot, Order),
+    purpose: Purpose,
+) -> Step<bool> {
+    let record = *swapper.core.table.record(slot);
+    if swapping::has_kernels(swapper.core, swapper.call) && fetch_copy(swapper, slot, purpose)? {
+        swapper.call.unpacking = Some(slot);
+        let placed = place(swapper, order, purpose);
+        swapper.call.unpacking = None;
+        match placed? {
+            Some(placed) if swapper.core.is_packed(slot) => {
+                swapping::unpack(swapper, slot, placed)?;
+                // Nothing is spilled for what comes back after a sleep, so the copy's room is needed.
+                if purpose == Purpose::Return || !swapper.core.spills() {
+                    swapper.core.drop_packed_copy(slot);
+                }
+                return Ok(true);
+            }
+            placed => placed.into_iter().for_each(|placed| swapper.core.free_block(placed)),
+        }
+    }
+    if swapper.core.is_packed(slot) && !swapping::unpack_on_host(swapper, slot)? {
+        return Err(Stop::no_room_for(&record));
+    }
+    // That is too slow to do at every step, so the policy is told that the allocation does not pack.
+    swapper.core.policy.iter_mut().for_each(|it| _ = it.set_packed_size(Key(slot.0), record.size));
+    Ok(false)
+}
+
+/// Brings a packed allocation's bytes to the device, still packed. Says whether they found room.
+fn fetch_copy<S: Storage>(swapper: &mut Swapper<S>, slot: Slot, purpose: Purpose) -> Step<bool> {
+    let find = |swapper: &mut Swapper<S>, order| place(swapper, order, purpose);
+    Ok(swapper.core.packed.form(slot).copy.is_some() || swapping::fetch_copy(swapper, slot, find)?)
 }
 
 /// Fetches the allocations that left for `reason`, and those that a trade left parked.
@@ -72,11 +113,15 @@ pub(crate) fn fetch_ahead<S: Storage>(swapper: &mut Swapper<S>) {
 }
 
 fn fetch_early<S: Storage>(swapper: &mut Swapper<S>, next: Fetch) -> Step<bool> {
-    let room = room::figures(swapper.core, swapper.swap);
+    let room = room::prepare(swapper, room::figures(swapper.core, swapper.swap).limit)?;
     let victims =
         room::ask(swapper.core, |policy, status| policy.make_room_ahead(room, next, status));
     let spare = room::spare_on_host(swapper.core, 0, true);
     let Some(victims) = victims.filter(|victims| victims.bytes <= spare) else { return Ok(false) };
     room::spill_and_save_ahead(swapper, &victims, u64::MAX)?;
-    fetch(swapper, Slot(next.key.0), Purpose::Ahead, Contents::Wanted).map(|()| true)
+    let slot = Slot(next.key.0);
+    if swapper.core.is_packed(slot) {
+        return fetch_copy(swapper, slot, Purpose::Ahead);
+    }
+    fetch(swapper, slot, Purpose::Ahead, Contents::Wanted).map(|()| true)
 }

@@ -6,8 +6,10 @@
 //! | [`operands`] | brings an operation's operands to the device, and begins it |
 //! | [`budget`] | meets a budget that was lowered |
 //! | [`sleep`] | sends everything away |
+//! | [`unpacking`] | gives up packed forms that have stopped being worth their room |
 
 pub(crate) mod budget;
 pub(crate) mod fetching;
 pub(crate) mod operands;
 pub(crate) mod sleep;
+pub(crate) mod unpacking;

@@ -79,7 +79,7 @@ pub(crate) fn keep_for_thread<S: Storage>(core: &mut Core<S>, result: Slot) {
 
 /// Fetches the operands of the operation `key`.
 pub(crate) fn fetch<S: Storage>(swapper: &mut Swapper<S>, key: u64) -> Step {
-    let (core, wanted) = (&*swapper.core, missing(swapper.core, key));
+    let (core, mut wanted) = (&*swapper.core, missing(swapper.core, key));
     let Some(&(first, _)) = wanted.first() else { return Ok(()) };
     if !swapper.call.has_queue() {
         return Err(Error::Capturing.into());
@@ -92,7 +92,16 @@ pub(crate) fn fetch<S: Storage>(swapper: &mut Swapper<S>, key: u64) -> Step {
     // An unfilled allocation takes room on both sides, and a manager that does not spill drops its copy.
     let may_skip =
         core.spills() && room::surely_admits(core, swapper.swap, padded) && padded <= spare;
-    if core.spills() && !room::make(swapper, padded, spare)? {
+    // A packed host copy needs room on the device too, if there is any.
+    let forms =
+        wanted.iter().map(|&(slot, _)| core.packed.form(slot)).filter(|it| it.copy.is_none());
+    let copies: u64 = forms.filter_map(|form| Some(core.padded(form.on_host?))).sum();
+    // What is packed on the device goes first, since its packed copy can then make way.
+    wanted.sort_by_key(|&(slot, _)| core.packed.form(slot).copy.is_none());
+    if core.spills()
+        && !(copies > 0 && room::make(swapper, padded + copies, spare)?)
+        && !room::make(swapper, padded, spare)?
+    {
         return Err(refusal);
     }
     for (slot, contents) in wanted {

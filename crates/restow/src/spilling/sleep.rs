@@ -11,16 +11,18 @@ use restow_pools::BlockId;
 use restow_residency::Hold;
 use restow_storage::{Memory, PageId, Storage, StorageRange};
 
+use super::unpacking;
 use crate::call::{Step, Stop, wait_for};
 use crate::placing::room::{self, hold_on};
 use crate::pool_kind::Cap;
 use crate::pooling::driver;
 use crate::records::{Core, Slot, flag};
-use crate::swapping::{Reason, SleepingArena, Swap, Swapper};
+use crate::swapping::{self, Reason, SleepingArena, Swap, Swapper};
 use crate::{Asleep, PoolKind};
 
 /// Sends away every allocation that nothing keeps.
 pub(crate) fn send_all_away<S: Storage>(swapper: &mut Swapper<S>) -> Step {
+    unpacking::end_if_the_host_is_tight(swapper)?;
     let core = &mut *swapper.core;
     if core.spills() {
         core.start_tracking();
@@ -29,6 +31,9 @@ pub(crate) fn send_all_away<S: Storage>(swapper: &mut Swapper<S>) -> Step {
     let mut slots: Vec<Slot> = here.map(|(slot, _)| slot).collect();
     slots.retain(|&slot| hold_on(core, slot) == Hold::None);
     slots.sort_unstable();
+    pack_and_send_away(swapper, &slots)?;
+    let core = &*swapper.core;
+    slots.retain(|&slot| !core.table.record(slot).is_parked());
     // If the host cannot take them all, it keeps its room to swap for those that stay.
     let bytes: u64 = slots.iter().map(|&slot| core.padded(core.table.record(slot).size)).sum();
     let most =
@@ -37,6 +42,28 @@ pub(crate) fn send_all_away<S: Storage>(swapper: &mut Swapper<S>) -> Step {
     let left =
         slots.into_iter().map(|slot| swapper.core.table.record(slot)).find(|it| !it.is_parked());
     left.map_or(Ok(()), |record| Err(Stop::no_room_for(record)))
+}
+
+/// Sends away every packed copy, and those of `slots` that pack and have no good host copy.
+fn pack_and_send_away<S: Storage>(swapper: &mut Swapper<S>, slots: &[Slot]) -> Step {
+    let Swapper { core, swap, call } = swapper;
+    let mut dirty = slots.to_vec();
+    dirty.retain(|&slot| !core.table.record(slot).is_clean());
+    if dirty.is_empty() || !swap.measures.can_pack(core, call) {
+        dirty.clear();
+    } else if call.is_patient() {
+        swap.measures.collect(core)?;
+        swap.measures.measure((core, &mut swap.link), call, dirty.clone())?;
+    }
+    // Each leaves before the next is packed, so there is room for every packed copy but perhaps the first.
+    for slot in dirty {
+        swapping::pack(swapper, slot, Reason::Asleep)?;
+        if swapper.core.packed.form(slot).size.is_some() {
+            swapping::send_away(swapper, &[slot], Reason::Asleep)?;
+        }
+    }
+    let copies: Vec<_> = swapper.core.packed.owners.keys().copied().collect();
+    swapping::send_away(swapper, &copies, Reason::Asleep).map(drop)
 }
 
 /// Whether captures, and nothing else, keep an allocation on the device.

@@ -154,7 +154,7 @@ impl<'r> Application<'r> {
         take: impl FnOnce(&mut Core<S>, Order) -> Result<Option<Placed>, StorageError>,
     ) -> Result<Option<Self>> {
         let Order { pool, size, .. } = self.order;
-        let may_take = size > 0 && (pool.is_staging() || room::surely_admits(core, swap, size));
+        let may_take = size > 0 && (pool.is_staging() || room::may_take_a_hole(core, swap, size));
         match if may_take { take(core, self.order) } else { Ok(None) } {
             Ok(placed) if placed.is_some() || size == 0 => Ok(Some(Self { placed, ..self })),
             refused => {

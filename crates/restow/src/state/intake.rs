@@ -140,6 +140,7 @@ fn free<S: Storage>(state: &mut State<S>, slot: Slot) {
     if flags & flag::GUARDED != 0 {
         core.set_fixed(slot, |record| record.flags &= !flag::GUARDED);
     }
+    core.drop_packed_copy(slot);
     core.events.emit(kind, || Event::Freed { id });
     if flags & flag::MOVING == 0 {
         discard(state, slot);
@@ -152,7 +153,7 @@ fn free<S: Storage>(state: &mut State<S>, slot: Slot) {
 fn discard<S: Storage>(State { core, swap, .. }: &mut State<S>, slot: Slot) {
     let record = *core.table.record(slot);
     core.policy.iter_mut().for_each(|policy| policy.remove(Key(slot.0)));
-    if record.has(flag::HOST_COPY) {
+    if record.has(flag::HOST_COPY) || !core.packed.is_empty() {
         swap.forget(core, slot);
     }
     tell_lent(core, &record, Lending::BackToSpan);
@@ -215,7 +216,7 @@ pub(crate) fn count_guards<S: Storage>(core: &mut Core<S>, page: PageId, change:
     if (before == 0) != (record.guards == 0) {
         let owners: alloc::vec::Vec<_> = core.pools.of(pool).owners_in(page).map(Slot).collect();
         for slot in owners {
-            if !core.table.record(slot).has(flag::FREED) {
+            if core.table.live_record(slot).is_some() {
                 core.follow_page_guard(slot);
             }
         }

@@ -23,7 +23,7 @@ use crate::call::{Call, Step, Stop};
 use crate::error::Result;
 use crate::records::{Core, Slot, StreamId};
 use crate::spilling::budget::Cut;
-use crate::spilling::fetching;
+use crate::spilling::{fetching, unpacking};
 use crate::swapping::{Reason, Swap, Swapper, relay_bytes};
 use crate::sync::Thread;
 use crate::{Config, Lifetime, PoolKind};
@@ -104,6 +104,7 @@ impl<S: Storage> State<S> {
 
     pub(crate) fn do_chores(&mut self, call: &mut Call<S>) -> Step {
         let swapper = &mut Swapper { core: &mut self.core, swap: &mut self.swap, call };
+        unpacking::end_if_the_host_is_tight(swapper)?;
         if swapper.call.has_queue() && self.cut.is_due {
             self.cut.meet(swapper)?;
         }

@@ -11,6 +11,7 @@ use restow_storage::{Storage, StorageRange};
 
 use crate::PoolKind;
 use crate::call::{Call, Step, wait_for};
+use crate::error::Result;
 use crate::pooling::host::{Terms, lend};
 use crate::records::{Core, Placed, Slot, Stamps, flag};
 
@@ -33,7 +34,7 @@ struct HostCopy {
 #[derive(Debug, Default)]
 pub(crate) struct Copies {
     all: HashMap<Slot, HostCopy>,
-    /// The copies of allocations that are on the device. These can be dropped for room, unless the
+    /// The copies of allocations that are on the device, plain or packed. These can be dropped for room, unless the
     /// allocation is unfilled.
     pub(super) spare: BTreeSet<Slot>,
 }
@@ -41,6 +42,16 @@ pub(crate) struct Copies {
 impl Copies {
     pub(crate) fn stamps_mut(&mut self, slot: Slot) -> &mut Stamps {
         &mut self.all.get_mut(&slot).expect("the allocation has a host copy").stamps
+    }
+
+    /// The same, if the allocation has a host copy that is not packed.
+    pub(super) fn plain_stamps_mut<S: Storage>(
+        &mut self,
+        core: &Core<S>,
+        slot: Slot,
+    ) -> Option<&mut Stamps> {
+        let copy = self.all.get_mut(&slot).filter(|_| core.packed.form(slot).on_host.is_none());
+        copy.map(|copy| &mut copy.stamps)
     }
 
     /// The pieces of an allocation's host copy, in order. There are none if it has no copy.
@@ -55,20 +66,22 @@ impl Copies {
         })
     }
 
-    /// Gives an allocation on the device host memory for its bytes, and says whether there was room.
-    /// If it `is_leaving`, spare copies are dropped to make room.
+    /// Gives an allocation on the device host memory for its bytes, or for a `packed` size of them, and says
+    /// whether there was room. If it `is_leaving`, spare copies are dropped to make room.
     pub(super) fn add<S: Storage>(
         &mut self,
         core: &mut Core<S>,
         call: &mut Call<S>,
-        slot: Slot,
+        (slot, packed): (Slot, Option<u64>),
         is_leaving: bool,
     ) -> Step<bool> {
-        if core.table.record(slot).has(flag::HOST_COPY) {
+        if core.table.record(slot).has(flag::HOST_COPY) && core.packed.form(slot).on_host == packed
+        {
             return Ok(true);
         }
+        self.remove(core, slot);
         let mut copy = HostCopy::default();
-        let mut bytes = core.padded(core.table.record(slot).size);
+        let mut bytes = core.padded(packed.unwrap_or(core.table.record(slot).size));
         let alignment = core.storage.limits().alignment;
         let pool = core.pools.make(PoolKind::Host, &core.config, core.storage.limits())?;
         let largest = LARGEST_PIECE.max(alignment).min(pool.max_size());
@@ -101,10 +114,35 @@ impl Copies {
         if matches!(is_whole, Ok(true)) {
             self.all.insert(slot, copy);
             core.table.record_mut(slot).flags |= flag::HOST_COPY;
+            core.packed.change(slot, |form| form.on_host = packed);
         } else {
             free_pieces(core, copy);
         }
         is_whole
+    }
+
+    /// Replaces a parked allocation's packed host copy with a plain one that `fill` writes. Says whether
+    /// there was room. If there was none, or after an error, the packed one stays.
+    pub(super) fn make_plain<S: Storage>(
+        &mut self,
+        core: &mut Core<S>,
+        call: &mut Call<S>,
+        slot: Slot,
+        fill: impl FnOnce(&mut Core<S>, &mut Self) -> Result<()>,
+    ) -> Step<bool> {
+        let old = self.all.remove(&slot).expect("the allocation has a host copy");
+        let (was_spare, packed) = (self.spare.remove(&slot), core.packed.form(slot).on_host);
+        let is_plain = self
+            .add(core, call, (slot, None), true)
+            .and_then(|has_room| Ok(has_room.then(|| fill(core, self)).transpose()?.is_some()));
+        if matches!(is_plain, Ok(true)) {
+            free_pieces(core, old);
+        } else {
+            self.all.insert(slot, old).into_iter().for_each(|new| free_pieces(core, new));
+            self.spare.extend(was_spare.then_some(slot));
+            core.packed.change(slot, |form| form.on_host = packed);
+        }
+        is_plain
     }
 
     /// Drops about `bytes` of the copies that nothing depends on, and says whether there were any.
@@ -141,11 +179,12 @@ impl Copies {
         stale.into_iter().for_each(|slot| self.remove(core, slot));
     }
 
-    /// Frees the host copy of an allocation that is not parked, if it has one.
+    /// Frees the host copy of an allocation that has its bytes on the device, if it has one.
     pub(crate) fn remove<S: Storage>(&mut self, core: &mut Core<S>, slot: Slot) {
         if let Some(copy) = self.all.remove(&slot) {
             self.spare.remove(&slot);
             core.table.record_mut(slot).flags &= !(flag::HOST_COPY | flag::SAVED);
+            core.packed.change(slot, |form| form.on_host = None);
             free_pieces(core, copy);
         }
     }

@@ -1,8 +1,9 @@
-//! Submits the copies that cross between the device and the host pool.
+//! Submits the copies that cross between the device and the host pool, and the kernels that pack.
 
 use alloc::boxed::Box;
 use alloc::vec::Vec;
 
+use restow_storage::packing::{PackJob, PackedSizes};
 use restow_storage::{
     CopyList, CopyQueue, MappingMut, Memory, Storage, StorageCopy, StorageError, StorageRange,
     in_lots,
@@ -11,7 +12,7 @@ use restow_storage::{
 use crate::call::Call;
 use crate::error::Result;
 use crate::pooling::driver;
-use crate::records::{Core, Role, Stamps, StreamId};
+use crate::records::{Core, Point, Role, Slot, Stamps, StreamId};
 use crate::{Error, PoolKind};
 
 /// One submission has at most this many bytes and copies: tens of milliseconds over a slow link.
@@ -72,6 +73,33 @@ impl<S: Storage> Link<S> {
         Ok(())
     }
 
+    /// Moves the fence after all work without a stream.
+    pub(super) fn refresh_fence(&mut self, core: &mut Core<S>, call: &mut Call<S>) -> Result<()> {
+        if self.is_fence_stale {
+            let end = core.submit(call.queue(), &CopyList::new(), core::iter::empty())?;
+            self.fence = Stamps::written_at(end);
+            self.is_fence_stale = false;
+        }
+        Ok(())
+    }
+
+    /// Submits packing jobs on the call's queue, to run after the fence and `after`. Returns their end.
+    pub(super) fn run(
+        &mut self,
+        core: &mut Core<S>,
+        call: &mut Call<S>,
+        jobs: &[PackJob],
+        mut after: Stamps,
+    ) -> Result<(Point, PackedSizes)> {
+        self.refresh_fence(core, call)?;
+        after.inherit(&self.fence);
+        let (queue, stream) = call.queue();
+        let waits = core.streams.waits(after.uses(), Some(stream))?;
+        let submitted = core.streams.note(queue.submit_packing(&core.storage, jobs, &waits))?;
+        core.copies_unawaited = true;
+        Ok((core.streams.copied(stream, submitted.value), submitted.sizes))
+    }
+
     /// Submits a shipment, to run after the fence. It waits for the device only to relay.
     pub(super) fn ship(
         &mut self,
@@ -80,11 +108,7 @@ impl<S: Storage> Link<S> {
         shipment: &mut Shipment,
         direction: Direction,
     ) -> Result<()> {
-        if self.is_fence_stale {
-            let end = core.submit(call.queue(), &CopyList::new(), core::iter::empty())?;
-            self.fence = Stamps::written_at(end);
-            self.is_fence_stale = false;
-        }
+        self.refresh_fence(core, call)?;
         if shipment.copies.is_empty() {
             return Ok(());
         }
@@ -110,6 +134,12 @@ impl<S: Storage> Link<S> {
         let mut lots = in_lots(copies, SUBMISSION_BYTES, SUBMISSION_COPIES).into_iter();
         lots.try_for_each(|lot| submit(core, &lot.into_iter().collect()).map(drop))
     }
+}
+
+/// The bytes of an allocation or a packed copy, without their padding, in the back end's terms.
+pub(super) fn bytes_of<S: Storage>(core: &mut Core<S>, row: Slot) -> Result<StorageRange> {
+    let range = StorageRange { size: core.table.record(row).size, ..core.range(row)? };
+    Ok(driver::backed_range(core, range)?)
 }
 
 /// The host copies each lot into an upload page, and the device takes it from there.

@@ -9,6 +9,8 @@ use restow_storage::{PageId, Storage, StorageRange};
 
 use super::copies::Copies;
 use super::link::Link;
+use super::measures::Measures;
+use super::scratch::Scratch;
 use crate::PoolKind;
 use crate::records::{Core, Placed, Slot, Stamps, flag};
 
@@ -54,14 +56,26 @@ pub(crate) struct Swap<S: Storage> {
     pub(crate) sleeping_arenas: Vec<SleepingArena>,
     pub(crate) copies: Copies,
     pub(crate) link: Link<S>,
+    pub(crate) measures: Measures,
+    pub(crate) scratch: Scratch,
 }
 
 impl<S: Storage> Swap<S> {
     pub(crate) fn new() -> Self {
         let (parked, parked_bytes, traded, traded_bytes, sleeping_arenas, copies) =
             Default::default();
-        let link = Link::new();
-        Self { parked, parked_bytes, traded, traded_bytes, sleeping_arenas, copies, link }
+        let (link, measures, scratch) = (Link::new(), Measures::default(), Scratch::default());
+        Self {
+            parked,
+            parked_bytes,
+            traded,
+            traded_bytes,
+            sleeping_arenas,
+            copies,
+            link,
+            measures,
+            scratch,
+        }
     }
 
     /// The ranges that hold some `bytes` of an allocation, on the device or on the host, in order.
@@ -84,15 +98,24 @@ impl<S: Storage> Swap<S> {
         parts.filter(|part| part.size > 0).collect()
     }
 
-    /// Counts an allocation as parked. It takes its host copy's stamps, and its old ones are returned.
+    /// Some range that holds bytes of a parked allocation, plain or packed.
+    pub(crate) fn first_range_of(&self, core: &Core<S>, slot: Slot) -> StorageRange {
+        let packed = || core.range(core.packed.form(slot).copy?).ok();
+        self.copies.pieces(core, slot).next().or_else(packed).expect("its bytes are somewhere")
+    }
+
+    /// Counts an allocation as parked. It takes the stamps of a plain host copy, and its old ones are returned.
     pub(super) fn park(&mut self, core: &mut Core<S>, slot: Slot, parked: Parked) -> Stamps {
         let size = core.table.record(slot).size;
         self.parked.insert(slot, parked);
         self.parked_bytes[parked.pool as usize] += size;
         self.traded += u64::from(parked.reason == Reason::Traded);
-        self.copies.spare.remove(&slot);
+        if core.packed.form(slot).copy.is_none() {
+            self.copies.spare.remove(&slot);
+        }
         core.tallies.by_pool[PoolKind::Host as usize].add(size);
-        core.table.replace_stamps(slot, core::mem::take(self.copies.stamps_mut(slot)))
+        let stamps = self.copies.plain_stamps_mut(core, slot).map(core::mem::take);
+        core.table.replace_stamps(slot, stamps.unwrap_or_default())
     }
 
     /// Undoes [`park`](Self::park), for an allocation that was freed or has come back with `stamps`.
@@ -102,7 +125,10 @@ impl<S: Storage> Swap<S> {
         self.parked_bytes[parked.pool as usize] -= size;
         self.traded -= u64::from(parked.reason == Reason::Traded);
         core.tallies.by_pool[PoolKind::Host as usize].remove(size);
-        *self.copies.stamps_mut(slot) = core.table.replace_stamps(slot, stamps);
+        let old = core.table.replace_stamps(slot, stamps);
+        if let Some(stamps) = self.copies.plain_stamps_mut(core, slot) {
+            *stamps = old;
+        }
     }
 
     /// Frees the anchor of a parked allocation whose last capture has been dropped.
@@ -122,6 +148,7 @@ impl<S: Storage> Swap<S> {
             self.unpark(core, slot, Stamps::default());
         }
         self.copies.remove(core, slot);
+        core.packed.forget(slot);
     }
 
     /// Walks every allocation.
@@ -134,7 +161,15 @@ impl<S: Storage> Swap<S> {
             assert!(!(record.is_parked() && record.block.is_some()));
             let copied: u64 = self.copies.pieces(core, slot).map(|piece| piece.size).sum();
             assert_eq!(copied > 0, record.has(flag::HOST_COPY));
-            assert!(copied >= record.size || !(record.is_on_host() || record.has(flag::SAVED)));
+            let form = core.packed.form(slot);
+            let needs_copy =
+                (record.is_on_host() && form.copy.is_none()) || record.has(flag::SAVED);
+            assert!(copied >= form.on_host.unwrap_or(record.size) || !needs_copy);
+            assert!(copied > 0 || form.on_host.is_none());
+            assert_eq!(
+                self.copies.spare.contains(&slot),
+                copied > 0 && (!record.is_parked() || form.copy.is_some())
+            );
             parked_bytes += if record.is_parked() { record.size } else { 0 };
         }
         assert_eq!(parked_bytes, self.parked_bytes.iter().sum());

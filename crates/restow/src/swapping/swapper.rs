@@ -27,24 +27,21 @@ pub(crate) struct Swapper<'a, 'q, S: Storage> {
 }
 
 impl<S: Storage> Swapper<'_, '_, S> {
-    /// Saves and evicts allocations, as far as the host has room. Says whether any left.
-    pub(crate) fn send_away(&mut self, slots: &[Slot], reason: Reason) -> Step<bool> {
-        if slots.is_empty() {
-            return Ok(false);
-        }
-        let saved = self.save(slots, true)?;
-        saved.iter().for_each(|&slot| self.evict(slot, reason));
-        Ok(!saved.is_empty())
-    }
-
-    /// Starts copying allocations to the host, unless it has their bytes. Returns those that the host had
-    /// room for. Only if they `are_leaving` is anything dropped or waited for to make that room.
+    /// Starts copying allocations to the host, unless it has their bytes. A parked one is copied from its
+    /// packed copy, and any other plain. Returns those that the host had room for. Only if they
+    /// `are_leaving` is anything dropped or waited for to make that room.
     pub(crate) fn save(&mut self, slots: &[Slot], are_leaving: bool) -> Step<Vec<Slot>> {
         // Their copies must not be dropped to make room for each other.
         slots.iter().for_each(|slot| _ = self.swap.copies.spare.remove(slot));
         let mut saved = Vec::new();
         let added: Step = slots.iter().try_for_each(|&slot| {
-            let has_copy = self.swap.copies.add(self.core, self.call, slot, are_leaving)?;
+            let source = self.source_of(slot);
+            if source == slot && are_leaving {
+                self.core.drop_packed_copy(slot);
+            }
+            let packed = (source != slot).then(|| self.core.table.record(source).size);
+            let has_copy =
+                self.swap.copies.add(self.core, self.call, (slot, packed), are_leaving)?;
             self.call.host_is_full |= are_leaving && !has_copy;
             saved.extend(has_copy.then_some(slot));
             Ok(())
@@ -57,6 +54,12 @@ impl<S: Storage> Swapper<'_, '_, S> {
         Ok(saved)
     }
 
+    /// The row whose block has an allocation's bytes: its own, or that of its packed copy if it is parked.
+    fn source_of(&self, slot: Slot) -> Slot {
+        let is_parked = self.core.table.record(slot).is_parked();
+        self.core.packed.form(slot).copy.filter(|_| is_parked).unwrap_or(slot)
+    }
+
     fn copy_out(&mut self, slots: &[Slot]) -> Result<()> {
         let (mut dirty, mut shipment) = (Vec::new(), Shipment::default());
         for &slot in slots {
@@ -64,29 +67,32 @@ impl<S: Storage> Swapper<'_, '_, S> {
             // Whoever has its address may have submitted work on it at any time.
             self.swap.link.is_fence_stale |= record.has(flag::EXPOSED);
             if !record.is_clean() {
-                dirty.push(slot);
-                shipment.copies.extend(self.copies_to_host(slot, self.core.range(slot)?));
-                let writes = self.core.table.stamps(slot).before(false);
+                let source = self.source_of(slot);
+                dirty.push((slot, source));
+                shipment.copies.extend(self.copies_to_host(slot, self.core.range(source)?));
+                let writes = self.core.table.stamps(source).before(false);
                 writes.for_each(|write| _ = shipment.after.add(write, true));
                 shipment.after.inherit(self.swap.copies.stamps_mut(slot));
             }
         }
         let shipped = self.swap.link.ship(self.core, self.call, &mut shipment, Direction::ToHost);
-        for slot in dirty {
+        for (slot, source) in dirty {
             shipment
                 .end
                 .uses()
-                .for_each(|end| _ = self.core.table.stamps_mut(slot).add(end, false));
+                .for_each(|end| _ = self.core.table.stamps_mut(source).add(end, false));
             self.swap.copies.stamps_mut(slot).inherit(&shipment.end);
         }
         shipped
     }
 
     fn note_saved(&mut self, slot: Slot) {
-        let Core { table, tallies, events, .. } = self.core;
+        let Core { table, tallies, events, packed, .. } = self.core;
         let record = table.record_mut(slot);
         if !record.is_clean() {
             tallies.spilled_bytes = tallies.spilled_bytes.saturating_add(record.size);
+            let crossed = packed.form(slot).on_host.unwrap_or(record.size);
+            tallies.crossed_bytes = tallies.crossed_bytes.saturating_add(crossed);
         }
         if !(record.is_clean() && record.has(flag::SAVED)) {
             record.flags |= flag::SAVED;
@@ -104,7 +110,7 @@ impl<S: Storage> Swapper<'_, '_, S> {
         })
     }
 
-    /// Parks an allocation that was saved under the same hold of the lock. Its block is freed, unless the
+    /// Parks an allocation that was saved or packed under the same hold of the lock. Its block is freed, unless the
     /// allocation is bound: the block then stays as its anchor.
     pub(crate) fn evict(&mut self, slot: Slot, reason: Reason) {
         let record = self.core.table.record_mut(slot);
@@ -140,11 +146,12 @@ impl<S: Storage> Swapper<'_, '_, S> {
                 shipment.after.inherit(&placed.stamps);
             }
         }
-        let shipped = self.ship_to_device(&mut shipment, bytes);
+        let shipped = self.ship_to_device(&mut shipment, bytes, bytes);
         for (slot, mut placed) in targets {
             self.core.table.stamps_mut(slot).inherit(&shipment.end);
             placed.stamps.inherit(&shipment.end);
             if shipped.is_ok() {
+                self.core.table.record_mut(slot).flags |= flag::SAVED;
                 self.settle(slot, placed, contents);
             } else if self.swap.parked[&slot].anchor.is_none() {
                 self.core.free_block(placed);
@@ -157,7 +164,7 @@ impl<S: Storage> Swapper<'_, '_, S> {
     pub(crate) fn fill(&mut self, slot: Slot) -> Result<()> {
         let mut shipment = Shipment::default();
         let bytes = self.add_fetch(&mut shipment, slot, self.core.range(slot)?);
-        let shipped = self.ship_to_device(&mut shipment, bytes);
+        let shipped = self.ship_to_device(&mut shipment, bytes, bytes);
         self.core.table.stamps_mut(slot).inherit(&shipment.end);
         self.swap.copies.stamps_mut(slot).inherit(&shipment.end);
         shipped.map(|()| self.core.table.record_mut(slot).note_filled())
@@ -171,21 +178,33 @@ impl<S: Storage> Swapper<'_, '_, S> {
     }
 
     /// Adds the copies from an allocation's host copy to `block`, and returns the allocation's size.
-    fn add_fetch(&self, shipment: &mut Shipment, slot: Slot, block: StorageRange) -> u64 {
+    pub(super) fn add_fetch(
+        &self,
+        shipment: &mut Shipment,
+        slot: Slot,
+        block: StorageRange,
+    ) -> u64 {
         let reversed = |copy: StorageCopy| StorageCopy { source: copy.target, target: copy.source };
         shipment.copies.extend(self.copies_to_host(slot, block).map(reversed));
         shipment.after.inherit(self.core.table.stamps(slot));
         self.core.table.record(slot).size
     }
 
-    fn ship_to_device(&mut self, shipment: &mut Shipment, bytes: u64) -> Result<()> {
+    /// Submits the fetch of allocations whose sizes come to `bytes`, of which `crossed` cross the link.
+    pub(super) fn ship_to_device(
+        &mut self,
+        shipment: &mut Shipment,
+        bytes: u64,
+        crossed: u64,
+    ) -> Result<()> {
         self.swap.link.ship(self.core, self.call, shipment, Direction::ToDevice)?;
         self.core.tallies.fetched_bytes = self.core.tallies.fetched_bytes.saturating_add(bytes);
+        self.core.tallies.crossed_bytes = self.core.tallies.crossed_bytes.saturating_add(crossed);
         Ok(())
     }
 
     /// Records that a parked allocation is back on the device.
-    fn settle(&mut self, slot: Slot, placed: Placed, contents: Contents) {
+    pub(super) fn settle(&mut self, slot: Slot, placed: Placed, contents: Contents) {
         let Placed { pool, block, mut stamps } = placed;
         let is_unfilled =
             contents == Contents::Unwanted && !self.core.table.record(slot).has(flag::BLANK);
@@ -196,17 +215,17 @@ impl<S: Storage> Swapper<'_, '_, S> {
         self.swap.unpark(self.core, slot, stamps);
         let record = self.core.table.record_mut(slot);
         (record.pool, record.block) = (pool, Some(block));
-        record.flags |= flag::SAVED | if is_unfilled { flag::UNFILLED } else { 0 };
+        record.flags |= if is_unfilled { flag::UNFILLED } else { 0 };
         let Record { id, kind, bindings, .. } = *record;
         if bindings > 0 {
             record.expose();
             (1..bindings).for_each(|_| self.core.pools.of(pool).pin(block));
             self.core.follow_page_guard(slot);
         }
-        if self.core.spills() {
-            self.swap.copies.spare.insert(slot);
-        } else {
+        if !self.core.spills() {
             self.swap.copies.remove(self.core, slot);
+        } else if self.core.table.record(slot).has(flag::HOST_COPY) {
+            self.swap.copies.spare.insert(slot);
         }
         self.note_new_place(slot);
         let (page, offset) = self.core.position_of(slot);
