@@ -80,6 +80,10 @@ impl<'a> Record<'a> {
             Event::CopiedToHost { id, .. } => Self::CopyToHost(name(id)),
             Event::Evicted { id, .. } => Self::Evict(name(id)),
             Event::Fetched { id, page, offset, .. } => Self::Fetch(name(id), at(page, offset)),
+            Event::Packed { id, size, page, offset, .. } => {
+                Self::Keep(name(id), size, at(page, offset))
+            }
+            Event::PackedFreed { id, .. } => Self::Discard(name(id)),
             Event::Operation { reads, writes, .. } => {
                 operands.clear();
                 operands.extend(reads.iter().chain(writes).copied().map(name));
