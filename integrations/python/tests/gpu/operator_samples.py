@@ -44,18 +44,29 @@ def results_of(name: str, inputs: bytes) -> list[torch.Tensor]:
     return [torch.empty(it.shape, dtype=it.dtype).copy_(it.detach().to_dense()) for it in results]
 
 
+def agree(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return torch.allclose(first, second, 1e-4, 1e-5, equal_nan=True)
+
+
+def is_unwritten(result: torch.Tensor) -> bool:
+    """Whether it holds only what new memory is filled with. For booleans that is just `True`."""
+    can_tell = result.numel() > 0 and result.dtype != torch.bool
+    return can_tell and torch.allclose(result, torch.empty_like(result), 0, 0, equal_nan=True)
+
+
 def defined_results_of(name: str, inputs: bytes) -> list[torch.Tensor | None]:
     """The results, with `None` for each that depends on a race or on what was in the memory.
 
-    Those show in a second run, in which PyTorch avoids races and fills new memory with NaN.
+    Those show in a second run, in which PyTorch avoids races and fills new memory with NaN or the
+    largest integer. The first run may find such values left over, so agreeing is not enough.
     """
     results = results_of(name, inputs)
     torch.use_deterministic_algorithms(True, warn_only=True)
     try:
         pairs = zip(results, results_of(name, inputs), strict=True)
+        return [a if agree(a, b) and not is_unwritten(b) else None for a, b in pairs]
     finally:
         torch.use_deterministic_algorithms(False)
-    return [a if torch.allclose(a, b, 1e-4, 1e-5, equal_nan=True) else None for a, b in pairs]
 
 
 def samples_of(name: str, count: int) -> list[tuple[bytes, list[torch.Tensor | None]]]:
