@@ -107,7 +107,7 @@ enum restow_status restow_keep(void *pointer);
 void restow_begin_operation(const void *const *operands, size_t count);
 void restow_end_operation(void);
 
-/* Has `tell` called once, when overflow is allowed and a graph is captured, or half of a device or its
+/* Has `tell` called once, when overflow is allowed and a graph is captured, or 7/8 of a device or its
  * budget is in use. Operations need not be reported before then. `tell` must not call restow. */
 void restow_on_pressure(void (*tell)(void));
 

@@ -40,8 +40,8 @@ const ALWAYS_FENCED_BYTES: u64 = 256 << 20;
 /// A lone lane asks the driver about its fences only once in this many requests, or when one is refused.
 const LONE_LANE_POLL_PERIOD: u32 = 32;
 
-/// The function of `restow_on_pressure` is called once this fraction of the room is live.
-const PRESSURE_FRACTION: u64 = 2;
+/// The function of `restow_on_pressure` is called once all but this fraction of the room is live.
+const PRESSURE_FRACTION: u64 = 8;
 
 /// What an allocation is listed under. For memory that is lent to a pool this is not its address, since
 /// the pool's first block has that address too, and must not be taken for an allocation of restow's.
@@ -214,7 +214,7 @@ impl Device {
     fn admit_with_overflow(&mut self, side: Side, size: u64) -> Result {
         let live = self.live_bytes().saturating_add(size);
         let Some(paged) = self.paging.paged() else {
-            if live > self.room() / PRESSURE_FRACTION {
+            if live > self.room() - self.room() / PRESSURE_FRACTION {
                 books::tell_of_pressure();
             }
             return Ok(());
@@ -420,21 +420,32 @@ impl Device {
     /// Sets the cap on host memory. What cannot be paged lies in a heap of its own.
     pub(crate) fn set_overflow(&mut self, bytes: u64, is_watched: bool) -> Result {
         if self.heaps.len() == Side::Host as usize {
-            if is_watched && self.is_unused() {
-                let mut own = self.new_heap(self.cuda.storage_for_paging())?;
-                own.set_budget(self.heap(Side::Device).budget, Keeper::Manager)?;
-                *self.heap(Side::Device) = own;
-            }
             self.heaps.push(self.new_heap(self.cuda.storage_on_host())?);
         }
-        self.paging.allow(bytes, &self.span_maps()[Side::Device as usize], is_watched)?;
+        self.paging.allow(bytes, is_watched);
+        self.prepare_to_page()?;
         self.heaps[Side::Host as usize].set_budget(self.paging.cap, Keeper::Manager)
+    }
+
+    /// Gets ready to page while the device has room for that. A heap that has not been used is replaced by one
+    /// whose pieces suit the budget.
+    pub(crate) fn prepare_to_page(&mut self) -> Result {
+        let is_new = self.paging.may_start() && self.is_unused();
+        if is_new {
+            let limit = if self.paging.must_start() { 0 } else { self.room() };
+            let mut own = self.new_heap(self.cuda.storage_for_paging(limit))?;
+            own.set_budget(self.heap(Side::Device).budget, Keeper::Manager)?;
+            *self.heap(Side::Device) = own;
+        }
+        self.paging.prepare(&self.span_maps()[Side::Device as usize], is_new)
     }
 
     /// Whether the device's own heap can still be replaced.
     fn is_unused(&self) -> bool {
         let has_history = self.journal.is_kept() || self.paging.has_pager();
-        self.statistics.count() == 0 && self.lent_bytes == 0 && !has_history
+        self.statistics.count() == 0
+            && self.heaps[Side::Device as usize].reserved_bytes() == 0
+            && !has_history
     }
 
     fn new_heap(&self, storage: CudaStorage) -> Result<Heap> {

@@ -228,6 +228,7 @@ pub(crate) fn set_budget(index: usize, bytes: u64) -> Result {
     let is_over_budget = || Ok::<_, Failure>(devices::open(index)?.is_over_budget(Side::Device));
     let paged = || Ok::<_, Failure>(devices::open(index)?.paging.paged());
     devices::open(index)?.set_budget(bytes)?;
+    devices::open(index)?.prepare_to_page()?;
     if paged()?.is_none() && is_over_budget()? {
         trim(index)?;
         if is_over_budget()? {

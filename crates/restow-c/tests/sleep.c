@@ -1,4 +1,5 @@
 /* Sleep and wake, with overflow and without. */
+#include <stdlib.h>
 #include <string.h>
 
 #include "rig.h"
@@ -115,6 +116,7 @@ static void a_freed_neighbour_of_a_sleeper_is_not_unmapped_under_its_work(void) 
 }
 
 static void with_overflow_a_launch_wakes_what_it_names(void) {
+  OK(restow_set_budget(0, mib(64)));
   OK(restow_set_overflow(0, RESTOW_NO_LIMIT));
   unsigned char *named = filled(NULL, mib(12), 1);
   unsigned char *other = filled(NULL, mib(16), 2);
@@ -126,10 +128,14 @@ static void with_overflow_a_launch_wakes_what_it_names(void) {
 
 static void a_sleep_that_the_host_has_no_room_for_leaves_all_awake(void) {
   unsigned char *blocks[8];
+  /* Packed, these bytes would fit. */
+  CHECK(setenv("RESTOW_PACKING", "0", 1) == 0);
   OK(restow_set_overflow(0, mib(4)));
+  OK(restow_set_budget(0, mib(64)));
   for (unsigned char index = 0; index < 8; index++) {
     blocks[index] = filled(NULL, mib(2), index);
   }
+  CHECK(statistics().reserved_bytes.now == mib(16));
   CHECK(restow_sleep(0, NULL, false) == RESTOW_OUT_OF_MEMORY && paging().host_bytes == 0);
   for (unsigned char index = 0; index < 8; index++) {
     check_and_free(blocks[index], mib(2), index);

@@ -29,8 +29,6 @@ const NO_ARENAS: StorageError = StorageError::Unsupported("an arena without virt
 const NO_SPANS: StorageError = StorageError::Unsupported("a span without virtual memory");
 /// A span has this many times the device's memory in addresses, so that trimming leaves it long gaps.
 const SPAN_TIMES: u64 = 4;
-/// A piece of this size takes ten times as long to cross the link as to be unmapped and mapped.
-const STANDARD_PIECE: u64 = 32 << 20;
 
 /// restow's [`Storage`] on a CUDA device. A page's buffer is its `CUdeviceptr`.
 ///
@@ -105,10 +103,10 @@ impl CudaDevice {
         CudaStorage::new(self, Side::Device)
     }
 
-    /// A storage whose pieces have few sizes, as a [pager](crate::CudaPaging) wants them.
-    pub fn storage_for_paging(&self) -> CudaStorage {
+    /// A storage whose pieces suit a [pager](crate::CudaPaging) that will hold up to `limit` bytes.
+    pub fn storage_for_paging(&self, limit: u64) -> CudaStorage {
         let mut storage = self.storage();
-        storage.limits.standard_piece = Some(STANDARD_PIECE);
+        storage.limits.standard_piece = Some(restow_storage::paging::standard_piece(limit));
         storage
     }
 

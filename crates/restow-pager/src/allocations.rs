@@ -58,6 +58,8 @@ pub(crate) struct Allocation<E> {
     /// Its pieces count these two.
     pub(crate) wish: Wish,
     pub(crate) keeps_bytes: bool,
+    /// Whether it stayed packed on the device when it last stopped being plain.
+    pub(crate) left_packed: bool,
     pub(crate) is_asleep: bool,
     /// Whether its addresses are mapped and its pieces will stay, so that work may be launched on it.
     pub(crate) is_open: bool,
@@ -102,6 +104,7 @@ impl<E> Allocations<E> {
             stay: Stay::WhileNamed,
             wish: Wish::default(),
             keeps_bytes: false,
+            left_packed: false,
             is_asleep: false,
             is_open: false,
             launches: 0,

@@ -19,7 +19,6 @@ const AWAY: Wish = Wish { plain: false, packed: false };
 const PLAIN: Wish = Wish { plain: true, packed: false };
 const PACKED: Wish = Wish { plain: false, packed: true };
 
-#[derive(Default)]
 pub(crate) struct Chooser {
     residency: Residency,
     /// Allocations that are being packed. The policy is told their sizes once those are known.
@@ -31,8 +30,18 @@ pub(crate) struct Chooser {
 }
 
 impl Chooser {
+    pub(crate) fn new() -> Self {
+        let mut residency = Residency::new();
+        residency.foresee_growth();
+        Self { residency, unmeasured: Vec::new(), early: Vec::new(), has_evicted: false }
+    }
+
     pub(crate) fn allow_packing(&mut self, is_timed: bool) {
-        self.residency.allow_packing(Packing { unpack_ahead: UNPACKED_AHEAD, is_timed });
+        self.residency.allow_packing(Packing {
+            unpack_ahead: UNPACKED_AHEAD,
+            is_timed,
+            remaps: true,
+        });
     }
 
     pub(crate) fn note_time(&mut self, worked: Duration, waited: Duration) {
@@ -62,11 +71,11 @@ impl Chooser {
     pub(crate) fn want<P: Paging>(&mut self, table: &mut Table<P>, id: AllocationId) {
         let allocation = table.allocations.get(id);
         if !allocation.wish.plain {
-            let changes = |piece: &Piece<P>| piece.copy.as_ref().is_some_and(|it| it.had_changed);
-            let packed = self.residency.is_packing()
-                && allocation.stay == Stay::WhileNamed
-                && table.pieces_of(id).any(|piece| piece.packs)
-                && !table.pieces_of(id).any(changes);
+            let has_changed = table.pieces_of(id).all(|piece| piece.had_changed == Some(true));
+            if has_changed {
+                self.residency.note_rewritten(id.key());
+            }
+            let packed = self.residency.is_packing() && allocation.left_packed && !has_changed;
             self.wish(table, id, Wish { plain: true, packed });
         }
     }
@@ -82,7 +91,7 @@ impl Chooser {
     }
 
     fn wish<P: Paging>(&mut self, table: &mut Table<P>, id: AllocationId, wish: Wish) {
-        table.set_wish(id, wish, wish.packed);
+        table.set_wish(id, wish, wish.packed || self.residency.crosses_packed());
         self.residency.set_standing(id.key(), standing(table, id));
     }
 
@@ -90,7 +99,7 @@ impl Chooser {
         let [plain, packed, on_host] =
             [Sum::Plain, Sum::Packed, Sum::AwayAsStored].map(|sum| table.pieces.sum(sum));
         let reserve = ROOM_TO_CROSS.min(limit / ROOM_TO_CROSS_FRACTION);
-        let reserve = if self.residency.is_packing() { reserve } else { 0 };
+        let reserve = if self.residency.crosses_packed() { reserve } else { 0 };
         let used = plain + packed;
         Room { limit, reserve, used, packed, on_host, overlaps_copies: true, ..Room::default() }
     }
@@ -172,13 +181,19 @@ impl Chooser {
 
 fn standing<P: Paging>(table: &Table<P>, id: AllocationId) -> Standing {
     match table.allocations.get(id).wish {
-        AWAY if table.pieces_of(id).any(|piece| piece.packs) => Standing::PackedOnHost,
+        AWAY if table.allocations.get(id).left_packed => Standing::PackedOnHost,
         AWAY => Standing::OnHost,
-        PLAIN if table.pieces_of(id).any(Piece::seems_dirty) => Standing::Dirty,
+        PLAIN if seems_dirty(table, id) => Standing::Dirty,
         PLAIN => Standing::Clean,
         PACKED => Standing::Packed,
         _ => Standing::Unpacked,
     }
+}
+
+/// Goes by most of its pieces, since those at its ends may change through its neighbours.
+fn seems_dirty<P: Paging>(table: &Table<P>, id: AllocationId) -> bool {
+    let dirty = table.pieces_of(id).filter(|piece| piece.seems_dirty()).count();
+    2 * dirty > table.pieces_of(id).count()
 }
 
 /// Answers the policy's questions about an allocation.

@@ -13,7 +13,7 @@ use crate::piece::Saved;
 use crate::pieces::Row;
 use crate::shared::{Detached, Result, Shared};
 
-/// A piece is packed only if that saves more than this fraction of its frame.
+/// A piece is packed only if that saves more than this fraction of its bytes.
 const LEAST_SAVED_FRACTION: u64 = 16;
 
 /// How far a trip has got.
@@ -81,6 +81,10 @@ impl<P: Paging> Departure<P> {
         }
     }
 
+    pub(crate) fn bytes_being_saved(&self) -> u64 {
+        if matches!(self.target, Some(Target::Host(_))) { self.frame.size } else { 0 }
+    }
+
     pub(crate) fn is_packing(&self) -> bool {
         matches!(self.target, Some(Target::Packed(_)))
     }
@@ -134,6 +138,9 @@ impl<P: Paging> Departure<P> {
         if self.old_prints != self.prints {
             shared.ledger().table.pieces.take_back(self.old.take());
         }
+        if packs && self.old.as_ref().is_some_and(|old| old.packs_badly) {
+            return self.give_up_packing(shared);
+        }
         let is_enough = |old: &Saved<_>| match old.packed_size {
             _ if self.crosses_plain => true,
             Some(_) => packs && (old.on_device.is_some() || !stays_packed),
@@ -162,13 +169,10 @@ impl<P: Paging> Departure<P> {
             return self.examine(shared, true).map(Some);
         };
         let (plain, size) = (self.frame.size, packed_size.next_multiple_of(shared.back_end.unit()));
-        let pays = size < plain - plain / LEAST_SAVED_FRACTION;
-        shared.ledger().table.pieces.change(self.row, |piece| {
-            (piece.packs, piece.packed_frame_size) = (piece.packs && pays, pays.then_some(size));
-        });
-        if !pays {
-            return self.choose_target(shared);
+        if self.packs_badly() {
+            return self.give_up_packing(shared);
         }
+        shared.ledger().table.pieces.change(self.row, |piece| piece.packed_frame_size = Some(size));
         let sizes = size..=if stays { size } else { plain };
         let frame = match stays || self.may_take_room {
             true => shared.find_frame(sizes)?,
@@ -176,6 +180,16 @@ impl<P: Paging> Departure<P> {
         };
         self.target = frame.map(Target::Packed);
         Ok(self.target.is_none().then_some(Progress::NeedsFrame))
+    }
+
+    fn packs_badly(&self) -> bool {
+        let most = self.frame.size - self.frame.size / LEAST_SAVED_FRACTION;
+        self.packed_size.is_some_and(|size| size >= most)
+    }
+
+    fn give_up_packing(&mut self, shared: &Shared<P>) -> Result<Option<Progress>> {
+        shared.ledger().table.pieces.change(self.row, |piece| piece.packs = false);
+        self.choose_target(shared)
     }
 
     fn chunks(&self) -> usize {
@@ -239,27 +253,34 @@ impl<P: Paging> Departure<P> {
 
     /// Ends a trip that is done or needless.
     pub(crate) fn end(self, shared: &Shared<P>, progress: Progress) {
+        let packs_badly = self.packs_badly();
         let Self { row, frame, old, old_prints, prints, packed_size, target, .. } = self;
         // A first copy says nothing of whether the piece will be written again.
         let had_changed = old_prints.is_some() && old_prints != prints;
         let mut ledger = shared.ledger();
         let pieces = &mut ledger.table.pieces;
         let copy = match (prints, target) {
-            (Some(prints), Some(Target::Host(on_host))) => {
-                Some(Saved { prints, had_changed, packed_size: None, on_host, on_device: None })
-            }
+            (Some(prints), Some(Target::Host(on_host))) => Some(Saved {
+                prints,
+                had_changed,
+                packed_size: None,
+                packs_badly,
+                on_host,
+                on_device: None,
+            }),
             (Some(prints), Some(Target::Packed(packed))) => {
                 let (mut old, on_device) = (old, Some(packed));
                 let packed_copy = old.as_mut().filter(|old| old.packed_size.is_some());
                 let on_host = packed_copy.map(|it| std::mem::take(&mut it.on_host));
                 pieces.take_back(old);
                 let on_host = on_host.unwrap_or_default();
-                Some(Saved { prints, had_changed, packed_size, on_host, on_device })
+                Some(Saved { prints, had_changed, packed_size, packs_badly, on_host, on_device })
             }
             // The old copy keeps the prints of its own bytes, whatever the frame holds now.
             _ => old.zip(old_prints).map(|(old, prints)| {
                 let had_changed = old.had_changed && progress != Progress::Done;
-                Saved { prints, had_changed, ..old }
+                let packs_badly = old.packs_badly || (packs_badly && progress == Progress::Done);
+                Saved { prints, had_changed, packs_badly, ..old }
             }),
         };
         let piece = &pieces[row];

@@ -89,6 +89,8 @@ pub(crate) struct Ledger<P: Paging> {
     /// The host memory that pieces are waiting for, and whether it will never come.
     pub(crate) lacking_host_bytes: u64,
     pub(crate) is_host_full: bool,
+    /// Whether any bytes are on the link.
+    pub(crate) is_crossing: bool,
     /// Only the figures of traffic are kept up here.
     pub(crate) traffic: Figures,
 }
@@ -97,7 +99,7 @@ impl<P: Paging> Ledger<P> {
     pub(crate) fn new(back_end: &P) -> Self {
         Self {
             table: Table::new(back_end),
-            chooser: Chooser::default(),
+            chooser: Chooser::new(),
             limit: u64::MAX,
             is_started: false,
             evicts_all: false,
@@ -108,6 +110,7 @@ impl<P: Paging> Ledger<P> {
             due_at_next_launch: Vec::new(),
             lacking_host_bytes: 0,
             is_host_full: false,
+            is_crossing: false,
             traffic: Figures::default(),
         }
     }

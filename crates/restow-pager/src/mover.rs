@@ -20,8 +20,9 @@ const MOST_STARTS: usize = 8;
 const MOST_CANDIDATES: usize = 32;
 /// While so many pieces are being packed, one on its way to the host waits for a frame that they leave.
 const MOST_PACKING: usize = 4;
-/// No more is loaded at once. It keeps the link busy for a few milliseconds, and lets an urgent piece pass.
-const MOST_LOADING: u64 = 256 << 20;
+/// No more crosses each way at once. It keeps the link busy for a few milliseconds, and lets an urgent piece
+/// pass, or one that is wanted again stay.
+const MOST_ON_THE_LINK: u64 = 256 << 20;
 
 /// Each kind of transfer runs in order, beside the other kinds.
 #[derive(Clone, Copy)]
@@ -102,7 +103,17 @@ impl<P: Paging> Mover<P> {
         let is_stuck = !is_any_running && !self.is_transferring();
         ledger.is_host_full = is_short && is_stuck && pieces.host.free_bytes == free_before;
         ledger.lacking_host_bytes = lacking;
+        ledger.is_crossing =
+            self.bytes_in(Kind::Load) + self.bytes_in(Kind::Send) + self.saving() > 0;
         Ok(())
+    }
+
+    fn bytes_in(&self, kind: Kind) -> u64 {
+        self.transfers[kind as usize].iter().map(|transfer| transfer.size).sum()
+    }
+
+    fn saving(&self) -> u64 {
+        self.departures.iter().map(Departure::bytes_being_saved).sum()
     }
 
     fn is_transferring(&self) -> bool {
@@ -124,7 +135,9 @@ impl<P: Paging> Mover<P> {
     fn start_departures(&mut self, shared: &Shared<P>) -> Result {
         let leaving: Vec<_> =
             shared.ledger().table.pieces.queue(Queue::Leaving).take(MOST_CANDIDATES).collect();
-        let (most, mut unfinished) = (self.departures.len() + MOST_STARTS, Unfinished::default());
+        let most =
+            self.departures.len() + if self.saving() < MOST_ON_THE_LINK { MOST_STARTS } else { 0 };
+        let mut unfinished = Unfinished::default();
         for Ticket { row, .. } in leaving {
             if self.departures.len() < most
                 && let Some(detached) = shared.detach((Queue::Leaving, row), &mut unfinished)?
@@ -165,7 +178,7 @@ impl<P: Paging> Mover<P> {
 
     /// Starts to copy packed frames to the host. Returns the host memory that the rest of them lack.
     fn start_sending(&mut self, shared: &Shared<P>) -> Result<u64> {
-        loop {
+        while self.bytes_in(Kind::Send) < MOST_ON_THE_LINK {
             let mut ledger = shared.ledger();
             let pieces = &mut ledger.table.pieces;
             let Some(Ticket { row, .. }) = pieces.queue(Queue::Sending).next() else {
@@ -190,14 +203,15 @@ impl<P: Paging> Mover<P> {
             drop(ledger);
             self.follow(shared, Kind::Send, (row, size), (None, copy), started)?;
         }
+        Ok(0)
     }
 
     fn start_arrivals(&mut self, shared: &Shared<P>) -> Result {
         // Once one queue has found no room, the other may only take frames that are spare.
         let (mut queues, mut has_room) = (vec![Queue::Filling, Queue::Loading], true);
         for _ in 0..2 * MOST_STARTS {
-            let loading: u64 = self.transfers[Kind::Load as usize].iter().map(|it| it.size).sum();
-            queues.retain(|&queue| queue != Queue::Loading || loading < MOST_LOADING);
+            let loading = self.bytes_in(Kind::Load);
+            queues.retain(|&queue| queue != Queue::Loading || loading < MOST_ON_THE_LINK);
             let mut ledger = shared.ledger();
             let firsts = queues.iter().filter_map(|&queue| Arrival::first_in(&ledger, queue));
             let Some(arrival) = firsts.min_by_key(|it| it.ticket) else { break };

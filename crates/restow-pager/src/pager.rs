@@ -63,16 +63,19 @@ impl<P: Paging> Pager<P> {
         }
     }
 
-    /// Notes the time since the last call. The device `waited` while it was [idle](Self::is_device_idle)
-    /// and a launch was not ready.
+    /// Notes the time since the last call. The device `waited` while a launch was not ready, and it was
+    /// [waiting for the link](Self::waits_for_the_link).
     pub fn note_time(&self, worked: Duration, waited: Duration) {
         self.shared.ledger().chooser.note_time(worked, waited);
     }
 
-    /// Whether the work of the last launch has finished.
-    pub fn is_device_idle(&self) -> bool {
-        let last = self.shared.ledger().last_work.clone();
-        last.is_none_or(|event| self.shared.back_end.has_passed(&event) == Ok(true))
+    /// Whether the work of the last launch has finished, and bytes are crossing the link unhindered.
+    pub fn waits_for_the_link(&self) -> bool {
+        let ledger = self.shared.ledger();
+        let is_crossing = ledger.is_crossing && ledger.lacking_host_bytes == 0;
+        let last = ledger.last_work.clone().filter(|_| is_crossing);
+        drop(ledger);
+        last.is_some_and(|event| self.shared.back_end.has_passed(&event) == Ok(true))
     }
 
     /// The back end.

@@ -29,6 +29,8 @@ pub(crate) struct Saved<F> {
     pub(crate) had_changed: bool,
     /// `None` if the bytes are plain.
     pub(crate) packed_size: Option<u64>,
+    /// Whether they are plain because they do not pack.
+    pub(crate) packs_badly: bool,
     pub(crate) on_host: Vec<Range<u64>>,
     /// Only packed bytes lie here.
     pub(crate) on_device: Option<Frame<F>>,
@@ -54,6 +56,8 @@ pub(crate) struct Piece<P: Paging> {
     /// The number of the last free in it, while work that the pager was not told of may still use it.
     pub(crate) unfinished_free: Option<u64>,
     pub(crate) copy: Option<Saved<P::Frame>>,
+    /// Whether its copy [had changed](Saved::had_changed), if it has one. This is known during a trip too.
+    pub(crate) had_changed: Option<bool>,
     /// The last uses of the allocations that have been evicted from it or freed.
     pub(crate) stamps: Stamps<P::Event>,
 }
@@ -111,6 +115,7 @@ impl<P: Paging> Piece<P> {
             must_leave: false,
             unfinished_free: None,
             copy: None,
+            had_changed: None,
             stamps: Stamps::default(),
         }
     }
@@ -165,7 +170,7 @@ impl<P: Paging> Piece<P> {
 
     /// Whether it will probably have to be copied when it leaves.
     pub(crate) fn seems_dirty(&self) -> bool {
-        self.copy.as_ref().is_none_or(|copy| copy.had_changed)
+        self.had_changed != Some(false)
     }
 
     /// The bytes that it takes, or is expected to take, once it has left.

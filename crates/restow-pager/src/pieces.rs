@@ -74,6 +74,9 @@ impl<P: Paging> Pieces<P> {
         self.take_needless_memory(row);
 
         let (piece, turn) = &mut self.table[row];
+        if piece.place != Place::Travelling {
+            piece.had_changed = piece.copy.as_ref().map(|copy| copy.had_changed);
+        }
         if wishes(piece) != old_wishes {
             self.turns += 1;
             *turn = self.turns;

@@ -9,14 +9,10 @@ use crate::allocations::{AllocationId, Allocations, Wish};
 use crate::piece::Piece;
 use crate::pieces::Pieces;
 
-/// A smaller piece would need a frame of its own size when packed, or nearly.
-const LEAST_UNITS_TO_PACK: u64 = 4;
-
 pub(crate) struct Table<P: Paging> {
     pub(crate) allocations: Allocations<P::Event>,
     pub(crate) pieces: Pieces<P>,
-    /// `None` if the back end cannot pack.
-    smallest_packed_piece: Option<u64>,
+    can_pack: bool,
 }
 
 fn recount(count: &mut u32, (counted, counts): (bool, bool)) {
@@ -25,9 +21,11 @@ fn recount(count: &mut u32, (counted, counts): (bool, bool)) {
 
 impl<P: Paging> Table<P> {
     pub(crate) fn new(back_end: &P) -> Self {
-        let smallest_packed_piece =
-            back_end.can_pack().then(|| LEAST_UNITS_TO_PACK * back_end.unit());
-        Self { allocations: Allocations::new(), pieces: Pieces::new(), smallest_packed_piece }
+        Self {
+            allocations: Allocations::new(),
+            pieces: Pieces::new(),
+            can_pack: back_end.can_pack(),
+        }
     }
 
     /// Adds an allocation that is wanted on the device.
@@ -82,14 +80,14 @@ impl<P: Paging> Table<P> {
         let old = std::mem::replace(&mut allocation.wish, wish);
         let stamps = (old.plain && !wish.plain).then(|| std::mem::take(&mut allocation.stamps));
         allocation.is_open &= wish.plain;
-        let smallest = self.smallest_packed_piece.filter(|_| packs);
+        allocation.left_packed = if old.plain { wish.packed } else { allocation.left_packed };
         for &row in allocation.pieces.iter().filter(|_| old != wish) {
             self.pieces.change(row, |piece| {
                 recount(&mut piece.wanted_by, (old.plain, wish.plain));
                 recount(&mut piece.packed_by, (old.packed, wish.packed));
                 if let Some(stamps) = &stamps {
                     piece.stamps.add_all(stamps);
-                    piece.packs = smallest.is_some_and(|smallest| piece.id.size >= smallest);
+                    piece.packs = packs && self.can_pack;
                 }
             });
         }

@@ -230,3 +230,16 @@ fn a_pass_keeps_to_its_limits_and_the_passes_finish() {
         }
     }
 }
+
+#[test]
+fn with_a_standard_piece_the_stable_layout_grows_by_whole_pieces_and_stitches_nothing() {
+    let mut limits = SimStorage::default_limits();
+    limits.standard_piece = Some(32 * MIB);
+    let (mut pool, mut host) = simulated(Layout::Stable, limits);
+    let blocks = [3, 50, 9, 20, 70].map(|size| reserve(&mut pool, size * MIB + KIB, &mut host));
+    assert_eq!(pool.usage().reserved_bytes, 160 * MIB);
+    [blocks[1], blocks[3]].into_iter().for_each(|block| pool.free(block));
+    let larger = reserve(&mut pool, 64 * MIB, &mut host);
+    assert_eq!((pool.stitched_from(larger), pool.usage().reserved_bytes), (None, 224 * MIB));
+    pool.check_invariants();
+}

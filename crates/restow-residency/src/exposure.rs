@@ -17,6 +17,14 @@ const TOLERATED_FRACTION: u64 = 4;
 const NEGLIGIBLE_FRACTION: u64 = 64;
 /// Packing starts when the further waits come to this fraction of the time to fetch all that does not fit.
 const DECISIVE_FRACTION: u64 = 4;
+/// The link bounds a program once it is this many times as far behind as would start packing. With less, a
+/// burst of misses is enough, where the host runs ahead of the device.
+const BOUND_TIMES: u64 = 4;
+/// Constants bound a program only if they are this share of its peak. With fewer, a caller that remaps spends
+/// longer on mappings than the fetches would take.
+const LEAST_CONSTANT_SHARE: f32 = 0.75;
+/// Packing is expected to free this fraction of their bytes, besides the room to unpack in.
+const SAVED_FRACTION: u64 = 4;
 /// A *stretch* lasts until all that does not fit has been missed this many times.
 const STRETCH_PASSES: u64 = 2;
 /// A program's *pace* is its working time over the link's. It may hide the link from this pace up.
@@ -37,6 +45,11 @@ pub(crate) struct Miss {
     pub(crate) excess: u64,
     /// Whether it is too early to expect that the fetch was foreseen.
     pub(crate) is_learning: bool,
+    /// Whether the allocation has never been missed before. Loading a model misses all of it once.
+    pub(crate) is_first: bool,
+    /// The bytes that last and never change, and those that the device holds.
+    pub(crate) constants: u64,
+    pub(crate) capacity: u64,
 }
 
 #[derive(Debug, Default)]
@@ -49,6 +62,9 @@ struct Stretch {
 #[derive(Debug)]
 pub(crate) struct Exposure {
     is_exposed: bool,
+    is_link_bound: bool,
+    /// As `backlog`, for the misses of constants after learning, and at the pace that would hide them.
+    lasting_backlog: u64,
     /// The waits, less those that are tolerated.
     waits: u64,
     /// The link's time, less the work that could have hidden it. No foresight would spare these waits, so
@@ -73,6 +89,8 @@ impl Default for Exposure {
     fn default() -> Self {
         Self {
             is_exposed: false,
+            is_link_bound: false,
+            lasting_backlog: 0,
             waits: 0,
             backlog: 0,
             is_learning: true,
@@ -94,15 +112,29 @@ impl Exposure {
         self.is_exposed
     }
 
-    pub(crate) fn note_miss(&mut self, Miss { bytes, excess, is_learning }: Miss) {
+    /// Whether fetching constants would take longer than the program's work, however early it began, or
+    /// keeps the program waiting and could stop altogether.
+    pub(crate) fn is_link_bound(&self) -> bool {
+        self.is_link_bound
+    }
+
+    pub(crate) fn note_miss(&mut self, miss: Miss) {
+        let Miss { bytes, excess, is_learning, is_first, constants, capacity } = miss;
         let (time, excess) = (bytes / LINK_RATE, excess.max(bytes));
         self.is_learning = is_learning;
-        self.backlog = self.backlog.saturating_add(time);
+        self.backlog = self.backlog.saturating_add(if is_first { 0 } else { time });
         self.stretch.missed_bytes = self.stretch.missed_bytes.saturating_add(bytes);
         self.stretch.most_excess = self.stretch.most_excess.max(excess);
         // The excess rises and falls within a step, so its peak is taken over a whole stretch at least.
         let excess = self.stretch.most_excess.max(self.earlier_excess);
         self.decisive = excess / LINK_RATE / DECISIVE_FRACTION;
+        let peak = capacity.saturating_add(excess);
+        let is_mostly_constant = constants as f32 >= LEAST_CONSTANT_SHARE * peak as f32;
+        let counts = is_mostly_constant && !is_learning;
+        let lasting = self.lasting_backlog.saturating_add((time as f32 * HIDING_PACE) as u64);
+        self.lasting_backlog = if counts { lasting } else { 0 };
+        self.is_link_bound &= is_mostly_constant;
+        self.is_link_bound |= counts && self.is_exposed && excess <= constants / SAVED_FRACTION;
         self.tolerate(time / TOLERATED_FRACTION);
         if self.stretch.missed_bytes / STRETCH_PASSES >= excess {
             self.end_stretch();
@@ -114,6 +146,7 @@ impl Exposure {
             [worked, waited].map(|it| it.as_nanos().try_into().unwrap_or(u64::MAX));
         self.stretch.worked = self.stretch.worked.saturating_add(worked);
         self.backlog = self.backlog.saturating_sub(worked);
+        self.lasting_backlog = self.lasting_backlog.saturating_sub(worked);
         self.tolerate(worked / NEGLIGIBLE_FRACTION);
         let waits = self.waits.saturating_add(waited);
         (self.waits, self.allowance) =
@@ -122,6 +155,7 @@ impl Exposure {
             self.waits = self.waits.min(self.backlog);
         }
         self.is_exposed |= self.waits > self.decisive;
+        self.is_link_bound |= self.is_exposed && self.lasting_backlog > BOUND_TIMES * self.decisive;
     }
 
     /// Allows for more waits. No more is saved up than one burst of fetches could use.

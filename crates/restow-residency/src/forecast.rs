@@ -9,6 +9,7 @@ use crate::cost::{Lane, Step};
 use crate::exposure::{Exposure, Miss};
 use crate::history::{History, Role};
 use crate::key_map::KeyMap;
+use crate::outlook::Outlook;
 use crate::packing::{Packing, Packs, Tries};
 use crate::queues::{Queue, Queues};
 use crate::ranking::{Due, Entry};
@@ -39,6 +40,8 @@ pub(crate) struct Forecast {
     queues: Queues,
     contest: Contest,
     ahead: Ahead,
+    /// `None` unless the caller plans ahead.
+    pub(crate) outlook: Option<Outlook>,
     /// `None` if the caller cannot pack.
     pub(crate) packing: Option<Packing>,
     exposure: Exposure,
@@ -67,6 +70,7 @@ impl Forecast {
         let prediction = self.history.add(&mut trail, Role::Made);
         let (track, time) = (Track::new(trail, prediction, size, standing), trail.last);
         self.sizes.add(size);
+        self.note_live_bytes(size);
         self.tracks.insert(key, track);
         self.queues.insert(key, &track);
         let due = track.due(Guide::Forecast);
@@ -92,6 +96,7 @@ impl Forecast {
         }
         let (mut trail, is_written) = (before.trail, role.is_written());
         let prediction = self.history.add(&mut trail, role);
+        self.note_live_bytes(0);
         let (size, time, previous) = (before.size, trail.last, before.trail.last);
         let (overridden, was_away, early) = (None, false, Early::default());
         let mut after = Track { trail, prediction, overridden, was_away, early, ..before };
@@ -102,6 +107,9 @@ impl Forecast {
             && time - before.unpacked_at >= self.packed_gap - self.packed_gap / UNPACKED_FRACTION;
 
         after.is_rewritten |= is_written && !trail.is_new;
+        // A lag in which few of the allocations can have been used is that of an inner loop.
+        let period = self.history.lag().filter(|&lag| 2 * lag >= self.tracks.len() as u64);
+        after.is_lasting |= period.is_some_and(|period| trail.age() >= period);
 
         let (due, is_rewritten) = (after.due(Guide::Forecast), after.is_rewritten);
         let used = Use { key, size, time, previous, due, is_written, is_rewritten };
@@ -119,7 +127,16 @@ impl Forecast {
                 before.misses < MISSES_TO_LEARN && !(earns_trust && self.is_trusted());
             let excess = self.sizes.sum().saturating_sub(self.capacity());
             let excess = excess.max(self.capacity() / LEAST_EXCESS_FRACTION);
-            self.exposure.note_miss(Miss { bytes: size, excess, is_learning });
+            let is_first = before.misses == 0;
+            let (constants, capacity) = (self.queues.constant_bytes as u64, self.capacity());
+            self.exposure.note_miss(Miss {
+                bytes: size,
+                excess,
+                is_learning,
+                is_first,
+                constants,
+                capacity,
+            });
         }
         if earns_trust || before.was_away {
             self.ahead.score(size, earns_trust, self.capacity());
@@ -130,6 +147,20 @@ impl Forecast {
         self.follow_rules();
     }
 
+    /// Follows each use, with the bytes that it allocated.
+    fn note_live_bytes(&mut self, made: u64) {
+        if let Some(outlook) = &mut self.outlook {
+            outlook.note_allocation(made);
+            outlook.note_use(self.history.now(), self.sizes.sum(), self.history.lag());
+        }
+    }
+
+    /// The most that the live bytes are expected to grow within so many uses, if that is foreseen.
+    pub(crate) fn growth_within(&self, uses: u64) -> Option<u64> {
+        let outlook = self.outlook.as_ref().filter(|_| self.is_trusted())?;
+        Some(outlook.peak_before(self.history.now() + uses)?.saturating_sub(self.sizes.sum()))
+    }
+
     pub(crate) fn note_time(&mut self, worked: Duration, waited: Duration) {
         self.exposure.note_time(worked, waited);
         self.follow_rules();
@@ -138,8 +169,10 @@ impl Forecast {
     /// Keeps the device's ranking up with the time, the contest's leader, and whether packing is on.
     pub(crate) fn follow_rules(&mut self) {
         self.queues.on_device.advance(self.history.now());
-        let is_packing = self.packing.is_some_and(|it| !it.is_timed || self.exposure.is_exposed());
-        let rules = Rules { guide: self.contest.leader, is_packing };
+        let pays = |it: Packing| !it.remaps || !it.is_timed || self.exposure.is_link_bound();
+        let is_packing = self.crosses_packed() && self.packing.is_some_and(pays);
+        let packs_only_constants = self.packing.is_some_and(|it| it.remaps);
+        let rules = Rules { guide: self.contest.leader, is_packing, packs_only_constants };
         if self.queues.rules != rules && self.tracks.len() <= RANKED_AT_ONCE {
             self.queues = Queues { rules, ..Queues::default() };
             self.tracks.iter().for_each(|(&key, track)| self.queues.insert(key, track));
@@ -149,6 +182,14 @@ impl Forecast {
 
     pub(crate) fn is_packing(&self) -> bool {
         self.queues.rules.is_packing
+    }
+
+    pub(crate) fn crosses_packed(&self) -> bool {
+        self.packing.is_some_and(|it| !it.is_timed || self.exposure.is_exposed())
+    }
+
+    pub(crate) fn note_rewritten(&mut self, key: Key) {
+        self.change(key, |track| track.is_rewritten = true);
     }
 
     fn capacity(&self) -> u64 {

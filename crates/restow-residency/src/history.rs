@@ -19,7 +19,7 @@ use core::cmp::Reverse;
 use core::iter::successors;
 
 /// How many uses are remembered: 16 MiB of them. A longer step is not recognised.
-const REMEMBERED: usize = 1 << 19;
+pub(crate) const REMEMBERED: usize = 1 << 19;
 /// How many of an allocation's earlier uses are tried for a new lag.
 const CANDIDATES: usize = 16;
 /// How many uses before each candidate are compared, to tell the candidates apart.
@@ -111,6 +111,13 @@ pub(crate) struct Trail {
     pub(crate) is_new: bool,
 }
 
+impl Trail {
+    /// The time from its first use to its last.
+    pub(crate) fn age(self) -> u64 {
+        self.last - self.born
+    }
+}
+
 /// An allocation's latest run.
 #[derive(Clone, Copy, Debug, Default)]
 struct Run {
@@ -191,6 +198,11 @@ impl Default for History {
 impl History {
     pub(crate) fn now(&self) -> u64 {
         self.now
+    }
+
+    /// The time from the last use's counterpart to that use, if it has one.
+    pub(crate) fn lag(&self) -> Option<u64> {
+        self.matches(self.now - 1, self.lag).then_some(self.lag)
     }
 
     /// The trail of an allocation that is about to have its first use.

@@ -12,6 +12,7 @@ mod exposure;
 mod forecast;
 mod history;
 mod key_map;
+mod outlook;
 mod packing;
 mod queues;
 mod ranking;

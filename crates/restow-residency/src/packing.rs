@@ -23,6 +23,10 @@ pub struct Packing {
     /// Whether the caller reports the program's waits, with [`note_time`](crate::Residency::note_time).
     /// If so, nothing is packed while the program's work hides the link. If not, packing is always on.
     pub is_timed: bool,
+    /// Whether each unpacking also costs the caller mappings, which take about a third as long as a fetch.
+    /// If so, only constants stay packed on the device, and only while the link is slower than the program.
+    /// Other allocations just [cross packed](crate::Residency::crosses_packed).
+    pub remaps: bool,
 }
 
 /// What is known of how one allocation packs.

@@ -23,10 +23,13 @@ pub(crate) struct Queues {
     pub(crate) urgent_on_device: Queue,
     pub(crate) urgent_to_fetch: Queue,
     pub(crate) early: Early<u128>,
+    /// The sizes of the allocations that last and never change.
+    pub(crate) constant_bytes: u128,
 }
 
 impl Queues {
     pub(crate) fn insert(&mut self, key: Key, track: &Track) {
+        self.constant_bytes += if track.never_changes() { track.size.into() } else { 0 };
         self.early.fetched += u128::from(track.early.fetched);
         self.early.unpacked += u128::from(track.early.unpacked);
         if let Some((queue, time)) = self.way_back(track) {
@@ -40,6 +43,7 @@ impl Queues {
     }
 
     pub(crate) fn remove(&mut self, key: Key, track: &Track) {
+        self.constant_bytes -= if track.never_changes() { track.size.into() } else { 0 };
         self.early.fetched -= u128::from(track.early.fetched);
         self.early.unpacked -= u128::from(track.early.unpacked);
         if let Some((queue, time)) = self.way_back(track) {

@@ -7,6 +7,7 @@ use crate::ahead::Fetch;
 use crate::allocation::{Key, Operand, Standing, Status};
 use crate::forecast::Forecast;
 use crate::history::Role;
+use crate::outlook::Outlook;
 use crate::packing::Packing;
 use crate::room::Room;
 use crate::victims::{Victims, choose};
@@ -66,10 +67,26 @@ impl Residency {
         self.forecast.follow_rules();
     }
 
+    /// Makes the policy foresee how the live bytes rise and fall within a step. It then fetches into all room
+    /// that is expected to stay free. Call it before adding any allocation.
+    pub fn foresee_growth(&mut self) {
+        self.forecast.outlook = Some(Outlook::default());
+    }
+
     /// Whether the policy packs at present. While it does not, drop an allocation's packed host copy once
     /// the allocation is plain, so that it crosses plain from then on.
     pub fn is_packing(&self) -> bool {
         self.forecast.is_packing()
+    }
+
+    /// Whether a plain allocation that leaves should be packed on its way, if the caller can do that.
+    pub fn crosses_packed(&self) -> bool {
+        self.forecast.crosses_packed()
+    }
+
+    /// Notes that an allocation's bytes turned out to have changed, for a caller that is not told of writes.
+    pub fn note_rewritten(&mut self, key: Key) {
+        self.forecast.note_rewritten(key);
     }
 
     /// Notes the time since the last call, for [`Packing::is_timed`]. The device `waited` while it was idle
@@ -208,7 +225,13 @@ impl Residency {
     /// [`postpone`]: Self::postpone
     pub fn next_fetch(&self, room: Room) -> Option<Fetch> {
         let window = if self.forecast.is_trusted() { room.window() } else { 0 };
-        let fetch = room.overlaps_copies.then(|| self.forecast.next_fetch(window)).flatten();
+        let has_room = |fetch: &Fetch| {
+            let growth = self.forecast.growth_within(fetch.distance);
+            growth.is_some_and(|growth| self.excess(room, fetch.size.saturating_add(growth)) == 0)
+        };
+        let into_free_room = || self.forecast.next_fetch(u64::MAX).filter(has_room);
+        let fetch = self.forecast.next_fetch(window).or_else(into_free_room);
+        let fetch = fetch.filter(|_| room.overlaps_copies);
         let window = self.forecast.packing.map_or(0, |it| room.window_to_unpack(it.unpack_ahead));
         let both = fetch.into_iter().chain(self.forecast.next_to_unpack(window));
         both.min_by_key(|fetch| fetch.distance)

@@ -14,5 +14,7 @@ pub(crate) enum Guide {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Rules {
     pub(crate) guide: Guide,
+    /// Whether allocations are packed on the device, and whether only those that last and never change are.
     pub(crate) is_packing: bool,
+    pub(crate) packs_only_constants: bool,
 }

@@ -38,6 +38,8 @@ pub(crate) struct Track {
     pub(crate) is_rewritten: bool,
     /// How often the contest's leader has had to fetch it. It saturates.
     pub(crate) misses: u8,
+    /// Whether it has lasted from one period to the next.
+    pub(crate) is_lasting: bool,
     /// The device memory that it has been given ahead of its next use.
     pub(crate) early: Early,
     pub(crate) packs: Packs,
@@ -63,6 +65,7 @@ impl Track {
             was_away: standing.is_on_host(),
             is_rewritten: false,
             misses: 0,
+            is_lasting: false,
             early: Early::default(),
             packs: Packs::Unknown,
             lane: None,
@@ -70,6 +73,11 @@ impl Track {
             unpacked_at: trail.last,
             stays_plain: false,
         }
+    }
+
+    /// Whether it lasts from step to step, and has not been seen to be written.
+    pub(crate) fn never_changes(&self) -> bool {
+        self.is_lasting && !self.is_rewritten
     }
 
     pub(crate) fn packed_size(&self) -> u64 {
@@ -122,7 +130,11 @@ impl Track {
     }
 
     /// The cheapest step that frees memory of an allocation on the device, and its cost.
-    pub(crate) fn next_step(&self, Rules { guide, is_packing }: Rules) -> (Step, Cost) {
+    pub(crate) fn next_step(&self, rules: Rules) -> (Step, Cost) {
+        let (guide, is_packing) = (
+            rules.guide,
+            rules.is_packing && (self.never_changes() || !rules.packs_only_constants),
+        );
         let (size, packed) = (self.size, self.packed_size());
         let sending = Cost::of_sending(size, self.saving(), guide);
         match self.standing {

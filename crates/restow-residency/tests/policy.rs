@@ -262,7 +262,8 @@ fn any_calls_with_any_figures_leave_just_the_allocations_on_the_device_as_victim
     for seed in 0..20 {
         let (mut dice, mut residency) = (Rng::with_seed(seed), Residency::new());
         if seed % 4 > 0 {
-            residency.allow_packing(Packing { unpack_ahead: 3 * SIZE, is_timed: seed % 2 == 0 });
+            let (is_timed, remaps) = (seed % 2 == 0, seed % 3 == 0);
+            residency.allow_packing(Packing { unpack_ahead: 3 * SIZE, is_timed, remaps });
         }
         let mut standings = BTreeMap::new();
         for _ in 0..2000 {

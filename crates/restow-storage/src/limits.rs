@@ -44,8 +44,8 @@ pub struct Limits {
     /// Present if the back end has [spans](crate::Storage::create_span) and views: the unit of their
     /// pieces, and the size of a span.
     pub span: Option<ArenaLimits>,
-    /// If present, the pieces of spans should be powers of two of at most this size. A pager hands
-    /// memory from piece to piece, which calls the driver far less if pieces have few sizes.
+    /// If present, the pieces of spans should all have this size, except those for small allocations. A
+    /// pager can then hand memory from any piece to any other, where it would have to ask the driver.
     pub standard_piece: Option<u64>,
 }
 

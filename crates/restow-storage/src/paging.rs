@@ -24,6 +24,14 @@ pub enum FrameSide {
     Host,
 }
 
+/// The [standard piece](crate::Limits::standard_piece) for a pager that will hold up to `limit` bytes. The
+/// largest takes five times as long to cross the link as to be unmapped and mapped. With larger ones, too
+/// much travels that only shares a piece with what has to.
+pub fn standard_piece(limit: u64) -> u64 {
+    const LEAST_PIECES: u64 = 64;
+    1 << (limit / LEAST_PIECES).clamp(1, 32 << 20).ilog2()
+}
+
 /// A fingerprint has one 16-byte print for each chunk of this many bytes.
 pub const FINGERPRINT_CHUNK: u64 = 64 << 10;
 

@@ -60,14 +60,19 @@ fn new_back_end(map: &SpanMap) -> Result<CudaPaging> {
 }
 
 impl Books {
-    /// Sets the cap. If launches can be watched, it also prepares to page, while the device has room for that.
-    pub(crate) fn allow(&mut self, cap: u64, map: &SpanMap, is_watched: bool) -> Result {
+    /// Sets the cap, and says whether launches can be watched.
+    pub(crate) fn allow(&mut self, cap: u64, is_watched: bool) {
         self.cap = if cap == u64::MAX { spare_on_the_machine() } else { cap };
-        if is_watched && self.paged.is_none() && self.back_end.is_none() {
-            self.back_end = Some(new_back_end(map)?);
-        }
         self.may_page = is_watched;
         self.pass_on_the_cap();
+    }
+
+    /// Makes what a pager will need, if one may come. What was made before is of no use if the map `is_new`.
+    pub(crate) fn prepare(&mut self, map: &SpanMap, is_new: bool) -> Result {
+        self.back_end.take_if(|_| is_new);
+        if self.may_page && self.paged.is_none() && self.back_end.is_none() {
+            self.back_end = Some(new_back_end(map)?);
+        }
         Ok(())
     }
 

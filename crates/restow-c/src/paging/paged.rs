@@ -21,6 +21,9 @@ const LEFT_TO_OTHERS: u64 = 512 << 20;
 const LEFT_FRACTION: u64 = 16;
 /// How often the limit follows the device's free memory.
 const REFRESH: Duration = Duration::from_millis(200);
+/// The pauses between polls. The mover's are longer, since each poll may hold up a launch in the driver.
+const WAITER_PAUSE: Duration = Duration::from_micros(4);
+const MOVER_PAUSE: Duration = Duration::from_micros(25);
 
 static PAGERS: [OnceLock<&Paged>; MOST_DEVICES] = [const { OnceLock::new() }; MOST_DEVICES];
 
@@ -132,7 +135,7 @@ impl Paged {
         let mut pace = None;
         while !is_done().map_err(|error| self.failure(error))? {
             let start = Instant::now();
-            let is_exposed = self.pager.is_device_idle() && self.pager.host_bytes_wanted(0) == 0;
+            let is_exposed = self.pager.waits_for_the_link();
             self.stir();
             match self.advance() {
                 Err(StorageError::OutOfMemory)
@@ -140,7 +143,7 @@ impl Paged {
                         && lock(&self.slabs).allow_one_more(&self.pager) => {}
                 advanced => advanced.map_err(|error| self.failure(error))?,
             }
-            pace.get_or_insert_with(Pace::new).pause(self.pager.figures());
+            pace.get_or_insert_with(|| Pace::new(WAITER_PAUSE)).pause(self.pager.figures());
             let waited = if is_exposed { start.elapsed().as_nanos() as u64 } else { 0 };
             self.waited.fetch_add(waited, Relaxed);
         }
@@ -297,7 +300,7 @@ impl Paged {
     }
 
     fn move_pieces(&self) {
-        let (mut pace, mut told_at) = (Pace::new(), Instant::now());
+        let (mut pace, mut told_at) = (Pace::new(MOVER_PAUSE), Instant::now());
         loop {
             // A caller that needs the failed step takes it again, and reports the failure.
             let has_failed = self.advance().is_err();
@@ -305,7 +308,7 @@ impl Paged {
                 pace.pause(self.pager.figures());
             } else {
                 self.mover.sleep_unless(|| !has_failed && self.pager.is_busy(), REFRESH);
-                pace = Pace::new();
+                pace = Pace::new(MOVER_PAUSE);
             }
             let passed = std::mem::replace(&mut told_at, Instant::now()).elapsed();
             let waited = Duration::from_nanos(self.waited.swap(0, Relaxed));

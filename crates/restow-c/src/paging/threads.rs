@@ -9,9 +9,8 @@ use restow_pager::Figures;
 
 use crate::failure::{Result, Status};
 
-/// A poller pauses this long, and spins to do so: a sleep would leave the link idle for longer. Once
-/// nothing has moved for a while, it is waiting for a long kernel, and naps.
-const PAUSE: Duration = Duration::from_micros(4);
+/// A poller spins while it pauses: a sleep would leave the link idle for longer. Once nothing has moved for
+/// a while, it is waiting for a long kernel, and naps.
 const SPIN_FOR: Duration = Duration::from_millis(20);
 const NAP: Duration = Duration::from_micros(100);
 
@@ -52,18 +51,14 @@ impl Worker {
 
 /// How long a poller pauses.
 pub(super) struct Pace {
+    pause: Duration,
     figures: Figures,
     changed_at: Instant,
 }
 
 impl Pace {
-    pub(super) fn new() -> Self {
-        Self { figures: Figures::default(), changed_at: Instant::now() }
-    }
-
-    /// Whether the pager's figures have changed lately.
-    pub(super) fn is_brisk(&self) -> bool {
-        self.changed_at.elapsed() < SPIN_FOR
+    pub(super) fn new(pause: Duration) -> Self {
+        Self { pause, figures: Figures::default(), changed_at: Instant::now() }
     }
 
     pub(super) fn pause(&mut self, figures: Figures) {
@@ -71,10 +66,10 @@ impl Pace {
         if std::mem::replace(&mut self.figures, figures) != figures {
             self.changed_at = now;
         }
-        if !self.is_brisk() {
+        if now - self.changed_at >= SPIN_FOR {
             thread::sleep(NAP);
         }
-        while now.elapsed() < PAUSE {
+        while now.elapsed() < self.pause {
             std::hint::spin_loop();
         }
     }

@@ -7,7 +7,7 @@ use programs::{Job, Model, Shape};
 use restow_residency::Packing;
 use timeline::{LINK, MIB, Step, Timeline};
 
-const TIMED: Packing = Packing { unpack_ahead: 128 * MIB, is_timed: true };
+const TIMED: Packing = Packing { unpack_ahead: 128 * MIB, is_timed: true, remaps: false };
 /// The shares of their sizes that bf16 and random bytes pack to.
 const BF16: f64 = 0.705;
 const RANDOM: f64 = 1.004;
@@ -171,6 +171,7 @@ fn packing_stops_when_the_program_comes_to_hide_the_link_and_starts_again_after(
 fn idle_spells_between_requests_do_not_stop_packing() {
     let shape = shapes(14)[0];
     let mut run = Run::new(shape, shape.weight_bytes() as f64 * 0.5, Some(TIMED), BF16);
+    run.steps(Job::Decode, 1);
     for index in 0..100 {
         assert!(
             run.step(Job::Decode, if index % 9 == 8 { 30.0 } else { 0.0 }).is_packing,
@@ -195,4 +196,54 @@ fn weights_become_plain_again_when_there_is_room() {
         let after = run.steps(Job::Decode, 12)[11].unpacked;
         assert!(after <= alone * 5 / 4, "{shape:?}: {after} against {alone}");
     }
+}
+
+#[test]
+fn a_caller_that_remaps_keeps_only_weights_packed_and_only_while_the_link_bounds_the_program() {
+    let remapping = Some(Packing { remaps: true, ..TIMED });
+    for shape in shapes(14) {
+        let last = *settled(Job::Decode, shape, 0.8, remapping, BF16).last().unwrap();
+        assert!(last.fetched == 0 && last.unpacked > 0, "{shape:?}: {last:?}");
+    }
+    for shape in shapes(5) {
+        let steps = settled(Job::Finetune, shape, 0.52, remapping, BF16);
+        assert!(steps.iter().all(|step| step.packed == 0), "{shape:?}: {steps:?}");
+    }
+}
+
+/// A step that pushes the weights out with one large temporary, and works for long on something small before
+/// or after that. It waits for the device, and ends by reading the weights quickly.
+fn step_with_a_lull(foresees: bool, is_lull_first: bool) -> Step {
+    let mut device = Timeline::new(1600 * MIB, None, BF16);
+    if foresees {
+        device.foresee_growth();
+    }
+    let weights: Vec<_> = (0..40).map(|_| device.add(32 * MIB)).collect();
+    let small = device.add(MIB);
+    let step = |_| {
+        for is_lull in [is_lull_first, !is_lull_first] {
+            let temporary = device.add(if is_lull { MIB } else { 1200 * MIB });
+            (0..if is_lull { 200 } else { 1 }).for_each(|_| {
+                device.launch(&[small], &[temporary], 2e-4);
+            });
+            device.remove(temporary);
+        }
+        let before = device.end_step(0.0);
+        weights.iter().for_each(|&weight| device.launch(&[weight], &[small], 1e-5));
+        let reading = device.end_step(0.0);
+        Step {
+            time: before.time + reading.time,
+            fetched: before.fetched + reading.fetched,
+            ..reading
+        }
+    };
+    (0..8).map(step).last().unwrap()
+}
+
+#[test]
+fn free_room_is_fetched_into_only_if_it_is_foreseen_to_stay_free() {
+    let [blind, foreseeing] = [false, true].map(|foresees| step_with_a_lull(foresees, false));
+    assert!(foreseeing.time < 0.85 * blind.time, "{foreseeing:?} against {blind:?}");
+    let [blind, foreseeing] = [false, true].map(|foresees| step_with_a_lull(foresees, true));
+    assert!(foreseeing.fetched <= blind.fetched, "{foreseeing:?} against {blind:?}");
 }

@@ -88,6 +88,10 @@ impl Timeline {
         }
     }
 
+    pub(crate) fn foresee_growth(&mut self) {
+        self.residency.foresee_growth();
+    }
+
     pub(crate) fn add(&mut self, size: u64) -> Key {
         self.keys += 1;
         self.make_room(size);

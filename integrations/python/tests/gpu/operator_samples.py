@@ -36,6 +36,8 @@ def results_of(name: str, inputs: bytes) -> list[torch.Tensor]:
     first, others, keywords = arguments = torch.load(io.BytesIO(inputs), weights_only=False)
     torch.manual_seed(0)
     results = [it.to_dense() for it in tensors_in(OPERATORS[name](first, *others, **keywords))]
+    # Attention also returns its random state, which it leaves unwritten if there is no dropout.
+    results = results[:2] if name.endswith("_attention_forward") else results
     variables = [it for it in tensors_in(arguments) if it.requires_grad]
     if variables and (outputs := [it for it in results if it.requires_grad]):
         weights = [it.detach() for it in outputs]

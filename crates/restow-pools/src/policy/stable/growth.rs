@@ -35,7 +35,8 @@ impl Growth {
     /// Chooses the first gap that holds the block. That keeps the pool at low addresses, however often
     /// it is trimmed.
     pub(super) fn new(job: &Job<'_>, sizes: Sizes, fit: Fit, reuse: Reuse) -> Option<Self> {
-        let span = open_span(job, sizes.tier(fit.size))?;
+        let tier = sizes.tier(fit.size);
+        let (span, grain) = (open_span(job, tier)?, sizes.grain(tier));
         span.gaps(job.space).find_map(|gap| {
             let (before, after) = match reuse {
                 Reuse::Holes => (gap.before, gap.after),
@@ -50,13 +51,15 @@ impl Growth {
             let end = start.checked_add(fit.size)?;
             let size = end.saturating_sub(gap.offset).clamp(1, gap.size);
             let range = StorageRange::new(span.id, gap.offset, size);
-            (end <= gap.offset + gap.size + after).then_some(Self { sizes, fit, start, range })
+            let fits =
+                end <= gap.offset + gap.size + after && size.next_multiple_of(grain) <= gap.size;
+            fits.then_some(Self { sizes, fit, start, range })
         })
     }
 
     /// How much the pool would grow.
     pub(super) fn bytes(&self) -> u64 {
-        self.range.size.next_multiple_of(self.sizes.unit)
+        self.range.size.next_multiple_of(self.sizes.grain(self.sizes.tier(self.fit.size)))
     }
 
     /// Adds the pieces and takes the block. `None` if the host refuses.
@@ -65,7 +68,7 @@ impl Growth {
         job: &mut Job<'_>,
         is_lasting: bool,
     ) -> Result<Option<BlockId>, StorageError> {
-        let hole = add_pieces(job, self.sizes, self.range, is_lasting)?.ok();
+        let hole = add_pieces(job, self.sizes, (self.range, self.fit), is_lasting)?.ok();
         Ok(hole.map(|hole| job.space.take_part(hole, self.start, self.fit.size)))
     }
 }
@@ -83,11 +86,14 @@ pub(super) fn add_anywhere(
         let gaps = spans.flat_map(|span| {
             span.gaps(job.space).map(|gap| StorageRange::new(span.id, gap.offset, gap.size))
         });
-        gaps.max_by_key(|gap| gap.size)
+        let grain = sizes.grain(sizes.tier(fit.size));
+        let whole = gaps.map(|gap| StorageRange { size: gap.size - gap.size % grain, ..gap });
+        whole.filter(|gap| gap.size > 0).max_by_key(|gap| gap.size)
     };
     let for_block = Growth::new(job, sizes, fit, Reuse::Holes).map(|growth| growth.range);
     let Some(gap) = for_block.or_else(largest_gap) else { return Ok(Grant::Refused) };
-    let added = add_pieces(job, sizes, StorageRange { size: gap.size.min(bytes), ..gap }, false)?;
+    let range = StorageRange { size: gap.size.min(bytes), ..gap };
+    let added = add_pieces(job, sizes, (range, fit), false)?;
     Ok(added.ok().map_or(Grant::Refused, |_| Grant::Granted(())))
 }
 
@@ -99,14 +105,17 @@ fn open_span<'a>(job: &'a Job<'_>, tier: Tier) -> Option<&'a Span> {
 fn add_pieces(
     job: &mut Job<'_>,
     sizes: Sizes,
-    range: StorageRange,
+    (range, fit): (StorageRange, Fit),
     is_lasting: bool,
 ) -> Result<Grant<BlockId>, StorageError> {
-    let (held, bytes) = (job.reserved(), range.size.next_multiple_of(sizes.unit));
+    let grain = sizes.grain(sizes.tier(fit.size));
+    let (held, bytes) = (job.reserved(), range.size.next_multiple_of(grain));
     let mut cut = sizes.cut(range.size, held + bytes, is_lasting);
-    // The limit may be the driver's estimate, which can be too low. So the host is still asked, but
-    // for as much at once as a piece can be, so that a refusal costs few calls.
-    if cut.len() > 1 && job.host.limit(held) < held + bytes {
+    if sizes.standard.is_some() {
+        cut = alloc::vec![grain; (bytes / grain) as usize];
+    } else if cut.len() > 1 && job.host.limit(held) < held + bytes {
+        // The limit may be the driver's estimate, which can be too low. So the host is still asked, but
+        // for as much at once as a piece can be, so that a refusal costs few calls.
         cut = sizes.cut_coarsely(bytes);
     }
     let (mut added, mut around, mut offset) = (Vec::new(), Grant::Refused, range.offset);

@@ -57,6 +57,10 @@ const REMEDIES: &[Remedy] = &[
     Stable::release_and_grow,
 ];
 
+/// With standard pieces, a pager takes the memory of idle ones, and a view would double its mappings.
+const PAGED_REMEDIES: &[Remedy] =
+    &[Stable::take_any_hole, Stable::grow, Stable::stitch_all_holes, Stable::release_and_grow];
+
 /// What came of cutting idle pieces anew for a block.
 enum Recut {
     Placed(BlockId),
@@ -104,7 +108,7 @@ impl Stable {
                 false => space.take_in(Class::Small, fit),
             };
         }
-        let block = match self.lasting.has(fit.size) {
+        let block = match self.sizes.standard.is_none() && self.lasting.has(fit.size) {
             true => self.take_own_pieces(space, backing, fit),
             false => space.take_in(Class::Large, fit),
         };
@@ -126,7 +130,7 @@ impl Stable {
         let tier = self.sizes.tier(fit.size);
         job.backing.open_span(job.space, job.host, tier)?;
         self.slack.settle(job);
-        if tier != Tier::Small {
+        if tier != Tier::Small && self.sizes.standard.is_none() {
             match self.recut(job, fit)? {
                 Recut::Placed(block) => {
                     self.lasting.note_made(fit.size);
@@ -136,7 +140,13 @@ impl Stable {
                 Recut::AfterWork | Recut::NoHelp => {}
             }
         }
-        for remedy in if tier == Tier::Small { SMALL_REMEDIES } else { REMEDIES } {
+        let remedies = match (tier, self.sizes.standard) {
+            (Tier::Small, None) => SMALL_REMEDIES,
+            (_, None) => REMEDIES,
+            (Tier::Small, Some(_)) => &SMALL_REMEDIES[1..],
+            (_, Some(_)) => PAGED_REMEDIES,
+        };
+        for remedy in remedies {
             if let Some(block) = remedy(self, job, fit)? {
                 self.lasting.note_made(fit.size);
                 return Ok(Some(block));

@@ -32,23 +32,28 @@ pub(super) struct Sizes {
     pub(super) small: u64,
     /// The largest piece that the device can make, in units.
     most_units: u64,
-    /// The [largest standard piece](Limits::standard_piece), in units.
-    standard_units: Option<u64>,
+    /// The [one size](Limits::standard_piece) of the pieces of all but small blocks, if they have one.
+    pub(super) standard: Option<u64>,
 }
 
 impl Sizes {
     pub(super) fn new(limits: &Limits) -> Self {
         let unit = limits.span.map_or(limits.alignment, |span| span.block_size);
-        let standard_units = limits.standard_piece.map(|size| (size / unit).max(1));
-        Self { unit, small: unit / 2, most_units: limits.max_page_size / unit, standard_units }
+        let standard = limits.standard_piece.map(|size| size.max(1).next_multiple_of(unit));
+        Self { unit, small: unit / 2, most_units: limits.max_page_size / unit, standard }
     }
 
     pub(super) fn tier(&self, size: u64) -> Tier {
         match size {
             _ if size <= self.small => Tier::Small,
-            _ if size < LARGE_UNITS * self.unit => Tier::Medium,
+            _ if size < LARGE_UNITS * self.unit && self.standard.is_none() => Tier::Medium,
             _ => Tier::Large,
         }
+    }
+
+    /// A tier's span grows by multiples of this.
+    pub(super) fn grain(&self, tier: Tier) -> u64 {
+        self.standard.filter(|_| tier != Tier::Small).unwrap_or(self.unit)
     }
 
     #[inline]
@@ -92,13 +97,8 @@ impl Sizes {
         self.cut_evenly(bytes / self.unit, u64::MAX)
     }
 
-    /// Cuts `units` into pieces of at most `most_each`, or else into standard pieces.
+    /// Cuts `units` into pieces of at most `most_each`.
     fn cut_evenly(&self, units: u64, most_each: u64) -> Vec<u64> {
-        if let Some(standard) = self.standard_units {
-            let rest = (0..standard.ilog2()).rev().map(|bit| units & (1 << bit));
-            let whole = (0..units / standard).map(|_| standard);
-            return whole.chain(rest.filter(|&it| it > 0)).map(|it| it * self.unit).collect();
-        }
         let count = units.div_ceil(most_each.min(self.most_units));
         (0..count).map(|index| (units + index) / count * self.unit).collect()
     }
