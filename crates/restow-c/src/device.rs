@@ -220,7 +220,9 @@ impl Device {
             return Ok(());
         };
         let limit = paged.pager.limit();
-        if live <= limit.saturating_add(self.paging.cap) && (side == Side::Host || size <= limit) {
+        if live <= limit.saturating_add(self.paging.cap)
+            && (side == Side::Host || size <= self.room())
+        {
             return Ok(());
         }
         Err(Status::OutOfMemory.because(format_args!(

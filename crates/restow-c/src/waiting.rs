@@ -120,6 +120,10 @@ fn allocate_on_host(
     free_pinned_pages(index)?;
     let mut device = devices::open(index)?;
     let (used, cap) = (device.statistics().overflow_bytes.now, device.paging.cap);
+    let remedy = match device.paging.may_page() {
+        true => "Tensors that each fit the device would be paged, which is far faster",
+        false => "Paging is far faster, and needs x86-64 Linux and a driver for CUDA 12.4",
+    };
     drop(device);
     match &placed {
         Err(failure) if is_full(failure) => {
@@ -129,7 +133,7 @@ fn allocate_on_host(
                 .because(format_args!("{why}; the overflow of {cap} has no room for it")));
         }
         Ok(_) if used == size.next_multiple_of(ALIGNMENT) => say(format_args!(
-            "warning: device {index} is full, so some allocations now lie in host memory, which is slow ({why})"
+            "warning: device {index} is full, so some allocations now lie in host memory, which is slow ({why}). {remedy}."
         )),
         _ => {}
     }

@@ -93,6 +93,10 @@ impl Books {
         self.paged.filter(|_| self.is_paging)
     }
 
+    pub(crate) fn may_page(&self) -> bool {
+        self.may_page
+    }
+
     pub(crate) fn may_start(&self) -> bool {
         self.may_page && !self.is_paging
     }
