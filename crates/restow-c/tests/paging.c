@@ -137,6 +137,7 @@ static void a_captured_operations_hidden_operand_stays(void) {
   unsigned char *blocks[COUNT];
   void *stream = new_stream();
   OK(restow_set_overflow(0, RESTOW_NO_LIMIT));
+  OK(restow_set_budget(0, mib(COUNT)));
   unsigned char *operands[] = {filled(NULL, mib(2), 98), filled(NULL, mib(2), 99)};
   CHECK(driver.synchronize(NULL) == 0 && driver.begin_capture(stream, 0) == 0);
   restow_begin_operation((const void *const *)operands, 2);

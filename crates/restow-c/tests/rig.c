@@ -39,6 +39,7 @@ void load_driver(void) {
   *(void **)&driver.allocate_plain = dlsym(library, "cuMemAlloc_v2");
   *(void **)&driver.allocate_pinned = dlsym(library, "cuMemHostAlloc");
   *(void **)&driver.fail = dlsym(library, "stand_in_fail");
+  *(void **)&driver.share_plan = dlsym(library, "stand_in_share_plan");
   *(void **)&driver.lack = dlsym(library, "stand_in_lack");
 }
 

@@ -24,7 +24,7 @@ struct test {
 #define ON_STAND_IN(function, lacking) {#function, function, lacking}
 
 extern const struct test basic_tests[], stream_tests[], capture_tests[], process_tests[], paging_tests[],
-    sleep_tests[];
+    sleep_tests[], trust_tests[];
 
 /* The other process of the tests of sharing. Returns its exit status. */
 int receive(const char *ticket, size_t offset, size_t size);
@@ -52,6 +52,7 @@ extern struct driver {
   int (*allocate_pinned)(void **pointer, size_t size, unsigned flags);
   /* Only the stand-in has these. */
   void (*fail)(const char *function, unsigned after, unsigned error);
+  bool (*share_plan)(void);
   void (*lack)(const char *what);
 } driver;
 

@@ -1,7 +1,9 @@
-//! Injected errors. Each thread has its own plan, and a call that fails does nothing else.
+//! Injected errors. Each thread has its own plan, and one more is for all threads. A call that fails does nothing else.
 
 use std::cell::RefCell;
 use std::ffi::{CStr, c_char};
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use crate::status::{Outcome, Status};
 
@@ -15,6 +17,9 @@ struct Fault {
 }
 
 thread_local!(static PLAN: RefCell<Option<Fault>> = const { RefCell::new(None) });
+static SHARED_PLAN: Mutex<Option<Fault>> = Mutex::new(None);
+/// Keeps the child of a fork from a lock that it has no use for.
+static HAS_SHARED_PLAN: AtomicBool = AtomicBool::new(false);
 
 pub(crate) fn strike(name: &str) -> Outcome {
     let strike = |plan: &mut Option<Fault>| {
@@ -29,6 +34,9 @@ pub(crate) fn strike(name: &str) -> Outcome {
         }
         Ok(())
     };
+    if HAS_SHARED_PLAN.load(Ordering::Relaxed) {
+        strike(&mut SHARED_PLAN.lock().expect("no panic under the lock"))?;
+    }
     // A thread that is ending has no plan any more.
     PLAN.try_with(|plan| strike(&mut plan.borrow_mut())).unwrap_or(Ok(()))
 }
@@ -41,6 +49,14 @@ unsafe extern "C" fn stand_in_fail(function: *const c_char, after: u32, error: S
     let function = (!function.is_null()).then(|| unsafe { CStr::from_ptr(function) });
     let function = function.map(|name| name.to_string_lossy().into_owned());
     PLAN.set(Some(Fault { function, after, error }));
+}
+
+/// Moves this thread's plan to all threads, and says whether their last plan had struck.
+#[unsafe(no_mangle)]
+extern "C" fn stand_in_share_plan() -> bool {
+    HAS_SHARED_PLAN.store(true, Ordering::Relaxed);
+    let mut shared = SHARED_PLAN.lock().expect("no panic under the lock");
+    std::mem::replace(&mut *shared, PLAN.take()).is_none()
 }
 
 /// Drops this thread's plan, and says whether it had struck.

@@ -49,20 +49,22 @@ pub(crate) fn run(work: &Work<'_>, call: &mut dyn FnMut() -> u32) -> u32 {
 /// Ends a launch, whose allocations then stay until its work has finished.
 fn finish(paged: &Paged, launch: Launch, kind: Kind) {
     let back_end = paged.pager.back_end();
-    paged.pager.finish(launch, || match kind {
-        // SAFETY: the watcher gives a stream that exists and is not capturing.
-        Kind::Queued { stream } => unsafe { back_end.event_after(stream) }
-            .ok()
-            .map(|event| (StreamName::new(0, stream).key(), event)),
-        Kind::Unknown => {
-            let event = captures::while_none(|| back_end.event_after_all_streams().ok()).flatten();
-            if event.is_none() {
-                // Only a lost device fails this wait, and nothing runs there.
-                _ = waiting::for_all_work(paged.index);
-            }
-            event.map(|event| (ALL_STREAMS, event))
+    paged.pager.finish(launch, || {
+        let end = match kind {
+            // SAFETY: the watcher gives a stream that exists and is not capturing.
+            Kind::Queued { stream } => unsafe { back_end.event_after(stream) }
+                .ok()
+                .map(|event| (StreamName::new(0, stream).key(), event)),
+            Kind::Unknown => captures::while_none(|| back_end.event_after_all_streams().ok())
+                .flatten()
+                .map(|event| (ALL_STREAMS, event)),
+            Kind::Captured | Kind::Query | Kind::Exported => return None,
+        };
+        if end.is_none() {
+            // Only a lost device fails this wait, and nothing runs there.
+            _ = waiting::for_all_work(paged.index);
         }
-        Kind::Captured | Kind::Query | Kind::Exported => None,
+        end
     });
     paged.stir();
 }

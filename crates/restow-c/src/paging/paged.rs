@@ -132,17 +132,22 @@ impl Paged {
 
     /// Moves pieces until `is_done`.
     fn wait(&self, mut is_done: impl FnMut() -> std::result::Result<bool, StorageError>) -> Result {
-        let mut pace = None;
+        let (mut pace, mut was_retried) = (None, false);
         while !is_done().map_err(|error| self.failure(error))? {
             let start = Instant::now();
             let is_exposed = self.pager.waits_for_the_link();
             self.stir();
-            match self.advance() {
-                Err(StorageError::OutOfMemory)
-                    if self.pager.is_host_full()
-                        && lock(&self.slabs).allow_one_more(&self.pager) => {}
-                advanced => advanced.map_err(|error| self.failure(error))?,
+            let advanced = self.advance();
+            // More host memory may come, or may have come just now. A second refusal in a row is final.
+            let is_retried = advanced == Err(StorageError::OutOfMemory)
+                && match self.pager.is_host_full() {
+                    true => lock(&self.slabs).allow_one_more(&self.pager),
+                    false => !was_retried,
+                };
+            if !is_retried {
+                advanced.map_err(|error| self.failure(error))?;
             }
+            was_retried = is_retried;
             pace.get_or_insert_with(|| Pace::new(WAITER_PAUSE)).pause(self.pager.figures());
             let waited = if is_exposed { start.elapsed().as_nanos() as u64 } else { 0 };
             self.waited.fetch_add(waited, Relaxed);
@@ -247,7 +252,7 @@ impl Paged {
     }
 
     pub(super) fn set_cap(&self, cap: u64) {
-        lock(&self.slabs).cap = cap;
+        lock(&self.slabs).set_cap(cap, &self.pager);
     }
 
     /// Gives back the device memory and the host memory that hold nothing.

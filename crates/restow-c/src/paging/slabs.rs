@@ -37,6 +37,11 @@ pub(super) struct Slabs {
 }
 
 impl Slabs {
+    pub(super) fn set_cap(&mut self, cap: u64, pager: &Pager<CudaPaging>) {
+        self.cap = cap;
+        pager.set_host_capped(self.is_capped());
+    }
+
     fn slab_size(&self) -> u64 {
         (self.cap / CAP_FRACTION).clamp(SMALLEST_SLAB, LARGEST_SLAB)
     }

@@ -1,6 +1,7 @@
 """These tests need a GPU, and fail without one."""
 
 import gc
+import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,7 +12,8 @@ import torch
 import restow.torch
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-restow.torch.install()
+# With this variable set, the tests run while each launch evicts all that it does not name.
+restow.torch.install(overflow="RESTOW_EVICT_ALL" in os.environ)
 
 
 @pytest.fixture(autouse=True)
