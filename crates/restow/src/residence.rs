@@ -122,6 +122,14 @@ impl<S: Storage> Manager<S> {
         Ok(begun.map(|_| resident))
     }
 
+    /// Whether [`prepare`](Self::prepare) has any work for operands that are all on the device. It has none
+    /// while nothing has had to leave and no [hook](Self::set_event_hook) listens. A runtime with one thread
+    /// can then resolve its operands at once, and prepare only after [`Error::Parked`].
+    pub fn follows_operations(&self) -> bool {
+        let state = self.lock();
+        state.core.policy.is_some() || state.core.events.0.is_some() || state.has_chores()
+    }
+
     /// Says when an allocation will next be used, where its past would mislead. Copies nothing.
     ///
     /// # Errors
