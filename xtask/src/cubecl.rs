@@ -59,11 +59,28 @@ pub(crate) fn builds() -> [Command; 2] {
 }
 
 pub(crate) fn check() -> Result<()> {
-    SUBJECTS.into_iter().try_for_each(test)
+    // CubeCL's suite runs on one core, and the other checks the CUDA code meanwhile.
+    std::thread::scope(|scope| {
+        let cuda = scope.spawn(|| check_cuda(NEWER, "--lib"));
+        let tested = SUBJECTS.into_iter().try_for_each(test);
+        tested.and(cuda.join().expect("it only runs cargo"))
+    })
 }
 
 pub(crate) fn with_older_burn() -> Result<()> {
-    test(Subject { folder: OLDER, packages: "--workspace --no-default-features", targets: "" })
+    test(Subject { folder: OLDER, packages: "--workspace --no-default-features", targets: "" })?;
+    check_cuda(OLDER, "--workspace --lib --bins --test cuda")
+}
+
+/// Type-checks some targets with the feature `cuda`. Linking them would need a download of LLVM.
+fn check_cuda(folder: &str, targets: &str) -> Result<()> {
+    let mut clippy =
+        cargo(&format!("clippy --locked {targets} --features cuda -- --deny warnings"));
+    clippy.current_dir(root().join(folder));
+    // A folder of its own, since builds in one folder take turns.
+    clippy.env("CARGO_TARGET_DIR", root().join(NEWER).join("target/cuda"));
+    // CubeCL then skips that download, and cudarc does not look for a toolkit.
+    clippy.env("DOCS_RS", "1").env("CUDARC_CUDA_VERSION", "13000").run()
 }
 
 fn test(subject: Subject) -> Result<()> {

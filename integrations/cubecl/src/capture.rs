@@ -14,7 +14,6 @@ use restow::{Access, Binding, Lifetime};
 
 use crate::memory::Memory;
 use crate::stock_server::slice;
-use crate::table::Allocation;
 use crate::work::{Operand, Work};
 
 #[derive(Default)]
@@ -30,7 +29,7 @@ struct Step {
     /// It names no allocation.
     work: Work,
     /// Each with the id of its allocation if that is unplaced, which its binding then does not name.
-    operands: Vec<(Operand, Option<ManagedMemoryId>)>,
+    operands: Vec<(Operand<BufferBinding>, Option<ManagedMemoryId>)>,
 }
 
 struct Unplaced {
@@ -49,11 +48,11 @@ pub(crate) struct Graph {
 impl Recording {
     pub(crate) fn note(&mut self, memory: &mut Memory, mut work: Work) {
         let nothing = ManagedMemoryHandle::new().binding();
-        let unnamed =
-            |it: &Operand| BufferBinding { memory: nothing.clone(), ..it.binding.clone() };
-        let operands = work.operands(None);
-        work.rebind(operands.iter().map(unnamed));
-        let note = |operand: Operand| {
+        let unnamed = |it: &BufferBinding| BufferBinding { memory: nothing.clone(), ..it.clone() };
+        let operands: Vec<_> =
+            work.operands(None).iter().map(|it| it.of(it.binding.clone())).collect();
+        work.swap_bindings(&mut operands.iter().map(|it| unnamed(&it.binding)).collect::<Vec<_>>());
+        let note = |operand: Operand<BufferBinding>| {
             let BufferBinding { memory: owner, size, .. } = &operand.binding;
             let allocation = memory.known.table.get(owner);
             if allocation.is_none_or(|it| it.handle.has_memory() || it.refusal.is_some()) {
@@ -62,7 +61,7 @@ impl Recording {
             let unplaced =
                 Unplaced { owner: owner.downgrade(), size: *size, last_step: self.steps.len() };
             self.unplaced.insert(owner.id(), unplaced);
-            (Operand { binding: unnamed(&operand), ..operand }, Some(owner.id()))
+            (operand.of(unnamed(&operand.binding)), Some(owner.id()))
         };
         let operands = operands.into_iter().map(note).collect();
         self.steps.push(Step { work, operands });
@@ -89,8 +88,8 @@ impl Recording {
         })?;
 
         let located = |Step { mut work, operands }| {
-            let operands: Vec<_> = operands.into_iter().map(|(operand, _)| operand).collect();
-            work.rebind(memory.locate(&operands));
+            let operands: Vec<_> = operands.iter().map(|(it, _)| it.of(&it.binding)).collect();
+            work.swap_bindings(&mut memory.locate(&operands));
             work
         };
         let steps: Vec<_> = self.steps.into_iter().map(located).collect();
@@ -99,11 +98,11 @@ impl Recording {
             steps.into_iter().for_each(|work| work.hand_to(server, stream));
             server.end_capture(stream)
         });
-        memory.note_failures(&all);
+        memory.note_failures_anywhere_in(&all);
         Ok((sealed?, Graph { bindings: all, _pins: pins }))
     }
 
-    fn operands(&self) -> impl Iterator<Item = &Operand> {
+    fn operands(&self) -> impl Iterator<Item = &Operand<BufferBinding>> {
         self.steps.iter().flat_map(|step| &step.operands).map(|(operand, _)| operand)
     }
 
@@ -124,12 +123,7 @@ impl Recording {
 
         let allocate = |&Slot { size, .. }| {
             let slot = Handle::new(memory.stock.client.service_id(), stream, size);
-            memory.known.table.insert(Allocation::new(
-                slot.memory.clone(),
-                size,
-                Lifetime::Transient,
-                stream,
-            ));
+            memory.known.table.insert(slot.memory.clone(), size, Lifetime::Transient, stream);
             slot.binding()
         };
         let slots: Vec<_> = slots.0.iter().map(allocate).collect();
@@ -147,10 +141,10 @@ impl Recording {
 
 /// Nothing is pinned until all have their places, so each can make room for the others.
 fn pin_together(memory: &mut Memory, all: &[BufferBinding]) -> Result<Vec<Binding>, ServerError> {
-    let operands: Vec<_> = all.iter().map(|it| Operand::input(it.clone(), Access::Write)).collect();
+    let operands: Vec<_> = all.iter().map(|it| Operand::input(it, Access::Write)).collect();
     let mut places = memory.locate(&operands);
     places.retain(|place| !place.memory.descriptor().is_allocated());
-    memory.check_places(places)?;
+    memory.check_places(places.into_vec())?;
     all.iter().map(|binding| memory.pin(binding)).collect()
 }
 

@@ -15,7 +15,6 @@ use restow::{Access, Binding, Layout, Lifetime};
 use crate::capture::{Graph, Recording};
 use crate::kernel_writes::KernelWrites;
 use crate::memory::Memory;
-use crate::table::Allocation;
 use crate::work::{Operand, Work};
 
 pub(crate) struct Engine {
@@ -74,12 +73,7 @@ impl Engine {
         let (size, stream) = (handle.size(), handle.stream);
         let lifetime =
             self.modes.get(&stream).and_then(|it| it.last()).copied().unwrap_or_default();
-        self.memory.known.table.insert(Allocation::new(
-            handle.memory.clone(),
-            size,
-            lifetime,
-            stream,
-        ));
+        self.memory.known.table.insert(handle.memory.clone(), size, lifetime, stream);
         if self.records(stream) {
             return Ok(());
         }
@@ -92,8 +86,8 @@ impl Engine {
             return self.recording.note(&mut self.memory, work);
         }
         let mut writes = None;
-        // Until some bytes have a copy on the host, it costs nothing to take every buffer for written.
-        if self.memory.stock.has_copied_to_host()
+        // Until some bytes have a copy, on the host or packed, it costs nothing to take every buffer for written.
+        if self.memory.stock.has_saved_copies()
             && let Work::Launch(mut launch) = work
         {
             let kernel = launch.kernel.id();
@@ -102,20 +96,25 @@ impl Engine {
             }
             (writes, work) = (self.kernel_writes.known(&kernel), Work::Launch(launch));
         }
-        let operands = work.operands(writes.as_deref());
-        #[cfg(feature = "stress")]
-        if let Some(stressor) = self.stress.as_mut().filter(|_| matches!(work, Work::Launch(_))) {
-            stressor.before_launch(&mut self.memory, &operands);
+        if let Work::Launch(launch) = &work {
+            self.memory.refusals.last_kernel = Some(launch.kernel.name());
         }
-
-        let places = self.memory.locate(&operands);
-        work.rebind(places.iter().cloned());
-        let checked = self.memory.stock.call(|server, stream| {
+        let mut bindings = {
+            let operands = work.operands(writes.as_deref());
+            #[cfg(feature = "stress")]
+            if let (Some(stressor), Work::Launch(_)) = (&mut self.stress, &work) {
+                stressor.before_launch(&mut self.memory, &operands);
+            }
+            self.memory.locate(&operands)
+        };
+        let places = bindings.to_vec();
+        work.swap_bindings(&mut bindings);
+        let has_failed = self.memory.stock.call(|server, stream| {
             work.hand_to(server, stream);
-            server.check(places, stream)
+            server.check(places, stream).is_err()
         });
-        if checked.is_err() {
-            self.memory.note_failures(operands.iter().map(|it| &it.binding));
+        if has_failed {
+            self.memory.note_failures(&bindings);
         }
     }
 
@@ -162,8 +161,8 @@ impl Engine {
         binding: &BufferBinding,
         access: Access,
     ) -> Result<BufferBinding, ServerError> {
-        let mut places = self.memory.locate(&[Operand::input(binding.clone(), access)]);
-        self.memory.check_places(places.clone()).map(|()| places.remove(0))
+        let mut places = self.memory.locate(&[Operand::input(binding, access)]);
+        self.memory.check_places(places.to_vec()).map(|()| places.remove(0))
     }
 
     fn records(&self, stream: StreamId) -> bool {
@@ -212,7 +211,7 @@ impl Engine {
         let bindings = self.graphs.get(&id).map_or(&[][..], |graph| &graph.bindings);
         self.memory.hand_over_marks(bindings);
         let replayed = self.memory.stock.call(|server, stream| server.replay(id, stream));
-        replayed.inspect_err(|_| self.memory.note_failures(bindings))
+        replayed.inspect_err(|_| self.memory.note_failures_anywhere_in(bindings))
     }
 
     pub(crate) fn destroy_graph(&mut self, id: GraphId) {

@@ -3,8 +3,8 @@
 use cubecl_core::prelude::*;
 use cubecl_core::{self as cubecl, calculate_cube_count_elemwise};
 use cubecl_runtime::server::BufferBinding;
-use restow::Access;
 
+use crate::order::Kind;
 use crate::stock::Stock;
 use crate::stock_server::slice;
 use crate::version::really_running;
@@ -36,7 +36,6 @@ fn launch_copy(stock: &Stock, source: BufferBinding, target: BufferBinding) {
     let units = target.size_in_used().div_ceil(UNIT_BYTES) as usize;
     let dim = CubeDim::new(&stock.client, units);
     let count = calculate_cube_count_elemwise(&stock.client, units, dim);
-    stock.claim([(&source, Access::Read), (&target, Access::Write)]);
     let _guard = really_running(&stock.client);
     restow_copy::launch(&stock.client, count, dim, words(source), words(target));
 }
@@ -59,7 +58,7 @@ pub(crate) fn pass_on_failure(stock: &Stock, failed: BufferBinding, target: Buff
 /// Makes the stock runtime forget the failures of a place, by work that only writes it.
 pub(crate) fn clear_failures(stock: &Stock, place: BufferBinding) {
     let (count, dim) = (CubeCount::new_single(), CubeDim::new_single());
-    stock.claim([(&place, Access::Write)]);
     let _guard = really_running(&stock.client);
     restow_overwrite::launch(&stock.client, count, dim, words(place));
+    stock.order.count(Kind::Untracked);
 }

@@ -1,16 +1,21 @@
 #![doc = include_str!("../README.md")]
 
+mod back_end;
 #[cfg(feature = "burn")]
 mod burn_device;
 mod capture;
+mod connection;
 mod copies;
+#[cfg(feature = "cuda")]
+mod cuda;
 mod engine;
 mod error;
-mod host_pages;
+mod host_memory;
 mod kernel_writes;
 mod kernels;
-mod link;
+mod mapped;
 mod memory;
+mod order;
 mod pages;
 mod refusals;
 mod report;
@@ -28,8 +33,11 @@ mod version;
 mod vulkan;
 mod work;
 
+#[cfg(feature = "cuda")]
+pub use cuda::open_cuda;
 pub use error::Error;
-pub use host_pages::{Mapped, MappedMut};
+pub use mapped::{Mapped, MappedMut};
+pub use order::Clock;
 pub use pages::Pages;
 pub use resource::{Pinned, PinnedStorage};
 pub use restow::{self, Config};

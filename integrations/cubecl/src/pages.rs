@@ -1,104 +1,172 @@
-//! The back end: device pages and arenas are the stock runtime's dedicated allocations, and all other
-//! pages are host memory.
+//! The manager's storage. Device pages and arenas are allocations of the stock runtime's, and all other
+//! pages are the [back end](crate::back_end)'s host memory.
 
-use std::collections::{HashMap, HashSet};
+use std::cell::Cell;
+use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use cubecl_runtime::server::BufferBinding;
 use restow::Memory;
+use restow::storage::packing::{PackJob, PackSubmission};
 use restow::storage::{
-    InOrderTimeline, Limits, Page, PageId, PageRequest, QueueLock, Storage, StorageError,
+    CopyList, Limits, Page, PageId, PageRequest, QueueLock, Storage, StorageCopy, StorageError,
     StorageRange,
 };
 
-use crate::host_pages::{HostPages, Mapped, MappedMut};
+use crate::back_end::SharedBackEnd;
 use crate::kernels::UNIT_BYTES;
-use crate::link::{Arenas, Crossing, Direction};
+use crate::mapped::{Mapped, MappedMut};
+use crate::order::{After, Clock, Lane};
 use crate::stock::Stock;
 use crate::stock_server::{slice, storage_error};
 
-const NO_ARENAS: StorageError = StorageError::Unsupported("an arena on this runtime and device");
+/// Device pages are numbered from here, so that host pages can keep the back end's own numbers.
+const FIRST_DEVICE_PAGE: u64 = 1 << 63;
+/// This fraction of the device is left to the stock runtime, for its kernels, uniforms and staging.
+const STOCK_FRACTION: u64 = 128;
+/// The manager asks for the free memory at each miss and fetch, and the driver takes several launches' time
+/// to answer. So an answer serves for this long, unless restow's own pages change.
+const HEADROOM_LIFE: Duration = Duration::from_millis(50);
 
 /// The back end of the [`Manager`](restow::Manager) that serves a CubeCL device. The buffer of a device
 /// page is a binding of the stock runtime's. A page in host memory has none.
 pub struct Pages {
+    back_end: SharedBackEnd,
     stock: Stock,
     limits: Limits,
-    on_device: HashMap<PageId, BufferBinding>,
-    on_host: HostPages,
-    arenas: Option<Box<dyn Arenas>>,
-    /// The pages on the device that are arenas.
-    arena_pages: HashSet<PageId>,
+    on_device: HashMap<PageId, DevicePage>,
+    /// Released arenas, which have no memory. They are used again, since the stock runtime must not free them.
+    spare_arenas: Vec<DevicePage>,
     next_page: u64,
+    timeout: Duration,
+    /// The driver's last answer, and when it was given.
+    headroom: Cell<Option<(Instant, Option<u64>)>>,
+}
+
+struct DevicePage {
+    binding: BufferBinding,
+    /// The back end's name for it, if it has one.
+    inner: Option<PageId>,
+    is_arena: bool,
 }
 
 impl Pages {
-    pub(crate) fn new(stock: Stock) -> Result<Self, StorageError> {
-        let memory = &stock.client.properties().memory;
-        let alignment = memory.alignment.max(UNIT_BYTES);
+    pub(crate) fn new(stock: Stock, back_end: SharedBackEnd) -> Self {
+        let (memory, inner) = (&stock.client.properties().memory, back_end.lock().limits().clone());
+        let alignment = memory.alignment.max(UNIT_BYTES).max(inner.alignment);
         let mut limits = Limits::new(alignment, memory.max_page_size / alignment * alignment);
+        limits.round_pages(inner.small_page_granularity, inner.page_granularity);
         // A copy binds its ranges, as any kernel does.
         limits.copy_alignment = alignment;
         limits.plain_readback = true;
-        limits.capacity = memory.max_memory();
-        // The stock runtime binds no larger buffer.
-        let arenas = stock.link.arenas(limits.max_page_size)?;
-        limits.arena = arenas.as_ref().map(|it| it.limits());
-        let (on_device, on_host, arena_pages) = Default::default();
-        Ok(Self { stock, limits, on_device, on_host, arenas, arena_pages, next_page: 0 })
+        limits.capacity = memory.max_memory().or(inner.capacity);
+        limits.max_driver_allocations = inner.max_driver_allocations;
+        (limits.arena, limits.prefers_arena) = (inner.arena, inner.prefers_arena);
+        Self {
+            back_end,
+            stock,
+            limits,
+            on_device: HashMap::new(),
+            spare_arenas: Vec::new(),
+            next_page: FIRST_DEVICE_PAGE,
+            timeout: Duration::MAX,
+            headroom: Cell::new(None),
+        }
     }
 
-    fn new_id(&mut self) -> PageId {
+    fn add(&mut self, page: DevicePage, driver_size: u64) -> Page {
+        let id = PageId(self.next_page);
         self.next_page += 1;
-        PageId(self.next_page - 1)
+        self.on_device.insert(id, page);
+        Page::new(id, driver_size)
     }
 
-    fn arena(&mut self, page: PageId) -> Result<(&mut dyn Arenas, &BufferBinding), StorageError> {
-        let arenas = self.arenas.as_deref_mut().ok_or(NO_ARENAS)?;
-        let binding = self.on_device.get(&page).filter(|_| self.arena_pages.contains(&page));
-        Ok((arenas, binding.ok_or(StorageError::Invalid("no such arena"))?))
+    /// The back end's name for an arena.
+    fn arena(&self, page: PageId) -> Result<PageId, StorageError> {
+        let arena = self.on_device.get(&page).filter(|it| it.is_arena);
+        arena.and_then(|it| it.inner).ok_or(StorageError::Invalid("no such arena"))
+    }
+
+    pub(crate) fn is_on_device(range: StorageRange) -> bool {
+        range.page.0 >= FIRST_DEVICE_PAGE
     }
 
     /// A range as the stock runtime knows it, unless it is in host memory.
     pub(crate) fn place(&self, range: StorageRange) -> Option<BufferBinding> {
-        self.on_device.get(&range.page).map(|page| slice(page, range.offset..range.end()))
+        self.on_device.get(&range.page).map(|page| slice(&page.binding, range.offset..range.end()))
     }
 
-    /// Hands a copy to the link.
-    pub(crate) fn carry(&self, crossing: &Crossing) -> Result<(), StorageError> {
-        drop(match crossing.direction {
-            Direction::ToHost => self.on_host.leases.write(crossing.host)?,
-            Direction::ToDevice => self.on_host.leases.read(crossing.host)?,
+    /// A range as the back end knows it.
+    fn inner(&self, range: StorageRange) -> StorageRange {
+        let page = self.on_device.get(&range.page).and_then(|it| it.inner);
+        StorageRange { page: page.unwrap_or(range.page), ..range }
+    }
+
+    /// A list as the back end knows it.
+    fn translated(&self, list: &CopyList) -> CopyList {
+        let inner = |range| self.inner(range);
+        let mut translated = CopyList::new();
+        for wave in list.waves() {
+            for copy in wave {
+                translated
+                    .push(StorageCopy { source: inner(copy.source), target: inner(copy.target) });
+            }
+            translated.barrier();
+        }
+        translated
+    }
+
+    /// Submits copies to a lane, and returns their value.
+    pub(crate) fn cross(
+        &self,
+        lane: Lane,
+        list: &CopyList,
+        after: After,
+    ) -> Result<u64, StorageError> {
+        self.back_end.lock().cross(lane, &self.translated(list), after)
+    }
+
+    /// Has the back end run copies between device pages, or returns `None` to leave them to kernels.
+    pub(crate) fn run_moves(&self, list: &CopyList) -> Option<Result<(), StorageError>> {
+        let back_end = &mut *self.back_end.lock();
+        back_end
+            .wants_moves(list.copies().len())
+            .then(|| back_end.run_moves(&self.translated(list)))
+    }
+
+    pub(crate) fn run_packing(&self, jobs: &[PackJob]) -> Result<PackSubmission, StorageError> {
+        let inner = |range| self.inner(range);
+        let translated = jobs.iter().map(|job| match *job {
+            PackJob::Measure { plain } => PackJob::Measure { plain: inner(plain) },
+            PackJob::Pack { plain, packed } => {
+                PackJob::Pack { plain: inner(plain), packed: inner(packed) }
+            }
+            PackJob::Unpack { packed, plain } => {
+                PackJob::Unpack { packed: inner(packed), plain: inner(plain) }
+            }
         });
-        // SAFETY: the range could be leased, and bytes are always settled before they are mapped.
-        unsafe { self.stock.link.carry(&self.stock, &self.on_host, crossing) }
+        self.back_end.lock().run_packing(&translated.collect::<Vec<_>>())
     }
 
     pub(crate) fn read(&self, range: StorageRange) -> Result<Mapped, StorageError> {
-        self.settle(range)?;
-        // SAFETY: the range was just settled.
-        unsafe { self.on_host.map(range) }
+        self.back_end.lock().map(on_host(range)?)
     }
 
     pub(crate) fn write(&self, range: StorageRange) -> Result<MappedMut, StorageError> {
-        self.settle(range)?;
-        // SAFETY: the range was just settled.
-        unsafe { self.on_host.map_mut(range) }
+        self.back_end.lock().map_mut(on_host(range)?)
     }
+}
 
-    fn settle(&self, range: StorageRange) -> Result<(), StorageError> {
-        if self.on_device.contains_key(&range.page) {
-            return Err(StorageError::Unsupported("mapping device memory"));
-        }
-        self.stock.link.settle(range)
-    }
+fn on_host(range: StorageRange) -> Result<StorageRange, StorageError> {
+    let refusal = StorageError::Unsupported("mapping device memory");
+    if Pages::is_on_device(range) { Err(refusal) } else { Ok(range) }
 }
 
 impl Storage for Pages {
     type Buffer = Option<BufferBinding>;
-    type Timeline = InOrderTimeline;
+    type Timeline = Clock;
     type Mapping = Mapped;
     type MappingMut = MappedMut;
 
@@ -108,48 +176,63 @@ impl Storage for Pages {
 
     fn allocate(&mut self, request: &PageRequest) -> Result<Page, StorageError> {
         request.check(&self.limits)?;
-        if request.size > request.room {
+        self.headroom.take();
+        if request.memory != Memory::Device {
+            return self.back_end.lock().allocate_on_host(request);
+        }
+        let driver_size = self.limits.driver_size(request.size);
+        if driver_size > request.room {
             return Err(StorageError::OutOfMemory);
         }
-        let id = self.new_id();
-        if request.memory == Memory::Device {
-            self.on_device
-                .insert(id, self.stock.allocate_page(request.size).map_err(storage_error)?);
-        } else {
-            self.on_host.all.insert(id, Arc::new(self.stock.link.allocate(request.size)?));
-        }
-        Ok(Page::new(id, request.size))
+        let (binding, inner) =
+            self.back_end.lock().allocate_on_device(&self.stock, request.size)?;
+        Ok(self.add(DevicePage { binding, inner, is_arena: false }, driver_size))
     }
 
     fn release(&mut self, page: PageId) {
-        if self.arena_pages.contains(&page) {
+        self.headroom.take();
+        if self.arena(page).is_ok() {
             // If that fails the device is lost, and the arena stays here, unused.
-            if self.shrink(page, 0).is_ok()
-                && let Some((arenas, arena)) =
-                    self.arenas.as_mut().zip(self.on_device.remove(&page))
-            {
-                self.arena_pages.remove(&page);
-                arenas.release(arena);
+            if self.shrink(page, 0).is_ok() {
+                self.spare_arenas.extend(self.on_device.remove(&page));
             }
-        } else if let Some(binding) = self.on_device.remove(&page) {
-            self.stock.link.forget_on_device(&binding);
+        } else if let Some(DevicePage { binding: _kept, inner, .. }) = self.on_device.remove(&page)
+        {
+            inner.into_iter().for_each(|inner| self.back_end.lock().release(inner));
             self.stock.note_dropped_page();
-        } else {
-            self.stock.link.forget_on_host(page);
-            self.on_host.all.remove(&page);
+        } else if self.stock.order.finish_lanes(self.timeout) != Err(StorageError::TimedOut) {
+            // The manager may have seen a copy end only through later work that was counted early.
+            self.back_end.lock().release(page);
         }
     }
 
     fn buffer(&self, page: PageId) -> Option<Self::Buffer> {
-        let on_host = || self.on_host.all.get(&page).map(|_| None);
-        self.on_device.get(&page).cloned().map(Some).or_else(on_host)
+        match self.on_device.get(&page) {
+            Some(page) => Some(Some(page.binding.clone())),
+            None => self.back_end.lock().has(page).then_some(None),
+        }
+    }
+
+    fn headroom(&self) -> Option<u64> {
+        let fresh = self.headroom.get().filter(|(asked, _)| asked.elapsed() < HEADROOM_LIFE);
+        let (_, free) = fresh.unwrap_or_else(|| {
+            // A released page counts as free only once the driver has it. A failure shows at the next call.
+            _ = self.stock.wait_for_dropped_pages();
+            let answer = (Instant::now(), self.back_end.lock().headroom());
+            self.headroom.set(Some(answer));
+            answer
+        });
+        Some(free?.saturating_sub(self.limits.capacity.unwrap_or(0) / STOCK_FRACTION))
     }
 
     fn queue_lock(&self) -> Option<Arc<dyn QueueLock>> {
         None
     }
 
-    fn set_timeout(&mut self, _: Duration) {}
+    fn set_timeout(&mut self, timeout: Duration) {
+        self.timeout = timeout;
+        self.back_end.lock().set_timeout(timeout);
+    }
 
     fn map(&mut self, range: StorageRange) -> Result<Mapped, StorageError> {
         self.read(range)
@@ -160,24 +243,42 @@ impl Storage for Pages {
     }
 
     fn create_arena(&mut self) -> Result<Page, StorageError> {
-        let arena = self.arenas.as_mut().ok_or(NO_ARENAS)?.create(&self.stock)?;
-        let id = self.new_id();
-        self.on_device.insert(id, arena);
-        self.arena_pages.insert(id);
-        Ok(Page::new(id, 0))
+        let arena = match self.spare_arenas.pop() {
+            Some(arena) => arena,
+            None => {
+                let (binding, inner) = self.back_end.lock().create_arena(&self.stock)?;
+                DevicePage { binding, inner: Some(inner), is_arena: true }
+            }
+        };
+        Ok(self.add(arena, 0))
     }
 
     fn grow(&mut self, arena: PageId, pieces: &[u64]) -> Result<(), StorageError> {
+        let arena = self.arena(arena)?;
+        self.headroom.take();
         self.stock.wait_for_dropped_pages().map_err(storage_error)?;
-        self.arena(arena).and_then(|(arenas, arena)| arenas.grow(arena, pieces))
+        self.back_end.lock().grow(arena, pieces)
     }
 
     fn shrink(&mut self, arena: PageId, size: u64) -> Result<(), StorageError> {
-        // The manager takes work for done once it is handed over, but nothing keeps these bytes alive.
-        self.stock.drain()?;
-        let (arenas, arena) = self.arena(arena)?;
-        // SAFETY: all work has finished.
-        unsafe { arenas.shrink(arena, size) }
+        let arena = self.arena(arena)?;
+        self.headroom.take();
+        // Work may have been counted early, and nothing else keeps these bytes alive for it.
+        self.stock.order.drain(&self.stock, self.timeout)?;
+        self.back_end.lock().shrink(arena, size)
+    }
+}
+
+impl Drop for Pages {
+    fn drop(&mut self) {
+        let mut arenas = std::mem::take(&mut self.spare_arenas);
+        arenas.extend(self.on_device.extract_if(|_, page| page.is_arena).map(|(_, page)| page));
+        let pages: Vec<_> = self.on_device.keys().copied().collect();
+        pages.into_iter().for_each(|page| self.release(page));
+        if !arenas.is_empty() {
+            // Both the stock runtime and the back end would free them.
+            std::mem::forget((arenas, self.back_end.clone()));
+        }
     }
 }
 

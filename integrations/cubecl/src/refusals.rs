@@ -10,6 +10,7 @@ use std::fmt;
 
 use cubecl_environment::backtrace::BackTrace;
 use cubecl_runtime::server::{BufferBinding, IoError, ProfileError, ServerError};
+use restow::Bytes;
 
 use crate::stock::Stock;
 use crate::stock_server::IMPOSSIBLE_SIZE;
@@ -19,8 +20,8 @@ const SIZE_STEP: u64 = 1 << 20;
 /// A program that carries on after failures must not grow for them. Older ones lose their figures.
 const KEPT_CAUSES: usize = 1024;
 
-const WHEN_FULL: &str = ". The budget must hold all live tensors, or with `Config::spill` all those \
-    of one launch. Burn's fusion puts many in one launch, unless the device is flushed between them";
+const WHEN_FULL: &str = ". The budget must hold all the tensors of one launch, and the host the rest. \
+    Burn's fusion puts many in one launch, unless the device is flushed between them";
 
 #[derive(Clone, Debug)]
 pub(crate) struct Cause {
@@ -31,7 +32,7 @@ pub(crate) struct Cause {
 
 impl Cause {
     /// Why `size` bytes could not be had on the device.
-    pub(crate) fn of(error: &restow::Error, size: u64) -> Self {
+    fn of(error: &restow::Error, size: u64) -> Self {
         let backtrace = BackTrace::capture();
         let (typed, advice) = match error {
             restow::Error::Full(_) => (IoError::OutOfMemory { size, backtrace }, WHEN_FULL),
@@ -72,9 +73,34 @@ impl std::error::Error for StandIn {}
 pub(crate) struct Refusals {
     causes: VecDeque<Cause>,
     forgotten: u64,
+    /// The kernel that is being launched, or else the one that was launched last.
+    pub(crate) last_kernel: Option<&'static str>,
+    /// The first allocation that has failed since the program last saw an error.
+    first: Option<String>,
 }
 
 impl Refusals {
+    /// The cause of an allocation's failure to get a place on the device. One failure often brings on others,
+    /// so each cause names the first. `number` is the allocation's place among all of the device's.
+    pub(crate) fn cause_of(&mut self, error: &restow::Error, number: u64, size: u64) -> Cause {
+        let kernel = self.last_kernel.map(|name| format!(", at or after the launch of `{name}`"));
+        let this = format!("number {number}, of {}{}", Bytes(size), kernel.unwrap_or_default());
+        let first = self.first.get_or_insert_with(|| this.clone());
+        let mut cause = Cause::of(error, size);
+        if let Some(details) = &mut cause.details {
+            *details += &format!(". The first allocation that failed was {first}");
+            if *first != this {
+                *details += &format!(". This one is {this}");
+            }
+        }
+        cause
+    }
+
+    /// Says that the program has seen an error, so that the next failure counts as a first again.
+    pub(crate) fn note_report(&mut self) {
+        self.first = None;
+    }
+
     pub(crate) fn stand_in(&mut self, stock: &Stock, cause: Cause) -> BufferBinding {
         let number = self.forgotten + self.causes.len() as u64;
         self.causes.push_back(cause);

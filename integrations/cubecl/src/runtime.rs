@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::fmt;
 use std::marker::PhantomData;
-use std::sync::{Arc, LazyLock, Mutex, PoisonError};
+use std::sync::{LazyLock, Mutex, PoisonError};
 
 use cubecl_common::device::{Device, DeviceId, ServiceId};
 use cubecl_common::device_handle::{CallResultExt, DeviceHandle};
@@ -13,13 +13,15 @@ use cubecl_runtime::client::Client;
 #[cfg(not(cubecl_0_11))]
 use cubecl_runtime::runtime::{DeviceDescription, DevicePower, DeviceTemperature};
 use cubecl_runtime::runtime::{DeviceUtilization, Runtime, UtilizationUnavailable};
+use restow::storage::StorageError;
 use restow::{Config, Manager, Report};
 
+use crate::connection::Connection;
 use crate::engine::Engine;
 use crate::error::Error;
-use crate::link::{Link, StockLink};
 use crate::pages::Pages;
 use crate::server::RestowServer;
+use crate::stock_server::StockServer;
 
 /// By the stock runtime's server.
 static OPEN: LazyLock<Mutex<HashMap<ServiceId, Restow>>> = LazyLock::new(Mutex::default);
@@ -32,7 +34,10 @@ static OPEN: LazyLock<Mutex<HashMap<ServiceId, Restow>>> = LazyLock::new(Mutex::
 pub struct RestowRuntime<R>(PhantomData<R>);
 
 impl<R: Runtime> RestowRuntime<R> {
-    /// Puts restow on a device, until the program ends. [Parking](Config::park) is always allowed.
+    /// Puts restow on a device, until the program ends.
+    ///
+    /// What does not fit the budget or the device [spills](Config::spill_by_default) into half of the host
+    /// memory that is free now, unless `config` has a cap of its own or forbids [parking](Config::park).
     ///
     /// # Errors
     /// [`Error::AlreadyOpen`], [`Error::Manager`] for a configuration that it cannot have, or the
@@ -41,15 +46,15 @@ impl<R: Runtime> RestowRuntime<R> {
     /// # Panics
     /// If the stock runtime does, as it may for a device that does not exist.
     pub fn open(device: &R::Device, config: Config) -> Result<Restow, Error> {
-        Self::open_with(device, config, Arc::new(StockLink))
+        Self::open_with(device, config, Connection::plain)
     }
 
     pub(crate) fn open_with(
         device: &R::Device,
         config: Config,
-        link: Arc<dyn Link>,
+        connect: impl FnOnce(&StockServer) -> Result<Connection, StorageError>,
     ) -> Result<Restow, Error> {
-        match Self::get_or_open(device, config, link)? {
+        match Self::get_or_open(device, config, connect)? {
             (restow, true) => Ok(restow),
             (_, false) => Err(Error::AlreadyOpen),
         }
@@ -59,7 +64,7 @@ impl<R: Runtime> RestowRuntime<R> {
     fn get_or_open(
         device: &R::Device,
         config: Config,
-        link: Arc<dyn Link>,
+        connect: impl FnOnce(&StockServer) -> Result<Connection, StorageError>,
     ) -> Result<(Restow, bool), Error> {
         if let Some(restow) = Self::find(device) {
             return Ok((restow, false));
@@ -68,7 +73,7 @@ impl<R: Runtime> RestowRuntime<R> {
         let service = stock.service_id();
         // Making a server needs the device's thread, which may itself be asking for a client. So no
         // lock is held meanwhile, and CubeCL's registry decides a race.
-        let server = RestowServer::<R>::new(stock, config, link)?;
+        let server = RestowServer::<R>::new(stock, config, connect)?;
         let is_first = Client::try_init(service.device, server).is_ok();
         let restow = Restow {
             client: Client::load::<RestowServer<R>>(service.device),
@@ -99,7 +104,7 @@ impl<R: Runtime> Runtime for RestowRuntime<R> {
     type Device = R::Device;
 
     fn client(device: &R::Device) -> Client {
-        let opened = Self::get_or_open(device, Config::new(), Arc::new(StockLink));
+        let opened = Self::get_or_open(device, Config::new(), Connection::plain);
         opened.unwrap_or_else(|error| panic!("restow cannot serve {device:?}: {error}")).0.client
     }
 

@@ -24,11 +24,12 @@ use cubecl_runtime::server::{
     ServerCommunication, ServerError, ServerStorage, ServerUtilities,
 };
 use cubecl_runtime::storage::{ComputeStorage, ManagedResource};
+use restow::storage::StorageError;
 use restow::{Access, Config};
 
+use crate::connection::Connection;
 use crate::engine::Engine;
 use crate::error::Error;
-use crate::link::Link;
 use crate::memory::Memory;
 use crate::refusals::server_error;
 use crate::report;
@@ -49,13 +50,20 @@ pub struct RestowServer<R: Runtime> {
 
 impl<R: Runtime> RestowServer<R> {
     /// It has the stock runtime's name and properties, and so shares its kernels and tuning results.
-    pub(crate) fn new(client: Client, config: Config, link: Arc<dyn Link>) -> Result<Self, Error> {
+    pub(crate) fn new(
+        client: Client,
+        config: Config,
+        connect: impl FnOnce(&StockServer) -> Result<Connection, StorageError>,
+    ) -> Result<Self, Error> {
         let device = client.service_id().device;
         if client.service_id() != ServiceId::of::<R::Server>(device) {
             return Err(Error::ForeignServer);
         }
         let stock_server = DeviceHandle::<R::Server>::new(device);
-        let stock = Stock::new(StockServer::new(client, stock_server.clone()), link);
+        let stock = StockServer::new(client, stock_server.clone());
+        let Connection { back_end, queues, making_page } =
+            connect(&stock).map_err(restow::Error::from)?;
+        let stock = Stock::new(stock, queues, making_page);
         let theirs = stock.call(|server, _| Server::utilities(server));
         let (utilities, captures) = ServerUtilities::init(
             ServiceId::of::<Self>(device),
@@ -65,7 +73,7 @@ impl<R: Runtime> RestowServer<R> {
             theirs.logger.clone(),
             StockLayouts(theirs),
         );
-        let engine = Engine::new(Memory::new(stock, config)?, captures.stream());
+        let engine = Engine::new(Memory::new(stock, back_end, config)?, captures.stream());
         Ok(Self { engine, stock_server, utilities: Arc::new(utilities) })
     }
 
@@ -75,6 +83,11 @@ impl<R: Runtime> RestowServer<R> {
 
     fn stock(&self) -> &Stock {
         &self.engine.memory.stock
+    }
+
+    /// Passes on an outcome that the program is about to see.
+    fn reported<T, E>(&mut self, outcome: Result<T, E>) -> Result<T, E> {
+        outcome.inspect_err(|_| self.engine.memory.refusals.note_report())
     }
 
     fn open_profile(
@@ -152,7 +165,8 @@ impl<R: Runtime> Server for RestowServer<R> {
         descriptors: Vec<CopyDescriptor>,
         stream: StreamId,
     ) -> DynFut<Served<Vec<Bytes>>> {
-        self.engine.read(descriptors, stream).unwrap_or_else(|error| Box::pin(async { Err(error) }))
+        let read = self.engine.read(descriptors, stream);
+        self.reported(read).unwrap_or_else(|error| Box::pin(async { Err(error) }))
     }
 
     fn write(&mut self, descriptors: Vec<(CopyDescriptor, Bytes)>, stream: StreamId) {
@@ -184,7 +198,8 @@ impl<R: Runtime> Server for RestowServer<R> {
     }
 
     fn check(&mut self, bindings: Vec<BufferBinding>, _: StreamId) -> Served<()> {
-        self.engine.memory.check(&bindings)
+        let checked = self.engine.memory.check(&bindings);
+        self.reported(checked)
     }
 
     fn flush(&mut self, _: StreamId) -> Served<()> {
@@ -195,7 +210,7 @@ impl<R: Runtime> Server for RestowServer<R> {
         if let Err(error) = self.engine.refuse_while_recording("sync", stream) {
             return Box::pin(async { Err(error) });
         }
-        let checked = self.engine.memory.check(&bindings);
+        let checked = self.check(bindings, stream);
         let finished = self.stock().call(|server, stream| server.sync(Vec::new(), stream));
         Box::pin(async { finished.await.and(checked) })
     }
@@ -258,7 +273,8 @@ impl<R: Runtime> Server for RestowServer<R> {
     ) -> Result<ProfileDuration, ProfileError> {
         self.engine.open_profiles.remove(&token);
         let ended = self.stock().call(|server, stream| server.end_profile(stream, token));
-        ended.map_err(|error| self.engine.memory.refusals.explain_profile(error))
+        let ended = ended.map_err(|error| self.engine.memory.refusals.explain_profile(error));
+        self.reported(ended)
     }
 
     fn abandon_profile(&mut self, _: StreamId, token: ProfilingToken) {

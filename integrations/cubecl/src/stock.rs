@@ -1,4 +1,4 @@
-//! The stock runtime beneath restow's server: its server, its link to the host, and its pages.
+//! The stock runtime beneath restow's server: its server, the order of its work, and its pages.
 
 use std::ops::Deref;
 use std::sync::Arc;
@@ -6,16 +6,18 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use cubecl_runtime::server::{BufferBinding, ServerError};
-use restow::storage::StorageError;
 
-use crate::link::{Claim, Link};
-use crate::stock_server::{StockServer, storage_error};
+use crate::order::{Clock, Order, Queues, Source};
+use crate::stock_server::StockServer;
+
+/// Runs the closure in which the stock runtime allocates one page, on that runtime's thread.
+pub(crate) type MakingPage = Arc<dyn Fn(&mut dyn FnMut()) + Send + Sync>;
 
 #[derive(Clone)]
 pub(crate) struct Stock {
     server: StockServer,
-    /// Between its memory and the host's.
-    pub(crate) link: Arc<dyn Link>,
+    pub(crate) order: Arc<Order>,
+    making_page: MakingPage,
     shared: Arc<Shared>,
 }
 
@@ -25,7 +27,7 @@ struct Shared {
     has_dropped_pages: AtomicBool,
     /// Whether pages went back that the driver may still hold for unfinished work.
     has_returned_pages: AtomicBool,
-    has_copied_to_host: AtomicBool,
+    has_saved_copies: AtomicBool,
 }
 
 impl Deref for Stock {
@@ -37,24 +39,23 @@ impl Deref for Stock {
 }
 
 impl Stock {
-    pub(crate) fn new(server: StockServer, link: Arc<dyn Link>) -> Self {
-        Self { server, link, shared: Arc::default() }
+    pub(crate) fn new(
+        server: StockServer,
+        queues: Option<Box<dyn Queues>>,
+        making_page: MakingPage,
+    ) -> Self {
+        Self { server, order: Arc::new(Order::new(queues)), making_page, shared: Arc::default() }
     }
 
-    /// Tells the link of the work that is handed over next.
-    pub(crate) fn claim<'a>(&self, claims: impl IntoIterator<Item = Claim<'a>>) {
-        self.link.claim(self, &mut claims.into_iter());
-    }
-
-    /// Blocks until the device and the link have run all that they were handed.
-    pub(crate) fn drain(&self) -> Result<(), StorageError> {
-        self.link.finish().and(self.finish().map_err(storage_error))
+    pub(crate) fn clock(&self, source: Source) -> Clock {
+        let Self { server, order, .. } = self.clone();
+        Clock::new(&self.order, source, move |timeout| order.drain(&server, timeout))
     }
 
     /// Memory with a driver allocation of its own.
     pub(crate) fn allocate_page(&self, size: u64) -> Result<BufferBinding, ServerError> {
         self.wait_for_dropped_pages()?;
-        self.allocate_dedicated(size, |make| self.link.making_page(make))
+        self.allocate_dedicated(size, &*self.making_page)
     }
 
     /// Call before growing. The driver would otherwise hold the old pages too, past the budget.
@@ -63,12 +64,12 @@ impl Stock {
         if self.shared.has_returned_pages.swap(false, Relaxed) { self.finish() } else { Ok(()) }
     }
 
-    pub(crate) fn note_copy_to_host(&self) {
-        self.shared.has_copied_to_host.store(true, Relaxed);
+    pub(crate) fn note_saved_copy(&self) {
+        self.shared.has_saved_copies.store(true, Relaxed);
     }
 
-    pub(crate) fn has_copied_to_host(&self) -> bool {
-        self.shared.has_copied_to_host.load(Relaxed)
+    pub(crate) fn has_saved_copies(&self) -> bool {
+        self.shared.has_saved_copies.load(Relaxed)
     }
 
     pub(crate) fn note_dropped_page(&self) {
@@ -81,7 +82,7 @@ impl Stock {
         let Shared { has_dropped_pages, has_returned_pages, .. } = &*self.shared;
         if has_dropped_pages.swap(false, Relaxed) {
             // It looks first, so a refusal of the byte does no harm.
-            _ = self.allocate_dedicated(1, |make| self.link.making_page(make));
+            _ = self.allocate_dedicated(1, &*self.making_page);
             has_returned_pages.store(true, Relaxed);
         }
     }

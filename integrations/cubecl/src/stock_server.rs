@@ -80,12 +80,15 @@ impl StockServer {
 
 /// Some bytes of a binding, counted from its own start.
 pub(crate) fn slice(binding: &BufferBinding, bytes: Range<u64>) -> BufferBinding {
-    let start = binding.range().start;
-    BufferBinding {
-        offset_start: Some(start + bytes.start),
-        offset_end: Some(binding.size - start - bytes.end),
-        ..binding.clone()
-    }
+    narrowed(binding.clone(), bytes)
+}
+
+/// As [`slice()`], but it takes the binding.
+pub(crate) fn narrowed(mut binding: BufferBinding, bytes: Range<u64>) -> BufferBinding {
+    let start = binding.offset_start.unwrap_or(0);
+    binding.offset_start = Some(start + bytes.start);
+    binding.offset_end = Some(binding.size - start - bytes.end);
+    binding
 }
 
 pub(crate) fn storage_error(error: ServerError) -> StorageError {

@@ -2,8 +2,10 @@
 
 use restow::{Access, Request};
 
+use crate::kernels;
 use crate::memory::Memory;
-use crate::work::Operand;
+use crate::order::Kind;
+use crate::work::OperandRef;
 
 /// What [`Restow::stress`](crate::Restow::stress) does before each launch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,7 +23,7 @@ pub(crate) struct Stressor {
 }
 
 impl Stressor {
-    pub(crate) fn before_launch(&mut self, memory: &mut Memory, operands: &[Operand]) {
+    pub(crate) fn before_launch(&mut self, memory: &mut Memory, operands: &[OperandRef<'_>]) {
         memory.locate(operands);
         for operand in operands {
             self.moves += u64::from(move_elsewhere(memory, operand).is_some());
@@ -33,13 +35,17 @@ impl Stressor {
 }
 
 /// The manager moves only where that saves memory, so this makes a new allocation and swaps the two.
-fn move_elsewhere(memory: &mut Memory, operand: &Operand) -> Option<()> {
+fn move_elsewhere(memory: &mut Memory, operand: &OperandRef<'_>) -> Option<()> {
     let old = memory.known.table.get(&operand.binding.memory).filter(|it| it.handle.can_mut())?;
     let request = Request::new(old.size).addressable().lifetime(old.lifetime);
     let old = old.handle.clone();
     let source = memory.whole(&old, Access::Read).ok()?;
     let new = memory.manager.reserve(request).ok()?;
-    memory.copies.on_device(&source, &memory.whole(&new, Access::Overwrite).ok()?);
+    let target = memory.whole(&new, Access::Overwrite).ok()?;
+    if memory.copies.are_real() {
+        kernels::copy(&memory.stock, &source, &target);
+    }
+    memory.stock.order.count(Kind::Untracked);
     memory.known.table.get(&operand.binding.memory)?.handle = new;
     Some(())
 }

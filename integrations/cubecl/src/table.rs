@@ -16,10 +16,10 @@ const POLLS_PER_OPERATION: u64 = 64;
 
 #[derive(Debug)]
 pub(crate) struct Allocation {
-    /// The only clone that is kept, since CubeCL's `can_mut` counts them.
-    owner: ManagedMemoryHandle,
     /// It has no memory if it was refused, or was asked for in a capture and has not been needed yet.
     pub(crate) handle: Handle,
+    /// Its place among the device's allocations, from 1.
+    pub(crate) number: u64,
     pub(crate) size: u64,
     pub(crate) lifetime: Lifetime,
     pub(crate) stream: StreamId,
@@ -27,25 +27,17 @@ pub(crate) struct Allocation {
     pub(crate) refusal: Option<BufferBinding>,
 }
 
-impl Allocation {
-    pub(crate) fn new(
-        owner: ManagedMemoryHandle,
-        size: u64,
-        lifetime: Lifetime,
-        stream: StreamId,
-    ) -> Self {
-        Self { owner, handle: Handle::new(), size, lifetime, stream, refusal: None }
-    }
-
-    /// A handle remembers its row in the field where a stock runtime notes its place.
-    fn note_row(&self, class: usize, row: usize) {
-        let row = u32::try_from(row).expect("host memory runs out before four billion handles");
-        self.owner.descriptor().update_location(MemoryLocation::new(class as u8, 0, row));
-    }
+/// A handle remembers its row in the field where a stock runtime notes its place.
+fn note_row(owner: &ManagedMemoryHandle, class: usize, row: usize) {
+    let row = u32::try_from(row).expect("host memory runs out before four billion handles");
+    owner.descriptor().update_location(MemoryLocation::new(class as u8, 0, row));
 }
 
 #[derive(Debug, Default)]
 struct Class {
+    /// CubeCL's handle of each row, apart so that a search reads little. It is the only clone that is kept,
+    /// since `can_mut` counts them.
+    owners: Vec<ManagedMemoryHandle>,
     rows: Vec<Allocation>,
     /// How many polls it has had out of those that operations paid for.
     polls: u64,
@@ -63,24 +55,48 @@ pub(crate) struct Table {
     /// By the number of binary digits in a size.
     classes: Vec<Class>,
     paid_polls: u64,
+    inserted: u64,
 }
 
 impl Table {
-    pub(crate) fn insert(&mut self, allocation: Allocation) {
+    pub(crate) fn insert(
+        &mut self,
+        owner: ManagedMemoryHandle,
+        size: u64,
+        lifetime: Lifetime,
+        stream: StreamId,
+    ) {
+        self.inserted += 1;
+        let (handle, number) = (Handle::new(), self.inserted);
+        let allocation = Allocation { handle, number, size, lifetime, stream, refusal: None };
         let class = (u64::BITS - allocation.size.leading_zeros()) as usize;
         if class >= self.classes.len() {
             self.classes.resize_with(class + 1, Class::default);
         }
-        let rows = &mut self.classes[class].rows;
-        allocation.note_row(class, rows.len());
+        let Class { owners, rows, .. } = &mut self.classes[class];
+        note_row(&owner, class, rows.len());
+        owners.push(owner);
         rows.push(allocation);
     }
 
     /// `None` for a handle that this server never saw.
     pub(crate) fn get(&mut self, memory: &ManagedMemoryBinding) -> Option<&mut Allocation> {
+        let (class, row) = self.position(memory)?;
+        Some(&mut self.classes[class].rows[row])
+    }
+
+    /// The manager's handle of an allocation that has memory.
+    pub(crate) fn placed(&self, memory: &ManagedMemoryBinding) -> Option<&Handle> {
+        let (class, row) = self.position(memory)?;
+        let Allocation { handle, refusal, .. } = &self.classes[class].rows[row];
+        (refusal.is_none() && handle.has_memory()).then_some(handle)
+    }
+
+    fn position(&self, memory: &ManagedMemoryBinding) -> Option<(usize, usize)> {
         let MemoryLocation { pool, slice, .. } = memory.descriptor().location();
-        let found = self.classes.get_mut(usize::from(pool))?.rows.get_mut(slice as usize)?;
-        (found.owner.descriptor().id == memory.id()).then_some(found)
+        let (class, row) = (usize::from(pool), slice as usize);
+        let found = self.classes.get(class)?.owners.get(row)?;
+        (found.descriptor().id == memory.id()).then_some((class, row))
     }
 
     pub(crate) fn all(&self) -> impl Iterator<Item = &Allocation> {
@@ -94,18 +110,21 @@ impl Table {
     /// Frees what the program has dropped, and returns the bytes that it had.
     pub(crate) fn free_dropped(&mut self, search: Search) -> u64 {
         let mut freed = 0;
-        for (index, Class { rows, polls }) in self.classes.iter_mut().enumerate() {
+        for (index, Class { owners, rows, polls }) in self.classes.iter_mut().enumerate() {
             if search == Search::Affordable {
                 if *polls + rows.len() as u64 > self.paid_polls {
                     continue;
                 }
                 *polls += rows.len() as u64;
             }
-            for row in (0..rows.len()).rev() {
-                if rows[row].owner.is_free() {
+            let mut row = owners.len();
+            while row > 0 {
+                row -= 1;
+                if owners[row].is_free() {
+                    owners.swap_remove(row);
+                    owners.get(row).inspect(|moved| note_row(moved, index, row));
                     let dropped = rows.swap_remove(row);
                     freed += if dropped.handle.has_memory() { dropped.size } else { 0 };
-                    rows.get(row).inspect(|moved| moved.note_row(index, row));
                 }
             }
         }
@@ -119,12 +138,7 @@ mod tests {
 
     fn add(table: &mut Table, size: u64) -> ManagedMemoryBinding {
         let owner = ManagedMemoryHandle::new();
-        table.insert(Allocation::new(
-            owner.clone(),
-            size,
-            Lifetime::Transient,
-            StreamId::current(),
-        ));
+        table.insert(owner.clone(), size, Lifetime::Transient, StreamId::current());
         table.note_operation();
         table.free_dropped(Search::Affordable);
         owner.binding()

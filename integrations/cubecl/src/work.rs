@@ -7,6 +7,7 @@ use cubecl_runtime::server::{
     BufferBinding, CopyDescriptor, CubeCount, KernelArguments, KernelResource, Server,
 };
 use restow::Access;
+use smallvec::SmallVec;
 
 use crate::version::LaunchMode;
 
@@ -21,70 +22,79 @@ pub(crate) enum Work {
     Write(CopyDescriptor, Bytes),
 }
 
+/// Something for each operand of a piece of work. Few kernels have more than fit without the heap.
+pub(crate) type PerOperand<T> = SmallVec<[T; 8]>;
+
 /// One buffer of a piece of work, as the program names it.
-#[derive(Clone, Debug)]
-pub(crate) struct Operand {
-    pub(crate) binding: BufferBinding,
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Operand<B> {
+    /// A [`BufferBinding`], or a reference to one.
+    pub(crate) binding: B,
     /// The most that the work may do with it.
     pub(crate) access: Access,
     /// Whether it is known to be written, and so has failed if the work cannot run.
     pub(crate) is_result: bool,
 }
 
-impl Operand {
-    pub(crate) fn input(binding: BufferBinding, access: Access) -> Self {
+pub(crate) type OperandRef<'a> = Operand<&'a BufferBinding>;
+
+impl<B> Operand<B> {
+    pub(crate) fn input(binding: B, access: Access) -> Self {
         Self { binding, access, is_result: false }
+    }
+
+    /// The same use of another binding.
+    pub(crate) fn of<C>(&self, binding: C) -> Operand<C> {
+        Operand { binding, access: self.access, is_result: self.is_result }
     }
 }
 
 impl Work {
     /// `writes` says which of a kernel's buffers it writes, if that is known.
-    pub(crate) fn operands(&self, writes: Option<&[bool]>) -> Vec<Operand> {
+    pub(crate) fn operands(&self, writes: Option<&[bool]>) -> PerOperand<OperandRef<'_>> {
+        let mut operands = PerOperand::new();
         match self {
             Self::Write(CopyDescriptor { handle, .. }, bytes) => {
                 let is_whole = bytes.len() as u64 == handle.size;
                 let access = if is_whole { Access::Overwrite } else { Access::Write };
-                vec![Operand { binding: handle.clone(), access, is_result: true }]
+                operands.push(Operand { binding: handle, access, is_result: true });
             }
             Self::Launch(Launch { arguments, count, .. }) => {
-                let buffers = arguments.buffers().enumerate().map(|(at, binding)| {
+                for (at, binding) in arguments.buffers().enumerate() {
                     let written = writes.and_then(|all| all.get(at).copied());
                     let declared = arguments.declared_io.get(at).is_none_or(|it| it.is_writable());
                     let access = if written == Some(false) { Access::Read } else { Access::Write };
-                    Operand {
-                        binding: binding.clone(),
+                    operands.push(Operand {
+                        binding,
                         access,
                         is_result: written.unwrap_or(declared),
-                    }
-                });
-                let count = match count {
-                    CubeCount::Dynamic(binding) => {
-                        Some(Operand::input(binding.clone(), Access::Read))
-                    }
-                    CubeCount::Static(..) => None,
-                };
-                buffers.chain(count).collect()
+                    });
+                }
+                if let CubeCount::Dynamic(binding) = count {
+                    operands.push(Operand::input(binding, Access::Read));
+                }
             }
         }
+        operands
     }
 
-    /// Puts other bindings in the place of its [operands](Self::operands), in their order.
-    pub(crate) fn rebind(&mut self, places: impl IntoIterator<Item = BufferBinding>) {
-        let mut places = places.into_iter();
-        let mut rebind = |binding: &mut BufferBinding| {
-            *binding = places.next().expect("there is a place for each operand");
+    /// Exchanges the bindings of its [operands](Self::operands) with `others`, in their order.
+    pub(crate) fn swap_bindings(&mut self, others: &mut [BufferBinding]) {
+        let mut others = others.iter_mut();
+        let mut swap = |binding: &mut BufferBinding| {
+            std::mem::swap(binding, others.next().expect("there is a binding for each operand"));
         };
         match self {
-            Self::Write(descriptor, _) => rebind(&mut descriptor.handle),
+            Self::Write(descriptor, _) => swap(&mut descriptor.handle),
             Self::Launch(Launch { arguments, count, .. }) => {
                 for resource in &mut arguments.resources {
                     match resource {
-                        KernelResource::Buffer(binding) => rebind(binding),
-                        KernelResource::TensorMap(map) => rebind(&mut map.binding),
+                        KernelResource::Buffer(binding) => swap(binding),
+                        KernelResource::TensorMap(map) => swap(&mut map.binding),
                     }
                 }
                 if let CubeCount::Dynamic(binding) = count {
-                    rebind(binding);
+                    swap(binding);
                 }
             }
         }

@@ -4,37 +4,26 @@ use std::io::Write;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use burn::tensor::Device;
-use cubecl_common::device::Device as _;
-use cubecl_runtime::runtime::Runtime;
-use cubecl_wgpu::{WgpuDevice, WgpuRuntime};
+use restow_cubecl::Restow;
 use restow_cubecl::restow::Bytes;
-use restow_cubecl::{Config, Restow};
 
 use crate::driver::Driver;
 use crate::measure::{Footprint, Results, Side, with_live_peak};
 use crate::programs::{Program, Size};
 
-/// The best Vulkan device, as Burn has it and with restow on it.
+/// A device as Burn has it, and with restow on it.
 pub(crate) struct Bench {
-    pub(crate) adapter: cubecl_wgpu::wgpu::Adapter,
+    name: String,
+    pub(crate) driver: Option<Driver>,
     pub(crate) stock: Side,
     pub(crate) ours: Side,
     pub(crate) restow: Restow,
 }
 
 impl Bench {
-    pub(crate) fn open(config: Config) -> Result<Self> {
-        let restow = restow_cubecl::open_vulkan(&WgpuDevice::default(), config)?;
-        // The stock runtime beneath restow, so that both sides run the same compiled kernels.
-        let device = WgpuDevice::from_id(restow.client().service_id().device);
-        let adapter = restow.wgpu().context("it is not on wgpu")?.adapter.clone();
-        Ok(Self {
-            adapter,
-            stock: Side { client: <WgpuRuntime>::client(&device), device: Device::new(device) },
-            ours: Side { client: restow.client(), device: restow.burn() },
-            restow,
-        })
+    pub(crate) fn new(name: String, driver: Option<Driver>, stock: Side, restow: Restow) -> Self {
+        let ours = Side { client: restow.client(), device: restow.burn() };
+        Self { name, driver, stock, ours, restow }
     }
 
     fn set_budget(&self, budget: Option<u64>) -> Result<()> {
@@ -55,7 +44,7 @@ impl Bench {
         rounds: u16,
         out: &mut dyn Write,
     ) -> Result<()> {
-        let driver = Driver::new(&self.adapter);
+        let driver = &self.driver;
         let footprint = |side: &Side| {
             self.clean().and_then(|()| side.footprint(program, size, driver.as_ref()))
         };
@@ -91,7 +80,7 @@ impl Bench {
         writeln!(
             out,
             "{}, {} layout: {} live at the peak; memory is counted {counter}",
-            self.adapter.get_info().name,
+            self.name,
             self.restow.report().layout,
             Bytes(live)
         )?;

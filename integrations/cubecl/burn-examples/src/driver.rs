@@ -1,47 +1,21 @@
-//! The device memory that the Vulkan driver says this process holds.
+//! The device memory that the driver says is held.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 use std::time::Duration;
 
-use ash::vk;
-use cubecl_wgpu::wgpu::hal::api::Vulkan;
-use cubecl_wgpu::wgpu::{Adapter, DeviceType};
-
 /// Shorter than the driver takes to allocate and free again, so that no peak falls between two looks.
 const INTERVAL: Duration = Duration::from_micros(100);
 
-pub(crate) struct Driver(Adapter);
+pub(crate) struct Driver(Box<dyn Fn() -> u64 + Sync>);
 
 impl Driver {
-    /// `None` unless the device has memory of its own and counts it. Others count the whole host's.
-    pub(crate) fn new(adapter: &Adapter) -> Option<Self> {
-        // SAFETY: the adapter is only asked a question.
-        let raw = unsafe { adapter.as_hal::<Vulkan>() }?;
-        let counts =
-            raw.physical_device_capabilities().supports_extension(ash::ext::memory_budget::NAME);
-        (counts && adapter.get_info().device_type == DeviceType::DiscreteGpu)
-            .then(|| Self(adapter.clone()))
+    pub(crate) fn new(held: impl Fn() -> u64 + Sync + 'static) -> Self {
+        Self(Box::new(held))
     }
 
     pub(crate) fn held(&self) -> u64 {
-        let mut usage = vk::PhysicalDeviceMemoryBudgetPropertiesEXT::default();
-        let mut memory = vk::PhysicalDeviceMemoryProperties2::default().push_next(&mut usage);
-        // SAFETY: the adapter keeps its instance alive, and has the extension.
-        unsafe {
-            let raw = self.0.as_hal::<Vulkan>().expect("it is a Vulkan adapter");
-            let instance = raw.shared_instance().raw_instance();
-            instance.get_physical_device_memory_properties2(raw.raw_physical_device(), &mut memory);
-        }
-        let heaps = memory.memory_properties.memory_heaps;
-        let on_device =
-            |heap: &vk::MemoryHeap| heap.flags.contains(vk::MemoryHeapFlags::DEVICE_LOCAL);
-        heaps
-            .iter()
-            .zip(usage.heap_usage)
-            .filter(|(heap, _)| on_device(heap))
-            .map(|(_, used)| used)
-            .sum()
+        self.0()
     }
 
     /// Runs `work`, and also returns the most that was held meanwhile.

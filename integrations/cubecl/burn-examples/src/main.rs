@@ -1,21 +1,21 @@
-//! Burn programs, each run on the stock Vulkan runtime and on restow.
+//! Burn programs, each run on a stock runtime and on restow.
 
 mod compare;
+#[cfg(feature = "cuda")]
+mod cuda;
 mod driver;
 mod measure;
 mod model;
 mod programs;
 #[cfg(test)]
 mod tests;
+mod vulkan;
 
 use anyhow::Result;
-use clap::Parser;
-use cubecl_environment::future::block_on;
-use cubecl_wgpu::wgpu;
+use clap::{Parser, ValueEnum};
 use restow_cubecl::Config;
 use restow_cubecl::restow::Layout;
 
-use compare::Bench;
 use programs::{Program, Size};
 
 /// Runs a Burn program on the stock runtime, on restow, and on restow under a budget. It prints their
@@ -23,6 +23,9 @@ use programs::{Program, Size};
 #[derive(Parser)]
 struct Options {
     program: Program,
+    /// The runtime beneath restow, and beside it
+    #[arg(long, default_value = if cfg!(feature = "cuda") { "cuda" } else { "vulkan" })]
+    runtime: Stock,
     /// How large the model is [default: large on a discrete card]
     #[arg(long)]
     size: Option<Size>,
@@ -37,27 +40,35 @@ struct Options {
     rounds: u16,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum Stock {
+    #[cfg(feature = "cuda")]
+    Cuda,
+    Vulkan,
+}
+
 fn multiple(text: &str) -> Result<f64, &'static str> {
     let number = text.parse().ok().filter(|number: &f64| *number > 0.0 && number.is_finite());
     number.ok_or("it must be a number over 0")
 }
 
-fn fitting_size() -> Result<Size> {
-    let power_preference = wgpu::PowerPreference::HighPerformance;
-    let best = wgpu::RequestAdapterOptions { power_preference, ..Default::default() };
-    let kind = block_on(wgpu::Instance::default().request_adapter(&best))?.get_info().device_type;
-    Ok(if kind == wgpu::DeviceType::DiscreteGpu { Size::Large } else { Size::Small })
+fn fitting_size(runtime: Stock) -> Result<Size> {
+    Ok(if runtime != Stock::Vulkan || vulkan::is_discrete()? { Size::Large } else { Size::Small })
 }
 
 fn main() -> Result<()> {
-    let Options { program, size, budget, layout, rounds } = Options::parse();
-    let size = size.map_or_else(fitting_size, Ok)?;
+    let Options { program, runtime, size, budget, layout, rounds } = Options::parse();
+    let size = size.map_or_else(|| fitting_size(runtime), Ok)?;
     let config = match (layout, size) {
         (Some(layout), _) => Config::new().layout(layout),
         (None, Size::Large) => Config::new().best_layout(),
         // An arena may keep back 8 MiB of a budget, which is more than these programs hold.
-        (None, Size::Small) => Config::new(),
+        (None, Size::Small) => Config::new().layout(Layout::Compact),
     };
-    let bench = Bench::open(if budget < 1.0 { config.spill(u64::MAX) } else { config })?;
+    let bench = match runtime {
+        #[cfg(feature = "cuda")]
+        Stock::Cuda => cuda::open(config)?,
+        Stock::Vulkan => vulkan::open(config)?,
+    };
     bench.compare(program, size, budget, rounds, &mut std::io::stdout())
 }

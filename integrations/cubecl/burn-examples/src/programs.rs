@@ -1,4 +1,4 @@
-//! Three ordinary Burn programs. None of them knows of restow.
+//! Ordinary Burn programs. None of them knows of restow.
 
 use anyhow::Result;
 use burn::nn::loss::CrossEntropyLossConfig;
@@ -14,6 +14,8 @@ pub(crate) enum Program {
     Train,
     /// Generate text, with caches of keys and values that grow at every token
     Generate,
+    /// Answer short requests, each of which reads all the weights
+    Infer,
     /// Answer requests for several models, of which one is loaded at a time
     Serve,
 }
@@ -48,6 +50,7 @@ impl Program {
         match self {
             Self::Train => train(model, [rows, length], &device.clone().autodiff(), on_step),
             Self::Generate => generate(model, [rows, length], device, on_step),
+            Self::Infer => infer(model, [1, length / 8], device, on_step),
             Self::Serve => serve(model, [rows, length], device, on_step),
         }
     }
@@ -86,6 +89,19 @@ fn generate(
         let logits = model.next(text.clone(), &mut cache);
         text = Tensor::cat(vec![text, logits.clone().argmax(2).flatten(1, 2)], 1);
         on_step(logits.mean().try_into_scalar()?);
+    }
+    Ok(model)
+}
+
+fn infer(
+    shape: Dimensions,
+    [rows, length]: [usize; 2],
+    device: &Device,
+    on_step: OnStep<'_>,
+) -> Result<LanguageModel> {
+    let model = shape.init(device);
+    for _ in 0..24 {
+        on_step(model.forward(shape.text([rows, length], device)).mean().try_into_scalar()?);
     }
     Ok(model)
 }

@@ -5,7 +5,6 @@ use burn::optim::{AdamConfig, GradientsParams};
 use burn::tensor::{Distribution, Tensor};
 use restow_cubecl::{Config, Stress};
 
-use crate::compare::Bench;
 use crate::measure::Side;
 use crate::programs::{Program, Size};
 
@@ -29,7 +28,7 @@ fn losses(side: &Side) -> Vec<f32> {
 /// One test, since Burn has one seed for the process.
 #[test]
 fn burn_gives_stocks_results_through_spills_and_moves_but_not_without_the_copies() {
-    let bench = Bench::open(Config::new().best_layout().spill(1 << 30)).unwrap();
+    let bench = crate::vulkan::open(Config::new().best_layout()).unwrap();
     let expected = losses(&bench.stock);
     assert!(expected[7] < expected[0], "{expected:?}");
 

@@ -96,10 +96,18 @@ pub(super) fn transfer_queues(device: vk::PhysicalDevice) -> Option<(u32, u32)> 
 }
 
 /// Runs `make`, in which the stock runtime allocates one page or arena.
-pub(super) fn making(what: Making, make: &mut dyn FnMut()) {
+pub(super) fn making<T>(what: Making, make: impl FnOnce() -> T) -> T {
     MAKING.set(Some(what));
-    make();
+    let made = make();
     MAKING.set(None);
+    made
+}
+
+/// The instance and one of its devices with the loader's own functions, for a user of [`Queue`].
+pub(super) fn unhooked(device: &ash::Device) -> (&'static ash::Instance, ash::Device) {
+    let instance = &loader().0;
+    // SAFETY: every device here is of the one instance.
+    (instance, unsafe { ash::Device::load(instance.fp_v1_0(), device.handle()) })
 }
 
 fn loader() -> &'static (ash::Instance, ash::DeviceFnV1_0) {

@@ -1,22 +1,17 @@
 //! CubeCL's wgpu runtime on Vulkan, where the device's copy engines carry spilled bytes beside the kernels.
 
-mod arenas;
+mod connection;
 mod device;
-mod hazards;
 mod hooks;
-mod lane;
-mod link;
-mod pinned;
-mod result;
+mod queues;
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Mutex, PoisonError};
 
 use cubecl_wgpu::{RuntimeOptions, WgpuDevice, WgpuRuntime, WgpuSetup};
 use restow::Config;
 
 use crate::error::Error;
 use crate::runtime::{Restow, RestowRuntime};
-use link::VulkanLink;
 
 type OnWgpu = RestowRuntime<WgpuRuntime>;
 
@@ -46,8 +41,8 @@ pub fn open_vulkan(device: &WgpuDevice, config: Config) -> Result<Restow, Error>
             opened.push_mut((device.clone(), stock.map_err(Error::Vulkan)?, setup))
         }
     };
-    let link = VulkanLink::new(stock, setup.clone()).map_err(restow::Error::from)?;
-    let mut restow = OnWgpu::open_with(stock, config, Arc::new(link))?;
+    let connect = |server: &_| connection::connect(server, stock, setup);
+    let mut restow = OnWgpu::open_with(stock, config, connect)?;
     restow.wgpu = Some(setup.clone());
     OnWgpu::remember(device, restow.clone());
     Ok(restow)

@@ -141,3 +141,33 @@ fn autotune_passes_over_a_candidate_that_does_not_fit() {
     TUNER.execute(&"device".into(), &client, candidates, (input, output.clone()));
     assert_counts(&client, &output, 1);
 }
+
+#[test]
+fn what_does_not_fit_spills_unless_parking_is_forbidden() {
+    for may_park in [true, false] {
+        let (restow, client) = open(budget(24).park(may_park));
+        let mut weights: Vec<_> = (0..10).map(|at| counting(&client, at, 4 * MIB)).collect();
+        weights.iter_mut().for_each(|weight| *weight = add_one(&client, weight));
+        assert_eq!(client.check(&weights).is_ok(), may_park);
+        if may_park {
+            (1..).zip(&weights).for_each(|(first, weight)| assert_counts(&client, weight, first));
+        }
+        assert!(restow.report().peak_reserved_bytes <= 24 * MIB as u64, "{}", restow.report());
+    }
+}
+
+#[test]
+fn an_error_names_the_first_allocation_that_failed_since_the_last_error() {
+    let (_, client) = open(budget(16));
+    let input = counting(&client, 0, MIB);
+    add_one(&client, &input);
+    let (first, second) = (client.empty(20 * MIB), client.empty(30 * MIB));
+    add_one_into(&client, &first, &second);
+    let error = client.read_one(second).unwrap_err().to_string();
+    let (_, named) = error.split_once("The first allocation that failed was ").expect(&error);
+    assert!(named.starts_with("number 3, of 20.00 MiB, at or after the launch of"), "{error}");
+    assert!(named.contains("AddOneKernel") && named.contains("number 4, of 30.00 MiB"), "{error}");
+
+    let error = client.read_one(client.empty(40 * MIB)).unwrap_err().to_string();
+    assert!(error.contains("that failed was number 5, of 40.00 MiB"), "{error}");
+}

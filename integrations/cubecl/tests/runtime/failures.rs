@@ -52,3 +52,24 @@ fn a_launch_that_was_refused_its_memory_spoils_its_profile() {
     let small = counting(&client, 0, 1024);
     assert_counts(&client, &client.profile(|| add_one(&client, &small), "fits").unwrap().0, 1);
 }
+
+#[test]
+fn failed_tensors_leave_the_device_for_others_and_keep_their_causes_and_good_bytes() {
+    let (restow, client) = open(Config::new().budget(24 * MIB as u64));
+    let [whole, half, twice] = [(); 3].map(|()| counting(&client, 0, 4 * MIB));
+    let upper = |it: &cubecl_runtime::server::Handle| it.clone().offset_start(2 * MIB as u64);
+    fail_to_write(&client, &whole);
+    fail_to_write(&client, &upper(&half));
+    fail_to_write(&client, &twice);
+    add_one_into(&client, &counting(&client, 0, 2 * MIB), &upper(&twice));
+    assert_counts(&client, &add_one(&client, &counting(&client, 0, 7 * MIB)), 1);
+
+    restow.sleep().unwrap();
+    assert_eq!(restow.report().parked_bytes, 8 * MIB as u64);
+    for failed in [whole.clone(), upper(&half), twice.clone(), add_one(&client, &whole)] {
+        let error = client.read_one(failed).unwrap_err();
+        assert!(error.to_string().contains("this kernel is broken"), "{error}");
+    }
+    assert_counts(&client, &half.offset_end(2 * MIB as u64), 0);
+    assert_counts(&client, &upper(&twice), 1);
+}

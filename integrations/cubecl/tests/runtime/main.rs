@@ -4,6 +4,7 @@
 
 mod budgets;
 mod captures;
+mod crossings;
 mod exported;
 mod failures;
 mod rig;
