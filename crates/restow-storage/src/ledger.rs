@@ -10,6 +10,7 @@ use hashbrown::HashMap;
 
 use crate::lock::Lock;
 use crate::packing::PackJob;
+use crate::paging::{FrameSide, PieceId};
 use crate::spans::Spans;
 use crate::storage::NO_SPANS;
 use crate::{CopyList, Limits, Memory, Page, PageId, PageRequest, StorageError, StorageRange};
@@ -90,6 +91,9 @@ pub(crate) struct Ledger<T> {
     last_id: u64,
     pages: HashMap<PageId, Entry<T>>,
     pub(crate) spans: Spans,
+    /// The memory of the spans' backed pieces and of a pager's frames, on the device and on the host.
+    pub(crate) frame_bytes: u64,
+    pub(crate) host_frame_bytes: u64,
 }
 
 const NO_ARENA: StorageError = StorageError::Unsupported("pages that grow and shrink");
@@ -98,8 +102,19 @@ const NOT_AN_ARENA: StorageError = StorageError::Invalid("no such arena");
 impl<T> Ledger<T> {
     pub(crate) fn new(limits: Limits) -> Self {
         let probe = Probe(Arc::default());
-        let (pages, spans) = Default::default();
-        Self { limits, probe, one_heap: true, heap_bytes: 0, last_id: 0, pages, spans }
+        let (heap_bytes, last_id, pages, spans, frame_bytes, host_frame_bytes) = Default::default();
+        let one_heap = true;
+        Self {
+            limits,
+            probe,
+            one_heap,
+            heap_bytes,
+            last_id,
+            pages,
+            spans,
+            frame_bytes,
+            host_frame_bytes,
+        }
     }
 
     pub(crate) fn get(&self, page: PageId) -> Option<&Entry<T>> {
@@ -137,7 +152,12 @@ impl<T> Ledger<T> {
 
     pub(crate) fn release(&mut self, page: PageId) {
         let Some(entry) = self.pages.remove(&page) else { return };
-        match self.spans.remove(page).or(entry.pieces) {
+        if let Some(pieces) = self.spans.remove(page) {
+            return pieces
+                .iter()
+                .for_each(|piece| self.release_frame(piece.range.size, piece.side));
+        }
+        match entry.pieces {
             Some(pieces) => self.refund(entry.memory, pieces.iter().sum(), pieces.len()),
             None => self.refund(entry.memory, self.taken_for(entry.memory, entry.size), 1),
         }
@@ -193,7 +213,7 @@ impl<T> Ledger<T> {
 
     pub(crate) fn create_span(&mut self, data: T) -> Result<Page, StorageError> {
         let (size, id) = (self.limits.span.ok_or(NO_SPANS)?.max_size, self.new_id());
-        self.spans.add_span(id);
+        self.spans.add_span(id, size);
         self.pages.insert(id, Entry { size, memory: Memory::Device, data, pieces: None });
         Ok(Page::new(id, 0))
     }
@@ -206,17 +226,54 @@ impl<T> Ledger<T> {
         if !is_whole || piece.end() > limits.max_size || !self.spans.is_vacant(piece) {
             return Err(StorageError::Invalid("a piece is not whole, vacant blocks of a span"));
         }
-        self.admit(Memory::Device, piece.size, 1)?;
-        self.charge(Memory::Device, piece.size, 1);
+        if !self.spans.is_paged {
+            self.create_frame(piece.size, FrameSide::Device)?;
+        }
         self.spans.add_piece(piece);
         Ok(())
     }
 
     pub(crate) fn remove_piece(&mut self, piece: StorageRange) -> Result<(), StorageError> {
         self.limits.span.ok_or(NO_SPANS)?;
-        self.spans.remove_piece(piece)?;
-        self.refund(Memory::Device, piece.size, 1);
+        let side = self.spans.remove_piece(piece)?.side;
+        self.release_frame(piece.size, side);
         Ok(())
+    }
+
+    /// Makes every later piece start vacant, and returns the pieces that exist.
+    pub(crate) fn start_paging(&mut self) -> Vec<PieceId> {
+        self.spans.is_paged = true;
+        self.spans.all_pieces()
+    }
+
+    /// What the size of every piece is a multiple of.
+    pub(crate) fn span_unit(&self) -> u64 {
+        self.limits.span.map_or(self.limits.alignment, |span| span.block_size)
+    }
+
+    /// Takes the memory for a piece or a frame.
+    pub(crate) fn create_frame(&mut self, size: u64, side: FrameSide) -> Result<(), StorageError> {
+        match side {
+            FrameSide::Device => {
+                self.admit(Memory::Device, size, 1)?;
+                self.charge(Memory::Device, size, 1);
+                self.frame_bytes += size;
+            }
+            FrameSide::Host => self.host_frame_bytes += size,
+        }
+        Ok(())
+    }
+
+    /// Gives back the memory of a piece or a frame, if it has any.
+    pub(crate) fn release_frame(&mut self, size: u64, side: Option<FrameSide>) {
+        match side {
+            Some(FrameSide::Device) => {
+                self.refund(Memory::Device, size, 1);
+                self.frame_bytes -= size;
+            }
+            Some(FrameSide::Host) => self.host_frame_bytes -= size,
+            None => {}
+        }
     }
 
     pub(crate) fn create_view(

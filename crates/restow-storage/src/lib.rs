@@ -25,11 +25,13 @@ mod queue_lock;
 mod races;
 pub mod reorder;
 pub mod sim;
+mod sim_paging;
 mod spans;
 mod storage;
 mod timeline;
 mod touch;
 mod transfer;
+mod unpinned;
 
 pub use bytes::Bytes;
 pub use copy::{CopyList, CopyQueue, CopyRecorder, StorageCopy, in_lots};

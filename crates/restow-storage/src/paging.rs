@@ -5,6 +5,7 @@ use alloc::vec::Vec;
 use core::ops::Range;
 
 use crate::StorageError;
+pub use crate::unpinned::UnpinnedSlab;
 
 /// A piece of a span.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -9,7 +9,10 @@ use core::time::Duration;
 
 use crate::host::HostTimeline;
 use crate::ledger::Ledger;
+use crate::lock::Lock;
 use crate::packing::{Contents, PackJob, PackSubmission};
+use crate::paging::standard_piece;
+pub use crate::sim_paging::{SimFrame, SimPaging};
 use crate::{
     ArenaLimits, CopyList, CopyQueue, Limits, Page, PageId, PageRequest, Probe, QueueLock, Storage,
     StorageError, StorageRange, Wait,
@@ -18,7 +21,9 @@ use crate::{
 /// Pages, arenas and spans with nothing behind them. None can be mapped.
 #[derive(Debug)]
 pub struct SimStorage {
-    ledger: Ledger<()>,
+    limits: Limits,
+    /// Shared with a pager.
+    ledger: Arc<Lock<Ledger<()>>>,
     tells_headroom: bool,
     contents: Contents,
 }
@@ -36,9 +41,9 @@ impl SimStorage {
 
     /// A device that enforces `limits`, capacity included.
     pub fn with_limits(limits: Limits) -> Self {
-        let ledger =
-            Ledger::new(Limits { maps_device_memory: false, plain_readback: true, ..limits });
-        Self { ledger, tells_headroom: false, contents: Contents::default() }
+        let limits = Limits { maps_device_memory: false, plain_readback: true, ..limits };
+        let ledger = Arc::new(Lock::new(Ledger::new(limits.clone())));
+        Self { limits, ledger, tells_headroom: false, contents: Contents::default() }
     }
 
     /// Makes [`Storage::headroom`] tell what is left of the capacity, as a driver with a budget does.
@@ -66,9 +71,21 @@ impl SimStorage {
         SimQueue { timeline: HostTimeline::new() }
     }
 
+    /// Gives it the [pieces](standard_piece) that suit a pager which will hold up to `limit` bytes.
+    #[must_use]
+    pub fn for_paging(mut self, limit: u64) -> Self {
+        self.limits.standard_piece = Some(standard_piece(limit));
+        self
+    }
+
+    /// A pager's back end for the spans of this storage.
+    pub fn paging(&self) -> SimPaging {
+        SimPaging { ledger: self.ledger.clone(), contents: self.contents }
+    }
+
     /// A view of what this storage holds.
     pub fn probe(&self) -> Probe {
-        self.ledger.probe.clone()
+        self.ledger.lock().probe.clone()
     }
 }
 
@@ -88,23 +105,27 @@ impl Storage for SimStorage {
     type MappingMut = NoMapping;
 
     fn limits(&self) -> &Limits {
-        &self.ledger.limits
+        &self.limits
     }
 
     fn allocate(&mut self, request: &PageRequest) -> Result<Page, StorageError> {
-        self.ledger.allocate(request, || Ok(()))
+        self.ledger.lock().allocate(request, || Ok(()))
     }
 
     fn release(&mut self, page: PageId) {
-        self.ledger.release(page);
+        self.ledger.lock().release(page);
     }
 
     fn buffer(&self, page: PageId) -> Option<PageId> {
-        self.ledger.get(page).map(|_| page)
+        self.ledger.lock().get(page).map(|_| page)
+    }
+
+    fn device_address(&self, page: PageId) -> Option<u64> {
+        self.ledger.lock().spans.address(page)
     }
 
     fn headroom(&self) -> Option<u64> {
-        self.ledger.headroom().filter(|_| self.tells_headroom)
+        self.ledger.lock().headroom().filter(|_| self.tells_headroom)
     }
 
     fn queue_lock(&self) -> Option<Arc<dyn QueueLock>> {
@@ -122,31 +143,31 @@ impl Storage for SimStorage {
     }
 
     fn create_arena(&mut self) -> Result<Page, StorageError> {
-        self.ledger.create_arena(())
+        self.ledger.lock().create_arena(())
     }
 
     fn grow(&mut self, arena: PageId, pieces: &[u64]) -> Result<(), StorageError> {
-        self.ledger.grow(arena, pieces)
+        self.ledger.lock().grow(arena, pieces)
     }
 
     fn shrink(&mut self, arena: PageId, size: u64) -> Result<(), StorageError> {
-        self.ledger.shrink(arena, size)
+        self.ledger.lock().shrink(arena, size)
     }
 
     fn create_span(&mut self) -> Result<Page, StorageError> {
-        self.ledger.create_span(())
+        self.ledger.lock().create_span(())
     }
 
     fn add_piece(&mut self, piece: StorageRange) -> Result<(), StorageError> {
-        self.ledger.add_piece(piece)
+        self.ledger.lock().add_piece(piece)
     }
 
     fn remove_piece(&mut self, piece: StorageRange) -> Result<(), StorageError> {
-        self.ledger.remove_piece(piece)
+        self.ledger.lock().remove_piece(piece)
     }
 
     fn create_view(&mut self, pieces: &[StorageRange]) -> Result<Page, StorageError> {
-        self.ledger.create_view(pieces, ())
+        self.ledger.lock().create_view(pieces, ())
     }
 }
 
@@ -168,9 +189,9 @@ impl CopyQueue<SimStorage> for SimQueue {
         list: &CopyList,
         waits: &[Wait<HostTimeline>],
     ) -> Result<u64, StorageError> {
-        storage.ledger.check(list)?;
+        storage.ledger.lock().check(list)?;
         HostTimeline::check_passed(waits)?;
-        storage.ledger.count(list);
+        storage.ledger.lock().count(list);
         Ok(self.timeline.advance())
     }
 
@@ -184,9 +205,9 @@ impl CopyQueue<SimStorage> for SimQueue {
         jobs: &[PackJob],
         waits: &[Wait<HostTimeline>],
     ) -> Result<PackSubmission, StorageError> {
-        storage.ledger.check_jobs(jobs)?;
+        storage.ledger.lock().check_jobs(jobs)?;
         HostTimeline::check_passed(waits)?;
-        storage.ledger.count_jobs(jobs);
+        storage.ledger.lock().count_jobs(jobs);
         let sized = jobs.iter().filter(|job| job.finds_size());
         let sizes = sized.map(|job| storage.contents.packed_size(job.plain().size));
         Ok(self.timeline.finished_packing(sizes.collect()))

@@ -5,6 +5,7 @@ use alloc::vec::Vec;
 
 use super::Violation;
 use super::footprint::Footprint;
+use super::frame_jobs::FrameJob;
 use super::memory::Pages;
 use crate::lock::Lock;
 use crate::packing::PackJob;
@@ -16,6 +17,7 @@ enum Command {
     Expect(StorageRange, Vec<u8>),
     Read(StorageRange, PendingRead),
     Copy(StorageCopy),
+    OnFrames(FrameJob),
     /// A job, and the sizes that the jobs of its submission have found.
     Job(PackJob, Arc<Lock<Vec<u64>>>),
 }
@@ -55,6 +57,10 @@ impl Commands {
         self.0.push(Command::Copy(copy));
     }
 
+    pub(super) fn of_frame_jobs(jobs: impl IntoIterator<Item = FrameJob>) -> Self {
+        Self(jobs.into_iter().map(Command::OnFrames).collect())
+    }
+
     pub(super) fn push_list(&mut self, list: &CopyList) {
         self.0.extend(list.copies().iter().copied().map(Command::Copy));
     }
@@ -77,6 +83,11 @@ impl Commands {
                     let (source, target) = job.source_and_target();
                     reads.push(source);
                     writes.extend(target);
+                }
+                Command::OnFrames(ref job) => {
+                    let (read, written) = job.touches();
+                    reads.push(read);
+                    writes.extend(written);
                 }
                 Command::Copy(StorageCopy { source, target }) => {
                     if source.size != target.size || source.overlaps(&target) {
@@ -108,6 +119,7 @@ impl Commands {
             match command {
                 Command::Write(range, bytes) => pages.write(range.page, range.offset, &bytes),
                 Command::Copy(copy) => pages.copy(copy),
+                Command::OnFrames(job) => job.run(pages),
                 Command::Job(job, sizes) => sizes.lock().extend(pages.run_job(job)),
                 Command::Read(range, result) => *result.0.lock() = Some(pages.read(range)),
                 Command::Expect(range, bytes) => {

@@ -2,6 +2,7 @@
 //!
 //! One lock guards it. A timeline's own lock is taken only under that one.
 
+use alloc::collections::BTreeMap;
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::fmt;
@@ -9,7 +10,7 @@ use core::ops::DerefMut;
 
 use super::memory::Pages;
 use super::schedule::{Clock, Schedule};
-use super::{Options, Violation};
+use super::{Commands, Options, Violation};
 use crate::lock::Lock;
 use crate::{Leases, Probe, StorageError, StorageRange};
 
@@ -20,6 +21,8 @@ pub(super) struct State {
     pub(super) pages: Pages,
     pub(super) schedule: Schedule,
     pub(super) leases: Leases,
+    /// The page of each slab of pinned host memory, by the slab's address.
+    pub(super) slabs: BTreeMap<u64, StorageRange>,
     pub(super) steps_per_poll: u32,
     pub(super) host_waits: u64,
     violations: Vec<Violation>,
@@ -53,8 +56,12 @@ impl State {
 
     fn step_within(&mut self, clock: &Clock) -> bool {
         let Some(commands) = self.schedule.next(clock) else { return false };
-        commands.run(&mut self.pages, |violation| report(&mut self.violations, violation));
+        self.run(commands);
         true
+    }
+
+    pub(super) fn run(&mut self, commands: Commands) {
+        commands.run(&mut self.pages, |violation| report(&mut self.violations, violation));
     }
 }
 
@@ -69,6 +76,7 @@ impl ReorderDevice {
             pages: Pages::new(options.limits.clone(), options.one_heap),
             schedule: Schedule::new(options.order),
             leases: Leases::new(),
+            slabs: BTreeMap::new(),
             steps_per_poll: options.steps_per_poll,
             host_waits: 0,
             violations: Vec::new(),

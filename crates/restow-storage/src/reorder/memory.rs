@@ -16,7 +16,7 @@ use crate::{
 };
 
 /// Small enough that the pages of a long test cost little to fill.
-const CHUNK: usize = 4096;
+pub(super) const CHUNK: usize = 4096;
 
 #[derive(Debug)]
 pub(super) struct PageBytes {
@@ -108,15 +108,49 @@ impl Pages {
 
     pub(super) fn remove_piece(&mut self, piece: StorageRange) -> Result<(), StorageError> {
         self.ledger.remove_piece(piece)?;
-        let Some(span) = self.pages.get_mut(&piece.page) else { return Ok(()) };
-        for (index, within, _) in spans(piece.offset, piece.size as usize) {
-            if within.len() == CHUNK {
-                span.chunks.remove(&index);
-            } else if let Some(chunk) = span.chunks.get_mut(&index) {
-                chunk[within].fill(junk(piece.page, index));
-            }
-        }
+        self.clear(piece);
         Ok(())
+    }
+
+    /// Makes a range read as junk again.
+    pub(super) fn clear(&mut self, range: StorageRange) {
+        let Some(page) = self.pages.get_mut(&range.page) else { return };
+        let is_cleared = |&index: &u64, chunk: &mut Box<[u8; CHUNK]>| {
+            let within =
+                |at: u64| at.saturating_sub(index * CHUNK as u64).min(CHUNK as u64) as usize;
+            let part = within(range.offset)..within(range.end());
+            let is_whole = part.len() == CHUNK;
+            chunk[part].fill(junk(range.page, index));
+            is_whole
+        };
+        page.chunks.extract_if(chunks_of(range), is_cleared).for_each(drop);
+    }
+
+    /// A page that takes nothing from the driver's books.
+    pub(super) fn add_hidden(&mut self, size: u64) -> StorageRange {
+        let page = Page::new(self.ledger.new_id(), 0);
+        StorageRange::new(self.enter(page, size, Memory::Device).id, 0, size)
+    }
+
+    /// The chunks that have been written in a range of whole chunks, each after its index in the range.
+    pub(super) fn written(&self, range: StorageRange) -> impl Iterator<Item = (u64, &[u8; CHUNK])> {
+        let (page, indices) = (self.pages.get(&range.page), chunks_of(range));
+        let chunks = page.into_iter().flat_map(move |page| page.chunks.range(chunks_of(range)));
+        chunks.map(move |(index, chunk)| (index - indices.start, &**chunk))
+    }
+
+    /// Copies whole chunks in time that follows the count of those that have been written.
+    pub(super) fn copy_chunks(&mut self, source: StorageRange, target: StorageRange) {
+        let first = chunks_of(target).start;
+        let copy = |(index, chunk): (u64, &[u8; CHUNK])| (first + index, Box::new(*chunk));
+        let chunks: Vec<_> = self.written(source).map(copy).collect();
+        self.clear(target);
+        self.pages.entry(target.page).and_modify(|page| page.chunks.extend(chunks));
+    }
+
+    pub(super) fn move_chunks(&mut self, source: StorageRange, target: StorageRange) {
+        self.copy_chunks(source, target);
+        self.clear(source);
     }
 
     /// Where a range's bytes are kept, and the place of each part among them. Nowhere, if some have
@@ -239,6 +273,11 @@ impl Pages {
         tenants.insert(index, StorageRange::new(id, offset, size));
         Some(Page::shared(id, Backing { id: block.0, size: block_size, offset }))
     }
+}
+
+/// The indices of the chunks that a range touches.
+fn chunks_of(range: StorageRange) -> Range<u64> {
+    range.offset / CHUNK as u64..range.end().div_ceil(CHUNK as u64)
 }
 
 /// What an unwritten chunk holds. It is never 0, so that nobody gets away with counting on zeros.

@@ -110,6 +110,10 @@ impl Storage for ReorderStorage {
         self.device.state().pages.get(page).is_ok().then_some(page)
     }
 
+    fn device_address(&self, page: PageId) -> Option<u64> {
+        self.device.state().pages.ledger.spans.address(page)
+    }
+
     fn headroom(&self) -> Option<u64> {
         self.options.headroom.then(|| self.device.state().pages.ledger.headroom())?
     }

@@ -1,6 +1,8 @@
-//! The manager against its model, on the reordering device.
+//! The manager and the pager against their models, on the reordering device.
 //!
 //! `RESTOW_SEEDS=FIRST..END` chooses other seeds, to repeat a failure or to search for longer.
+
+mod paging;
 
 use std::ops::Range;
 use std::panic::catch_unwind;

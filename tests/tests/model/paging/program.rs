@@ -1,29 +1,34 @@
-//! A program on the mock device, which drives a pager as its owner would.
+//! A program on the reordering device, which drives a pager as its owner would.
 
 use std::cell::{RefCell, RefMut};
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use fastrand::Rng;
+use restow::storage::StorageError;
+use restow::storage::paging::Paging;
+use restow::storage::reorder::{PagingCall, ReorderPaging};
 use restow_pager::{AllocationId, Contents, Launch, Pager, Purpose, Stay, Tag};
-use restow_storage::StorageError;
-use restow_storage::paging::FrameSide;
 
-use crate::back_end::{BackEnd, Intruder};
-use crate::device::{BLOCK, Counts, Device, FIRST_PROGRAM_STREAM, Job, STREAMS};
+use super::memory::{BLOCK, Counts, Memory};
 
 /// A wait of more rounds than this is a hang. At least one queued job runs in each round.
 const MOST_ROUNDS: usize = 2000;
 const SLAB: u64 = 12 * BLOCK;
 
+type Hook = Box<dyn Fn(PagingCall) -> Result<(), StorageError>>;
+type BackEnd = ReorderPaging<Hook>;
+/// What another thread of the program does while the pager is in a call.
+type Intruder = Rc<RefCell<Option<Box<dyn FnMut()>>>>;
+
 /// What a launch does with its operands.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Use {
+pub(super) enum Use {
     Read,
     Fill,
     /// Overwrites a random part of some of them.
     Scribble,
-    /// Only maps them, and relies on them to stay for good.
+    /// Reads them, and relies on them to stay for good.
     Keep,
 }
 
@@ -39,42 +44,52 @@ struct Call {
     is_ready: bool,
 }
 
-pub(crate) struct Program {
-    pub(crate) pager: Rc<Pager<BackEnd>>,
+pub(super) struct Program {
+    pub(super) pager: Rc<Pager<BackEnd>>,
     intruder: Intruder,
-    device: Rc<RefCell<Device>>,
-    pub(crate) rng: Rng,
-    pub(crate) live: BTreeMap<usize, AllocationId>,
+    memory: Rc<RefCell<Memory>>,
+    pub(super) rng: Rng,
+    pub(super) live: BTreeMap<usize, AllocationId>,
     /// The allocations that the policy may not evict, and those of them that may not sleep either.
     kept: Vec<usize>,
     pinned: Vec<usize>,
     calls: Vec<Call>,
-    pub(crate) most_slabs: usize,
+    pub(super) most_slabs: usize,
     /// How many calls were refused because the host was full, and how many planned failures were reported.
-    pub(crate) refusals: usize,
-    pub(crate) failures: usize,
+    pub(super) refusals: usize,
+    pub(super) failures: usize,
 }
 
 impl Program {
     /// Gives a pager a device, which may have allocations already. With no limit, it is not started.
-    pub(crate) fn new(device: Device, limit: Option<u64>) -> Self {
-        let (device, intruder) = (Rc::new(RefCell::new(device)), Intruder::default());
-        let pager = Pager::new(BackEnd(device.clone(), intruder.clone()));
+    pub(super) fn new(memory: Memory, limit: Option<u64>) -> Self {
+        let (device, eighths) = (memory.device.clone(), memory.packed_eighths.clone());
+        let (memory, intruder) = (Rc::new(RefCell::new(memory)), Intruder::default());
+        let (answering, intruding) = (memory.clone(), intruder.clone());
+        let hook: Hook = Box::new(move |call| {
+            if call != PagingCall::Attach
+                && let Ok(Some(intrude)) = intruding.try_borrow_mut().as_deref_mut()
+            {
+                intrude();
+            }
+            answering.borrow_mut().answer(call)
+        });
+        let pager = Pager::new(device.paging(hook).packing_to(eighths));
         pager.allow_packing(false);
-        let mut new = Self::on(Rc::new(pager), device, intruder);
-        let names: Vec<_> = new.device().allocations.keys().copied().collect();
+        let mut new = Self::on(Rc::new(pager), memory, intruder);
+        let names: Vec<_> = new.memory().allocations.keys().copied().collect();
         names.into_iter().for_each(|name| new.add(name));
         limit.into_iter().for_each(|limit| new.set_limit(limit));
         new
     }
 
-    fn on(pager: Rc<Pager<BackEnd>>, device: Rc<RefCell<Device>>, intruder: Intruder) -> Self {
-        let (rng, most_slabs) = (device.borrow_mut().rng.fork(), usize::MAX);
+    fn on(pager: Rc<Pager<BackEnd>>, memory: Rc<RefCell<Memory>>, intruder: Intruder) -> Self {
+        let (rng, most_slabs) = (memory.borrow_mut().rng.fork(), usize::MAX);
         let (live, kept, pinned, calls, refusals, failures) = Default::default();
         Self {
             pager,
             intruder,
-            device,
+            memory,
             rng,
             live,
             kept,
@@ -86,22 +101,22 @@ impl Program {
         }
     }
 
-    pub(crate) fn device(&self) -> RefMut<'_, Device> {
-        self.device.borrow_mut()
+    pub(super) fn memory(&self) -> RefMut<'_, Memory> {
+        self.memory.borrow_mut()
     }
 
-    pub(crate) fn set_limit(&mut self, limit: u64) {
+    pub(super) fn set_limit(&mut self, limit: u64) {
         if self.pager.is_started() {
             self.pager.set_limit(limit);
         } else {
             self.rest();
             self.pager.start(limit);
         }
-        self.device().limit = limit;
+        self.memory().limit = limit;
     }
 
-    pub(crate) fn add(&mut self, name: usize) {
-        let addresses = self.device().allocations[&name].addresses.clone();
+    pub(super) fn add(&mut self, name: usize) {
+        let addresses = self.memory().allocations[&name].addresses();
         let id = self.pager.add(addresses.clone(), Some(tag_of(name)));
         let found = self.pager.begin_finding(Purpose::Mapping, |all, _| {
             assert_eq!(all.at(addresses.end - 1), Some(id));
@@ -112,24 +127,24 @@ impl Program {
         self.live.insert(name, id);
     }
 
-    /// Makes an allocation that shares no new piece, and fills it.
-    pub(crate) fn filled(&mut self, size: u64) -> usize {
-        let name = self.device().allocate(size, false);
+    /// Makes an allocation, and fills it.
+    pub(super) fn filled(&mut self, size: u64) -> usize {
+        let name = self.memory().allocate(size);
         self.add(name);
         self.run(&[name], Use::Fill);
         name
     }
 
     /// Calls that name the allocation go on, as they do with a stale pointer that they will not follow.
-    pub(crate) fn free(&mut self, name: usize) {
+    pub(super) fn free(&mut self, name: usize) {
         self.pager.remove(self.live.remove(&name).unwrap());
-        self.device().allocations.get_mut(&name).unwrap().is_freed = true;
+        self.memory().allocations.remove(&name);
         self.kept.retain(|&it| it != name);
         self.pinned.retain(|&it| it != name);
         self.calls.iter_mut().for_each(|call| call.operands.retain(|&it| it != name));
     }
 
-    pub(crate) fn begin(&mut self, operands: &[usize], kind: Use) {
+    pub(super) fn begin(&mut self, operands: &[usize], kind: Use) {
         let ids: Vec<_> = operands.iter().map(|name| self.live[name]).collect();
         if kind == Use::Keep {
             ids.iter().for_each(|&id| self.pager.keep(id, Stay::Always));
@@ -141,17 +156,17 @@ impl Program {
         self.calls.push(Call { launch, operands: operands.to_vec(), kind, is_ready: false });
     }
 
-    pub(crate) fn run(&mut self, operands: &[usize], kind: Use) {
+    pub(super) fn run(&mut self, operands: &[usize], kind: Use) {
         self.begin(operands, kind);
         self.end_calls();
     }
 
-    pub(crate) fn open_calls(&self) -> usize {
+    pub(super) fn open_calls(&self) -> usize {
         self.calls.len()
     }
 
     /// Lets a random open call take its next step: wait a little longer, or launch its kernel.
-    pub(crate) fn step_a_call(&mut self) {
+    pub(super) fn step_a_call(&mut self) {
         let Some(index) = self.rng.choice(0..self.calls.len()) else { return };
         let mut call = self.calls.swap_remove(index);
         if call.is_ready {
@@ -174,48 +189,46 @@ impl Program {
 
     fn change_promises(&mut self, names: &[usize], change: i32) {
         for name in names {
-            let mut device = self.device();
-            let promises = &mut device.allocations.get_mut(name).unwrap().promises;
+            let mut memory = self.memory();
+            let promises = &mut memory.allocations.get_mut(name).unwrap().promises;
             *promises = promises.strict_add_signed(change);
         }
     }
 
     fn launch(&mut self, Call { launch, operands, kind, .. }: Call) {
-        if kind == Use::Keep {
-            return self.pager.finish(launch, || None);
+        if kind != Use::Keep {
+            self.change_promises(&operands, -1);
         }
-        self.change_promises(&operands, -1);
-        let mut device = self.device.borrow_mut();
+        let mut memory = self.memory.borrow_mut();
         let with_written = |name| {
-            let words = device.words_in(name);
-            let start = self.rng.usize(..words);
+            let start = self.rng.usize(..memory.allocations[&name].words());
             match kind {
-                Use::Fill => (name, 0..words),
-                Use::Scribble if self.rng.bool() => (name, start..start + self.rng.usize(1..200)),
+                Use::Fill => (name, 0..usize::MAX),
+                Use::Scribble if self.rng.bool() => (name, start..start + self.rng.usize(1..12)),
                 _ => (name, 0..0),
             }
         };
-        let kernel = Job::Kernel(operands.into_iter().map(with_written).collect());
-        let stream = self.rng.usize(FIRST_PROGRAM_STREAM..STREAMS);
-        let event = device.queue(stream, kernel);
-        drop(device);
+        let operands: Vec<_> = operands.into_iter().map(with_written).collect();
+        let end = memory.launch(&operands);
+        drop(memory);
         // A pager that is not started need not be told of work.
         let is_told = self.pager.is_started();
-        self.pager.finish(launch, || is_told.then_some((stream as u64, event)));
+        self.pager.finish(launch, || is_told.then_some(end));
     }
 
     /// Advances the pager, and now and then pins the host memory that it wants. False if the host is full.
-    pub(crate) fn advance(&mut self) -> bool {
-        let is_capped = self.device().slabs.len() >= self.most_slabs;
+    pub(super) fn advance(&mut self) -> bool {
+        let is_capped = self.memory().slabs.len() >= self.most_slabs;
         self.pager.set_host_capped(is_capped);
         if !is_capped && self.pager.host_bytes_wanted(0) > 0 && self.rng.bool() {
-            let slab = self.device().pin_slab(SLAB);
+            let slab = self.memory().device.pin(SLAB).unwrap();
             // SAFETY: the slab is aligned, and lives until the pager has given it up.
-            unsafe { self.pager.add_host_slab(&slab) };
+            unsafe { self.pager.add_host_slab(&slab.addresses()) };
+            self.memory().slabs.push(slab);
         }
         match self.pager.advance() {
             Err(StorageError::OutOfMemory) => {
-                let is_device_full = !self.pager.is_started() && self.device().capacity < u64::MAX;
+                let is_device_full = !self.pager.is_started() && self.memory().capacity < u64::MAX;
                 let is_host_full = is_capped && self.pager.is_host_full();
                 assert!(is_host_full || is_device_full, "a refusal had no reason");
                 return false;
@@ -234,16 +247,16 @@ impl Program {
     /// Repeats `round` while the device runs, until it returns true.
     fn wait(&mut self, what: &str, mut round: impl FnMut(&mut Self) -> bool) {
         let is_done = (0..MOST_ROUNDS).any(|_| {
-            self.device().let_time_pass();
+            self.memory().let_time_pass();
             round(self) || {
-                self.device().run_a_job();
+                self.memory().device.step();
                 false
             }
         });
         assert!(is_done, "the wait for {what} hangs: {:?}", self.pager);
     }
 
-    pub(crate) fn end_calls(&mut self) {
+    pub(super) fn end_calls(&mut self) {
         self.wait("launches", |it| {
             it.step_a_call();
             it.calls.is_empty()
@@ -251,9 +264,9 @@ impl Program {
     }
 
     /// Ends all calls and queued work, and advances the pager for as long as it says that it is busy.
-    pub(crate) fn rest(&mut self) {
+    pub(super) fn rest(&mut self) {
         self.end_calls();
-        while self.device().run_a_job() {}
+        self.memory().device.finish();
         self.wait("rest", |it| {
             let failures = it.failures;
             it.advance();
@@ -262,7 +275,7 @@ impl Program {
     }
 
     /// Waits for the limit to be met. Only pieces of kept allocations, or a full host, can prevent that.
-    pub(crate) fn meet_limit(&mut self) {
+    pub(super) fn meet_limit(&mut self) {
         self.end_calls();
         let mut has_room = true;
         self.wait("the limit", |it| {
@@ -271,21 +284,21 @@ impl Program {
                 !has_room
             }
         });
-        let device = self.device();
-        let kept = self.kept.iter().map(|name| &device.allocations[name].addresses);
-        let places = kept.flat_map(|addresses| device.places_behind(addresses));
-        let kept_bytes: u64 = places.map(|it| device.places[&it].piece.size).sum();
-        assert!(!has_room || device.bytes_on(FrameSide::Device) <= device.limit.max(kept_bytes));
+        let memory = self.memory();
+        let kept = self.kept.iter().map(|name| memory.allocations[name].addresses());
+        let pieces = kept.flat_map(|addresses| self.pager.back_end().pieces_behind(addresses));
+        let kept_bytes: u64 = pieces.map(|piece| piece.size).sum();
+        assert!(!has_room || memory.device_bytes() <= memory.limit.max(kept_bytes));
     }
 
     /// Puts the allocations with a tag to sleep, and checks that only the others have memory then.
-    pub(crate) fn sleep(&mut self, tag: Option<Tag>, contents: Contents) {
+    pub(super) fn sleep(&mut self, tag: Option<Tag>, contents: Contents) {
         self.rest();
         let sleeps =
             |it: &usize| tag.is_none_or(|tag| tag == tag_of(*it)) && !self.pinned.contains(it);
         let (asleep, awake): (Vec<_>, Vec<_>) = self.live.keys().copied().partition(sleeps);
         if contents == Contents::Discard {
-            asleep.iter().for_each(|&name| self.device().discard(name));
+            asleep.iter().for_each(|&name| self.memory().discard(name));
         }
         assert!(self.pager.sleep(tag, contents, self.pager.frees()));
         self.wait("sleep", |it| {
@@ -293,19 +306,19 @@ impl Program {
             !it.pager.is_leaving() || it.pager.is_host_full()
         });
         self.trim();
-        let is_empty = self.device().bytes_on(FrameSide::Device) == 0;
+        let is_empty = self.memory().device_bytes() == 0;
         assert!(is_empty || !awake.is_empty() || self.pager.is_host_full(), "{:?}", self.pager);
     }
 
-    pub(crate) fn wake(&mut self, tag: Option<Tag>) {
+    pub(super) fn wake(&mut self, tag: Option<Tag>) {
         let launch = self.pager.wake(tag);
         self.calls.push(Call { launch, operands: Vec::new(), kind: Use::Keep, is_ready: false });
     }
 
     /// Runs `body` while a second thread takes a `step` during some calls of the back end, and then ends
     /// that thread's calls and takes over its allocations.
-    pub(crate) fn beside_another_thread(&mut self, step: fn(&mut Self), body: impl Fn(&mut Self)) {
-        let mut other = Self::on(self.pager.clone(), self.device.clone(), self.intruder.clone());
+    pub(super) fn beside_another_thread(&mut self, step: fn(&mut Self), body: impl Fn(&mut Self)) {
+        let mut other = Self::on(self.pager.clone(), self.memory.clone(), self.intruder.clone());
         other.most_slabs = self.most_slabs;
         let other = Rc::new(RefCell::new(other));
         let intruder = other.clone();
@@ -325,16 +338,19 @@ impl Program {
     }
 
     /// Gives back idle device memory and unused slabs.
-    pub(crate) fn trim(&mut self) {
+    pub(super) fn trim(&mut self) {
         while let Err(error) = self.pager.trim() {
             self.note_failure(&error);
         }
-        self.device.borrow_mut().slabs.retain(|slab| !self.pager.remove_host_slab(&slab.addresses));
+        self.memory
+            .borrow_mut()
+            .slabs
+            .retain(|slab| !self.pager.remove_host_slab(&slab.addresses()));
     }
 
     /// Checks every word, frees everything, and checks that no memory is left.
-    pub(crate) fn end(&mut self) -> Counts {
-        (self.most_slabs, self.device().capacity) = (usize::MAX, u64::MAX);
+    pub(super) fn end(&mut self) -> Counts {
+        (self.most_slabs, self.memory().capacity) = (usize::MAX, u64::MAX);
         self.end_calls();
         for name in self.live.keys().copied().collect::<Vec<_>>() {
             self.run(&[name], Use::Read);
@@ -343,8 +359,10 @@ impl Program {
         self.sleep(None, Contents::Keep);
         let figures = self.pager.figures();
         assert_eq!((figures.on_device, figures.on_host, figures.live), (0, 0, 0));
-        let device = self.device();
-        assert!(device.memories.is_empty() && device.slabs.is_empty(), "memory has leaked");
-        device.counts
+        let memory = self.memory();
+        let held = memory.device_bytes() + memory.device.host_frame_bytes();
+        assert!(held == 0 && memory.slabs.is_empty(), "memory has leaked");
+        memory.device.assert_clean();
+        memory.counts
     }
 }

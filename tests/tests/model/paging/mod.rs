@@ -1,17 +1,13 @@
-//! The pager on a mock device, which checks every access against a shadow of the program's memory.
-//!
-//! The variable `RESTOW_SEEDS` sets how many random programs run.
+//! The pager beneath a manager, with every access checked against a shadow of the program's memory.
 
-mod back_end;
-mod device;
+mod memory;
 mod program;
 
 use std::ops::Range;
 
-use device::{BLOCK, Counts, Device};
+use memory::{BLOCK, Counts, Memory};
 use program::{Program, Use};
 use restow_pager::{Contents, Stay, Tag};
-use restow_storage::paging::FrameSide;
 
 const MIB: u64 = 1 << 20;
 
@@ -29,20 +25,19 @@ impl Drop for Case {
 /// Runs a random program to its end. The seed also chooses how hostile the device is.
 fn run_random(seed: u64, steps: usize, failing_calls: Range<usize>) -> (Program, Counts) {
     let _case = Case(format!("seed {seed}, with calls {failing_calls:?} failing"));
-    let mut device = Device::new(seed);
-    device.failing_calls = failing_calls;
-    device.speed = [0.02, 0.2, 0.9][device.rng.usize(..3)];
-    device.hidden_reads = [0.02, 0.2][device.rng.usize(..2)];
-    device.hidden_writes = [0.0, 0.02, 0.5][device.rng.usize(..3)];
-    device.packed_eighths = [&[][..], &[5], &[1, 4, 6, 9]][device.rng.usize(..3)].to_vec();
-    for _ in 0..device.rng.usize(..5) {
-        let size = device.rng.u64(1..12) * BLOCK;
-        let name = device.allocate(size, true);
-        let all = 0..device.words_in(name);
-        assert!(device.access(name, all.clone(), all));
+    let mut memory = Memory::new(seed, seed.is_multiple_of(2).then_some(2 * MIB));
+    memory.failing_calls = failing_calls;
+    memory.speed = [0.02, 0.2, 0.9][memory.rng.usize(..3)];
+    memory.hidden_reads = [0.02, 0.2][memory.rng.usize(..2)];
+    memory.hidden_writes = [0.0, 0.02, 0.5][memory.rng.usize(..3)];
+    memory.packed_eighths = [&[][..], &[5], &[1, 4, 6, 9]][memory.rng.usize(..3)].to_vec();
+    for _ in 0..memory.rng.usize(..5) {
+        let size = memory.rng.u64(1..12) * BLOCK;
+        let name = memory.allocate(size);
+        memory.launch(&[(name, 0..usize::MAX)]);
     }
-    let limit = (device.rng.u32(..4) > 0).then_some(12 * MIB);
-    let mut program = Program::new(device, limit);
+    let limit = (memory.rng.u32(..4) > 0).then_some(12 * MIB);
+    let mut program = Program::new(memory, limit);
     if program.rng.u32(..3) == 0 {
         program.most_slabs = program.rng.usize(..8);
     }
@@ -58,13 +53,11 @@ fn run_random(seed: u64, steps: usize, failing_calls: Range<usize>) -> (Program,
 fn take_short_step(program: &mut Program) {
     let mut names: Vec<_> = program.live.keys().copied().collect();
     let mut rng = program.rng.fork();
-    program.device().let_time_pass();
+    program.memory().let_time_pass();
     match rng.u32(..86) {
-        0..12 if program.device().allocations.values().filter(|it| !it.is_freed).count() < 14 => {
-            program.device().release_freed();
-            let stitched = if rng.bool() { program.device().stitch() } else { None };
-            let size = rng.u64(2..14) * BLOCK;
-            let name = stitched.unwrap_or_else(|| program.device().allocate(size, rng.bool()));
+        0..12 if program.memory().allocations.len() < 14 => {
+            // Neighbours share the pieces at the edges of a size that is not whole blocks.
+            let name = program.memory().allocate(rng.u64(4..28) * BLOCK / 2);
             program.add(name);
             if rng.u32(..4) > 0 {
                 program.begin(&[name], Use::Fill);
@@ -102,7 +95,7 @@ fn take_random_step(program: &mut Program) {
             }
         }
         37 => {
-            program.device().capacity = if rng.bool() { rng.u64(8..60) * BLOCK } else { u64::MAX }
+            program.memory().capacity = if rng.bool() { rng.u64(8..60) * BLOCK } else { u64::MAX }
         }
         38 => program.trim(),
         39 => program.rest(),
@@ -118,8 +111,8 @@ fn take_random_step(program: &mut Program) {
 
 #[test]
 fn random_programs_keep_their_bytes() {
-    let seeds = std::env::var("RESTOW_SEEDS").map_or(150, |it| it.parse().unwrap());
-    let runs = (0..seeds).map(|seed| {
+    let seeds = crate::seeds();
+    let runs = seeds.clone().take(seeds.count().div_ceil(4)).map(|seed| {
         let (program, it) = run_random(seed, 400, 0..0);
         let on_the_host = [it.host_frames, it.split_copies, program.refusals];
         let hidden = [it.hidden_hits, it.hidden_faults];
@@ -145,8 +138,8 @@ fn a_retry_carries_on_after_any_call_has_failed() {
 }
 
 /// Eight filled allocations of 2 MiB, on a device that holds four.
-fn twice_the_limit(device: Device) -> (Program, Vec<usize>) {
-    let mut program = Program::new(device, Some(8 * MIB));
+fn twice_the_limit(memory: Memory) -> (Program, Vec<usize>) {
+    let mut program = Program::new(memory, Some(8 * MIB));
     let names = (0..8).map(|_| program.filled(2 * MIB)).collect();
     (program, names)
 }
@@ -160,9 +153,9 @@ fn read_in_turn(program: &mut Program, names: &[usize], rounds: usize) {
 #[test]
 fn a_hidden_access_at_every_call_gets_the_right_bytes_or_faults() {
     for seed in 0..20 {
-        let mut device = Device::new(seed);
-        (device.hidden_reads, device.hidden_writes) = (1.0, [1.0, 0.01][seed as usize % 2]);
-        let (mut program, names) = twice_the_limit(device);
+        let mut memory = Memory::new(seed, Some(2 * MIB));
+        (memory.hidden_reads, memory.hidden_writes) = (1.0, [1.0, 0.01][seed as usize % 2]);
+        let (mut program, names) = twice_the_limit(memory);
         read_in_turn(&mut program, &names, 4);
         let counts = program.end();
         assert!(counts.hidden_hits > 100 && counts.hidden_faults > 100, "{counts:?}");
@@ -171,22 +164,22 @@ fn a_hidden_access_at_every_call_gets_the_right_bytes_or_faults() {
 
 #[test]
 fn unchanged_pieces_are_saved_once() {
-    let (mut program, names) = twice_the_limit(Device::new(0));
+    let (mut program, names) = twice_the_limit(Memory::new(0, Some(2 * MIB)));
     read_in_turn(&mut program, &names, 10);
     let figures = program.pager.figures();
     assert!(figures.saved <= 16 * MIB && figures.fetched >= 64 * MIB, "{figures:?}");
     program.end();
 }
 
-fn packing_device() -> Device {
-    let mut device = Device::new(0);
-    device.packed_eighths = vec![4];
-    device
+fn packing_memory() -> Memory {
+    let mut memory = Memory::new(0, Some(2 * MIB));
+    memory.packed_eighths = vec![4];
+    memory
 }
 
 #[test]
 fn what_fits_when_packed_stops_crossing_the_link() {
-    let mut program = Program::new(packing_device(), Some(48 * MIB));
+    let mut program = Program::new(packing_memory(), Some(48 * MIB));
     let names: Vec<_> = (0..32).map(|_| program.filled(2 * MIB)).collect();
     read_in_turn(&mut program, &names, 4);
     let crossed = program.pager.figures().crossed;
@@ -198,7 +191,7 @@ fn what_fits_when_packed_stops_crossing_the_link() {
 
 #[test]
 fn sleep_packs_and_copies_only_what_has_changed() {
-    let mut program = Program::new(packing_device(), None);
+    let mut program = Program::new(packing_memory(), None);
     let names: Vec<_> = (0..8).map(|_| program.filled(2 * MIB)).collect();
     for changed in 0..3 {
         program.sleep(None, Contents::Keep);
@@ -215,26 +208,26 @@ fn sleep_packs_and_copies_only_what_has_changed() {
 
 #[test]
 fn a_program_that_fits_has_no_traffic() {
-    let mut program = Program::new(Device::new(0), Some(16 * MIB));
+    let mut program = Program::new(Memory::new(0, Some(2 * MIB)), Some(16 * MIB));
     let names: Vec<_> = (0..8).map(|_| program.filled(2 * MIB)).collect();
     read_in_turn(&mut program, &names, 3);
-    assert_eq!((program.pager.figures().saved, program.device().slabs.len()), (0, 0));
+    assert_eq!((program.pager.figures().saved, program.memory().slabs.len()), (0, 0));
     program.end();
 }
 
 #[test]
 fn operands_that_cannot_fit_are_served_from_the_host_and_return() {
-    let (mut program, names) = twice_the_limit(Device::new(0));
+    let (mut program, names) = twice_the_limit(Memory::new(0, Some(2 * MIB)));
     program.run(&names, Use::Fill);
-    assert!(program.device().bytes_on(FrameSide::Host) >= 8 * MIB);
+    assert!(program.memory().device.host_frame_bytes() >= 8 * MIB);
     read_in_turn(&mut program, &names, 1);
-    assert_eq!(program.device().bytes_on(FrameSide::Host), 0);
+    assert_eq!(program.memory().device.host_frame_bytes(), 0);
     program.end();
 }
 
 #[test]
 fn a_fetch_that_has_room_makes_the_pager_busy() {
-    let (mut program, names) = twice_the_limit(Device::new(0));
+    let (mut program, names) = twice_the_limit(Memory::new(0, Some(2 * MIB)));
     program.rest();
     program.set_limit(16 * MIB);
     assert!(!program.pager.is_busy());
@@ -245,7 +238,7 @@ fn a_fetch_that_has_room_makes_the_pager_busy() {
 
 #[test]
 fn a_limit_below_what_is_kept_still_takes_the_spare_frames() {
-    let (mut program, names) = twice_the_limit(Device::new(0));
+    let (mut program, names) = twice_the_limit(Memory::new(0, Some(2 * MIB)));
     program.run(&names[..1], Use::Keep);
     // Pieces that are freed on their way out leave their frames spare.
     program.rest();
