@@ -202,7 +202,8 @@ enum restow_status restow_read_statistics(int device, struct restow_statistics *
 enum restow_status restow_reset_peaks(int device);
 
 /* Finishes the device's journal, if it has one, and begins another unless `path` is NULL. `restow map`
- * reads them. Overflow is left out. */
+ * reads them. While overflow is allowed a journal has each launch, but not what is paged, so that
+ * `restow fit --spill` can predict the traffic under any budget. */
 enum restow_status restow_record(int device, const char *path);
 
 /* The message of this thread's last failure, good until its next. */

@@ -7,6 +7,7 @@ use std::ops::Range;
 use hashbrown::HashMap;
 use restow::Bytes;
 use restow_cuda::{CudaDevice, CudaStorage, SpanMap};
+use restow_pager::SetAside;
 use restow_watch::captures;
 
 use crate::failure::{Result, Status};
@@ -76,6 +77,7 @@ pub(crate) struct Device {
     allocations: HashMap<u64, Allocation>,
     /// Of the device's own heap. There are none while a journal is kept, which must show every free.
     spares: Spares,
+    set_aside: SetAside<Block>,
     held: Held,
     pub(crate) fences: Fences,
     requests_since_poll: u32,
@@ -83,7 +85,7 @@ pub(crate) struct Device {
     pub(crate) peers: Vec<usize>,
     statistics: Statistics,
     lent_bytes: u64,
-    journal: Journal,
+    pub(crate) journal: Journal,
     pub(crate) listed: ListedSegments,
     pub(crate) paging: Books,
 }
@@ -107,6 +109,7 @@ impl Device {
             heaps: vec![own],
             allocations: HashMap::new(),
             spares: Spares::default(),
+            set_aside: SetAside::default(),
             held: Held::default(),
             fences,
             requests_since_poll: 0,
@@ -149,6 +152,7 @@ impl Device {
         };
         if side == Side::Device {
             self.paging.note_allocation(block.addresses());
+            self.journal.note_allocation(&block);
         }
         let (other_uses, era) = (Vec::new(), captures::era());
         self.allocations.insert(
@@ -194,14 +198,43 @@ impl Device {
             self.catch_up()?;
         }
         let is_snug = is_snug && self.may_wait_for_better_pieces();
+        let placed = match self.paging.paged().filter(|_| side == Side::Device) {
+            // A journal would show the blocks that are set aside, and a graph would keep them.
+            Some(paged) if !self.journal.is_kept() && !captures::may_be_under_way() => {
+                self.allocate_in_present_pieces(paged, lane, size)
+            }
+            _ => self.heap(side).allocate(lane, size, is_snug),
+        };
         let heap = self.heap(side);
-        let block = heap.allocate(lane, size, is_snug).or_else(|failure| {
+        let block = placed.or_else(|failure| {
             // As under PyTorch, a stream may take what its own graphs have freed.
             let other = heap.lanes.lane_for_captures(stream).filter(|&other| other != lane);
             other.and_then(|other| heap.allocate(other, size, is_snug).ok()).ok_or(failure)
         })?;
         tables::note_addresses(block.addresses());
         Ok(block)
+    }
+
+    /// Passes over the holes of pieces that are on the host.
+    #[inline(never)]
+    fn allocate_in_present_pieces(
+        &mut self,
+        paged: &Paged,
+        lane: LaneId,
+        size: u64,
+    ) -> Result<Block> {
+        let returned = self.set_aside.take_returned(&paged.pager);
+        returned.into_iter().try_for_each(|block| self.give_back(Side::Device, block, &[]))?;
+        let heap = &mut self.heaps[Side::Device as usize];
+        let allocate = || heap.allocate(lane, size, false).map(|block| (block.addresses(), block));
+        Ok(self.set_aside.place(&paged.pager, allocate)?.1)
+    }
+
+    /// Frees all that the program has freed or never had, and that the manager takes for live.
+    fn give_back_unused_blocks(&mut self) -> Result {
+        let set_aside = self.set_aside.take_all();
+        set_aside.into_iter().try_for_each(|block| self.give_back(Side::Device, block, &[]))?;
+        self.give_back_spares(Spares::take_oldest)
     }
 
     /// A wait would ruin a capture, and a pager can send the stranded part of a piece away.
@@ -279,6 +312,7 @@ impl Device {
             self.statistics.remove(requested, block.size, side == Side::Host);
         }
         self.listed.note_allocation_at(address);
+        self.journal.note_free(address);
         let lanes = &mut self.heaps[side as usize].lanes;
         // The default stream allocates all the time, so no graph can count on its freed memory.
         lanes.get(block.lane).has_freed_captured_memory |=
@@ -345,7 +379,7 @@ impl Device {
 
     /// Requests a fence for all that has been freed so far, and returns the number of the last fence.
     pub(crate) fn fence_all_frees(&mut self) -> Result<u64> {
-        self.give_back_spares(Spares::take_oldest)?;
+        self.give_back_unused_blocks()?;
         self.heaps.iter_mut().for_each(|heap| heap.lanes.give_up_caution());
         self.close_lanes()?;
         Ok(self.fences.last())
@@ -480,8 +514,10 @@ impl Device {
     }
 
     pub(crate) fn record(&mut self, path: Option<&str>) -> Result {
-        self.give_back_spares(Spares::take_oldest)?;
-        self.journal.replace(&self.heaps[Side::Device as usize].manager, path)
+        self.give_back_unused_blocks()?;
+        let own = self.allocations.values().filter(|it| it.side == Side::Device);
+        let manager = &self.heaps[Side::Device as usize].manager;
+        self.journal.replace(manager, path, own.map(|it| &it.block))
     }
 
     /// The live allocations, in no order.

@@ -424,7 +424,7 @@ unsafe extern "C" fn restow_record(device: c_int, path: *const c_char) -> Status
     // SAFETY: the caller gives a string, or null.
     guarded(|| match unsafe { text(path) }? {
         None => devices::if_open(devices::index(device)?)?.map_or(Ok(()), |mut it| it.record(None)),
-        path => devices::open(opened(device)?)?.record(path),
+        Some(path) => waiting::record(opened(device)?, path),
     })
 }
 

@@ -6,8 +6,8 @@ use restow_cuda::CudaDevice;
 use restow_pager::Stay;
 use restow_watch::{Kind, Observer, Work};
 
-use crate::paging::{launches, tables};
-use crate::{devices, waiting};
+use crate::paging::{launches, operations, tables};
+use crate::{devices, journal, waiting};
 
 pub(crate) struct Library;
 
@@ -17,13 +17,24 @@ fn keep(words: &[u64]) {
     words.iter().for_each(|&word| _ = waiting::keep(word, Stay::Always, &[]));
 }
 
+fn note_in_journals(words: &[u64]) {
+    let mut words = words.to_vec();
+    operations::with_operands(|operands| words.extend(operands));
+    devices::all_open().flatten().for_each(|device| device.journal.note_launch(&words));
+}
+
 impl Observer for Library {
     fn around(&self, work: &Work<'_>, run: &mut dyn FnMut() -> u32) -> u32 {
         if work.kind == Kind::Exported {
             keep(work.words);
         }
-        catch_unwind(AssertUnwindSafe(|| launches::run(work, run)))
-            .unwrap_or(launches::CUDA_ERROR_UNKNOWN)
+        let launch = || {
+            if journal::wants_launches() && matches!(work.kind, Kind::Queued { .. }) {
+                note_in_journals(work.words);
+            }
+            launches::run(work, run)
+        };
+        catch_unwind(AssertUnwindSafe(launch)).unwrap_or(launches::CUDA_ERROR_UNKNOWN)
     }
 
     fn note_upload(&self, target: u64, words: &[u64]) {

@@ -7,12 +7,12 @@ use restow::Bytes;
 use restow_pager::{Contents, Stay, Tag};
 
 use crate::device::{Device, Side, key_of};
-use crate::devices;
 use crate::failure::{Failure, Result, Status, say};
 use crate::heap::ALIGNMENT;
 use crate::paging::books;
 use crate::paging::paged::{self, Paged};
 use crate::stream_name::StreamName;
+use crate::{devices, journal};
 
 /// A request waits for the frees before it, and then up to twice more for those that other threads made
 /// meanwhile. Without a bound, a busy thread could keep a hopeless request waiting for ever.
@@ -242,6 +242,24 @@ pub(crate) fn set_budget(index: usize, bytes: u64) -> Result {
     paged()?.map_or(Ok(()), |paged| paged.set_budget(bytes))
 }
 
+/// Begins a journal in a file, after finishing any other.
+pub(crate) fn record(index: usize, path: &str) -> Result {
+    devices::open(index)?.record(Some(path))?;
+    show_launches_to_the_journal(index)
+}
+
+/// Has launches watched as they are under paging, if a journal is kept and overflow is allowed.
+fn show_launches_to_the_journal(index: usize) -> Result {
+    let device = devices::open(index)?;
+    if device.journal.is_kept() && (device.paging.may_start() || device.paging.paged().is_some()) {
+        drop(device);
+        journal::want_launches();
+        books::tell_of_pressure();
+        restow_watch::report_work(true);
+    }
+    Ok(())
+}
+
 /// `is_watched` says whether the driver's launches can be seen, which paging needs.
 pub(crate) fn set_overflow(index: usize, bytes: u64, is_watched: bool) -> Result {
     let mut device = devices::open(index)?;
@@ -249,6 +267,7 @@ pub(crate) fn set_overflow(index: usize, bytes: u64, is_watched: bool) -> Result
     let (must_start, is_over_budget) =
         (device.paging.must_start(), device.is_over_budget(Side::Host));
     drop(device);
+    show_launches_to_the_journal(index)?;
     if must_start {
         start_paging(index)?;
     }

@@ -1,5 +1,9 @@
 /* More live bytes than the budget, with overflow allowed. */
 #include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
 
 #include "rig.h"
 
@@ -35,6 +39,46 @@ static void what_fits_causes_no_traffic(void) {
     OK(restow_free(filled(NULL, mib(size), 1)));
   }
   CHECK(paging().spilled_bytes == 0 && paging().pinned_bytes == 0);
+}
+
+static void the_journal_has_each_launch_while_all_fits(void) {
+  char path[] = "/tmp/restow-journal-XXXXXX";
+  char line[64];
+  char records[64] = "";
+  CHECK(close(mkstemp(path)) == 0);
+  unsigned char *earlier = filled(NULL, mib(3), 1);
+  OK(restow_record(0, path));
+  CHECK(driver.fill(earlier, 1, KIB, NULL) == 0);
+  OK(restow_set_overflow(0, mib(16)));
+  unsigned char *later = filled(NULL, mib(2), 2);
+  CHECK(driver.copy(later + KIB, earlier + mib(1), KIB, NULL) == 0);
+  OK(restow_free(earlier));
+  CHECK(driver.fill(later, 3, KIB, NULL) == 0);
+  OK(restow_free(later));
+  OK(restow_record(0, NULL));
+  FILE *journal = fopen(path, "r");
+  for (size_t count = 0; journal != NULL && fgets(line, sizeof line, journal) != NULL;) {
+    /* An operation is noted by the count of its operands. */
+    const char *space = line[0] == 'o' ? strchr(line + 2, ' ') : NULL;
+    if (space != NULL || line[0] == 'a') {
+      records[count++] = space == NULL ? 'a' : space[1] == '>' ? '1' : '2';
+    }
+  }
+  CHECK(journal != NULL && fclose(journal) == 0 && remove(path) == 0);
+  CHECK(strcmp(records, "aa121") == 0 && paging().spilled_bytes == 0);
+}
+
+static void a_new_allocation_does_not_fetch_a_piece_for_its_hole(void) {
+  OK(restow_set_budget(0, mib(24)));
+  OK(restow_set_overflow(0, mib(64)));
+  OK(restow_free(filled(NULL, mib(16), 1)));
+  /* This lies in the first block's piece, and leaves a hole there. */
+  unsigned char *survivor = filled(NULL, mib(4), 2);
+  OK(restow_sleep(0, NULL, false));
+  OK(restow_free(filled(NULL, mib(8), 3)));
+  CHECK(paging().spilled_bytes == mib(16) && paging().fetched_bytes == 0);
+  CHECK(holds(NULL, survivor, mib(4), 2));
+  OK(restow_free(survivor));
 }
 
 static void what_has_not_changed_is_not_copied_out_again(void) {
@@ -256,6 +300,8 @@ static void another_librarys_failed_request_gets_room(void) {
 const struct test paging_tests[] = {
     TEST(twice_the_budget_keeps_its_bytes),
     TEST(what_fits_causes_no_traffic),
+    TEST(the_journal_has_each_launch_while_all_fits),
+    TEST(a_new_allocation_does_not_fetch_a_piece_for_its_hole),
     TEST(what_has_not_changed_is_not_copied_out_again),
     TEST(a_lowered_budget_pages_out_and_a_full_overflow_loses_nothing),
     TEST(a_launch_that_cannot_fit_is_served_from_the_host),

@@ -101,6 +101,15 @@ impl<P: Paging> Pager<P> {
         self.shared.ledger().evicts_all = true;
     }
 
+    /// Whether a new allocation at these addresses would share a piece with allocations that are away, and so
+    /// have their bytes fetched.
+    pub(crate) fn would_fetch(&self, addresses: Range<u64>) -> bool {
+        let (behind, ledger) =
+            (self.shared.back_end.pieces_behind(addresses), self.shared.ledger());
+        let mut pieces = behind.into_iter().filter_map(|id| ledger.table.pieces.get(id));
+        pieces.any(|piece| piece.keepers > 0 && !piece.is_wanted())
+    }
+
     /// Follows a new allocation, and starts to put memory behind it.
     pub fn add(&self, addresses: Range<u64>, tag: Option<Tag>) -> AllocationId {
         let mut ledger = self.shared.ledger();

@@ -44,6 +44,10 @@ impl<P: Paging> Pieces<P> {
         Self { table, rows, queues, turns, sums, travelling, host, spares: SpareFrames::new() }
     }
 
+    pub(crate) fn get(&self, id: PieceId) -> Option<&Piece<P>> {
+        Some(&self[*self.rows.get(&id)?])
+    }
+
     /// Changes a piece that may have no row yet, and returns its row.
     pub(crate) fn change_by_id(
         &mut self,

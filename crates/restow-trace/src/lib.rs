@@ -29,6 +29,6 @@ pub use operation::Operation;
 pub use pattern::Pattern;
 pub use read::ReadOptions;
 pub use record::{Recorder, record};
-pub use replay::{Outcome, Replay, ReplayError};
+pub use replay::{Outcome, PagedBytes, Replay, ReplayError, ReplayPager};
 pub use trace::{DriverUse, Event, FailedRequest, Format, Trace};
 pub use verify::{HostVerifier, Subject, Verifier, VerifyError};

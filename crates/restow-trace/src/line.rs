@@ -17,6 +17,9 @@ pub(crate) const PACKING_VERSION: u64 = 3;
 /// What starts a comment that is for whoever looks at a journal's map.
 pub(crate) const NOTE: &str = "note: ";
 
+/// The note of a recording whose allocations never move.
+pub(crate) const STABLE_NOTE: &str = "recorded with the stable layout";
+
 /// Where an allocation lies in a driver allocation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Place {

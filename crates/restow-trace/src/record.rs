@@ -13,7 +13,7 @@ use restow::storage::Storage;
 use restow::{HandleId, Layout, Manager};
 
 use crate::journal::ending::Ending;
-use crate::line::{Escaped, NOTE, PACKING_VERSION, Record, VERSION};
+use crate::line::{Escaped, NOTE, PACKING_VERSION, Record, STABLE_NOTE, VERSION};
 
 /// Records all that `manager` holds and does from now on in a new file, which `restow replay`,
 /// `fit` and `map` read. See [`Recorder`].
@@ -37,7 +37,7 @@ impl Recorder {
         let recording = Self::new(Box::new(out));
         if manager.report().layout == Layout::Stable {
             // The records need not show that nothing can move, and the map's advice depends on it.
-            recording.write_note("recorded with the stable layout");
+            recording.write_note(STABLE_NOTE);
         }
         let (hook, mut operands) = (recording.share(), Vec::new());
         manager.set_event_hook(move |event| {
@@ -93,6 +93,12 @@ impl Recorder {
                 drop(out.into_parts());
             }
         }
+    }
+
+    /// Records an operation that the manager knows nothing of, and that reads these live allocations.
+    pub fn note_operation(&self, operands: impl IntoIterator<Item = HandleId>) {
+        let reads: Vec<_> = operands.into_iter().map(HandleId::get).collect();
+        self.write(Record::Operation { reads: &reads, writes: &[] });
     }
 
     /// Whether a write has failed. [`finish`](Self::finish) gives the error.

@@ -119,9 +119,15 @@ pub struct Trace {
     pub(crate) recorded_driver_use: Option<DriverUse>,
     pub(crate) failed_request: Option<FailedRequest>,
     pub(crate) lacks_history: bool,
+    pub(crate) has_stable_addresses: bool,
 }
 
 impl Trace {
+    /// Whether it is the recording of a program in the stable layout, such as one under PyTorch.
+    pub fn has_stable_addresses(&self) -> bool {
+        self.has_stable_addresses
+    }
+
     /// The events, in order.
     pub fn events(&self) -> impl ExactSizeIterator<Item = Event<'_>> {
         self.ops.iter().map(|&(op, _)| match op {

@@ -13,20 +13,22 @@ use restow::storage::{
     StorageRange, Wait,
 };
 
+/// Returns once no work of the verifier's is waiting or running.
+pub(crate) type Settle = Arc<dyn Fn() + Send + Sync>;
+
 pub(crate) struct Adapted<S> {
     inner: S,
     pub(crate) limits: Limits,
-    /// Returns once no work of the verifier's is waiting or running.
-    settle: Box<dyn Fn() + Send + Sync>,
+    pub(crate) settle: Settle,
 }
 
 impl<S: Storage> Adapted<S> {
     pub(crate) fn new(inner: S) -> Self {
-        Self { limits: inner.limits().clone(), inner, settle: Box::new(|| {}) }
+        Self { limits: inner.limits().clone(), inner, settle: Arc::new(|| {}) }
     }
 
     pub(crate) fn settle_with(&mut self, settle: impl Fn() + Send + Sync + 'static) {
-        self.settle = Box::new(settle);
+        self.settle = Arc::new(settle);
     }
 
     fn settled(&mut self) -> &mut S {

@@ -2,9 +2,10 @@
 
 use restow::Manager;
 use restow::storage::{CopyQueue, Storage, StorageError};
-use restow_trace::Verifier;
+use restow_trace::{ReplayPager, Verifier};
 
-use super::adapter::{Adapted, AdaptedQueue};
+use super::adapter::{Adapted, AdaptedQueue, Settle};
+use super::pager::Caps;
 
 /// What a report says of a back end.
 #[derive(Clone)]
@@ -25,6 +26,9 @@ impl std::fmt::Display for Description {
 /// Gives a manager that spills the queues with which it works ahead.
 type AddQueues<S> = Box<dyn FnOnce(Manager<S>) -> restow::Result<Manager<S>>>;
 
+/// Puts a pager beneath the storage's spans.
+type OpenPager = Box<dyn FnOnce(Caps, Settle) -> Result<Box<dyn ReplayPager>, StorageError>>;
+
 /// An open back end.
 pub(crate) struct Device<S: Storage> {
     pub(crate) description: Description,
@@ -32,6 +36,8 @@ pub(crate) struct Device<S: Storage> {
     pub(crate) queue: Box<dyn CopyQueue<Adapted<S>>>,
     pub(crate) verifier: Option<Box<dyn Verifier<Adapted<S>>>>,
     pub(crate) add_spill_queues: AddQueues<Adapted<S>>,
+    /// `None` if the back end cannot page.
+    pub(crate) open_pager: Option<OpenPager>,
     /// Whether its memory is the host's, whatever size the driver gives its heap.
     pub(crate) in_host_memory: bool,
 }
@@ -50,6 +56,7 @@ impl<S: Storage> Device<S> {
             queue,
             verifier: None,
             add_spill_queues,
+            open_pager: None,
             in_host_memory: false,
         }
     }

@@ -3,6 +3,7 @@
 pub(crate) mod adapter;
 pub(crate) mod cuda;
 mod device;
+pub(crate) mod pager;
 pub(crate) mod sim;
 pub(crate) mod vulkan;
 #[cfg(feature = "wgpu")]
@@ -91,7 +92,10 @@ pub(crate) fn simulated(policy: &Policy) -> Device<SimStorage> {
     let [queue, spill @ ..] = [(); 3].map(|()| storage.queue());
     let description =
         Description { backend: "sim", device: "simulated, no bytes".into(), copy: None };
-    Device::new(description, storage, queue).with_spill_queues(|| Ok(spill))
+    let open_pager = sim::opener_of_pager(&storage);
+    let mut device = Device::new(description, storage, queue).with_spill_queues(|| Ok(spill));
+    device.open_pager = Some(Box::new(|caps, _| Ok(open_pager(caps))));
+    device
 }
 
 pub(crate) fn host(verify: bool) -> Device<HostStorage> {

@@ -43,7 +43,8 @@ pub(crate) fn run(arguments: &args::Fit) -> Result<(), Failure> {
     };
     let room = Room { limits: &limits, bytes: None, layout: layouts[layouts.len() - 1], policy };
     room.check_peak(&trace, workload.scale)?;
-    let layout = spilling.layout.map_or(Layout::Arena, |_| layouts[0]);
+    let usual = if trace.has_stable_addresses() { Layout::Stable } else { Layout::Arena };
+    let layout = spilling.layout.map_or(usual, |_| layouts[0]);
     let traffic = spilling.spill.map(|_| traffic::measure(&trace, &limits, layout, spilling));
     let (traffic_text, traffic_json) = traffic.transpose()?.unzip();
     let fits = search_all(&trace, &limits, &layouts, policy)?;

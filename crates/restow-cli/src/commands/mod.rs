@@ -18,6 +18,7 @@ use restow::storage::Limits;
 use restow::{Bytes, Config, Layout};
 
 use crate::args::{ContentsChoice, LayoutChoice, Policy};
+use crate::backend::pager::{Caps, Setup};
 use crate::failure::Failure;
 
 /// The layout that was asked for, if the device has it.
@@ -35,13 +36,18 @@ fn layout_on(
     })
 }
 
-fn config(layout: Layout, policy: &Policy, budget: Option<u64>) -> Config {
+fn config(layout: Layout, policy: &Policy, budget: Option<u64>) -> Setup {
     let config = policy.slack.into_iter().fold(
         Config::new().layout(layout).park(budget.is_some() && !policy.no_park),
         Config::slack,
     );
+    if let (Layout::Stable, Some(host)) = (layout, policy.spill) {
+        let (device, packs) =
+            (budget.unwrap_or(u64::MAX), policy.contents != ContentsChoice::Random);
+        return Setup { config, paging: Some(Caps { device, host, packs }) };
+    }
     let config = policy.spill.into_iter().fold(config, Config::spill);
-    budget.into_iter().fold(config, Config::budget)
+    Setup { config: budget.into_iter().fold(config, Config::budget), paging: None }
 }
 
 /// How a replay is set up, in words that follow a verb: "with the arena layout, sizes divided by 4".

@@ -5,12 +5,14 @@ use std::time::Instant;
 
 use restow::storage::Storage;
 use restow::storage::packing::Contents;
-use restow::{Bytes, Config, Manager, Report};
+use restow::storage::paging::standard_piece;
+use restow::{Bytes, Manager, Report};
 use restow_trace::{Outcome, Replay, Trace};
 use serde_json::json;
 
 use super::room::Room;
 use crate::args::{Backend, ContentsChoice};
+use crate::backend::pager::Setup;
 use crate::backend::{self, Device, Task};
 use crate::failure::Failure;
 use crate::output::{self, count, over};
@@ -85,6 +87,12 @@ impl Task for Replaying<'_> {
                 let [out, back, most] = sizes.map(Bytes);
                 ("spilled", format!("{out} to the host and {back} back, in {most} of its memory"))
             }),
+            outcome.paged.map(|it| it.peak_used_on_host).filter(|&bytes| bytes > 0).map(|bytes| {
+                (
+                    "used on the host",
+                    format!("up to {} of one operation, which is slow", Bytes(bytes)),
+                )
+            }),
             (figures.spilled_bytes > 0 && policy.spill.is_none()).then(|| {
                 let [parked, most] = [figures.spilled_bytes, peak_host_bytes].map(Bytes);
                 (
@@ -118,7 +126,7 @@ impl Task for Replaying<'_> {
 pub(super) fn execute<S: Storage>(
     trace: &Trace,
     device: Device<S>,
-    config: Config,
+    Setup { config, paging }: Setup,
     contents: Contents,
     journal: Option<(&Path, String)>,
     pauses: &[usize],
@@ -126,7 +134,14 @@ pub(super) fn execute<S: Storage>(
     /// To read the clock for the bar at every event would cost more than the event does.
     const EVENTS_A_TICK: usize = 64;
 
-    let Device { storage, mut queue, mut verifier, add_spill_queues, .. } = device;
+    let Device { mut storage, mut queue, mut verifier, add_spill_queues, open_pager, .. } = device;
+    let mut pager = None;
+    if let Some(caps) = paging {
+        let open = open_pager
+            .ok_or_else(|| Failure::input("only `sim` and `cuda` can page in the stable layout"))?;
+        storage.limits.standard_piece = Some(standard_piece(caps.device));
+        pager = Some(open(caps, storage.settle.clone())?);
+    }
     let mut manager = Manager::new(storage, config).map_err(Failure::input)?;
     if manager.report().host_cap.is_some() {
         manager = add_spill_queues(manager)?;
@@ -148,7 +163,7 @@ pub(super) fn execute<S: Storage>(
     if let Some(verifier) = &mut verifier {
         replay = replay.verifier(verifier.as_mut());
     }
-    let outcome = replay.run(&manager, queue.as_mut())?;
+    let outcome = pager.into_iter().fold(replay, Replay::pager).run(&manager, queue.as_mut())?;
     manager.shutdown()?;
     Ok((outcome, reports))
 }

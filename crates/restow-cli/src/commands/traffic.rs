@@ -2,7 +2,7 @@
 
 use restow::storage::Limits;
 use restow::{Bytes, Layout};
-use restow_trace::{Figures, Outcome, Replay, ReplayError, Trace};
+use restow_trace::{Event, Figures, Outcome, Replay, ReplayError, Trace};
 use serde_json::{Value, json};
 
 use crate::args::Policy;
@@ -28,7 +28,14 @@ pub(super) fn measure(
         let budget = (u128::from(peak) * u128::from(hundredths) / 100) as u64;
         let config = super::config(layout, policy, Some(budget));
         match sim::replay(Replay::new(trace), sim::storage(limits, policy), config)? {
-            Ok(Outcome { figures, peak_host_bytes, .. }) => {
+            Ok(Outcome { figures, peak_host_bytes, paged, .. }) => {
+                if let Some(bytes) = paged.map(|it| it.peak_used_on_host).filter(|&it| it > 0) {
+                    notes += &format!(
+                        "\nUnder {}, one operation uses {} where it lies on the host, which is slow and not counted.",
+                        over(budget, peak),
+                        Bytes(bytes)
+                    );
+                }
                 let Figures { spilled_bytes, fetched_bytes, moved_bytes, .. } = figures;
                 let sizes = [spilled_bytes, fetched_bytes, peak_host_bytes, moved_bytes];
                 let [out, back, host, moved] = sizes.map(|size| Bytes(size).to_string());
@@ -36,7 +43,10 @@ pub(super) fn measure(
                 let more = json!({ "budget_bytes": budget, "peak_host_bytes": peak_host_bytes });
                 entries.push(output::figures_json(&figures, more));
             }
-            Err(error @ ReplayError::Manager { error: restow::Error::Full(_), .. }) => {
+            Err(
+                error @ (ReplayError::Manager { error: restow::Error::Full(_), .. }
+                | ReplayError::HostFull { .. }),
+            ) => {
                 notes += &format!("\nUnder {} it fails: {error}", over(budget, peak));
                 entries.push(json!({ "budget_bytes": budget, "error": error.to_string() }));
                 break;
@@ -46,6 +56,11 @@ pub(super) fn measure(
     }
     if trace.operations() == 0 {
         notes += "\nThis workload does not say when its allocations are used, so the real traffic is greater.";
+    } else if !trace
+        .events()
+        .any(|it| matches!(it, Event::Operation(it) if it.writes().next().is_some()))
+    {
+        notes += "\nNo operation of this workload says what it writes. Each allocation that is changed in place goes to the host more often.";
     }
     let table = output::table(&rows, 1);
     let text = format!("With spilling, in the {layout} layout:\n\n{table}{notes}");

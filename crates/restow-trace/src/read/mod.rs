@@ -28,7 +28,7 @@ use std::path::Path;
 use crate::allowance::Allowance;
 use crate::builder::Builder;
 use crate::error::quote;
-use crate::line::{NOTE, unescape};
+use crate::line::{NOTE, STABLE_NOTE, unescape};
 use crate::{Cause, Position, ReadError, Trace, limits};
 use cells::Cells;
 use header::Header;
@@ -78,11 +78,13 @@ impl ReadOptions {
             Content::Pickle(source) => snapshot::read(pickle_machine::load(source)?, self.device),
             Content::Profile(source) => profile::read(profile_json::load(source)?, self.device),
             Content::Table(lines, header) => table::read(lines, &header),
-            Content::Records { lines, .. } => {
+            Content::Records { lines, notes } => {
                 let mut builder = Builder::new(lines.allowance);
                 let format =
                     records::read(lines, |record, line| builder.push(record, line), |_| ())?;
-                Ok(builder.finish(format))
+                let mut trace = builder.finish(format);
+                trace.has_stable_addresses = notes.iter().any(|note| note == STABLE_NOTE);
+                Ok(trace)
             }
         }
     }

@@ -1,7 +1,6 @@
 //! A replay's journal: the manager's own events, with the trace's ids in place of the handles'.
 
 use std::collections::HashMap;
-use std::io::Write;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -22,15 +21,13 @@ struct Next {
 }
 
 pub(super) struct Journalling {
-    pub(super) recording: Recorder,
     next: Arc<Next>,
 }
 
 impl Journalling {
-    pub(super) fn start<S: Storage>(manager: &Manager<S>, out: Box<dyn Write + Send>) -> Self {
-        let recording = Recorder::new(out);
-        let journal = Self { recording, next: Arc::default() };
-        let (recording, next) = (journal.recording.share(), journal.next.clone());
+    pub(super) fn start<S: Storage>(manager: &Manager<S>, recording: Recorder) -> Self {
+        let journal = Self { next: Arc::default() };
+        let next = journal.next.clone();
         let (mut ids, mut operands) = (HashMap::new(), Vec::new());
         manager.set_event_hook(move |event| {
             if matches!(event, Event::Operation { .. }) && next.is_skipped.swap(false, Relaxed) {

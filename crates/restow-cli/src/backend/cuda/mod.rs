@@ -1,5 +1,6 @@
 //! A CUDA device, with copies and the verifier on one stream.
 
+mod paging;
 #[cfg(all(test, feature = "cuda-tests"))]
 mod tests;
 mod verifier;
@@ -33,13 +34,19 @@ pub(crate) fn open(gpu: &CudaDevice, verify: bool) -> Result<Device<CudaStorage>
     let description = Description { backend: "cuda", device: gpu.name().into(), copy: None };
     let shared = gpu.clone();
     let spill = move || Ok([shared.copy_queue()?, shared.copy_queue()?]);
-    if !verify {
-        let device = Device::new(description, gpu.storage(), gpu.copy_queue()?);
-        return Ok(device.with_spill_queues(spill));
+    let storage = gpu.storage();
+    let (paged, map) = (gpu.clone(), storage.span_map());
+    let mut device = if verify {
+        // SAFETY: the default stream lasts as long as the context. It has no owner to outlive.
+        let borrow = || unsafe { CudaStream::borrow(gpu, std::ptr::null_mut()) };
+        let mut device = Device::new(description, storage, CudaQueue::new(borrow()?));
+        device.verifier = Some(Box::new(KernelVerifier::new(gpu, borrow()?, &mut device.storage)?));
+        device
+    } else {
+        Device::new(description, storage, gpu.copy_queue()?)
+    };
+    if let Some(map) = map {
+        device.open_pager = Some(Box::new(|caps, settle| paging::open(paged, map, caps, settle)));
     }
-    // SAFETY: the default stream lasts as long as the context. It has no owner to outlive.
-    let borrow = || unsafe { CudaStream::borrow(gpu, std::ptr::null_mut()) };
-    let mut device = Device::new(description, gpu.storage(), CudaQueue::new(borrow()?));
-    device.verifier = Some(Box::new(KernelVerifier::new(gpu, borrow()?, &mut device.storage)?));
     Ok(device.with_spill_queues(spill))
 }

@@ -13,6 +13,7 @@ use super::{find, open};
 use crate::args::ContentsChoice;
 use crate::backend::Device;
 use crate::backend::adapter::Adapted;
+use crate::backend::pager::Caps;
 use crate::failure::Failure;
 
 type Cuda = Adapted<CudaStorage>;
@@ -94,4 +95,24 @@ fn a_device_is_found_by_its_number_or_its_name() {
     }
     let missing = find(Some("abacus"));
     assert!(matches!(missing, Err(Failure::Input(why)) if why.contains(first.name())));
+}
+
+#[test]
+fn a_paged_replay_keeps_every_byte() {
+    let made = (0..8).map(|id| format!("a {id} {}\n", (3 << 20) + id * SIZE));
+    let used = (0..16).map(|turn| format!("o {} > {}\n", turn % 8, turn * 3 % 8));
+    let text: String = made.chain(used).chain(["f 0\nc\n".into()]).collect();
+    let trace = Trace::read(text.as_bytes()).unwrap();
+    for (contents, packs) in [(Contents::Random, false), (Contents::Bf16, true)] {
+        let Device { storage, mut queue, verifier, open_pager, .. } = device();
+        let caps = Caps { device: 20 << 20, host: u64::MAX, packs };
+        let (pager, mut verifier) =
+            (open_pager.unwrap()(caps, storage.settle.clone()), verifier.unwrap());
+        let manager = Manager::new(storage, Config::new().layout(Layout::Stable)).unwrap();
+        let replay = Replay::new(&trace).contents(contents).pager(pager.unwrap());
+        let outcome = replay.verifier(verifier.as_mut()).run(&manager, queue.as_mut()).unwrap();
+        assert!(outcome.figures.peak_reserved_bytes <= 20 << 20, "{outcome:?}");
+        assert!(outcome.figures.fetched_bytes > 20 << 20, "{outcome:?}");
+        assert!(outcome.verified_bytes > 4 * outcome.figures.allocated_bytes, "{outcome:?}");
+    }
 }
