@@ -262,6 +262,20 @@ fn sleep_and_wake_cross_packed_and_unchanged_bytes_are_not_copied_again() {
 }
 
 #[test]
+fn a_sleep_packs_nothing_into_a_freed_range_that_an_open_batch_uses() {
+    for rig in rigs() {
+        let (mut weights, lane) = (rig.tensors(31), rig.lane());
+        let mut batch = rig.manager.begin(&lane.stream).unwrap();
+        for weight in weights.drain(28..) {
+            rig.manager.resolve_in(&mut batch, &weight.handle, Access::Read).unwrap();
+        }
+        rig.sleep();
+        rig.submit(&lane, batch, Commands::new());
+        weights.iter().for_each(|weight| rig.assert_holds(weight));
+    }
+}
+
+#[test]
 fn a_new_hook_hears_of_the_packed_copies() {
     let rig = Rig::with(options(), config(Layout::Compact), true);
     let mut weights = rig.tensors(60);
@@ -313,8 +327,9 @@ fn decoding_crosses_little_more_than_does_not_fit_packed() {
         println!(
             "{layout} at {share}: {crossed:.3} cross, against {plain:.3}; {moved:.2} move; {packed:.2} are packed"
         );
+        // What is fetched ahead and kept free, and a few of the largest weights, come to 0.09 of the weights.
         // The compact layout also loses the ends of its pages.
-        let (windows, floor) = if layout == Layout::Arena { (0.08, 0.0) } else { (0.11, 0.005) };
+        let (windows, floor) = if layout == Layout::Arena { (0.09, 0.0) } else { (0.11, 0.005) };
         assert!(crossed <= f64::max(0.685 - share + windows, floor), "{layout} at {share}");
         assert!(moved <= 0.25 && packed <= 0.02, "{layout} at {share}");
     }

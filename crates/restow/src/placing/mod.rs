@@ -1,8 +1,10 @@
 //! Finds a block when no hole is at hand.
 //!
 //! Start with [`remedies`], which has the one loop and its table. The other files are the remedies that
-//! need the host: [`room`] spills cold allocations, and [`trade`] swaps whole pages.
+//! need the host: [`victims`] packs and spills cold allocations, and [`trade`] swaps whole pages. [`room`]
+//! has the figures that both go by.
 
 pub(crate) mod remedies;
 pub(crate) mod room;
 mod trade;
+pub(crate) mod victims;

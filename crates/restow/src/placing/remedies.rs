@@ -7,7 +7,7 @@
 use restow_pools::{Layout, Pool};
 use restow_storage::{Memory, Storage, StorageError};
 
-use super::{room, trade};
+use super::{room, trade, victims};
 use crate::call::{Step, Stop, running, wait_for};
 use crate::pool_kind::{Cap, PoolKind};
 use crate::pooling::driver;
@@ -198,7 +198,7 @@ impl<'s, 'a, 'q, S: Storage> Search<'s, 'a, 'q, S> {
         let is_due = self.may_spill() && !core::mem::replace(&mut self.has_made_room, true);
         let bytes = self.swapper.core.padded(self.asked.size);
         Outcome::hopeless_unless(
-            !is_due || room::make(self.swapper, bytes, self.spare_on_host(true))?,
+            !is_due || victims::make_room(self.swapper, bytes, self.spare_on_host(true))?,
         )
     }
 
@@ -302,7 +302,8 @@ impl<'s, 'a, 'q, S: Storage> Search<'s, 'a, 'q, S> {
     /// The request fits by the figures, but the free bytes cannot be joined, or the driver has refused.
     fn spill_more(&mut self) -> Step<Outcome> {
         let most = self.spare_on_host(true);
-        let has_spilled = self.may_spill() && room::make_more(self.swapper, self.asked.size, most)?;
+        let has_spilled =
+            self.may_spill() && victims::make_more_room(self.swapper, self.asked.size, most)?;
         self.try_again_after(has_spilled)
     }
 
@@ -321,7 +322,7 @@ impl<'s, 'a, 'q, S: Storage> Search<'s, 'a, 'q, S> {
         let is_operand = self.purpose == Purpose::Operand;
         let most = if is_operand { u64::MAX } else { self.spare_on_host(false) };
         let applies = self.may_spill() && self.swapper.call.host_is_full;
-        let has_spilled = applies && room::make_more(self.swapper, self.asked.size, most)?;
+        let has_spilled = applies && victims::make_more_room(self.swapper, self.asked.size, most)?;
         self.try_again_after(has_spilled)
     }
 

@@ -80,7 +80,7 @@ pub(crate) fn ask_pool<S: Storage>(
     order: Order,
     terms: Terms,
 ) -> Step<Option<Placed>> {
-    let moves = call.has_queue() && order.pool.memory() == Memory::Device;
+    let moves = terms.may_move && call.has_queue() && order.pool.memory() == Memory::Device;
     let stable_reach = if call.is_snug { Reach::Snug } else { Reach::Limit };
     let mut reserve = |core: &mut Core<S>, reach, terms| {
         let block =

@@ -12,7 +12,7 @@ use restow_residency::Hold;
 use restow_storage::{Storage, StorageError};
 
 use crate::call::{Step, wait_for};
-use crate::placing::room;
+use crate::placing::{room, victims};
 use crate::pool_kind::PoolKind;
 use crate::pooling::driver;
 use crate::pooling::host::{Patience, Terms, lend};
@@ -41,11 +41,11 @@ impl Cut {
     pub(crate) fn meet<S: Storage>(&mut self, swapper: &mut Swapper<'_, '_, S>) -> Step {
         // Pages that an earlier attempt released still count until the driver has them.
         await_released_pages(swapper.core)?;
-        let room = room::prepare(swapper, room::figures(swapper.core, swapper.swap).limit)?;
+        let room = victims::prepare(swapper, room::figures(swapper.core, swapper.swap).limit)?;
         if excess(swapper.core) > 0 && room.used > room.limit {
             let victims =
                 room::ask(swapper.core, |policy, status| policy.make_room(room, 0, status));
-            room::spill(swapper, &victims, u64::MAX)?;
+            victims::spill(swapper, &victims, u64::MAX)?;
         }
         let mut kinds: Vec<_> = swapper.core.pools.budgeted().map(|(kind, _)| kind).collect();
         kinds.sort_by_key(|&kind| Reverse(swapper.core.pools.idle_bytes(kind)));
@@ -80,7 +80,7 @@ fn shrink<S: Storage>(swapper: &mut Swapper<'_, '_, S>, kind: PoolKind) -> Step 
         let bytes = excess(swapper.core);
         let victims =
             room::ask(swapper.core, |policy, status| policy.choose_victims(bytes, status));
-        if !room::spill(swapper, &victims, u64::MAX)? {
+        if !victims::spill(swapper, &victims, u64::MAX)? {
             break;
         }
     }

@@ -9,7 +9,7 @@ use restow_storage::Storage;
 
 use crate::call::{Step, Stop};
 use crate::placing::remedies::{Purpose, place, wake_arenas};
-use crate::placing::room;
+use crate::placing::{room, victims};
 use crate::pooling::holes::Order;
 use crate::pooling::host;
 use crate::records::{Core, Placed, Slot, Stamps};
@@ -113,12 +113,12 @@ pub(crate) fn fetch_ahead<S: Storage>(swapper: &mut Swapper<S>) {
 }
 
 fn fetch_early<S: Storage>(swapper: &mut Swapper<S>, next: Fetch) -> Step<bool> {
-    let room = room::prepare(swapper, room::figures(swapper.core, swapper.swap).limit)?;
+    let room = victims::prepare(swapper, room::figures(swapper.core, swapper.swap).limit)?;
     let victims =
         room::ask(swapper.core, |policy, status| policy.make_room_ahead(room, next, status));
     let spare = room::spare_on_host(swapper.core, 0, true);
     let Some(victims) = victims.filter(|victims| victims.bytes <= spare) else { return Ok(false) };
-    room::spill_and_save_ahead(swapper, &victims, u64::MAX)?;
+    victims::spill_and_save_ahead(swapper, &victims, u64::MAX)?;
     let slot = Slot(next.key.0);
     if swapper.core.is_packed(slot) {
         return fetch_copy(swapper, slot, Purpose::Ahead);

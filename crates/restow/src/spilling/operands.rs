@@ -10,7 +10,7 @@ use restow_storage::Storage;
 use super::fetching;
 use crate::call::{Step, Stop};
 use crate::placing::remedies::Purpose;
-use crate::placing::room;
+use crate::placing::{room, victims};
 use crate::records::{Core, Kept, Slot, flag};
 use crate::swapping::{Contents, Swap, Swapper};
 use crate::{Access, Error, Event, PoolKind};
@@ -99,8 +99,8 @@ pub(crate) fn fetch<S: Storage>(swapper: &mut Swapper<S>, key: u64) -> Step {
     // What is packed on the device goes first, since its packed copy can then make way.
     wanted.sort_by_key(|&(slot, _)| core.packed.form(slot).copy.is_none());
     if core.spills()
-        && !(copies > 0 && room::make(swapper, padded + copies, spare)?)
-        && !room::make(swapper, padded, spare)?
+        && !(copies > 0 && victims::make_room(swapper, padded + copies, spare)?)
+        && !victims::make_room(swapper, padded, spare)?
     {
         return Err(refusal);
     }

@@ -14,6 +14,7 @@ use restow_storage::{Memory, PageId, Storage, StorageRange};
 use super::unpacking;
 use crate::call::{Step, Stop, wait_for};
 use crate::placing::room::{self, hold_on};
+use crate::placing::victims;
 use crate::pool_kind::Cap;
 use crate::pooling::driver;
 use crate::records::{Core, Slot, flag};
@@ -38,7 +39,7 @@ pub(crate) fn send_all_away<S: Storage>(swapper: &mut Swapper<S>) -> Step {
     let bytes: u64 = slots.iter().map(|&slot| core.padded(core.table.record(slot).size)).sum();
     let most =
         if bytes <= core.room_on_host() { bytes } else { room::spare_on_host(core, 0, true) };
-    room::send_away(swapper, slots.iter().copied(), most, Reason::Asleep)?;
+    victims::send_away(swapper, slots.iter().copied(), most, Reason::Asleep)?;
     let left =
         slots.into_iter().map(|slot| swapper.core.table.record(slot)).find(|it| !it.is_parked());
     left.map_or(Ok(()), |record| Err(Stop::no_room_for(record)))

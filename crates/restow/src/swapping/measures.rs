@@ -5,6 +5,7 @@
 
 use alloc::vec::Vec;
 
+use hashbrown::HashSet;
 use restow_handle::HandleId;
 use restow_residency::{Key, Packing};
 use restow_storage::Storage;
@@ -120,28 +121,29 @@ impl Measures {
         &mut self,
         (core, link): (&mut Core<S>, &mut Link<S>),
         call: &mut Call<S>,
-        mut slots: Vec<Slot>,
+        slots: Vec<Slot>,
     ) -> Step {
-        slots.retain(|&slot| needs_measuring(core, slot));
-        let mut seen = hashbrown::HashSet::new();
-        slots.retain(|&slot| seen.insert(slot));
-        slots.truncate(MEASURED_AT_ONCE);
-        if slots.is_empty() {
+        if !slots.iter().any(|&slot| needs_measuring(core, slot)) {
             return Ok(());
         }
-        if self.running.is_none() {
-            self.start((core, link), call, slots)?;
-        }
+        self.start((core, link), call, slots)?;
         let end = self.running.as_ref().map(|it| running(core, &it.end));
         Err(Stop::Wait(end.unwrap_or_default()))
     }
 
-    fn start<S: Storage>(
+    /// Starts to measure the first of `slots` that need it, unless others are being measured.
+    pub(crate) fn start<S: Storage>(
         &mut self,
         (core, link): (&mut Core<S>, &mut Link<S>),
         call: &mut Call<S>,
-        slots: Vec<Slot>,
+        mut slots: Vec<Slot>,
     ) -> Result<()> {
+        let mut seen = HashSet::new();
+        slots.retain(|&slot| needs_measuring(core, slot) && seen.insert(slot));
+        slots.truncate(MEASURED_AT_ONCE);
+        if slots.is_empty() || self.running.is_some() {
+            return Ok(());
+        }
         let (mut jobs, mut after) = (Vec::new(), Stamps::default());
         for &slot in &slots {
             link.is_fence_stale |= core.table.record(slot).has(flag::EXPOSED);
