@@ -41,6 +41,7 @@ impl Chooser {
             unpack_ahead: UNPACKED_AHEAD,
             is_timed,
             remaps: true,
+            smallest: 0,
         });
     }
 

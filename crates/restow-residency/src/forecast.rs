@@ -172,7 +172,9 @@ impl Forecast {
         let pays = |it: Packing| !it.remaps || !it.is_timed || self.exposure.is_link_bound();
         let is_packing = self.crosses_packed() && self.packing.is_some_and(pays);
         let packs_only_constants = self.packing.is_some_and(|it| it.remaps);
-        let rules = Rules { guide: self.contest.leader, is_packing, packs_only_constants };
+        let smallest = self.packing.map_or(0, |it| it.smallest);
+        let rules =
+            Rules { guide: self.contest.leader, is_packing, packs_only_constants, smallest };
         if self.queues.rules != rules && self.tracks.len() <= RANKED_AT_ONCE {
             self.queues = Queues { rules, ..Queues::default() };
             self.tracks.iter().for_each(|(&key, track)| self.queues.insert(key, track));

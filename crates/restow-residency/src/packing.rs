@@ -27,6 +27,8 @@ pub struct Packing {
     /// If so, only constants stay packed on the device, and only while the link is slower than the program.
     /// Other allocations just [cross packed](crate::Residency::crosses_packed).
     pub remaps: bool,
+    /// Allocations of fewer bytes than this are never packed.
+    pub smallest: u64,
 }
 
 /// What is known of how one allocation packs.

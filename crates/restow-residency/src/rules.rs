@@ -17,4 +17,6 @@ pub(crate) struct Rules {
     /// Whether allocations are packed on the device, and whether only those that last and never change are.
     pub(crate) is_packing: bool,
     pub(crate) packs_only_constants: bool,
+    /// The size of the smallest allocation that may be packed.
+    pub(crate) smallest: u64,
 }

@@ -149,7 +149,11 @@ impl Track {
                     .unwrap_or_default();
                 (Step::SendAway, Cost::of_sending(packed, self.saving(), guide).in_lane(lane))
             }
-            _ if is_packing && self.packs.is_worth_trying() && packed < size => {
+            _ if is_packing
+                && size >= rules.smallest
+                && self.packs.is_worth_trying()
+                && packed < size =>
+            {
                 let packing = Cost::of_packing(size, packed, self.is_rewritten);
                 match packing.per_byte < sending.per_byte {
                     true if self.early != Early::default() => (Step::Pack, sending),

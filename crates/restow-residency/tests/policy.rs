@@ -236,6 +236,17 @@ fn what_is_saved_ahead_is_dirty_and_next_to_leave() {
 }
 
 #[test]
+fn an_allocation_too_small_to_pack_leaves_as_it_is() {
+    for (smallest, packed, sent) in [(SIZE, 4, 0), (SIZE + 1, 0, 1)] {
+        let mut residency = Residency::new();
+        residency.allow_packing(Packing { smallest, ..Packing::default() });
+        (0..100).for_each(|key| residency.add(Key(key), SIZE, Standing::Dirty));
+        let victims = residency.choose_victims(SIZE, |_| Status::free(Standing::Dirty));
+        assert_eq!((victims.to_pack.len(), victims.keys.len()), (packed, sent));
+    }
+}
+
+#[test]
 fn a_held_allocation_never_leaves_and_only_a_brief_hold_is_met_by_every_search() {
     for (hold, most_asked) in [(Hold::Brief, 1001), (Hold::UntilReleased, 1), (Hold::Lasting, 1)] {
         let mut residency = Residency::new();
@@ -263,7 +274,12 @@ fn any_calls_with_any_figures_leave_just_the_allocations_on_the_device_as_victim
         let (mut dice, mut residency) = (Rng::with_seed(seed), Residency::new());
         if seed % 4 > 0 {
             let (is_timed, remaps) = (seed % 2 == 0, seed % 3 == 0);
-            residency.allow_packing(Packing { unpack_ahead: 3 * SIZE, is_timed, remaps });
+            residency.allow_packing(Packing {
+                unpack_ahead: 3 * SIZE,
+                is_timed,
+                remaps,
+                smallest: seed % 3,
+            });
         }
         let mut standings = BTreeMap::new();
         for _ in 0..2000 {

@@ -7,7 +7,8 @@ use programs::{Job, Model, Shape};
 use restow_residency::Packing;
 use timeline::{LINK, MIB, Step, Timeline};
 
-const TIMED: Packing = Packing { unpack_ahead: 128 * MIB, is_timed: true, remaps: false };
+const TIMED: Packing =
+    Packing { unpack_ahead: 128 * MIB, is_timed: true, remaps: false, smallest: 0 };
 /// The shares of their sizes that bf16 and random bytes pack to.
 const BF16: f64 = 0.705;
 const RANDOM: f64 = 1.004;

@@ -133,9 +133,8 @@ fn pack<S: Storage>(swapper: &mut Swapper<S>, victims: &Victims) -> Step<bool> {
         swap.measures.measure((core, &mut swap.link), call, slots)?;
     }
     // Those that only lose their plain copies go first, which makes room for the others.
-    let is_fresh = |slot: &Slot| core.packed.form(*slot).copy.is_none();
-    to_pack.sort_by_key(is_fresh);
-    let (any_is_fresh, mut has_freed) = (to_pack.iter().any(is_fresh), false);
+    to_pack.sort_by_key(|&slot| core.packed.form(slot).copy.is_none());
+    let (packed_before, mut has_freed) = (core.packed.owners.len(), false);
     for slot in to_pack {
         // One that finds no room to be packed in leaves as it is, and so makes that room for the next.
         has_freed |= (can_pack && swapping::pack(swapper, slot, Reason::Cold)?)
@@ -143,7 +142,7 @@ fn pack<S: Storage>(swapper: &mut Swapper<S>, victims: &Victims) -> Step<bool> {
     }
     // The next call then waits for work that is queued by now, and the device does not run dry meanwhile.
     let Swapper { core, swap, call } = swapper;
-    if can_pack && any_is_fresh {
+    if core.packed.owners.len() > packed_before {
         let next = next_to_pack(core, victims);
         swap.measures.start((core, &mut swap.link), call, next)?;
     }

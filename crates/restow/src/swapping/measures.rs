@@ -72,8 +72,9 @@ impl Measures {
     pub(crate) fn tell_policy<S: Storage>(&self, core: &mut Core<S>, call: &mut Call<S>) {
         let was_packing = core.policy.as_ref().is_some_and(|policy| policy.is_packing());
         let packs = if was_packing { self.may_pack(core) } else { self.can_pack(core, call) };
+        let packing = Packing { smallest: smallest(core), ..Packing::default() };
         match core.policy.as_mut().filter(|_| packs != was_packing) {
-            Some(policy) if packs => policy.allow_packing(Packing::default()),
+            Some(policy) if packs => policy.allow_packing(packing),
             Some(policy) => policy.forbid_packing(),
             None => {}
         }
@@ -166,11 +167,14 @@ impl Measures {
     }
 }
 
+fn smallest<S: Storage>(core: &Core<S>) -> u64 {
+    (core.storage.limits().min_page_size / SMALLEST_FRACTION).max(1)
+}
+
 /// Whether an allocation on the device has bytes that could be packed, to a size that is not known.
 pub(crate) fn needs_measuring<S: Storage>(core: &Core<S>, slot: Slot) -> bool {
     let record = core.table.record(slot);
-    let smallest = (core.storage.limits().min_page_size / SMALLEST_FRACTION).max(1);
-    (smallest..=MOST_PLAIN).contains(&record.size)
+    (smallest(core)..=MOST_PLAIN).contains(&record.size)
         && !(record.is_on_host() || record.has(flag::BLANK | flag::PACKED_COPY))
         && core.packed.size_of(slot, record).is_none()
 }
