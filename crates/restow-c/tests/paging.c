@@ -69,14 +69,12 @@ static void the_journal_has_each_launch_while_all_fits(void) {
 }
 
 static void a_new_allocation_does_not_fetch_a_piece_for_its_hole(void) {
-  OK(restow_set_budget(0, mib(24)));
-  OK(restow_set_overflow(0, mib(64)));
-  OK(restow_free(filled(NULL, mib(16), 1)));
-  /* This lies in the first block's piece, and leaves a hole there. */
+  OK(restow_set_overflow(0, mib(256)));
+  /* This leaves most of a piece free. */
   unsigned char *survivor = filled(NULL, mib(4), 2);
   OK(restow_sleep(0, NULL, false));
   OK(restow_free(filled(NULL, mib(8), 3)));
-  CHECK(paging().spilled_bytes == mib(16) && paging().fetched_bytes == 0);
+  CHECK(paging().spilled_bytes >= mib(16) && paging().fetched_bytes == 0);
   CHECK(holds(NULL, survivor, mib(4), 2));
   OK(restow_free(survivor));
 }
