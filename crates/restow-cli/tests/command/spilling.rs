@@ -48,7 +48,7 @@ fn the_stable_layout_pages_within_its_budget_and_its_host_memory() {
     let full = folder.fails(1, &format!("{replay} --budget 0.5x --spill 16MiB"));
     assert!(full.contains("the host has no room for more than 16.00 MiB"), "{full}");
     let cramped = folder.text(&format!("{replay} --budget 4MiB --spill"));
-    assert!(cramped.contains("up to 8.00 MiB of one operation"), "{cramped}");
+    assert!(cramped.contains("up to 4.00 MiB of one operation"), "{cramped}");
 }
 
 /// Random sizes, so that pieces are shared and stitched, with every kind of record.
