@@ -9,8 +9,8 @@ use std::time::Duration;
 use restow_storage::packing::PackJob;
 use restow_storage::parts::{Allocated, SharedBlocks, Touch, UnfinishedCopies};
 use restow_storage::{
-    ArenaLimits, CopyList, Leases, Limits, Memory, Page, PageId, PageRequest, QueueLock, Storage,
-    StorageError, StorageRange, Timeline,
+    ArenaLimits, CopyList, Leases, Limits, Memory, Page, PageId, PageRequest, QueueLock,
+    SpillQueues, Storage, StorageError, StorageRange, Timeline,
 };
 
 use crate::arena::Arena;
@@ -291,6 +291,10 @@ impl Storage for CudaStorage {
         let (is_paged, room) = spans.map_or((false, u64::MAX), |it| (it.is_paged, it.bytes.room()));
         let is_limited = self.span_side == Side::Device && !is_paged;
         Some(is_limited.then(|| self.device.free_bytes().ok())??.min(room))
+    }
+
+    fn spill_queues(&self) -> Result<Option<SpillQueues<Self>>, StorageError> {
+        Ok(Some(self.device.spill_queues()?.map(|queue| Box::new(queue) as _)))
     }
 
     fn set_timeout(&mut self, timeout: Duration) {

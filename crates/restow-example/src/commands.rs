@@ -1,14 +1,15 @@
 //! The runtime's command buffers for one stream: recording, submitting and reusing them.
 //!
-//! Nothing here knows of handles. Buffers and offsets come from [`memory`](crate::memory).
+//! Nothing here knows of handles. restow calls it to submit, and gives buffers and offsets.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
 use ash::vk;
+use restow::Submit;
 use restow::storage::{StorageError, Timeline, Wait};
-use restow_vulkan::{SharedQueue, VulkanDevice, VulkanStream, VulkanTimeline};
+use restow_vulkan::{SharedQueue, VulkanDevice, VulkanStorage, VulkanStream, VulkanTimeline};
 
 use crate::kernels::{Kernels, Launch};
 
@@ -43,10 +44,6 @@ impl Commands {
         Ok(Self { stream, device, kernels, pool, open: None, submitted })
     }
 
-    pub(crate) fn timeline(&self) -> &VulkanTimeline {
-        self.stream.timeline()
-    }
-
     /// # Safety
     /// The launch touches nothing outside `buffers`, which stay valid until it has run.
     pub(crate) unsafe fn dispatch(
@@ -57,32 +54,6 @@ impl Commands {
         let commands = self.current()?;
         // SAFETY: it is recording, and the caller vouches for the rest.
         unsafe { self.kernels.record(commands, launch, buffers) };
-        Ok(())
-    }
-
-    /// Records a copy with no barrier, so it has its submission to itself.
-    ///
-    /// # Safety
-    /// The ranges are apart and of one size, and stay valid until it has run.
-    pub(crate) unsafe fn copy(&mut self, [from, to]: [vk::DescriptorBufferInfo; 2]) -> Result<()> {
-        let commands = self.current()?;
-        let region =
-            vk::BufferCopy { src_offset: from.offset, dst_offset: to.offset, size: to.range };
-        // SAFETY: it is recording, and restow's buffers allow transfers.
-        unsafe { self.device.raw().cmd_copy_buffer(commands, from.buffer, to.buffer, &[region]) };
-        Ok(())
-    }
-
-    /// Submits what has been recorded since the last time.
-    pub(crate) fn submit(
-        &mut self,
-        waits: &[Wait<VulkanTimeline>],
-        signal: &Wait<VulkanTimeline>,
-    ) -> Result<()> {
-        let commands = self.end()?;
-        // SAFETY: those who recorded vouched for the buffers, and `drop` waits for the rest.
-        unsafe { self.stream.submit(&[commands], waits, signal) }?;
-        self.submitted.push_back((signal.value, commands));
         Ok(())
     }
 
@@ -144,6 +115,20 @@ impl Commands {
         let begun = unsafe { self.device.raw().begin_command_buffer(commands, &info) };
         begun.map_err(|error| self.device.error(error))?;
         Ok(*self.open.insert(commands))
+    }
+}
+
+impl Submit<VulkanStorage> for Commands {
+    fn timeline(&self) -> &VulkanTimeline {
+        self.stream.timeline()
+    }
+
+    fn submit(&mut self, waits: &[Wait<VulkanTimeline>], end: &Wait<VulkanTimeline>) -> Result<()> {
+        let commands = self.end()?;
+        // SAFETY: those who recorded vouched for the buffers, and `drop` waits for the rest.
+        unsafe { self.stream.submit(&[commands], waits, end) }?;
+        self.submitted.push_back((end.value, commands));
+        Ok(())
     }
 }
 

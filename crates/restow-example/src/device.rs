@@ -16,11 +16,8 @@ use crate::owner::Owner;
 /// An open device, with its pipelines.
 pub struct Device {
     pub(crate) lent: VulkanDevice,
-    pub(crate) compute: SharedQueue,
-    /// The same queue as `compute`, on a device that has only one.
-    pub(crate) uploads: SharedQueue,
-    /// For spilling: those of the copy engines, if the device has a family for them.
-    pub(crate) transfers: [SharedQueue; 2],
+    /// One for each stream. They are the same queue on a device that has only one.
+    pub(crate) queues: [SharedQueue; 2],
     pub(crate) options: StorageOptions,
     pub(crate) kernels: Arc<Kernels>,
     name: String,
@@ -99,22 +96,20 @@ impl Device {
             let queue = owner.raw.get_device_queue(family, index);
             SharedQueue::new(&lent, family, Arc::new(Mutex::new(queue)))
         };
-        let compute = share(family, 0);
-        let uploads = if queues > 1 { share(family, 1) } else { compute.clone() };
+        let first = share(family, 0);
+        let second = if queues > 1 { share(family, 1) } else { first.clone() };
+        let fetches = transfers.map_or_else(|| second.clone(), |(family, _)| share(family, 0));
+        let two = transfers.filter(|&(_, queues)| queues > 1);
+        let copies_out = two.map_or_else(|| fetches.clone(), |(family, _)| share(family, 1));
+        let options = StorageOptions::new().spill_queues(&fetches, &copies_out);
         // An arena grows fastest on a queue that has nothing else to do.
-        let binds = if queues > 2 { share(family, 2) } else { uploads.clone() };
-        let options =
-            if sparse { StorageOptions::new().sparse_queue(&binds) } else { StorageOptions::new() };
-        let fetches = transfers.map_or_else(|| uploads.clone(), |(family, _)| share(family, 0));
-        let second = transfers.filter(|&(_, queues)| queues > 1);
-        let copies_out = second.map_or_else(|| fetches.clone(), |(family, _)| share(family, 1));
+        let binds = if queues > 2 { share(family, 2) } else { second.clone() };
+        let options = if sparse { options.sparse_queue(&binds) } else { options };
 
         Ok(Self {
             kernels: Arc::new(Kernels::new(owner)?),
             lent,
-            compute,
-            uploads,
-            transfers: [fetches, copies_out],
+            queues: [first, second],
             options,
             name: choice.name,
             kind: choice.kind,

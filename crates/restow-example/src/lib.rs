@@ -17,9 +17,8 @@ mod workload;
 pub use compare::compare;
 pub use decode::Decode;
 pub use device::Device;
-pub use memory::Graph;
 pub use spill::{link_rate, spill};
-pub use tensor::{Factor, Runtime, Tensor};
+pub use tensor::{Factor, Graph, Runtime, Tensor};
 pub use train::Train;
 pub use workload::Workload;
 

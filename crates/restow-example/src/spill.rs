@@ -31,11 +31,10 @@ pub fn link_rate(device: &Device, out: &mut dyn Write) -> Result<f64> {
 /// From the call until the bytes have arrived, for the fastest of a few trips.
 fn fetch_rate(device: &Device, size: u64) -> Result<f64> {
     let storage = VulkanStorage::new(&device.lent, &device.options)?;
-    let [fetch, copy_out] = device.transfers.each_ref().map(VulkanQueue::new);
     // Only one of the two allocations fits, so each fetch sends the other away, and that needs no copy.
     let config = Config::new().budget(size + size / 2).spill(u64::MAX);
-    let manager = Manager::new(storage, config)?.with_spill_queues(fetch?, copy_out?)?;
-    let queue = &mut VulkanQueue::new(&device.compute)?;
+    let manager = Manager::new(storage, config)?;
+    let queue = &mut VulkanQueue::new(&device.queues[0])?;
     let mut handles = Vec::new();
     for _ in 0..2 {
         let handle = handles.push_mut(manager.reserve_moving(size, queue)?);
@@ -44,7 +43,8 @@ fn fetch_rate(device: &Device, size: u64) -> Result<f64> {
     let mut best = f64::INFINITY;
     for handle in handles.iter().cycle().take(2 * ROUNDS) {
         let start = Instant::now();
-        let _resident = manager.make_resident(&[(handle, restow::Access::Read)], queue)?;
+        let _resident =
+            manager.prepare(&[(handle, restow::Access::Read)], &[], queue, || Ok(()))?;
         manager.wait(handle)?;
         best = best.min(start.elapsed().as_secs_f64());
     }

@@ -1,8 +1,9 @@
 //! Trains a residual network by gradient descent, with a batch size that changes at every step.
 //!
-//! Each step's activations have sizes of their own, and the next batch arrives on the second stream
+//! Each step's activations have sizes of their own, and the next batch arrives
 //! while they are live. The batches grow over the run, and each step's errors are kept to its end,
 //! as for an epoch's metrics. Those few survivors among the activations are what fragments memory.
+//! The loss is summed on the second stream, beside the backward pass.
 
 use std::ops::Range;
 
@@ -155,7 +156,7 @@ impl Workload for Train {
             let outputs = pass.forward(inputs, self.blocks)?;
             let error = pass.runtime.add(outputs, -1.0, &targets)?;
             drop(targets);
-            losses.push(pass.runtime.sum_of_squares(&error)?);
+            losses.push(pass.runtime.beside(|runtime| runtime.sum_of_squares(&error))?);
             pass.runtime.submit()?;
 
             next = later.next().map(|batch| self.upload(pass.runtime, batch)).transpose()?;

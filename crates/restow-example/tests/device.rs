@@ -188,3 +188,17 @@ fn both_workloads_give_the_same_bits_at_half_their_peak() -> Result<()> {
         spill(workload, &device, Layout::Compact, &[0.5], 1e9, &mut Vec::new())
     })
 }
+
+#[test]
+#[ignore = "needs a Vulkan device"]
+fn an_upload_over_the_staging_cap_is_used_on_both_streams_and_grows() -> Result<()> {
+    let runtime = &mut Runtime::new(&Device::open("")?, Config::new().staging_cap(1 << 20), true)?;
+    let values: Vec<_> = (0..1 << 20).map(|index| (index % 1000) as f32).collect();
+    let uploaded = runtime.upload(&values, 1024, "test")?;
+    let doubled = runtime.beside(|runtime| runtime.add(uploaded.clone(), 1.0, &uploaded))?;
+    let mut tripled = runtime.add(doubled, 1.0, &uploaded)?;
+    runtime.add_rows(&mut tripled, 3000)?;
+    assert_close(&runtime.read(&tripled)?[..1 << 20], values.iter().map(|value| 3.0 * value));
+    assert!(runtime.manager().report().staging.peak_reserved_bytes <= 1 << 20);
+    Ok(())
+}

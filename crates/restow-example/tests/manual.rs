@@ -2,7 +2,11 @@
 
 const MANUAL: &str = include_str!("../../../docs/integrating.md");
 const GLUE: &str = include_str!("../src/memory.rs");
-const OTHERS: [&str; 2] = [include_str!("../src/device.rs"), include_str!("../src/tensor.rs")];
+const OTHERS: [&str; 3] = [
+    include_str!("../src/commands.rs"),
+    include_str!("../src/device.rs"),
+    include_str!("../src/tensor.rs"),
+];
 
 /// Without indentation or blank lines.
 fn bare(code: &str) -> String {
@@ -15,7 +19,7 @@ fn quotations() -> impl Iterator<Item = String> {
 
 #[test]
 fn every_block_that_is_no_doctest_is_in_the_source() {
-    let sources = [GLUE, OTHERS[0], OTHERS[1]].map(bare);
+    let sources = [GLUE, OTHERS[0], OTHERS[1], OTHERS[2]].map(bare);
     for quotation in quotations() {
         let found = sources.iter().any(|source| source.contains(&quotation));
         assert!(found, "docs/integrating.md has this, and the source does not:\n{quotation}");
@@ -24,9 +28,19 @@ fn every_block_that_is_no_doctest_is_in_the_source() {
 
 #[test]
 fn the_tutorial_shows_all_of_the_glue_after_its_imports() {
-    let glue = bare(&GLUE[GLUE.find("\n/// ").expect("the first item has docs")..]);
+    let glue = bare(&GLUE[GLUE.find("\npub(crate) ").expect("it has an item")..]);
     let shown: String = quotations().filter(|quotation| glue.contains(quotation)).collect();
     assert_eq!(shown, glue);
+}
+
+#[test]
+fn the_glue_for_two_streams_and_spilling_takes_at_most_25_lines() {
+    let is_glue = |block: &String| {
+        ["Lanes::new", "impl Submit", "memory.prepare"].iter().any(|call| block.contains(call))
+    };
+    let blocks: Vec<_> = quotations().filter(is_glue).collect();
+    let lines = blocks.iter().flat_map(|block| block.lines()).filter(|it| !it.starts_with("//"));
+    assert!(blocks.len() == 3 && lines.clone().count() <= 25, "{} lines", lines.count());
 }
 
 #[test]

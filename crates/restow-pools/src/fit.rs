@@ -27,6 +27,11 @@ impl Fit {
         Self { owner, ..self }
     }
 
+    /// The same for another size.
+    pub const fn resized(self, size: u64) -> Self {
+        Self { size, ..self }
+    }
+
     /// The bytes that it asks for.
     pub const fn size(&self) -> u64 {
         self.size

@@ -8,7 +8,7 @@ use restow_storage::{PageId, StorageError};
 use crate::backing::{Backing, Grant, Shrunk};
 use crate::fit::Fit;
 use crate::host::{Host, Moves};
-use crate::space::{BlockId, Class, Draft, PageRow, Scratch, Space};
+use crate::space::{BlockRow, Class, Draft, PageRow, Scratch, Space};
 
 /// A driver resets the device if one submission runs for about two seconds. One submission has at
 /// most this many bytes, moves and waves, or else a single block. Each of the three takes about a
@@ -87,7 +87,7 @@ impl<'a> Job<'a> {
         size: u64,
         class: Class,
         fit: Fit,
-    ) -> Result<Option<BlockId>, StorageError> {
+    ) -> Result<Option<BlockRow>, StorageError> {
         let page = self.add_page(size, class)?.ok();
         Ok(page.map(|page| self.space.take_from(self.space.page(page).first, fit)))
     }
@@ -170,11 +170,11 @@ impl<'a> Job<'a> {
     }
 
     /// Runs a slide, in as many submissions as it needs. Each leaves every block whole.
-    pub(crate) fn run_slide(&mut self, mut slide: &[(BlockId, u64)]) -> Result<Ran, StorageError> {
+    pub(crate) fn run_slide(&mut self, mut slide: &[(BlockRow, u64)]) -> Result<Ran, StorageError> {
         // The waves are estimated with the least scratch that is ever borrowed by choice.
         let staged = self.backing.scratch_for(self.reserved()) / 8;
         while !slide.is_empty() {
-            let cost = |&(block, offset): &(BlockId, u64)| {
+            let cost = |&(block, offset): &(BlockRow, u64)| {
                 let block = self.space.block(block);
                 (block.size, block.size / (self.reach(block.offset - offset) + staged).max(1))
             };
@@ -187,7 +187,7 @@ impl<'a> Job<'a> {
         Ok(Ran::Landed)
     }
 
-    fn submit_slide(&mut self, slide: &[(BlockId, u64)]) -> Result<Ran, StorageError> {
+    fn submit_slide(&mut self, slide: &[(BlockRow, u64)]) -> Result<Ran, StorageError> {
         let moves = self.space.describe_slide(slide);
         let Some(Ready { scratch }) = self.prepare_slide(&moves)? else { return Ok(Ran::Stopped) };
         let plan = with_scratch(Relocation::slide(moves), scratch);
@@ -262,7 +262,7 @@ impl<'a> Job<'a> {
         if self.backing.limits.copies_within_page { distance } else { 0 }
     }
 
-    fn size_of(&self, block: BlockId) -> u64 {
+    fn size_of(&self, block: BlockRow) -> u64 {
         self.space.block(block).size
     }
 }

@@ -15,6 +15,7 @@ mod pass;
 mod plan;
 mod policy;
 mod pool;
+mod resize;
 mod space;
 mod storage_host;
 mod usage;

@@ -15,7 +15,7 @@ use crate::layout::Layout;
 use crate::pass::{Allowance, Pass, Progress};
 use crate::plan::{retreat, trade};
 use crate::policy::{Adaptive, Compact, Exclusive, Policy, Stable};
-use crate::space::{BlockId, Class, Space};
+use crate::space::{BlockId, BlockRow, Class, Space};
 
 /// Blocks of up to this fraction of the device's smallest page have pages of their own, in the compact
 /// and adaptive layouts. A higher limit leaves large pages with nothing small enough to fill their gaps.
@@ -27,7 +27,7 @@ const SMALL_FRACTION: u64 = 64;
 /// that is dropped leaves its pages to its host: a [`StorageHost`](crate::StorageHost) releases them.
 ///
 /// # Panics
-/// Every method that takes a [`BlockId`] panics if the block is not in the state that it needs.
+/// Every method that takes a [`BlockId`] panics if the block has been freed, or is not in the state that it needs.
 #[derive(Debug)]
 pub struct Pool {
     pub(crate) space: Space,
@@ -141,14 +141,14 @@ impl Pool {
             Policy::Exclusive(exclusive) => exclusive.take(&mut self.space, fit),
             Policy::Stable(stable) => stable.take(&mut self.space, &self.backing, fit),
         };
-        block.map(|block| self.space.admit(block, fit.owner))
+        block.map(|block| self.space.hand_over(block, fit.owner))
     }
 
     /// A block anywhere in the pages that are held.
     pub fn try_reserve(&mut self, fit: Fit) -> Option<BlockId> {
         self.reserve_at_once(fit).or_else(|| {
             let fit = self.padded(fit).filter(|_| !matches!(self.policy, Policy::Exclusive(_)))?;
-            self.space.take_anywhere(fit).map(|block| self.space.admit(block, fit.owner))
+            self.space.take_anywhere(fit).map(|block| self.space.hand_over(block, fit.owner))
         })
     }
 
@@ -178,7 +178,7 @@ impl Pool {
             Policy::Exclusive(exclusive) => exclusive.reserve(job, fit)?,
             Policy::Stable(stable) => stable.reserve(job, fit, reach)?,
         };
-        Ok(block.map(|block| self.space.admit(block, fit.owner)))
+        Ok(block.map(|block| self.space.hand_over(block, fit.owner)))
     }
 
     /// Blocks for all of `fits` in one new page, which may be up to `spare` bytes larger than they need.
@@ -199,7 +199,8 @@ impl Pool {
         if matches!(self.policy, Policy::Stable(_)) {
             return Err(StorageError::Unsupported("a page of its own in the stable layout"));
         }
-        trade::place_together(&mut self.job(host).1, &fits, spare)
+        let blocks = trade::place_together(&mut self.job(host).1, &fits, spare)?;
+        Ok(blocks.map(|blocks| blocks.into_iter().map(|it| self.space.index.id_of(it)).collect()))
     }
 
     /// The blocks of the pages that fit their contents worst, for a caller that can keep their bytes
@@ -225,6 +226,7 @@ impl Pool {
     /// Frees a block in constant time. A pinned one keeps its range until its last pin goes.
     #[inline(always)]
     pub fn free(&mut self, block: BlockId) {
+        let block = self.space.index.row_of(block);
         match &mut self.policy {
             Policy::Stable(stable) => stable.free(&mut self.space, &mut self.backing, block),
             _ => self.space.free(block),
@@ -250,6 +252,7 @@ impl Pool {
     /// Where a block is now, padding included.
     #[inline]
     pub fn range(&self, block: BlockId) -> StorageRange {
+        let block = self.space.index.row_of(block);
         let own = self.space.allocated(block);
         self.backing.views.range_of(block).unwrap_or_else(|| self.space.range_of(own))
     }
@@ -258,6 +261,7 @@ impl Pool {
     /// own [range](Self::range) is then in a view.
     #[inline]
     pub fn stitched_from(&self, block: BlockId) -> Option<Vec<StorageRange>> {
+        let block = self.space.index.row_of(block);
         self.backing.views.range_of(block)?;
         let parts = [&block].into_iter().chain(self.backing.views.later_parts(block));
         Some(parts.map(|&part| self.space.range_of(self.space.allocated(part))).collect())
@@ -265,18 +269,21 @@ impl Pool {
 
     /// The request that would get a block like this one.
     pub fn fit_of(&self, block: BlockId) -> Fit {
+        let block = self.space.index.row_of(block);
         self.space.allocated(block);
         self.space.fit_of(block)
     }
 
-    /// Keeps a block where it is until as many calls to [`unpin`](Self::unpin).
+    /// Keeps a block where it is until as many calls to [`unpin`](Self::unpin). It takes up to 65,535 pins.
     pub fn pin(&mut self, block: BlockId) {
+        let block = self.space.index.row_of(block);
         self.space.allocated(block);
         self.space.pin(block);
     }
 
     /// Undoes one [`pin`](Self::pin), or frees a range that was [held](Self::hold).
     pub fn unpin(&mut self, block: BlockId) {
+        let block = self.space.index.row_of(block);
         self.space.unpin(block);
         self.backing.views.unstitch_if_vacated(&mut self.space, block);
     }
@@ -284,6 +291,7 @@ impl Pool {
     /// Freezes the page of a block until as many calls to [`unguard`](Self::unguard): nothing in it
     /// moves or is reused, and it is not released. Takes time in proportion to its blocks.
     pub fn guard(&mut self, block: BlockId) -> PageId {
+        let block = self.space.index.row_of(block);
         self.space.guard(self.space.allocated(block).page)
     }
 
@@ -304,14 +312,21 @@ impl Pool {
     ///
     /// The ranges are aligned and in rising order. It walks each of their pages once.
     pub fn hold(&mut self, ranges: &[StorageRange]) -> Vec<Option<BlockId>> {
-        self.space.hold_ranges(ranges)
+        let held = self.space.hold_ranges(ranges);
+        self.ids_of(held)
     }
 
     /// Undoes the reservation of a block that has not been used, and [holds](Self::hold) ranges
     /// that lie in the hole that it leaves. Walks no page.
     pub fn exchange(&mut self, block: BlockId, ranges: &[StorageRange]) -> Vec<Option<BlockId>> {
+        let block = self.space.index.row_of(block);
         self.backing.views.unstitch(&mut self.space, block);
-        self.space.exchange(block, ranges)
+        let held = self.space.exchange(block, ranges);
+        self.ids_of(held)
+    }
+
+    fn ids_of(&self, held: Vec<Option<BlockRow>>) -> Vec<Option<BlockId>> {
+        held.into_iter().map(|block| Some(self.space.index.id_of(block?))).collect()
     }
 
     /// Switches the blocks of a plan that the host kept to their targets, and frees their sources.
@@ -456,7 +471,7 @@ impl Pool {
     }
 
     #[inline]
-    fn padded(&self, fit: Fit) -> Option<Fit> {
+    pub(crate) fn padded(&self, fit: Fit) -> Option<Fit> {
         let mask = self.backing.limits.alignment - 1;
         // `max_size` is aligned, so this cannot overflow.
         (fit.size <= self.max_size).then(|| Fit { size: (fit.size.max(1) + mask) & !mask, ..fit })

@@ -64,3 +64,27 @@ fn what_the_driver_rounds_up_counts_against_the_budget() {
     assert_eq!(std::iter::from_fn(reserve).count(), 2);
     assert_eq!(host.held_bytes(), 8 * MIB);
 }
+
+#[test]
+fn a_stale_id_is_not_that_of_the_block_which_took_its_place() {
+    for &layout in Layout::ALL {
+        let storage = restow_storage::sim::SimStorage::new();
+        let mut pool = Pool::new(layout, storage.limits()).unwrap();
+        let mut host = StorageHost::new(storage);
+        let mut reserve = |pool: &mut Pool| {
+            pool.reserve(Fit::new(1 << 20), Reach::Limit, &mut host).unwrap().unwrap()
+        };
+        let mut stale = Vec::new();
+        for _ in 0..8 {
+            let block = reserve(&mut pool);
+            assert!(!stale.contains(&block), "{layout}");
+            for &old in &stale {
+                let free = std::panic::AssertUnwindSafe(|| pool.free(old));
+                assert!(std::panic::catch_unwind(free).is_err(), "{layout}");
+            }
+            pool.free(block);
+            stale.push(block);
+        }
+        pool.check_invariants();
+    }
+}

@@ -176,7 +176,9 @@ impl Residency {
         self.unusable = self.unusable.saturating_sub(excess / FORGETTING_FRACTION);
         self.forecast.set_capacity(room.capacity().saturating_sub(self.unusable));
         self.weigh_moves(room, excess);
-        self.choose_victims(excess, status)
+        let needed =
+            room.used.saturating_add(bytes).saturating_sub(room.limit.saturating_sub(room.reserve));
+        choose(&mut self.forecast, needed.max(bytes)..=excess, None, status)
     }
 
     /// More victims, for a request of `bytes` that fits by the figures and still finds no hole.
@@ -189,12 +191,12 @@ impl Residency {
         let further = (bytes / 2).max(room.used / FURTHER_FRACTION).max(1);
         let usable = room.used.saturating_add(bytes).saturating_sub(further);
         self.unusable = self.unusable.max(room.capacity().saturating_sub(usable));
-        self.choose_victims(further, status)
+        choose(&mut self.forecast, bytes / 2..=further, None, status)
     }
 
     /// The cheapest victims that free `bytes` of the device.
     pub fn choose_victims(&mut self, bytes: u64, status: impl FnMut(Key) -> Status) -> Victims {
-        choose(&mut self.forecast, bytes, None, status)
+        choose(&mut self.forecast, bytes..=bytes, None, status)
     }
 
     /// The dirty or packed allocations that will go to the host next, coldest first. Saving them now spares
@@ -246,7 +248,7 @@ impl Residency {
         status: impl FnMut(Key) -> Status,
     ) -> Option<Victims> {
         let excess = self.excess(room, fetch.size);
-        let victims = choose(&mut self.forecast, excess, Some(fetch), status);
+        let victims = choose(&mut self.forecast, excess..=excess, Some(fetch), status);
         let is_enough = victims.bytes >= excess;
         self.weigh_moves(room, if is_enough { excess } else { 0 });
         is_enough.then_some(victims)

@@ -2,6 +2,7 @@
 
 use alloc::collections::BTreeMap;
 use alloc::vec::Vec;
+use core::ops::RangeInclusive;
 
 use crate::ahead::Fetch;
 use crate::allocation::{Hold, Key, Standing, Status};
@@ -28,11 +29,15 @@ pub struct Victims {
     pub bytes: u64,
 }
 
-/// The cheapest steps that free `bytes`. If they make room for an `early` fetch, none of them takes an
+/// Past the bytes that are needed, a decision stops at this many victims. Among a million small allocations
+/// the margin holds thousands, and one request should not pay for restoring all of it.
+const MOST_VICTIMS: usize = 512;
+
+/// The cheapest steps that free the most of `bytes`, or at least the least. If they make room for an `early` fetch, none of them takes an
 /// allocation that would be missed about as soon.
 pub(crate) fn choose(
     forecast: &mut Forecast,
-    bytes: u64,
+    bytes: RangeInclusive<u64>,
     early: Option<Fetch>,
     mut status: impl FnMut(Key) -> Status,
 ) -> Victims {
@@ -40,7 +45,8 @@ pub(crate) fn choose(
     // The true standings of the allocations that were met. A victim that stays on the device is put back
     // as it would then be, since its next step may be the next cheapest.
     let mut met = BTreeMap::new();
-    while victims.bytes < bytes
+    while victims.bytes < *bytes.end()
+        && (victims.bytes < *bytes.start() || met.len() < MOST_VICTIMS)
         && let Some(coldest) = forecast.take_coldest()
     {
         let Candidate { key, step, .. } = coldest;

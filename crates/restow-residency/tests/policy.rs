@@ -330,3 +330,15 @@ fn any_calls_with_any_figures_leave_just_the_allocations_on_the_device_as_victim
         assert_eq!(victims, here.collect::<Vec<_>>());
     }
 }
+
+#[test]
+fn among_many_small_allocations_one_request_restores_only_a_part_of_the_margin() {
+    let (mut residency, count, size) = (Residency::new(), 300_000, 4096);
+    (0..count).for_each(|key| residency.add(Key(key), size, Standing::Dirty));
+    let limit = u64::from(count) * size;
+    let room = Room { limit, used: limit, ..Room::default() };
+    for (asked, most) in [(size, 512), (2000 * size, 2000)] {
+        let victims = residency.make_room(room, asked, |_| Status::free(Standing::Dirty));
+        assert!(victims.bytes >= asked && victims.keys.len() <= most, "{}", victims.keys.len());
+    }
+}

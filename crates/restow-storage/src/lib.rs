@@ -42,5 +42,5 @@ pub use ledger::{Probe, Usage};
 pub use limits::{ArenaLimits, Limits};
 pub use page::{Backing, Memory, Page, PageId, PageRequest, StorageRange, joined};
 pub use queue_lock::{QueueLock, holding};
-pub use storage::{MappingMut, NoMapping, Storage};
+pub use storage::{MappingMut, NoMapping, SpillQueues, Storage};
 pub use timeline::{Timeline, Wait};

@@ -1,14 +1,20 @@
 //! The trait through which restow gets, maps and returns memory.
 
+use alloc::boxed::Box;
 use alloc::sync::Arc;
 use core::fmt::Debug;
 use core::ops::{Deref, DerefMut};
 use core::time::Duration;
 
-use crate::{Limits, Page, PageId, PageRequest, QueueLock, StorageError, StorageRange, Timeline};
+use crate::{
+    CopyQueue, Limits, Page, PageId, PageRequest, QueueLock, StorageError, StorageRange, Timeline,
+};
 
 const NO_ARENA: StorageError = StorageError::Unsupported("pages that grow and shrink");
 pub(crate) const NO_SPANS: StorageError = StorageError::Unsupported("memory at two addresses");
+
+/// A queue to fetch on, and one to copy out on.
+pub type SpillQueues<S> = [Box<dyn CopyQueue<S> + Send>; 2];
 
 /// A source of pages. It makes no decision: what it is asked for, it gets from the driver or refuses.
 ///
@@ -61,6 +67,18 @@ pub trait Storage: Send + 'static {
     fn binds_after(&self, timeline: &Self::Timeline) -> bool {
         let _ = timeline;
         false
+    }
+
+    /// Two new queues for a manager that spills, one to fetch on and one to copy out on, if the back end has
+    /// queues whose copies run beside the runtime's work. A manager asks once.
+    ///
+    /// # Errors
+    /// The driver's.
+    fn spill_queues(&self) -> Result<Option<SpillQueues<Self>>, StorageError>
+    where
+        Self: Sized,
+    {
+        Ok(None)
     }
 
     /// Sets how long any one wait within the back end may take. A manager calls it once.

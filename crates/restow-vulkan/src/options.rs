@@ -29,6 +29,7 @@ pub struct StorageOptions {
     types: Vec<(Memory, u32)>,
     hide_device_memory: bool,
     sparse_queue: Option<SharedQueue>,
+    spill_queues: Option<[SharedQueue; 2]>,
     arena_size: Option<u64>,
 }
 
@@ -68,6 +69,13 @@ impl StorageOptions {
         self
     }
 
+    /// The queues that a manager which spills fetches and copies out on. Those of a family that only copies
+    /// are best. Their families must be in the [`DeviceDesc`](crate::DeviceDesc).
+    pub fn spill_queues(mut self, fetch: &SharedQueue, copy_out: &SharedQueue) -> Self {
+        self.spill_queues = Some([fetch.clone(), copy_out.clone()]);
+        self
+    }
+
     /// The address range of each arena, within the device's limits. The default is the size of the
     /// heap, or half of the sparse address space if that is less.
     pub fn arena_size(mut self, size: u64) -> Self {
@@ -84,6 +92,7 @@ pub(crate) struct Setup {
     pub(crate) types: [u32; KINDS.len()],
     pub(crate) limits: Limits,
     pub(crate) arenas: Option<ArenaSource>,
+    pub(crate) spill_queues: Option<[SharedQueue; 2]>,
 }
 
 impl Setup {
@@ -130,7 +139,7 @@ impl Setup {
         let arenas =
             queue.map(|queue| arenas(device, options, queue, usage, heap)).transpose()?.flatten();
         limits.arena = arenas.as_ref().map(|source| source.limits);
-        Ok(Self { usage, types, limits, arenas })
+        Ok(Self { usage, types, limits, arenas, spill_queues: options.spill_queues.clone() })
     }
 }
 

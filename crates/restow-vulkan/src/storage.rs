@@ -10,8 +10,8 @@ use ash::vk;
 use restow_storage::packing::PackJob;
 use restow_storage::parts::{Allocated, SharedBlocks, Touch, UnfinishedCopies};
 use restow_storage::{
-    CopyList, Leases, Limits, Memory, Page, PageId, PageRequest, QueueLock, Storage, StorageError,
-    StorageRange, Wait,
+    CopyList, Leases, Limits, Memory, Page, PageId, PageRequest, QueueLock, SpillQueues, Storage,
+    StorageError, StorageRange, Wait,
 };
 
 use crate::arena::Arena;
@@ -21,7 +21,8 @@ use crate::memory::DriverMemory;
 use crate::options::{KINDS, Setup};
 use crate::timeline::PATIENCE;
 use crate::{
-    StorageOptions, VulkanDevice, VulkanMapping, VulkanMappingMut, VulkanTimeline, require,
+    StorageOptions, VulkanDevice, VulkanMapping, VulkanMappingMut, VulkanQueue, VulkanTimeline,
+    require,
 };
 
 const NO_PAGE: StorageError = StorageError::Invalid("no such page");
@@ -317,6 +318,11 @@ impl Storage for VulkanStorage {
     fn binds_after(&self, timeline: &VulkanTimeline) -> bool {
         let Some(arenas) = &self.setup.arenas else { return false };
         arenas.queue.with(|queue| timeline.was_submitted_to(queue)) == Ok(true)
+    }
+
+    fn spill_queues(&self) -> Result<Option<SpillQueues<Self>>, StorageError> {
+        let queues = self.setup.spill_queues.as_ref().map(VulkanQueue::for_spilling).transpose()?;
+        Ok(queues.map(|queues| queues.map(|queue| Box::new(queue) as _)))
     }
 
     fn set_timeout(&mut self, timeout: Duration) {

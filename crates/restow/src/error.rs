@@ -14,19 +14,24 @@ use crate::{Holder, PoolKind};
 /// The result of a call into the manager.
 pub type Result<T = (), E = Error> = core::result::Result<T, E>;
 
+const STAGING_ADVICE: &str =
+    ", the staging cap. `write` and `read` go in parts, and `Config::staging_cap` raises the cap";
+
 /// Why a call failed. After any of these but [`DeviceLost`](Self::DeviceLost), every allocation has
 /// its bytes and the manager works as before.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
     /// The size is over what one allocation can ever be.
-    #[error("{size} bytes never fit: one allocation is at most {limit} bytes ({})", Bytes(*limit))]
+    #[error("{size} bytes never fit: one allocation is at most {limit} bytes ({}){}", Bytes(*limit), if *is_staging_cap { STAGING_ADVICE } else { "" })]
     #[non_exhaustive]
     BufferTooBig {
         /// The bytes asked for.
         size: u64,
         /// The largest allocation of this kind.
         limit: u64,
+        /// Whether [`Config::staging_cap`](crate::Config::staging_cap) sets that limit.
+        is_staging_cap: bool,
     },
     /// There is no room now.
     #[error("{0}")]
@@ -129,7 +134,9 @@ pub(crate) fn overlap(span: &Range<u64>, other: &Range<u64>) -> Range<usize> {
 impl From<StorageError> for Error {
     fn from(error: StorageError) -> Self {
         match error {
-            StorageError::BufferTooBig { size, limit } => Self::BufferTooBig { size, limit },
+            StorageError::BufferTooBig { size, limit } => {
+                Self::BufferTooBig { size, limit, is_staging_cap: false }
+            }
             StorageError::TimedOut => Self::TimedOut,
             StorageError::DeviceLost => Self::DeviceLost,
             StorageError::Mapped => Self::Mapped,

@@ -9,7 +9,7 @@ use core::fmt;
 use core::sync::atomic::AtomicU64;
 
 use restow_handle::{Handle, Inbox};
-use restow_storage::{CopyQueue, Limits, QueueLock, Storage, Wait, holding};
+use restow_storage::{CopyQueue, Limits, QueueLock, SpillQueues, Storage, Wait, holding};
 
 use crate::call::{Call, Mover, Step, Stop};
 use crate::error::Result;
@@ -52,7 +52,7 @@ pub struct Manager<S: Storage> {
     /// The lock that growing and shrinking an arena take.
     arena_lock: Option<Arc<dyn QueueLock>>,
     /// The locks of the queues that spilling has to itself.
-    pub(crate) spill_locks: [Option<Arc<dyn QueueLock>>; 2],
+    spill_locks: [Option<Arc<dyn QueueLock>>; 2],
     pub(crate) transfers: Transfers,
 }
 
@@ -65,7 +65,7 @@ impl<S: Storage> Manager<S> {
     /// # Errors
     /// [`Error::Invalid`] for a slack that is negative or not a number, a staging cap under the
     /// device's alignment, a lazy stable layout, or spilling in a layout that cannot.
-    /// [`Error::Storage`] if the device cannot have the layout.
+    /// [`Error::Storage`] if the device cannot have the layout, or its spill queues cannot be made.
     pub fn new(mut storage: S, config: Config) -> Result<Self> {
         let limits = storage.limits().clone();
         let config = config.on_device(&limits);
@@ -83,9 +83,10 @@ impl<S: Storage> Manager<S> {
         }
         storage.set_timeout(config.timeout);
         let arena_lock = storage.queue_lock().filter(|_| config.layout == Layout::Arena);
+        let spill_queues = if config.spill.is_some() { storage.spill_queues()? } else { None };
         let state = State::new(storage, config.clone())?;
         let generation = state.core.generations.shared.clone();
-        Ok(Self {
+        let mut manager = Self {
             state: Arc::new(Mutex::new(state)),
             is_shut_down: false,
             inbox: Inbox::new(),
@@ -95,7 +96,14 @@ impl<S: Storage> Manager<S> {
             arena_lock,
             spill_locks: [None, None],
             transfers: Transfers::default(),
-        })
+        };
+        spill_queues.map_or(Ok(()), |queues| manager.set_spill_queues(queues)).map(|()| manager)
+    }
+
+    pub(crate) fn set_spill_queues(&mut self, queues: SpillQueues<S>) -> Result<()> {
+        self.spill_locks = queues.each_ref().map(|queue| queue.queue_lock());
+        let State { core, swap, .. } = &mut *self.lock();
+        swap.link.set_queues(core, queues)
     }
 
     /// The device's limits.

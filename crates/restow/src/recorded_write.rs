@@ -52,6 +52,8 @@ impl<S: Storage> Manager<S> {
             let state = &mut *self.current();
             self.use_of(slot, access).check_in(state, end)?;
             let (core, mut list) = (&mut state.core, CopyList::new());
+            // Another thread may have resized it meanwhile.
+            span_at(offset, bytes.len() as u64, core.table.record(slot).asked())?;
             let own = driver::backed_range(core, core.range(slot)?)?;
             for (staging, chunk, _) in &staged {
                 let (source, size) = (core.range(*staging)?, chunk.end - chunk.start);

@@ -11,7 +11,7 @@ use crate::error::Result;
 use crate::placing::room;
 use crate::reserve::try_reserve_all;
 use crate::spilling::{fetching, operands};
-use crate::state::{Loan, State};
+use crate::state::Loan;
 use crate::sync::Thread;
 use crate::{Access, Error, Manager, Request};
 
@@ -39,9 +39,11 @@ impl<S: Storage> Manager<S> {
     /// It then fetches and copies out ahead of need, while the runtime's work runs. Without them, each
     /// copy is made when it is needed, on the queue that the call was handed.
     ///
+    /// A manager takes the [back end's](Storage::spill_queues) by itself, and these replace them.
+    ///
     /// # Errors
-    /// [`Error::Invalid`] if the manager does not spill, has such queues already, or if a timeline
-    /// serves anything else. Or the back end's.
+    /// [`Error::Invalid`] if the manager does not spill, or if a timeline serves anything else.
+    /// Or the back end's.
     pub fn with_spill_queues(
         mut self,
         fetch: impl CopyQueue<S> + Send + 'static,
@@ -51,17 +53,13 @@ impl<S: Storage> Manager<S> {
             let why = "the manager may not spill: give it host memory with `Config::spill`";
             return Err(Error::Invalid(why));
         }
-        self.spill_locks = [fetch.queue_lock(), copy_out.queue_lock()];
-        {
-            let State { core, swap, .. } = &mut *self.lock();
-            swap.link.set_queues(core, [Box::new(fetch), Box::new(copy_out)])?;
-        }
-        Ok(self)
+        self.set_spill_queues([Box::new(fetch), Box::new(copy_out)]).map(|()| self)
     }
 
     /// Prepares one operation: reserves its `results`, and brings its `operands` to the device. The guard
     /// keeps exactly those there until it is dropped. Call it for every operation, in order, since that is
-    /// also how the manager learns what comes next.
+    /// also how the manager learns what comes next. [`Lanes::prepare`](crate::Lanes::prepare) also
+    /// submits and resolves for you.
     ///
     /// Most calls take the lock once, and never move, grow or block. One that has anything to fetch, or a
     /// result that fits no hole, first calls `submit` without the lock. Submit your open batches there,

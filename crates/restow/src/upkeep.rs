@@ -4,8 +4,8 @@ use restow_storage::{Storage, Timeline};
 
 use crate::error::Result;
 use crate::pool_kind::Cap;
-use crate::pooling::driver;
 use crate::pooling::host::{self, Terms};
+use crate::pooling::{driver, headroom};
 use crate::state::Loan;
 use crate::sync::Thread;
 use crate::{Leaks, Lifetime, Manager, PoolKind, Scope};
@@ -27,6 +27,7 @@ impl<S: Storage> Manager<S> {
             account.cap = budget;
             if budget.is_some_and(|budget| account.reserved > budget) {
                 state.cut.is_due |= core.spills();
+                headroom::give_up(core);
                 driver::catch_up(core)?;
                 for kind in core.pools.kinds().filter(|kind| kind.cap() == Cap::Budget) {
                     host::trim(core, call, kind, Terms::STILL)?;

@@ -103,7 +103,7 @@ impl Model {
         device.finish();
         device.assert_clean();
         Counts {
-            moves: journal.moves(),
+            moves: journal.moves() - counts.moving_resizes,
             slides: journal.slides(),
             stitched_parts: journal.stitched_parts(),
             digest: journal.digest(),

@@ -113,6 +113,44 @@ impl Model {
         })
     }
 
+    pub(super) fn resize(&mut self, index: usize, rng: &mut Rng) {
+        let (queue, it) = (self.copy_queue(rng), &self.live[index]);
+        let size = match rng.below(4) {
+            0 => rng.size(self.setup.largest_request),
+            _ => it.size + rng.below(it.size / 4 + 64),
+        };
+        let size = size.clamp(1, 2 * self.setup.largest_request);
+        let is_captured = self.captured.iter().any(|(id, ..)| *id == it.handle.id());
+        let is_held =
+            !(it.bindings.is_empty() && it.mappings.is_empty() && it.mapping_mut.is_none());
+        let is_barred = self.setup.layout == Layout::Stable || it.memory != Memory::Device;
+        let has_limit = self.budget.is_some() || self.setup.is_cramped() || self.is_recording();
+        let expect = Expect::SUCCESS
+            .must(Refusal::Invalid, is_barred || is_held || is_captured)
+            .may(Refusal::Invalid, !self.guards.is_empty() || self.has_company)
+            .must(Refusal::Empty, it.size == 0)
+            .may(Refusal::TooBig, size > self.setup.limits.max_page_size)
+            .may(Refusal::Unsubmitted, self.has_company || self.lanes.iter().any(|it| it.is_open()))
+            .may(Refusal::Capturing, self.is_recording())
+            .may(Refusal::Full, has_limit);
+        (self.may_move, self.may_block) = (!self.is_recording(), true);
+        let moves = self.journal.moves();
+        let answer = self.manager.resize(&it.handle, size, &mut self.copies[queue]);
+        // In any layout the allocation itself may move, once.
+        self.counts.moving_resizes += u64::from(!self.has_company && self.journal.moves() > moves);
+        if self.judge(answer, expect).is_some() {
+            let it = &mut self.live[index];
+            self.counts.growths += u64::from(size > it.size);
+            it.shadow.resize(size as usize);
+            it.size = size;
+            let undone = self.lanes.iter_mut().flat_map(|lane| &mut lane.undo);
+            undone
+                .filter(|old| old.0 == it.handle.id())
+                .for_each(|old| old.1.resize(size as usize));
+        }
+        assert_eq!(self.manager.size(&self.live[index].handle), Ok(self.live[index].size));
+    }
+
     pub(super) fn free(&mut self, index: usize) {
         let id = self.live.remove(index).handle.id();
         if self.captured.iter().any(|(captured, ..)| *captured == id) {

@@ -132,6 +132,10 @@ pub struct Counts {
     pub sleeping_captures: u64,
     /// Operands that came back to be overwritten, by an operation that was then given up.
     pub given_up_overwrites: u64,
+    /// Resizes that made an allocation larger.
+    pub growths: u64,
+    /// Resizes that moved anything. [`moves`](Self::moves) leaves out one move for each.
+    pub moving_resizes: u64,
     /// A hash of every placement.
     pub digest: u64,
 }
@@ -279,6 +283,7 @@ impl Model {
             (Kind::Operate, Some(index)) => self.operate(lane, index, rng),
             (Kind::Hint, Some(index)) => self.hint(index, rng),
             (Kind::Sleep, _) => self.sleep_or_wake(rng),
+            (Kind::Resize, Some(index)) => self.resize(index, rng),
             (_, None) => {}
         }
         self.device.assert_clean();

@@ -57,11 +57,13 @@ pub enum Kind {
     Hint,
     /// Sleeps, or wakes.
     Sleep,
+    /// Grows or shrinks an allocation.
+    Resize,
 }
 
 /// How common each kind is, before a [`Mix`] varies that. Kinds that block are rare, since the
 /// host's waits hide a missing one on the device.
-const WEIGHTS: [(Kind, u64); 26] = [
+const WEIGHTS: [(Kind, u64); 27] = [
     (Kind::Reserve, 50),
     (Kind::Free, 26),
     (Kind::FreeMany, 1),
@@ -88,6 +90,7 @@ const WEIGHTS: [(Kind, u64); 26] = [
     (Kind::Operate, 22),
     (Kind::Hint, 2),
     (Kind::Sleep, 1),
+    (Kind::Resize, 10),
 ];
 
 /// One step of the model.

@@ -52,6 +52,15 @@ impl Shadow {
         }
     }
 
+    pub(super) fn resize(&mut self, size: usize) {
+        let old = self.bytes.len();
+        self.bytes.resize(size, 0);
+        self.unsure = self.unsure.start.min(size)..self.unsure.end.min(size);
+        if size > old {
+            self.doubt(old..size);
+        }
+    }
+
     pub(super) fn doubt(&mut self, span: Range<usize>) {
         self.unsure = match self.unsure.is_empty() {
             true => span,

@@ -183,6 +183,27 @@ fn any_call_may_fail_while_captures_sleep() {
 }
 
 #[test]
+fn any_call_may_fail_while_allocations_grow() {
+    fn growing_workload(seed: u64) -> Vec<Op> {
+        let op = |(step, op): (usize, Op)| match (step, op.kind) {
+            (28.., _) if step % 2 == 0 => Op { kind: Kind::Resize, ..op },
+            (_, Kind::Guard | Kind::Capture | Kind::Bind | Kind::Use) => {
+                Op { kind: Kind::Write, ..op }
+            }
+            _ => op,
+        };
+        workload(seed).into_iter().take(85).enumerate().map(op).collect()
+    }
+    let grown = |seed| Model::new(Setup::new(seed).roomy()).run(growing_workload(seed)).growths;
+    assert!((0..WORKLOADS).map(grown).sum::<u64>() > 10);
+    let unused = [Call::Grow, Call::Shrink, Call::Record];
+    for layout in [Layout::Compact, Layout::Arena] {
+        sweep_from(Setup::new, growing_workload, layout, &unused);
+        sweep_from(Setup::spilling, growing_workload, layout, &unused);
+    }
+}
+
+#[test]
 fn any_call_may_fail_in_the_adaptive_layout() {
     sweep(Layout::Adaptive, &[Call::Grow, Call::Shrink]);
 }

@@ -30,11 +30,10 @@ pub(crate) fn open(
     }
     let description =
         Description { backend: "vulkan", device: name, copy: Some(engine.to_string()) };
-    let shared = gpu.queue(0).clone();
-    let transfers = move || VulkanQueue::with_engine(&shared, CopyEngine::Transfer);
+    let shared = gpu.clone();
     let mut device =
         Device::new(description, gpu.storage()?, VulkanQueue::with_engine(gpu.queue(0), engine)?)
-            .with_spill_queues(move || Ok([transfers()?, transfers()?]));
+            .with_spill_queues(move || shared.spill_queues());
     device.in_host_memory = gpu.info().kind == vk::PhysicalDeviceType::CPU;
     if verify {
         device.verifier =

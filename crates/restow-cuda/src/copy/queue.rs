@@ -25,6 +25,15 @@ impl CudaDevice {
     pub fn copy_queue(&self) -> Result<CudaQueue, StorageError> {
         Ok(CudaQueue::new(self.stream()?))
     }
+
+    /// Two copy queues on new streams, to fetch and to copy out on. A manager that spills takes such a pair
+    /// from its storage by itself.
+    ///
+    /// # Errors
+    /// The driver's.
+    pub fn spill_queues(&self) -> Result<[CudaQueue; 2], StorageError> {
+        Ok([self.copy_queue()?, self.copy_queue()?])
+    }
 }
 
 impl CudaQueue {

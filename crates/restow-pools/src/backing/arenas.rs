@@ -33,6 +33,12 @@ pub(crate) struct Extension {
     pub(crate) most: u64,
 }
 
+impl Extension {
+    pub(crate) fn is_of(&self, page: PageRow) -> bool {
+        self.page == Some(page)
+    }
+}
+
 /// Whether the arenas have given back all that they were asked to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Shrunk {

@@ -6,7 +6,7 @@ use restow_storage::{PageId, StorageError, StorageRange};
 
 use super::{Backing, Grant, Part, Span, Tier, ViewKey, Window};
 use crate::host::Host;
-use crate::space::{BlockId, Space};
+use crate::space::{BlockRow, Space};
 
 impl Backing {
     /// The span of a tier, if it has been [opened](Self::open_span).
@@ -44,7 +44,7 @@ impl Backing {
         space: &mut Space,
         host: &mut dyn Host,
         piece: StorageRange,
-    ) -> Result<Grant<BlockId>, StorageError> {
+    ) -> Result<Grant<BlockRow>, StorageError> {
         if Grant::of(host.add_piece(piece))? == Grant::Refused {
             return Ok(Grant::Refused);
         }
@@ -74,7 +74,7 @@ impl Backing {
     pub(crate) fn idle_pieces(
         &self,
         space: &Space,
-        hole: BlockId,
+        hole: BlockRow,
     ) -> impl Iterator<Item = Part> + use<'_> {
         let range = space.range_of(space.block(hole));
         let pieces = self.span_of(range.page).pieces_in(range.offset..range.end());

@@ -4,7 +4,7 @@ use restow_storage::{PageId, StorageError, StorageRange};
 
 use super::{Backing, Grant};
 use crate::host::Host;
-use crate::space::{BlockId, Class, Scratch, Space};
+use crate::space::{BlockRow, Class, Scratch, Space};
 
 /// Scratch is this fraction of the peak of live bytes. Sliding all of them then takes at most a
 /// thousand waves, for a fifth of a percent of memory.
@@ -62,7 +62,7 @@ impl Backing {
     ) -> Result<Option<Scratch>, StorageError> {
         let unit = 2 * self.limits.alignment;
         let wanted = self.scratch_for(self.reserved).min(2 * bytes);
-        let usable = |&hole: &BlockId| {
+        let usable = |&hole: &BlockRow| {
             let page = space.page(space.block(hole).page);
             page.guards == 0 && allowed(page.id)
         };

@@ -7,7 +7,7 @@ use core::ops::Range;
 
 use restow_storage::{PageId, StorageRange};
 
-use crate::space::{BlockId, Class, PageRow, Space};
+use crate::space::{BlockRow, Class, PageRow, Space};
 
 /// The sizes of block that a span grows for. Blocks of very different sizes rarely live equally long,
 /// so new memory for each tier comes from a span of its own.
@@ -36,7 +36,7 @@ pub(crate) struct Span {
     /// The sum of those sizes.
     pub(crate) bytes: u64,
     /// By offset. No two touch.
-    pub(super) gaps: BTreeMap<u64, BlockId>,
+    pub(super) gaps: BTreeMap<u64, BlockRow>,
 }
 
 /// Addresses with no memory behind them.
@@ -92,9 +92,9 @@ impl Span {
     pub(super) fn open_gap(
         &mut self,
         space: &mut Space,
-        hole: BlockId,
+        hole: BlockRow,
         range: Range<u64>,
-    ) -> BlockId {
+    ) -> BlockRow {
         let gap = space.take_part(hole, range.start, range.end - range.start);
         self.gaps.insert(range.start, space.hold(gap));
         gap

@@ -11,7 +11,7 @@ use alloc::vec::Vec;
 use restow_storage::{PageId, StorageRange};
 
 use crate::host::Host;
-use crate::space::{BlockId, Space};
+use crate::space::{BlockRow, Space};
 
 /// Pieces that follow one another both in a span and in a view.
 #[derive(Clone, Copy, Debug)]
@@ -55,7 +55,7 @@ struct View {
 /// A free range of a span, and the hole that it lies in.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Part {
-    pub(crate) hole: BlockId,
+    pub(crate) hole: BlockRow,
     pub(crate) range: StorageRange,
 }
 
@@ -71,7 +71,7 @@ pub(crate) struct Window {
 struct Stitched {
     view: ViewKey,
     range: StorageRange,
-    later_parts: Vec<BlockId>,
+    later_parts: Vec<BlockRow>,
 }
 
 #[derive(Debug, Default)]
@@ -105,18 +105,18 @@ impl Views {
     }
 
     #[inline]
-    fn stitched(&self, block: BlockId) -> Option<&Stitched> {
+    fn stitched(&self, block: BlockRow) -> Option<&Stitched> {
         self.stitched.get(block.rank() as usize)?.as_deref()
     }
 
     /// Where a block lies in its view, if it is stitched.
     #[inline]
-    pub(crate) fn range_of(&self, block: BlockId) -> Option<StorageRange> {
+    pub(crate) fn range_of(&self, block: BlockRow) -> Option<StorageRange> {
         self.stitched(block).map(|stitched| stitched.range)
     }
 
     /// The parts of a block but the first, which are none unless it is stitched.
-    pub(crate) fn later_parts(&self, block: BlockId) -> &[BlockId] {
+    pub(crate) fn later_parts(&self, block: BlockRow) -> &[BlockRow] {
         self.stitched(block).map_or(&[], |stitched| &stitched.later_parts)
     }
 
@@ -148,14 +148,14 @@ impl Views {
         key: ViewKey,
         window: &Window,
         owner: u32,
-    ) -> BlockId {
+    ) -> BlockRow {
         let view = self.views.get_mut(&key).expect("the view exists");
         self.clock += 1;
         (view.blocks, view.last_used) = (view.blocks + 1, self.clock);
         // What is left of a hole after a part keeps the hole's number, so parts are taken rising.
         let mut rising: Vec<_> = window.parts.iter().enumerate().collect();
         rising.sort_unstable_by_key(|(_, part)| part.range.offset);
-        let mut later_parts = alloc::vec![BlockId::NONE; rising.len()];
+        let mut later_parts = alloc::vec![BlockRow::NONE; rising.len()];
         for (index, &Part { hole, range }) in rising {
             later_parts[index] = space.take_part(hole, range.offset, range.size);
         }
@@ -171,14 +171,14 @@ impl Views {
 
     /// Frees the later parts of a block, if it is stitched and its first has just become a hole.
     #[inline]
-    pub(crate) fn unstitch_if_vacated(&mut self, space: &mut Space, block: BlockId) {
+    pub(crate) fn unstitch_if_vacated(&mut self, space: &mut Space, block: BlockRow) {
         if self.stitched(block).is_some() && space.block(block).is_hole() {
             self.unstitch(space, block);
         }
     }
 
     /// Frees the later parts of a block, if it is stitched.
-    pub(crate) fn unstitch(&mut self, space: &mut Space, block: BlockId) {
+    pub(crate) fn unstitch(&mut self, space: &mut Space, block: BlockRow) {
         if let Some(stitched) = self.stitched.get_mut(block.rank() as usize).and_then(Option::take)
         {
             let Stitched { view, later_parts, .. } = *stitched;

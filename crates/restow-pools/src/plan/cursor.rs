@@ -7,7 +7,7 @@ use super::supply::{CHOICE, Supply, can_move};
 use crate::host::Moves;
 use crate::job::{Job, Ran};
 use crate::pass::Allowance;
-use crate::space::{Block, BlockId, Draft, Page, PageRow, Space};
+use crate::space::{Block, BlockRow, Draft, Page, PageRow, Space};
 
 /// Free bytes under this fraction of a page's used bytes are not worth a move.
 pub(crate) const NEGLIGIBLE: u64 = 1024;
@@ -19,7 +19,7 @@ pub(super) struct Cursor {
     /// The page's size when the cursor came to it, which an arena may since have passed.
     end: u64,
     /// A block that was at the cursor, to find the place again without a walk.
-    hint: BlockId,
+    hint: BlockRow,
     /// The free bytes that it has left behind.
     skipped: u64,
     /// False once a slide has failed for want of scratch.
@@ -122,7 +122,7 @@ impl Cursor {
     }
 
     /// Goes on to the next hole, and returns it. `None` at the page's end, or when the visits run out.
-    fn seek_gap(&mut self, space: &Space, visits_left: &mut u64) -> Option<BlockId> {
+    fn seek_gap(&mut self, space: &Space, visits_left: &mut u64) -> Option<BlockRow> {
         self.end = self.end.min(space.page(self.page).size);
         let here = (self.offset < self.end)
             .then(|| space.index.block_at(self.page, self.offset, self.hint))??;
@@ -161,7 +161,7 @@ impl Cursor {
     fn widen(
         &mut self,
         job: &mut Job<'_>,
-        hole: BlockId,
+        hole: BlockRow,
         mut to_come: u64,
         allowance: &mut Allowance,
     ) -> Result<Stepped, StorageError> {

@@ -12,7 +12,7 @@ use super::homes::Homes;
 use super::segment::{SegmentId, Site};
 use crate::backing::Backing;
 use crate::job::Work;
-use crate::space::{BlockId, Class, PageRow, Space};
+use crate::space::{BlockRow, Class, PageRow, Space};
 
 /// A byte from the driver counts as this many moved. It costs more time than that, but a plan
 /// that reshapes the pages serves later steps too, and moves recur.
@@ -28,7 +28,7 @@ pub(super) struct ItemId(usize);
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Step {
     Move {
-        block: BlockId,
+        block: BlockRow,
         to: SegmentId,
     },
     /// Makes the page of a segment that has none yet.
@@ -103,7 +103,7 @@ struct Segment {
 /// A block.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Item {
-    block: BlockId,
+    block: BlockRow,
     pub(super) size: u64,
     /// The room that it needs elsewhere, with its alignment.
     pub(super) span: u64,
@@ -172,7 +172,7 @@ impl<'a> DryRun<'a> {
             if record.pinned == 0 {
                 let (size, free, hole) = (record.size, record.free, largest[page.row()]);
                 let room = Room { size, free, vacated: 0, hole };
-                run.add_segment(Site { page, after: BlockId::NONE }, backing.is_whole(page), room);
+                run.add_segment(Site { page, after: BlockRow::NONE }, backing.is_whole(page), room);
             } else {
                 run.add_segments_between_pins(page);
             }
@@ -182,7 +182,7 @@ impl<'a> DryRun<'a> {
     }
 
     fn add_segments_between_pins(&mut self, page: PageRow) {
-        let (mut site, mut room) = (Site { page, after: BlockId::NONE }, Room::default());
+        let (mut site, mut room) = (Site { page, after: BlockRow::NONE }, Room::default());
         for (id, block) in self.space.index.blocks_of(page) {
             self.visits += 1;
             if block.is_pinned() {

@@ -11,7 +11,7 @@ use super::slide::{Stretch, cheapest_slide};
 use crate::backing::Grant;
 use crate::fit::Fit;
 use crate::job::{Job, Ran};
-use crate::space::{BlockId, Class, Draft, PageRow};
+use crate::space::{BlockRow, Class, Draft, PageRow};
 
 /// How far a plan got. Wherever it ends, every block has its bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,7 +29,7 @@ struct Execution<'j, 'a> {
     /// The moves since the last submission.
     draft: Draft,
     /// The holes of each segment that those went to, read before any target was held in it.
-    holes: BTreeMap<SegmentId, Vec<BlockId>>,
+    holes: BTreeMap<SegmentId, Vec<BlockRow>>,
     /// The pages that are empty once those moves have landed.
     emptied: Vec<PageRow>,
 }
@@ -74,7 +74,7 @@ impl Execution<'_, '_> {
                 let Grant::Granted(page) = self.job.add_page(size, Class::Large)? else {
                     return Ok(Executed::Refused(size));
                 };
-                self.sites[segment.0] = Some(Site { page, after: BlockId::NONE });
+                self.sites[segment.0] = Some(Site { page, after: BlockRow::NONE });
                 Ok(Executed::Wholly)
             }
             Step::Gather { segment, size } => {
@@ -99,7 +99,7 @@ impl Execution<'_, '_> {
     }
 
     /// Plans a move into the tightest hole of a segment, if one fits without landing anything first.
-    fn draft_into(&mut self, block: BlockId, segment: SegmentId) -> Option<()> {
+    fn draft_into(&mut self, block: BlockRow, segment: SegmentId) -> Option<()> {
         let (site, space) = (self.site(segment), &mut *self.job.space);
         if space.block(block).is_pinned() {
             return None;

@@ -11,6 +11,7 @@
 pub(crate) mod cursor;
 mod dry_run;
 mod execute;
+pub(crate) mod grow;
 mod homes;
 pub(crate) mod repack;
 pub(crate) mod retreat;

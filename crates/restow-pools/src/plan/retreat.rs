@@ -14,7 +14,7 @@ use super::window::{Search, open_hole};
 use crate::backing::Backing;
 use crate::host::Moves;
 use crate::job::{Job, Ran};
-use crate::space::{Block, BlockId, Draft, PageRow, Space};
+use crate::space::{Block, BlockRow, Draft, PageRow, Space};
 
 /// Opening a hole for a block moves at most this many times its size.
 const OPENING_COST: u64 = 4;
@@ -30,7 +30,7 @@ struct Ground {
 
 impl Ground {
     /// The blocks and holes that reach into it, from the last.
-    fn blocks(self, space: &Space) -> impl Iterator<Item = (BlockId, &Block)> {
+    fn blocks(self, space: &Space) -> impl Iterator<Item = (BlockRow, &Block)> {
         let blocks = space.index.backward(space.page(self.page).last);
         blocks.take_while(move |(_, block)| block.end() > self.start)
     }
@@ -42,7 +42,7 @@ impl Ground {
 
 /// Gives back memory until the pool holds at most `target`, as far as that is cheap. Returns the blocks
 /// that found no other place: the memory can go back once they are gone.
-pub(crate) fn retreat(job: &mut Job<'_>, target: u64) -> Result<Vec<BlockId>, StorageError> {
+pub(crate) fn retreat(job: &mut Job<'_>, target: u64) -> Result<Vec<BlockRow>, StorageError> {
     job.release_towards(target)?;
     let ground = choose_ground(job, job.reserved().saturating_sub(target));
     let inside = ground.iter().flat_map(|it| it.blocks(job.space));
@@ -112,7 +112,7 @@ fn ground_in(space: &Space, backing: &Backing, page: PageRow, bytes: u64) -> Opt
 fn evacuate(
     job: &mut Job<'_>,
     ground: &[Ground],
-    blocks: &mut [BlockId],
+    blocks: &mut [BlockRow],
 ) -> Result<(), StorageError> {
     // While the ground's holes are held and its blocks pinned, no search finds a place there.
     let mut held = Vec::new();
@@ -142,7 +142,7 @@ fn evacuate(
 /// Finds each block a hole. One that it has to open is opened at once, by moves of other blocks.
 fn plan_moves(
     job: &mut Job<'_>,
-    blocks: &[BlockId],
+    blocks: &[BlockRow],
     draft: &mut Draft,
 ) -> Result<(), StorageError> {
     let mut failures = 0;

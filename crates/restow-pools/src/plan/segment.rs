@@ -1,6 +1,6 @@
 //! How a [dry run](super::dry_run) names a segment, and finds it in the pool.
 
-use crate::space::{Block, BlockId, PageRow, Space};
+use crate::space::{Block, BlockRow, PageRow, Space};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct SegmentId(pub(super) usize);
@@ -9,11 +9,11 @@ pub(super) struct SegmentId(pub(super) usize);
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Site {
     pub(super) page: PageRow,
-    pub(super) after: BlockId,
+    pub(super) after: BlockRow,
 }
 
 impl Site {
-    pub(super) fn blocks(self, space: &Space) -> impl Iterator<Item = (BlockId, &Block)> {
+    pub(super) fn blocks(self, space: &Space) -> impl Iterator<Item = (BlockRow, &Block)> {
         let first = space.index.get(self.after).map_or(space.page(self.page).first, |it| it.next);
         space.index.onward(first).take_while(|(_, block)| !block.is_pinned())
     }

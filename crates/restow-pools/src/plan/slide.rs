@@ -5,12 +5,12 @@ use alloc::vec::Vec;
 use restow_storage::StorageError;
 
 use crate::job::{Job, Ran};
-use crate::space::{Block, BlockId, Slide, Space};
+use crate::space::{Block, BlockRow, Slide, Space};
 
 /// A block or a hole, as a search for a window sees it.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Stretch {
-    pub(super) block: BlockId,
+    pub(super) block: BlockRow,
     pub(super) size: u64,
     pub(super) is_hole: bool,
     /// The bytes that its alignment may leave unusable if it slides.
@@ -19,7 +19,7 @@ pub(super) struct Stretch {
 
 impl Stretch {
     #[inline]
-    pub(super) fn of(space: &Space, (id, block): (BlockId, &Block)) -> Self {
+    pub(super) fn of(space: &Space, (id, block): (BlockRow, &Block)) -> Self {
         let loss = space.index.span(0, block.align()).min(block.offset);
         Self { block: id, size: block.size, is_hole: block.is_hole(), loss }
     }
@@ -35,14 +35,14 @@ impl Stretch {
 pub(super) struct Window {
     /// The bytes that would have to move.
     pub(super) live: u64,
-    first: BlockId,
-    last: BlockId,
+    first: BlockRow,
+    last: BlockRow,
 }
 
 impl Window {
     /// Its blocks and holes, in order.
-    pub(super) fn blocks(self, space: &Space) -> impl Iterator<Item = (BlockId, &Block)> {
-        let hole = |id: BlockId| space.index.get(id).is_some_and(Block::is_hole).then_some(id);
+    pub(super) fn blocks(self, space: &Space) -> impl Iterator<Item = (BlockRow, &Block)> {
+        let hole = |id: BlockRow| space.index.get(id).is_some_and(Block::is_hole).then_some(id);
         let first = hole(space.block(self.first).prev).unwrap_or(self.first);
         let last = hole(space.block(self.last).next).unwrap_or(self.last);
         let end = space.block(last).end();
@@ -88,7 +88,7 @@ pub(super) fn cheapest_slide(stretches: &[Stretch], need: u64) -> Option<Window>
 }
 
 /// The slide that packs neighbouring blocks towards the first, around those that are pinned.
-pub(super) fn pack<'a>(blocks: impl Iterator<Item = (BlockId, &'a Block)>) -> Slide {
+pub(super) fn pack<'a>(blocks: impl Iterator<Item = (BlockRow, &'a Block)>) -> Slide {
     let (mut slide, mut packed_to) = (Vec::new(), None);
     for (id, block) in blocks {
         let at: &mut u64 = packed_to.get_or_insert(block.offset);

@@ -11,7 +11,7 @@ use restow_storage::StorageRange;
 
 use crate::backing::{Backing, Part, Run, ViewKey, Window};
 use crate::fit::Fit;
-use crate::space::{BlockId, Space};
+use crate::space::{BlockRow, Space};
 
 /// Holes that a block may be stitched from, by span and offset.
 pub(crate) struct Holes(Vec<Part>);
@@ -20,7 +20,7 @@ pub(crate) struct Holes(Vec<Part>);
 pub(crate) struct Lacking(pub(crate) u64);
 
 impl Holes {
-    pub(crate) fn of(space: &Space, holes: impl Iterator<Item = BlockId>) -> Self {
+    pub(crate) fn of(space: &Space, holes: impl Iterator<Item = BlockRow>) -> Self {
         let whole = |hole| Part { hole, range: space.range_of(space.block(hole)) };
         let mut holes: Vec<_> = holes.map(whole).collect();
         holes.sort_unstable_by_key(|hole| (hole.range.page, hole.range.offset));

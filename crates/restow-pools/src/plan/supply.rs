@@ -3,7 +3,7 @@
 use alloc::collections::VecDeque;
 
 use crate::pass::Allowance;
-use crate::space::{Block, BlockId, PageRow, Space};
+use crate::space::{Block, BlockRow, PageRow, Space};
 
 /// How many blocks there are to choose from, for a gap that the next one does not fit.
 pub(super) const CHOICE: usize = 64;
@@ -14,13 +14,13 @@ pub(super) struct Supply<'p> {
     pages: &'p [PageRow],
     /// The page to read after those, if it is an arena whose own gaps are being filled.
     arena: Option<PageRow>,
-    unread: BlockId,
-    blocks: VecDeque<BlockId>,
+    unread: BlockRow,
+    blocks: VecDeque<BlockRow>,
 }
 
 impl<'p> Supply<'p> {
     pub(super) fn new(pages: &'p [PageRow], arena: Option<PageRow>) -> Self {
-        Self { pages, arena, unread: BlockId::NONE, blocks: VecDeque::new() }
+        Self { pages, arena, unread: BlockRow::NONE, blocks: VecDeque::new() }
     }
 
     /// The next block, which is not in `gap`'s page unless it lies above `gap`.
@@ -29,7 +29,7 @@ impl<'p> Supply<'p> {
         space: &Space,
         allowance: &Allowance,
         gap: &Block,
-    ) -> Option<BlockId> {
+    ) -> Option<BlockRow> {
         self.read(space, allowance, 1);
         self.blocks.front().copied().filter(|&block| may_fill(space.block(block), gap))
     }
@@ -40,14 +40,14 @@ impl<'p> Supply<'p> {
         space: &Space,
         allowance: &Allowance,
         gap: &Block,
-    ) -> Option<BlockId> {
+    ) -> Option<BlockRow> {
         self.read(space, allowance, CHOICE);
         let blocks = self.blocks.iter().map(|&id| (id, space.block(id)));
         let fitting = blocks.filter(|(_, it)| may_fill(it, gap) && gap.holds(it.size, it.align()));
         fitting.max_by_key(|(_, block)| block.size).map(|(id, _)| id)
     }
 
-    pub(super) fn remove(&mut self, block: BlockId) {
+    pub(super) fn remove(&mut self, block: BlockRow) {
         let index = self.blocks.iter().position(|&other| other == block);
         index.map(|index| self.blocks.remove(index));
     }
@@ -63,7 +63,7 @@ impl<'p> Supply<'p> {
             // Nothing is gained by moving what lies below a block that stays.
             let stays = !block.is_hole() && !can_move(block, allowance);
             self.blocks.extend((!block.is_hole() && !stays).then_some(self.unread));
-            self.unread = if stays { BlockId::NONE } else { block.prev };
+            self.unread = if stays { BlockRow::NONE } else { block.prev };
         }
     }
 }

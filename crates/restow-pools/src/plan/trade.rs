@@ -11,7 +11,7 @@ use restow_storage::StorageError;
 use crate::backing::Backing;
 use crate::fit::Fit;
 use crate::job::Job;
-use crate::space::{BlockId, Class, Space};
+use crate::space::{BlockId, BlockRow, Class, Space};
 
 /// The blocks of the sparsest whole pages, which fit one page together and then take less room.
 pub(crate) fn choose(
@@ -33,7 +33,8 @@ pub(crate) fn choose(
             break;
         }
         let blocks = space.index.blocks_of(page).filter(|(_, block)| !block.is_hole());
-        let blocks: Vec<_> = blocks.map(|(id, _)| (id, space.fit_of(id))).collect();
+        let blocks: Vec<_> =
+            blocks.map(|(id, _)| (space.index.id_of(id), space.fit_of(id))).collect();
         let needed = blocks.iter().map(|(_, fit)| fit.stride()).fold(0, u64::saturating_add);
         let size = space.page(page).size;
         if needed <= size && after + needed <= most {
@@ -48,7 +49,7 @@ pub(crate) fn place_together(
     job: &mut Job<'_>,
     fits: &[Fit],
     spare: u64,
-) -> Result<Option<Vec<BlockId>>, StorageError> {
+) -> Result<Option<Vec<BlockRow>>, StorageError> {
     // With the strictest alignments first, no block needs more than its stride.
     let mut order: Vec<usize> = (0..fits.len()).collect();
     order.sort_by_key(|&index| Reverse(fits[index].align));
@@ -69,7 +70,7 @@ pub(crate) fn place_together(
         }
     }
     Ok(page.map(|page| {
-        let mut blocks = alloc::vec![BlockId::NONE; fits.len()];
+        let mut blocks = alloc::vec![BlockRow::NONE; fits.len()];
         for index in order {
             let block = job.space.take_from(job.space.page(page).last, fits[index]);
             blocks[index] = job.space.admit(block, fits[index].owner);

@@ -11,7 +11,7 @@ use restow_storage::StorageError;
 
 use super::slide::{Stretch, Window, cheapest, cheapest_slide};
 use crate::job::{Job, Ran};
-use crate::space::{Block, BlockId, Class, Draft, PageRow, Space};
+use crate::space::{Block, BlockRow, Class, Draft, PageRow, Space};
 
 /// How many of the largest holes are looked around, and how many are passed over to find those.
 const SEEDS: usize = 12;
@@ -73,20 +73,20 @@ pub(crate) fn open_hole(job: &mut Job<'_>, search: Search) -> Result<Ran, Storag
     to_slide.map_or(Ok(Ran::Stopped), |window| window.slide(job))
 }
 
-fn largest_holes(space: &Space) -> impl Iterator<Item = BlockId> {
+fn largest_holes(space: &Space) -> impl Iterator<Item = BlockRow> {
     Class::OPEN.into_iter().flat_map(|class| space.index.holes_by_size(class).take(SEED_SEARCH))
 }
 
 /// A few of the largest holes, and then holes of all sizes. The largest are often left over from
 /// earlier windows, with no others near.
-fn scattered_holes(space: &Space) -> impl Iterator<Item = BlockId> {
+fn scattered_holes(space: &Space) -> impl Iterator<Item = BlockRow> {
     let holes = Class::OPEN.into_iter().flat_map(|class| space.index.holes_of_each_size(class));
     let holes: Vec<_> = holes.collect();
     let step = holes.len() / SEEDS + 1;
     largest_holes(space).take(SEEDS / 4).chain(holes.into_iter().step_by(step).rev())
 }
 
-fn survey(space: &Space, search: Search, seeds: impl Iterator<Item = BlockId>) -> Survey {
+fn survey(space: &Space, search: Search, seeds: impl Iterator<Item = BlockRow>) -> Survey {
     let Search { need, most, .. } = search;
     let largest =
         Class::OPEN.into_iter().filter_map(|class| space.index.holes_by_size(class).next());
@@ -125,12 +125,12 @@ fn survey(space: &Space, search: Search, seeds: impl Iterator<Item = BlockId>) -
 }
 
 /// Reads each way from a hole, up to a pinned block, `need` free bytes or `most` live ones.
-fn read_around(space: &Space, seed: BlockId, search: Search, around: &mut Vec<Stretch>) {
+fn read_around(space: &Space, seed: BlockRow, search: Search, around: &mut Vec<Stretch>) {
     let Search { need, most, reach } = search;
     let &Block { size, prev, next, .. } = space.block(seed);
     let within_reach = || {
         let (mut free, mut live) = (size, 0);
-        move |&(_, block): &(BlockId, &Block)| {
+        move |&(_, block): &(BlockRow, &Block)| {
             let wanted = free < need && !block.is_pinned();
             *if block.is_hole() { &mut free } else { &mut live } += block.size;
             wanted && live <= most

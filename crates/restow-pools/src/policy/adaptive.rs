@@ -13,7 +13,7 @@ use crate::fit::{Fit, Reach};
 use crate::host::Moves;
 use crate::job::{Job, Ran};
 use crate::pass::{Allowance, Progress};
-use crate::space::{BlockId, Class, Draft, PageRow, Space};
+use crate::space::{BlockRow, Class, Draft, PageRow, Space};
 
 /// A cleanup lowers the page size once it is this many times what is needed.
 const OVERSIZE: u64 = 4;
@@ -47,7 +47,7 @@ impl Adaptive {
 
     /// A large block may take room in a small page, but a small one could strand a large page.
     #[inline]
-    pub(crate) fn take(space: &mut Space, fit: Fit) -> Option<BlockId> {
+    pub(crate) fn take(space: &mut Space, fit: Fit) -> Option<BlockRow> {
         match space.class_of(fit.size) {
             Class::Small => space.take_in(Class::Small, fit),
             _ => space.take_anywhere(fit),
@@ -59,7 +59,7 @@ impl Adaptive {
         job: &mut Job<'_>,
         fit: Fit,
         reach: Reach,
-    ) -> Result<Option<BlockId>, StorageError> {
+    ) -> Result<Option<BlockRow>, StorageError> {
         if reach != Reach::Slack && fit.size > self.page_size {
             self.limit_outdated_pages(job, fit)?;
         }
@@ -143,7 +143,7 @@ impl Adaptive {
         &mut self,
         job: &mut Job<'_>,
         fit: Fit,
-    ) -> Result<Option<BlockId>, StorageError> {
+    ) -> Result<Option<BlockRow>, StorageError> {
         let (class, needed) =
             (job.space.class_of(fit.size), page_size_needed(&job.backing.limits, fit.size));
         let size = if class == Class::Small { needed } else { needed.max(self.page_size) };
@@ -206,7 +206,7 @@ impl Adaptive {
         &mut self,
         job: &mut Job<'_>,
         draft: &mut Draft,
-        blocks: &[BlockId],
+        blocks: &[BlockRow],
         room: TargetRoom,
     ) -> Result<usize, StorageError> {
         for (drafted, &block) in blocks.iter().enumerate() {

@@ -8,7 +8,7 @@ use restow_storage::{Limits, StorageError};
 use super::expiry::release_expired_pages;
 use crate::fit::Fit;
 use crate::job::Job;
-use crate::space::{BlockId, Class, Space};
+use crate::space::{BlockRow, Class, Space};
 
 const BUCKETS: u32 = 24;
 const SMALLEST_BUCKET: u64 = 32 << 10;
@@ -58,7 +58,7 @@ impl Exclusive {
 
     /// Reuses only a page of the request's own bucket. Whether a workload fits a budget then depends
     /// on nothing but its live allocations.
-    pub(crate) fn take(&self, space: &mut Space, fit: Fit) -> Option<BlockId> {
+    pub(crate) fn take(&self, space: &mut Space, fit: Fit) -> Option<BlockRow> {
         if space.class_of(fit.stride()) == Class::Small {
             return space.take_in(Class::Small, fit);
         }
@@ -73,7 +73,7 @@ impl Exclusive {
         &self,
         job: &mut Job<'_>,
         fit: Fit,
-    ) -> Result<Option<BlockId>, StorageError> {
+    ) -> Result<Option<BlockRow>, StorageError> {
         if let Some(block) = self.take_new_page(job, fit)? {
             return Ok(Some(block));
         }
@@ -82,7 +82,7 @@ impl Exclusive {
         if job.reserved() < before { self.take_new_page(job, fit) } else { Ok(None) }
     }
 
-    fn take_new_page(&self, job: &mut Job<'_>, fit: Fit) -> Result<Option<BlockId>, StorageError> {
+    fn take_new_page(&self, job: &mut Job<'_>, fit: Fit) -> Result<Option<BlockRow>, StorageError> {
         if job.space.class_of(fit.stride()) == Class::Small {
             let limits = &job.backing.limits;
             let wanted = (job.reserved() / 2).max(FIRST_SHARED_PAGE).min(limits.min_page_size);

@@ -5,15 +5,15 @@ use alloc::vec::Vec;
 
 use restow_storage::{PageId, StorageRange};
 
-use super::{BlockId, PageRow, Space};
+use super::{BlockRow, PageRow, Space};
 
 impl Space {
-    pub(crate) fn pin(&mut self, block: BlockId) {
+    pub(crate) fn pin(&mut self, block: BlockRow) {
         self.index.pin(block);
     }
 
     /// Undoes one pin, or frees a range that was held.
-    pub(crate) fn unpin(&mut self, block: BlockId) {
+    pub(crate) fn unpin(&mut self, block: BlockRow) {
         let page = self.block(block).page;
         self.index.unpin(block);
         self.note_vacancy(page);
@@ -33,24 +33,24 @@ impl Space {
     }
 
     /// Makes a block that was just taken nobody's, until it is unpinned.
-    pub(crate) fn hold(&mut self, block: BlockId) -> BlockId {
+    pub(crate) fn hold(&mut self, block: BlockRow) -> BlockRow {
         self.index.pin(block);
         self.index.disown(block);
         block
     }
 
     /// Holds the first `size` bytes of a hole.
-    pub(crate) fn hold_front(&mut self, hole: BlockId, size: u64) -> BlockId {
+    pub(crate) fn hold_front(&mut self, hole: BlockRow, size: u64) -> BlockRow {
         let block = self.index.take_front(hole, size);
         self.hold(block)
     }
 
     /// Holds those of `ranges` that are free. They are in rising order, so each page is walked once.
-    pub(crate) fn hold_ranges(&mut self, ranges: &[StorageRange]) -> Vec<Option<BlockId>> {
+    pub(crate) fn hold_ranges(&mut self, ranges: &[StorageRange]) -> Vec<Option<BlockRow>> {
         let mut held = Vec::with_capacity(ranges.len());
         for ranges in ranges.chunk_by(|a, b| a.page == b.page) {
             let page = self.row_of(ranges[0].page);
-            let first = page.map_or(BlockId::NONE, |page| self.page(page).first);
+            let first = page.map_or(BlockRow::NONE, |page| self.page(page).first);
             self.hold_from(first, ranges, &mut held);
         }
         held
@@ -59,9 +59,9 @@ impl Space {
     /// Frees an owned block, and holds ranges that lie in the hole that it leaves.
     pub(crate) fn exchange(
         &mut self,
-        block: BlockId,
+        block: BlockRow,
         ranges: &[StorageRange],
-    ) -> Vec<Option<BlockId>> {
+    ) -> Vec<Option<BlockRow>> {
         assert!(!self.allocated(block).is_pinned(), "the block is in use");
         self.free(block);
         let mut held = Vec::with_capacity(ranges.len());
@@ -71,9 +71,9 @@ impl Space {
 
     fn hold_from(
         &mut self,
-        first: BlockId,
+        first: BlockRow,
         ranges: &[StorageRange],
-        held: &mut Vec<Option<BlockId>>,
+        held: &mut Vec<Option<BlockRow>>,
     ) {
         let mut at = first;
         for range in ranges {

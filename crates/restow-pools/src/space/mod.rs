@@ -14,7 +14,7 @@ use alloc::vec::Vec;
 
 use restow_storage::{PageId, StorageRange};
 
-pub(crate) use index::{Block, Class, Cut, Page, PageRow, Slots};
+pub(crate) use index::{Block, BlockRow, Class, Cut, Page, PageRow, Slots};
 pub use index::{BlockId, FreeRanges};
 pub(crate) use planned::{Draft, Scratch, Slide};
 
@@ -66,13 +66,20 @@ impl Space {
     }
 
     #[inline]
-    pub(crate) fn block(&self, block: BlockId) -> &Block {
+    pub(crate) fn block(&self, block: BlockRow) -> &Block {
         self.index.block(block)
+    }
+
+    /// Gives a block that was just taken to its owner, and returns its id.
+    #[inline(always)]
+    pub(crate) fn hand_over(&mut self, block: BlockRow, owner: u32) -> BlockId {
+        self.admit(block, owner);
+        self.index.id_of(block)
     }
 
     /// A block that has an owner.
     #[inline]
-    pub(crate) fn allocated(&self, block: BlockId) -> &Block {
+    pub(crate) fn allocated(&self, block: BlockRow) -> &Block {
         let block = self.index.get(block).filter(|block| block.is_owned());
         block.expect("the block is not allocated")
     }
@@ -92,7 +99,7 @@ impl Space {
     }
 
     /// What a block needs of any other place.
-    pub(crate) fn fit_of(&self, block: BlockId) -> Fit {
+    pub(crate) fn fit_of(&self, block: BlockRow) -> Fit {
         let block = self.block(block);
         Fit::new(block.size).align(block.align()).owner(block.owner())
     }
@@ -166,17 +173,17 @@ impl Space {
 
     /// Takes a block from a hole that holds it. The block has no owner until it is admitted.
     #[inline]
-    pub(crate) fn take_from(&mut self, hole: BlockId, fit: Fit) -> BlockId {
+    pub(crate) fn take_from(&mut self, hole: BlockRow, fit: Fit) -> BlockRow {
         self.index.take_aligned(hole, fit.size, fit.align)
     }
 
     /// Takes a block from any part of a hole.
-    pub(crate) fn take_part(&mut self, hole: BlockId, offset: u64, size: u64) -> BlockId {
+    pub(crate) fn take_part(&mut self, hole: BlockRow, offset: u64, size: u64) -> BlockRow {
         self.index.take(hole, offset, size)
     }
 
     /// Takes a block from the very end of a page, if it fills most of the hole there.
-    pub(crate) fn take_end_of(&mut self, page: PageRow, fit: Fit) -> Option<BlockId> {
+    pub(crate) fn take_end_of(&mut self, page: PageRow, fit: Fit) -> Option<BlockRow> {
         let (record, rest) = (self.page(page), self.index.tail(page).checked_sub(fit.size)?);
         let suits = record.is_open() && rest < fit.size && self.span(fit) == fit.size;
         let (hole, offset) = (record.last, record.size - fit.size);
@@ -185,7 +192,7 @@ impl Space {
 
     /// Takes a block from the pages of one class.
     #[inline]
-    pub(crate) fn take_in(&mut self, class: Class, fit: Fit) -> Option<BlockId> {
+    pub(crate) fn take_in(&mut self, class: Class, fit: Fit) -> Option<BlockRow> {
         if self.index.always_meets(fit.align) {
             return self.take_unaligned_in(class, fit.size, fit.owner);
         }
@@ -198,11 +205,11 @@ impl Space {
     pub(crate) fn allocate(&mut self, size: u64, owner: u32) -> Option<BlockId> {
         let block = self.take_unaligned_in(self.class_of(size), size, owner)?;
         self.count_allocation(size);
-        Some(block)
+        Some(self.index.id_of(block))
     }
 
     #[inline(always)]
-    fn take_unaligned_in(&mut self, class: Class, size: u64, owner: u32) -> Option<BlockId> {
+    fn take_unaligned_in(&mut self, class: Class, size: u64, owner: u32) -> Option<BlockRow> {
         let hole = self.index.find(class, size)?;
         Some(match self.page(self.block(hole).page).cut {
             Cut::Slots(slots) if slots.suit(size) => self.take_slot(hole, size, owner, slots.size),
@@ -211,7 +218,7 @@ impl Space {
     }
 
     /// Takes a block from a page of its own class, or else from any that is open.
-    pub(crate) fn take_anywhere(&mut self, fit: Fit) -> Option<BlockId> {
+    pub(crate) fn take_anywhere(&mut self, fit: Fit) -> Option<BlockRow> {
         let class = self.class_of(fit.size);
         [class, class.other(), Class::Outgrown]
             .into_iter()
@@ -220,7 +227,7 @@ impl Space {
 
     /// Takes a block from the start of a slot if the hole has one, and else from the hole's start.
     #[inline(never)]
-    fn take_slot(&mut self, hole: BlockId, size: u64, owner: u32, slot_size: u64) -> BlockId {
+    fn take_slot(&mut self, hole: BlockRow, size: u64, owner: u32, slot_size: u64) -> BlockRow {
         let range = self.block(hole);
         let slot = range.offset.next_multiple_of(slot_size);
         let offset = if slot + size <= range.end() { slot } else { range.offset };
@@ -231,7 +238,7 @@ impl Space {
 
     /// Gives a block that was just taken to its owner.
     #[inline(always)]
-    pub(crate) fn admit(&mut self, block: BlockId, owner: u32) -> BlockId {
+    pub(crate) fn admit(&mut self, block: BlockRow, owner: u32) -> BlockRow {
         self.index.set_owner(block, owner);
         self.count_allocation(self.block(block).size);
         block
@@ -248,7 +255,7 @@ impl Space {
 
     /// Frees an owned block. A pinned one keeps its range until its last pin goes.
     #[inline(never)]
-    pub(crate) fn free(&mut self, id: BlockId) {
+    pub(crate) fn free(&mut self, id: BlockRow) {
         let block = *self.allocated(id);
         self.live -= block.size;
         self.count -= 1;
@@ -257,6 +264,32 @@ impl Space {
         } else if self.index.vacate(id) {
             self.note_vacancy(block.page);
         }
+    }
+
+    /// The free bytes just after a block.
+    pub(crate) fn room_after(&self, block: BlockRow) -> u64 {
+        self.index.get(self.block(block).next).filter(|it| it.is_hole()).map_or(0, |hole| hole.size)
+    }
+
+    /// Adds to an owned block some of the [room after it](Self::room_after).
+    pub(crate) fn lengthen(&mut self, block: BlockRow, bytes: u64) {
+        self.index.lengthen(block, bytes);
+        self.live += bytes;
+        self.peak = self.peak.max(self.live);
+        self.traffic.bytes = self.traffic.bytes.wrapping_add(bytes);
+    }
+
+    /// Cuts an owned block to a smaller `size`. The rest is held, until the caller unpins it.
+    pub(crate) fn shorten(&mut self, block: BlockRow, size: u64) -> BlockRow {
+        self.live -= self.allocated(block).size - size;
+        let rest = self.index.split_off(block, size);
+        self.hold(rest)
+    }
+
+    /// Takes an owned block from its owner, but leaves it taken, to be the target of a move.
+    pub(crate) fn dismiss(&mut self, block: BlockRow) {
+        self.live -= self.allocated(block).size;
+        self.count -= 1;
     }
 
     /// Returns the peak so far, and starts a new one from the live bytes.

@@ -9,11 +9,11 @@ use restow_relocation::{Landed, Move, Watch};
 use restow_storage::{StorageError, StorageRange};
 
 use super::planned::{Draft, Outstanding, Pair, Scratch};
-use super::{BlockId, Space};
+use super::{BlockRow, Space};
 
 impl Space {
     /// Plans a move to a block that was just taken.
-    pub(crate) fn draft_move(&mut self, draft: &mut Draft, source: BlockId, target: BlockId) {
+    pub(crate) fn draft_move(&mut self, draft: &mut Draft, source: BlockRow, target: BlockRow) {
         self.pin(source);
         draft.push(Pair { source, target: self.hold(target) });
     }
@@ -21,7 +21,7 @@ impl Space {
     /// Plans a move for each of `blocks` into whatever hole fits it, or plans none.
     pub(crate) fn draft_into_holes(
         &mut self,
-        blocks: impl IntoIterator<Item = BlockId>,
+        blocks: impl IntoIterator<Item = BlockRow>,
     ) -> Option<Draft> {
         let mut draft = Draft::new();
         for block in blocks {
@@ -54,8 +54,8 @@ impl Space {
         draft.iter().map(describe).collect()
     }
 
-    pub(crate) fn describe_slide(&self, slide: &[(BlockId, u64)]) -> Vec<Move> {
-        let describe = |&(block, offset): &(BlockId, u64)| {
+    pub(crate) fn describe_slide(&self, slide: &[(BlockRow, u64)]) -> Vec<Move> {
+        let describe = |&(block, offset): &(BlockRow, u64)| {
             let block = self.block(block);
             let source = self.range_of(block);
             Move { owner: block.owner(), source, target: StorageRange { offset, ..source } }
@@ -72,7 +72,7 @@ impl Space {
     pub(crate) fn freeze(
         &mut self,
         watch: Watch,
-        slide: &[(BlockId, u64)],
+        slide: &[(BlockRow, u64)],
         scratch: Option<Scratch>,
     ) {
         let mut pages: Vec<_> = slide.iter().map(|&(block, _)| self.block(block).page).collect();
@@ -98,7 +98,7 @@ impl Space {
             let owned = self.block(source).is_owned();
             self.unpin(source);
             let block = self.block(source);
-            let is_guarded = |block: BlockId| self.page(self.block(block).page).guards > 0;
+            let is_guarded = |block: BlockRow| self.page(self.block(block).page).guards > 0;
             if lands && owned && !block.is_pinned() && !is_guarded(source) && !is_guarded(target) {
                 self.index.swap_places(source, target);
             }
@@ -108,7 +108,7 @@ impl Space {
         Ok(())
     }
 
-    pub(crate) fn commit_slide(&mut self, slide: &[(BlockId, u64)]) {
+    pub(crate) fn commit_slide(&mut self, slide: &[(BlockRow, u64)]) {
         slide.iter().for_each(|&(block, offset)| self.index.slide_down(block, offset));
     }
 

@@ -79,6 +79,13 @@ impl VulkanQueue {
         Ok(Self { queue: Arc::new(queue.clone()), kind: engine, held: ManuallyDrop::new(held) })
     }
 
+    /// Copies across the link are fastest on the transfer engine, and leave the compute units alone there.
+    pub(crate) fn for_spilling(queues: &[SharedQueue; 2]) -> Result<[Self; 2], StorageError> {
+        let [fetch, copy_out] =
+            queues.each_ref().map(|it| Self::with_engine(it, CopyEngine::Transfer));
+        Ok([fetch?, copy_out?])
+    }
+
     /// Its engine.
     pub fn engine(&self) -> CopyEngine {
         self.kind

@@ -73,6 +73,7 @@ pub struct Gpu {
     info: GpuInfo,
     queues: Vec<SharedQueue>,
     sparse_queue: Option<SharedQueue>,
+    spill_queues: Option<[SharedQueue; 2]>,
     log: Arc<Log>,
 }
 
@@ -120,13 +121,15 @@ impl Gpu {
         let working = options.queues.clamp(1, chosen.families[*family as usize].queue_count);
         let sparse = sparse_queue(&chosen, working);
         let mut counts = BTreeMap::from([(*family, working)]);
-        if let Some((family, index)) = sparse {
+        let spill = spill_queues(&chosen, working, sparse);
+        for (family, index) in sparse.into_iter().chain(spill.into_iter().flatten()) {
             counts.insert(family, counts.get(&family).map_or(0, |&count| count).max(index + 1));
         }
 
         let device = create_device(&instance.raw, &chosen, &counts)?;
         let owner = Arc::new(Owner { device, instance });
         let desc = DeviceDesc::new(*family)
+            .queue_family(spill.map_or(*family, |[(family, _), _]| family))
             .device_addresses(info.device_addresses)
             .sparse_residency(info.sparse_residency)
             .keep_alive(owner.clone());
@@ -145,7 +148,8 @@ impl Gpu {
         Ok(Self {
             info: info.clone(),
             queues: (0..working).map(|index| share((*family, index))).collect(),
-            sparse_queue: sparse.map(share),
+            sparse_queue: sparse.map(&mut share),
+            spill_queues: spill.map(|both| both.map(share)),
             log: owner.instance.log.clone(),
         })
     }
@@ -170,9 +174,13 @@ impl Gpu {
         self.sparse_queue.as_ref()
     }
 
-    /// The default options, with arenas if the device has them.
+    /// The default options, with arenas and queues for spilling if the device has them.
     pub fn storage_options(&self) -> StorageOptions {
-        self.sparse_queue.iter().fold(StorageOptions::new(), StorageOptions::sparse_queue)
+        let options =
+            self.sparse_queue.iter().fold(StorageOptions::new(), StorageOptions::sparse_queue);
+        self.spill_queues
+            .iter()
+            .fold(options, |options, [fetch, out]| options.spill_queues(fetch, out))
     }
 
     /// A new storage with [`storage_options`](Self::storage_options).
@@ -189,6 +197,16 @@ impl Gpu {
     /// As [`VulkanQueue::new`].
     pub fn copy_queue(&self) -> Result<VulkanQueue, StorageError> {
         VulkanQueue::new(self.queue(0))
+    }
+
+    /// Two new copy queues to fetch and to copy out on, on the device's copy engines if it has any. A manager
+    /// that spills takes such a pair from [`storage`](Self::storage) by itself.
+    ///
+    /// # Errors
+    /// As [`VulkanQueue::new`].
+    pub fn spill_queues(&self) -> Result<[VulkanQueue; 2], StorageError> {
+        let shared = || [0, 0].map(|index| self.queue(index).clone());
+        VulkanQueue::for_spilling(&self.spill_queues.clone().unwrap_or_else(shared))
     }
 
     /// The warnings and errors so far, under [`Validation::Collect`].
@@ -209,6 +227,30 @@ fn sparse_queue(chosen: &Candidate, working: u32) -> Option<(u32, u32)> {
         (busy, family, if busy { 0 } else { taken })
     });
     choices.min().map(|(_, family, index)| (family, index))
+}
+
+/// The family and index of the queues for spilling: of a family that only copies, or else spare compute queues,
+/// or else the only queue. One of several working queues will not do: a runtime may hold its lock and call the
+/// manager, which takes the spill queues' locks after the copy queue's.
+fn spill_queues(
+    chosen: &Candidate,
+    working: u32,
+    sparse: Option<(u32, u32)>,
+) -> Option<[(u32, u32); 2]> {
+    use vk::QueueFlags as Can;
+    let copiers = (0..)
+        .zip(&chosen.families)
+        .filter(|(_, properties)| (properties.queue_flags & !Can::SPARSE_BINDING) == Can::TRANSFER);
+    let compute = (chosen.family, &chosen.families[chosen.family as usize]);
+    let mut spare = copiers.chain([compute]).map(|(family, properties)| {
+        let first = if family == chosen.family { working } else { 0 };
+        (first..properties.queue_count)
+            .map(move |index| (family, index))
+            .filter(|&it| Some(it) != sparse)
+    });
+    let own = spare
+        .find_map(|mut queues| queues.next().map(|fetch| [fetch, queues.next().unwrap_or(fetch)]));
+    own.or((working == 1).then_some([(chosen.family, 0); 2]))
 }
 
 fn create_device(

@@ -10,9 +10,9 @@ use restow_storage::{Memory, Storage, StorageError};
 use super::{room, trade, victims};
 use crate::call::{Step, Stop, running, wait_for};
 use crate::pool_kind::{Cap, PoolKind};
-use crate::pooling::driver;
 use crate::pooling::holes::{self, Order};
 use crate::pooling::host::{self, Patience, Terms, lend};
+use crate::pooling::{driver, headroom};
 use crate::records::{Core, Placed, RESERVE, Stamps};
 use crate::swapping::Swapper;
 
@@ -51,7 +51,7 @@ pub(crate) enum Purpose {
     Operand,
     /// An allocation that comes back after a sleep or a trade. Nothing is spilled for it.
     Return,
-    /// An allocation that is fetched before it is needed. Nothing is parked or waited for.
+    /// An allocation that is fetched before it is needed, or a block with headroom. Nothing is parked or waited for.
     Ahead,
 }
 
@@ -67,6 +67,7 @@ pub(crate) fn place<S: Storage>(
         Search::spill_what_cannot_fit,
         Search::take_a_hole,
         Search::let_the_pool_grow_or_move,
+        Search::give_up_headroom,
         Search::shrink_the_other_pools,
         Search::wait_for_pending_frees,
         Search::turn_to_the_other_lifetime,
@@ -183,7 +184,7 @@ impl<'s, 'a, 'q, S: Storage> Search<'s, 'a, 'q, S> {
     fn keep_room_to_swap(&mut self) -> Step<Outcome> {
         let is_new = matches!(self.purpose, Purpose::New { .. });
         let applies = is_new && self.swapper.core.spills() && self.asked.pool.cap() == Cap::Budget;
-        Outcome::hopeless_unless(!applies || room::admits(self.swapper, self.asked.size))
+        Outcome::hopeless_unless(!applies || room::admits(self.swapper, self.asked.size, 0))
     }
 
     /// The holes of a sleeping arena come before any new arena.
@@ -218,6 +219,11 @@ impl<'s, 'a, 'q, S: Storage> Search<'s, 'a, 'q, S> {
             lend(core, call, sibling, terms, |pool, host| pool.give_back(bytes, host))?;
         }
         Ok(holes::ask_pool(core, call, order, terms)?.map_or(Outcome::NoHelp, Outcome::Placed))
+    }
+
+    fn give_up_headroom(&mut self) -> Step<Outcome> {
+        let is_needed = self.purpose != Purpose::Ahead && self.asked.pool.cap() == Cap::Budget;
+        Outcome::try_again_if(is_needed && headroom::give_up(self.swapper.core))
     }
 
     /// Releases the empty pages of the other pools. If they have none, packs them.

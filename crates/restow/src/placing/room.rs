@@ -73,12 +73,13 @@ pub(crate) fn spare_on_host<S: Storage>(core: &Core<S>, new: u64, keeps_page: bo
     room.saturating_sub(policy.room_to_swap(new.max(page)))
 }
 
-/// Whether a new allocation of `size` may be made, as far as the room to swap goes.
-pub(super) fn admits<S: Storage>(swapper: &mut Swapper<S>, size: u64) -> bool {
+/// Whether an allocation of `size` may take the place of one of `old` bytes, as far as the room to swap goes.
+pub(crate) fn admits<S: Storage>(swapper: &mut Swapper<S>, size: u64, old: u64) -> bool {
     let Swapper { core, swap, call } = swapper;
-    let room = figures(core, swap);
-    let admits = room.fits_everything(core.padded(size)) || {
+    let (mut room, old) = (figures(core, swap), core.padded(old));
+    let admits = room.fits_everything(core.padded(size) - old) || {
         core.start_tracking();
+        room.limit = room.limit.saturating_add(old);
         leaves_room_to_swap(core, room, size)
     };
     call.host_is_full |= !admits;

@@ -8,6 +8,7 @@ use restow_storage::Storage;
 use super::room::{ask, figures, figures_within, hold_on};
 use crate::PoolKind;
 use crate::call::Step;
+use crate::pooling::headroom;
 use crate::records::{Core, Slot, flag};
 use crate::swapping::{self, Reason, Swapper, needs_measuring};
 
@@ -31,12 +32,16 @@ pub(crate) fn make_room<S: Storage>(swapper: &mut Swapper<S>, bytes: u64, most: 
     if room.fits_everything(bytes) {
         return Ok(true);
     }
+    // A workload that fits without headroom must not touch the host.
+    if room.on_host == 0 && headroom::give_up(swapper.core) {
+        return make_room(swapper, bytes, most);
+    }
     let room = prepare(swapper, room.limit)?;
     let victims = ask(swapper.core, |policy, status| policy.make_room(room, bytes, status));
     let budget = swapper.core.pages.account(PoolKind::Device).cap.unwrap_or(u64::MAX);
     let needed = room.used.saturating_add(bytes).saturating_sub(victims.bytes);
     if needed > budget && needed.saturating_sub(unranked_copy_bytes(swapper.core)) > budget {
-        return Ok(false);
+        return Ok(headroom::give_up(swapper.core) && make_room(swapper, bytes, most)?);
     }
     spill_and_save_ahead(swapper, &victims, most).map(|()| true)
 }

@@ -128,7 +128,10 @@ pub(crate) fn pin_open_work<S: Storage>(core: &mut Core<S>, kind: PoolKind) -> V
         open.map(|entry| entry.range).filter(|range| pages.get(range.page).pool == kind).collect();
     busy.set_held(&ranges, pool.hold(&ranges));
 
-    let pinned: Vec<BlockId> = (streams.touched_by_open_batches())
+    let mut touched: Vec<_> = streams.touched_by_open_batches().collect();
+    touched.sort_unstable();
+    touched.dedup();
+    let pinned: Vec<BlockId> = (touched.into_iter())
         .map(|slot| (table.record(slot), table.stamps(slot)))
         .filter(|(record, stamps)| {
             record.pool == kind && !record.has(flag::FREED) && streams.any_open(stamps)

@@ -16,7 +16,9 @@ mod table;
 mod tallies;
 
 use alloc::boxed::Box;
+use alloc::collections::BTreeSet;
 use alloc::vec::Vec;
+use core::ops::Range;
 
 use restow_handle::Spares;
 use restow_pools::BlockId;
@@ -57,6 +59,8 @@ pub(crate) struct Placed {
 /// A manager that spills makes its policy once more allocations than this are live, even if all fit.
 /// Otherwise the first request that has to spill would tell the policy of them all.
 const TRACKED_FROM: u64 = 1 << 15;
+/// Each request then tells it of this many older ones.
+const TRACKED_AT_ONCE: u32 = 8;
 
 pub(crate) struct Core<S: Storage> {
     pub(crate) storage: S,
@@ -73,8 +77,12 @@ pub(crate) struct Core<S: Storage> {
     pub(crate) tallies: Tallies,
     pub(crate) operations: Operations,
     pub(crate) packed: Packed,
+    /// The slots whose blocks may have headroom. Some may have been freed since.
+    pub(crate) headroom: BTreeSet<Slot>,
     /// Made when an allocation first has to leave, so that a workload which fits pays nothing for it.
     pub(crate) policy: Option<Box<Residency>>,
+    /// The rows of the table that a new policy has yet to hear of.
+    rows_to_track: Option<Range<u32>>,
     /// Whether copies were submitted on a call's queue that no blocking call has waited for.
     pub(crate) copies_unawaited: bool,
     /// How many requests have a block, and wait for the work on it with the lock released.
@@ -101,7 +109,9 @@ impl<S: Storage> Core<S> {
             tallies: Tallies::default(),
             operations: Operations::default(),
             packed: Packed::default(),
+            headroom: BTreeSet::new(),
             policy: None,
+            rows_to_track: None,
             copies_unawaited: false,
             waiting_requests: 0,
             recordings: 0,
@@ -121,27 +131,44 @@ impl<S: Storage> Core<S> {
         self.config.spill.is_some()
     }
 
-    /// Makes the policy, unless it exists. The live allocations count as used in the order of their making.
+    /// Makes sure that the policy exists and knows every allocation. Those that it is told of here count as
+    /// used in the order of their making.
     pub(crate) fn start_tracking(&mut self) {
-        if self.policy.is_none() {
-            self.policy = Some(Box::default());
-            let mut live: Vec<_> = self.table.live().map(|(slot, it)| (it.id, slot)).collect();
-            live.sort_unstable();
-            live.into_iter().for_each(|(_, slot)| self.track(slot));
+        if self.rows_to_track.take().is_some() || self.policy.is_none() {
+            self.policy.get_or_insert_default();
+            let untracked = self.table.live().filter(|(_, record)| !record.has(flag::TRACKED));
+            let mut slots: Vec<_> = untracked.map(|(slot, record)| (record.id, slot)).collect();
+            slots.sort_unstable();
+            slots.into_iter().for_each(|(_, slot)| self.track(slot));
         }
     }
 
-    /// Tells the policy of a new allocation, if there is a policy and the allocation could ever leave.
+    /// Tells the policy of a new allocation, and of a few older ones if it has yet to hear of them.
     #[inline]
-    pub(crate) fn track(&mut self, slot: Slot) {
-        if self.policy.is_none() && self.spills() && self.tallies.live().count > TRACKED_FROM {
-            return self.start_tracking();
+    pub(crate) fn track_new(&mut self, slot: Slot) {
+        let count = self.tallies.live().count;
+        if self.policy.is_none() && self.spills() && count > TRACKED_FROM {
+            (self.policy, self.rows_to_track) = (Some(Box::default()), Some(0..count as u32));
         }
-        let record = self.table.record_mut(slot);
-        if let Some(policy) = self.policy.as_mut().filter(|_| record.can_leave()) {
+        self.track(slot);
+        for _ in 0..TRACKED_AT_ONCE {
+            match self.rows_to_track.as_mut().map(Iterator::next) {
+                Some(Some(row)) => self.track(Slot(row)),
+                Some(None) => self.start_tracking(),
+                None => break,
+            }
+        }
+    }
+
+    /// Tells the policy of an allocation that could leave, if there is a policy and it has not heard.
+    fn track(&mut self, slot: Slot) {
+        let Some(policy) = &mut self.policy else { return };
+        let is_due =
+            |record: &&Record| record.can_leave() && !record.has(flag::TRACKED | flag::PACKED_COPY);
+        if let Some(record) = self.table.live_record(slot).filter(is_due) {
             let size = record.size.next_multiple_of(self.storage.limits().alignment);
-            record.flags |= flag::TRACKED;
             policy.add(Key(slot.0), size, self.packed.standing(slot, record));
+            self.table.record_mut(slot).flags |= flag::TRACKED;
         }
     }
 
@@ -247,6 +274,11 @@ impl<S: Storage> Core<S> {
         let freed = self.busy.all().filter(move |entry| cap_of(entry) == pool.cap());
         let freed = freed.map(|entry| (entry.range.size, &entry.stamps));
         freed.chain(self.pages.retiring_beside(pool)).map(|(size, it)| (size, it.clone())).collect()
+    }
+
+    /// An allocation's block, if it has one.
+    pub(crate) fn block(&self, slot: Slot) -> Result<BlockId> {
+        self.range(slot).map(|_| self.table.record(slot).block.expect("it has a range"))
     }
 
     /// The padded range of an allocation's block, in its pool's terms.
@@ -400,17 +432,19 @@ mod tests {
 
     use restow_storage::sim::SimStorage;
 
+    use super::flag::TRACKED;
     use crate::{Config, Manager};
 
     #[test]
-    fn among_many_allocations_the_policy_starts_before_any_has_to_leave() {
-        for (count, spills, has_policy) in
-            [(30_000, true, false), (60_000, true, true), (60_000, false, false)]
-        {
-            let config = if spills { Config::new().spill(u64::MAX) } else { Config::new() };
-            let manager = Manager::new(SimStorage::new(), config).unwrap();
-            let _live: Vec<_> = (0..count).map(|_| manager.reserve(256).unwrap()).collect();
-            assert_eq!(manager.current().core.policy.is_some(), has_policy, "{count}");
+    fn among_many_allocations_the_policy_hears_of_a_few_at_each_request() {
+        let manager = Manager::new(SimStorage::new(), Config::new().spill(u64::MAX)).unwrap();
+        let tracked = || manager.current().core.table.live().filter(|it| it.1.has(TRACKED)).count();
+        let (mut live, mut before) = (Vec::new(), 0);
+        for _ in 0..100 {
+            live.extend((0..500).map(|_| manager.reserve(256).unwrap()));
+            assert!(tracked() <= before + 9 * 500 && (live.len() > 30_000 || tracked() == 0));
+            before = tracked();
         }
+        assert_eq!(before, live.len());
     }
 }

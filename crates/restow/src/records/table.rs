@@ -354,15 +354,16 @@ impl Table {
             return &mut stray_mut(&mut self.strays, slot).1;
         }
         if slot.row() >= self.orderings.len() {
-            self.add_orderings();
+            self.add_orderings(slot);
         }
         &mut self.orderings[slot.row()]
     }
 
     #[cold]
-    fn add_orderings(&mut self) {
+    fn add_orderings(&mut self, slot: Slot) {
         self.orderings.reserve_exact(self.records.capacity() - self.orderings.len());
-        self.orderings.resize_with(self.records.capacity(), Ordering::default);
+        self.orderings
+            .resize_with(self.records.capacity().min(slot.row() + 1024), Ordering::default);
     }
 
     #[inline]

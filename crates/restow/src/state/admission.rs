@@ -136,7 +136,9 @@ impl<'r> Application<'r> {
         let pool = if is_shared { PoolKind::Device } else { kind };
         let limit = core.pools.make(pool, &core.config, core.storage.limits())?.max_size();
         if size > limit {
-            return Err(Error::BufferTooBig { size, limit });
+            let is_staging_cap = pool.is_staging()
+                && limit + core.storage.limits().alignment > core.config.staging_cap;
+            return Err(Error::BufferTooBig { size, limit, is_staging_cap });
         }
         let fit = Fit::new(size).align(align).owner(core.table.reserve().0);
         Ok(Self { inbox, request, order: Order { pool, size, fit, stream }, kind, placed: None })
@@ -227,7 +229,7 @@ impl<'r> Application<'r> {
             None if core.operations.is_empty() => {}
             None => operands::keep_for_thread(core, slot),
         }
-        core.track(slot);
+        core.track_new(slot);
         Ok(handle)
     }
 }

@@ -168,7 +168,9 @@ fn unbind<S: Storage>(State { core, swap, cut, .. }: &mut State<S>, slot: Slot) 
     core.set_fixed(slot, |record| record.bindings -= 1);
     let record = *core.table.record(slot);
     if !record.is_parked() {
-        record.block.into_iter().for_each(|block| core.pools.of(record.pool).unpin(block));
+        if let Some(block) = record.block.filter(|_| record.bindings == 0) {
+            core.pools.of(record.pool).unpin(block);
+        }
         core.events.emit(record.kind, || Event::Unbound { id: record.id });
     } else if record.bindings == 0 {
         swap.drop_anchor(core, slot);

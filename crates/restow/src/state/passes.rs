@@ -6,8 +6,8 @@ use restow_pools::{Pass, PassLimits};
 use restow_storage::Storage;
 
 use crate::call::{Call, Step};
-use crate::pooling::driver;
 use crate::pooling::host::{Patience, Terms, lend};
+use crate::pooling::{driver, headroom};
 use crate::records::{Core, Slot};
 use crate::swapping::Swap;
 use crate::{Error, Event, PoolKind};
@@ -40,6 +40,7 @@ impl Cleanup {
         }
         if self.pools_left.is_empty() {
             core.events.emit(PoolKind::Device, || Event::Cleanup);
+            headroom::give_up(core);
             self.pools_left = core.pools.kinds().collect();
         }
         driver::catch_up(core)?;

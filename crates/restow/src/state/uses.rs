@@ -195,8 +195,7 @@ pub(crate) fn bind<S: Storage>(
     if record.is_parked() {
         return Err(Error::Parked);
     }
-    // Moves pin it too, so the count stops well short of its type's limit.
-    if record.bindings >= u32::MAX / 2 {
+    if record.bindings == u32::MAX {
         return Err(Error::Invalid("an allocation has too many bindings"));
     }
     let binding = inbox.bind(handle).map_err(Error::of_handle)?;
@@ -205,7 +204,8 @@ pub(crate) fn bind<S: Storage>(
         Access::Read => core.table.record_mut(slot).cancel_move(),
         Access::Write | Access::Overwrite => core.table.record_mut(slot).expose(),
     }
-    if let Some(block) = record.block {
+    // One pin stands for all the bindings.
+    if let Some(block) = record.block.filter(|_| record.bindings == 0) {
         core.pools.of(record.pool).pin(block);
     }
     core.events.emit(record.kind, || Event::Bound { id: record.id });

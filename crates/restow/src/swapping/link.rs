@@ -9,11 +9,11 @@ use restow_storage::{
     in_lots,
 };
 
+use crate::PoolKind;
 use crate::call::Call;
 use crate::error::Result;
 use crate::pooling::driver;
 use crate::records::{Core, Point, Role, Slot, Stamps, StreamId};
-use crate::{Error, PoolKind};
 
 /// One submission has at most this many bytes and copies: tens of milliseconds over a slow link.
 const SUBMISSION_BYTES: u64 = 256 << 20;
@@ -61,10 +61,10 @@ impl<S: Storage> Link<S> {
         Self { queues: Vec::new(), fence: Stamps::default(), is_fence_stale: false }
     }
 
-    /// Takes a queue for fetching and one for copying out.
+    /// Takes a queue for fetching and one for copying out, in place of any before.
     pub(crate) fn set_queues(&mut self, core: &mut Core<S>, both: [OwnQueue<S>; 2]) -> Result<()> {
-        if !self.queues.is_empty() {
-            return Err(Error::Invalid("the manager has spill queues already"));
+        for (_, stream) in self.queues.drain(..) {
+            core.streams.clock_mut(stream).role = Role::CopyQueue;
         }
         for queue in both {
             let stream = core.streams.enrol(queue.timeline(), Role::SpillQueue)?;

@@ -117,15 +117,13 @@ impl<S: Storage> Swapper<'_, '_, S> {
         let pool = core::mem::replace(&mut record.pool, PoolKind::Host);
         let block = record.block.take().expect("only an allocation with bytes leaves");
         record.flags &= !(flag::EXPOSED | flag::UNFILLED);
-        let Record { id, kind, bindings, .. } = *record;
+        let Record { id, kind, bindings, size, .. } = *record;
 
         let (fit, anchor) =
-            (self.core.pools.of(pool).fit_of(block), (bindings > 0).then_some(block));
+            (self.core.pools.of(pool).fit_of(block).resized(size), (bindings > 0).then_some(block));
         let mut stamps = self.swap.park(self.core, slot, Parked { pool, fit, reason, anchor });
         stamps.inherit(&self.swap.link.fence);
         if anchor.is_some() {
-            // One pin stays, for the anchor.
-            (1..bindings).for_each(|_| self.core.pools.of(pool).unpin(block));
             self.core.table.stamps_mut(slot).inherit(&stamps);
         } else {
             self.core.free_block(Placed { pool, block, stamps });
@@ -219,7 +217,6 @@ impl<S: Storage> Swapper<'_, '_, S> {
         let Record { id, kind, bindings, .. } = *record;
         if bindings > 0 {
             record.expose();
-            (1..bindings).for_each(|_| self.core.pools.of(pool).pin(block));
             self.core.follow_page_guard(slot);
         }
         if !self.core.spills() {

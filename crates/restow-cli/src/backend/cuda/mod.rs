@@ -33,7 +33,7 @@ pub(crate) fn find(wanted: Option<&str>) -> Result<CudaDevice, Failure> {
 pub(crate) fn open(gpu: &CudaDevice, verify: bool) -> Result<Device<CudaStorage>, Failure> {
     let description = Description { backend: "cuda", device: gpu.name().into(), copy: None };
     let shared = gpu.clone();
-    let spill = move || Ok([shared.copy_queue()?, shared.copy_queue()?]);
+    let spill = move || shared.spill_queues();
     let storage = gpu.storage();
     let (paged, map) = (gpu.clone(), storage.span_map());
     let mut device = if verify {

@@ -11,7 +11,7 @@ use crate::fit::{Fit, Reach};
 use crate::host::Moves;
 use crate::job::{Job, Work};
 use crate::plan::repack::{Executed, Goal, repack};
-use crate::space::{BlockId, Class, Cut};
+use crate::space::{BlockRow, Class, Cut};
 
 /// One thing to try, and what the request must allow for that.
 #[derive(Debug)]
@@ -30,7 +30,7 @@ pub(super) enum Needs {
 }
 
 pub(super) enum Outcome {
-    Placed(BlockId),
+    Placed(BlockRow),
     NoHelp,
     /// The host refused this many more bytes, though they were within its limit.
     Refused(u64),
@@ -53,7 +53,7 @@ pub(super) struct Miss<'j, 'a> {
 
 impl Miss<'_, '_> {
     /// Tries each remedy in turn. If none helps, gives back what they grew.
-    pub(super) fn place(&mut self, remedies: &[Remedy]) -> Result<Option<BlockId>, StorageError> {
+    pub(super) fn place(&mut self, remedies: &[Remedy]) -> Result<Option<BlockRow>, StorageError> {
         let (held, mut shortfall) = (self.bounds.held, 0);
         let mut to_try = remedies.iter();
         while let Some(Remedy(needs, remedy)) = to_try.next() {
@@ -243,7 +243,7 @@ impl Miss<'_, '_> {
     }
 
     /// An outgrown page that a request of another kind needs is an ordinary page from then on.
-    fn reopen_page_of(&mut self, block: BlockId) {
+    fn reopen_page_of(&mut self, block: BlockRow) {
         let (space, is_growing) = (&mut *self.job.space, matches!(self.page.cut, Cut::Slots(_)));
         let page = space.block(block).page;
         if space.page(page).class == Class::Outgrown && !is_growing {

@@ -33,7 +33,7 @@ use crate::plan::cursor::NEGLIGIBLE;
 use crate::plan::retreat::retreat;
 use crate::plan::slide::pack_every_page;
 use crate::plan::sweep::{Aim, Sweep};
-use crate::space::{BlockId, Class, Space};
+use crate::space::{BlockRow, Class, Space};
 use bounds::Bounds;
 use credit::Credit;
 use miss::{Miss, Remedy};
@@ -115,7 +115,7 @@ impl Compact {
     }
 
     /// A small block enters a large page only while there is no room for a small page.
-    pub(crate) fn take(&self, space: &mut Space, fit: Fit) -> Option<BlockId> {
+    pub(crate) fn take(&self, space: &mut Space, fit: Fit) -> Option<BlockRow> {
         let class = space.class_of(fit.size);
         space.take_in(class, fit).or_else(|| {
             (class == Class::Large || self.is_cramped).then(|| space.take_in(class.other(), fit))?
@@ -127,7 +127,7 @@ impl Compact {
         job: &mut Job<'_>,
         fit: Fit,
         reach: Reach,
-    ) -> Result<Option<BlockId>, StorageError> {
+    ) -> Result<Option<BlockRow>, StorageError> {
         self.shrink_to = None;
         self.credit.earn(job.space.traffic);
         let (allocations, got_before) = (job.space.traffic.allocations, job.backing.got);
@@ -185,7 +185,7 @@ impl Compact {
         &mut self,
         job: &mut Job<'_>,
         bytes: u64,
-    ) -> Result<Vec<BlockId>, StorageError> {
+    ) -> Result<Vec<BlockRow>, StorageError> {
         self.forget_peak(job.space);
         retreat(job, job.reserved().saturating_sub(bytes))
     }

@@ -8,7 +8,7 @@ use super::sizes::Sizes;
 use crate::backing::{Grant, Part, Span, Tier};
 use crate::fit::Fit;
 use crate::job::Job;
-use crate::space::BlockId;
+use crate::space::BlockRow;
 
 /// Which free memory beside a gap a block may use.
 #[derive(Clone, Copy, Debug)]
@@ -67,7 +67,7 @@ impl Growth {
         self,
         job: &mut Job<'_>,
         is_lasting: bool,
-    ) -> Result<Option<BlockId>, StorageError> {
+    ) -> Result<Option<BlockRow>, StorageError> {
         let hole = add_pieces(job, self.sizes, (self.range, self.fit), is_lasting)?.ok();
         Ok(hole.map(|hole| job.space.take_part(hole, self.start, self.fit.size)))
     }
@@ -107,7 +107,7 @@ fn add_pieces(
     sizes: Sizes,
     (range, fit): (StorageRange, Fit),
     is_lasting: bool,
-) -> Result<Grant<BlockId>, StorageError> {
+) -> Result<Grant<BlockRow>, StorageError> {
     let grain = sizes.grain(sizes.tier(fit.size));
     let (held, bytes) = (job.reserved(), range.size.next_multiple_of(grain));
     let mut cut = sizes.cut(range.size, held + bytes, is_lasting);

@@ -21,7 +21,7 @@ use crate::backing::{Backing, Grant, Part, Tier, ViewKey, Window};
 use crate::fit::{Fit, Reach};
 use crate::job::Job;
 use crate::plan::stitch::{Holes, Lacking};
-use crate::space::{BlockId, Class, Space};
+use crate::space::{BlockRow, Class, Space};
 use growth::{Growth, Reuse};
 use lasting::LastingSizes;
 use recent::RecentWindows;
@@ -42,7 +42,7 @@ const SPARE_OFFERS: usize = 8;
 const SMALL_SEARCH_STEPS: u64 = 16;
 
 /// A block, or `None` if a remedy did not help, or the host's failure.
-type Outcome = Result<Option<BlockId>, StorageError>;
+type Outcome = Result<Option<BlockRow>, StorageError>;
 type Remedy = fn(&mut Stable, &mut Job<'_>, Fit) -> Outcome;
 
 const SMALL_REMEDIES: &[Remedy] =
@@ -63,7 +63,7 @@ const PAGED_REMEDIES: &[Remedy] =
 
 /// What came of cutting idle pieces anew for a block.
 enum Recut {
-    Placed(BlockId),
+    Placed(BlockRow),
     /// There are idle pieces, but work still touches them.
     AfterWork,
     NoHelp,
@@ -100,7 +100,7 @@ impl Stable {
         space: &mut Space,
         backing: &Backing,
         fit: Fit,
-    ) -> Option<BlockId> {
+    ) -> Option<BlockRow> {
         let fit = self.sizes.rounded(fit);
         if fit.size <= self.sizes.small {
             return match self.lasting.was_freed(fit.size) {
@@ -116,7 +116,7 @@ impl Stable {
     }
 
     #[inline]
-    pub(crate) fn free(&mut self, space: &mut Space, backing: &mut Backing, block: BlockId) {
+    pub(crate) fn free(&mut self, space: &mut Space, backing: &mut Backing, block: BlockRow) {
         let stitched = backing.views.range_of(block);
         self.lasting.note_freed(stitched.map_or(space.allocated(block).size, |range| range.size));
         space.free(block);
@@ -175,7 +175,7 @@ impl Stable {
     /// A small block that comes and goes lies within one unit, as under PyTorch. One that lay across two
     /// and outlived its neighbours would keep both. Weights are packed tightly instead.
     #[inline]
-    fn take_within_a_unit(&self, space: &mut Space, fit: Fit) -> Option<BlockId> {
+    fn take_within_a_unit(&self, space: &mut Space, fit: Fit) -> Option<BlockRow> {
         // A hole of twice the size has room on one side of any edge, so the search soon ends.
         let mut least = fit.size;
         loop {
@@ -189,7 +189,7 @@ impl Stable {
         }
     }
 
-    fn take_own_pieces(&self, space: &mut Space, backing: &Backing, fit: Fit) -> Option<BlockId> {
+    fn take_own_pieces(&self, space: &mut Space, backing: &Backing, fit: Fit) -> Option<BlockRow> {
         let hole = space.index.find_aligned(Class::Large, fit.size, fit.align)?;
         let free = space.range_of(space.block(hole));
         let own = StorageRange::new(free.page, self.sizes.start(free.offset, fit), fit.size);
@@ -272,7 +272,7 @@ impl Stable {
             return Ok(None);
         }
         let hole = job.space.index.find(Class::Large, job.space.span(fit).max(self.sizes.unit));
-        let keeps_little = |&hole: &BlockId| {
+        let keeps_little = |&hole: &BlockRow| {
             let free = job.space.range_of(job.space.block(hole));
             job.backing.pieces_around(StorageRange { size: fit.size, ..free }).size <= slack
         };
@@ -332,7 +332,7 @@ impl Stable {
     }
 
     /// Stitches a block in a view that is kept, which calls no driver.
-    fn stitch_in_a_view(&mut self, job: &mut Job<'_>, holes: &Holes, fit: Fit) -> Option<BlockId> {
+    fn stitch_in_a_view(&mut self, job: &mut Job<'_>, holes: &Holes, fit: Fit) -> Option<BlockRow> {
         let (view, window) = holes.in_a_view(job.backing, fit)?;
         Some(self.take_window(job, fit, view, &window))
     }
@@ -343,7 +343,7 @@ impl Stable {
         fit: Fit,
         view: ViewKey,
         window: &Window,
-    ) -> BlockId {
+    ) -> BlockRow {
         self.recent.add(job.space, fit, view, window);
         job.backing.views.stitch(job.space, view, window, fit.owner)
     }
@@ -361,7 +361,7 @@ impl Stable {
     }
 
     /// The holes of a class that are large enough for a whole piece, the largest first.
-    fn holes_of_a_unit(&self, space: &Space, class: Class) -> impl Iterator<Item = BlockId> {
+    fn holes_of_a_unit(&self, space: &Space, class: Class) -> impl Iterator<Item = BlockRow> {
         let holes = space.index.holes_by_size(class);
         holes.take_while(|&hole| space.block(hole).size >= self.sizes.unit)
     }

@@ -5,7 +5,7 @@
 use alloc::boxed::Box;
 use core::fmt;
 
-use super::ids::BlockId;
+use super::ids::BlockRow;
 
 const STEP_BITS: u32 = 5;
 const STEPS: usize = 1 << STEP_BITS;
@@ -77,7 +77,7 @@ impl Bin {
 
 pub(super) struct Bins {
     /// The first hole of each bin.
-    heads: Box<[BlockId; CLASSES * PER_CLASS]>,
+    heads: Box<[BlockRow; CLASSES * PER_CLASS]>,
     /// A bit for each bin that has a hole. A search seldom passes more than a few words, which costs
     /// less than keeping a second level of bits up to date.
     filled: [u64; CLASSES * WORDS_PER_CLASS],
@@ -85,18 +85,18 @@ pub(super) struct Bins {
 
 impl Bins {
     pub(super) fn new() -> Self {
-        let heads = Box::new([BlockId::NONE; CLASSES * PER_CLASS]);
+        let heads = Box::new([BlockRow::NONE; CLASSES * PER_CLASS]);
         Self { heads, filled: [0; CLASSES * WORDS_PER_CLASS] }
     }
 
     #[inline]
-    pub(super) fn head(&self, bin: Bin) -> BlockId {
+    pub(super) fn head(&self, bin: Bin) -> BlockRow {
         self.heads[bin.index()]
     }
 
     /// Makes `hole` the first of its bin, and returns the hole that was first.
     #[inline(always)]
-    pub(super) fn push(&mut self, bin: Bin, hole: BlockId) -> BlockId {
+    pub(super) fn push(&mut self, bin: Bin, hole: BlockRow) -> BlockRow {
         let (word, bit) = bin.bit();
         self.filled[word] |= 1 << bit;
         core::mem::replace(&mut self.heads[bin.index()], hole)
@@ -104,11 +104,11 @@ impl Bins {
 
     /// Drops the first hole of a bin, which `next` follows.
     #[inline(always)]
-    pub(super) fn pop(&mut self, bin: Bin, next: BlockId) {
+    pub(super) fn pop(&mut self, bin: Bin, next: BlockRow) {
         let (word, bit) = bin.bit();
         self.heads[bin.index()] = next;
         // Whether a bin empties is as good as random, so this does not branch.
-        self.filled[word] ^= u64::from(next == BlockId::NONE) << bit;
+        self.filled[word] ^= u64::from(next == BlockRow::NONE) << bit;
     }
 
     /// The first bin of the class above `bin` that is not empty.

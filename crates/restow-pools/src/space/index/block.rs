@@ -3,23 +3,28 @@
 use restow_storage::PageId;
 
 use super::bins::{Bin, Class};
-use super::ids::{BlockId, PageRow};
+use super::ids::{BlockRow, PageRow};
 
 /// What a block is at the moment.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Role {
     /// Free, and linked to the other holes of its bin.
-    Hole { bin: Bin, bin_prev: BlockId, bin_next: BlockId },
-    /// Not free. Its offset must stay a multiple of `1 << align_log2`.
-    Taken { owned: bool, align_log2: u8, pins: u32, owner: u32 },
+    Hole { bin: Bin, bin_prev: BlockRow, bin_next: BlockRow },
+    /// Not free. Its offset must stay a multiple of `1 << align_log2`. The `serial` tells it from earlier
+    /// blocks in its row, and has the bit [`OWNED`] while it has an owner.
+    Taken { align_log2: u8, pins: u16, owner: u32, serial: u32 },
     /// Its row is not in use.
     Spare,
 }
 
+pub(super) const OWNED: u32 = 1;
+
 impl Role {
+    /// `last_serial` is odd, and stays so.
     #[inline]
-    pub(super) const fn newly_taken(owner: u32) -> Self {
-        Self::Taken { owned: true, align_log2: 0, pins: 0, owner }
+    pub(super) const fn newly_taken(owner: u32, last_serial: &mut u32) -> Self {
+        *last_serial = last_serial.wrapping_add(2);
+        Self::Taken { align_log2: 0, pins: 0, owner, serial: *last_serial }
     }
 }
 
@@ -31,14 +36,14 @@ pub(crate) struct Block {
     pub(crate) size: u64,
     pub(crate) page: PageRow,
     /// Its neighbours in the page.
-    pub(crate) prev: BlockId,
-    pub(crate) next: BlockId,
+    pub(crate) prev: BlockRow,
+    pub(crate) next: BlockRow,
     pub(super) role: Role,
 }
 
 impl Block {
-    pub(super) fn spare(next: BlockId) -> Self {
-        Self { offset: 0, size: 0, page: PageRow(0), prev: BlockId::NONE, next, role: Role::Spare }
+    pub(super) fn spare(next: BlockRow) -> Self {
+        Self { offset: 0, size: 0, page: PageRow(0), prev: BlockRow::NONE, next, role: Role::Spare }
     }
 
     #[inline]
@@ -53,7 +58,7 @@ impl Block {
 
     #[inline]
     pub(crate) fn is_owned(&self) -> bool {
-        matches!(self.role, Role::Taken { owned: true, .. })
+        matches!(self.role, Role::Taken { serial, .. } if serial & OWNED != 0)
     }
 
     #[inline]
@@ -84,13 +89,13 @@ impl Block {
 
     /// The next hole in the bin of a hole.
     #[inline]
-    pub(super) fn bin_next(&self) -> BlockId {
-        if let Role::Hole { bin_next, .. } = self.role { bin_next } else { BlockId::NONE }
+    pub(super) fn bin_next(&self) -> BlockRow {
+        if let Role::Hole { bin_next, .. } = self.role { bin_next } else { BlockRow::NONE }
     }
 
     #[inline]
-    pub(super) fn bin_prev(&self) -> BlockId {
-        if let Role::Hole { bin_prev, .. } = self.role { bin_prev } else { BlockId::NONE }
+    pub(super) fn bin_prev(&self) -> BlockRow {
+        if let Role::Hole { bin_prev, .. } = self.role { bin_prev } else { BlockRow::NONE }
     }
 }
 
@@ -124,8 +129,8 @@ pub(crate) struct Page {
     pub(crate) size: u64,
     /// The sum of its holes.
     pub(crate) free: u64,
-    pub(crate) first: BlockId,
-    pub(crate) last: BlockId,
+    pub(crate) first: BlockRow,
+    pub(crate) last: BlockRow,
     /// How many of its blocks are pinned.
     pub(crate) pinned: u32,
     pub(crate) guards: u32,

@@ -3,7 +3,7 @@
 use super::FreeRanges;
 use super::bins::{Bin, Class};
 use super::block::Role;
-use super::ids::BlockId;
+use super::ids::BlockRow;
 
 impl FreeRanges {
     /// Walks every block, for tests.
@@ -13,7 +13,7 @@ impl FreeRanges {
     pub fn check_invariants(&self) {
         let (mut blocks, mut holes) = (0, 0);
         for (row, page) in self.all_pages() {
-            let (mut end, mut last, mut free, mut pinned) = (0, BlockId::NONE, 0, 0);
+            let (mut end, mut last, mut free, mut pinned) = (0, BlockRow::NONE, 0, 0);
             for (id, block) in self.blocks_of(row) {
                 assert_eq!(
                     (block.page, block.offset, block.prev),
@@ -28,8 +28,10 @@ impl FreeRanges {
                         free += block.size;
                         holes += 1;
                     }
-                    Role::Taken { owned: true, .. } => assert_eq!(block.offset % block.align(), 0),
-                    Role::Taken { owned: false, .. } => assert!(block.is_pinned()),
+                    Role::Taken { .. } if block.is_owned() => {
+                        assert_eq!(block.offset % block.align(), 0)
+                    }
+                    Role::Taken { .. } => assert!(block.is_pinned()),
                     Role::Spare => panic!("a page has a spare row"),
                 }
                 pinned += u32::from(block.is_pinned());

@@ -6,8 +6,8 @@ use restow_storage::PageId;
 
 use super::FreeRanges;
 use super::bins::{Bin, Bins, Class};
-use super::block::{Block, Cut, Page, Role};
-use super::ids::{BlockId, PageRow};
+use super::block::{Block, Cut, OWNED, Page, Role};
+use super::ids::{BlockId, BlockRow, PageRow};
 
 impl FreeRanges {
     pub(in crate::space) fn insert_page(&mut self, id: PageId, size: u64, class: Class) -> PageRow {
@@ -15,8 +15,8 @@ impl FreeRanges {
             id,
             size: 0,
             free: 0,
-            first: BlockId::NONE,
-            last: BlockId::NONE,
+            first: BlockRow::NONE,
+            last: BlockRow::NONE,
             pinned: 0,
             guards: 0,
             class,
@@ -46,7 +46,7 @@ impl FreeRanges {
             let record = self.page_mut(page);
             let (offset, prev) = (record.size, record.last);
             record.size += bytes;
-            let block = self.insert(page, offset, bytes, prev, BlockId::NONE);
+            let block = self.insert(page, offset, bytes, prev, BlockRow::NONE);
             self.vacate(block);
         }
     }
@@ -75,7 +75,7 @@ impl FreeRanges {
     }
 
     /// Allocates the first `size` bytes of a hole.
-    pub(in crate::space) fn take_front(&mut self, hole: BlockId, size: u64) -> BlockId {
+    pub(in crate::space) fn take_front(&mut self, hole: BlockRow, size: u64) -> BlockRow {
         self.take_front_for(0, hole, size)
     }
 
@@ -84,10 +84,10 @@ impl FreeRanges {
     pub(in crate::space) fn take_front_for(
         &mut self,
         owner: u32,
-        hole: BlockId,
+        hole: BlockRow,
         size: u64,
-    ) -> BlockId {
-        let taken = Role::newly_taken(owner);
+    ) -> BlockRow {
+        let taken = Role::newly_taken(owner, &mut self.last_serial);
         let (id, rows) = (self.blocks.next_id(), &mut self.blocks.all[..]);
         let block = &mut rows[hole.row()];
         let Block { offset, size: whole, page, prev, role, .. } = *block;
@@ -110,7 +110,7 @@ impl FreeRanges {
     }
 
     /// Allocates any part of a hole.
-    pub(in crate::space) fn take(&mut self, hole: BlockId, offset: u64, size: u64) -> BlockId {
+    pub(in crate::space) fn take(&mut self, hole: BlockRow, offset: u64, size: u64) -> BlockRow {
         let whole = self.block(hole);
         assert!(whole.offset <= offset && offset + size <= whole.end(), "the range is not free");
         let gap = (offset > whole.offset).then_some(offset - whole.offset);
@@ -125,10 +125,10 @@ impl FreeRanges {
     /// Allocates `size` bytes at the first multiple of `align` in a hole that holds them.
     pub(in crate::space) fn take_aligned(
         &mut self,
-        hole: BlockId,
+        hole: BlockRow,
         size: u64,
         align: u64,
-    ) -> BlockId {
+    ) -> BlockRow {
         if align <= self.alignment {
             return self.take_front(hole, size);
         }
@@ -140,37 +140,37 @@ impl FreeRanges {
     }
 
     #[inline]
-    pub(in crate::space) fn set_owner(&mut self, block: BlockId, new: u32) {
+    pub(in crate::space) fn set_owner(&mut self, block: BlockRow, new: u32) {
         if let Role::Taken { owner, .. } = &mut self.block_mut(block).role {
             *owner = new;
         }
     }
 
     /// Makes a pinned block nobody's, so that it becomes a hole with its last pin.
-    pub(in crate::space) fn disown(&mut self, block: BlockId) {
-        if let Role::Taken { owned, .. } = &mut self.block_mut(block).role {
-            *owned = false;
+    pub(in crate::space) fn disown(&mut self, block: BlockRow) {
+        if let Role::Taken { serial, .. } = &mut self.block_mut(block).role {
+            *serial &= !OWNED;
         }
     }
 
-    pub(in crate::space) fn pin(&mut self, block: BlockId) {
+    pub(in crate::space) fn pin(&mut self, block: BlockRow) {
         let block = &mut self.blocks.all[block.row()];
         let Role::Taken { pins, .. } = &mut block.role else {
             panic!("the block is not allocated")
         };
         self.pages[block.page.row()].pinned += u32::from(*pins == 0);
-        *pins = pins.checked_add(1).expect("each pin is held by something in memory");
+        *pins = pins.checked_add(1).expect("a block has at most 65,535 pins");
     }
 
     /// Takes one pin away. With the last, a block that nobody owns becomes a hole.
-    pub(in crate::space) fn unpin(&mut self, id: BlockId) {
+    pub(in crate::space) fn unpin(&mut self, id: BlockRow) {
         let block = &mut self.blocks.all[id.row()];
-        let Role::Taken { pins: pins @ 1.., owned, .. } = &mut block.role else {
+        let Role::Taken { pins: pins @ 1.., serial, .. } = &mut block.role else {
             panic!("the block is not pinned")
         };
         *pins -= 1;
         self.pages[block.page.row()].pinned -= u32::from(*pins == 0);
-        if *pins == 0 && !*owned {
+        if *pins == 0 && *serial & OWNED == 0 {
             self.vacate(id);
         }
     }
@@ -178,7 +178,7 @@ impl FreeRanges {
     /// Makes an unpinned block a hole, merged with any beside it. The hole keeps the block's number.
     /// Returns whether it is now the whole page.
     #[inline(always)]
-    pub(in crate::space) fn vacate(&mut self, id: BlockId) -> bool {
+    pub(in crate::space) fn vacate(&mut self, id: BlockRow) -> bool {
         let Self { blocks, pages, bins, .. } = self;
         let Block { mut offset, mut size, page, mut prev, mut next, .. } = blocks.all[id.row()];
         let record = &mut pages[page.row()];
@@ -205,7 +205,7 @@ impl FreeRanges {
     }
 
     /// Exchanges the places of two taken blocks of one size. They keep their numbers and their pins.
-    pub(in crate::space) fn swap_places(&mut self, one: BlockId, other: BlockId) {
+    pub(in crate::space) fn swap_places(&mut self, one: BlockRow, other: BlockRow) {
         // A link to either block must lead to the other from now on, also if they are neighbours.
         let swapped = |id| {
             if id == one {
@@ -231,13 +231,27 @@ impl FreeRanges {
     }
 
     /// Moves an unpinned block down to `offset`, into the hole before it.
-    pub(in crate::space) fn slide_down(&mut self, id: BlockId, offset: u64) {
+    pub(in crate::space) fn slide_down(&mut self, id: BlockRow, offset: u64) {
         let Block { prev, size, page, offset: old, .. } = *self.block(id);
         let gap = self.take(prev, offset, old - offset);
         self.unlink(gap);
         self.block_mut(id).offset = offset;
         let gap = self.insert(page, offset + size, old - offset, id, self.block(id).next);
         self.vacate(gap);
+    }
+
+    /// Cuts a taken block to `size`, and returns the rest as a taken block of its own.
+    pub(in crate::space) fn split_off(&mut self, id: BlockRow, size: u64) -> BlockRow {
+        let Block { page, offset, size: whole, next, .. } = *self.block(id);
+        self.block_mut(id).size = size;
+        self.insert(page, offset + size, whole - size, id, next)
+    }
+
+    /// Adds to a taken block the first `bytes` of the hole after it.
+    pub(in crate::space) fn lengthen(&mut self, id: BlockRow, bytes: u64) {
+        let added = self.take_front(self.block(id).next, bytes);
+        self.unlink(added);
+        self.block_mut(id).size += bytes;
     }
 
     /// Gives every block a new, low number, and frees the host memory of the spare rows. Calls
@@ -247,14 +261,14 @@ impl FreeRanges {
         self.bins = Bins::new();
         let pages: Vec<PageRow> = self.all_pages().map(|(row, _)| row).collect();
         for page in pages {
-            let (mut at, mut prev) = (self.page(page).first, BlockId::NONE);
+            let (mut at, mut prev) = (self.page(page).first, BlockRow::NONE);
             while let Some(block) = old.all.get(at.row()) {
-                prev = self.insert(page, block.offset, block.size, prev, BlockId::NONE);
+                prev = self.insert(page, block.offset, block.size, prev, BlockRow::NONE);
                 match block.role {
                     Role::Hole { bin, .. } => self.rebin(prev, bin),
                     role => {
                         self.block_mut(prev).role = role;
-                        renumbered(block.owner(), prev);
+                        renumbered(block.owner(), self.id_of(prev));
                     }
                 }
                 at = block.next;
@@ -263,7 +277,7 @@ impl FreeRanges {
     }
 
     #[inline]
-    fn block_mut(&mut self, block: BlockId) -> &mut Block {
+    fn block_mut(&mut self, block: BlockRow) -> &mut Block {
         &mut self.blocks.all[block.row()]
     }
 
@@ -278,30 +292,30 @@ impl FreeRanges {
         page: PageRow,
         offset: u64,
         size: u64,
-        prev: BlockId,
-        next: BlockId,
-    ) -> BlockId {
+        prev: BlockRow,
+        next: BlockRow,
+    ) -> BlockRow {
         let id = self.blocks.insert(Block {
             offset,
             size,
             page,
             prev,
             next,
-            role: Role::newly_taken(0),
+            role: Role::newly_taken(0, &mut self.last_serial),
         });
         self.link_neighbours(id);
         id
     }
 
     /// Makes the neighbours that a block names point back at it.
-    fn link_neighbours(&mut self, id: BlockId) {
+    fn link_neighbours(&mut self, id: BlockRow) {
         let Block { page, prev, next, .. } = *self.block(id);
         let (rows, record) = (&mut self.blocks.all[..], &mut self.pages[page.row()]);
         set_next(rows, record, prev, id);
         set_prev(rows, record, next, id);
     }
 
-    fn unlink(&mut self, id: BlockId) {
+    fn unlink(&mut self, id: BlockRow) {
         let Block { page, prev, next, .. } = *self.block(id);
         let (rows, record) = (&mut self.blocks.all[..], &mut self.pages[page.row()]);
         set_next(rows, record, prev, next);
@@ -309,11 +323,11 @@ impl FreeRanges {
         self.blocks.remove(id);
     }
 
-    fn rebin(&mut self, hole: BlockId, bin: Bin) {
+    fn rebin(&mut self, hole: BlockRow, bin: Bin) {
         enter_bin(&mut self.blocks.all, &mut self.bins, hole, bin);
     }
 
-    fn unbin(&mut self, hole: BlockId) {
+    fn unbin(&mut self, hole: BlockRow) {
         let role = self.block(hole).role;
         leave_bin(&mut self.blocks.all, &mut self.bins, role);
     }
@@ -323,7 +337,7 @@ impl FreeRanges {
 
 /// Makes `next` follow `block`, or start the page if `block` is none.
 #[inline(always)]
-fn set_next(rows: &mut [Block], page: &mut Page, block: BlockId, next: BlockId) {
+fn set_next(rows: &mut [Block], page: &mut Page, block: BlockRow, next: BlockRow) {
     match rows.get_mut(block.row()) {
         Some(block) => block.next = next,
         None => set_end(&mut page.first, next),
@@ -332,7 +346,7 @@ fn set_next(rows: &mut [Block], page: &mut Page, block: BlockId, next: BlockId) 
 
 /// Makes `prev` come before `block`, or end the page if `block` is none.
 #[inline(always)]
-fn set_prev(rows: &mut [Block], page: &mut Page, block: BlockId, prev: BlockId) {
+fn set_prev(rows: &mut [Block], page: &mut Page, block: BlockRow, prev: BlockRow) {
     match rows.get_mut(block.row()) {
         Some(block) => block.prev = prev,
         None => set_end(&mut page.last, prev),
@@ -341,15 +355,15 @@ fn set_prev(rows: &mut [Block], page: &mut Page, block: BlockId, prev: BlockId) 
 
 /// Marked as rare, so that the usual case above is a plain branch.
 #[cold]
-fn set_end(end: &mut BlockId, block: BlockId) {
+fn set_end(end: &mut BlockRow, block: BlockRow) {
     *end = block;
 }
 
 /// Makes a block the first hole of a bin.
 #[inline(always)]
-fn enter_bin(rows: &mut [Block], bins: &mut Bins, hole: BlockId, bin: Bin) {
+fn enter_bin(rows: &mut [Block], bins: &mut Bins, hole: BlockRow, bin: Bin) {
     let bin_next = bins.push(bin, hole);
-    rows[hole.row()].role = Role::Hole { bin, bin_prev: BlockId::NONE, bin_next };
+    rows[hole.row()].role = Role::Hole { bin, bin_prev: BlockRow::NONE, bin_next };
     if let Some(Block { role: Role::Hole { bin_prev, .. }, .. }) = rows.get_mut(bin_next.row()) {
         *bin_prev = hole;
     }

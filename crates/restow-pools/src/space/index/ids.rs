@@ -1,10 +1,20 @@
 //! The numbers that name blocks and pages.
 
-/// Names an allocated block until it is freed, wherever it moves. The number is then used again.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct BlockId(pub(super) u32);
+use core::num::NonZeroU32;
 
-impl BlockId {
+/// Names an allocated block until it is freed, wherever it moves. After that it equals the id of none of
+/// the pool's next two billion blocks, and a call that is given it panics.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct BlockId {
+    pub(super) row: BlockRow,
+    pub(super) serial: NonZeroU32,
+}
+
+/// A block's row in the index. It is used again once the block is freed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct BlockRow(pub(super) u32);
+
+impl BlockRow {
     /// Ends a list.
     pub(crate) const NONE: Self = Self(u32::MAX);
 

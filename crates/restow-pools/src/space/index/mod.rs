@@ -13,15 +13,17 @@ mod ids;
 mod rows;
 mod walk;
 
+use core::num::NonZeroU32;
+
 use restow_storage::PageId;
 use slab::Slab;
 
 pub(crate) use bins::Class;
 use bins::{Bin, Bins};
-use block::Role;
 pub(crate) use block::{Block, Cut, Page, Slots};
+use block::{OWNED, Role};
 pub use ids::BlockId;
-pub(crate) use ids::PageRow;
+pub(crate) use ids::{BlockRow, PageRow};
 use rows::Rows;
 
 /// How many holes of a request's own bin are tried before a larger bin. Workloads repeat their
@@ -41,6 +43,7 @@ pub struct FreeRanges {
     pages: Slab<Page>,
     bins: Bins,
     alignment: u64,
+    last_serial: u32,
     /// How many blocks the walks along pages have read, for the tests of bounded work.
     #[cfg(test)]
     pub(crate) reads: core::cell::Cell<u64>,
@@ -58,6 +61,7 @@ impl FreeRanges {
             pages: Slab::new(),
             bins: Bins::new(),
             alignment,
+            last_serial: OWNED,
             #[cfg(test)]
             reads: 0.into(),
         }
@@ -84,7 +88,8 @@ impl FreeRanges {
     pub fn allocate(&mut self, size: u64) -> Option<BlockId> {
         let size = size.max(1).checked_add(self.alignment - 1)? & !(self.alignment - 1);
         let hole = self.find(Class::Large, size)?;
-        Some(self.take_front(hole, size))
+        let block = self.take_front(hole, size);
+        Some(self.id_of(block))
     }
 
     /// Makes a block a hole again.
@@ -93,25 +98,43 @@ impl FreeRanges {
     /// If it is not allocated.
     #[inline]
     pub fn free(&mut self, block: BlockId) {
-        assert!(self.get(block).is_some_and(Block::is_owned), "the block is not allocated");
-        self.vacate(block);
+        self.vacate(self.row_of(block));
     }
 
     /// The page's number and the offset of an allocated block.
+    ///
+    /// # Panics
+    /// If it is not allocated.
     #[inline]
     pub fn position(&self, block: BlockId) -> (u32, u64) {
-        let block = self.block(block);
+        let block = self.block(self.row_of(block));
         (block.page.0, block.offset)
     }
 
+    /// The id of a block that is taken.
+    #[inline(always)]
+    pub(crate) fn id_of(&self, row: BlockRow) -> BlockId {
+        let Role::Taken { serial, .. } = self.block(row).role else { unreachable!("it is taken") };
+        BlockId { row, serial: NonZeroU32::MIN | serial }
+    }
+
+    /// The row of a block that is still taken.
+    #[inline(always)]
+    pub(crate) fn row_of(&self, id: BlockId) -> BlockRow {
+        match self.blocks.all.get(id.row.row()).map(|block| block.role) {
+            Some(Role::Taken { serial, .. }) if serial | OWNED == id.serial.get() => id.row,
+            _ => panic!("the block is not allocated"),
+        }
+    }
+
     #[inline]
-    pub(crate) fn block(&self, block: BlockId) -> &Block {
+    pub(crate) fn block(&self, block: BlockRow) -> &Block {
         &self.blocks.all[block.row()]
     }
 
-    /// A block, unless the number is [`BlockId::NONE`] or not in use.
+    /// A block, unless the number is [`BlockRow::NONE`] or not in use.
     #[inline]
-    pub(crate) fn get(&self, block: BlockId) -> Option<&Block> {
+    pub(crate) fn get(&self, block: BlockRow) -> Option<&Block> {
         self.blocks.all.get(block.row()).filter(|block| !matches!(block.role, Role::Spare))
     }
 
@@ -137,7 +160,7 @@ impl FreeRanges {
 
     /// A hole of at least `size` bytes, if there is any.
     #[inline(always)]
-    pub(crate) fn find(&self, class: Class, size: u64) -> Option<BlockId> {
+    pub(crate) fn find(&self, class: Class, size: u64) -> Option<BlockRow> {
         let bin = Bin::of(class, size);
         let mut hole = self.bins.head(bin);
         for _ in 0..OWN_BIN_TRIES {
@@ -154,7 +177,7 @@ impl FreeRanges {
     }
 
     #[cold]
-    fn find_in_chain(&self, first: BlockId, size: u64) -> Option<BlockId> {
+    fn find_in_chain(&self, first: BlockRow, size: u64) -> Option<BlockRow> {
         self.chain(first).find(|&hole| self.block(hole).size >= size)
     }
 
@@ -165,11 +188,11 @@ impl FreeRanges {
     }
 
     /// A hole that holds `size` bytes at `align`.
-    pub(crate) fn find_aligned(&self, class: Class, size: u64, align: u64) -> Option<BlockId> {
+    pub(crate) fn find_aligned(&self, class: Class, size: u64, align: u64) -> Option<BlockRow> {
         if align <= self.alignment {
             return self.find(class, size);
         }
-        let holds = |&hole: &BlockId| self.block(hole).holds(size, align);
+        let holds = |&hole: &BlockRow| self.block(hole).holds(size, align);
         (self.holes_near(class, size).take(OWN_BIN_TRIES).find(holds))
             .or_else(|| self.find(class, self.span(size, align)))
             .or_else(|| self.holes_by_size(class).take(ALIGNED_TRIES).find(holds))

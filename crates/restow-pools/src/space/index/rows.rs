@@ -1,12 +1,12 @@
 //! The table of blocks. A block's number is its row, and the row that was freed last is used next.
 //!
 //! It is a plain slice with a list of spare rows, so that following a link costs one comparison:
-//! [`BlockId::NONE`] lies past the end.
+//! [`BlockRow::NONE`] lies past the end.
 
 use alloc::vec::Vec;
 
 use super::block::{Block, Role};
-use super::ids::BlockId;
+use super::ids::BlockRow;
 
 #[derive(Debug, Default)]
 pub(super) struct Rows {
@@ -23,12 +23,12 @@ impl Rows {
 
     /// The number that the next block will get.
     #[inline]
-    pub(super) fn next_id(&self) -> BlockId {
-        BlockId(self.first_spare)
+    pub(super) fn next_id(&self) -> BlockRow {
+        BlockRow(self.first_spare)
     }
 
     #[inline(always)]
-    pub(super) fn insert(&mut self, block: Block) -> BlockId {
+    pub(super) fn insert(&mut self, block: Block) -> BlockRow {
         let id = self.next_id();
         let row = match self.all.get_mut(id.row()) {
             Some(row) => row,
@@ -40,9 +40,9 @@ impl Rows {
     }
 
     #[inline(always)]
-    pub(super) fn remove(&mut self, id: BlockId) {
+    pub(super) fn remove(&mut self, id: BlockRow) {
         let row = &mut self.all[id.row()];
-        (row.role, row.next) = (Role::Spare, BlockId(self.first_spare));
+        (row.role, row.next) = (Role::Spare, BlockRow(self.first_spare));
         self.first_spare = id.0;
         self.in_use -= 1;
     }
@@ -50,12 +50,15 @@ impl Rows {
     /// Returns the first new row.
     #[cold]
     fn add_spare_rows(&mut self) -> &mut Block {
-        // Doubling would waste up to as much host memory as the blocks use.
-        let (old, added) = (self.all.len(), self.all.len() / 8 + 64);
+        // Only a few rows are written at a time, so that no request pays for touching much new memory.
+        let (old, added) = (self.all.len(), 64);
         // Four billion blocks take 160 GiB of host memory, so this fails only where allocating would.
         let end = u32::try_from(old + added).expect("too many blocks for one pool");
-        self.all.reserve_exact(added);
-        self.all.extend((old as u32..end).map(|row| Block::spare(BlockId(row + 1))));
+        if old + added > self.all.capacity() {
+            // Doubling would waste up to as much host memory as the blocks use.
+            self.all.reserve_exact(old / 8 + added);
+        }
+        self.all.extend((old as u32..end).map(|row| Block::spare(BlockRow(row + 1))));
         &mut self.all[old]
     }
 }
