@@ -1,5 +1,6 @@
 //! Brings parked allocations back: finds each a block, and starts its copy.
 
+use alloc::collections::BTreeSet;
 use alloc::vec;
 use alloc::vec::Vec;
 use core::cmp::Reverse;
@@ -103,8 +104,10 @@ pub(super) fn next_ahead<S: Storage>(core: &Core<S>, swap: &Swap<S>) -> Option<F
 
 /// Fetches what is due soon. It never waits, and leaves a failure to the call that needs the bytes.
 pub(crate) fn fetch_ahead<S: Storage>(swapper: &mut Swapper<S>) {
+    // Two allocations that do not fit together could otherwise take each other's place for ever.
+    let mut fetched = BTreeSet::new();
     while let Some(next) = next_ahead(swapper.core, swapper.swap) {
-        let is_fetched = matches!(fetch_early(swapper, next), Ok(true));
+        let is_fetched = fetched.insert(next.key) && matches!(fetch_early(swapper, next), Ok(true));
         room::ask(swapper.core, |policy, _| match is_fetched {
             true => policy.note_fetched_ahead(next),
             false => policy.postpone(next),
