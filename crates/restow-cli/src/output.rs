@@ -5,7 +5,7 @@ use std::io::{self, Write};
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use restow::Bytes;
-use restow_trace::Figures;
+use restow_trace::{Figures, Outcome};
 use serde_json::{Value, json};
 
 use crate::failure::Failure;
@@ -89,6 +89,19 @@ pub(crate) fn figures_json(figures: &Figures, mut more: Value) -> Value {
         more[key] = json!(figure);
     }
     more
+}
+
+/// The figures of a replay and the keys that only a replay has, together with `more`.
+pub(crate) fn outcome_json(outcome: &Outcome, mut more: Value) -> Value {
+    for (key, figure) in [
+        ("peak_host_bytes", outcome.peak_host_bytes),
+        ("crossed_bytes", outcome.crossed_bytes),
+        ("peak_packed_bytes", outcome.peak_packed_bytes),
+        ("driver_mappings", outcome.driver_mappings),
+    ] {
+        more[key] = json!(figure);
+    }
+    figures_json(&outcome.figures, more)
 }
 
 /// A bar on standard error, if that is a terminal. It clears itself when dropped.

@@ -136,9 +136,8 @@ pub(crate) fn run(arguments: &args::Fit) -> Result<(), Failure> {
 }
 
 fn outcome_json(outcome: &Outcome, mut more: Value) -> Value {
-    more["driver_mappings"] = json!(outcome.driver_mappings);
     more["driver_calls"] = json!(driver_time::calls(outcome));
-    output::figures_json(&outcome.figures, more)
+    output::outcome_json(outcome, more)
 }
 
 /// Replays the workload without its cleanups, to tell whether they are what makes restow slower.

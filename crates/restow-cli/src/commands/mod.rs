@@ -37,13 +37,14 @@ fn layout_on(
 }
 
 fn config(layout: Layout, policy: &Policy, budget: Option<u64>) -> Setup {
+    // Without --verify nothing fills a device's memory, and its zeros would pack where random bytes do not.
+    let packs = policy.contents != ContentsChoice::Random;
     let config = policy.slack.into_iter().fold(
-        Config::new().layout(layout).park(budget.is_some() && !policy.no_park),
+        Config::new().layout(layout).packing(packs).park(budget.is_some() && !policy.no_park),
         Config::slack,
     );
     if let (Layout::Stable, Some(host)) = (layout, policy.spill) {
-        let (device, packs) =
-            (budget.unwrap_or(u64::MAX), policy.contents != ContentsChoice::Random);
+        let device = budget.unwrap_or(u64::MAX);
         return Setup { config, paging: Some(Caps { device, host, packs }) };
     }
     let config = policy.spill.into_iter().fold(config, Config::spill);

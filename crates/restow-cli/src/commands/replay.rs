@@ -93,6 +93,10 @@ impl Task for Replaying<'_> {
                     format!("up to {} of one operation, which is slow", Bytes(bytes)),
                 )
             }),
+            (outcome.peak_packed_bytes > 0).then(|| {
+                let [most, crossed] = [outcome.peak_packed_bytes, outcome.crossed_bytes].map(Bytes);
+                ("packed", format!("{most} of the device at most, and {crossed} crossed the link"))
+            }),
             (figures.spilled_bytes > 0 && policy.spill.is_none()).then(|| {
                 let [parked, most] = [figures.spilled_bytes, peak_host_bytes].map(Bytes);
                 (
@@ -110,12 +114,10 @@ impl Task for Replaying<'_> {
             "layout": layout.to_string(),
             "budget_bytes": budget,
             "verified_bytes": verified_bytes,
-            "peak_host_bytes": peak_host_bytes,
-            "driver_mappings": driver_mappings,
         });
         output::report(
             *json,
-            &output::figures_json(&figures, more),
+            &output::outcome_json(&outcome, more),
             &output::pairs(rows.into_iter().flatten()),
         )
     }

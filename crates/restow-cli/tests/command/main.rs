@@ -5,6 +5,7 @@ mod browser_places;
 mod chromium;
 mod devices;
 mod files;
+mod packing;
 mod pytorch;
 mod replay;
 mod reports;

@@ -79,6 +79,10 @@ pub struct Outcome {
     pub verified_bytes: u64,
     /// The most host memory that was held for parking and spilling.
     pub peak_host_bytes: u64,
+    /// What crossed the link, both ways together. It is less than what was spilled and fetched if some was packed.
+    pub crossed_bytes: u64,
+    /// The most device memory that packed copies took.
+    pub peak_packed_bytes: u64,
     /// How often the stable layout mapped a piece at an address.
     pub driver_mappings: u64,
     /// The pager's own figures, if there was one.
@@ -383,8 +387,18 @@ impl<S: Storage> Run<'_, '_, S> {
         };
         let figures = self.paged.as_ref().map_or(figures, |paged| paged.figures(figures));
         let peak_host_bytes = paged.map_or(report.peak_host_bytes, |it| it.peak_host);
+        let crossed_bytes = paged.map_or(report.crossed_bytes, |it| it.crossed);
+        let peak_packed_bytes = paged.map_or(report.peak_packed_bytes, |it| it.peak_packed);
         let Report { driver_mappings, .. } = report;
-        Outcome { figures, verified_bytes: 0, peak_host_bytes, driver_mappings, paged }
+        Outcome {
+            figures,
+            verified_bytes: 0,
+            peak_host_bytes,
+            crossed_bytes,
+            peak_packed_bytes,
+            driver_mappings,
+            paged,
+        }
     }
 
     fn explain(&self, at: Option<(usize, Event<'_>)>, error: VerifyError) -> ReplayError {
