@@ -177,7 +177,9 @@ impl Ledger {
         size: u64,
     ) -> Result<(), ReadError> {
         let moved = self.take_packed(index);
-        if moved.is_none() && self.allocations[&index].place.is_none() {
+        if moved.is_some() {
+            self.figures.moved_bytes = add(self.figures.moved_bytes, size)?;
+        } else if self.allocations[&index].place.is_none() {
             self.count_fetch(index)?;
         }
         self.occupy(place, size)?;

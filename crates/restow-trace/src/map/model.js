@@ -134,7 +134,8 @@ class Model {
         const hasMoved = this.endCopy(of, now);
         this.beginCopy({ of, place: PACKED, size: number(), page: name(), offset: number(), from: now, to: FOREVER, before: null });
         if (placeNow(of) === HOST) travel(WAYS.i, of, now, PACKED);
-        else if (!hasMoved) travel(WAYS.pack, of, now);
+        else if (hasMoved) addTo(this.traffic, WAYS.m, this.copies[this.copies.length - 1].size);
+        else travel(WAYS.pack, of, now);
       } else if (kind === "d") {
         const of = this.allocations[number()];
         this.endCopy(of, now);

@@ -23,6 +23,11 @@ fn only_trips_over_the_link_count_as_spilled_and_fetched() {
 }
 
 #[test]
+fn a_packed_copy_that_moves_counts_at_its_own_size() {
+    assert_eq!(with_a_packed_copy("e 1, k 1 44 0 0").unwrap().figures().moved_bytes, 44);
+}
+
+#[test]
 fn a_packed_copy_takes_room_and_is_good_only_until_a_write() {
     for records in [
         "a 2 8 0 100",
