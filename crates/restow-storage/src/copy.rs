@@ -4,6 +4,7 @@ use alloc::sync::Arc;
 use alloc::vec::Vec;
 
 use crate::packing::{PackJob, PackSubmission};
+use crate::touch::Touch;
 use crate::{QueueLock, Storage, StorageError, StorageRange, Wait};
 
 /// One copy. Its ranges are the same size, not empty, aligned to
@@ -14,6 +15,13 @@ pub struct StorageCopy {
     pub source: StorageRange,
     /// The bytes written.
     pub target: StorageRange,
+}
+
+impl Touch {
+    /// The read of a copy's source, and the write of its target.
+    pub fn of_copy(copy: &StorageCopy) -> [Self; 2] {
+        [Self { range: copy.source, writes: false }, Self { range: copy.target, writes: true }]
+    }
 }
 
 /// Copies in *waves*. The copies of one wave may run in any order, so none may write what another

@@ -1,6 +1,6 @@
 //! A read or a write of a range, and the rule for when two of them conflict.
 
-use crate::{StorageCopy, StorageRange};
+use crate::StorageRange;
 
 /// A range that a copy or a mapping reads, or writes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -12,11 +12,6 @@ pub struct Touch {
 }
 
 impl Touch {
-    /// The read of a copy's source, and the write of its target.
-    pub fn of_copy(copy: &StorageCopy) -> [Self; 2] {
-        [Self { range: copy.source, writes: false }, Self { range: copy.target, writes: true }]
-    }
-
     /// Whether the two have a byte in common, and at least one of them writes.
     pub fn conflicts_with(&self, other: &Self) -> bool {
         (self.writes || other.writes) && self.range.overlaps(&other.range)
