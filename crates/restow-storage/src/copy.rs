@@ -1,11 +1,9 @@
-//! Copies between pages, and the two ways to run them.
+//! Copies between pages, and lists of them.
 
-use alloc::sync::Arc;
 use alloc::vec::Vec;
 
-use crate::packing::{PackJob, PackSubmission};
+use crate::StorageRange;
 use crate::touch::Touch;
-use crate::{QueueLock, Storage, StorageError, StorageRange, Wait};
 
 /// One copy. Its ranges are the same size, not empty, aligned to
 /// [`Limits::copy_alignment`](crate::Limits::copy_alignment), and do not overlap.
@@ -97,73 +95,4 @@ pub fn in_lots(copies: &[StorageCopy], most: u64, most_copies: usize) -> Vec<Vec
         }
     }
     lots
-}
-
-/// Submits copies to a device queue, and signals a timeline of its own.
-///
-/// A submission runs after all earlier work on the same device queue, the runtime's included, and
-/// before all later work there. The back end supplies the barriers.
-pub trait CopyQueue<S: Storage> {
-    /// The timeline that this queue's submissions signal, and nothing else does.
-    fn timeline(&self) -> &S::Timeline;
-
-    /// The lock that [`submit`](Self::submit) takes, if a runtime can hold it too. A lock that is not
-    /// offered here is taken under the manager's, so no thread may call the manager while it holds it.
-    fn queue_lock(&self) -> Option<Arc<dyn QueueLock>> {
-        None
-    }
-
-    /// Submits `list`, which may be empty, to run once every one of `waits` has passed. Returns the
-    /// timeline value that marks its end. Does not wait for the device.
-    ///
-    /// # Errors
-    /// It is all or nothing: after any error but [`StorageError::DeviceLost`], no copy has run or
-    /// will run. [`StorageError::Invalid`] if [`CopyList::check`] fails.
-    fn submit(
-        &mut self,
-        storage: &S,
-        list: &CopyList,
-        waits: &[Wait<S::Timeline>],
-    ) -> Result<u64, StorageError>;
-
-    /// Whether this queue has kernels that pack. The first call loads them and takes a little memory
-    /// outside any budget, so make it before memory is short. A wrapper must pass the call on.
-    ///
-    /// # Errors
-    /// The driver's. A later call tries again.
-    fn start_packing(&mut self) -> Result<bool, StorageError> {
-        Ok(false)
-    }
-
-    /// Submits `jobs` as [`submit`](Self::submit) does copies. They run in order, and each sees what the
-    /// earlier ones wrote.
-    ///
-    /// # Errors
-    /// As [`submit`](Self::submit) and [`start_packing`](Self::start_packing).
-    /// [`StorageError::Unsupported`] if the queue has no kernels, [`StorageError::Invalid`] if
-    /// [`PackJob::check`] fails, and [`StorageError::OutOfMemory`] if too many sizes are kept.
-    fn submit_packing(
-        &mut self,
-        storage: &S,
-        jobs: &[PackJob],
-        waits: &[Wait<S::Timeline>],
-    ) -> Result<PackSubmission, StorageError> {
-        let _ = (storage, jobs, waits);
-        Err(StorageError::Unsupported("packing"))
-    }
-}
-
-/// Records copies into a command buffer that the runtime will submit.
-pub trait CopyRecorder<S: Storage> {
-    /// Records `list`, with barriers against the commands before and after it. The command buffer
-    /// has either finished or been given up once `until` has passed.
-    ///
-    /// # Errors
-    /// Nothing was recorded. [`StorageError::Invalid`] if [`CopyList::check`] fails.
-    fn record(
-        &mut self,
-        storage: &S,
-        list: &CopyList,
-        until: &Wait<S::Timeline>,
-    ) -> Result<(), StorageError>;
 }

@@ -34,7 +34,7 @@ mod transfer;
 mod unpinned;
 
 pub use bytes::Bytes;
-pub use copy::{CopyList, CopyQueue, CopyRecorder, StorageCopy, in_lots};
+pub use copy::{CopyList, StorageCopy, in_lots};
 pub use error::StorageError;
 pub use in_order::InOrderTimeline;
 pub use lease::{Lease, Leases};
@@ -42,5 +42,5 @@ pub use ledger::{Probe, Usage};
 pub use limits::{ArenaLimits, Limits};
 pub use page::{Backing, Memory, Page, PageId, PageRequest, StorageRange, joined};
 pub use queue_lock::{QueueLock, holding};
-pub use storage::{MappingMut, NoMapping, SpillQueues, Storage};
+pub use storage::{CopyQueue, CopyRecorder, MappingMut, NoMapping, SpillQueues, Storage};
 pub use timeline::{Timeline, Wait};

@@ -21,7 +21,7 @@ use crate::memory::DriverMemory;
 use crate::options::{KINDS, Setup};
 use crate::timeline::PATIENCE;
 use crate::{
-    StorageOptions, VulkanDevice, VulkanMapping, VulkanMappingMut, VulkanQueue, VulkanTimeline,
+    SharedQueue, StorageOptions, VulkanDevice, VulkanMapping, VulkanMappingMut, VulkanTimeline,
     require,
 };
 
@@ -321,7 +321,7 @@ impl Storage for VulkanStorage {
     }
 
     fn spill_queues(&self) -> Result<Option<SpillQueues<Self>>, StorageError> {
-        let queues = self.setup.spill_queues.as_ref().map(VulkanQueue::for_spilling).transpose()?;
+        let queues = self.setup.spill_queues.as_ref().map(SharedQueue::for_spilling).transpose()?;
         Ok(queues.map(|queues| queues.map(|queue| Box::new(queue) as _)))
     }
 

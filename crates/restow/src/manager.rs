@@ -13,10 +13,10 @@ use restow_storage::{CopyQueue, Limits, QueueLock, SpillQueues, Storage, Wait, h
 
 use crate::call::{Call, Mover, Step, Stop};
 use crate::error::Result;
-use crate::inspect::full;
 use crate::pooling::{driver, poison};
 use crate::records::{self, Core, Role, Slot};
 use crate::staging::Transfers;
+use crate::state::shortage::full;
 use crate::state::uses::Use;
 use crate::state::{State, intake};
 use crate::sync::{Guard, Mutex, Thread};

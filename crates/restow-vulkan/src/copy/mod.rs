@@ -79,13 +79,6 @@ impl VulkanQueue {
         Ok(Self { queue: Arc::new(queue.clone()), kind: engine, held: ManuallyDrop::new(held) })
     }
 
-    /// Copies across the link are fastest on the transfer engine, and leave the compute units alone there.
-    pub(crate) fn for_spilling(queues: &[SharedQueue; 2]) -> Result<[Self; 2], StorageError> {
-        let [fetch, copy_out] =
-            queues.each_ref().map(|it| Self::with_engine(it, CopyEngine::Transfer));
-        Ok([fetch?, copy_out?])
-    }
-
     /// Its engine.
     pub fn engine(&self) -> CopyEngine {
         self.kind
@@ -102,6 +95,15 @@ impl VulkanQueue {
     /// submitted it, that is before this queue is dropped.
     pub unsafe fn recorder(&mut self, commands: vk::CommandBuffer) -> VulkanRecorder<'_> {
         VulkanRecorder { engine: &mut self.held.engine, commands }
+    }
+}
+
+impl SharedQueue {
+    /// Copies across the link are fastest on the transfer engine, and leave the compute units alone there.
+    pub(crate) fn for_spilling(queues: &[Self; 2]) -> Result<[VulkanQueue; 2], StorageError> {
+        let [fetch, copy_out] =
+            queues.each_ref().map(|it| VulkanQueue::with_engine(it, CopyEngine::Transfer));
+        Ok([fetch?, copy_out?])
     }
 }
 

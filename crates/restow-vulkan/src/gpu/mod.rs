@@ -206,7 +206,7 @@ impl Gpu {
     /// As [`VulkanQueue::new`].
     pub fn spill_queues(&self) -> Result<[VulkanQueue; 2], StorageError> {
         let shared = || [0, 0].map(|index| self.queue(index).clone());
-        VulkanQueue::for_spilling(&self.spill_queues.clone().unwrap_or_else(shared))
+        SharedQueue::for_spilling(&self.spill_queues.clone().unwrap_or_else(shared))
     }
 
     /// The warnings and errors so far, under [`Validation::Collect`].

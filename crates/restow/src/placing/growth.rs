@@ -2,7 +2,7 @@
 //!
 //! The ways go from cheap to dear: the room after the block, a few moves around it, a move to a new block,
 //! any slide within its page, and a trip through the host. A block that grows by small steps gets
-//! [headroom](crate::pooling::headroom), so that most later steps copy nothing.
+//! [`headroom`], so that most later steps copy nothing.
 
 use alloc::vec;
 use core::ops::RangeInclusive;

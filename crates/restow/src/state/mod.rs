@@ -5,11 +5,13 @@
 //! | [`admission`] | turns a request into an order for a block, and a block into a handle |
 //! | [`intake`] | acts on the handles, bindings, batches and guards that were dropped |
 //! | [`uses`] | checks a use of an allocation, and notes it |
+//! | [`shortage`] | gathers the figures of a refusal |
 //! | [`passes`] | the progress of a cleanup |
 
 pub(crate) mod admission;
 pub(crate) mod intake;
 mod passes;
+pub(crate) mod shortage;
 pub(crate) mod uses;
 
 use alloc::vec::Vec;
