@@ -7,6 +7,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use restow_storage::paging::PieceId;
@@ -19,6 +20,16 @@ use crate::pieces::Pieces;
 use crate::{CudaDevice, lock, require};
 
 const NO_PIECE: StorageError = StorageError::Invalid("no such piece");
+
+/// An address to ask the driver for. Left to itself, it puts a span where the upper half of each address is a
+/// small number. Two such numbers among a kernel's parameters would then be taken for a pointer.
+fn high_address() -> u64 {
+    const FIRST: u64 = 0x6410 << 32;
+    const STEP: u64 = 1 << 40;
+    const COUNT: u64 = 11;
+    static TAKEN: AtomicU64 = AtomicU64::new(0);
+    FIRST + TAKEN.fetch_add(1, Ordering::Relaxed) % COUNT * STEP
+}
 
 /// A span or a view, and an offset in it.
 type Place = (PageId, u64);
@@ -91,6 +102,8 @@ pub(crate) struct Spans {
     by_address: BTreeMap<u64, PageId>,
     pieces: HashMap<StorageRange, Piece>,
     by_serial: HashMap<u64, StorageRange>,
+    /// Whether spans should lie at [high addresses](high_address).
+    pub(crate) lies_high: bool,
     /// Whether new pieces start vacant.
     pub(crate) is_paged: bool,
     pub(crate) bytes: Arc<FrameBytes>,
@@ -104,8 +117,20 @@ impl Spans {
         // piece to the next if the host has access to them.
         let users = vec![Location::device(device.0.id)];
         let (pages, by_address, pieces, by_serial) = Default::default();
-        let (device, (is_paged, bytes, changes)) = (device.clone(), Default::default());
-        Self { device, kind, users, pages, by_address, pieces, by_serial, is_paged, bytes, changes }
+        let (device, (lies_high, is_paged, bytes, changes)) = (device.clone(), Default::default());
+        Self {
+            device,
+            kind,
+            users,
+            pages,
+            by_address,
+            pieces,
+            by_serial,
+            lies_high,
+            is_paged,
+            bytes,
+            changes,
+        }
     }
 
     /// Makes a span, and returns its address.
@@ -333,8 +358,9 @@ impl Spans {
 
     fn reserve(&mut self, id: PageId, size: u64, is_span: bool) -> Result<u64, StorageError> {
         let (entered, mut start) = (self.device.context().enter()?, 0);
+        let hint = if is_span && self.lies_high { high_address() } else { 0 };
         // SAFETY: it writes one address.
-        unsafe { call!(entered, cuMemAddressReserve(&mut start, size as usize, 0, 0, 0)) }?;
+        unsafe { call!(entered, cuMemAddressReserve(&mut start, size as usize, 0, hint, 0)) }?;
         self.pages.insert(id, Addresses { start, size, is_span, mapped: BTreeMap::new() });
         self.by_address.insert(start, id);
         Ok(start)

@@ -107,6 +107,7 @@ impl CudaDevice {
     pub fn storage_for_paging(&self, limit: u64) -> CudaStorage {
         let mut storage = self.storage();
         storage.limits.standard_piece = Some(restow_storage::paging::standard_piece(limit));
+        storage.spans.iter().for_each(|spans| spans.write().lies_high = true);
         storage
     }
 

@@ -73,11 +73,9 @@ impl Chooser {
         let allocation = table.allocations.get(id);
         if !allocation.wish.plain {
             let has_changed = table.pieces_of(id).all(|piece| piece.had_changed == Some(true));
-            if has_changed {
-                self.residency.note_rewritten(id.key());
-            }
             let packed = self.residency.is_packing() && allocation.left_packed && !has_changed;
             self.wish(table, id, Wish { plain: true, packed });
+            self.residency.set_rewritten(id.key(), has_changed);
         }
     }
 

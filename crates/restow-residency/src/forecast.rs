@@ -190,8 +190,8 @@ impl Forecast {
         self.packing.is_some_and(|it| !it.is_timed || self.exposure.is_exposed())
     }
 
-    pub(crate) fn note_rewritten(&mut self, key: Key) {
-        self.change(key, |track| track.is_rewritten = true);
+    pub(crate) fn set_rewritten(&mut self, key: Key, is_rewritten: bool) {
+        self.change(key, |track| track.is_rewritten = is_rewritten);
     }
 
     fn capacity(&self) -> u64 {

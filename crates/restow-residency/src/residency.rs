@@ -84,9 +84,10 @@ impl Residency {
         self.forecast.crosses_packed()
     }
 
-    /// Notes that an allocation's bytes turned out to have changed, for a caller that is not told of writes.
-    pub fn note_rewritten(&mut self, key: Key) {
-        self.forecast.note_rewritten(key);
+    /// Notes whether an allocation's bytes had changed at its last trip, for a caller that is not told of
+    /// writes. A weight is often written several times while its model is built, and never again.
+    pub fn set_rewritten(&mut self, key: Key, is_rewritten: bool) {
+        self.forecast.set_rewritten(key, is_rewritten);
     }
 
     /// Notes the time since the last call, for [`Packing::is_timed`]. The device `waited` while it was idle
