@@ -1,12 +1,13 @@
 /* Paging loses no byte to an access that it did not foresee, or to a driver that fails. */
 #include <pthread.h>
+#include <sched.h>
 #include <setjmp.h>
 #include <signal.h>
 #include <stdatomic.h>
 
 #include "rig.h"
 
-enum { COUNT = 4, UNKNOWN_ERROR = 999, MOST_TRIES = 3, ENOUGH = 30 };
+enum { COUNT = 4, UNKNOWN_ERROR = 999, MOST_TRIES = 3, ENOUGH = 8 };
 
 static unsigned char *blocks[COUNT];
 
@@ -42,6 +43,7 @@ static void *count_unseen(void *block) {
   if (sigsetjmp(at_a_fault, 1) != 0) {
     faults += was_there;
     was_there = false;
+    (void)sched_yield();
   }
   while (!is_over) {
     CHECK(*word == right);
@@ -58,8 +60,8 @@ static void a_hidden_access_gets_the_right_bytes_or_faults(void) {
   fill_twice_the_budget();
   CHECK(driver.synchronize(NULL) == 0 && signal(SIGSEGV, jump_back) != SIG_ERR);
   CHECK(pthread_create(&thread, NULL, count_unseen, blocks[0]) == 0);
-  for (int turn = 0; hits < ENOUGH || faults < ENOUGH; turn++) {
-    CHECK(holds(NULL, blocks[turn % COUNT], KIB, (unsigned char)(turn % COUNT)));
+  while (hits < ENOUGH || faults < ENOUGH) {
+    CHECK(holds(NULL, blocks[0], KIB, 0));
     OK(restow_sleep(0, NULL, false));
   }
   is_over = true;

@@ -119,6 +119,20 @@ def test_a_hidden_access_gets_its_bytes_or_faults(tmp_path: Path, keeps: bool) -
     assert ("restow.keep" in ended.stderr) != keeps and "AssertionError" not in ended.stderr
 
 
+def test_small_numbers_among_a_kernels_parameters_name_no_tensor(tmp_path: Path) -> None:
+    source = """
+    import cupy
+    tensors = [block(64, value) for value in range(16)]
+    torch.cuda.synchronize()
+    kernel = cupy.RawKernel('extern "C" __global__ void idle(int low, int high) {}', "idle")
+    before = restow.statistics().fetched_bytes
+    for low, high in [(low << 26, high) for low in range(32) for high in range(300)]:
+        kernel((1,), (1,), (cupy.int32(low), cupy.int32(high)))
+    assert restow.statistics().fetched_bytes == before
+    """
+    run(tmp_path, BLOCKS + source, *LAUNCH, "--budget", "512M", "--overflow")
+
+
 def test_cupy_pages_too(tmp_path: Path) -> None:
     source = """
         import cupy, restow, restow.cupy
