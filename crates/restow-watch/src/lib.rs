@@ -35,8 +35,8 @@ pub use observer::{Kind, Observer, Status, Work};
 pub use reporting::{report_work, unwatched};
 
 /// Starts counting [`captures`], and has `on_destroy` called before a stream is destroyed, unless that
-/// happens in [`unwatched`]. Only the
-/// first call does anything. It loads the driver's library, but does not start CUDA.
+/// happens in [`unwatched`]. Only the first call does anything. It loads the driver's library, but does not
+/// start CUDA.
 pub fn follow_captures(on_destroy: fn(stream: *mut c_void)) {
     hooks::follow_captures(on_destroy);
 }

@@ -27,6 +27,7 @@ pub(crate) fn follow_captures(on_destroy: fn(*mut c_void)) {
     static FOLLOWING: Once = Once::new();
     FOLLOWING.call_once(|| {
         let destroy = move |call: &Call| {
+            // This crate's user may hold its own locks while it destroys a stream of its own.
             if !is_unwatched() {
                 unwatched(|| on_destroy(call.argument(0) as *mut c_void));
             }

@@ -141,12 +141,19 @@ fn a_graph_that_kernels_may_launch_exports_its_addresses() {
 }
 
 #[test]
-fn captures_and_destroyed_streams_are_followed_even_when_unwatched() {
+fn captures_are_followed_even_when_unwatched() {
     let (_turn, stream) = start();
     let era = captures::era();
     unwatched(|| {
         capture(stream, || assert_eq!(captures::unless_known(|| ()), None));
         assert_eq!((captures::era(), captures::while_none(|| ())), (era + 1, Some(())));
-        assert_eq!(heard_of("cuStreamDestroy_v2", &[stream]), [Destruction(stream)]);
     });
+}
+
+#[test]
+fn a_destroyed_stream_is_reported_unless_the_user_destroys_it() {
+    let (_turn, stream) = start();
+    assert_eq!(heard_of("cuStreamDestroy_v2", &[stream]), [Destruction(stream)]);
+    let own = make("cuStreamCreate", &[]);
+    assert_eq!(unwatched(|| heard_of("cuStreamDestroy_v2", &[own])), []);
 }

@@ -18,7 +18,9 @@ MODEL_WITH_A_GRAPH = """
 
 
 @pytest.mark.parametrize("options", [(), ("--overflow",)])
-def test_all_goes_back_and_a_graph_is_good_after_waking(tmp_path: Path, options: tuple[str]) -> None:
+def test_all_goes_back_and_a_graph_is_good_after_waking(
+    tmp_path: Path, options: tuple[str]
+) -> None:
     source = """
     for _ in range(2):
         restow.sleep()
