@@ -128,8 +128,9 @@ const char *restow_get_tag(void);
  * never set is RESTOW_INVALID, as is a call during a capture. */
 enum restow_status restow_sleep(int device, const char *tag, bool discards);
 
-/* Returns when the allocations are back on the device, or with overflow allowed, as many as fit. After
- * RESTOW_OUT_OF_MEMORY some are still asleep, and it can be called again. */
+/* Returns when the allocations are back on the device, or with overflow allowed, as many as fit. Those
+ * that have no tag come back with any tag. After RESTOW_OUT_OF_MEMORY some are still asleep, and it can be
+ * called again. */
 enum restow_status restow_wake(int device, const char *tag);
 
 /* The host keeps its copies of what has come back, so that bytes that have not changed need not be copied
@@ -163,9 +164,8 @@ enum restow_status restow_allow_peer(int device, int peer);
 #define RESTOW_TICKET_START "restow "
 
 /* Gives a ticket, with which another process of the same user can map the allocation or loan that
- * `pointer` lies in, and the pointer's offset in what is mapped.
- * The text is good until this thread's next call. Keep the
- * allocation until the receiver has closed it. Linux only, as are the next two. */
+ * `pointer` lies in, and the pointer's offset in what is mapped. The text is good until this thread's next
+ * call. Keep the allocation until the receiver has closed it. Linux only, as are the next two. */
 enum restow_status restow_share(void *pointer, const char **ticket, size_t *offset);
 
 /* Maps the memory of a ticket for `device`, while the sender is running. It takes about a millisecond

@@ -82,6 +82,18 @@ static void tags_sleep_and_wake_apart_and_what_is_kept_stays(void) {
   check_and_free(kept, mib(2), 3);
 }
 
+static void what_has_no_tag_wakes_with_any_tag(void) {
+  unsigned char *weights = tagged("weights", mib(12), 1);
+  unsigned char *cache = tagged("cache", mib(16), 2);
+  unsigned char *workspace = filled(NULL, mib(4), 3);
+  OK(restow_sleep(0, NULL, false));
+  OK(restow_wake(0, "weights"));
+  CHECK(reserved() == mib(16));
+  check_and_free(weights, mib(12), 1);
+  check_and_free(workspace, mib(4), 3);
+  OK(restow_free(cache));
+}
+
 static void others_get_the_budget_meanwhile_and_a_wake_with_no_room_loses_nothing(void) {
   void *refused = NULL;
   OK(restow_set_budget(0, mib(20)));
@@ -158,6 +170,7 @@ const struct test sleep_tests[] = {
     TEST(sleep_waits_for_the_work_before_it),
     TEST(only_what_has_changed_is_copied_again_and_copies_can_go_back),
     TEST(tags_sleep_and_wake_apart_and_what_is_kept_stays),
+    TEST(what_has_no_tag_wakes_with_any_tag),
     TEST(others_get_the_budget_meanwhile_and_a_wake_with_no_room_loses_nothing),
     TEST(a_freed_neighbour_of_a_sleeper_is_not_unmapped_under_its_work),
     TEST(with_overflow_a_launch_wakes_what_it_names),

@@ -217,8 +217,11 @@ impl<P: Paging> Ledger<P> {
 
     /// Wakes some allocations, and begins to bring back those that there is room for.
     pub(crate) fn begin_waking(&mut self, tag: Option<Tag>) -> Launch {
-        let mut ids = self.tagged(tag);
-        ids.retain(|&id| self.table.allocations.get(id).is_asleep);
+        let mut ids = self.table.allocations.all();
+        ids.retain(|&id| {
+            let allocation = self.table.allocations.get(id);
+            allocation.is_asleep && allocation.tag.zip(tag).is_none_or(|(own, tag)| own == tag)
+        });
         let used = self.table.pieces.sum(Sum::Plain) + self.table.pieces.sum(Sum::Packed);
         let mut room = if self.is_started { self.limit.saturating_sub(used) } else { u64::MAX };
         ids.sort_by_key(|&id| self.table.allocations.get(id).stay == Stay::WhileNamed);

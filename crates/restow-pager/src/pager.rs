@@ -200,8 +200,8 @@ impl<P: Paging> Pager<P> {
         ledger.tagged(tag).into_iter().filter(|&id| !ledger.sleep(id, contents)).count() == 0
     }
 
-    /// Wakes the allocations with a tag, or all of them. The launch is ready when they are back, or as many
-    /// of them as the limit allows.
+    /// Wakes the allocations with a tag, or all of them. Those with no tag always wake, since any group's
+    /// work may use them. The launch is ready when they are back, or as many of them as the limit allows.
     pub fn wake(&self, tag: Option<Tag>) -> Launch {
         self.shared.ledger().begin_waking(tag)
     }

@@ -35,6 +35,13 @@ namespace c10::cuda::_internal {
 void setHasPrimaryContext(bool (*has)(DeviceIndex));
 }
 
+// libtorch_cuda allocates cuBLAS's workspace in a function of this name.
+namespace at::cuda {
+[[gnu::noinline]] c10::DataPtr getCUDABlasLtWorkspace() {
+  return c10::cuda::CUDACachingAllocator::get()->allocate(4 * kMiB);
+}
+}  // namespace at::cuda
+
 extern "C" {
 
 bool restow_torch_install(uint64_t budget, double share, uint64_t overflow, const char *journal,
@@ -185,6 +192,15 @@ int main() try {
   allocator.releasePool(0, borrower);
   allocator.emptyCache();
   TORCH_CHECK(allocated(0).current == 2 * kMiB && reserved().current == 2 * kMiB);
+
+  // A workspace gets no tag, and the tensors after it do.
+  restow_set_tag("model");
+  c10::DataPtr workspace = at::cuda::getCUDABlasLtWorkspace();
+  c10::DataPtr weight = allocator.allocate(16 * kMiB);
+  restow_set_tag(nullptr);
+  TORCH_CHECK(restow_sleep(0, "model", false) == 0 && reserved().current == 6 * kMiB);
+  workspace.clear();
+  weight.clear();
 
   // Several devices.
   current_device = 2;

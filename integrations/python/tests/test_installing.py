@@ -12,7 +12,7 @@ import torch
 from programs import run
 
 import restow
-from restow import _glue
+from restow import _glue, _library
 from restow._settings import parse_budget, parse_size
 
 LAUNCH = ("-m", "restow")
@@ -256,7 +256,7 @@ def test_the_librarys_statistics_are_read(tmp_path: Path) -> None:
 
 def test_the_glue_allocates_within_pytorchs_core(tmp_path: Path) -> None:
     real, program = Path(torch.__file__).parent, tmp_path / "glue"
-    libraries = [_glue.build(real, torch.__version__), *real.glob("lib/libc10*.so")]
+    libraries = [_glue.build(real, torch.__version__), _library.PATH, *real.glob("lib/libc10*.so")]
     source, flags = Path(__file__).with_name("glue.cpp"), _glue.compiler_flags(real)
     linking = ["-rdynamic", f"-Wl,-rpath,{real / 'lib'}", "-Wl,--allow-shlib-undefined"]
     compiler = os.environ["CXX"].split()

@@ -172,7 +172,8 @@ impl Paged {
     }
 
     fn failure(&self, error: StorageError) -> Failure {
-        let (index, on_host) = (self.index, Bytes(self.pager.figures().on_host));
+        let (index, figures) = (self.index, self.pager.figures());
+        let on_host = Bytes(figures.on_host);
         match error {
             StorageError::OutOfMemory if self.pager.is_started() || self.pager.is_host_full() => {
                 Status::OutOfMemory.because(format_args!(
@@ -180,7 +181,10 @@ impl Paged {
                 ))
             }
             StorageError::OutOfMemory => Status::OutOfMemory.because(format_args!(
-                "device {index} or its budget has no room for what is asleep"
+                "device {index} or its budget has no room for what is asleep: {} is held, and {} \
+                 is still away",
+                Bytes(figures.on_device),
+                Bytes(figures.vacant)
             )),
             error => {
                 self.explain(&error);

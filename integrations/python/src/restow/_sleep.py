@@ -65,6 +65,8 @@ def sleep(tag: str | None = None, *, discard: bool = False) -> None:
 def wake(tag: str | None = None) -> None:
     """Brings back the tensors with a tag, or all tensors. With overflow on, as many as fit.
 
+    Memory that has no tag, such as cuBLAS's workspace, comes back with any tag.
+
     Raises:
         torch.OutOfMemoryError: If the device has no room. Nothing is lost, so it can be repeated.
     """

@@ -1,19 +1,23 @@
 """These tests need a GPU, and fail without one."""
 
 import gc
-import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
 import torch
+from tensors import EVICTS_ALL
 
 import restow.torch
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-# With this variable set, the tests run while each launch evicts all that it does not name.
-restow.torch.install(overflow="RESTOW_EVICT_ALL" in os.environ)
+restow.torch.install(overflow=EVICTS_ALL)
+
+
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    if EVICTS_ALL and item.get_closest_marker("figures"):
+        pytest.skip("evicting everything changes what is reserved, and what waits")
 
 
 @pytest.fixture(autouse=True)

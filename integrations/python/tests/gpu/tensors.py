@@ -1,8 +1,12 @@
 """What the tests in one process share."""
 
+import os
+
 import torch
 from torch import Tensor, cuda
 
+# With this variable set, the tests run while each launch evicts all that it does not name.
+EVICTS_ALL = "RESTOW_EVICT_ALL" in os.environ
 MIB = 1 << 20
 # About a tenth of a second.
 LONG_KERNEL = 200_000_000

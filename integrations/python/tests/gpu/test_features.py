@@ -6,12 +6,13 @@ from pathlib import Path
 import cupy
 import pytest
 import torch
-from tensors import MIB, block, leave_room
+from tensors import EVICTS_ALL, MIB, block, leave_room
 from torch import Tensor, cuda, nn
 
 import restow
 
 
+@pytest.mark.figures
 def test_statistics_peaks_and_empty_cache() -> None:
     assert cuda.get_allocator_backend() == "restow"
     cuda.reset_peak_memory_stats()
@@ -33,6 +34,7 @@ def test_statistics_peaks_and_empty_cache() -> None:
     assert sum(segment["total_size"] for segment in cuda.memory_snapshot()) == reserved
 
 
+@pytest.mark.figures
 def test_out_of_memory_has_our_figures_and_is_survived() -> None:
     kept, failures = block(8, 1), cuda.memory_stats()["num_ooms"]
     for size in (cuda.mem_get_info()[1] + MIB, 1 << 50):
@@ -44,6 +46,7 @@ def test_out_of_memory_has_our_figures_and_is_survived() -> None:
     assert (kept + block(8, 2)).eq(3).all()
 
 
+@pytest.mark.figures
 def test_the_fraction_holds_and_holes_are_stitched_under_it() -> None:
     leave_room(1024)
     blocks = [block(64, value) for value in range(16)]
@@ -72,7 +75,7 @@ def test_a_graph_keeps_its_memory_and_is_counted() -> None:
     with cuda.graph(graph):
         result = (given + 1) * 2
     assert cuda.memory_allocated() >= allocated + 32 * MIB
-    assert cuda.memory_reserved() >= restow.statistics().reserved_bytes + 64 * MIB
+    assert EVICTS_ALL or cuda.memory_reserved() >= restow.statistics().reserved_bytes + 64 * MIB
     others = [block(32, 7) for _ in range(4)]
     given.fill_(4)
     graph.replay()
@@ -125,6 +128,7 @@ def test_the_profiler_sees_allocations() -> None:
     assert max(event.device_memory_usage for event in profile.events()) == 8 * MIB
 
 
+@pytest.mark.figures
 def test_a_snapshot_shows_each_tensor_at_its_address() -> None:
     leave_room(720)
     tensors = [block(mib) for mib in (100, 300, 100, 200)]
@@ -137,6 +141,7 @@ def test_a_snapshot_shows_each_tensor_at_its_address() -> None:
     assert sum(it["size"] for it in blocks) == cuda.memory_reserved()
 
 
+@pytest.mark.figures
 def test_the_history_has_stacks_and_unwinds_as_the_viewer_does(tmp_path: Path) -> None:
     leave_room(720)
     cuda.memory._record_memory_history(stacks="python")
@@ -190,9 +195,11 @@ def test_caching_can_be_switched_off() -> None:
     cuda.memory.caching_allocator_enable(False)
     uncached = block(64, 2)
     cuda.memory.caching_allocator_enable(True)
-    assert cuda.memory_reserved() == reserved and (cached + uncached[: 4 * MIB]).eq(3).all()
+    assert EVICTS_ALL or cuda.memory_reserved() == reserved
+    assert (cached + uncached[: 4 * MIB]).eq(3).all()
 
 
+@pytest.mark.figures
 def test_a_mem_pool_lends_its_memory_when_the_rest_is_full() -> None:
     pool, ours = cuda.MemPool(use_on_oom=True), restow.statistics().allocated_bytes
     with cuda.use_mem_pool(pool):

@@ -41,7 +41,7 @@ def test_what_left_comes_back_and_a_full_overflow_loses_nothing(tmp_path: Path) 
     source = """
     tensors = [block(128, value) for value in range(12)]
     assert restow.statistics().overflow_bytes >= 512 << 20
-    with pytest.raises(torch.OutOfMemoryError, match="budget allows"):
+    with pytest.raises(torch.OutOfMemoryError, match=r"budget allows.* overflow allows 1024"):
         block(640, 0)
     assert all(holds(tensor, value) for value, tensor in enumerate(tensors))
     del tensors[4:]

@@ -44,6 +44,18 @@ def test_with_overflow_a_graph_wakes_what_it_names(tmp_path: Path) -> None:
     run(tmp_path, MODEL_WITH_A_GRAPH + source, *LAUNCH, "--overflow")
 
 
+def test_other_models_run_while_the_first_to_multiply_is_asleep(tmp_path: Path) -> None:
+    source = """
+    restow.sleep("model")
+    other, ones = torch.nn.Linear(2048, 2048, device="cuda"), torch.ones(8, 1 << 16, device="cuda")
+    assert other(torch.zeros(64, 2048, device="cuda")).eq(other.bias).all()
+    assert (ones @ ones.T).eq(1 << 16).all()
+    restow.sleep(), restow.wake("model"), y.zero_(), graph.replay()
+    assert torch.equal(y.cpu(), right) and torch.equal(model(x).cpu(), right)
+    """
+    run(tmp_path, MODEL_WITH_A_GRAPH + source, *LAUNCH)
+
+
 def test_a_discarded_cache_lends_its_room_and_a_wake_with_none_loses_nothing(
     tmp_path: Path,
 ) -> None:

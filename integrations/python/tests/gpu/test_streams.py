@@ -5,7 +5,7 @@ import time
 import cupy
 import pytest
 import torch
-from tensors import LONG_KERNEL, MIB, block, leave_room
+from tensors import EVICTS_ALL, LONG_KERNEL, MIB, block, leave_room
 from torch import cuda
 
 pytestmark = pytest.mark.alone
@@ -36,7 +36,8 @@ def test_a_side_streams_work_is_safe_from_reuse(is_recorded: bool) -> None:
     cuda.synchronize()
     reserved = cuda.memory_reserved()
     others.append(block(64, 2))
-    assert cuda.memory_reserved() == reserved and copy.eq(1).all()
+    assert EVICTS_ALL or cuda.memory_reserved() == reserved
+    assert copy.eq(1).all()
 
 
 @pytest.mark.parametrize("size", [512, MIB, 64 * MIB])
@@ -55,6 +56,7 @@ def test_a_third_stream_gets_nothing_that_a_second_still_reads(size: int) -> Non
     assert batches and copy.eq(1).all()
 
 
+@pytest.mark.figures
 def test_streams_take_turns_with_the_same_memory() -> None:
     reserved = cuda.memory_reserved()
     for _ in range(8):
@@ -73,7 +75,7 @@ def test_nothing_is_unmapped_under_a_side_streams_work(lowers_the_fraction: bool
         cuda._sleep(LONG_KERNEL), host.copy_(source, non_blocking=True)
     del source
     leave_room(-32) if lowers_the_fraction else cuda.empty_cache()
-    assert cuda.memory_reserved() == reserved
+    assert EVICTS_ALL or cuda.memory_reserved() == reserved
     cuda.synchronize()
     assert host.eq(1).all()
 
@@ -102,6 +104,7 @@ def test_a_green_contexts_stream_is_waited_for() -> None:
     assert others and copy.eq(1).all()
 
 
+@pytest.mark.figures
 def test_empty_cache_with_nothing_cached_does_not_wait() -> None:
     kept, side = block(8), cuda.Stream()
     with cuda.stream(side):
@@ -110,6 +113,7 @@ def test_empty_cache_with_nothing_cached_does_not_wait() -> None:
     assert not side.query() and kept.is_cuda
 
 
+@pytest.mark.figures
 def test_memory_that_was_idle_at_its_free_is_not_held_by_a_later_kernel() -> None:
     first, second = cuda.Stream(), cuda.Stream()
     leave_room(600)
@@ -164,6 +168,6 @@ def test_another_librarys_capture_is_unharmed_and_keeps_its_temporaries() -> Non
     cuda.empty_cache()
     reserved, deadline = cuda.memory_reserved(), time.monotonic() + 10
     del graph
-    while cuda.memory_reserved() > reserved - 64 * MIB:
+    while not EVICTS_ALL and cuda.memory_reserved() > reserved - 64 * MIB:
         assert time.monotonic() < deadline
         cuda.empty_cache()

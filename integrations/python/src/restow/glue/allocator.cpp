@@ -2,8 +2,9 @@
 //
 // PyTorch's own allocator stays inside it. It is handed whatever goes to a private pool, so CUDA graphs,
 // their checkpoints and `MemPool` keep their own code, and everything while the program has switched
-// virtual memory or caching off. A pool that may have to page or sleep takes its segments from restow. Every cached pointer has this file's deleter, which is how PyTorch
-// tells the allocator's memory from memory that it has only borrowed.
+// virtual memory or caching off. A pool that may have to page or sleep takes its segments from restow.
+// Every cached pointer has this file's deleter, which is how PyTorch tells the allocator's memory from
+// memory that it has only borrowed.
 //
 // The build defines HAS_name for each virtual function of the installed release.
 
@@ -24,6 +25,7 @@
 #include "history.h"
 #include "restow.h"
 #include "sharing.h"
+#include "workspaces.h"
 
 namespace restow {
 namespace {
@@ -78,6 +80,7 @@ class Allocator : public CUDAAllocator {
     if (!caches_) {
       return native_.allocate(size);
     }
+    const UntaggedWorkspace untagged(size);
     const DeviceIndex index = c10::cuda::current_device();
     void *pointer = allocate_on(index, c10::cuda::getCurrentCUDAStream(index), size);
     return {pointer, pointer, &release, c10::Device(c10::kCUDA, index)};
@@ -523,6 +526,7 @@ class Allocator : public CUDAAllocator {
     TORCH_CHECK_WITH(OutOfMemoryError, false, "CUDA out of memory. Tried to allocate ",
                      format_size(size), ". ",
                      device(index).describe_limit(size, own.reserved_bytes.now + in_pools, free),
+                     device(index).describe_overflow(),
                      " restow: ", format_size(own.allocated_bytes.now), " is in tensors (",
                      format_size(own.overflow_bytes.now), " of that on the host) and ",
                      format_size(own.reserved_bytes.now), " is reserved, besides ",

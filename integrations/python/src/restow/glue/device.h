@@ -86,6 +86,15 @@ class Device {
            format_size(limit()) + " on " + gpu + ".";
   }
 
+  // Names the second limit that a refused request has met, if overflow is on.
+  std::string describe_overflow() const {
+    if (settings_.overflow == RESTOW_NO_LIMIT) {
+      return " The host has too little memory to spare for the overflow.";
+    }
+    const std::string cap = c10::CachingAllocator::format_size(settings_.overflow);
+    return settings_.overflow == 0 ? "" : " The overflow allows " + cap + " more on the host.";
+  }
+
   // Whether restow has taken memory from the driver since the last call.
   bool has_grown() {
     const uint64_t count = read_statistics(index_).driver_allocations;
