@@ -141,6 +141,9 @@ enum restow_status restow_release_host_copies(int device);
  * and sleeps, as a whole. It counts in reserved_bytes alone, and is not listed. */
 enum restow_status restow_lend(int device, size_t size, void **pointer);
 
+/* A pool calls this before it hands out the part of a loan at `pointer`. It wakes a loan that sleeps. */
+enum restow_status restow_use_loan(void *pointer);
+
 /* Ends a loan. Never waits: the memory is used again only after the work that any stream has now. */
 enum restow_status restow_take_back(void *pointer);
 

@@ -286,6 +286,13 @@ extern "C" fn restow_lend(device: c_int, size: usize, pointer: Out<'_, *mut c_vo
 }
 
 #[unsafe(no_mangle)]
+extern "C" fn restow_use_loan(pointer: *mut c_void) -> Status {
+    // A started pager sees the launch that uses the memory.
+    let mut unwatched = paged::all().filter(|paged| !paged.pager.is_started());
+    guarded(|| unwatched.try_for_each(|paged| paged.make_resident(pointer as u64)))
+}
+
+#[unsafe(no_mangle)]
 extern "C" fn restow_take_back(pointer: *mut c_void) -> Status {
     if forks::is_child() {
         return Status::Ok;

@@ -102,12 +102,12 @@ impl<P: Paging> Pager<P> {
     }
 
     /// Whether a new allocation at these addresses would share a piece with allocations that are away, and so
-    /// have their bytes fetched.
+    /// have their bytes fetched, or lie in host memory with them.
     pub(crate) fn would_fetch(&self, addresses: Range<u64>) -> bool {
         let (behind, ledger) =
             (self.shared.back_end.pieces_behind(addresses), self.shared.ledger());
         let mut pieces = behind.into_iter().filter_map(|id| ledger.table.pieces.get(id));
-        pieces.any(|piece| piece.keepers > 0 && !piece.is_wanted())
+        pieces.any(|piece| piece.keepers > 0 && (!piece.is_wanted() || piece.is_served_from_host()))
     }
 
     /// Follows a new allocation, and starts to put memory behind it.

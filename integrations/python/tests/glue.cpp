@@ -189,6 +189,14 @@ int main() try {
   TORCH_CHECK(reserved().current == 2 * kMiB && restow_wake(0, "pool") == 0);
   TORCH_CHECK(*static_cast<char *>(in_pool.get()) == 9);
   in_pool.clear();
+
+  // A new tensor in a pool that sleeps is awake.
+  TORCH_CHECK(restow_sleep(0, "pool", true) == 0 && reserved().current == 2 * kMiB);
+  allocator.beginAllocateToPool(0, borrower, [](cudaStream_t) { return true; });
+  allocator.allocate(20 * kMiB).clear();
+  allocator.endAllocateToPool(0, borrower);
+  TORCH_CHECK(reserved().current == 22 * kMiB);
+  allocator.releasePool(0, borrower);
   allocator.releasePool(0, borrower);
   allocator.emptyCache();
   TORCH_CHECK(allocated(0).current == 2 * kMiB && reserved().current == 2 * kMiB);

@@ -249,6 +249,10 @@ class Allocator : public CUDAAllocator {
     return native_.getCheckpointState(index, pool);
   }
   void releasePool(DeviceIndex index, MempoolId_t pool) override {
+    if (const std::scoped_lock lock(mutex_);
+        borrowers_.contains({index, pool}) && native_.getPoolUseCount(index, pool) == 1) {
+      borrowers_.erase({index, pool});
+    }
     native_.releasePool(index, pool);
   }
   int getPoolUseCount(DeviceIndex index, MempoolId_t pool) override {
@@ -486,22 +490,36 @@ class Allocator : public CUDAAllocator {
   }
 
   void *allocate_natively(DeviceIndex index, cudaStream_t stream, size_t size, Source source) {
-    for (bool has_trimmed = false;; has_trimmed = true) {
-      try {
-        device(index).limit_native(source == Source::kBorrowingPool);
-        void *pointer = native_.raw_alloc_with_stream(size, stream);
-        device(index).note_native();
-        // It counts among the operands of the operation that is running.
-        restow_begin_operation(&pointer, 1);
-        restow_end_operation();
-        return pointer;
-      } catch (const c10::OutOfMemoryError &) {
-        if (has_trimmed || source == Source::kBorrowingPool) {
-          fail(index, stream, size);
-        }
-        check(restow_trim(index));
-        device(index).page_out_for_native(size);
-      }
+    void *pointer = ask_pytorch(index, stream, size, source);
+    if (pointer == nullptr && source == Source::kPyTorch) {
+      check(restow_trim(index));
+      device(index).page_out_for_native(size);
+      pointer = ask_pytorch(index, stream, size, source);
+      device(index).restore_limit();
+    }
+    if (pointer == nullptr) {
+      fail(index, stream, size);
+    }
+    // A pool may hand out a cached part of a segment that is asleep.
+    if (source == Source::kBorrowingPool && restow_use_loan(pointer) != RESTOW_OK) {
+      native_.raw_delete(pointer);
+      fail(index, stream, size);
+    }
+    // It counts among the operands of the operation that is running.
+    restow_begin_operation(&pointer, 1);
+    restow_end_operation();
+    return pointer;
+  }
+
+  // Null if PyTorch's allocator has no room.
+  void *ask_pytorch(DeviceIndex index, cudaStream_t stream, size_t size, Source source) {
+    try {
+      device(index).limit_native(source == Source::kBorrowingPool);
+      void *pointer = native_.raw_alloc_with_stream(size, stream);
+      device(index).note_native();
+      return pointer;
+    } catch (const c10::OutOfMemoryError &) {
+      return nullptr;
     }
   }
 

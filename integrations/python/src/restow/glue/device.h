@@ -122,6 +122,13 @@ class Device {
     }
   }
 
+  // Ends the effect of `page_out_for_native`.
+  void restore_limit() {
+    const std::scoped_lock lock(mutex_);
+    gather();
+    limit_restow();
+  }
+
   // Follows every call that may have changed what PyTorch's allocator holds.
   void note_native() {
     const std::scoped_lock lock(mutex_);
