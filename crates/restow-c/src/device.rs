@@ -299,6 +299,12 @@ impl Device {
         Some((block.addresses(), &self.heaps[*side as usize]))
     }
 
+    /// Whether an address lies in an allocation or loan that a pager would know of.
+    pub(crate) fn has_in_own_heap(&self, address: u64) -> bool {
+        let own = &self.heaps[Side::Device as usize];
+        self.around(address).is_some_and(|(_, heap)| std::ptr::eq(heap, own))
+    }
+
     /// `None`, here and below, if the address is not one of this device's allocations.
     #[inline]
     pub(crate) fn free(&mut self, address: u64) -> Option<Result> {
@@ -323,7 +329,8 @@ impl Device {
             && other_uses.is_empty()
             && graphs.is_none()
             && !self.journal.is_kept();
-        self.paging.note_free(block.addresses(), graphs.filter(|_| side == Side::Device));
+        let graphs = graphs.filter(|_| side == Side::Device);
+        self.paging.note_free(block.addresses(), graphs, &mut self.fences);
         if !is_spare {
             return Some(self.give_back(side, block, &other_uses));
         }
@@ -389,7 +396,7 @@ impl Device {
     pub(crate) fn catch_up(&mut self) -> Result<u64> {
         self.requests_since_poll = 0;
         let passed = self.fences.poll()?;
-        self.paging.forget_ended_graphs();
+        self.paging.catch_up(passed);
         self.heaps.iter_mut().for_each(|heap| heap.lanes.catch_up(passed));
         self.held.catch_up(passed)?;
         Ok(passed)
@@ -459,8 +466,8 @@ impl Device {
             self.heaps.push(self.new_heap(self.cuda.storage_on_host())?);
         }
         self.paging.allow(bytes, is_watched);
-        self.prepare_to_page()?;
-        self.heaps[Side::Host as usize].set_budget(self.paging.cap, Keeper::Manager)
+        self.heaps[Side::Host as usize].set_budget(self.paging.cap, Keeper::Manager)?;
+        self.prepare_to_page()
     }
 
     /// Gets ready to page while the device has room for that. A heap that has not been used is replaced by one

@@ -81,6 +81,11 @@ impl Fences {
         self.passed < self.given_up || self.lacks_events
     }
 
+    /// False on a driver that has no event for a whole context. There a fence passes only by a wait.
+    pub(crate) fn pass_without_a_wait(&self) -> bool {
+        !self.lacks_events
+    }
+
     /// Notes that a fence took too long to pass.
     pub(crate) fn give_up(&mut self, fence: u64) {
         self.given_up = fence;

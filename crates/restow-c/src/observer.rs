@@ -1,5 +1,6 @@
 //! What the library does when the watcher sees a call of the driver.
 
+use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use restow_cuda::CudaDevice;
@@ -15,6 +16,16 @@ pub(crate) struct Library;
 fn keep(words: &[u64]) {
     // Most words that are no allocation's fail here. A failure to fetch can only lead to a fault.
     words.iter().for_each(|&word| _ = waiting::keep(word, Stay::Always, &[]));
+}
+
+/// Notes the entries of one table. False if that does not lie in an allocation that may be paged.
+fn note_table(entries: &[(u64, u64)]) -> bool {
+    let is_paged = |at| devices::all_open().flatten().any(|device| device.has_in_own_heap(at));
+    let is_noted = entries.first().is_some_and(|&(at, _)| is_paged(at));
+    if is_noted {
+        tables::note(entries);
+    }
+    is_noted
 }
 
 fn note_in_journals(words: &[u64]) {
@@ -37,18 +48,17 @@ impl Observer for Library {
         catch_unwind(AssertUnwindSafe(launch)).unwrap_or(launches::CUDA_ERROR_UNKNOWN)
     }
 
-    fn note_upload(&self, target: u64, words: &[u64]) {
+    fn note_upload(&self, entries: &[(u64, u64)]) {
         let bounds = tables::bounds();
-        let words: Vec<_> = words.iter().copied().filter(|word| bounds.contains(word)).collect();
-        if words.is_empty() {
-            return;
-        }
-        if devices::all_open().flatten().any(|device| device.around(target).is_some()) {
-            tables::note(target, &words);
-        } else {
+        let entries: Vec<_> = entries.iter().copied().filter(|it| bounds.contains(&it.1)).collect();
+        if !note_table(&entries) {
             // No launch need name such a table. It may be a variable of a module.
-            keep(&words);
+            keep(&entries.iter().map(|&(_, word)| word).collect::<Vec<_>>());
         }
+    }
+
+    fn note_copy(&self, source: Range<u64>, target: u64) {
+        note_table(&tables::copied_entries(source, target));
     }
 
     fn make_room(&self, bytes: Option<u64>) -> bool {

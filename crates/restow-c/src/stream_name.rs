@@ -43,9 +43,9 @@ impl StreamName {
     }
 
     /// A number that no other stream of the process has or had. A stream's number changes whenever some
-    /// stream is destroyed.
-    pub(crate) fn key(self) -> u64 {
-        let identity = (self.handle, self.thread, DESTROYED.load(Ordering::SeqCst));
+    /// stream is destroyed. Each context has default streams of its own.
+    pub(crate) fn key_in(self, context: *mut c_void) -> u64 {
+        let identity = (context, self.handle, self.thread, DESTROYED.load(Ordering::SeqCst));
         BuildHasherDefault::<DefaultHasher>::new().hash_one(identity)
     }
 

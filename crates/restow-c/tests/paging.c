@@ -61,7 +61,7 @@ static void the_journal_has_each_launch_while_all_fits(void) {
     /* An operation is noted by the count of its operands. */
     const char *space = line[0] == 'o' ? strchr(line + 2, ' ') : NULL;
     if (space != NULL || line[0] == 'a') {
-      records[count++] = space == NULL ? 'a' : space[1] == '>' ? '1' : '2';
+      records[count++] = (char)(space == NULL ? 'a' : space[1] == '>' ? '1' : '2');
     }
   }
   CHECK(journal != NULL && fclose(journal) == 0 && remove(path) == 0);
@@ -211,6 +211,98 @@ static void nothing_leaves_under_a_destroyed_streams_work(void) {
   check_and_free(blocks, mib(2));
 }
 
+/* The launches return while the gate is closed. A later use on the owner's default stream must not be taken to
+ * cover the one on the peer's. */
+static void nothing_leaves_under_a_peers_work(void) {
+  unsigned char *blocks[COUNT];
+  unsigned char *copy = pinned(mib(2));
+  void *context = NULL;
+  OK(restow_allow_peer(0, 2));
+  fill_twice_the_budget(blocks, mib(2));
+  for (int round = 0; round < 2; round++) {
+    CHECK(driver.synchronize(NULL) == 0);
+    use_device(2);
+    void *stream = round == 0 ? NULL : new_stream();
+    gate held = close_gate(stream);
+    CHECK(driver.copy(copy, blocks[round], mib(2), stream) == 0 && driver.pop(&context) == 0);
+    CHECK(holds(NULL, blocks[round], KIB, (unsigned char)round));
+    open_gate_soon(held);
+    OK(restow_set_budget(0, 0));
+    CHECK(driver.push(context) == 0 && driver.synchronize(stream) == 0 && driver.pop(&context) == 0);
+    CHECK(is_all(copy, mib(2), (unsigned char)round));
+    OK(restow_set_budget(0, mib(8)));
+  }
+  check_and_free(blocks, mib(2));
+}
+
+/* The gate stands for a kernel that reaches the block unseen, and the test's own read for its access. */
+static void a_kept_allocation_that_is_freed_stays_until_earlier_work_has_finished(void) {
+  unsigned char *blocks[COUNT];
+  unsigned char *kept = filled(NULL, mib(2), 99);
+  OK(restow_keep(kept));
+  fill_twice_the_budget(blocks, mib(2));
+  gate held = close_gate(new_stream());
+  OK(restow_free(kept));
+  check_and_free(blocks, mib(2));
+  CHECK(is_all(kept, mib(2), 99));
+  open_gate(held);
+}
+
+static void short_lived_streams_leave_no_events_behind(void) {
+  enum { STREAMS = 200 };
+  unsigned char *blocks[COUNT];
+  unsigned char *neighbour = filled(NULL, KIB, 1);
+  fill_twice_the_budget(blocks, mib(2));
+  check_and_free(blocks, mib(2));
+  const size_t before = driver.count_objects();
+  for (int round = 0; round < STREAMS; round++) {
+    void *block = NULL;
+    void *stream = new_stream();
+    OK(restow_allocate(0, NULL, KIB, &block));
+    CHECK(driver.fill(block, 2, KIB, stream) == 0);
+    CHECK(driver.synchronize(stream) == 0 && driver.destroy_stream(stream) == 0);
+    OK(restow_free(block));
+  }
+  CHECK(driver.count_objects() < before + STREAMS / 2);
+  OK(restow_free(neighbour));
+}
+
+/* Each block leaves part of a piece unused, so the pieces come to more than the budget and the cap. */
+static void live_bytes_never_pass_the_budget_and_the_cap(void) {
+  enum { MOST = 64 };
+  void *blocks[MOST] = {0};
+  OK(restow_set_budget(0, mib(8)));
+  OK(restow_set_overflow(0, mib(8)));
+  for (int index = 0; index < MOST; index++) {
+    if (restow_allocate(0, NULL, mib(5) / 4, &blocks[index]) == RESTOW_OUT_OF_MEMORY) {
+      OK(restow_set_budget(0, mib(8)));
+    }
+  }
+  CHECK(statistics().allocated_bytes.now > mib(14) && statistics().allocated_bytes.now <= mib(16));
+  for (int index = 0; index < MOST; index++) {
+    OK(restow_free(blocks[index]));
+  }
+}
+
+/* The blocks share pieces, and one launch needs them all while the device has no room. */
+static void what_was_served_from_the_host_returns_with_its_neighbours(void) {
+  unsigned char *blocks[COUNT];
+  fill_twice_the_budget(blocks, mib(3));
+  for (int keeps = 0; keeps < 2; keeps++) {
+    OK(restow_set_budget(0, 0));
+    restow_begin_operation((const void *const *)blocks, COUNT);
+    CHECK(holds(NULL, blocks[0], KIB, 0));
+    restow_end_operation();
+    OK(restow_set_budget(0, mib(64)));
+    for (int index = 0; index < COUNT; index++) {
+      CHECK(!keeps || restow_keep(blocks[index]) == RESTOW_OK);
+      CHECK(holds(NULL, blocks[index], KIB, (unsigned char)index));
+    }
+    CHECK(paging().host_bytes == 0);
+  }
+  check_and_free(blocks, mib(3));
+}
+
 static void a_loan_is_paged_and_is_no_allocation(void) {
   unsigned char *blocks[COUNT];
   void *loan = NULL;
@@ -308,6 +400,11 @@ const struct test paging_tests[] = {
     TEST(nothing_leaves_while_unknown_work_runs),
     TEST(nothing_leaves_under_a_destroyed_streams_work),
     TEST(a_loan_is_paged_and_is_no_allocation),
+    TEST(live_bytes_never_pass_the_budget_and_the_cap),
+    TEST(what_was_served_from_the_host_returns_with_its_neighbours),
+    ON_STAND_IN(nothing_leaves_under_a_peers_work, ""),
+    ON_STAND_IN(a_kept_allocation_that_is_freed_stays_until_earlier_work_has_finished, ""),
+    ON_STAND_IN(short_lived_streams_leave_no_events_behind, ""),
     ON_STAND_IN(a_captured_operations_hidden_operand_stays, ""),
     TEST(threads_and_streams_keep_their_bytes),
     ON_STAND_IN(a_kept_allocation_never_leaves, ""),

@@ -36,11 +36,13 @@ void load_driver(void) {
   *(void **)&driver.destroy_executable = dlsym(library, "cuGraphExecDestroy");
   *(void **)&driver.fill = dlsym(library, "cuMemsetD8Async");
   *(void **)&driver.copy = dlsym(library, "cuMemcpyAsync");
+  *(void **)&driver.upload = dlsym(library, "cuMemcpyHtoDAsync_v2");
   *(void **)&driver.allocate_plain = dlsym(library, "cuMemAlloc_v2");
   *(void **)&driver.allocate_pinned = dlsym(library, "cuMemHostAlloc");
   *(void **)&driver.fail = dlsym(library, "stand_in_fail");
   *(void **)&driver.share_plan = dlsym(library, "stand_in_share_plan");
   *(void **)&driver.lack = dlsym(library, "stand_in_lack");
+  *(void **)&driver.count_objects = dlsym(library, "stand_in_objects");
 }
 
 void use_device(int device) {
@@ -89,6 +91,11 @@ int holds(void *stream, const void *pointer, size_t size, unsigned char byte) {
 
 void sleep_ms(long milliseconds) {
   (void)thrd_sleep(&(struct timespec){.tv_nsec = milliseconds * 1000 * 1000}, NULL);
+}
+
+void set_variable(const char *name, const char *value) {
+  /* NOLINTNEXTLINE(concurrency-mt-unsafe): there is no other thread yet. */
+  CHECK(setenv(name, value, 1) == 0);
 }
 
 gate close_gate(void *stream) {

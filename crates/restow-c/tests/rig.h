@@ -24,7 +24,7 @@ struct test {
 #define ON_STAND_IN(function, lacking) {#function, function, lacking}
 
 extern const struct test basic_tests[], stream_tests[], capture_tests[], process_tests[], paging_tests[],
-    sleep_tests[], trust_tests[];
+    sleep_tests[], trust_tests[], table_tests[], random_tests[];
 
 /* The other process of the tests of sharing. Returns its exit status. */
 int receive(const char *ticket, size_t offset, size_t size);
@@ -48,12 +48,14 @@ extern struct driver {
   int (*destroy_executable)(void *executable);
   int (*fill)(void *target, unsigned char byte, size_t size, void *stream);
   int (*copy)(void *target, const void *source, size_t size, void *stream);
+  int (*upload)(void *target, const void *source, size_t size, void *stream);
   int (*allocate_plain)(void **pointer, size_t size);
   int (*allocate_pinned)(void **pointer, size_t size, unsigned flags);
   /* Only the stand-in has these. */
   void (*fail)(const char *function, unsigned after, unsigned error);
   bool (*share_plan)(void);
   void (*lack)(const char *what);
+  size_t (*count_objects)(void);
 } driver;
 
 void check(int holds, const char *file, int line, const char *text);
@@ -71,6 +73,8 @@ struct restow_paging paging(void);
 /* Returns the captured graph, ready to launch. */
 void *end_capture(void *stream);
 void sleep_ms(long milliseconds);
+/* Sets an environment variable. Only at the start of a test, while it has one thread. */
+void set_variable(const char *name, const char *value);
 
 /* An allocation of device 0, with work on `stream` that fills it. */
 unsigned char *filled(void *stream, size_t size, unsigned char byte);

@@ -1,6 +1,7 @@
 /* Sleep and wake, with overflow and without. */
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "rig.h"
 
@@ -108,6 +109,56 @@ static void others_get_the_budget_meanwhile_and_a_wake_with_no_room_loses_nothin
   check_and_free(weights, mib(16), 1);
 }
 
+/* The bytes come back packed, and the budget has no room for those beside the last piece. */
+static void what_filled_the_budget_can_wake(void) {
+  OK(restow_set_budget(0, mib(16)));
+  unsigned char *weights = filled(NULL, mib(16), 1);
+  OK(restow_sleep(0, NULL, false));
+  OK(restow_wake(0, NULL));
+  CHECK(reserved() == mib(16) && statistics().reserved_bytes.peak == mib(16));
+  check_and_free(weights, mib(16), 1);
+}
+
+/* The sizes of the blocks add up to less than their pieces do. */
+static void with_overflow_no_more_wakes_than_the_device_holds(void) {
+  unsigned char *blocks[8];
+  /* Packed bytes that find no room on the device are fetched twice. */
+  set_variable("RESTOW_PACKING", "0");
+  OK(restow_set_budget(0, mib(64)));
+  OK(restow_set_overflow(0, RESTOW_NO_LIMIT));
+  for (unsigned char index = 0; index < 8; index++) {
+    blocks[index] = filled(NULL, mib(13) / 4, index);
+  }
+  OK(restow_set_budget(0, mib(13)));
+  OK(restow_sleep(0, NULL, false));
+  const uint64_t fetched_before = paging().fetched_bytes;
+  OK(restow_wake(0, NULL));
+  CHECK(reserved() >= mib(8) && paging().fetched_bytes - fetched_before <= reserved());
+  for (unsigned char index = 0; index < 8; index++) {
+    check_and_free(blocks[index], mib(13) / 4, index);
+  }
+}
+
+static int standard_error[2];
+
+static void pass_if_the_fault_was_explained(void) {
+  char said[KIB] = "";
+  CHECK(write(standard_error[1], "\n", 1) == 1 && read(standard_error[0], said, sizeof said - 1) > 0);
+  _exit(strstr(said, "sleep may be the cause") == NULL);
+}
+
+/* The program meets the fault in a call of the driver, and ends without another call of restow's. */
+static void a_fault_on_what_sleeps_is_explained_when_the_program_ends(void) {
+  CHECK(pipe(standard_error) == 0 && dup2(standard_error[1], STDERR_FILENO) >= 0);
+  /* Exit handlers run in reverse order, so this one comes after restow's. */
+  CHECK(atexit(pass_if_the_fault_was_explained) == 0);
+  gate word = (gate)filled(NULL, KIB, 1);
+  OK(restow_sleep(0, NULL, false));
+  CHECK(driver.wait_for_value(NULL, word, 1, 0) == 0 && driver.synchronize(NULL) != 0);
+  /* NOLINTNEXTLINE(concurrency-mt-unsafe): no other thread exits. */
+  exit(1);
+}
+
 /* The two share a piece, so the sleeper's bytes stay on the device for as long as the other's are needed. */
 static void a_freed_neighbour_of_a_sleeper_is_not_unmapped_under_its_work(void) {
   unsigned char *sleeper = tagged("sleeper", KIB, 1);
@@ -141,7 +192,7 @@ static void with_overflow_a_launch_wakes_what_it_names(void) {
 static void a_sleep_that_the_host_has_no_room_for_leaves_all_awake(void) {
   unsigned char *blocks[8];
   /* Packed, these bytes would fit. */
-  CHECK(setenv("RESTOW_PACKING", "0", 1) == 0);
+  set_variable("RESTOW_PACKING", "0");
   OK(restow_set_overflow(0, mib(4)));
   OK(restow_set_budget(0, mib(64)));
   for (unsigned char index = 0; index < 8; index++) {
@@ -176,5 +227,8 @@ const struct test sleep_tests[] = {
     TEST(with_overflow_a_launch_wakes_what_it_names),
     TEST(a_sleep_that_the_host_has_no_room_for_leaves_all_awake),
     TEST(overflow_can_be_allowed_after_a_sleep),
+    TEST(what_filled_the_budget_can_wake),
+    TEST(with_overflow_no_more_wakes_than_the_device_holds),
+    ON_STAND_IN(a_fault_on_what_sleeps_is_explained_when_the_program_ends, ""),
     {0},
 };

@@ -97,6 +97,8 @@ static void no_failed_call_loses_a_byte(void) {
   unsigned char *copy = pinned(2 * (size_t)KIB);
   unsigned char byte = 0;
   fill_twice_the_budget();
+  /* Every round then starts with no memory on the device, and makes each of the calls. */
+  OK(restow_sleep(0, NULL, false));
   for (size_t row = 0; row < sizeof functions / sizeof *functions; row++) {
     unsigned call = 0;
     do {

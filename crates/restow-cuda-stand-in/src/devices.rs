@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::ffi::CStr;
+use std::mem::ManuallyDrop;
 
 use crate::status::{INVALID_CONTEXT, INVALID_DEVICE, Outcome, Status};
 
@@ -32,7 +33,11 @@ impl Context {
     }
 }
 
-thread_local!(static CURRENT: RefCell<Vec<usize>> = const { RefCell::new(Vec::new()) });
+thread_local! {
+    /// It is never dropped, since exit handlers call the driver after their thread's destructors have run.
+    static CURRENT: RefCell<ManuallyDrop<Vec<usize>>> =
+        const { RefCell::new(ManuallyDrop::new(Vec::new())) };
+}
 
 /// The device of this thread's context. A context's handle is that number plus one.
 pub(crate) fn current() -> Outcome<usize> {
@@ -44,7 +49,7 @@ pub(crate) fn push_current(device: usize) {
 }
 
 pub(crate) fn pop_current() -> Outcome<usize> {
-    CURRENT.with_borrow_mut(Vec::pop).ok_or(INVALID_CONTEXT)
+    CURRENT.with_borrow_mut(|stack| stack.pop()).ok_or(INVALID_CONTEXT)
 }
 
 pub(crate) fn device(number: i32) -> Outcome<&'static Device> {

@@ -46,6 +46,15 @@ impl Context {
         checked
     }
 
+    /// The context that is current on this thread, which may be another one.
+    pub(crate) fn current(&self) -> Result<Option<Raw>, StorageError> {
+        let mut current = Raw::NULL;
+        // SAFETY: it writes one handle.
+        let status = unsafe { (self.driver.cuCtxGetCurrent)(&mut current) };
+        self.driver.check("cuCtxGetCurrent", status)?;
+        Ok(Some(current).filter(|&it| it != Raw::NULL))
+    }
+
     /// Makes it current, for the runtime's own calls. It does so after a loss too.
     pub(crate) fn bind(&self) -> Result<Entered<'_>, StorageError> {
         // SAFETY: the context is retained, or its lender keeps it alive.

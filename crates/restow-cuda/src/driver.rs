@@ -180,6 +180,7 @@ functions! {
     cuDevicePrimaryCtxGetState(c_int, *mut c_uint, *mut c_int);
     cuCtxPushCurrent_v2(Raw);
     cuCtxPopCurrent_v2(*mut Raw);
+    cuCtxGetCurrent(*mut Raw);
     cuCtxGetDevice(*mut c_int);
     cuCtxSynchronize();
     cuThreadExchangeStreamCaptureMode(*mut c_uint);

@@ -151,6 +151,13 @@ impl<E> Allocations<E> {
         ids
     }
 
+    /// The allocations that want a piece plain. It looks at them all.
+    pub(crate) fn wanting(&self, piece: Row) -> Vec<AllocationId> {
+        let wanting =
+            self.table.iter().filter(|(_, it)| it.wish.plain && it.pieces.contains(&piece));
+        wanting.map(|(row, _)| AllocationId(row as u32)).collect()
+    }
+
     pub(crate) fn get(&self, id: AllocationId) -> &Allocation<E> {
         &self.table[id.0 as usize]
     }

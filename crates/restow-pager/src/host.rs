@@ -11,6 +11,7 @@ const GRAIN: u64 = 4096;
 pub(crate) struct HostMemory {
     free: RangeSet<u64>,
     pub(crate) free_bytes: u64,
+    pub(crate) slabs_added: u64,
     /// Whether the owner has said that it can pin no more.
     pub(crate) is_capped: bool,
 }
@@ -23,6 +24,7 @@ impl HostMemory {
     }
 
     pub(crate) fn add_slab(&mut self, slab: &Range<u64>) {
+        self.slabs_added += 1;
         self.give([Self::usable(slab)]);
     }
 

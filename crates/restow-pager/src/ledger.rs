@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use restow_storage::paging::Paging;
 
-use crate::allocations::{AllocationId, Stay, Tag, Wish};
+use crate::allocations::{Allocation, AllocationId, Stay, Tag, Wish};
 use crate::chooser::Chooser;
 use crate::piece::{Queue, Sum};
 use crate::stamps::Stamp;
@@ -16,8 +16,6 @@ use crate::table::Table;
 const LARGEST_KEPT: u64 = 1 << 20;
 /// Operands return from host frames only for a launch that leaves this fraction of the limit unused.
 const RETURN_MARGIN_FRACTION: u64 = 8;
-/// An allocation with the stamps of more streams than this forgets those that have passed.
-const MOST_STAMPS: usize = 16;
 
 /// Why allocations are needed on the device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -227,10 +225,11 @@ impl<P: Paging> Ledger<P> {
         ids.sort_by_key(|&id| self.table.allocations.get(id).stay == Stay::WhileNamed);
         ids.retain(|&id| {
             self.wake(id);
-            let allocation = self.table.allocations.get(id);
-            let comes = allocation.size() <= room || allocation.stay > Stay::WhileNamed;
+            let absent = self.table.pieces_of(id).filter(|piece| !piece.is_wanted());
+            let bytes: u64 = absent.map(|piece| piece.id.size).sum();
+            let comes = bytes <= room || self.table.allocations.get(id).stay > Stay::WhileNamed;
             if comes {
-                room = room.saturating_sub(allocation.size());
+                room = room.saturating_sub(bytes);
                 self.chooser.keep_plain(&mut self.table, id);
             }
             comes
@@ -252,11 +251,11 @@ impl<P: Paging> Ledger<P> {
         }
         let bytes: u64 = operands.iter().map(|&id| self.table.allocations.get(id).size()).sum();
         let fits = bytes + self.staying_bytes <= self.limit - self.limit / RETURN_MARGIN_FRACTION;
+        if fits && purpose == Purpose::Work {
+            operands.iter().for_each(|&id| self.return_from_host_frames(id, &operands));
+        }
         let mut needs_room = false;
         for &id in &operands {
-            if fits && purpose == Purpose::Work {
-                self.return_from_host_frames(id);
-            }
             if !self.table.allocations.get(id).is_open {
                 self.wake(id);
                 self.chooser.want(&mut self.table, id);
@@ -295,9 +294,7 @@ impl<P: Paging> Ledger<P> {
         for id in launch.operands {
             let allocation = self.table.allocations.get_mut(id);
             end.iter().for_each(|stamp| allocation.stamps.add(stamp));
-            if allocation.stamps.len() > MOST_STAMPS {
-                allocation.stamps.forget(|it| back_end.has_passed(&it.event) == Ok(true));
-            }
+            allocation.stamps.prune(|event| back_end.has_passed(event) == Ok(true));
             // With no policy to evict it later, what found no room goes back to sleep.
             let has_no_room = !allocation.is_open && !self.is_started;
             self.table.release(id);
@@ -335,18 +332,28 @@ impl<P: Paging> Ledger<P> {
         }
     }
 
-    /// Makes the pieces of an operand leave their host frames, unless something else relies on them.
-    fn return_from_host_frames(&mut self, id: AllocationId) {
-        let (allocation, pieces) = (self.table.allocations.get(id), &self.table.pieces);
-        let is_alone = |row| pieces[row].wanted_by == u32::from(allocation.wish.plain);
-        let rows = allocation.pieces.iter().copied();
-        let rows: Vec<_> =
-            rows.filter(|&row| pieces[row].is_served_from_host() && is_alone(row)).collect();
-        if !rows.is_empty() && allocation.launches == 1 && allocation.stay == Stay::WhileNamed {
-            self.chooser.send_away(&mut self.table, id);
-            for row in rows {
-                self.table.pieces.change(row, |piece| piece.must_leave = true);
+    /// Makes the pieces of an allocation leave their host frames, and evicts their other owners for that.
+    /// A piece stays if one of its owners must, or is named by any call but the one with these `operands`.
+    pub(crate) fn return_from_host_frames(&mut self, id: AllocationId, operands: &[AllocationId]) {
+        let (allocations, pieces) = (&self.table.allocations, &self.table.pieces);
+        let may_leave = |id: &AllocationId| {
+            let Allocation { stay, launches, .. } = allocations.get(*id);
+            *stay == Stay::WhileNamed && *launches == u32::from(operands.contains(id))
+        };
+        let (mut rows, mut owners) = (Vec::new(), Vec::new());
+        for &row in &allocations.get(id).pieces {
+            if pieces[row].is_served_from_host() && may_leave(&id) {
+                let is_alone = pieces[row].wanted_by == u32::from(allocations.get(id).wish.plain);
+                let wanting = if is_alone { vec![id] } else { allocations.wanting(row) };
+                if wanting.iter().all(may_leave) {
+                    rows.push(row);
+                    owners.extend(wanting);
+                }
             }
+        }
+        owners.into_iter().for_each(|owner| self.chooser.send_away(&mut self.table, owner));
+        for row in rows {
+            self.table.pieces.change(row, |piece| piece.must_leave = true);
         }
     }
 }

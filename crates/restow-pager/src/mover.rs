@@ -84,6 +84,7 @@ impl<P: Paging> Mover<P> {
 
     /// Does one round of all that can be done now.
     pub(crate) fn advance(&mut self, shared: &Shared<P>) -> Result {
+        let slabs_before = shared.ledger().table.pieces.host.slabs_added;
         self.forget_removed_pieces(shared);
         self.end_transfers(shared)?;
         self.start_departures(shared)?;
@@ -95,6 +96,8 @@ impl<P: Paging> Mover<P> {
 
         let mut ledger = shared.ledger();
         let pieces = &mut ledger.table.pieces;
+        // A slab that has come during the round may be all that was lacking.
+        let lacking = if pieces.host.slabs_added == slabs_before { lacking } else { 0 };
         let (free_before, is_short) =
             (pieces.host.free_bytes, lacking > 0 && pieces.host.is_capped);
         if is_short {
@@ -229,6 +232,27 @@ impl<P: Paging> Mover<P> {
             }
         }
         Ok(())
+    }
+
+    /// For a device that has no room for a wanted piece: gives up a frame of packed bytes that wait to be
+    /// unpacked, and has those unpacked from the host's side instead. False if there is no such frame.
+    pub(crate) fn stage_on_host(&mut self, shared: &Shared<P>) -> Result<bool> {
+        let mut ledger = shared.ledger();
+        let pieces = &mut ledger.table.pieces;
+        let is_staged = |copy: &Saved<P::Frame>| {
+            let is_on_device =
+                copy.on_device.as_ref().is_some_and(|it| it.side == FrameSide::Device);
+            is_on_device && !copy.on_host.is_empty()
+        };
+        let is_found = |&row: &Row| pieces[row].copy.as_ref().is_some_and(is_staged);
+        let Some(row) = pieces.queue(Queue::Filling).map(|it| it.row).find(is_found) else {
+            return Ok(false);
+        };
+        let frame = pieces.change(row, |piece| piece.copy.as_mut()?.on_device.take());
+        frame.into_iter().for_each(|frame| pieces.spares.add(frame));
+        let arrival = Arrival::first_in(&ledger, Queue::Loading).filter(|it| it.is_packed);
+        drop(ledger);
+        arrival.map_or(Ok(()), |it| self.serve_from_host(shared, &it)).map(|()| true)
     }
 
     /// Takes an arrival's step with a frame on the host.

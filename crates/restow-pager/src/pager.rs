@@ -125,7 +125,10 @@ impl<P: Paging> Pager<P> {
 
     /// Makes an allocation stay on the device at least as firmly as this.
     pub fn keep(&self, id: AllocationId, stay: Stay) {
-        self.shared.ledger().keep(id, stay);
+        let mut ledger = self.shared.ledger();
+        // Once it is kept, it can never be unmapped for that.
+        ledger.return_from_host_frames(id, &[]);
+        ledger.keep(id, stay);
     }
 
     /// Keeps an allocation that the program has freed, but that work unknown to the pager goes on using.
@@ -242,6 +245,7 @@ impl<P: Paging> Pager<P> {
         let (is_started, is_running) = (ledger.is_started, ledger.running > 0);
         drop(guard);
         match urgent.filter(|_| !has_evicted && !is_running) {
+            Some(_) if mover.stage_on_host(&self.shared)? => Ok(()),
             Some(urgent) if is_started || urgent.is_packed => {
                 mover.serve_from_host(&self.shared, &urgent)
             }

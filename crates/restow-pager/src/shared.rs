@@ -51,6 +51,11 @@ impl<P: Paging> Shared<P> {
         drop(ledger);
         let opened = self.back_end.open(addresses);
         let mut ledger = self.ledger();
+        // A piece that never leaves would keep a stamp of every stream that there has ever been.
+        let has_passed = |event: &P::Event| self.back_end.has_passed(event) == Ok(true);
+        if ledger.table.pieces_of(id).any(|piece| piece.stamps.is_long()) {
+            ledger.table.change_pieces(id, |piece| piece.stamps.prune(has_passed));
+        }
         let allocation = ledger.table.allocations.get_mut(id);
         allocation.is_open |= opened.is_ok();
         // If it has been freed meanwhile, its pieces may have gone, and nothing will use it.

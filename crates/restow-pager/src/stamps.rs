@@ -1,5 +1,8 @@
 //! The last known use of some memory on each stream.
 
+/// With the stamps of more streams than this, it is worth asking which have passed.
+const MOST_STAMPS: usize = 16;
+
 #[derive(Clone, Debug)]
 pub(crate) struct Stamp<E> {
     pub(crate) stream: u64,
@@ -30,8 +33,15 @@ impl<E: Clone> Stamps<E> {
         other.0.iter().for_each(|stamp| self.add(stamp));
     }
 
-    pub(crate) fn len(&self) -> usize {
-        self.0.len()
+    /// Forgets the uses that have finished, if there are many.
+    pub(crate) fn prune(&mut self, has_passed: impl Fn(&E) -> bool) {
+        if self.is_long() {
+            self.forget(|stamp| has_passed(&stamp.event));
+        }
+    }
+
+    pub(crate) fn is_long(&self) -> bool {
+        self.0.len() > MOST_STAMPS
     }
 
     /// One of the uses that are not known to have finished.

@@ -1,6 +1,7 @@
 //! What the watcher tells its user.
 
 use std::ffi::c_void;
+use std::ops::Range;
 
 /// The driver's `CUresult`. Zero is success.
 pub type Status = u32;
@@ -12,10 +13,15 @@ pub trait Observer: Sync {
     /// without calling it.
     fn around(&self, work: &Work<'_>, run: &mut dyn FnMut() -> Status) -> Status;
 
-    /// Called before each copy of at most 64 KiB from host memory to `target`, also a captured one, and
-    /// again before each launch of a graph that holds the copy. `words` are its aligned 8-byte words that
-    /// could be addresses. It is not called if there are none.
-    fn note_upload(&self, target: u64, words: &[u64]);
+    /// Called before each copy of at most 64 KiB from host memory to the device, also a captured one, and
+    /// again before each launch of a graph that holds the copy. `entries` are the copy's aligned 8-byte words
+    /// that could be addresses, each after the address that it is written to. It is not called if there are
+    /// none.
+    fn note_upload(&self, entries: &[(u64, u64)]);
+
+    /// Called before each linear copy whose source may be on a device, also a captured one. Such a copy
+    /// may carry pointers that were uploaded earlier.
+    fn note_copy(&self, _source: Range<u64>, _target: u64) {}
 
     /// An allocation, a module's loading or a launch failed for lack of device memory. `bytes` is the size
     /// that it asked for, if the call gives one. Returning true has the call tried again.

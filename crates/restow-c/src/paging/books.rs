@@ -1,5 +1,6 @@
 //! A device's side of paging. It lies under the device's lock.
 
+use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Mutex;
 
@@ -12,6 +13,7 @@ use super::paged::Paged;
 use super::slabs::spare_on_the_machine;
 use super::{operations, tables, tags};
 use crate::failure::{Result, Status};
+use crate::fences::Fences;
 use crate::lanes::Graphs;
 
 /// Setting this variable makes every launch evict all that it does not name, to test a program.
@@ -46,9 +48,12 @@ pub(crate) struct Books {
     is_paging: bool,
     /// Each allocation by its address, once there is a pager.
     ids: HashMap<u64, AllocationId>,
-    /// Until then, the tags and stays of the allocations that have any.
+    /// Until then, the tags of the allocations that have any.
     tags: HashMap<u64, Tag>,
+    /// The allocations that work may reach unseen, and how firmly each must stay.
     stays: HashMap<u64, Stay>,
+    /// Those that the program has freed, each after the fence that such work must pass first.
+    freed_stays: VecDeque<(u64, AllocationId)>,
     graph_blocks: Vec<GraphBlock>,
 }
 
@@ -128,7 +133,7 @@ impl Books {
         for addresses in allocations() {
             let start = addresses.start;
             let id = pager.add(addresses, self.tags.remove(&start));
-            self.stays.remove(&start).into_iter().for_each(|stay| pager.keep(id, stay));
+            self.stays.get(&start).into_iter().for_each(|&stay| pager.keep(id, stay));
             self.ids.insert(start, id);
         }
         self.paged = Some(paged);
@@ -161,36 +166,45 @@ impl Books {
 
     /// Notes a free. `graphs` are those that go on using the memory, if any do.
     #[inline]
-    pub(crate) fn note_free(&mut self, addresses: Range<u64>, graphs: Option<Graphs>) {
+    pub(crate) fn note_free(
+        &mut self,
+        addresses: Range<u64>,
+        graphs: Option<Graphs>,
+        fences: &mut Fences,
+    ) {
         tables::forget(addresses.clone());
-        if !self.stays.is_empty() {
-            self.stays.remove(&addresses.start);
-        }
+        let was_kept = !self.stays.is_empty() && self.stays.remove(&addresses.start).is_some();
         let tag = (!self.tags.is_empty()).then(|| self.tags.remove(&addresses.start)).flatten();
         let id = self.paged.and_then(|_| self.ids.remove(&addresses.start));
         if let Some((Paged { pager, .. }, id)) = self.paged.zip(id) {
-            if graphs.is_some() { pager.keep_freed(id) } else { pager.remove(id) }
+            if graphs.is_some() {
+                pager.keep_freed(id);
+            } else if was_kept && self.is_paging && fences.pass_without_a_wait() {
+                pager.keep_freed(id);
+                self.freed_stays.push_back((fences.request(), id));
+            } else {
+                pager.remove(id);
+            }
         }
         self.graph_blocks.extend(graphs.map(|graphs| GraphBlock { graphs, addresses, tag, id }));
     }
 
-    /// Lets the pager forget the memory of graphs that are gone. That must come before the manager may
-    /// give that memory back.
-    pub(crate) fn forget_ended_graphs(&mut self) {
+    /// Lets the pager forget the freed memory that graphs and unseen work have finished with. That must come
+    /// before the manager may give that memory back.
+    pub(crate) fn catch_up(&mut self, passed_fence: u64) {
+        let remove = |id| self.paged.into_iter().for_each(|paged| paged.pager.remove(id));
         let is_over = |block: &mut GraphBlock| block.graphs.are_gone();
-        for GraphBlock { id, .. } in self.graph_blocks.extract_if(.., is_over) {
-            self.paged.zip(id).into_iter().for_each(|(paged, id)| paged.pager.remove(id));
+        self.graph_blocks.extract_if(.., is_over).filter_map(|block| block.id).for_each(remove);
+        while let Some((_, id)) = self.freed_stays.pop_front_if(|it| it.0 <= passed_fence) {
+            remove(id);
         }
     }
 
     /// Keeps the allocation that starts at an address on the device.
     pub(crate) fn keep(&mut self, address: u64, stay: Stay) {
-        match (self.paged, self.ids.get(&address)) {
-            (Some(paged), Some(&id)) => paged.pager.keep(id, stay),
-            (None, _) => {
-                self.stays.entry(address).and_modify(|it| *it = stay.max(*it)).or_insert(stay);
-            }
-            _ => {}
+        self.stays.entry(address).and_modify(|it| *it = stay.max(*it)).or_insert(stay);
+        if let Some((paged, &id)) = self.paged.zip(self.ids.get(&address)) {
+            paged.pager.keep(id, stay);
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Runs a call of the driver once the allocations that it names are on the device.
 
 use hashbrown::HashSet;
-use restow_cuda::CudaEvent;
+use restow_cuda::{CudaDevice, CudaEvent};
 use restow_pager::{AllocationId, Allocations, Launch, Purpose};
 use restow_watch::{Kind, Work, captures};
 
@@ -54,7 +54,9 @@ fn finish(paged: &Paged, launch: Launch, kind: Kind) {
             // SAFETY: the watcher gives a stream that exists and is not capturing.
             Kind::Queued { stream } => unsafe { back_end.event_after(stream) }
                 .ok()
-                .map(|event| (StreamName::new(0, stream).key(), event)),
+                .map(|(context, event)| (StreamName::new(0, stream).key_in(context), event)),
+            // The event would not cover the work of a peer.
+            Kind::Unknown if CudaDevice::current() != Some(paged.index) => None,
             Kind::Unknown => captures::while_none(|| back_end.event_after_all_streams().ok())
                 .flatten()
                 .map(|event| (ALL_STREAMS, event)),

@@ -99,6 +99,16 @@ impl Paged {
     /// Makes it the device's pager, once it knows the device's allocations.
     pub(super) fn publish(&'static self) {
         PAGERS[self.index].get_or_init(|| self);
+        // A program that meets a fault in a call of the driver may end without calling restow again.
+        #[cfg(target_os = "linux")]
+        {
+            extern "C" fn explain_faults() {
+                restow_watch::unwatched(|| all().for_each(Paged::explain_any_fault));
+            }
+            // SAFETY: the handler is registered after the driver has started, so it runs before the
+            // driver's own.
+            unsafe { libc::atexit(explain_faults) };
+        }
     }
 
     /// Lets the pager evict. The watcher reports every launch by now, and all earlier work has finished.
@@ -118,10 +128,10 @@ impl Paged {
             .min((self.pager.figures().on_device + self.cuda.free_bytes()?).saturating_sub(left)))
     }
 
-    /// The device keeps what the host may not take, whatever the limit.
+    /// The device keeps what the host may not take, whatever the limit. It gets no more memory for that.
     fn within_the_cap(&self, limit: u64) -> u64 {
-        let cap = lock(&self.slabs).cap;
-        limit.max(self.pager.figures().live.saturating_sub(cap))
+        let (cap, figures) = (lock(&self.slabs).cap, self.pager.figures());
+        limit.max(figures.live.saturating_sub(cap).min(figures.on_device))
     }
 
     /// Wakes the thread that moves pieces, if there are any to move.

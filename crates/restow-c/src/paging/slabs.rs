@@ -9,7 +9,7 @@ const LARGEST_SLAB: u64 = 128 << 20;
 const SMALLEST_SLAB: u64 = 4 << 20;
 const CAP_FRACTION: u64 = 8;
 /// So many slabs are kept pinned ahead of need, once the device has been full.
-const SPARE_SLABS: u64 = 2;
+const SPARE_SLABS: u64 = 3;
 /// This fraction of the machine's memory is left to the program and to others.
 const MACHINE_FRACTION: u64 = 8;
 
@@ -46,8 +46,10 @@ impl Slabs {
         (self.cap / CAP_FRACTION).clamp(SMALLEST_SLAB, LARGEST_SLAB)
     }
 
+    /// The free bytes below which another slab is pinned. A slab gives a little less than its size.
     fn bytes_ahead(&self, pager: &Pager<CudaPaging>) -> u64 {
-        if pager.has_evicted() { SPARE_SLABS * self.slab_size() } else { 0 }
+        let size = self.slab_size();
+        if pager.has_evicted() { SPARE_SLABS * size - size / 2 } else { 0 }
     }
 
     fn is_capped(&self) -> bool {

@@ -5,8 +5,9 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-/// The words of each upload that may be addresses, by the upload's target.
-static TABLES: Mutex<BTreeMap<u64, Vec<u64>>> = Mutex::new(BTreeMap::new());
+/// Each uploaded word that may be a pointer, by the address at which it lies on the device. A word that is
+/// overwritten with anything but another pointer stays here, which can only name too much.
+static TABLES: Mutex<BTreeMap<u64, u64>> = Mutex::new(BTreeMap::new());
 static HAS_ANY: AtomicBool = AtomicBool::new(false);
 
 /// All allocations lie between these two addresses.
@@ -27,23 +28,32 @@ pub(crate) fn bounds() -> Range<u64> {
     LOWEST.load(Ordering::Relaxed)..HIGHEST.load(Ordering::Relaxed)
 }
 
-fn tables() -> MutexGuard<'static, BTreeMap<u64, Vec<u64>>> {
+fn tables() -> MutexGuard<'static, BTreeMap<u64, u64>> {
     TABLES.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-pub(crate) fn note(target: u64, words: &[u64]) {
+/// Notes pointers, each after the address at which it lies.
+pub(crate) fn note(entries: &[(u64, u64)]) {
     let mut tables = tables();
-    let entries = tables.entry(target).or_default();
-    // A shorter upload leaves the end of the old table in place.
-    entries.splice(..words.len().min(entries.len()), words.iter().copied());
+    tables.extend(entries.iter().copied());
     HAS_ANY.store(true, Ordering::Relaxed);
 }
 
-/// Adds the entries of the tables that start in a range.
+/// The entries that a copy from `source` puts at `target`, as [`note`] takes them.
+#[inline]
+pub(crate) fn copied_entries(source: Range<u64>, target: u64) -> Vec<(u64, u64)> {
+    if !HAS_ANY.load(Ordering::Relaxed) {
+        return Vec::new();
+    }
+    let copied = |(at, &word)| (target.wrapping_add(at - source.start), word);
+    tables().range(source.clone()).map(copied).collect()
+}
+
+/// Adds the entries that lie in a range.
 #[inline]
 pub(crate) fn add_entries(addresses: Range<u64>, words: &mut Vec<u64>) {
     if HAS_ANY.load(Ordering::Relaxed) {
-        words.extend(tables().range(addresses).flat_map(|(_, entries)| entries));
+        words.extend(tables().range(addresses).map(|(_, word)| word));
     }
 }
 

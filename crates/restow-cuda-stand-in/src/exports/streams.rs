@@ -155,7 +155,8 @@ extern "C" fn cuMemcpyAsync(target: usize, source: usize, size: usize, stream: H
     let status = call("cuMemcpyAsync", |state, device| {
         let ends = [source, target];
         require(ends.iter().all(|&start| state.memory.is_usable(start, size)), INVALID_VALUE)?;
-        blocks = ends.iter().all(|&start| state.memory.is_pinned(start));
+        blocks = ends.iter().all(|&start| state.memory.is_pinned(start))
+            && state.stream(device, stream)?.capture.is_none();
         let command = Command::Run(Job::copy(source, target, size));
         state.push_node(device, stream, command, || Node::copy(target, source, size))
     });

@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use restow_storage::StorageError;
 use restow_storage::paging::{FINGERPRINT_CHUNK, FrameSide, Paging, PieceId};
@@ -10,7 +10,7 @@ use restow_storage::paging::{FINGERPRINT_CHUNK, FrameSide, Paging, PieceId};
 use super::events::{CudaEvent, Events};
 use super::fingerprint::Fingerprinter;
 use super::lane::Lane;
-use crate::context::call;
+use crate::context::{Context, call};
 use crate::driver::Raw;
 use crate::frame::{CudaFrame, FrameBytes};
 use crate::marker::record_on_context;
@@ -18,7 +18,7 @@ use crate::packing::Packer;
 use crate::pieces::Pieces;
 use crate::side::Side;
 use crate::spans::SharedSpans;
-use crate::{CudaDevice, SpanMap, require};
+use crate::{CudaDevice, SpanMap, lock, require};
 
 /// restow's [`Paging`] on a CUDA device. It takes a few MiB of device memory outside any budget.
 #[derive(Debug)]
@@ -28,6 +28,8 @@ pub struct CudaPaging {
     pieces: Pieces,
     bytes: Arc<FrameBytes>,
     events: Arc<Events>,
+    /// An event must belong to its stream's context, so each peer that uses the memory has its own.
+    peers_events: Mutex<Vec<Arc<Events>>>,
     /// Each direction has a stream, so that both run at once.
     to_host: Lane,
     to_device: Lane,
@@ -70,6 +72,7 @@ impl CudaPaging {
                 made => Some(made?),
             },
             events,
+            peers_events: Mutex::default(),
             device,
         })
     }
@@ -84,17 +87,46 @@ impl CudaPaging {
         self.packer.as_ref().ok_or(StorageError::Unsupported("packing on this device"))
     }
 
-    /// An event after the work that is now on one of the program's streams. For a stream of another
-    /// context, it waits for that work instead.
+    /// An event after the work that is now on one of the program's streams, which may be a peer's. A
+    /// default stream is that of the context that is current on this thread, and that context is returned
+    /// too. For a stream that is not of a primary context, this waits for the work instead.
     ///
     /// # Safety
     /// The stream exists, and is not capturing.
     ///
     /// # Errors
     /// The driver's.
-    pub unsafe fn event_after(&self, stream: *mut c_void) -> Result<CudaEvent, StorageError> {
+    pub unsafe fn event_after(
+        &self,
+        stream: *mut c_void,
+    ) -> Result<(*mut c_void, CudaEvent), StorageError> {
+        let (own, stream) = (self.device.context(), Raw(stream));
+        let current = own.current()?.unwrap_or(own.raw);
         // SAFETY: the caller vouches for the stream.
-        unsafe { self.events.after(&self.device.context().enter()?, Raw(stream)) }
+        let event = unsafe {
+            if current == own.raw {
+                self.events.after(&own.enter()?, stream)
+            } else if let Some(events) = self.events_of_peer(current) {
+                events.after(&events.device.context().enter()?, stream)
+            } else {
+                // The program may destroy this context, so no event of restow's may belong to it.
+                self.events.after_waiting(&Context::new(own.driver, current, None).enter()?, stream)
+            }
+        };
+        Ok((current.0, event?))
+    }
+
+    /// The events of the current context, if that is a device's primary one.
+    #[cold]
+    fn events_of_peer(&self, current: Raw) -> Option<Arc<Events>> {
+        let mut peers = lock(&self.peers_events);
+        if let Some(known) = peers.iter().find(|it| it.device.raw() == current.0) {
+            return Some(known.clone());
+        }
+        let peer = CudaDevice::open_if_started(CudaDevice::current()?).ok()??;
+        let events = (peer.raw() == current.0).then(|| Events::new(&peer))?;
+        peers.push(events.clone());
+        Some(events)
     }
 
     /// An event after the work that is now on any stream of the context. It ruins a capture under way.

@@ -11,7 +11,7 @@ use crate::{CudaDevice, lock};
 
 #[derive(Debug)]
 pub(super) struct Events {
-    device: CudaDevice,
+    pub(super) device: CudaDevice,
     spare: Mutex<Vec<Raw>>,
 }
 
@@ -43,12 +43,23 @@ impl Events {
     ) -> Result<CudaEvent, StorageError> {
         // SAFETY: the caller vouches for the stream, and nothing else refers to the event.
         let record = |raw| unsafe { call!(entered, cuEventRecord(raw, stream)) };
-        self.record(entered, record).or_else(|_| {
-            // SAFETY: as above.
-            unsafe { call!(entered, cuStreamSynchronize(stream)) }?;
-            let passed = Recorded { raw: Raw::NULL, has_passed: true.into(), home: self.clone() };
-            Ok(CudaEvent(Arc::new(passed)))
-        })
+        // SAFETY: as above.
+        self.record(entered, record).or_else(|_| unsafe { self.after_waiting(entered, stream) })
+    }
+
+    /// Waits for the work that is now on a stream, and returns an event that has passed.
+    ///
+    /// # Safety
+    /// As [`after`](Self::after).
+    pub(super) unsafe fn after_waiting(
+        self: &Arc<Self>,
+        entered: &Entered<'_>,
+        stream: Raw,
+    ) -> Result<CudaEvent, StorageError> {
+        // SAFETY: the caller vouches for the stream.
+        unsafe { call!(entered, cuStreamSynchronize(stream)) }?;
+        let passed = Recorded { raw: Raw::NULL, has_passed: true.into(), home: self.clone() };
+        Ok(CudaEvent(Arc::new(passed)))
     }
 
     /// A spare or new event, which `record` places after some work.

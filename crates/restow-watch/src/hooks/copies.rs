@@ -1,8 +1,10 @@
 //! The driver's many descriptions of a copy, in one form.
 
+use std::ops::Range;
+
 use super::driver;
 use super::reach::{Reach, read};
-use super::uploads::Upload;
+use super::uploads::{Row, Upload};
 
 /// Tables of pointers are small, and scanning every upload would slow the large ones.
 const LARGEST_UPLOAD: u64 = 64 << 10;
@@ -117,6 +119,12 @@ impl Transfer {
         }
     }
 
+    /// The source and the start of the target, if the copy is linear and its source may be on a device.
+    pub(crate) fn as_linear_from_device(&self) -> Option<(Range<u64>, u64)> {
+        let ([size, 1, 1], Side::Either) = (self.extent, self.source.side) else { return None };
+        Some((self.source.start..self.source.start.checked_add(size)?, self.target.start))
+    }
+
     /// The copy, if it is a small one to the device whose source is not known to be on a device.
     pub(crate) fn as_upload(&self) -> Option<Upload> {
         let [width, height, depth] = self.extent;
@@ -129,10 +137,11 @@ impl Transfer {
         let rows = (0..depth).flat_map(|layer| (0..height).map(move |row| (row, layer)));
         let aligned_part = |(row, layer)| {
             let skipped = self.target.row(row, layer).wrapping_neg() % 8;
-            (self.source.row(row, layer).wrapping_add(skipped), (width - skipped) as usize / 8)
+            let [source, target] =
+                [self.source, self.target].map(|it| it.row(row, layer).wrapping_add(skipped));
+            Row { source, target, count: (width - skipped) as usize / 8 }
         };
         Some(Upload {
-            target: self.target.start,
             rows: rows.map(aligned_part).collect(),
             is_said_host: self.source.side == Side::Host,
             is_pinned: kind == HOST,

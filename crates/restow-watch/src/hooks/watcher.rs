@@ -1,5 +1,6 @@
 //! Hooks the functions of the [table], and tells the observer of their calls.
 
+use std::borrow::Cow;
 use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::sync::OnceLock;
@@ -14,7 +15,7 @@ use super::uploads::Upload;
 use super::{kernels, patch};
 use crate::captures;
 use crate::observer::{Kind, Observer, Status, Work};
-use crate::reporting::{is_unwatched, unless_wanted, unwatched};
+use crate::reporting::{counted, is_unwatched, unless_wanted, unwatched};
 
 pub(crate) fn watch(observer: &'static dyn Observer) -> bool {
     static IS_WATCHING: OnceLock<bool> = OnceLock::new();
@@ -128,6 +129,9 @@ impl Watcher {
                         if let Some(upload) = copy.as_upload() {
                             self.note_upload(&upload, true);
                         }
+                        if let Some((source, target)) = copy.as_linear_from_device() {
+                            self.observer.note_copy(source, target);
+                        }
                     });
                 }
                 let kind = self.queued(call, stream);
@@ -185,7 +189,7 @@ impl Watcher {
         // A captured kernel that cannot be read does not run now. Its graph's launches will be unknown.
         let is_unknown = reach.is_unknown && kind != Kind::Captured;
         let kind = if is_unknown { Kind::Unknown } else { kind };
-        self.observer.around(&Work { words: &reach.words, kind }, run)
+        counted(|| self.observer.around(&Work { words: &reach.words, kind }, run))
     }
 
     fn report_call(
@@ -202,29 +206,34 @@ impl Watcher {
         })
     }
 
+    /// Tells the observer of an upload's entries, and returns them.
+    ///
     /// # Safety
     /// As for [`Upload::read`].
-    unsafe fn note_upload(&self, upload: &Upload, is_running: bool) {
-        with_empty_reach(|Reach { words, .. }| {
-            // SAFETY: the caller's promise.
-            unsafe { upload.read(is_running, words) };
-            if !words.is_empty() {
-                self.observer.note_upload(upload.target, words);
-            }
-        });
+    unsafe fn note_upload(&self, upload: &Upload, is_running: bool) -> Vec<(u64, u64)> {
+        // SAFETY: the caller's promise.
+        let entries = with_empty_reach(|it| unsafe { upload.read(is_running, &mut it.words) });
+        if !entries.is_empty() {
+            self.observer.note_upload(&entries);
+        }
+        entries
     }
 
     fn launch_graph(&self, call: &Call, run: &mut dyn FnMut() -> Status) -> Status {
         let contents = graphs::contents_of(call.argument(0));
         // The program may have written other pointers into an upload's source since the last launch.
-        for upload in contents.iter().flat_map(|contents| &contents.uploads) {
-            // SAFETY: nothing is assumed of the source.
-            unsafe { self.note_upload(upload, false) };
-        }
+        let uploads = contents.iter().flat_map(|contents| &contents.uploads);
+        // SAFETY: nothing is assumed of the source.
+        let entries = uploads.flat_map(|upload| unsafe { self.note_upload(upload, false) });
+        let uploaded: Vec<_> = entries.map(|(_, word)| word).collect();
         unless_wanted(&mut *run).unwrap_or_else(|| {
             let unknown = Reach { words: Vec::new(), is_unknown: true };
-            let reach = contents.as_ref().map_or(&unknown, |contents| &contents.reach);
-            self.report(reach, self.queued(call, Stream::Argument(1)), run)
+            let mut reach = Cow::Borrowed(contents.as_ref().map_or(&unknown, |it| &it.reach));
+            // A later upload of the graph may overwrite a table after an earlier node has used it.
+            if !uploaded.is_empty() {
+                reach.to_mut().words.extend(uploaded);
+            }
+            self.report(&reach, self.queued(call, Stream::Argument(1)), run)
         })
     }
 

@@ -128,19 +128,22 @@ fn a_small_upload_gives_its_pointers_before_it_runs() {
         assert_eq!(heard.pop(), Some(queued(stream, &[target, source])));
         heard
     };
-    assert_eq!(upload(device, at(&*table), 65536), [Upload(device, vec![A, B])]);
+    assert_eq!(
+        upload(device, at(&*table), 65536),
+        [Upload(vec![(device, A), (device + 65528, B)])]
+    );
     assert_eq!(upload(device, at(&*table), 65544), []);
     assert_eq!(upload(device, at(&table[1..]), 64), []);
     // Words count where they are aligned on the device.
-    assert_eq!(upload(device + 4, at(&table[8191]) - 4, 19), [Upload(device + 4, vec![B])]);
+    assert_eq!(upload(device + 4, at(&table[8191]) - 4, 19), [Upload(vec![(device + 8, B)])]);
     succeed("cuStreamSynchronize", &[stream]);
 
     // SAFETY: the pinned memory is writable.
     unsafe { *(pinned as *mut u64) = C };
-    assert_eq!(upload(device + 4096, pinned, 8), [Upload(device + 4096, vec![C])]);
+    assert_eq!(upload(device + 4096, pinned, 8), [Upload(vec![(device + 4096, C)])]);
     let copy = |source| heard_of("cuMemcpyAsync", &[device + 4096, source, 8, stream]);
-    assert_eq!(copy(pinned)[0], Upload(device + 4096, vec![C]));
-    assert_eq!(copy(at(&B))[0], Upload(device + 4096, vec![B]));
+    assert_eq!(copy(pinned)[0], Upload(vec![(device + 4096, C)]));
+    assert_eq!(copy(at(&B))[0], Upload(vec![(device + 4096, B)]));
     // The device holds pointers here, and the processor would fault on an address that is only reserved.
     for source in [device + 8, make("cuMemAddressReserve", &[2 << 20])] {
         assert_eq!(copy(source), [queued(stream, &[device + 4096, source])]);
@@ -151,7 +154,10 @@ fn a_small_upload_gives_its_pointers_before_it_runs() {
     let mut rows = [[0, C]; 2000];
     (rows[0][0], rows[1999][0]) = (A, B);
     let plane = [0, 0, 1, at(&rows), 0, 0, 16, 0, 0, 2, 0, device, 0, 8, 8, 2000];
-    assert_eq!(heard_of("cuMemcpy2D_v2", &[at(&plane)])[0], Upload(device, vec![A, B]));
+    assert_eq!(
+        heard_of("cuMemcpy2D_v2", &[at(&plane)])[0],
+        Upload(vec![(device, A), (device + 1999 * 8, B)])
+    );
 }
 
 #[test]
@@ -174,7 +180,7 @@ fn only_uploads_and_exports_are_heard_while_reports_are_off() {
     assert_eq!(heard(|| unwatched(calls)), []);
     report_work(false);
     let off = heard(calls);
-    assert_eq!((&off[0], &off[1..]), (&Upload(B, vec![C]), &exports()[..]));
+    assert_eq!((&off[0], &off[1..]), (&Upload(vec![(B, C)]), &exports()[..]));
 }
 
 #[test]

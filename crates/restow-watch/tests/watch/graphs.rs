@@ -58,7 +58,7 @@ fn captured_work_is_named_at_each_launch_of_its_graph() {
         assert_eq!(launch_on(other), [queued(other, &[A])]);
         assert_eq!(
             heard_of("cuMemcpyAsync", &[device, pinned, 8, stream])[0],
-            Upload(device, vec![B])
+            Upload(vec![(device, B)])
         );
         // A graph is known even if it was made before anyone wanted reports.
         report_work(false);
@@ -73,7 +73,10 @@ fn captured_work_is_named_at_each_launch_of_its_graph() {
     for pointer in [B, C] {
         set_table(pointer);
         let heard = heard_of("cuGraphLaunch", &[executable, other]);
-        assert_eq!(heard, [Upload(device, vec![pointer]), queued(other, &words)]);
+        assert_eq!(
+            heard,
+            [Upload(vec![(device, pointer)]), queued(other, &[&words[..], &[pointer]].concat())]
+        );
     }
 }
 

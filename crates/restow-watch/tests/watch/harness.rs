@@ -18,7 +18,7 @@ pub(crate) const C: u64 = 0x7000_c000_0000;
 #[derive(Debug, PartialEq)]
 pub(crate) enum Heard {
     Work(Kind, Vec<u64>),
-    Upload(u64, Vec<u64>),
+    Upload(Vec<(u64, u64)>),
     Shortage(Option<u64>),
     Destruction(u64),
 }
@@ -53,8 +53,8 @@ impl Observer for Listener {
         REFUSAL.get().unwrap_or_else(run)
     }
 
-    fn note_upload(&self, target: u64, words: &[u64]) {
-        hear(Heard::Upload(target, words.to_vec()));
+    fn note_upload(&self, entries: &[(u64, u64)]) {
+        hear(Heard::Upload(entries.to_vec()));
     }
 
     fn make_room(&self, bytes: Option<u64>) -> bool {

@@ -253,3 +253,28 @@ fn a_limit_below_what_is_kept_still_takes_the_spare_frames() {
     program.meet_limit();
     program.end();
 }
+
+#[test]
+fn a_host_whose_last_slab_comes_during_a_round_is_not_full() {
+    fn pin_the_last_slab(program: &mut Program) {
+        if program.memory().slabs.is_empty() {
+            program.pin_a_slab();
+            program.pager.set_host_capped(true);
+        }
+    }
+    for seed in 0..20 {
+        let mut program = Program::new(Memory::new(seed, Some(2 * MIB)), Some(4 * MIB));
+        let names = [(); 2].map(|()| program.filled(2 * MIB));
+        program.rest();
+        // The round finds that the first piece lacks host memory, and then gives back the second's frame.
+        program.set_limit(2 * MIB);
+        program.pager.advance().unwrap();
+        program.free(names[1]);
+        program.set_limit(0);
+        program.beside_another_thread(pin_the_last_slab, |program| {
+            program.pager.advance().unwrap();
+            assert!(!program.pager.is_host_full());
+        });
+        program.end();
+    }
+}

@@ -221,10 +221,7 @@ impl Program {
         let is_capped = self.memory().slabs.len() >= self.most_slabs;
         self.pager.set_host_capped(is_capped);
         if !is_capped && self.pager.host_bytes_wanted(0) > 0 && self.rng.bool() {
-            let slab = self.memory().device.pin(SLAB).unwrap();
-            // SAFETY: the slab is aligned, and lives until the pager has given it up.
-            unsafe { self.pager.add_host_slab(&slab.addresses()) };
-            self.memory().slabs.push(slab);
+            self.pin_a_slab();
         }
         match self.pager.advance() {
             Err(StorageError::OutOfMemory) => {
@@ -237,6 +234,13 @@ impl Program {
             Ok(()) => {}
         }
         true
+    }
+
+    pub(super) fn pin_a_slab(&mut self) {
+        let slab = self.memory().device.pin(SLAB).unwrap();
+        // SAFETY: the slab is aligned, and lives until the pager has given it up.
+        unsafe { self.pager.add_host_slab(&slab.addresses()) };
+        self.memory().slabs.push(slab);
     }
 
     fn note_failure(&mut self, error: &StorageError) {
