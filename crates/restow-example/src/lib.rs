@@ -24,8 +24,8 @@ pub use workload::Workload;
 
 // The examples of the manual run as doctests.
 #[cfg(doctest)]
-#[doc = include_str!("../../../docs/integrating.md")]
-struct Manual;
+#[doc = include_str!("../../../docs/manager.md")]
+struct ManagerPage;
 
 #[cfg(doctest)]
 #[doc = include_str!("../../../README.md")]
