@@ -89,26 +89,43 @@ static void what_has_not_changed_is_not_copied_out_again(void) {
   check_and_free(blocks, mib(2));
 }
 
-static void a_kept_allocation_never_leaves(void) {
+static void what_is_kept_shared_or_exported_never_leaves(void) {
+  enum { WAYS = 3 };
   unsigned char *blocks[COUNT];
-  unsigned char *kept = filled(NULL, mib(2), 99);
-  OK(restow_keep(kept + KIB));
+  unsigned char *kept[WAYS];
+  const char *ticket = NULL;
+  size_t offset = 0;
+  OK(restow_set_overflow(0, RESTOW_NO_LIMIT));
+  OK(restow_set_budget(0, mib(COUNT)));
+  for (int way = 0; way < WAYS; way++) {
+    kept[way] = filled(NULL, mib(2), 99);
+  }
+  OK(restow_keep(kept[0] + KIB));
+  OK(restow_share(kept[1], &ticket, &offset));
+  /* The stand-in refuses the call, after the watcher has seen it. */
+  (void)driver.export_for_ipc(NULL, kept[2]);
   fill_twice_the_budget(blocks, mib(2));
-  /* The stand-in's memory is the host's, so this is an access that restow cannot see. */
-  CHECK(driver.synchronize(NULL) == 0 && is_all(kept, mib(2), 99));
+  OK(restow_sleep(0, NULL, false));
+  for (int way = 0; way < WAYS; way++) {
+    /* The stand-in's memory is the host's, so this is an access that restow cannot see. */
+    CHECK(is_all(kept[way], mib(2), 99));
+    OK(restow_free(kept[way]));
+  }
   check_and_free(blocks, mib(2));
-  OK(restow_free(kept));
 }
 
 static void an_operations_operands_are_there_for_each_of_its_launches(void) {
   unsigned char *blocks[COUNT];
   fill_twice_the_budget(blocks, mib(2));
   restow_begin_operation((const void *const *)&blocks[1], 1);
+  unsigned char *temporary = filled(NULL, mib(2), 99);
   for (int index = 2; index < COUNT; index++) {
     CHECK(holds(NULL, blocks[index], KIB, (unsigned char)index));
   }
-  CHECK(is_all(blocks[1], mib(2), 1));
+  OK(restow_set_budget(0, 0));
+  CHECK(holds(NULL, blocks[0], KIB, 0) && is_all(blocks[1], mib(2), 1) && is_all(temporary, mib(2), 99));
   restow_end_operation();
+  OK(restow_free(temporary));
   check_and_free(blocks, mib(2));
 }
 
@@ -190,6 +207,10 @@ static void a_captured_operations_hidden_operand_stays(void) {
   OK(restow_set_budget(0, 0));
   CHECK(statistics().reserved_bytes.now == mib(2) && is_all(operands[1], mib(2), 99));
   OK(restow_set_budget(0, mib(8)));
+  /* It sleeps, and then any launch wakes it. */
+  OK(restow_sleep(0, NULL, false));
+  CHECK(statistics().reserved_bytes.now == 0 && holds(NULL, blocks[0], KIB, 0));
+  CHECK(is_all(operands[1], mib(2), 99));
   check_and_free(blocks, mib(2));
   OK(restow_free(operands[0]));
   OK(restow_free(operands[1]));
@@ -387,6 +408,22 @@ static void another_librarys_failed_request_gets_room(void) {
   }
 }
 
+static void a_launch_finds_room_once_another_library_has_let_go(void) {
+  unsigned char *blocks[COUNT];
+  void *theirs = NULL;
+  /* With what restow leaves to others, this is all but 16 MiB of the stand-in's device. */
+  CHECK(driver.allocate_plain(&theirs, mib(2048 - 128 - 16)) == 0);
+  fill_twice_the_budget(blocks, mib(2));
+  OK(restow_set_budget(0, RESTOW_NO_LIMIT));
+  CHECK(statistics().reserved_bytes.now <= mib(16) && driver.free_plain(theirs) == 0);
+  while (paging().host_bytes > 0) {
+    for (int index = 0; index < COUNT; index++) {
+      CHECK(driver.fill(blocks[index], (unsigned char)index, KIB, NULL) == 0);
+    }
+  }
+  check_and_free(blocks, mib(2));
+}
+
 const struct test paging_tests[] = {
     TEST(twice_the_budget_keeps_its_bytes),
     TEST(what_fits_causes_no_traffic),
@@ -399,7 +436,9 @@ const struct test paging_tests[] = {
     TEST(a_graph_gets_what_was_freed_while_it_was_away),
     TEST(nothing_leaves_while_unknown_work_runs),
     TEST(nothing_leaves_under_a_destroyed_streams_work),
+    ON_STAND_IN(nothing_leaves_under_a_destroyed_streams_work, "fresh handles"),
     TEST(a_loan_is_paged_and_is_no_allocation),
+    ON_STAND_IN(a_launch_finds_room_once_another_library_has_let_go, ""),
     TEST(live_bytes_never_pass_the_budget_and_the_cap),
     TEST(what_was_served_from_the_host_returns_with_its_neighbours),
     ON_STAND_IN(nothing_leaves_under_a_peers_work, ""),
@@ -407,7 +446,7 @@ const struct test paging_tests[] = {
     ON_STAND_IN(short_lived_streams_leave_no_events_behind, ""),
     ON_STAND_IN(a_captured_operations_hidden_operand_stays, ""),
     TEST(threads_and_streams_keep_their_bytes),
-    ON_STAND_IN(a_kept_allocation_never_leaves, ""),
+    ON_STAND_IN(what_is_kept_shared_or_exported_never_leaves, ""),
     ON_STAND_IN(an_operations_operands_are_there_for_each_of_its_launches, ""),
     ON_STAND_IN(another_librarys_failed_request_gets_room, ""),
     ON_STAND_IN(nothing_leaves_while_unknown_work_runs, "context events"),

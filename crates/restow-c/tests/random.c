@@ -256,7 +256,7 @@ static void random_programs_keep_their_bytes_through_sleep(void) {
 }
 
 const struct test random_tests[] = {
-    ON_STAND_IN(random_programs_keep_their_bytes_under_paging, ""),
+    ON_STAND_IN(random_programs_keep_their_bytes_under_paging, "fresh handles"),
     ON_STAND_IN(random_programs_keep_their_bytes_under_a_tight_cap, ""),
     ON_STAND_IN(random_programs_keep_their_bytes_through_sleep, ""),
     {0},

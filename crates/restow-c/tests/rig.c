@@ -38,7 +38,9 @@ void load_driver(void) {
   *(void **)&driver.copy = dlsym(library, "cuMemcpyAsync");
   *(void **)&driver.upload = dlsym(library, "cuMemcpyHtoDAsync_v2");
   *(void **)&driver.allocate_plain = dlsym(library, "cuMemAlloc_v2");
+  *(void **)&driver.free_plain = dlsym(library, "cuMemFree_v2");
   *(void **)&driver.allocate_pinned = dlsym(library, "cuMemHostAlloc");
+  *(void **)&driver.export_for_ipc = dlsym(library, "cuIpcGetMemHandle");
   *(void **)&driver.fail = dlsym(library, "stand_in_fail");
   *(void **)&driver.share_plan = dlsym(library, "stand_in_share_plan");
   *(void **)&driver.lack = dlsym(library, "stand_in_lack");

@@ -50,7 +50,9 @@ extern struct driver {
   int (*copy)(void *target, const void *source, size_t size, void *stream);
   int (*upload)(void *target, const void *source, size_t size, void *stream);
   int (*allocate_plain)(void **pointer, size_t size);
+  int (*free_plain)(void *pointer);
   int (*allocate_pinned)(void **pointer, size_t size, unsigned flags);
+  int (*export_for_ipc)(void *handle, void *pointer);
   /* Only the stand-in has these. */
   void (*fail)(const char *function, unsigned after, unsigned error);
   bool (*share_plan)(void);

@@ -2,6 +2,8 @@
  *
  * Here every launch evicts all that it does not name. The stand-in's memory is the host's, so a read by the
  * test stands for a kernel that follows an entry. */
+#include <string.h>
+
 #include "rig.h"
 
 static unsigned char *first, *second, *table;
@@ -57,7 +59,41 @@ static void a_graph_gets_the_entries_of_each_table_that_it_uploads_to_one_place(
   check_both_entries_and_free();
 }
 
+static void an_entry_may_point_to_another_table(void) {
+  allocate_blocks();
+  CHECK(driver.upload(first + KIB / 2, (const void *)&second, sizeof second, NULL) == 0);
+  CHECK(driver.upload(table, (const void *)&first, sizeof first, NULL) == 0);
+  CHECK(driver.synchronize(NULL) == 0);
+  memset(first, 1, KIB);
+  check_both_entries_and_free();
+}
+
+static void a_freed_table_names_nothing(void) {
+  allocate_blocks();
+  unsigned char *freed = filled(NULL, KIB, 0);
+  CHECK(driver.upload(freed, (const void *)&first, sizeof first, NULL) == 0);
+  OK(restow_free(freed));
+  CHECK(filled(NULL, KIB, 0) == freed && paging().host_bytes == mib(6));
+  OK(restow_free(freed));
+  CHECK(driver.copy(first, second, 0, NULL) == 0);
+  check_both_entries_and_free();
+}
+
+/* No launch need name such a table. */
+static void the_entries_of_a_table_outside_restows_memory_stay(void) {
+  void *outside = NULL;
+  allocate_blocks();
+  const void *const entries[] = {first, second};
+  CHECK(driver.allocate_plain(&outside, KIB) == 0);
+  CHECK(driver.upload(outside, (const void *)entries, sizeof entries, NULL) == 0);
+  CHECK(driver.fill(table, 0, 1, NULL) == 0);
+  check_both_entries_and_free();
+}
+
 const struct test table_tests[] = {
+    ON_STAND_IN(an_entry_may_point_to_another_table, ""),
+    ON_STAND_IN(a_freed_table_names_nothing, ""),
+    ON_STAND_IN(the_entries_of_a_table_outside_restows_memory_stay, ""),
     ON_STAND_IN(an_upload_replaces_only_the_entries_that_it_overwrites, ""),
     ON_STAND_IN(a_table_that_is_copied_on_the_device_keeps_its_entries, ""),
     ON_STAND_IN(a_graph_gets_the_entries_of_each_table_that_it_uploads_to_one_place, ""),

@@ -4,10 +4,12 @@
 #include <setjmp.h>
 #include <signal.h>
 #include <stdatomic.h>
+#include <stdlib.h>
+#include <unistd.h>
 
 #include "rig.h"
 
-enum { COUNT = 4, UNKNOWN_ERROR = 999, MOST_TRIES = 3, ENOUGH = 8 };
+enum { COUNT = 4, OUT_OF_MEMORY = 2, UNKNOWN_ERROR = 999, MOST_TRIES = 3, ENOUGH = 8 };
 
 static unsigned char *blocks[COUNT];
 
@@ -110,7 +112,64 @@ static void no_failed_call_loses_a_byte(void) {
   free_all();
 }
 
+static void a_host_with_no_more_memory_refuses_a_request_and_loses_nothing(void) {
+  unsigned char *copy = pinned(mib(2));
+  void *refused = NULL;
+  OK(restow_set_budget(0, COUNT * mib(2)));
+  OK(restow_set_overflow(0, RESTOW_NO_LIMIT));
+  for (int index = 0; index < COUNT; index++) {
+    blocks[index] = filled(NULL, mib(2), (unsigned char)index);
+  }
+  driver.lack("host memory");
+  CHECK(restow_allocate(0, NULL, mib(2), &refused) == RESTOW_OUT_OF_MEMORY);
+  CHECK(restow_sleep(0, NULL, false) == RESTOW_OUT_OF_MEMORY);
+  for (int index = 0; index < COUNT; index++) {
+    CHECK(driver.copy(copy, blocks[index], mib(2), NULL) == 0 && driver.synchronize(NULL) == 0);
+    CHECK(is_all(copy, mib(2), (unsigned char)index));
+  }
+  free_all();
+}
+
+static void a_host_that_has_refused_memory_once_is_asked_again(void) {
+  OK(restow_set_overflow(0, RESTOW_NO_LIMIT));
+  unsigned char *block = filled(NULL, mib(2), 1);
+  driver.fail("cuMemHostAlloc", 0, OUT_OF_MEMORY);
+  (void)driver.share_plan();
+  OK(restow_set_budget(0, 0));
+  CHECK(driver.share_plan() && statistics().reserved_bytes.now == 0);
+  OK(restow_free(block));
+}
+
+/* It waits for longer than the pager does between two looks at the device's free memory. */
+static void *pass_if_the_driver_is_left_alone(void *unused) {
+  (void)unused;
+  driver.fail(NULL, 0, UNKNOWN_ERROR);
+  (void)driver.share_plan();
+  sleep_ms(500);
+  _exit(driver.share_plan());
+}
+
+/* The stand-in keeps no plan for a thread that is ending, so another thread makes the check. */
+static void check_at_exit(void) {
+  pthread_t thread = 0;
+  CHECK(pthread_create(&thread, NULL, pass_if_the_driver_is_left_alone, NULL) == 0);
+  CHECK(pthread_join(thread, NULL) == 0);
+}
+
+/* The driver shuts down in an exit handler, and does not wait for the threads that still call it. */
+static void the_pager_leaves_the_driver_alone_when_the_program_ends(void) {
+  /* Exit handlers run in reverse order, so this one comes after restow's. */
+  CHECK(atexit(check_at_exit) == 0);
+  fill_twice_the_budget();
+  OK(restow_set_budget(0, RESTOW_NO_LIMIT));
+  /* NOLINTNEXTLINE(concurrency-mt-unsafe): no other thread exits. */
+  exit(1);
+}
+
 const struct test trust_tests[] = {
+    ON_STAND_IN(a_host_with_no_more_memory_refuses_a_request_and_loses_nothing, ""),
+    ON_STAND_IN(a_host_that_has_refused_memory_once_is_asked_again, "host pieces"),
+    ON_STAND_IN(the_pager_leaves_the_driver_alone_when_the_program_ends, ""),
     ON_STAND_IN(a_hidden_access_gets_the_right_bytes_or_faults, ""),
     ON_STAND_IN(no_failed_call_loses_a_byte, ""),
     {0},

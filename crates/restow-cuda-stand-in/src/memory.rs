@@ -10,7 +10,7 @@ use libc::{MAP_ANONYMOUS, MAP_FIXED, MAP_NORESERVE, MAP_PRIVATE, MAP_SHARED, PRO
 
 use crate::devices::DEVICES;
 use crate::handle::Handle;
-use crate::lacks::{HOST_PIECES, RDMA, lacks};
+use crate::lacks::{HOST_MEMORY, HOST_PIECES, RDMA, lacks};
 use crate::status::{INVALID_VALUE, NOT_SUPPORTED, OUT_OF_MEMORY, Outcome, require};
 
 const READ_WRITE: i32 = libc::PROT_READ | libc::PROT_WRITE;
@@ -76,6 +76,7 @@ impl Piece {
     pub(crate) fn new(size: usize, kind: &PieceKind, device: usize) -> Outcome<Self> {
         granularity(device, &[size]).and(require(size > 0, INVALID_VALUE))?;
         require(kind.location == ON_DEVICE || !lacks(HOST_PIECES), INVALID_VALUE)?;
+        require(kind.location == ON_DEVICE || !lacks(HOST_MEMORY), OUT_OF_MEMORY)?;
         require(kind.allows_rdma == 0 || !lacks(RDMA), NOT_SUPPORTED)?;
         let charge = (kind.location == ON_DEVICE).then(|| Charge::new(device, size)).transpose()?;
         // SAFETY: the name ends with a NUL, and nothing else owns the new descriptor.
@@ -172,6 +173,7 @@ impl Memory {
 
     pub(crate) fn allocate(&mut self, size: usize, kind: Kind, device: usize) -> Outcome<usize> {
         require(size > 0, INVALID_VALUE)?;
+        require(kind == Kind::Plain || !lacks(HOST_MEMORY), OUT_OF_MEMORY)?;
         let charge = (kind == Kind::Plain).then(|| Charge::new(device, size)).transpose()?;
         // SAFETY: the kernel chooses the address.
         let start = unsafe { mmap(0, size, READ_WRITE, UNBACKED, -1) }?;

@@ -20,10 +20,15 @@ impl State {
                 .entry(device)
                 .or_insert(Stream { device, ..Stream::default() }));
         }
-        let stream = self.streams.get_mut(&handle).ok_or(INVALID_HANDLE)?;
+        let key = self.key_of(device, handle);
+        let stream = self.streams.get_mut(&key).ok_or(INVALID_HANDLE)?;
         // The real driver reads freed memory here, and mostly crashes.
         assert!(stream.is_owned, "a stream was used after it was destroyed");
         Some(stream).filter(|it| it.device == device).ok_or(INVALID_HANDLE)
+    }
+
+    fn key_of(&self, device: usize, handle: Handle) -> Handle {
+        if handle == 0 { device } else { *self.reused_streams.get(&handle).unwrap_or(&handle) }
     }
 
     pub(crate) fn push(&mut self, device: usize, handle: Handle, command: Command) -> Outcome {
@@ -57,7 +62,7 @@ impl State {
             return Err(capture.ruin());
         }
         let count = stream.finished + stream.waiting.len();
-        Ok(Point { stream: if handle == 0 { device } else { handle }, count })
+        Ok(Point { stream: self.key_of(device, handle), count })
     }
 
     pub(crate) fn has_passed(&self, point: Point) -> bool {

@@ -18,6 +18,9 @@ pub(crate) struct State {
     pub(crate) contexts: [Context; DEVICES.len()],
     pub(crate) memory: Memory,
     pub(crate) streams: BTreeMap<Handle, Stream>,
+    /// The handle of the stream that was destroyed last, and the key in `streams` of each reused handle.
+    pub(crate) destroyed_stream: Option<Handle>,
+    pub(crate) reused_streams: BTreeMap<Handle, Handle>,
     pub(crate) events: BTreeMap<Handle, Event>,
     pub(crate) modules: BTreeMap<Handle, String>,
     pub(crate) functions: BTreeMap<Handle, Function>,

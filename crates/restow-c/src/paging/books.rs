@@ -60,7 +60,8 @@ pub(crate) struct Books {
 fn new_back_end(map: &SpanMap) -> Result<CudaPaging> {
     let mut key = Box::new([0; FINGERPRINT_CHUNK as usize]);
     getrandom::fill(&mut *key).map_err(|error| Status::Unsupported.because(error))?;
-    let (back_end, packing) = (CudaPaging::new(map, &key)?, std::env::var_os(PACKING));
+    let back_end = CudaPaging::new(map, &key)?.with_spare_host_bytes(spare_on_the_machine);
+    let packing = std::env::var_os(PACKING);
     Ok(if packing.is_some_and(|it| it == "0") { back_end.without_packing() } else { back_end })
 }
 

@@ -99,16 +99,23 @@ impl Paged {
     /// Makes it the device's pager, once it knows the device's allocations.
     pub(super) fn publish(&'static self) {
         PAGERS[self.index].get_or_init(|| self);
-        // A program that meets a fault in a call of the driver may end without calling restow again.
         #[cfg(target_os = "linux")]
         {
-            extern "C" fn explain_faults() {
-                restow_watch::unwatched(|| all().for_each(Paged::explain_any_fault));
+            extern "C" fn at_exit() {
+                restow_watch::unwatched(|| all().for_each(Paged::end));
             }
             // SAFETY: the handler is registered after the driver has started, so it runs before the
             // driver's own.
-            unsafe { libc::atexit(explain_faults) };
+            unsafe { libc::atexit(at_exit) };
         }
+    }
+
+    /// The driver is about to shut down, so the mover must leave it alone. A later launch moves pieces itself.
+    #[cfg(target_os = "linux")]
+    fn end(&self) {
+        self.mover.stop();
+        // A program that meets a fault in a call of the driver may not have called restow since.
+        self.explain_any_fault();
     }
 
     /// Lets the pager evict. The watcher reports every launch by now, and all earlier work has finished.
@@ -142,7 +149,7 @@ impl Paged {
 
     /// Moves pieces until `is_done`.
     fn wait(&self, mut is_done: impl FnMut() -> std::result::Result<bool, StorageError>) -> Result {
-        let (mut pace, mut was_retried) = (None, false);
+        let (mut pace, mut was_retried, mut may_ask_again) = (None, false, true);
         while !is_done().map_err(|error| self.failure(error))? {
             let start = Instant::now();
             let is_exposed = self.pager.waits_for_the_link();
@@ -151,7 +158,7 @@ impl Paged {
             // More host memory may come, or may have come just now. A second refusal in a row is final.
             let is_retried = advanced == Err(StorageError::OutOfMemory)
                 && match self.pager.is_host_full() {
-                    true => lock(&self.slabs).allow_one_more(&self.pager),
+                    true => lock(&self.slabs).allow_one_more(&self.pager, &mut may_ask_again),
                     false => !was_retried,
                 };
             if !is_retried {
@@ -321,6 +328,7 @@ impl Paged {
     fn move_pieces(&self) {
         let (mut pace, mut told_at) = (Pace::new(MOVER_PAUSE), Instant::now());
         loop {
+            self.mover.stop_if_asked();
             // A caller that needs the failed step takes it again, and reports the failure.
             let has_failed = self.advance().is_err();
             if !has_failed && self.pager.is_busy() {

@@ -75,14 +75,19 @@ impl Slabs {
         }
     }
 
-    /// Allows one more slab to a pager that is stuck. False if the machine has refused the last one.
-    pub(super) fn allow_one_more(&mut self, pager: &Pager<CudaPaging>) -> bool {
+    /// Allows one more slab to a pager that is stuck. False if the machine has refused the last one, unless
+    /// the caller `may_ask_again`, which this uses up. That refusal may have been long ago.
+    pub(super) fn allow_one_more(
+        &mut self,
+        pager: &Pager<CudaPaging>,
+        may_ask_again: &mut bool,
+    ) -> bool {
         self.room_to_swap = (self.pinned_bytes + 1).saturating_sub(self.cap);
-        let has_failed = std::mem::take(&mut self.has_failed);
-        if !has_failed {
+        let is_allowed = !std::mem::take(&mut self.has_failed) || std::mem::take(may_ask_again);
+        if is_allowed {
             pager.set_host_capped(false);
         }
-        !has_failed
+        is_allowed
     }
 
     /// Takes out the slabs that hold nothing, but for those that are kept ahead of need.

@@ -19,6 +19,8 @@ const NAP: Duration = Duration::from_micros(100);
 pub(super) struct Worker {
     thread: OnceLock<Thread>,
     is_asleep: AtomicBool,
+    must_stop: AtomicBool,
+    has_stopped: AtomicBool,
 }
 
 impl Worker {
@@ -30,6 +32,27 @@ impl Worker {
         })?;
         self.thread.get_or_init(|| spawned.thread().clone());
         Ok(())
+    }
+
+    /// Asks the worker to stop, and waits a while for that.
+    #[cfg(target_os = "linux")]
+    pub(super) fn stop(&self) {
+        /// The driver may hold up the worker for as long as a kernel runs.
+        const PATIENCE: Duration = Duration::from_secs(1);
+        let start = Instant::now();
+        self.must_stop.store(true, SeqCst);
+        self.thread.get().into_iter().for_each(Thread::unpark);
+        while !self.has_stopped.load(SeqCst) && start.elapsed() < PATIENCE {
+            thread::sleep(NAP);
+        }
+    }
+
+    /// For the worker itself. It sleeps for good rather than end, since the driver acts on a thread's end too.
+    pub(super) fn stop_if_asked(&self) {
+        while self.must_stop.load(SeqCst) {
+            self.has_stopped.store(true, SeqCst);
+            thread::park();
+        }
     }
 
     /// For the worker itself. It may return early.

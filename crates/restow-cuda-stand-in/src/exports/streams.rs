@@ -4,7 +4,7 @@ use crate::captures::Capture;
 use crate::commands::Command;
 use crate::handle::Handle;
 use crate::kernels::Job;
-use crate::lacks::{CONTEXT_EVENTS, lacks};
+use crate::lacks::{CONTEXT_EVENTS, FRESH_HANDLES, lacks};
 use crate::nodes::Node;
 use crate::state::{blocking_call, call};
 use crate::status::{INVALID_HANDLE, INVALID_VALUE, NOT_READY, NOT_SUPPORTED, Status, require};
@@ -18,6 +18,9 @@ extern "C" fn cuStreamCreate(handle: &mut Handle, _flags: u32) -> Status {
     call("cuStreamCreate", |state, device| {
         *handle = state.new_handle();
         state.streams.insert(*handle, Stream { device, is_owned: true, ..Stream::default() });
+        if let Some(old) = state.destroyed_stream.take().filter(|_| lacks(FRESH_HANDLES)) {
+            state.reused_streams.insert(old, std::mem::replace(handle, old));
+        }
         Ok(())
     })
 }
@@ -54,7 +57,9 @@ extern "C" fn cuStreamGetCtx(stream: Handle, context: &mut Handle) -> Status {
 extern "C" fn cuStreamDestroy_v2(handle: Handle) -> Status {
     call("cuStreamDestroy", |state, device| {
         require(handle != 0, INVALID_HANDLE)?;
-        state.stream(device, handle).map(|stream| stream.is_owned = false)
+        state.stream(device, handle)?.is_owned = false;
+        state.destroyed_stream = Some(handle);
+        Ok(())
     })
 }
 

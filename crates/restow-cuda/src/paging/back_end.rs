@@ -39,6 +39,7 @@ pub struct CudaPaging {
     fingerprinter: Fingerprinter,
     /// `None` if the device cannot run the kernels.
     packer: Option<Packer>,
+    spare_host_bytes: fn() -> u64,
 }
 
 impl CudaPaging {
@@ -73,6 +74,7 @@ impl CudaPaging {
             },
             events,
             peers_events: Mutex::default(),
+            spare_host_bytes: || u64::MAX,
             device,
         })
     }
@@ -81,6 +83,13 @@ impl CudaPaging {
     #[must_use]
     pub fn without_packing(self) -> Self {
         Self { packer: None, ..self }
+    }
+
+    /// Has `spare` asked before each frame on the host, which is refused if it is larger than the answer.
+    /// The driver would pin memory until the machine kills the process.
+    #[must_use]
+    pub fn with_spare_host_bytes(self, spare: fn() -> u64) -> Self {
+        Self { spare_host_bytes: spare, ..self }
     }
 
     fn packer(&self) -> Result<&Packer, StorageError> {
@@ -216,7 +225,9 @@ impl Paging for CudaPaging {
                 self.bytes.create((&self.device, &entered), &self.pieces.kind, size)?
             }
             FrameSide::Host => {
-                let pieces = self.device.pieces(Side::Host).ok_or(StorageError::OutOfMemory)?;
+                let pieces = self.device.pieces(Side::Host);
+                let pieces = pieces.filter(|_| size <= (self.spare_host_bytes)());
+                let pieces = pieces.ok_or(StorageError::OutOfMemory)?;
                 CudaFrame::create((&self.device, &entered), &pieces.kind, size)?
             }
         };

@@ -1,6 +1,8 @@
 //! Spans and views: one piece at several addresses.
 
+use restow::storage::paging::{FINGERPRINT_CHUNK, FrameSide, Paging};
 use restow::storage::{Memory, Storage, StorageError, StorageRange};
+use restow_cuda::CudaPaging;
 
 use crate::rig::{devices, one_copy, page, part, run};
 
@@ -44,5 +46,16 @@ fn a_view_shows_its_pieces_and_loses_those_that_are_removed() {
                 assert!(matches!(refused, Err(StorageError::Invalid(_))), "{refused:?}");
             }
         }
+    }
+}
+
+#[test]
+fn a_pager_gets_no_frame_on_the_host_that_the_machine_cannot_spare() {
+    const SPARE: u64 = 4 << 20;
+    for device in devices().filter(|it| it.storage_on_host().limits().span.is_some()) {
+        let (map, key) = (device.storage().span_map().unwrap(), [1; FINGERPRINT_CHUNK as usize]);
+        let paging = CudaPaging::new(&map, &key).unwrap().with_spare_host_bytes(|| SPARE);
+        let create = |size| paging.create_frame(size, FrameSide::Host).map(drop);
+        assert_eq!([create(SPARE), create(2 * SPARE)], [Ok(()), Err(StorageError::OutOfMemory)]);
     }
 }

@@ -266,10 +266,10 @@ fn a_host_whose_last_slab_comes_during_a_round_is_not_full() {
         let mut program = Program::new(Memory::new(seed, Some(2 * MIB)), Some(4 * MIB));
         let names = [(); 2].map(|()| program.filled(2 * MIB));
         program.rest();
-        // The round finds that the first piece lacks host memory, and then gives back the second's frame.
+        // The round finds that one piece lacks host memory, and then gives back the other's frame.
         program.set_limit(2 * MIB);
         program.pager.advance().unwrap();
-        program.free(names[1]);
+        program.free(names[seed as usize % 2]);
         program.set_limit(0);
         program.beside_another_thread(pin_the_last_slab, |program| {
             program.pager.advance().unwrap();
@@ -277,4 +277,38 @@ fn a_host_whose_last_slab_comes_during_a_round_is_not_full() {
         });
         program.end();
     }
+}
+
+#[test]
+fn sleep_leaves_alone_a_piece_that_was_freed_after_its_wait() {
+    let mut program = Program::new(Memory::new(0, Some(2 * MIB)), None);
+    let (frees, name) = (program.pager.frees(), program.filled(2 * MIB));
+    program.free(name);
+    assert!(program.pager.sleep(None, Contents::Keep, frees));
+    program.trim();
+    assert_eq!(program.pager.figures().on_device, 2 * MIB);
+    program.end();
+}
+
+/// The allocation may have been written just before the unmapping.
+#[test]
+fn an_idle_piece_that_gets_an_allocation_while_it_is_unmapped_keeps_its_memory() {
+    fn allocate(program: &mut Program) {
+        if program.live.is_empty() {
+            let name = program.memory().allocate(2 * MIB);
+            program.add(name);
+        }
+    }
+    let mut intrusions = 0;
+    for seed in 0..20 {
+        let mut program = Program::new(Memory::new(seed, Some(2 * MIB)), Some(2 * MIB));
+        let name = program.filled(2 * MIB);
+        program.free(name);
+        program.rest();
+        program.beside_another_thread(allocate, Program::trim);
+        assert_eq!(program.pager.figures().on_device, program.live.len() as u64 * 2 * MIB);
+        intrusions += program.live.len();
+        program.end();
+    }
+    assert!(intrusions > 0);
 }
