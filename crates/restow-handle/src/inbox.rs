@@ -39,7 +39,7 @@ pub enum HandleError {
 
 /// A manager's end of its handles. A *slot* is the manager's own number for an allocation.
 ///
-/// Every method takes constant time and none blocks. Handles may outlive their inbox.
+/// No method blocks, and all but [`drain`](Self::drain) take constant time. Handles may outlive their inbox.
 #[derive(Debug)]
 pub struct Inbox(Address);
 
@@ -124,17 +124,21 @@ impl Inbox {
     }
 
     /// Replaces the contents of `notices` with all that were posted since the last drain, in order.
-    #[inline]
     pub fn drain(&self, notices: &mut Vec<Notice>) {
         notices.clear();
-        self.0.collect(notices, None);
+        let (mut has_more, mut lot) = (self.0.collect(notices, None), Vec::new());
+        while has_more {
+            has_more = self.0.collect(&mut lot, None);
+            notices.append(&mut lot);
+        }
     }
 
-    /// As [`drain`](Self::drain), and refills `spares` if they are used up.
+    /// As [`drain`](Self::drain), but gives only the oldest 1,024 notices, and says whether more follow. With
+    /// the last of them it refills `spares`, if those are used up.
     #[inline]
-    pub fn drain_and_refill(&self, notices: &mut Vec<Notice>, spares: &mut Spares) {
+    pub fn drain_lot(&self, notices: &mut Vec<Notice>, spares: &mut Spares) -> bool {
         notices.clear();
-        self.0.collect(notices, Some(&mut spares.0));
+        self.0.collect(notices, Some(&mut spares.0))
     }
 }
 

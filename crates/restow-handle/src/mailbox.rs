@@ -7,6 +7,7 @@
 //! A notice may come with a *spare* of type `T`, which the inbox can use in place of a new one.
 
 use alloc::boxed::Box;
+use alloc::collections::VecDeque;
 use alloc::vec::Vec;
 use core::sync::atomic::Ordering;
 use core::{fmt, mem, ptr};
@@ -26,6 +27,8 @@ pub enum Notice {
 
 /// The most spares that a mailbox keeps. Programs free in bursts of hundreds, and then allocate as many.
 const MOST_SPARES: usize = 512;
+/// Notices are kept in lots of this many, so that a million drops can be taken in a few at a time.
+const LOT: usize = 1024;
 
 pub(crate) struct Mailbox<T> {
     /// Held for one push or one swap, never while anything else runs.
@@ -36,13 +39,20 @@ pub(crate) struct Mailbox<T> {
 
 struct Mail<T> {
     epoch: u32,
+    /// Oldest first. All are older than `notices`.
+    full_lots: VecDeque<Vec<Notice>>,
     notices: Vec<Notice>,
     spares: Vec<T>,
 }
 
 impl<T> Mail<T> {
     fn new(epoch: u32) -> Self {
-        Self { epoch, notices: Vec::new(), spares: Vec::new() }
+        Self { epoch, full_lots: VecDeque::new(), notices: Vec::new(), spares: Vec::new() }
+    }
+
+    #[cold]
+    fn begin_a_lot(&mut self) {
+        self.full_lots.push_back(mem::replace(&mut self.notices, Vec::with_capacity(LOT)));
     }
 }
 
@@ -94,6 +104,9 @@ impl<T> Address<T> {
     pub(crate) fn post_with(self, notice: Notice, mut spare: Option<T>) {
         let mut mail = self.mailbox.mail.lock();
         if mail.epoch == self.epoch {
+            if mail.notices.len() == LOT {
+                mail.begin_a_lot();
+            }
             mail.notices.push(notice);
             if mail.spares.len() < MOST_SPARES
                 && let Some(spare) = spare.take()
@@ -109,17 +122,24 @@ impl<T> Address<T> {
         self.mailbox.any.load(Ordering::Acquire)
     }
 
-    /// Swaps all that was posted into `empty`, and the spares into `spares` if that has none left.
+    /// Swaps the oldest lot into `empty`, and the spares into `spares` if that has none left. Says whether
+    /// another lot follows.
     #[inline]
-    pub(crate) fn collect(self, empty: &mut Vec<Notice>, spares: Option<&mut Vec<T>>) {
-        if self.has_mail() {
-            let mut mail = self.mailbox.mail.lock();
-            mem::swap(&mut mail.notices, empty);
-            if let Some(spares) = spares.filter(|spares| spares.is_empty()) {
-                mem::swap(&mut mail.spares, spares);
-            }
-            self.mailbox.any.store(false, Ordering::Relaxed);
+    pub(crate) fn collect(self, empty: &mut Vec<Notice>, spares: Option<&mut Vec<T>>) -> bool {
+        if !self.has_mail() {
+            return false;
         }
+        let mut mail = self.mailbox.mail.lock();
+        if let Some(mut lot) = mail.full_lots.pop_front() {
+            mem::swap(&mut lot, empty);
+            return true;
+        }
+        mem::swap(&mut mail.notices, empty);
+        if let Some(spares) = spares.filter(|spares| spares.is_empty()) {
+            mem::swap(&mut mail.spares, spares);
+        }
+        self.mailbox.any.store(false, Ordering::Relaxed);
+        false
     }
 }
 

@@ -82,6 +82,14 @@ fn a_handle_that_outlives_its_inbox_means_nothing_to_the_next() {
 }
 
 #[test]
+fn a_drain_gives_thousands_of_notices_in_order() {
+    let (inbox, mut notices) = (Inbox::new(), Vec::new());
+    (0..5000).for_each(|slot| drop(inbox.issue(slot)));
+    inbox.drain(&mut notices);
+    assert!(notices.into_iter().eq((0..5000).map(Notice::Freed)) && !inbox.has_notices());
+}
+
+#[test]
 fn handles_made_of_spares_are_new_and_each_free_is_posted_once() {
     let (inbox, mut spares) = (Inbox::new(), restow_handle::Spares::default());
     let (mut notices, mut ids) = (Vec::new(), std::collections::HashSet::new());
@@ -93,8 +101,13 @@ fn handles_made_of_spares_are_new_and_each_free_is_posted_once() {
             assert!(ids.insert(handle.id()) && handle.can_mut() && inbox.slot(handle) == Ok(slot));
         }
         drop(handles);
-        inbox.drain_and_refill(&mut notices, &mut spares);
-        assert!(notices.iter().copied().eq(slots.map(Notice::Freed)));
+        let (mut all, mut has_more) = (Vec::new(), true);
+        while has_more {
+            has_more = inbox.drain_lot(&mut notices, &mut spares);
+            assert!(notices.len() <= 1024);
+            all.append(&mut notices);
+        }
+        assert!(all.into_iter().eq(slots.map(Notice::Freed)));
     }
     drop(spares);
     assert!(!inbox.has_notices());

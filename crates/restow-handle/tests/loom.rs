@@ -34,7 +34,7 @@ fn a_handle_that_is_issued_while_the_last_owners_let_go_is_new_and_posts_only_it
         let old = inbox.issue(1);
         let (clone, old_id) = (old.clone(), old.id());
         let threads = [old, clone].map(|handle| thread::spawn(move || drop(handle)));
-        inbox.drain_and_refill(&mut all, &mut spares);
+        inbox.drain_lot(&mut all, &mut spares);
         let new = inbox.issue_from(&mut spares, 2);
         assert!(new.can_mut() && new.id() != old_id && inbox.slot(&new) == Ok(2));
         threads.into_iter().for_each(|thread| thread.join().unwrap());

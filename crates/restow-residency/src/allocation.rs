@@ -1,6 +1,8 @@
 //! The terms in which a caller describes an allocation.
 
 /// The caller's name for an allocation. It may be used again once that allocation is removed.
+///
+/// Neighbouring keys share host memory, so number allocations densely, as the rows of a table are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Key(pub u32);
 

@@ -12,6 +12,8 @@ use crate::rules::Guide;
 /// A guide takes over once it is ahead by this fraction of the device. Two guides miss at different
 /// points of a step, so a smaller lead is noise, and each change of guide costs traffic.
 const DECISIVE_FRACTION: i128 = 8;
+/// One use evicts at most this many allocations from an imaginary device. The next uses evict the rest.
+const MOST_EVICTED: usize = 512;
 
 /// One use of an allocation.
 #[derive(Clone, Copy, Debug)]
@@ -87,9 +89,12 @@ impl Contest {
         let room = self.capacity.map_or(u128::MAX, |it| it.saturating_sub(size).into());
         let mut saved = 0;
         device.advance(used.time);
-        while device.bytes() > room
-            && let Some((_, victim)) = device.take_coldest(used.time)
-        {
+        for _ in 0..MOST_EVICTED {
+            let is_full = device.bytes() > room;
+            let Some((_, victim)) = is_full.then(|| device.take_coldest(used.time)).flatten()
+            else {
+                break;
+            };
             saved += if victim.is_dirty { victim.size.into() } else { 0 };
         }
         let due = if guide == Guide::Forecast { used.due } else { Due::at(used.time) };

@@ -19,9 +19,10 @@ use crate::track::{Early, Override, Track};
 
 /// An urgent allocation that is on the host counts as due in this many uses: a few operations.
 const SOON: u64 = 16;
-/// New rules rank up to this many allocations afresh at once, which takes some milliseconds. Among
-/// more, each keeps its rank until its next use.
-const RANKED_AT_ONCE: usize = 1 << 16;
+/// New rules rank this many allocations afresh at once, which takes about a millisecond.
+const RANKED_AT_ONCE: usize = 4096;
+/// Each later use ranks this many more, until all follow the new rules.
+const RANKED_AT_EACH_USE: usize = 8;
 /// A use was foreseen if the prediction was off by no more than this fraction of the gap. That is about
 /// how far ahead a fetch begins, so a looser prediction is of no use for one.
 const TOLERANCE_FRACTION: u64 = 64;
@@ -50,6 +51,8 @@ pub(crate) struct Forecast {
     lanes_given: u32,
     /// The gap of the allocation that was last packed. A plain copy that lasts as long has room to stay.
     packed_gap: u64,
+    /// The first key that may still be ranked by earlier rules.
+    first_outdated: Option<Key>,
 }
 
 /// A step that could free memory, and how far from the present its allocation is due.
@@ -175,11 +178,22 @@ impl Forecast {
         let smallest = self.packing.map_or(0, |it| it.smallest);
         let rules =
             Rules { guide: self.contest.leader, is_packing, packs_only_constants, smallest };
-        if self.queues.rules != rules && self.tracks.len() <= RANKED_AT_ONCE {
-            self.queues = Queues { rules, ..Queues::default() };
-            self.tracks.iter().for_each(|(&key, track)| self.queues.insert(key, track));
+        if core::mem::replace(&mut self.queues.rules, rules) != rules {
+            self.queues.on_device.spare_followers(0, 0);
+            self.rank_afresh(Key(0), RANKED_AT_ONCE);
+        } else if let Some(first) = self.first_outdated {
+            self.rank_afresh(first, RANKED_AT_EACH_USE);
         }
-        self.queues.rules = rules;
+    }
+
+    /// Ranks `count` allocations by the present rules, from the key `first` on.
+    fn rank_afresh(&mut self, first: Key, count: usize) {
+        let mut tracks = self.tracks.iter_from(first);
+        for (key, track) in tracks.by_ref().take(count) {
+            self.queues.remove(key, track);
+            self.queues.insert(key, track);
+        }
+        self.first_outdated = tracks.next().map(|(key, _)| key);
     }
 
     pub(crate) fn is_packing(&self) -> bool {

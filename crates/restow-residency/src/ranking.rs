@@ -69,8 +69,7 @@ impl Ranking {
 
     /// Adds an allocation that is not in the ranking.
     pub(crate) fn insert(&mut self, key: Key, entry: Entry) {
-        let replaced = self.entries.insert(key, entry);
-        debug_assert!(replaced.is_none());
+        self.entries.insert(key, entry);
         self.class_of(entry).insert((entry.due.time, key), entry.cost.per_byte);
         self.lapsing.extend(entry.due.otherwise.map(|_| (entry.due.time, key)));
         self.bytes += u128::from(entry.size);

@@ -200,6 +200,11 @@ impl Residency {
         choose(&mut self.forecast, bytes..=bytes, None, status)
     }
 
+    /// The victims that would come next, to prepare them. They free `bytes`, or are a few hundred.
+    pub fn next_victims(&mut self, bytes: u64, status: impl FnMut(Key) -> Status) -> Victims {
+        choose(&mut self.forecast, 0..=bytes, None, status)
+    }
+
     /// The dirty or packed allocations that will go to the host next, coldest first. Saving them now spares
     /// a wait when their room is needed. Call it after each eviction, with the bytes that `left`.
     pub fn save_ahead(
@@ -214,7 +219,7 @@ impl Residency {
             return Vec::new();
         }
         self.left_since_saving = 0;
-        let Victims { mut keys, mut to_pack, .. } = self.choose_victims(bytes, &mut status);
+        let Victims { mut keys, mut to_pack, .. } = self.next_victims(bytes, &mut status);
         to_pack.sort_unstable();
         keys.retain(|key| to_pack.binary_search(key).is_err());
         keys.retain(|&key| matches!(status(key).standing, Standing::Dirty | Standing::Packed));

@@ -33,8 +33,12 @@ pub struct Victims {
 /// the margin holds thousands, and one request should not pay for restoring all of it.
 const MOST_VICTIMS: usize = 512;
 
-/// The cheapest steps that free the most of `bytes`, or at least the least. If they make room for an `early` fetch, none of them takes an
-/// allocation that would be missed about as soon.
+/// A search ranks afresh up to this many allocations that it finds written. After that it takes them as they
+/// come, since a million may have been written unreported.
+const MOST_CORRECTIONS: usize = 512;
+
+/// The cheapest steps that free at least the start of `bytes`, and if they are few enough its end. If they make
+/// room for an `early` fetch, none of them takes an allocation that would be missed about as soon.
 pub(crate) fn choose(
     forecast: &mut Forecast,
     bytes: RangeInclusive<u64>,
@@ -44,7 +48,7 @@ pub(crate) fn choose(
     let mut victims = Victims::default();
     // The true standings of the allocations that were met. A victim that stays on the device is put back
     // as it would then be, since its next step may be the next cheapest.
-    let mut met = BTreeMap::new();
+    let (mut met, mut corrections) = (BTreeMap::new(), 0);
     while victims.bytes < *bytes.end()
         && (victims.bytes < *bytes.start() || met.len() < MOST_VICTIMS)
         && let Some(coldest) = forecast.take_coldest()
@@ -52,8 +56,12 @@ pub(crate) fn choose(
         let Candidate { key, step, .. } = coldest;
         let Status { standing, hold } = status(key);
         if standing != coldest.standing && !met.contains_key(&key) {
-            forecast.set_standing(key, standing);
-            continue;
+            corrections += 1;
+            let keeps_its_step = (coldest.standing, standing) == (Standing::Clean, Standing::Dirty);
+            if corrections <= MOST_CORRECTIONS || !keeps_its_step {
+                forecast.set_standing(key, standing);
+                continue;
+            }
         }
         met.extend((hold != Hold::UntilReleased).then_some((key, standing)));
         // Unpacking costs so much less than a fetch that it may be due sooner.

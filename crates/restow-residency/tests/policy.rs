@@ -342,3 +342,32 @@ fn among_many_small_allocations_one_request_restores_only_a_part_of_the_margin()
         assert!(victims.bytes >= asked && victims.keys.len() <= most, "{}", victims.keys.len());
     }
 }
+
+#[test]
+fn a_search_asks_about_few_allocations_however_many_were_written_unreported() {
+    let (mut residency, count, size) = (Residency::new(), 100_000, 4096);
+    (0..count).for_each(|key| residency.add(Key(key), size, Standing::Clean));
+    let (limit, asked) = (u64::from(count) * size, Cell::new(0));
+    let room =
+        Room { limit, used: limit, on_host: limit, overlaps_copies: true, ..Room::default() };
+    let status = |_| {
+        asked.update(|count| count + 1);
+        Status::free(Standing::Dirty)
+    };
+    assert!(residency.make_room(room, size, status).bytes >= size && asked.take() <= 1024);
+    assert!(!residency.save_ahead(room, limit, status).is_empty() && asked.take() <= 1536);
+}
+
+#[test]
+fn new_rules_come_to_rank_every_allocation_however_many_there_are() {
+    let (mut residency, count) = (Residency::new(), 80_000);
+    // The last allocations are the cheapest to pack, since they are the largest.
+    let size = |key| if key < count - 100 { SIZE / 4 } else { SIZE };
+    (0..count).for_each(|key| residency.add(Key(key), size(key), Standing::Clean));
+    (count - 100..count).for_each(|key| residency.expect_never(Key(key)));
+    (0..100).for_each(|key| residency.expect_never(Key(key)));
+    residency.allow_packing(Packing::default());
+    (0..count / 4).for_each(|key| residency.note_use(Key(1000 + key % 2)));
+    let victims = residency.choose_victims(1, |_| Status::free(Standing::Clean));
+    assert!(victims.to_pack[0] >= Key(count - 100), "{victims:?}");
+}

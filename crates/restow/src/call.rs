@@ -48,6 +48,14 @@ impl From<StorageError> for Stop {
 /// The result of one step of an attempt.
 pub(crate) type Step<T = ()> = Result<T, Stop>;
 
+/// What a call does about the drops that have yet to be taken in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Drops {
+    TakeIn,
+    /// Its first attempt leaves them, and any later one takes them in.
+    LeaveAtFirst,
+}
+
 /// How a call may move allocations.
 pub(crate) enum Mover<'q, S: Storage> {
     /// It may not: it has no queue, or a capture is being recorded.
@@ -66,6 +74,8 @@ pub(crate) struct Call<'q, S: Storage> {
     pub(crate) unpacking: Option<Slot>,
     /// How often the call has started again.
     pub(crate) restarts: u32,
+    /// Whether this attempt began without taking in the drops.
+    pub(crate) has_drops_left: bool,
     /// Whether the call holds the back end's lock, or the back end has none.
     may_bind: bool,
     /// Whether the call's request is [snug](crate::Request::snug).
@@ -81,19 +91,18 @@ pub(crate) struct Call<'q, S: Storage> {
 
 impl<'q, S: Storage> Call<'q, S> {
     pub(crate) fn new(mover: Mover<'q, S>, restarts: u32, may_bind: bool) -> Self {
-        let (is_snug, awaited, host_is_full, moved_bytes, moves) = Default::default();
-        let (barred_queue, unpacking) = (None, None);
         Self {
             mover,
-            barred_queue,
-            unpacking,
+            barred_queue: None,
+            unpacking: None,
             restarts,
+            has_drops_left: false,
             may_bind,
-            is_snug,
-            awaited,
-            host_is_full,
-            moved_bytes,
-            moves,
+            is_snug: false,
+            awaited: Stamps::default(),
+            host_is_full: false,
+            moved_bytes: 0,
+            moves: 0,
         }
     }
 

@@ -11,7 +11,7 @@ use core::sync::atomic::AtomicU64;
 use restow_handle::{Handle, Inbox};
 use restow_storage::{CopyQueue, Limits, QueueLock, SpillQueues, Storage, Wait, holding};
 
-use crate::call::{Call, Mover, Step, Stop};
+use crate::call::{Call, Drops, Mover, Step, Stop};
 use crate::error::Result;
 use crate::pooling::{driver, poison};
 use crate::records::{self, Core, Role, Slot};
@@ -163,6 +163,7 @@ impl<S: Storage> Manager<S> {
     pub(crate) fn retrying<R>(
         &self,
         mut queue: Option<&mut dyn CopyQueue<S>>,
+        drops: Drops,
         mut attempt: impl FnMut(&mut State<S>, &mut Call<S>) -> Step<R>,
     ) -> Result<(R, Vec<Wait<S::Timeline>>)> {
         let queue_lock = queue.as_ref().and_then(|queue| queue.queue_lock());
@@ -176,7 +177,9 @@ impl<S: Storage> Manager<S> {
             let (outcome, waits) = holding(&locks, || {
                 loop {
                     let queue = queue.as_mut().map(|queue| &mut **queue as &mut dyn CopyQueue<S>);
-                    let (outcome, waits) = self.attempt(queue, restarts, may_bind, &mut attempt);
+                    let mut call = Call::new(Mover::None, restarts, may_bind);
+                    call.has_drops_left = drops == Drops::LeaveAtFirst && restarts == 0;
+                    let (outcome, waits) = self.attempt(queue, call, &mut attempt);
                     restarts += 1;
                     if !(may_bind && matches!(outcome, Err(Stop::Bind(_)))) {
                         return Ok::<_, Error>((outcome, waits));
@@ -200,14 +203,13 @@ impl<S: Storage> Manager<S> {
 
     /// One attempt under the manager's lock, and the waits that follow from it. The call may use its queue
     /// unless a capture is being recorded.
-    fn attempt<R>(
+    fn attempt<'q, R>(
         &self,
-        queue: Option<&mut dyn CopyQueue<S>>,
-        restarts: u32,
-        may_bind: bool,
+        queue: Option<&'q mut dyn CopyQueue<S>>,
+        mut call: Call<'q, S>,
         attempt: &mut impl FnMut(&mut State<S>, &mut Call<S>) -> Step<R>,
     ) -> (Step<R>, Vec<Wait<S::Timeline>>) {
-        let (state, mut call) = (&mut *self.current(), Call::new(Mover::None, restarts, may_bind));
+        let state = &mut *if call.has_drops_left { self.lock() } else { self.current() };
         let mut outcome = (|| {
             if let Some(queue) = queue {
                 state.core.check_device()?;
@@ -217,7 +219,7 @@ impl<S: Storage> Manager<S> {
                 } else {
                     call.barred_queue = Some(queue);
                 }
-                if restarts == 0 {
+                if call.restarts == 0 {
                     state.swap.measures.begin_call(&mut state.core);
                 }
             }
@@ -244,7 +246,7 @@ impl<S: Storage> Manager<S> {
         queue: Option<&mut dyn CopyQueue<S>>,
         attempt: impl FnMut(&mut State<S>, &mut Call<S>) -> Step<R>,
     ) -> Result<R> {
-        let (value, waits) = self.retrying(queue, attempt)?;
+        let (value, waits) = self.retrying(queue, Drops::TakeIn, attempt)?;
         if !waits.is_empty() {
             self.wait_unlocked(&waits)?;
             driver::catch_up(&mut self.lock().core)?;

@@ -40,6 +40,16 @@ impl<S: Storage> Manager<S> {
         queue: &mut dyn CopyQueue<S>,
     ) -> Result<Reading> {
         let span = span_of(&bytes, self.size(handle)?)?;
+        let chunks = self.chunks(&span).count() as u64;
+        self.transferring(chunks, queue, |queue| self.submit_read(handle, span, queue))
+    }
+
+    fn submit_read(
+        &self,
+        handle: &Handle,
+        span: Range<u64>,
+        queue: &mut dyn CopyQueue<S>,
+    ) -> Result<Reading> {
         let len = (span.end - span.start) as usize;
         let mut transfer = Transfer::open(self, handle, (span.start, len), false, queue)?;
         if transfer.record.kind.memory() != Memory::Device {

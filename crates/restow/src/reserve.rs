@@ -4,19 +4,25 @@
 //! stamps allow it, or the [table of remedies](crate::placing::remedies).
 
 use alloc::vec::Vec;
+use core::ops::ControlFlow;
 
 use restow_handle::{Handle, Inbox};
 use restow_pools::Pool;
 use restow_storage::{CopyQueue, Storage};
 
-use crate::Request;
-use crate::call::{Call, Step, Stop};
+use crate::call::{Call, Drops, Step, Stop};
 use crate::error::Result;
 use crate::manager::{Locked, Manager};
-use crate::placing::remedies::{Purpose, place};
+use crate::placing::remedies::{Purpose, place, place_by_moves_alone};
 use crate::pooling::{driver, holes};
+use crate::records::Stamps;
 use crate::state::admission::{Application, reserve_plainly};
 use crate::state::{State, intake};
+use crate::{PoolKind, Request};
+
+/// Once the drops that were taken in have freed this many times a request, it may move others to join their
+/// holes, and leave any further drops to later calls.
+const FREED_PER_ASKED: u64 = 8;
 
 /// How far a request got under the lock.
 enum Reserved<'r> {
@@ -99,8 +105,8 @@ impl<S: Storage> Manager<S> {
         let mut locked = self.lock();
         if request.is_plain() {
             let state = &mut *locked;
-            if !intake::may_put_off(state, request.size) {
-                intake::take_in(state, &self.inbox);
+            if !intake::may_put_off(state, request) {
+                intake::take_in_for(state, &self.inbox, request);
             }
             if let Some(handle) = reserve_plainly(state, &self.inbox, request.size) {
                 return Ok(handle);
@@ -108,31 +114,46 @@ impl<S: Storage> Manager<S> {
         }
         // A copy, so that the short path never has to put the request in memory.
         let request = &{ *request };
-        if let Some(handle) = self.reserve_in_a_hole(locked, request, queue.is_some())? {
-            return Ok(handle);
-        }
+        let drops = match self.reserve_in_a_hole(locked, request, queue.is_some())? {
+            ControlFlow::Break(handle) => return Ok(handle),
+            ControlFlow::Continue(drops) => drops,
+        };
         reclaim();
-        self.reserve_by_remedies(request, queue)
+        self.reserve_by_remedies(request, queue, drops)
     }
 
-    /// Takes a hole whose stamps allow it, if that needs no queue and so none of the queues' locks.
+    /// Takes a hole whose stamps allow it, if that needs no queue and so none of the queues' locks. If there
+    /// is none, says whether the remedies must first take in all drops.
     #[inline(never)]
     fn reserve_in_a_hole(
         &self,
         mut locked: Locked<'_, S>,
         request: &Request<'_>,
         has_queue: bool,
-    ) -> Result<Option<Handle>> {
+    ) -> Result<ControlFlow<Handle, Drops>> {
         let state = &mut *locked;
-        intake::take_in(state, &self.inbox);
-        let application = Application::new(state, &self.inbox, request)?;
-        let poisons = has_queue && state.core.config.poison && !state.core.is_settled();
-        let must_do_more = poisons || state.needs_upkeep(application.order.pool);
-        let found = application.in_a_hole(state, |core, order| match must_do_more {
-            true => Ok(None),
-            false => holes::take(core, order, Pool::reserve_at_once),
-        })?;
-        found.map(|found| found.admit(&mut state.core)).transpose()
+        let idle_before = state.core.pools.idle_bytes(PoolKind::Device);
+        loop {
+            let has_drops_left = intake::take_in_for(state, &self.inbox, request);
+            let application = Application::new(state, &self.inbox, request)?;
+            let poisons = has_queue && state.core.config.poison && !state.core.is_settled();
+            let must_do_more = poisons
+                || state.has_chores()
+                || (!has_drops_left && state.needs_upkeep(application.order.pool));
+            let found = application.in_a_hole(state, |core, order| match must_do_more {
+                true => Ok(None),
+                false => holes::take(core, order, Pool::reserve_at_once),
+            })?;
+            if let Some(found) = found {
+                return found.admit(&mut state.core).map(ControlFlow::Break);
+            } else if !has_drops_left {
+                return Ok(ControlFlow::Continue(Drops::TakeIn));
+            }
+            let freed = state.core.pools.idle_bytes(PoolKind::Device).saturating_sub(idle_before);
+            if has_queue && !must_do_more && freed / FREED_PER_ASKED >= request.size {
+                return Ok(ControlFlow::Continue(Drops::LeaveAtFirst));
+            }
+        }
     }
 
     #[inline(never)]
@@ -140,9 +161,10 @@ impl<S: Storage> Manager<S> {
         &self,
         request: &Request<'_>,
         queue: Option<&mut dyn CopyQueue<S>>,
+        drops: Drops,
     ) -> Result<Handle> {
         let blocks = request.wait || (queue.is_some() && request.stream.is_none());
-        let (reserved, waits) = self.retrying(queue, |state, call| {
+        let (reserved, waits) = self.retrying(queue, drops, |state, call| {
             call.is_snug = request.is_snug;
             let mut application = Application::new(state, &self.inbox, request)?;
             if let Err(stop) = find_block(state, call, &mut application, blocks) {
@@ -161,7 +183,9 @@ impl<S: Storage> Manager<S> {
             Reserved::Done(handle) => return Ok(handle),
             Reserved::Waiting(application) => application,
         };
-        let core = &mut self.current().core;
+        let state = &mut *self.lock();
+        intake::take_in_for(state, &self.inbox, request);
+        let core = &mut state.core;
         application.stop_waiting(core);
         if let Err(error) = waited.and_then(|()| Ok(driver::catch_up(core)?)) {
             application.cancel(core);
@@ -182,11 +206,17 @@ fn find_block<S: Storage>(
     blocks: bool,
 ) -> Step {
     let order = application.order;
-    if blocks || state.core.spills() {
-        state.do_chores(call)?;
-    }
-    let placed = place(&mut state.swapper(call), order, Purpose::New { blocks })?;
-    let placed = placed.ok_or(Stop::Full(application.kind, order.size))?;
+    let placed = if call.has_drops_left {
+        // The next attempt takes in the drops, before anything grows, spills or is refused.
+        place_by_moves_alone(&mut state.swapper(call), order)?
+            .ok_or(Stop::Wait(Stamps::default()))?
+    } else {
+        if blocks || state.core.spills() {
+            state.do_chores(call)?;
+        }
+        let placed = place(&mut state.swapper(call), order, Purpose::New { blocks })?;
+        placed.ok_or(Stop::Full(application.kind, order.size))?
+    };
     // With no stream, no later batch would wait for the moves or for the block's last user.
     if order.stream.is_none() && call.has_queue() {
         call.await_copies(&mut state.core);
@@ -216,4 +246,35 @@ pub(crate) fn try_reserve_all<S: Storage>(
     // Each is admitted or cancelled, whatever happens to the others.
     let handles: Vec<_> = found.into_iter().map(|found| found.admit(&mut state.core)).collect();
     handles.into_iter().collect::<Result<_>>().map(Some)
+}
+
+#[cfg(test)]
+mod tests {
+    use alloc::vec::Vec;
+
+    use restow_storage::sim::SimStorage;
+
+    use crate::{Config, Layout, Manager};
+
+    #[test]
+    fn after_very_many_drops_a_request_takes_in_only_as_many_as_its_size_needs() {
+        const SMALL: u64 = 64 << 10;
+        for config in [Config::new(), Config::new().layout(Layout::Arena), Config::new().spill(1)] {
+            let storage = SimStorage::new();
+            let (mut queue, manager) = (storage.queue(), Manager::new(storage, config).unwrap());
+            let all: Vec<_> = (0..100_000).map(|_| manager.reserve(SMALL).unwrap()).collect();
+            let held = manager.report().reserved_bytes;
+            manager.set_budget(Some(held)).unwrap();
+            let mut kept: Vec<_> = all.into_iter().step_by(2).collect();
+            let counted = || manager.lock().core.tallies.live().count;
+            for size in [SMALL, 256 * SMALL].repeat(20) {
+                let before = counted();
+                kept.push(manager.reserve_moving(size, &mut queue).unwrap());
+                assert!(before + 1 - counted() <= 5 * 1024, "{before} and then {}", counted());
+            }
+            let report = manager.report();
+            assert_eq!((counted(), report.peak_reserved_bytes), (kept.len() as u64, held));
+            assert!(report.moves > 0 && report.peak_live_bytes == 100_000 * SMALL);
+        }
+    }
 }

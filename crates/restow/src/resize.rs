@@ -3,7 +3,7 @@
 use restow_handle::Handle;
 use restow_storage::{CopyQueue, Memory, Storage};
 
-use crate::call::{Call, Step, Stop};
+use crate::call::{Call, Drops, Step, Stop};
 use crate::error::Result;
 use crate::placing::{growth, room};
 use crate::pooling::headroom;
@@ -25,7 +25,8 @@ impl<S: Storage> Manager<S> {
     /// of an allocation with the same id.
     ///
     /// # Errors
-    /// [`Error::Unsubmitted`] if an open batch uses it and it needs more room than it has. [`Error::Invalid`]
+    /// [`Error::Unsubmitted`] if it needs more room than it has, and an open batch uses it or has
+    /// [recorded](Self::record_pass) moves that are in the way. [`Error::Invalid`]
     /// in the stable layout, for other kinds of memory, and while it is bound, guarded, mapped or captured.
     /// [`Error::Empty`] unless a request for size 0 was [addressable](crate::Request::addressable).
     /// [`Error::BufferTooBig`], or as [`prepare`](Self::prepare). It then has its old size and bytes.
@@ -33,7 +34,7 @@ impl<S: Storage> Manager<S> {
         let slot = self.slot(handle)?;
         check(&self.current(), slot, size)?;
         let _resident = self.prepare(&[(handle, Access::Write)], &[], queue, || Ok(()))?;
-        let ((), waits) = self.retrying(Some(queue), |state, call| {
+        let ((), waits) = self.retrying(Some(queue), Drops::TakeIn, |state, call| {
             // Another thread may have bound it meanwhile.
             check(state, slot, size)?;
             make_room(state, call, slot, size.max(1))?;

@@ -18,6 +18,8 @@ struct Claims {
     /// How many pieces of staging are held or being asked for, and how many were ever freed.
     open: u64,
     freed: u64,
+    /// The chunks of staging that are promised to transfers which do not hold their queue's lock.
+    promised: u64,
     /// The allocations that a transfer has to itself, to map one or to complete a word of it.
     turns: Vec<Slot>,
 }
@@ -42,6 +44,17 @@ impl Drop for Claim<'_> {
 }
 
 impl Transfers {
+    /// Runs `work`, and tells it whether it was promised its `chunks`, of the `most` that may be promised.
+    pub(crate) fn promising<R>(&self, chunks: u64, most: u64, work: impl FnOnce(bool) -> R) -> R {
+        let mut claims = self.0.lock();
+        let promised = if chunks <= most - claims.promised { chunks } else { 0 };
+        claims.promised += promised;
+        drop(claims);
+        let result = work(promised == chunks);
+        self.0.lock().promised -= promised;
+        result
+    }
+
     /// Staging from `reserve`. A transfer that holds none waits for other threads' transfers to free
     /// theirs, and one that holds some never does, so one of them can always go on.
     pub(crate) fn staging(

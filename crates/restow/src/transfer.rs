@@ -48,14 +48,18 @@ impl<S: Storage> Manager<S> {
         bytes: &[u8],
         queue: &mut dyn CopyQueue<S>,
     ) -> Result<()> {
-        let mut transfer = Transfer::open(self, handle, (offset, bytes.len()), true, queue)?;
-        if transfer.record.kind.memory() == Memory::Device {
-            transfer.upload(bytes)?;
-        } else {
-            self.write_mapped(handle, &WHOLE, [(&transfer.span, bytes)])?;
-        }
-        self.lock().core.table.clear_marks(transfer.slot, &transfer.span);
-        Ok(())
+        // A write that completes a word keeps the allocation's other writers waiting meanwhile.
+        let is_aligned = (offset | bytes.len() as u64).is_multiple_of(self.limits().copy_alignment);
+        self.transferring(if is_aligned { 1 } else { u64::MAX }, queue, |queue| {
+            let mut transfer = Transfer::open(self, handle, (offset, bytes.len()), true, queue)?;
+            if transfer.record.kind.memory() == Memory::Device {
+                transfer.upload(bytes)?;
+            } else {
+                self.write_mapped(handle, &WHOLE, [(&transfer.span, bytes)])?;
+            }
+            self.lock().core.table.clear_marks(transfer.slot, &transfer.span);
+            Ok(())
+        })
     }
 
     /// Fills `bytes` from `offset`, as all submitted work leaves them. Blocks until they have arrived.
@@ -70,15 +74,44 @@ impl<S: Storage> Manager<S> {
         bytes: &mut [u8],
         queue: &mut dyn CopyQueue<S>,
     ) -> Result<()> {
-        let mut transfer = Transfer::open(self, handle, (offset, bytes.len()), false, queue)?;
-        let (memory, span) = (transfer.record.kind.memory(), transfer.span.clone());
-        // A back end like wgpu maps uniform memory by waiting for a copy, which would be under the lock.
-        if memory == Memory::Device || (memory == Memory::Uniform && !self.limits().plain_readback)
-        {
-            return transfer.download(&span, bytes);
-        }
-        bytes.copy_from_slice(&self.map_when_idle(handle)?[offset as usize..span.end as usize]);
-        Ok(())
+        self.transferring(READ_AHEAD as u64, queue, |queue| {
+            let mut transfer = Transfer::open(self, handle, (offset, bytes.len()), false, queue)?;
+            let (memory, span) = (transfer.record.kind.memory(), transfer.span.clone());
+            // A back end like wgpu maps uniform memory by waiting for a copy, which would be under the lock.
+            if memory == Memory::Device
+                || (memory == Memory::Uniform && !self.limits().plain_readback)
+            {
+                return transfer.download(&span, bytes);
+            }
+            bytes.copy_from_slice(&self.map_when_idle(handle)?[offset as usize..span.end as usize]);
+            Ok(())
+        })
+    }
+
+    /// Runs a transfer that holds up to `chunks` chunks of staging at once.
+    ///
+    /// A thread may transfer while it holds its queue's lock. So no other transfer may wait for that lock
+    /// while it has something that this thread needs. Those that take the lock only to submit share half of
+    /// the staging, and any other holds the lock throughout.
+    pub(crate) fn transferring<R>(
+        &self,
+        chunks: u64,
+        queue: &mut dyn CopyQueue<S>,
+        transfer: impl FnOnce(&mut dyn CopyQueue<S>) -> R,
+    ) -> R {
+        let Some(lock) = queue.queue_lock() else { return transfer(queue) };
+        // Poisoning needs the queue, even during a turn at a mapped allocation.
+        let most =
+            if self.config.poison { 0 } else { self.config.staging_cap / 2 / self.chunk_size() };
+        self.transfers.promising(chunks, most, |is_promised| {
+            holding(&[(!is_promised).then_some(&lock)], || transfer(queue))
+        })
+    }
+
+    fn chunk_size(&self) -> u64 {
+        let limits = self.limits();
+        let most = CHUNK.min(self.config.staging_cap / 8).min(limits.max_page_size);
+        (most & !(limits.alignment - 1)).max(limits.alignment)
     }
 
     /// Staging for a chunk. If the transfer holds none, it waits for that of other threads.
@@ -94,9 +127,7 @@ impl<S: Storage> Manager<S> {
 
     /// Aligned ranges that cover `span`. Only the first and the last may reach past it.
     pub(crate) fn chunks(&self, span: &Range<u64>) -> impl Iterator<Item = Range<u64>> + use<S> {
-        let limits = self.limits();
-        let most = CHUNK.min(self.config.staging_cap / 8).min(limits.max_page_size);
-        let size = (most & !(limits.alignment - 1)).max(limits.alignment);
+        let (limits, size) = (self.limits(), self.chunk_size());
         let start = span.start & !(limits.copy_alignment - 1);
         let end =
             if span.is_empty() { start } else { span.end.next_multiple_of(limits.copy_alignment) };

@@ -6,6 +6,7 @@ use restow::{Access, Config, Error, Handle, Layout, Manager, Memory, PassLimits,
 use restow_tests::Rng;
 
 use crate::rig::{GIB, KIB, MIB, Rig};
+use crate::spilling;
 
 const MOVING: [Layout; 2] = [Layout::Compact, Layout::Arena];
 
@@ -183,4 +184,53 @@ fn a_refusal_counts_holders_and_pins_as_a_walk_of_everything_would() {
     let Err(Error::Full(shortage)) = rig.manager.reserve(64 * MIB) else { panic!("it cannot fit") };
     assert_eq!(shortage.pinned, pinned.map(|(_, it)| size(it)).sum::<u64>());
     assert_eq!(shortage.holders, rig.manager.holders()[..5]);
+}
+
+#[test]
+fn requests_that_overtake_thousands_of_drops_keep_every_byte_and_hold_no_more() {
+    for (layout, spills) in MOVING.into_iter().flat_map(|it| [(it, false), (it, true)]) {
+        let config = Config::new().layout(layout).budget(8 * MIB);
+        let rig = Rig::on(spilling::options(), if spills { config.spill(GIB) } else { config });
+        // A hook would have to hear of each drop in its turn.
+        rig.manager.clear_event_hook();
+        let (mut rng, queue) = (Rng::new(1), &mut rig.queue.clone());
+        let count = if spills { 40_000 } else { 24_000 };
+        let mut live: Vec<_> =
+            (0..count).map(|_| rig.manager.reserve_moving(256, queue).unwrap()).collect();
+        let checked: Vec<_> = live.iter().step_by(40).map(|it| rig.fill(it.clone())).collect();
+        let before = rig.manager.report();
+        live.retain(|_| rng.one_in(2));
+        let sizes = (0..40).map(|_| 1 + rng.below(32 * KIB));
+        let new: Vec<_> =
+            sizes.map(|size| rig.manager.reserve_moving(size, queue).unwrap()).collect();
+        let new: Vec<_> = new.into_iter().map(|handle| rig.fill(handle)).collect();
+        checked.iter().chain(&new).for_each(|handle| rig.assert_intact(handle));
+        let after = rig.manager.report();
+        assert!(after.moves > before.moves && after.peak_live_bytes == before.peak_live_bytes);
+        assert!(after.peak_reserved_bytes <= before.peak_reserved_bytes * 21 / 20, "{after}");
+        assert!(after.parked_bytes <= before.parked_bytes, "{after}");
+    }
+}
+
+#[test]
+fn among_many_small_allocations_a_call_copies_only_a_part_of_what_is_due_ahead() {
+    let storage = SimStorage::new();
+    let ([mut queue, fetch, copy_out], probe) =
+        ([(); 3].map(|()| storage.queue()), storage.probe());
+    let manager = Manager::new(storage, Config::new().budget(200 * MIB).spill(GIB)).unwrap();
+    let manager = manager.with_spill_queues(fetch, copy_out).unwrap();
+    let (mut all, mut most) = (Vec::new(), 0);
+    for index in 0..400_000 {
+        let before = probe.usage().copied_bytes;
+        if index < 100_000 {
+            all.push(manager.reserve_moving(4 * KIB, &mut queue).unwrap());
+            manager.resolve_for(&all[index], Access::Overwrite).unwrap();
+        } else {
+            let operands = [(&all[index % all.len()], Access::Read)];
+            drop(manager.make_resident(&operands, &mut queue).unwrap());
+        }
+        most = most.max((probe.usage().copied_bytes - before) / (4 * KIB));
+    }
+    // The window holds 4,000 of them, and each that is fetched makes another leave.
+    assert!((100..=2500).contains(&most), "{most}");
 }

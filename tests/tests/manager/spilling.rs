@@ -79,8 +79,11 @@ fn a_workload_that_fits_never_touches_the_host() {
 
 #[test]
 fn with_queues_of_its_own_it_fetches_before_an_operation_asks() {
-    for (works_ahead, least, most) in [(false, 0, 0), (true, 60, 64)] {
-        let rig = Rig::with(options(), config(Layout::Arena).budget(4 * BUDGET), works_ahead);
+    // The queues are the back end's, or are given to the manager, or both.
+    for (are_offered, are_given) in [(false, false), (true, false), (false, true), (true, true)] {
+        let options = if are_offered { options().spill_queues() } else { options() };
+        let rig = Rig::with(options, config(Layout::Arena).budget(4 * BUDGET), are_given);
+        let (least, most) = if are_offered || are_given { (60, 64) } else { (0, 0) };
         let weights = rig.many(64);
         weights.iter().cycle().take(192).for_each(|weight| rig.touch(weight, Access::Read));
         let (mut ready, fetched) = (0, rig.traffic().1);

@@ -1,8 +1,10 @@
 //! Waiting for the device, and for locks, holds up no other thread. None of these is timed: each
 //! would hang, and its timeout only turns that into a failure.
 
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc::channel;
 use std::sync::{Arc, Barrier, Mutex};
+use std::thread::ThreadId;
 use std::time::Duration;
 
 use restow::storage::faults::Faults;
@@ -101,6 +103,56 @@ fn a_thread_may_resolve_under_its_queues_lock_while_another_wants_the_queue() {
             drop(held);
             assert_eq!((resolved, other.join().unwrap()), (Ok(true), Ok(())), "call {call}");
         });
+    }
+}
+
+/// A lock that its holder may take again, and that counts the threads which have had to wait for it.
+#[derive(Default)]
+struct Reentrant {
+    held: Mutex<()>,
+    holder: Mutex<Option<ThreadId>>,
+    waiters: AtomicUsize,
+}
+
+impl QueueLock for Reentrant {
+    fn hold(&self, work: &mut dyn FnMut()) {
+        let this_thread = Some(std::thread::current().id());
+        if *self.holder.lock().unwrap() == this_thread {
+            return work();
+        }
+        let _held = self.held.try_lock().unwrap_or_else(|_| {
+            self.waiters.fetch_add(1, Ordering::Relaxed);
+            self.held.lock().unwrap()
+        });
+        *self.holder.lock().unwrap() = this_thread;
+        work();
+        *self.holder.lock().unwrap() = None;
+    }
+}
+
+#[test]
+fn a_transfer_under_its_queues_lock_never_waits_for_transfers_that_want_that_lock() {
+    // Eight chunks fill the staging, and a write of half a word takes a turn at the allocation.
+    for (threads, len) in [(8, 32 * KIB), (1, 2)] {
+        let options = Options::new().limits(|limits| limits.copy_alignment = 4);
+        let rig = Rig::on(options, Config::new().staging_cap(256 * KIB).timeout(HANG));
+        let (handle, lock) = (rig.filled(32 * KIB), Arc::new(Reentrant::default()));
+        let write = || {
+            let queue = &mut WithLock(rig.device.queue(), lock.clone());
+            rig.manager.write(&handle, 0, &own_bytes(&handle, 32 * KIB)[..len as usize], queue)
+        };
+        let mut written = None;
+        std::thread::scope(|scope| {
+            lock.hold(&mut || {
+                (0..threads).for_each(|_| _ = scope.spawn(|| write().unwrap()));
+                while lock.waiters.load(Ordering::Relaxed) < threads {
+                    std::thread::yield_now();
+                }
+                written = Some(write());
+            });
+        });
+        assert_eq!(written, Some(Ok(())), "{len} bytes");
+        rig.assert_intact(&handle);
     }
 }
 
@@ -244,9 +296,9 @@ fn threads_that_write_and_read_parts_of_one_mapped_allocation_take_turns() {
     });
 }
 
-/// A queue that makes a call each time its lock is left, as another thread could just then.
-struct Interrupted(ReorderQueue, Arc<Interruption>);
+struct WithLock(ReorderQueue, Arc<dyn QueueLock>);
 
+/// A lock that makes a call each time it is left, as another thread could just then.
 struct Interruption(Box<dyn Fn() + Send + Sync>);
 
 impl QueueLock for Interruption {
@@ -256,7 +308,7 @@ impl QueueLock for Interruption {
     }
 }
 
-impl CopyQueue<ReorderStorage> for Interrupted {
+impl CopyQueue<ReorderStorage> for WithLock {
     fn timeline(&self) -> &ReorderTimeline {
         self.0.timeline()
     }
@@ -285,7 +337,7 @@ fn while_a_request_waits(meanwhile: impl Fn(&Rig, &mut Vec<Handle>) + Send + Syn
 
     let (shared, others) = (rig.clone(), kept.clone());
     let call = Interruption(Box::new(move || meanwhile(&shared, &mut others.lock().unwrap())));
-    let queue = &mut Interrupted(rig.device.queue(), Arc::new(call));
+    let queue = &mut WithLock(rig.device.queue(), Arc::new(call));
     let handle = rig.manager.reserve_moving(4 * MIB, queue).unwrap();
     assert!(rig.journal.moves() > 0);
     rig.manager.check_invariants();

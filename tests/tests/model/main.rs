@@ -139,6 +139,12 @@ fn four_threads_that_make_every_kind_of_call_at_once_keep_every_byte() {
     assert!(total(|c| c.verified) >= 10 * runs.len() as u64);
 }
 
+/// Its device cannot copy within a page, and recorded moves have the scratch when an allocation must grow.
+#[test]
+fn a_resize_that_recorded_moves_are_in_the_way_of_is_not_refused_as_full() {
+    run(7_100_453);
+}
+
 #[test]
 fn the_same_calls_give_the_same_placements() {
     for seed in 0..24 {

@@ -24,6 +24,7 @@ pub struct Options {
     pub(super) non_coherent: bool,
     pub(super) one_heap: bool,
     pub(super) headroom: bool,
+    pub(super) spill_queues: bool,
 }
 
 impl Options {
@@ -36,6 +37,7 @@ impl Options {
             non_coherent: false,
             one_heap: false,
             headroom: false,
+            spill_queues: false,
         }
     }
 
@@ -68,6 +70,11 @@ impl Options {
     /// Makes [`Storage::headroom`](crate::Storage::headroom) tell what is left of the capacity.
     pub fn headroom(self) -> Self {
         Self { headroom: true, ..self }
+    }
+
+    /// Makes [`Storage::spill_queues`](crate::Storage::spill_queues) offer two queues.
+    pub fn spill_queues(self) -> Self {
+        Self { spill_queues: true, ..self }
     }
 }
 

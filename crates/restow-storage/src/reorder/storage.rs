@@ -3,6 +3,7 @@
 //! A mapping is a snapshot, which one for writing stores back when it ends. So no misuse can alias
 //! a slice, and a write that is never flushed is never seen.
 
+use alloc::boxed::Box;
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::ops::{Deref, DerefMut, Range};
@@ -12,8 +13,8 @@ use super::device::State;
 use super::{Options, ReorderDevice, ReorderQueue, ReorderTimeline, Violation};
 use crate::ledger::check_mapping;
 use crate::{
-    Lease, Limits, MappingMut, Page, PageId, PageRequest, QueueLock, Storage, StorageError,
-    StorageRange,
+    Lease, Limits, MappingMut, Page, PageId, PageRequest, QueueLock, SpillQueues, Storage,
+    StorageError, StorageRange,
 };
 
 /// The memory of a simulated device. A page costs host memory only where it is written.
@@ -120,6 +121,10 @@ impl Storage for ReorderStorage {
 
     fn queue_lock(&self) -> Option<Arc<dyn QueueLock>> {
         None
+    }
+
+    fn spill_queues(&self) -> Result<Option<SpillQueues<Self>>, StorageError> {
+        Ok(self.options.spill_queues.then(|| [(); 2].map(|()| Box::new(self.queue()) as _)))
     }
 
     fn set_timeout(&mut self, _: Duration) {}

@@ -11,13 +11,13 @@ use restow_storage::Storage;
 
 use super::remedies::{Purpose, place};
 use super::{room, victims};
-use crate::PoolKind;
 use crate::call::{Step, Stop, wait_for};
 use crate::pooling::headroom;
 use crate::pooling::holes::Order;
 use crate::pooling::host::{self, Patience, Terms, lend};
 use crate::records::{Placed, Slot};
 use crate::swapping::{self, Contents, Reason, Swapper};
+use crate::{Error, PoolKind};
 
 /// Makes the block of an allocation hold `size` bytes. An operation keeps the allocation on the device.
 pub(crate) fn grow<S: Storage>(swapper: &mut Swapper<S>, slot: Slot, size: u64) -> Step {
@@ -35,7 +35,13 @@ pub(crate) fn grow<S: Storage>(swapper: &mut Swapper<S>, slot: Slot, size: u64) 
     let grown = Growth { swapper, slot, pool: record.pool }.to(size..=roomy, held);
     // Even after an error the block may have grown.
     swapper.core.headroom.insert(slot);
-    if grown? { Ok(()) } else { Err(refusal) }
+    if grown? {
+        return Ok(());
+    }
+    // Recorded moves keep the pool's scratch, and some devices cannot move within a page without it.
+    let core = &*swapper.core;
+    let awaits_batch = core.streams.has_recorded_moves() && core.could_fit(record.pool, added);
+    Err(if awaits_batch { Error::Unsubmitted.into() } else { refusal })
 }
 
 struct Growth<'s, 'a, 'q, S: Storage> {

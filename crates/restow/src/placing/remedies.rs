@@ -91,6 +91,20 @@ pub(crate) fn place<S: Storage>(
     Ok(None)
 }
 
+/// Places a new allocation within the memory that is held, and spills nothing.
+pub(crate) fn place_by_moves_alone<S: Storage>(
+    Swapper { core, swap, call }: &mut Swapper<S>,
+    order: Order,
+) -> Step<Option<Placed>> {
+    if !room::may_take_a_hole(core, swap, order.size) {
+        return Ok(None);
+    }
+    core.pages_forbidden += 1;
+    let placed = holes::ask_pool(core, call, order, Terms::moving(Patience::Overlap));
+    core.pages_forbidden -= 1;
+    placed
+}
+
 /// Gives the arenas that sleep their memory back. Says whether there was room for all of them.
 pub(crate) fn wake_arenas<S: Storage>(swapper: &mut Swapper<S>) -> Step<bool> {
     let Swapper { core, swap, call } = swapper;

@@ -157,7 +157,7 @@ fn pack<S: Storage>(swapper: &mut Swapper<S>, victims: &Victims) -> Step<bool> {
 /// The allocations that are worth measuring ahead, because they are likely to follow `victims`.
 fn next_to_pack<S: Storage>(core: &mut Core<S>, victims: &Victims) -> Vec<Slot> {
     let bytes = core.pages.account(PoolKind::Device).reserved / MEASURED_FRACTION + victims.bytes;
-    let next = ask(core, |policy, status| policy.choose_victims(bytes, status)).to_pack;
+    let next = ask(core, |policy, status| policy.next_victims(bytes, status)).to_pack;
     slots(&next).filter(|&slot| !core.table.record(slot).has(flag::EXPOSED)).collect()
 }
 

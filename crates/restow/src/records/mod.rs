@@ -143,12 +143,18 @@ impl<S: Storage> Core<S> {
         }
     }
 
+    /// Whether the policy must hear of each new allocation.
+    #[inline]
+    pub(crate) fn tracks_allocations(&self) -> bool {
+        self.policy.is_some() || (self.tallies.live().count > TRACKED_FROM && self.spills())
+    }
+
     /// Tells the policy of a new allocation, and of a few older ones if it has yet to hear of them.
     #[inline]
     pub(crate) fn track_new(&mut self, slot: Slot) {
-        let count = self.tallies.live().count;
-        if self.policy.is_none() && self.spills() && count > TRACKED_FROM {
-            (self.policy, self.rows_to_track) = (Some(Box::default()), Some(0..count as u32));
+        if self.policy.is_none() && self.tracks_allocations() {
+            let rows = 0..self.tallies.live().count as u32;
+            (self.policy, self.rows_to_track) = (Some(Box::default()), Some(rows));
         }
         self.track(slot);
         for _ in 0..TRACKED_AT_ONCE {
@@ -433,15 +439,19 @@ mod tests {
     use restow_storage::sim::SimStorage;
 
     use super::flag::TRACKED;
-    use crate::{Config, Manager};
+    use crate::{Config, Layout, Manager};
 
     #[test]
     fn among_many_allocations_the_policy_hears_of_a_few_at_each_request() {
-        let manager = Manager::new(SimStorage::new(), Config::new().spill(u64::MAX)).unwrap();
+        let manager =
+            Manager::new(SimStorage::new(), Config::new().layout(Layout::Arena).spill(u64::MAX))
+                .unwrap();
         let tracked = || manager.current().core.table.live().filter(|it| it.1.has(TRACKED)).count();
+        // No request then has to leave the short path for want of a hole.
+        drop(manager.reserve(1 << 30));
         let (mut live, mut before) = (Vec::new(), 0);
         for _ in 0..100 {
-            live.extend((0..500).map(|_| manager.reserve(256).unwrap()));
+            live.extend((0..500).map(|_| manager.reserve(1 << 10).unwrap()));
             assert!(tracked() <= before + 9 * 500 && (live.len() > 30_000 || tracked() == 0));
             before = tracked();
         }

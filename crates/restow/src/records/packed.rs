@@ -7,7 +7,6 @@
 use alloc::collections::BTreeMap;
 use alloc::vec::Vec;
 
-use hashbrown::HashMap;
 use restow_residency::Standing;
 
 use super::table::{Record, Slot, flag};
@@ -35,7 +34,7 @@ impl Form {
 
 #[derive(Debug, Default)]
 pub(crate) struct Packed {
-    forms: HashMap<Slot, Form>,
+    forms: BTreeMap<Slot, Form>,
     /// The owner of each packed copy.
     pub(crate) owners: BTreeMap<Slot, Slot>,
     /// The packed copies' blocks.
@@ -71,10 +70,7 @@ impl Packed {
 
     /// The allocations that have a packed copy on either side, in the order of their slots.
     pub(crate) fn with_bytes(&self) -> Vec<Slot> {
-        let forms = self.forms.iter().filter(|(_, form)| form.has_bytes());
-        let mut slots: Vec<_> = forms.map(|(&slot, _)| slot).collect();
-        slots.sort_unstable();
-        slots
+        self.forms.iter().filter(|(_, form)| form.has_bytes()).map(|(&slot, _)| slot).collect()
     }
 
     /// The size that an allocation's present bytes pack to, if that is known.

@@ -196,6 +196,11 @@ impl<T: Timeline> Streams<T> {
         self.clocks.iter().flat_map(|clock| &clock.batch).flat_map(|batch| &batch.touched).copied()
     }
 
+    /// Whether any open batch has recorded moves.
+    pub(crate) fn has_recorded_moves(&self) -> bool {
+        self.clocks.iter().flat_map(|clock| &clock.batch).any(|batch| !batch.recorded.is_empty())
+    }
+
     /// Whether the batch with this ticket is the stream's open one.
     pub(crate) fn is_open(&self, stream: StreamId, ticket: u64) -> bool {
         self.clock(stream).batch.as_ref().is_some_and(|batch| batch.ticket == ticket)

@@ -1,7 +1,9 @@
 //! The table of live allocations. A handle's slot is a row of it.
 //!
-//! A row is kept small. Data that few allocations have lives in side tables, behind a flag.
+//! A row is kept small. Data that few allocations have lives in side tables, behind a flag. A side
+//! table that every allocation could be in is a tree, since a hash table stalls one call each time it doubles.
 
+use alloc::collections::BTreeMap;
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::ops::Range;
@@ -186,7 +188,7 @@ pub(crate) struct Table {
     /// The rows past the end of `records`. Handles keep their slots for life, so these are the few
     /// that were left up there when the table last shrank.
     strays: HashMap<Slot, Row>,
-    extras: HashMap<Slot, Extras>,
+    extras: BTreeMap<Slot, Extras>,
     /// The value of a row that has no allocation.
     vacant: Row,
 }
@@ -302,7 +304,6 @@ impl Table {
         self.records.shrink_to_fit();
         self.orderings.shrink_to_fit();
         self.strays.shrink_to_fit();
-        self.extras.shrink_to_fit();
     }
 
     #[inline]

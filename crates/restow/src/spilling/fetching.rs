@@ -16,6 +16,9 @@ use crate::pooling::host;
 use crate::records::{Core, Placed, Slot, Stamps};
 use crate::swapping::{self, Contents, Parked, Reason, Swap, Swapper};
 
+/// One call starts at most this many fetches ahead. Thousands of small allocations may be due.
+const MOST_FETCHED_AHEAD: usize = 256;
+
 /// Fetches one parked allocation.
 pub(super) fn fetch<S: Storage>(
     swapper: &mut Swapper<S>,
@@ -106,7 +109,9 @@ pub(super) fn next_ahead<S: Storage>(core: &Core<S>, swap: &Swap<S>) -> Option<F
 pub(crate) fn fetch_ahead<S: Storage>(swapper: &mut Swapper<S>) {
     // Two allocations that do not fit together could otherwise take each other's place for ever.
     let mut fetched = BTreeSet::new();
-    while let Some(next) = next_ahead(swapper.core, swapper.swap) {
+    while fetched.len() < MOST_FETCHED_AHEAD
+        && let Some(next) = next_ahead(swapper.core, swapper.swap)
+    {
         let is_fetched = fetched.insert(next.key) && matches!(fetch_early(swapper, next), Ok(true));
         room::ask(swapper.core, |policy, _| match is_fetched {
             true => policy.note_fetched_ahead(next),

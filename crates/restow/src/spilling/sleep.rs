@@ -84,7 +84,7 @@ fn arenas_of_captures<S: Storage>(
 ) -> BTreeMap<PageId, (BlockId, Vec<Slot>)> {
     let mut arenas = BTreeMap::<_, (_, Vec<_>)>::new();
     // A recorded move may be bound for any arena.
-    if core.streams.all().flat_map(|(_, it)| &it.batch).any(|batch| !batch.recorded.is_empty()) {
+    if core.streams.has_recorded_moves() {
         return arenas;
     }
     let pool = core.pools.device();

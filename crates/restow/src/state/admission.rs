@@ -63,7 +63,7 @@ fn reserve_any_hole<S: Storage>(
     let core = &state.core;
     let is_plain = !core.streams.lost
         && core.events.0.is_none()
-        && core.policy.is_none()
+        && !core.tracks_allocations()
         && core.operations.is_empty()
         && state.scopes.is_empty()
         && !state.needs_upkeep(POOL);

@@ -11,44 +11,67 @@ use crate::marks::WHOLE;
 use crate::pooling::moves;
 use crate::pooling::views::{Lending, tell_lent};
 use crate::records::{Core, Ordering, Placed, Record, Role, Slot, StreamId, Tally, flag};
-use crate::{Event, PoolKind};
+use crate::{Event, PoolKind, Request};
 
-/// The notices that the manager keeps room for between calls.
-const KEPT_NOTICES: usize = 1024;
 /// With this many live allocations the manager's tables outgrow a processor core's own cache.
 const MANY_ALLOCATIONS: u64 = 8192;
 /// How many requests may then go by between two intakes, and so how many cache misses overlap.
 const BATCH: usize = 32;
 
-/// Whether a plain request for `size` may be tried before the drops so far are taken in. Among many
-/// allocations each drop costs several cache misses, which are far cheaper in a batch. The intake is put
-/// off only when no figure and no event could show that.
+/// Whether `request` may take a hole while some drops have yet to be taken in. It may only among many
+/// allocations, and only if no figure and no event could show the delay.
 #[inline]
-pub(crate) fn may_put_off<S: Storage>(state: &mut State<S>, size: u64) -> bool {
+fn may_overtake_drops<S: Storage>(state: &State<S>, request: &Request<'_>) -> bool {
     let Core { tallies, pools, events, .. } = &state.core;
-    if tallies.live().count < MANY_ALLOCATIONS {
-        return false;
+    let is_below_peak = |tally: &Tally| request.size < tally.peak - tally.bytes;
+    tallies.live().count >= MANY_ALLOCATIONS
+        && request.is_plain()
+        && [tallies.live(), &tallies.by_pool[PoolKind::Device as usize]].map(is_below_peak)
+            == [true; 2]
+        && request.size < pools.device().below_peak()
+        && events.0.is_none()
+        && state.scopes.is_empty()
+}
+
+/// Whether `request` may skip the intake. Among many allocations each drop costs several cache misses,
+/// which are far cheaper in a batch.
+#[inline]
+pub(crate) fn may_put_off<S: Storage>(state: &mut State<S>, request: &Request<'_>) -> bool {
+    may_overtake_drops(state, request) && {
+        state.put_off += 1;
+        state.put_off < BATCH
     }
-    let below = |tally: &Tally| tally.peak - tally.bytes;
-    let pool = pools.device().below_peak();
-    let below_peaks = below(tallies.live()).min(below(&tallies.by_pool[0])).min(pool);
-    state.put_off += 1;
-    size < below_peaks && state.put_off < BATCH && events.0.is_none() && state.scopes.is_empty()
 }
 
 /// Acts on every drop since the last call.
 #[inline(always)]
 pub(crate) fn take_in<S: Storage>(state: &mut State<S>, inbox: &Inbox) {
     state.put_off = 0;
-    if inbox.has_notices() {
-        take_in_notices(state, inbox);
-    }
+    while inbox.has_notices() && take_in_a_lot(state, inbox) {}
 }
 
+/// Acts on the drops that `request` must not overtake, and on at least one lot of them. Says whether any
+/// are left. So a request that a hole fits does not pay for all the frees of a large model.
+#[inline(always)]
+pub(crate) fn take_in_for<S: Storage>(
+    state: &mut State<S>,
+    inbox: &Inbox,
+    request: &Request<'_>,
+) -> bool {
+    state.put_off = 0;
+    while inbox.has_notices() && take_in_a_lot(state, inbox) {
+        if may_overtake_drops(state, request) {
+            return true;
+        }
+    }
+    false
+}
+
+/// Acts on the oldest lot of notices, and says whether another follows.
 #[inline(never)]
-fn take_in_notices<S: Storage>(state: &mut State<S>, inbox: &Inbox) {
+fn take_in_a_lot<S: Storage>(state: &mut State<S>, inbox: &Inbox) -> bool {
     let State { core, notices, .. } = state;
-    inbox.drain_and_refill(notices, &mut core.spare_handles);
+    let has_more = inbox.drain_lot(notices, &mut core.spare_handles);
     let mut done = 0;
     if frees_quietly(core) && core.tallies.live().count < MANY_ALLOCATIONS {
         while let Some(&Notice::Freed(slot)) = notices.get(done)
@@ -57,9 +80,10 @@ fn take_in_notices<S: Storage>(state: &mut State<S>, inbox: &Inbox) {
             done += 1;
         }
     }
-    if done < notices.len() || done > KEPT_NOTICES {
+    if done < notices.len() {
         take_in_the_rest(state, done);
     }
+    has_more
 }
 
 /// Acts on the drained notices from `first` on, whatever they are.
@@ -81,9 +105,7 @@ fn take_in_the_rest<S: Storage>(state: &mut State<S>, first: usize) {
             }
         }
     }
-    if notices.len() <= KEPT_NOTICES {
-        state.notices = notices;
-    }
+    state.notices = notices;
 }
 
 /// Whether no hook hears of a free, and no poison is written over a freed range.

@@ -2,10 +2,9 @@
 //!
 //! A copy is a list of pieces, so the host pool never has to move anything to use all of its cap.
 
-use alloc::collections::BTreeSet;
+use alloc::collections::{BTreeMap, BTreeSet};
 use alloc::vec::Vec;
 
-use hashbrown::HashMap;
 use restow_pools::{BlockId, Fit, Reach};
 use restow_storage::{Storage, StorageRange};
 
@@ -33,7 +32,7 @@ struct HostCopy {
 
 #[derive(Debug, Default)]
 pub(crate) struct Copies {
-    all: HashMap<Slot, HostCopy>,
+    all: BTreeMap<Slot, HostCopy>,
     /// The copies of allocations that are on the device, plain or packed. These can be dropped for room, unless the
     /// allocation is unfilled.
     pub(super) spare: BTreeSet<Slot>,
