@@ -9,11 +9,11 @@ use restow_storage::{Limits, PageId, StorageError, StorageRange};
 
 use crate::backing::{Backing, normalized};
 use crate::fit::{Fit, Reach};
-use crate::host::{Host, PoolWatch};
+use crate::host::{Host, Moves, PoolWatch};
 use crate::job::Job;
 use crate::layout::Layout;
 use crate::pass::{Allowance, Pass, Progress};
-use crate::plan::{retreat, trade};
+use crate::plan::{merge, retreat, trade};
 use crate::policy::{Adaptive, Compact, Exclusive, Policy, Stable};
 use crate::space::{BlockId, BlockRow, Class, Space};
 
@@ -408,6 +408,35 @@ impl Pool {
     /// reads each page's record, and the blocks in the last piece of each arena.
     pub fn can_retreat(&self) -> bool {
         matches!(self.policy, Policy::Compact(_)) && retreat::has_ground(&self.space, &self.backing)
+    }
+
+    /// The free bytes in the pages that [`merge_pages`](Self::merge_pages) would merge into pages of `size`.
+    pub fn idle_in_small_pages(&self, size: u64) -> u64 {
+        merge::small_pages(&self.space, size)
+            .into_iter()
+            .map(|page| self.space.page(page).free)
+            .sum()
+    }
+
+    /// In the compact layout, moves the blocks of small pages into new pages of about `size` bytes, whose ends
+    /// waste less. The host must move at once, and its limit must have room for one such page and `spare`
+    /// bytes. The pool then holds nearly all of that limit, so this suits only a pool that is short of memory.
+    ///
+    /// # Errors
+    /// The host's. Every block keeps its bytes, and another call carries on.
+    pub fn merge_pages(
+        &mut self,
+        size: u64,
+        spare: u64,
+        host: &mut dyn Host,
+    ) -> Result<(), StorageError> {
+        let has_pages =
+            matches!(self.policy, Policy::Compact(_)) && self.backing.limits.arena.is_none();
+        let size = size.min(self.max_size);
+        match has_pages && host.moves() == Moves::Now {
+            true => merge::merge(&mut self.job(host).1, size, spare),
+            false => Ok(()),
+        }
     }
 
     /// Moves blocks together, if the host allows, but keeps the pages that new blocks could use.

@@ -321,9 +321,12 @@ impl<'s, 'a, 'q, S: Storage> Search<'s, 'a, 'q, S> {
 
     /// The request fits by the figures, but the free bytes cannot be joined, or the driver has refused.
     fn spill_more(&mut self) -> Step<Outcome> {
+        if !self.may_spill() {
+            return Ok(Outcome::NoHelp);
+        }
+        room::note_idle_page_ends(self.swapper, self.asked.size);
         let most = self.spare_on_host(true);
-        let has_spilled =
-            self.may_spill() && victims::make_more_room(self.swapper, self.asked.size, most)?;
+        let has_spilled = victims::make_more_room(self.swapper, self.asked.size, most)?;
         self.try_again_after(has_spilled)
     }
 

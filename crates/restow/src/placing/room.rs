@@ -15,6 +15,11 @@ const PAGE_ENDS_FRACTION: u64 = 25;
 /// and a request that needs more room than this spills more.
 const MOVING_FRACTION: u64 = 256;
 
+/// A merged page holds this many of the request that found no hole, so its end wastes about 3%.
+const REQUESTS_PER_MERGED_PAGE: u64 = 16;
+/// It is at most this fraction of the device, since as much must first leave to make room for it.
+const MERGED_PAGE_FRACTION: u64 = 3;
+
 /// The device's figures, as the policy wants them.
 pub(crate) fn figures<S: Storage>(core: &Core<S>, swap: &Swap<S>) -> Room {
     let account = core.pages.account(PoolKind::Device);
@@ -32,6 +37,22 @@ pub(crate) fn figures_within<S: Storage>(core: &Core<S>, swap: &Swap<S>, limit: 
         on_host: core.tallies.parked() - core.packed.spared_bytes,
         moved: core.tallies.moved_bytes,
         overlaps_copies: !swap.link.queues.is_empty(),
+    }
+}
+
+/// Makes a merge of the small pages due, if a request of `size` found no hole although their ends add up to
+/// one. Pages are cut for whole numbers of plain allocations, so packed copies fit them badly.
+pub(super) fn note_idle_page_ends<S: Storage>(swapper: &mut Swapper<S>, size: u64) {
+    let Swapper { core, swap, .. } = swapper;
+    let pool = core.pools.device();
+    let largest = pool.max_size().min(pool.reserved_bytes() / MERGED_PAGE_FRACTION);
+    let page_size = size.saturating_mul(REQUESTS_PER_MERGED_PAGE).min(largest);
+    if core.config.layout == Layout::Compact
+        && swap.measures.has_packed
+        && core.tallies.crossed_bytes >= swap.merging.not_before
+        && pool.idle_in_small_pages(page_size) >= size
+    {
+        swap.merging.page_size.get_or_insert(page_size);
     }
 }
 

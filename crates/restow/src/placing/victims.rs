@@ -5,7 +5,7 @@ use alloc::vec::Vec;
 use restow_residency::{Hold, Key, Room, Victims};
 use restow_storage::Storage;
 
-use super::room::{ask, figures, figures_within, hold_on};
+use super::room::{ask, figures, figures_within, hold_on, note_idle_page_ends};
 use crate::PoolKind;
 use crate::call::Step;
 use crate::pooling::headroom;
@@ -141,9 +141,15 @@ fn pack<S: Storage>(swapper: &mut Swapper<S>, victims: &Victims) -> Step<bool> {
     to_pack.sort_by_key(|&slot| core.packed.form(slot).copy.is_none());
     let (packed_before, mut has_freed) = (core.packed.owners.len(), false);
     for slot in to_pack {
-        // One that finds no room to be packed in leaves as it is, and so makes that room for the next.
-        has_freed |= (can_pack && swapping::pack(swapper, slot, Reason::Cold)?)
-            || swapping::send_away(swapper, &[slot], Reason::Cold)?;
+        if can_pack && swapping::pack(swapper, slot, Reason::Cold)? {
+            has_freed = true;
+            continue;
+        }
+        if swapper.swap.measures.paying_size(swapper.core, slot).is_some() {
+            note_idle_page_ends(swapper, swapper.core.table.record(slot).size);
+        }
+        // An allocation that finds no room to be packed in leaves as it is, and so makes that room for the next.
+        has_freed |= swapping::send_away(swapper, &[slot], Reason::Cold)?;
     }
     // The next call then waits for work that is queued by now, and the device does not run dry meanwhile.
     let Swapper { core, swap, call } = swapper;

@@ -17,7 +17,10 @@ use crate::pool_kind::PoolKind;
 use crate::pooling::driver;
 use crate::pooling::host::{Patience, Terms, lend};
 use crate::records::{Core, Slot};
-use crate::swapping::{self, Reason, Swapper};
+use crate::swapping::{self, Merging, Reason, Swapper};
+
+/// The room for a merged page costs a crossing each way, so this many times its size must cross between merges.
+const CROSSED_PER_MERGE: u64 = 32;
 
 /// Whether a lowered budget is still to be met.
 #[derive(Debug, Default)]
@@ -55,6 +58,28 @@ impl Cut {
         self.is_due = false;
         Ok(())
     }
+}
+
+/// Merges the small pages, if that is due. The room for the first new page is made as for a lowered budget.
+pub(crate) fn merge_small_pages<S: Storage>(swapper: &mut Swapper<'_, '_, S>) -> Step {
+    let Some(size) = swapper.swap.merging.page_size else { return Ok(()) };
+    let room = room::figures(swapper.core, swapper.swap);
+    let spare = room.reserve - swapper.swap.scratch.bytes;
+    if !swapper.swap.merging.has_room {
+        let lowered = room.limit.saturating_sub(size + spare);
+        let budget = swapper.core.pages.account_mut(PoolKind::Device).cap.replace(lowered);
+        let met = Cut::default().meet(swapper);
+        swapper.core.pages.account_mut(PoolKind::Device).cap = budget;
+        met?;
+        swapper.swap.merging.has_room = true;
+    }
+    let Swapper { core, swap, call } = swapper;
+    let terms = Terms::moving(Patience::Wait);
+    lend(core, call, PoolKind::Device, terms, |pool, host| pool.merge_pages(size, spare, host))?;
+    let not_before =
+        core.tallies.crossed_bytes.saturating_add(size.saturating_mul(CROSSED_PER_MERGE));
+    swap.merging = Merging { not_before, ..Merging::default() };
+    Ok(())
 }
 
 /// How many more bytes are reserved than the budget.

@@ -24,7 +24,7 @@ use restow_storage::{PageId, Storage};
 use crate::call::{Call, Step, Stop};
 use crate::error::Result;
 use crate::records::{Core, Slot, StreamId};
-use crate::spilling::budget::Cut;
+use crate::spilling::budget::{self, Cut};
 use crate::spilling::{fetching, unpacking};
 use crate::swapping::{Reason, Swap, Swapper, relay_bytes};
 use crate::sync::Thread;
@@ -90,11 +90,11 @@ impl<S: Storage> State<S> {
         Swapper { core: &mut self.core, swap: &mut self.swap, call }
     }
 
-    /// Whether the next call with a queue has a lowered budget to meet, or allocations to bring back that
-    /// a failed trade left parked.
+    /// Whether the next call with a queue has a lowered budget to meet, allocations to bring back that a
+    /// failed trade left parked, or pages to merge.
     #[inline]
     pub(crate) fn has_chores(&self) -> bool {
-        self.cut.is_due || self.swap.traded > 0
+        self.cut.is_due || self.swap.traded > 0 || self.swap.merging.page_size.is_some()
     }
 
     /// Whether a request for `pool` must do more than take a hole, whatever its size.
@@ -109,6 +109,9 @@ impl<S: Storage> State<S> {
         unpacking::end_if_the_host_is_tight(swapper)?;
         if swapper.call.has_queue() && self.cut.is_due {
             self.cut.meet(swapper)?;
+        }
+        if swapper.call.has_queue() {
+            budget::merge_small_pages(swapper)?;
         }
         let is_due = swapper.call.has_queue() && swapper.swap.traded > 0;
         match is_due.then(|| fetching::bring_back(swapper, Reason::Traded)) {

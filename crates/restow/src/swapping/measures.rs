@@ -85,7 +85,7 @@ impl Measures {
     }
 
     /// The size of an allocation's packed copy, if that is known and packing it pays.
-    pub(super) fn paying_size<S: Storage>(&self, core: &Core<S>, slot: Slot) -> Option<u64> {
+    pub(crate) fn paying_size<S: Storage>(&self, core: &Core<S>, slot: Slot) -> Option<u64> {
         let record = core.table.record(slot);
         let pays =
             |&size: &u64| core.padded(size) < record.size - record.size / LEAST_SAVED_FRACTION;

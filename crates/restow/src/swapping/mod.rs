@@ -36,5 +36,5 @@ pub(crate) use link::relay_bytes;
 pub(crate) use measures::{has_kernels, needs_measuring};
 pub(crate) use on_host::unpack_on_host;
 pub(crate) use packer::{fetch_copy, pack, unpack};
-pub(crate) use swap::{Parked, Reason, SleepingArena, Swap};
+pub(crate) use swap::{Merging, Parked, Reason, SleepingArena, Swap};
 pub(crate) use swapper::{Contents, Swapper};

@@ -45,6 +45,17 @@ pub(crate) struct SleepingArena {
     pub(crate) pieces: Vec<u64>,
 }
 
+/// The merging of the compact layout's small pages, whose ends waste the room that packing frees.
+#[derive(Debug, Default)]
+pub(crate) struct Merging {
+    /// The size of the new pages, while a merge is due.
+    pub(crate) page_size: Option<u64>,
+    /// Whether room for the first of them has been made.
+    pub(crate) has_room: bool,
+    /// No further merge is due before this many bytes have crossed the link in all.
+    pub(crate) not_before: u64,
+}
+
 pub(crate) struct Swap<S: Storage> {
     pub(crate) parked: BTreeMap<Slot, Parked>,
     /// The sizes of the parked allocations, by the pool that they left.
@@ -58,23 +69,22 @@ pub(crate) struct Swap<S: Storage> {
     pub(crate) link: Link<S>,
     pub(crate) measures: Measures,
     pub(crate) scratch: Scratch,
+    pub(crate) merging: Merging,
 }
 
 impl<S: Storage> Swap<S> {
     pub(crate) fn new() -> Self {
-        let (parked, parked_bytes, traded, traded_bytes, sleeping_arenas, copies) =
-            Default::default();
-        let (link, measures, scratch) = (Link::new(), Measures::default(), Scratch::default());
         Self {
-            parked,
-            parked_bytes,
-            traded,
-            traded_bytes,
-            sleeping_arenas,
-            copies,
-            link,
-            measures,
-            scratch,
+            parked: BTreeMap::new(),
+            parked_bytes: [0; _],
+            traded: 0,
+            traded_bytes: 0,
+            sleeping_arenas: Vec::new(),
+            copies: Copies::default(),
+            link: Link::new(),
+            measures: Measures::default(),
+            scratch: Scratch::default(),
+            merging: Merging::default(),
         }
     }
 
