@@ -51,6 +51,8 @@ pub(crate) struct Forecast {
     lanes_given: u32,
     /// The gap of the allocation that was last packed. A plain copy that lasts as long has room to stay.
     packed_gap: u64,
+    /// The bytes that were saved on a guess and then written, less those that have been paid for.
+    pub(crate) saved_in_vain: u64,
     /// The first key that may still be ranked by earlier rules.
     first_outdated: Option<Key>,
 }
@@ -105,6 +107,9 @@ impl Forecast {
         let mut after = Track { trail, prediction, overridden, was_away, early, ..before };
         if is_written && before.standing.is_plain() {
             after.standing = Standing::Dirty;
+        }
+        if is_written && core::mem::take(&mut after.is_saved_on_a_guess) {
+            self.saved_in_vain = self.saved_in_vain.saturating_add(size);
         }
         after.stays_plain |= before.unpacked_at <= previous
             && time - before.unpacked_at >= self.packed_gap - self.packed_gap / UNPACKED_FRACTION;
@@ -206,6 +211,10 @@ impl Forecast {
 
     pub(crate) fn set_rewritten(&mut self, key: Key, is_rewritten: bool) {
         self.change(key, |track| track.is_rewritten = is_rewritten);
+    }
+
+    pub(crate) fn note_saved_on_a_guess(&mut self, key: Key) {
+        self.change(key, |track| track.is_saved_on_a_guess = true);
     }
 
     fn capacity(&self) -> u64 {

@@ -24,6 +24,9 @@ const MOVED_PER_EVICTED: u64 = 3;
 const TOLERATED_DEBT: u64 = 4;
 /// This fraction of the window is saved ahead. More is too often written or freed before it leaves.
 const SAVED_FRACTION: u64 = 3;
+/// While uses are not foreseen, each byte that is saved ahead and then written again takes one from that, until
+/// this many have left. So such saves come to under 1% of the traffic out.
+const LEFT_PER_SAVED_IN_VAIN: u64 = 128;
 /// The search for what to save runs this many times while as many bytes leave, so its cost for each
 /// byte is constant.
 const SEARCHES: u64 = 4;
@@ -213,7 +216,10 @@ impl Residency {
         left: u64,
         mut status: impl FnMut(Key) -> Status,
     ) -> Vec<Key> {
-        let bytes = room.window() / SAVED_FRACTION;
+        let most = room.window() / SAVED_FRACTION;
+        let in_vain = self.forecast.saved_in_vain.saturating_sub(left / LEFT_PER_SAVED_IN_VAIN);
+        self.forecast.saved_in_vain = in_vain.min(most.saturating_mul(2));
+        let bytes = if self.forecast.is_trusted() { most } else { most.saturating_sub(in_vain) };
         self.left_since_saving = self.left_since_saving.saturating_add(left);
         if left == 0 || self.left_since_saving < bytes / SEARCHES {
             return Vec::new();
@@ -223,6 +229,9 @@ impl Residency {
         to_pack.sort_unstable();
         keys.retain(|key| to_pack.binary_search(key).is_err());
         keys.retain(|&key| matches!(status(key).standing, Standing::Dirty | Standing::Packed));
+        if !self.forecast.is_trusted() {
+            keys.iter().for_each(|&key| self.forecast.note_saved_on_a_guess(key));
+        }
         keys
     }
 

@@ -34,6 +34,9 @@ pub(crate) struct Track {
     pub(crate) overridden: Option<Override>,
     /// Whether it has been on the host since its last use.
     pub(crate) was_away: bool,
+    /// Whether it was saved ahead while uses were not foreseen, and has neither left nor been written since.
+    /// It keeps the rank of a dirty allocation meanwhile, or the save itself would make it leave sooner.
+    pub(crate) is_saved_on_a_guess: bool,
     /// Whether it has been written since it was loaded.
     pub(crate) is_rewritten: bool,
     /// How often the contest's leader has had to fetch it. It saturates.
@@ -63,6 +66,7 @@ impl Track {
             is_taken: false,
             overridden: None,
             was_away: standing.is_on_host(),
+            is_saved_on_a_guess: false,
             is_rewritten: false,
             misses: 0,
             is_lasting: false,
@@ -86,7 +90,10 @@ impl Track {
 
     pub(crate) fn saving(&self) -> Saving {
         let is_fresh = self.standing == Standing::Packed && !self.is_constant;
-        Saving::of(self.standing == Standing::Dirty || is_fresh, self.is_rewritten)
+        Saving::of(
+            self.standing == Standing::Dirty || is_fresh || self.is_saved_on_a_guess,
+            self.is_rewritten,
+        )
     }
 
     pub(crate) fn predicted_time(&self) -> u64 {
@@ -110,6 +117,7 @@ impl Track {
         let before = core::mem::replace(&mut self.standing, standing);
         self.is_taken = false;
         self.was_away |= standing.is_on_host();
+        self.is_saved_on_a_guess &= !standing.is_on_host();
         if before == standing {
             return;
         }

@@ -8,8 +8,8 @@ use crate::PoolKind;
 use crate::records::{Core, Slot};
 
 /// At most this fraction of the device is kept free to pack into. A larger allocation is packed only when
-/// there happens to be room.
-const MOST_FRACTION: u64 = 8;
+/// there happens to be room. An eighth would cost as much as packing f32 gains.
+const MOST_FRACTION: u64 = 32;
 /// Nothing is kept free once this many times the device has been unpacked with nothing packed.
 const IDLE_PASSES: u64 = 2;
 /// One search for stale copies looks at this many allocations.
