@@ -5,13 +5,13 @@
 //! costs about what least-recently-used would, however wrong the forecast is.
 
 use crate::allocation::{Key, Standing};
-use crate::cost::Saving;
 use crate::ranking::{Due, Entry, Ranking};
 use crate::rules::Guide;
 
 /// A guide takes over once it is ahead by this fraction of the device. Two guides miss at different
-/// points of a step, so a smaller lead is noise, and each change of guide costs traffic.
-const DECISIVE_FRACTION: i128 = 8;
+/// points of a step, so a smaller lead is noise, and each change of guide costs traffic. A larger
+/// one is a tenth of all the traffic of a program that nearly fits.
+const DECISIVE_FRACTION: i128 = 16;
 /// One use evicts at most this many allocations from an imaginary device. The next uses evict the rest.
 const MOST_EVICTED: usize = 512;
 
@@ -26,8 +26,6 @@ pub(crate) struct Use {
     /// When the forecast expects its next use.
     pub(crate) due: Due,
     pub(crate) is_written: bool,
-    /// Whether it has ever been written since it was loaded.
-    pub(crate) is_rewritten: bool,
 }
 
 #[derive(Debug, Default)]
@@ -98,10 +96,7 @@ impl Contest {
             saved += if victim.is_dirty { victim.size.into() } else { 0 };
         }
         let due = if guide == Guide::Forecast { used.due } else { Due::at(used.time) };
-        device.insert(
-            used.key,
-            Entry::plain(due, size, Saving::of(is_dirty, used.is_rewritten), guide),
-        );
+        device.insert(used.key, Entry::plain(due, size, is_dirty, guide));
         saved
     }
 

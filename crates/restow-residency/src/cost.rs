@@ -28,26 +28,6 @@ pub(crate) enum Step {
     SendAway,
 }
 
-/// Whether an allocation must be copied to the host before it leaves.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Saving {
-    None,
-    /// This time only, since it has not been written since it was loaded.
-    Once,
-    /// Now, and probably at its next trip too.
-    EachTrip,
-}
-
-impl Saving {
-    pub(crate) fn of(is_dirty: bool, is_rewritten: bool) -> Self {
-        match (is_dirty, is_rewritten) {
-            (false, _) => Self::None,
-            (true, false) => Self::Once,
-            (true, true) => Self::EachTrip,
-        }
-    }
-}
-
 /// Makes some allocations cheaper to send away than their neighbours in the order of use.
 ///
 /// Among equals, the coldest is always the one that was just used. The allocations on the host then form
@@ -72,15 +52,14 @@ pub(crate) struct Cost {
 impl Cost {
     /// Sending `bytes` to the host and back.
     ///
-    /// Ranking by last use has few preferences. In a loop, the allocation that is needed next is nearly as
-    /// old as one that has just dropped out, so a lasting preference would evict it again and again.
-    pub(crate) fn of_sending(bytes: u64, saving: Saving, guide: Guide) -> Self {
+    /// Ranking by last use ignores the copy out. In a loop, the allocation that is needed next is nearly as
+    /// old as one that has just dropped out, so a preference would evict it again and again.
+    pub(crate) fn of_sending(bytes: u64, needs_saving: bool, guide: Guide) -> Self {
         let fixed = FIXED / bytes as f32;
-        Self::new(match (guide, saving) {
-            (Guide::Forecast, Saving::None) => 1.0 + fixed,
-            (Guide::Forecast, _) => 2.0 * (1.0 + fixed),
-            (Guide::Recency, Saving::Once) => 2.0 * (2.0 * fixed).max(1.0),
-            (Guide::Recency, _) => (2.0 * fixed).max(1.0),
+        Self::new(match guide {
+            Guide::Forecast if needs_saving => 2.0 * (1.0 + fixed),
+            Guide::Forecast => 1.0 + fixed,
+            Guide::Recency => (2.0 * fixed).max(1.0),
         })
     }
 

@@ -79,9 +79,8 @@ impl Forecast {
         self.tracks.insert(key, track);
         self.queues.insert(key, &track);
         let due = track.due(Guide::Forecast);
-        let (previous, is_written, is_rewritten) = (time, false, false);
-        self.contest
-            .add(Use { key, size, time, previous, due, is_written, is_rewritten }, standing);
+        let (previous, is_written) = (time, false);
+        self.contest.add(Use { key, size, time, previous, due, is_written }, standing);
         self.follow_rules();
     }
 
@@ -119,8 +118,8 @@ impl Forecast {
         let period = self.history.lag().filter(|&lag| 2 * lag >= self.tracks.len() as u64);
         after.is_lasting |= period.is_some_and(|period| trail.age() >= period);
 
-        let (due, is_rewritten) = (after.due(Guide::Forecast), after.is_rewritten);
-        let used = Use { key, size, time, previous, due, is_written, is_rewritten };
+        let due = after.due(Guide::Forecast);
+        let used = Use { key, size, time, previous, due, is_written };
         let was_missed = self.contest.note_use(used);
         after.misses = after.misses.saturating_add(was_missed.into());
         self.change(key, |track| *track = after);
@@ -272,7 +271,8 @@ impl Forecast {
         });
         if let Some(track) = self.tracks.get(key) {
             let due = track.due(Guide::Recency);
-            self.contest.keep(key, Entry::plain(due, track.size, track.saving(), Guide::Recency));
+            self.contest
+                .keep(key, Entry::plain(due, track.size, track.needs_saving(), Guide::Recency));
         }
     }
 

@@ -154,10 +154,8 @@ impl Run {
         if !self.goes_on_after(gap.uses) {
             return (!self.was_foreseen).then_some(Grace { uses: GRACE * since, otherwise: gap });
         }
-        let otherwise = match self.is_regular {
-            true => Gap { uses: self.pause, is_foreseen: true },
-            false => Gap::guessed(GAP_WITHOUT_LAG * self.pause),
-        };
+        // A longer guess would make a cache that was just used seem colder than one that never was.
+        let otherwise = Gap { uses: self.pause, is_foreseen: self.is_regular };
         Some(Grace { uses: GRACE * since.max(gap.uses), otherwise })
     }
 }

@@ -7,7 +7,7 @@ use alloc::collections::{BTreeMap, BTreeSet};
 use core::ops::Range;
 
 use crate::allocation::Key;
-use crate::cost::{Cost, Lane, Saving};
+use crate::cost::{Cost, Lane};
 use crate::key_map::KeyMap;
 use crate::rules::Guide;
 
@@ -39,13 +39,8 @@ pub(crate) struct Entry {
 
 impl Entry {
     /// The entry of an allocation that can only go to the host as it is.
-    pub(crate) fn plain(due: Due, size: u64, saving: Saving, guide: Guide) -> Self {
-        Self {
-            due,
-            cost: Cost::of_sending(size, saving, guide),
-            size,
-            is_dirty: saving != Saving::None,
-        }
+    pub(crate) fn plain(due: Due, size: u64, is_dirty: bool, guide: Guide) -> Self {
+        Self { due, cost: Cost::of_sending(size, is_dirty, guide), size, is_dirty }
     }
 }
 

@@ -1,7 +1,7 @@
 //! All that is known of one allocation, and the step that would next free memory of it.
 
 use crate::allocation::Standing;
-use crate::cost::{Cost, Lane, Saving, Step};
+use crate::cost::{Cost, Lane, Step};
 use crate::history::{Prediction, Trail};
 use crate::packing::Packs;
 use crate::ranking::{Due, Entry};
@@ -88,12 +88,10 @@ impl Track {
         self.packs.size(self.size)
     }
 
-    pub(crate) fn saving(&self) -> Saving {
+    /// Whether its rank counts a copy to the host.
+    pub(crate) fn needs_saving(&self) -> bool {
         let is_fresh = self.standing == Standing::Packed && !self.is_constant;
-        Saving::of(
-            self.standing == Standing::Dirty || is_fresh || self.is_saved_on_a_guess,
-            self.is_rewritten,
-        )
+        self.standing == Standing::Dirty || is_fresh || self.is_saved_on_a_guess
     }
 
     pub(crate) fn predicted_time(&self) -> u64 {
@@ -144,7 +142,7 @@ impl Track {
             rules.is_packing && (self.never_changes() || !rules.packs_only_constants),
         );
         let (size, packed) = (self.size, self.packed_size());
-        let sending = Cost::of_sending(size, self.saving(), guide);
+        let sending = Cost::of_sending(size, self.needs_saving(), guide);
         match self.standing {
             Standing::Unpacked if self.stays_plain || !is_packing => (Step::KeepPlain, sending),
             // Dropping it again would leave the program waiting.
@@ -155,7 +153,7 @@ impl Track {
                     .lane
                     .filter(|_| guide == Guide::Forecast && self.prediction.gap.is_foreseen)
                     .unwrap_or_default();
-                (Step::SendAway, Cost::of_sending(packed, self.saving(), guide).in_lane(lane))
+                (Step::SendAway, Cost::of_sending(packed, self.needs_saving(), guide).in_lane(lane))
             }
             _ if is_packing
                 && size >= rules.smallest

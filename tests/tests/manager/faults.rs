@@ -6,11 +6,13 @@ use std::panic::catch_unwind;
 use restow::Layout;
 use restow::storage::StorageError;
 use restow::storage::faults::{Call, Fault, Faults};
+use restow::storage::packing::Contents;
 use restow::storage::reorder::ReorderStorage;
-use restow::{Config, Error, Manager};
+use restow::{Access, Config, Error, Manager};
 use restow_tests::{Kind, Model, Op, Rng, Setup};
 
-use crate::rig::MIB;
+use crate::rig::{KIB, MIB};
+use crate::spilling::options;
 
 const WORKLOADS: u64 = 3;
 const STEPS: usize = 170;
@@ -168,6 +170,58 @@ fn any_call_may_fail_while_allocations_are_packed() {
     assert!(unpacked.iter().filter(|&&bytes| bytes > 0).count() >= 2, "{unpacked:?}");
     sweep_from(setup, packing_workload, Layout::Compact, &[Call::Grow, Call::Shrink, Call::Record]);
     sweep_from(setup, packing_workload, Layout::Arena, &[Call::Record]);
+}
+
+/// Loads 36 weights into room for 24, and uses each twice. A call that fails is made again. `fault` strikes from
+/// the moment that the device is full. Returns the calls since then, and how many pages are left.
+fn merge_pages(fault: Option<Fault>) -> (u64, u64) {
+    const SIZE: u64 = 16 * KIB;
+    let (storage, faults) = (ReorderStorage::with_options(options()), Faults::new());
+    let (device, queue) = (storage.device(), &mut faults.queue(storage.queue()));
+    let config = Config::new().budget(24 * SIZE + 4 * KIB).spill(64 * MIB);
+    let manager = Manager::new(faults.storage(storage), config).unwrap();
+    let (mut weights, mut calls_before) = (Vec::new(), 0);
+    for index in 0..36 {
+        if index == 24 {
+            calls_before = faults.calls();
+            fault.iter().for_each(|fault| faults.inject(fault.clone()));
+        }
+        let mut bytes = vec![0; SIZE as usize];
+        Contents::Bf16.fill(index, &mut bytes);
+        let weight = twice(|| manager.reserve_moving(SIZE, queue));
+        twice(|| manager.write(&weight, 0, &bytes, queue));
+        weights.push((weight, bytes));
+    }
+    for (weight, _) in weights.iter().chain(&weights) {
+        drop(twice(|| manager.make_resident(&[(weight, Access::Read)], queue)));
+    }
+    let (calls, report) = (faults.calls() - calls_before, manager.report());
+    assert!(report.peak_reserved_bytes <= 24 * SIZE + 4 * KIB, "{report}");
+    assert_eq!(report.budget, Some(24 * SIZE + 4 * KIB));
+    for (weight, bytes) in &weights {
+        let mut found = vec![0; SIZE as usize];
+        twice(|| manager.read(weight, 0, &mut found, queue));
+        assert!(found == *bytes);
+    }
+    manager.check_invariants();
+    drop(manager);
+    device.assert_clean();
+    (calls, report.pools[0].pages)
+}
+
+#[track_caller]
+fn twice<T>(mut call: impl FnMut() -> Result<T, Error>) -> T {
+    call().or_else(|_| call()).unwrap()
+}
+
+#[test]
+fn any_call_may_fail_while_small_pages_are_merged() {
+    let (calls, pages) = merge_pages(None);
+    println!("{} cases", 2 * calls);
+    assert!(pages <= 12, "{pages} pages");
+    for error in [StorageError::OutOfMemory, StorageError::TimedOut] {
+        (0..calls).for_each(|call| _ = merge_pages(Some(Fault::once(error.clone()).after(call))));
+    }
 }
 
 #[test]

@@ -45,10 +45,9 @@ fn only_an_arena_or_a_span_passes_the_largest_driver_allocation_and_nothing_heed
         let (mut found, bytes) = ([0; 99], pattern(1, 99));
         rig.manager.write(&largest, GIB - 99, &bytes, &mut queue).unwrap();
         rig.manager.read(&largest, GIB - 99, &mut found, &mut queue).unwrap();
-        assert_eq!(
-            (&found[..], rig.manager.resolve(&largest).unwrap().address),
-            (&bytes[..], None)
-        );
+        // The device gives addresses only to its spans.
+        let has_address = rig.manager.resolve(&largest).unwrap().address.is_some();
+        assert_eq!((&found[..], has_address), (&bytes[..], layout == Layout::Stable));
         match rig.manager.reserve(GIB + 1) {
             Ok(_) => assert!(matches!(layout, Layout::Arena | Layout::Stable)),
             Err(error) => assert!(matches!(error, Error::BufferTooBig { limit: GIB, .. })),

@@ -26,11 +26,6 @@ fn rigs() -> impl Iterator<Item = Rig> {
         .flat_map(|layout| [false, true].map(|ahead| Rig::with(options(), config(layout), ahead)))
 }
 
-/// With so few allocations, the compact layout has a page for each, and packing frees little of it.
-fn arenas() -> [Rig; 2] {
-    [false, true].map(|ahead| Rig::with(options(), config(Layout::Arena), ahead))
-}
-
 /// An allocation of bf16 floats, and the bytes that it must hold.
 struct Tensor {
     handle: Handle,
@@ -87,7 +82,7 @@ impl Rig {
 
 #[test]
 fn weights_of_a_quarter_more_than_the_budget_are_packed_once_and_stop_crossing() {
-    for rig in arenas() {
+    for rig in rigs() {
         let mut weights = rig.tensors(40);
         let (settled, packed) = (rig.passes(&mut weights, 5, Access::Read), rig.packed_so_far());
         let later = rig.passes(&mut weights, 4, Access::Read);
@@ -332,5 +327,45 @@ fn decoding_crosses_little_more_than_does_not_fit_packed() {
         let (windows, floor) = if layout == Layout::Arena { (0.09, 0.0) } else { (0.11, 0.005) };
         assert!(crossed <= f64::max(0.685 - share + windows, floor), "{layout} at {share}");
         assert!(moved <= 0.25 && packed <= 0.02, "{layout} at {share}");
+    }
+}
+
+/// The bytes that cross while `sizes` are loaded, and read in turn for some steps in half their memory.
+fn crossed_in_half(layout: Layout, sizes: &[u64], steps: usize, contents: Contents) -> f64 {
+    let storage = SimStorage::new().with_contents(contents);
+    let [mut queue, fetch, copy_out] = [(); 3].map(|()| storage.queue());
+    let budget = sizes.iter().sum::<u64>() / 2;
+    let manager =
+        Manager::new(storage, Config::new().layout(layout).budget(budget).spill(64 * GIB));
+    let manager = manager.unwrap().with_spill_queues(fetch, copy_out).unwrap();
+    let load = |&size: &u64| {
+        let weight = manager.reserve_moving(size, &mut queue).unwrap();
+        manager.resolve_for(&weight, Access::Overwrite).map(|_| weight).unwrap()
+    };
+    let weights: Vec<_> = sizes.iter().map(load).collect();
+    for weight in weights.iter().cycle().take(steps * weights.len()) {
+        drop(manager.make_resident(&[(weight, Access::Read)], &mut queue).unwrap());
+    }
+    let report = manager.report();
+    assert!(report.peak_reserved_bytes <= budget && report.driver_bytes <= 4 * budget, "{report}");
+    report.crossed_bytes as f64
+}
+
+#[test]
+fn packing_gains_in_both_layouts_with_weights_of_one_size_or_with_one_far_larger() {
+    let with_an_embedding = [vec![250 * MIB], vec![24 * MIB; 100]].concat();
+    for (sizes, steps) in
+        [(vec![16 * MIB; 48], 4), (vec![16 * MIB; 200], 12), (with_an_embedding, 12)]
+    {
+        for layout in LAYOUTS {
+            let [plain, f32, bf16] = [Contents::Random, Contents::F32, Contents::Bf16]
+                .map(|contents| crossed_in_half(layout, &sizes, steps, contents));
+            let shares = [f32 / plain, bf16 / plain];
+            assert!(
+                shares[0] <= 0.95 && shares[1] <= if steps < 12 { 0.8 } else { 0.7 },
+                "{layout}, {}: {shares:?}",
+                sizes.len()
+            );
+        }
     }
 }

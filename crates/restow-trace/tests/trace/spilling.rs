@@ -28,9 +28,13 @@ fn spilling(layout: Layout, trace: &Trace, share: f64) -> (Config, u64) {
 
 /// A replay on the arena, with fetching and saving ahead.
 fn figures(trace: &Trace, share: f64) -> Result<Figures, ReplayError> {
+    figures_in(Layout::Arena, trace, share)
+}
+
+fn figures_in(layout: Layout, trace: &Trace, share: f64) -> Result<Figures, ReplayError> {
     let storage = SimStorage::new();
     let [mut queue, fetch, copy_out] = [(); 3].map(|()| storage.queue());
-    let manager = Manager::new(storage, spilling(Layout::Arena, trace, share).0).unwrap();
+    let manager = Manager::new(storage, spilling(layout, trace, share).0).unwrap();
     let manager = manager.with_spill_queues(fetch, copy_out).unwrap();
     Replay::new(trace).run(&manager, &mut queue).map(|outcome| outcome.figures)
 }
@@ -146,6 +150,24 @@ fn a_model_that_barely_fits_is_not_evicted_for_the_cache_of_another_chat() {
     for share in [0.3, 0.32] {
         let ratio = traffic(&trace, share) as f64 / yardstick(&trace, share, false) as f64;
         assert!(ratio <= 1.1, "at {share}: {ratio:.3}");
+    }
+}
+
+/// These members have so little traffic that a few wasted saves, or a late change of guide, are a tenth of it.
+#[test]
+fn chats_whose_caches_nearly_fit_are_near_sending_away_the_least_recent_in_both_layouts() {
+    let [chats, few]: [Family; 2] = [programs::chats, programs::few_chats];
+    for (family, seed, share) in
+        [(chats, 4, 0.512), (few, 1, 0.578), (few, 1, 0.7), (few, 114, 0.503)]
+    {
+        let trace = read(&programs::member(family, seed)).unwrap();
+        for layout in [Layout::Arena, Layout::Compact] {
+            let Figures { spilled_bytes, fetched_bytes, .. } =
+                figures_in(layout, &trace, share).unwrap();
+            let ratio =
+                (spilled_bytes + fetched_bytes) as f64 / yardstick(&trace, share, false) as f64;
+            assert!(ratio <= 1.1, "{layout}, seed {seed} at {share}: {ratio:.3}");
+        }
     }
 }
 
