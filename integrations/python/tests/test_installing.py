@@ -254,6 +254,21 @@ def test_the_librarys_statistics_are_read(tmp_path: Path) -> None:
     run(tmp_path, source)
 
 
+def test_a_forked_worker_finishes_its_journal(tmp_path: Path) -> None:
+    source = """
+        import ctypes, multiprocessing, torch, restow.torch
+        from restow._library import library
+        def work():
+            library().restow_record(0, restow.torch._installed.journal_of(0).encode())
+            library().restow_allocate(0, None, 4096, ctypes.c_void_p())
+        worker = multiprocessing.get_context("fork").Process(target=work)
+        worker.start(), worker.join()
+        print(worker.pid)
+    """
+    worker = run(tmp_path, source, *LAUNCH, "--journal", "j").stdout.strip()
+    assert " 4096 " in (tmp_path / f"j.pid{worker}").read_text()
+
+
 def test_the_glue_allocates_within_pytorchs_core(tmp_path: Path) -> None:
     real, program = Path(torch.__file__).parent, tmp_path / "glue"
     libraries = [_glue.build(real, torch.__version__), _library.PATH, *real.glob("lib/libc10*.so")]

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from pathlib import Path
 
-from ._library import NO_LIMIT, RestowError, check, library, statistics
+from ._library import NO_LIMIT, RestowError, check, library
 
 Size = int | str
 FilePath = str | os.PathLike[str]
@@ -96,7 +96,10 @@ class Settings:
                     check(library().restow_record(device, None))
 
         if self.journal is not None:
+            from multiprocessing import util
+
             atexit.register(finish_journals)
-        if self.overflow > 0:
-            # Reading the figures explains a fault that paging may have caused.
-            atexit.register(lambda: [statistics(device) for device in range(_MOST_DEVICES)])
+            # A forked worker ends without running `atexit`.
+            util.register_after_fork(
+                finish_journals, lambda finish: util.Finalize(None, finish, exitpriority=0)
+            )

@@ -570,7 +570,7 @@ class Allocator : public CUDAAllocator {
   std::atomic<bool> has_shared_ = false;
 };
 
-// What a private pool takes its segments from. PyTorch calls only these two functions of it.
+// What a private pool takes its segments from. PyTorch calls only these functions of it.
 class Lender final : public Allocator {
  public:
   Lender(CUDAAllocator &native, std::deque<Device> &devices) : Allocator(native), owners_(devices) {}
@@ -585,6 +585,10 @@ class Lender final : public Allocator {
       loans_[segment] = {&owner, static_cast<int64_t>(size)};
     }
     return segment;
+  }
+
+  void *raw_alloc_with_stream(size_t size, cudaStream_t /*stream*/) override {
+    return raw_alloc(size);
   }
 
   void raw_delete(void *segment) override {
