@@ -287,7 +287,7 @@ fn chromium_updates_the_tip_when_the_moment_changes_under_it() {
 fn chromium_explains_every_colour_and_the_lack_of_a_label() {
     let seen = browse(
         &Folder::with(
-            "+ 1 0 4096\na 1 1024 1 0\nt 1 2048 2 0 1024\nm 1 2 0\nh 1\ne 1\ni 1 1 0\nk 1 512 1 2048\ne 1\ni 1 1 0\n",
+            "+ 1 0 4096\na 1 1024 1 0\nt 1 2048 2 0 1024\nm 1 2 0\nh 1\ne 1\ni 1 1 0\nk 1 512 1 3072\ne 1\ni 1 1 0\n",
         ),
         "const keyed = [...document.querySelectorAll('#memory .key')].map((key) => getComputedStyle(key).getPropertyValue('--colour'));
          return { missing: [...Pages.COLOURS, 'hole', 'idle', 'released'].filter((name) => !['parked-other', 'packed-other'].includes(name) && !keyed.includes(colour(name))),
