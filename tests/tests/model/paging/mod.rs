@@ -264,12 +264,10 @@ fn a_host_whose_last_slab_comes_during_a_round_is_not_full() {
     }
     for seed in 0..20 {
         let mut program = Program::new(Memory::new(seed, Some(2 * MIB)), Some(4 * MIB));
-        let names = [(); 2].map(|()| program.filled(2 * MIB));
+        let [_, freed] = [(); 2].map(|()| program.filled(2 * MIB));
+        program.free(freed);
         program.rest();
         // The round finds that one piece lacks host memory, and then gives back the other's frame.
-        program.set_limit(2 * MIB);
-        program.pager.advance().unwrap();
-        program.free(names[seed as usize % 2]);
         program.set_limit(0);
         program.beside_another_thread(pin_the_last_slab, |program| {
             program.pager.advance().unwrap();
