@@ -96,10 +96,10 @@ enum restow_status restow_set_budget(int device, uint64_t bytes);
  * right bytes or faults. */
 enum restow_status restow_set_overflow(int device, uint64_t bytes);
 
-/* Keeps the allocation that `pointer` lies in on the device until it is freed. It is for memory that is
- * reached in a way that restow cannot see, such as by a network card or through a table that a kernel
- * wrote. It does not sleep either. Shared allocations are always kept, and those of up to 1 MiB leave
- * only to sleep. */
+/* Keeps the allocation that `pointer` lies in on the device until it is freed, and the work launched before
+ * that has finished. It is for memory that is reached in a way that restow cannot see, such as by a network
+ * card or through a table that a kernel wrote. It does not sleep either. Shared allocations are always
+ * kept, and those of up to 1 MiB leave only to sleep. */
 enum restow_status restow_keep(void *pointer);
 
 /* A framework may say which allocations an operation uses. Every launch of this thread until the

@@ -1,4 +1,5 @@
 /* Runs each test of the C library in a process of its own, or those whose name has the argument in it. */
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -23,7 +24,11 @@ static int passes(const struct test *test) {
     _exit(0);
   }
   int status = 0;
-  return waitpid(child, &status, 0) == child && status == 0;
+  const int has_ended = waitpid(child, &status, 0) == child;
+  if (WIFSIGNALED(status) && WTERMSIG(status) != SIGABRT) {
+    (void)fprintf(stderr, "%s\n", WTERMSIG(status) == SIGALRM ? "it ran out of time" : "it crashed");
+  }
+  return has_ended && status == 0;
 }
 
 int main(int count, char **arguments) {

@@ -6,14 +6,15 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "rig.h"
 
 enum { THREADS = 3, BLOCKS = 5, USUAL_STEPS = 120, LARGEST = 7 * MIB, THREAD_LOCAL = 1 };
-enum { DRIVER_OUT_OF_MEMORY = 2 };
+enum { DRIVER_OUT_OF_MEMORY = 2, UNKNOWN_ERROR = 999 };
 
-/* Under CAPPED, a request or a launch may be refused. Under SLEEP_ALONE, overflow is not allowed. */
-static enum { PAGING, CAPPED, SLEEP_ALONE } mode;
+/* Under CAPPED and FAILING, a request or a launch may be refused. Under SLEEP_ALONE, overflow is not allowed. */
+static enum { PAGING, CAPPED, FAILING, SLEEP_ALONE } mode;
 static atomic_int checks;
 
 struct block {
@@ -44,12 +45,14 @@ static size_t below(struct program *program, size_t end) { return (size_t)rand_r
 static size_t least(size_t first, size_t second) { return first < second ? first : second; }
 
 static bool was_launched(int status) {
-  CHECK(status == 0 || (mode == CAPPED && status == DRIVER_OUT_OF_MEMORY));
+  CHECK(status == 0 || (mode == CAPPED && status == DRIVER_OUT_OF_MEMORY) ||
+        (mode == FAILING && (status == UNKNOWN_ERROR || status == DRIVER_OUT_OF_MEMORY)));
   return status == 0;
 }
 
-static bool had_room(enum restow_status status) {
-  CHECK(status == RESTOW_OK || (mode == CAPPED && status == RESTOW_OUT_OF_MEMORY));
+static bool succeeded(enum restow_status status) {
+  CHECK(status == RESTOW_OK || (mode == CAPPED && status == RESTOW_OUT_OF_MEMORY) ||
+        (mode == FAILING && (status == RESTOW_DRIVER_FAILED || status == RESTOW_OUT_OF_MEMORY)));
   return status == RESTOW_OK;
 }
 
@@ -92,7 +95,7 @@ static void check_bytes(struct program *program, const struct block *block) {
 static void allocate(struct program *program, struct block *block) {
   const size_t size = 1 + below(program, below(program, 4) == 0 ? MIB : LARGEST);
   void *pointer = NULL;
-  if (had_room(restow_allocate(0, program->stream, size, &pointer))) {
+  if (succeeded(restow_allocate(0, program->stream, size, &pointer))) {
     *block = (struct block){pointer, malloc(size), size, false};
     CHECK(block->shadow != NULL);
     fill(program, block, 0, size);
@@ -118,7 +121,7 @@ static void capture_or_launch_graph(struct program *program) {
     if (was_launched(driver.launch_graph(program->graph, program->stream))) {
       memcpy(blocks[1].shadow, blocks[0].shadow, size);
     }
-  } else if (size > 0 && mode != CAPPED) {
+  } else if (size > 0 && (mode == PAGING || mode == SLEEP_ALONE)) {
     CHECK(driver.begin_capture(program->stream, THREAD_LOCAL) == 0);
     CHECK(driver.copy(blocks[1].device, blocks[0].device, size, program->stream) == 0);
     program->graph = end_capture(program->stream);
@@ -134,10 +137,10 @@ static void sleep_and_wake(struct program *program) {
   const bool takes_all = mode != SLEEP_ALONE && !discards && below(program, 4) == 0;
   enum restow_status status = RESTOW_OK;
   BETWEEN_CAPTURES(status, restow_sleep(0, takes_all ? NULL : program->tag, discards));
-  (void)had_room(status);
+  (void)succeeded(status);
   if (mode == SLEEP_ALONE || below(program, 2) == 0) {
     BETWEEN_CAPTURES(status, restow_wake(0, program->tag));
-    (void)had_room(status);
+    (void)succeeded(status);
   }
   for (struct block *block = program->blocks; discards && block < &program->blocks[BLOCKS]; block++) {
     if (block->device != NULL && !block->is_kept) {
@@ -149,7 +152,7 @@ static void sleep_and_wake(struct program *program) {
 /* The stand-in's memory is the host's, so this is an access that restow cannot see. */
 static void keep_and_use_unseen(struct program *program, struct block *block) {
   block->is_kept = true;
-  if (had_room(restow_keep(block->device))) {
+  if (succeeded(restow_keep(block->device))) {
     CHECK(driver.synchronize(program->stream) == 0);
     CHECK(memcmp(block->device, block->shadow, block->size) == 0);
     block->device[0] = ++block->shadow[0];
@@ -163,7 +166,7 @@ static void take_a_rare_step(struct program *program, struct block *block) {
       program->stream = new_stream();
       break;
     case 1:
-      OK(restow_trim(0));
+      (void)succeeded(restow_trim(0));
       break;
     case 2:
       CHECK(restow_release_host_copies(0) != RESTOW_INTERNAL);
@@ -172,7 +175,7 @@ static void take_a_rare_step(struct program *program, struct block *block) {
       keep_and_use_unseen(program, block);
       break;
     case 4:
-      (void)had_room(restow_set_budget(0, mode == SLEEP_ALONE ? mib(512) : mib(8 + below(program, 40))));
+      (void)succeeded(restow_set_budget(0, mode == SLEEP_ALONE ? mib(512) : mib(8 + below(program, 40))));
       break;
     default:
       sleep_and_wake(program);
@@ -203,12 +206,24 @@ static void take_a_step(struct program *program) {
   }
 }
 
+static void plan_a_failure(struct program *program) {
+  static const char *const functions[] = {
+      "cuMemCreate",   "cuMemAddressReserve", "cuMemMap",     "cuMemSetAccess", "cuMemUnmap",
+      "cuMemcpyAsync", "cuLaunchKernel",      "cuEventQuery", "cuEventRecord",  "cuEventCreate"};
+  const char *function = functions[below(program, sizeof functions / sizeof *functions)];
+  driver.fail(function, (unsigned)below(program, 4), UNKNOWN_ERROR);
+  (void)driver.share_plan();
+}
+
 static void *run_program(void *argument) {
   struct program *program = argument;
   use_device(0);
   restow_set_tag(program->tag);
   program->stream = new_stream();
   for (unsigned step = setting("RESTOW_TEST_STEPS", USUAL_STEPS); step > 0; step--) {
+    if (mode == FAILING && step % 2 == 0) {
+      plan_a_failure(program);
+    }
     take_a_step(program);
   }
   for (struct block *block = program->blocks; block < &program->blocks[BLOCKS]; block++) {
@@ -224,6 +239,8 @@ static void run_programs(void) {
   static const char *const tags[THREADS] = {"first", "second", "third"};
   struct program programs[THREADS];
   pthread_t threads[THREADS];
+  /* A hang is told from a long program on a busy machine by allowing half a second a step. */
+  alarm(setting("RESTOW_TEST_STEPS", USUAL_STEPS) / 2 + 1);
   for (unsigned index = 0; index < THREADS; index++) {
     const unsigned seed = setting("RESTOW_TEST_SEED", 0) * THREADS + index;
     programs[index] = (struct program){.seed = seed, .tag = tags[index], .readback = pinned(LARGEST)};
@@ -234,6 +251,8 @@ static void run_programs(void) {
   for (int index = 0; index < THREADS; index++) {
     CHECK(pthread_join(threads[index], NULL) == 0);
   }
+  /* This takes back any failure that has not struck. */
+  (void)driver.share_plan();
   CHECK(checks > BLOCKS && paging().fetched_bytes > 0 && paging().host_bytes == 0);
 }
 
@@ -250,6 +269,25 @@ static void random_programs_keep_their_bytes_under_a_tight_cap(void) {
   run_programs();
 }
 
+/* The first budget sets the size of the pieces, and only large pieces gain by packing. */
+static void use_large_pieces(void) {
+  OK(restow_set_budget(0, mib(512)));
+  OK(restow_set_overflow(0, RESTOW_NO_LIMIT));
+  OK(restow_free(filled(NULL, 1, 0)));
+  OK(restow_set_budget(0, mib(40)));
+}
+
+static void random_programs_keep_their_bytes_in_large_pieces(void) {
+  use_large_pieces();
+  run_programs();
+}
+
+static void random_programs_keep_their_bytes_while_calls_fail(void) {
+  mode = FAILING;
+  use_large_pieces();
+  run_programs();
+}
+
 static void random_programs_keep_their_bytes_through_sleep(void) {
   mode = SLEEP_ALONE;
   run_programs();
@@ -259,5 +297,7 @@ const struct test random_tests[] = {
     ON_STAND_IN(random_programs_keep_their_bytes_under_paging, "fresh handles"),
     ON_STAND_IN(random_programs_keep_their_bytes_under_a_tight_cap, ""),
     ON_STAND_IN(random_programs_keep_their_bytes_through_sleep, ""),
+    ON_STAND_IN(random_programs_keep_their_bytes_in_large_pieces, "context events"),
+    ON_STAND_IN(random_programs_keep_their_bytes_while_calls_fail, ""),
     {0},
 };

@@ -7,7 +7,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use crate::status::{Outcome, Status};
 
-/// A failure of these can only leak, so they are struck by name alone.
+/// A failure of a function with one of these words can only leak, so such a function fails only in a plan that
+/// names it.
 const GIVING_BACK: [&str; 5] = ["Free", "Destroy", "Release", "Unmap", "Unload"];
 
 struct Fault {
@@ -18,7 +19,7 @@ struct Fault {
 
 thread_local!(static PLAN: RefCell<Option<Fault>> = const { RefCell::new(None) });
 static SHARED_PLAN: Mutex<Option<Fault>> = Mutex::new(None);
-/// Keeps the child of a fork from a lock that it has no use for.
+/// Without a shared plan no call takes its lock, which the child of a fork could find held for ever.
 static HAS_SHARED_PLAN: AtomicBool = AtomicBool::new(false);
 
 pub(crate) fn strike(name: &str) -> Outcome {

@@ -30,7 +30,7 @@ pub(crate) struct State {
 }
 
 impl State {
-    /// Far from the small numbers, which name contexts and default streams.
+    /// A handle that has never been used. It is far from the small numbers that name contexts and default streams.
     pub(crate) fn new_handle(&mut self) -> Handle {
         self.handles += 1;
         0x1000 + self.handles

@@ -68,7 +68,7 @@ impl Arena {
         require(kept_end == size && size <= self.size, "no piece of the arena starts there")?;
         let device = self.device.clone();
         let entered = device.context().enter()?;
-        // An unmapping cannot be taken back, so the arena has shrunk even if a piece has to wait.
+        // An unmapping cannot be undone, so the arena has shrunk even if the driver refuses a later piece.
         self.size = size;
         _ = self.remove_pieces_past_the_end(&entered);
         device.context().alive()

@@ -55,14 +55,14 @@ impl Context {
         Ok(Some(current).filter(|&it| it != Raw::NULL))
     }
 
-    /// Makes it current, for the runtime's own calls. It does so after a loss too.
+    /// Makes the context current, for the runtime's own calls. That works on a lost device too.
     pub(crate) fn bind(&self) -> Result<Entered<'_>, StorageError> {
         // SAFETY: the context is retained, or its lender keeps it alive.
         self.check("cuCtxPushCurrent", unsafe { (self.driver.cuCtxPushCurrent_v2)(self.raw) })?;
         Ok(Entered { context: self, old_mode: None, on_this_thread: PhantomData })
     }
 
-    /// Makes it current for restow's calls, which are no part of any capture. While the runtime
+    /// Makes the context current for restow's calls, and relaxes the thread's capture mode. While the runtime
     /// captures a graph, the driver would otherwise refuse to allocate or poll, and ruin the capture.
     pub(crate) fn enter(&self) -> Result<Entered<'_>, StorageError> {
         let (mut entered, mut mode) = (self.bind()?, CU_STREAM_CAPTURE_MODE_RELAXED);

@@ -1,4 +1,4 @@
-//! The frees that would wait, put off until they need not.
+//! Puts off the frees that would wait for the device, until the device is idle or the caller chooses to wait.
 //!
 //! `cuMemFree` and `cuMemFreeHost` return only once all of the device's running work has ended,
 //! whatever memory that work uses. Another thread is no help, since the driver holds up every other

@@ -9,7 +9,8 @@ use crate::CudaDevice;
 use crate::context::call;
 use crate::driver::Raw;
 
-/// The driver refuses this thread's calls that a graph could not repeat, and leaves other threads be.
+/// In this capture mode the driver refuses calls that a graph could not repeat, but only on the capturing
+/// thread.
 const CU_STREAM_CAPTURE_MODE_THREAD_LOCAL: c_uint = 1;
 
 /// A graph from [`CudaStream::capture`](crate::CudaStream::capture), for

@@ -7,7 +7,7 @@ use restow_storage::{Lease, MappingMut, StorageError};
 
 use crate::memory::DriverMemory;
 
-/// Where a plain page's bytes are. The page and its mappings hold it.
+/// The memory of a plain page. The page and each of its mappings keep that memory alive.
 pub(crate) type Place = restow_storage::parts::Place<DriverMemory>;
 
 /// The address of a plain page's first byte.

@@ -62,7 +62,8 @@ impl Backing {
     }
 }
 
-/// [`Spans`] that several owners use. Adding and removing need the lock alone, and the rest shares it.
+/// [`Spans`] that several owners use. Adding or removing a span, view or piece takes the write lock. All
+/// other calls take the read lock.
 #[derive(Clone, Debug)]
 pub(crate) struct SharedSpans(Arc<RwLock<Spans>>);
 
@@ -152,7 +153,7 @@ impl Spans {
             self.place((id, offset), piece);
             offset + piece.size
         });
-        // A pager opens the view of a piece that is vacant, or may be soon.
+        // If a piece is vacant or may be evicted, the pager maps the view later, when an allocation needs it.
         let is_backed = |&piece: &StorageRange| self.backing(piece).frame.is_some();
         let made = match self.is_paged || !pieces.iter().all(is_backed) {
             true => Ok(()),
@@ -265,7 +266,7 @@ impl Spans {
         Ok(())
     }
 
-    /// Releases a view, or a span and its pieces. What the driver will not take back is leaked.
+    /// Releases a view, or a span and its pieces. If the driver refuses to unmap or free a part, that part leaks.
     pub(crate) fn release(&mut self, id: PageId) {
         let Some(page) = self.pages.get(&id) else { return };
         let (start, size, mapped) = (page.start, page.size, page.mapped.clone());
@@ -323,7 +324,7 @@ impl Spans {
         spans.flat_map(|span| span.mapped.values()).map(|&piece| self.describe(piece))
     }
 
-    /// Each piece behind a range of a span or view, after the address at which the piece starts there.
+    /// Each piece behind a range of a span or view, paired with the address at which the piece starts there.
     pub(crate) fn pieces_behind(
         &self,
         range: Range<u64>,

@@ -135,8 +135,8 @@ impl CudaStream {
         CudaGraph::capture(&self.handle.device, self.handle.raw, launch)
     }
 
-    /// Runs restow's own work, all or none, and returns the point that marks its end. `launch` starts all
-    /// of the work, or none, or loses the device.
+    /// Runs restow's own work, and returns the point that marks its end. `launch` must start all of the work,
+    /// start none of it, or declare the device lost.
     pub(crate) fn submit_own(
         &mut self,
         waits: &[Wait<CudaTimeline>],
@@ -154,7 +154,8 @@ impl CudaStream {
         }
     }
 
-    /// All that comes before a submission's work. Waits that a failure leaves behind harm nothing.
+    /// Prepares a submission, and puts its waits on the stream. If it fails, the waits that are already there
+    /// do no harm.
     fn begin(
         &self,
         entered: &Entered<'_>,
@@ -180,7 +181,7 @@ fn refuse_capturing(entered: &Entered<'_>, stream: Raw) -> Result<(), StorageErr
 impl Drop for CudaStream {
     fn drop(&mut self) {
         if !self.timeline.drain(PATIENCE) {
-            // So that storages still see the work, and keep its memory.
+            // Storages must still see the unfinished work, so that they keep its memory.
             std::mem::forget(self.timeline.clone());
             self.launcher.leak();
         }

@@ -16,7 +16,7 @@ use crate::context::{Entered, call};
 use crate::driver::{CU_EVENT_DISABLE_TIMING, NOT_READY, Raw};
 use crate::{CudaDevice, lock, require};
 
-/// How long a wait that has been given no timeout takes at most.
+/// The timeout of a wait whose caller has given none.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(10);
 /// The driver has no wait with a timeout, so a wait polls. It does so without a pause for this long,
 /// as the driver's own waits do, since a sleep would add its length to a short copy.
@@ -65,13 +65,14 @@ impl CudaTimeline {
             match self.wait(self.submitted(), timeout.saturating_sub(start.elapsed())) {
                 Ok(()) | Err(StorageError::DeviceLost) => return true,
                 Err(_) if start.elapsed() >= timeout => return false,
-                // A poll that the driver refused says nothing of the work.
+                // If the driver refused the poll, the work may still be running.
                 Err(_) => std::thread::sleep(NAP),
             }
         }
     }
 
-    /// Makes sure of an event for the next [`signal`](Self::signal), before any work is launched.
+    /// Obtains the event for the next [`signal`](Self::signal) now, so that a failure comes before any work is
+    /// launched.
     pub(crate) fn prepare(&self, entered: &Entered<'_>) -> Result<(), StorageError> {
         let events = &mut *lock(&self.0.events);
         if events.spare.is_empty() && events.pending.len() >= EVENTS_BEFORE_POLLING {

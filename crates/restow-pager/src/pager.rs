@@ -126,7 +126,7 @@ impl<P: Paging> Pager<P> {
     /// Makes an allocation stay on the device at least as firmly as this.
     pub fn keep(&self, id: AllocationId, stay: Stay) {
         let mut ledger = self.shared.ledger();
-        // Once it is kept, it can never be unmapped for that.
+        // Leaving a host frame needs an unmapping, which a kept allocation never gets.
         ledger.return_from_host_frames(id, &[]);
         ledger.keep(id, stay);
     }

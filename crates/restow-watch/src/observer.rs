@@ -15,8 +15,8 @@ pub trait Observer: Sync {
 
     /// Called before each copy of at most 64 KiB from host memory to the device, also a captured one, and
     /// again before each launch of a graph that holds the copy. `entries` are the copy's aligned 8-byte words
-    /// that could be addresses, each after the address that it is written to. It is not called if there are
-    /// none.
+    /// that could be addresses, as pairs of the address that is written and the word. It is not called if
+    /// there are none.
     fn note_upload(&self, entries: &[(u64, u64)]);
 
     /// Called before each linear copy whose source may be on a device, also a captured one. Such a copy

@@ -52,7 +52,7 @@ pub(crate) struct Books {
     tags: HashMap<u64, Tag>,
     /// The allocations that work may reach unseen, and how firmly each must stay.
     stays: HashMap<u64, Stay>,
-    /// Those that the program has freed, each after the fence that such work must pass first.
+    /// Such allocations that the program has freed, each with the fence after which no work can use it.
     freed_stays: VecDeque<(u64, AllocationId)>,
     graph_blocks: Vec<GraphBlock>,
 }

@@ -32,7 +32,7 @@ fn tables() -> MutexGuard<'static, BTreeMap<u64, u64>> {
     TABLES.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Notes pointers, each after the address at which it lies.
+/// Notes entries. Each is the address at which a pointer lies, and that pointer.
 pub(crate) fn note(entries: &[(u64, u64)]) {
     let mut tables = tables();
     tables.extend(entries.iter().copied());

@@ -33,7 +33,8 @@ pub struct CudaPaging {
     /// Each direction has a stream, so that both run at once.
     to_host: Lane,
     to_device: Lane,
-    /// The kernels for pieces that leave run in order. Unpacking does not wait for those.
+    /// Fingerprinting, measuring and packing share one stream. Unpacking has another, so that a piece that
+    /// a launch needs does not wait behind them.
     leaving: Lane,
     unpacking: Lane,
     fingerprinter: Fingerprinter,
@@ -149,7 +150,8 @@ impl CudaPaging {
     }
 }
 
-/// Copies between a frame and ranges of the host. `ends` orders the two addresses as target and source.
+/// Copies between a frame and ranges of the host. `ends` is given the address in the frame and the address on
+/// the host, and returns them as the target and the source.
 ///
 /// # Safety
 /// As [`Paging::save`].

@@ -31,13 +31,13 @@ pub(crate) type Nodes = HashMap<u64, Contents>;
 
 struct Executable {
     nodes: Nodes,
-    /// All nodes together. A change drops it, and the next launch makes it again.
+    /// The contents of all nodes, joined. A change to a node clears this, and the next launch joins them again.
     whole: Option<Arc<Contents>>,
     /// Whether kernels may launch it.
     is_exported: bool,
 }
 
-/// Before CUDA 13.2 the driver tells a conditional node's graphs only when it makes the node.
+/// A conditional node. Before CUDA 13.2 the driver names its body graphs only when it makes the node.
 struct Conditional {
     owner: u64,
     bodies: Vec<u64>,
@@ -81,7 +81,7 @@ pub(crate) fn contents_of(executable: u64) -> Option<Arc<Contents>> {
     Some(whole.get_or_insert_with(|| Arc::new(joined(nodes))).clone())
 }
 
-/// The words are in rising order, and none is repeated.
+/// The contents of all the nodes together. Its words are in rising order, and none is repeated.
 pub(crate) fn joined(nodes: &Nodes) -> Contents {
     let mut whole = Contents::default();
     for node in nodes.values() {

@@ -31,7 +31,7 @@ pub(crate) fn forget_all() {
     UNLOADS.fetch_add(1, Ordering::SeqCst);
 }
 
-/// A launch's arguments of these names. `function` is a `CUfunction` or a `CUkernel`.
+/// The kernel, `kernelParams` and `extra` arguments of a launch. `function` is a `CUfunction` or a `CUkernel`.
 #[derive(Clone, Copy)]
 pub(crate) struct Launch {
     pub(crate) function: u64,

@@ -28,8 +28,8 @@ pub(crate) struct Upload {
 }
 
 impl Upload {
-    /// The words that could be addresses, each after the address that it is written to. `words` is an
-    /// empty list to work in.
+    /// The words that could be addresses, as pairs of the address that is written and the word. `words` is
+    /// an empty list to work in.
     ///
     /// # Safety
     /// If `is_running`, the program is handing this copy to the driver now.

@@ -33,7 +33,8 @@ fn hook_all(observer: &'static dyn Observer) -> Option<()> {
     driver::address_of("cuFuncGetParamInfo")?;
     let mut names: Vec<_> =
         driver::exported_functions()?.into_iter().map(|it| (table::look_up(&it), it)).collect();
-    // Several names may share one function. The name that tells the most about the function decides.
+    // Several names may share one function. A watched name then wins over a harmless one, and both win over
+    // an unknown one.
     names.sort_by_key(|(knowledge, _)| match knowledge {
         Knowledge::Watched(_) => 0,
         Knowledge::Harmless => 1,
@@ -69,7 +70,7 @@ struct Watcher {
 
 impl Watcher {
     fn handle(&self, call: &Call) -> Status {
-        // What is known of a handle goes before the driver can reuse the handle, whoever frees it.
+        // The driver may reuse a handle at once, so forget it before the call, even in unwatched code.
         match self.role {
             Role::Unloads => kernels::forget_all(),
             Role::DestroysExecutable => graphs::forget_executable(call.argument(0)),
@@ -84,7 +85,7 @@ impl Watcher {
         }
         unwatched(|| {
             loop {
-                // An error that the observer made up is not for the observer to mend.
+                // Only the driver's own lack of memory is retried, not a refusal by the observer.
                 let mut was_short = false;
                 let status = self.attempt(call, &mut || {
                     let status = call.run();
@@ -237,7 +238,7 @@ impl Watcher {
         })
     }
 
-    /// Reports a call that only checks the addresses of these nodes, unless `kind` says more.
+    /// Reports a call that names the addresses of these nodes, and does not run them.
     fn report_nodes(&self, nodes: &Nodes, kind: Kind, run: &mut dyn FnMut() -> Status) -> Status {
         self.report(&graphs::joined(nodes).reach, kind, run)
     }
@@ -249,7 +250,7 @@ impl Watcher {
         })
     }
 
-    /// Makes or changes an executable graph, and keeps what it reaches.
+    /// Makes or changes an executable graph, and records the addresses that its launches will name.
     fn change_executable(&self, call: &Call, run: &mut dyn FnMut() -> Status) -> Status {
         /// `CUDA_GRAPH_INSTANTIATE_FLAG_DEVICE_LAUNCH`: kernels may launch the graph, unseen.
         const DEVICE_LAUNCH: u64 = 4;
