@@ -28,6 +28,7 @@ pub(crate) fn check() -> Result<()> {
             unpack::all(&workspace, &folder)?;
         }
         let outsider = Outsider { workspace: &workspace, source, folder };
+        outsider.forget_earlier_builds()?;
         rust::install_the_command(&outsider, &device)?;
         rust::run_the_examples(&outsider, &device)?;
         rust::check_a_cubecl_program(&outsider)?;

@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::{fs, io};
 
 use crate::shell::cargo;
 use crate::workspace::{Workspace, quoted};
@@ -32,6 +33,16 @@ impl Outsider<'_> {
 
     pub(super) fn target(&self) -> PathBuf {
         self.workspace.target.join("outside")
+    }
+
+    /// Makes cargo build restow's crates again. It takes a git checkout never to change, so it would
+    /// otherwise install an earlier commit's build.
+    pub(super) fn forget_earlier_builds(&self) -> io::Result<()> {
+        let builds = fs::read_dir(self.target().join("debug/.fingerprint")).into_iter().flatten();
+        builds
+            .flatten()
+            .filter(|build| build.file_name().to_string_lossy().starts_with("restow"))
+            .try_for_each(|build| fs::remove_dir_all(build.path()))
     }
 
     pub(super) fn cargo(&self, words: &str) -> Command {
