@@ -63,11 +63,11 @@ impl Inbox {
     /// As [`issue`](Self::issue), but allocates no host memory if `spares` has some.
     #[inline(always)]
     pub fn issue_from(&self, spares: &mut Spares, slot: u32) -> Handle {
-        let new = Descriptor::new(spares.1.next(IDS), Some(self.home(slot)));
-        let Some(mut spare) = spares.0.pop() else { return Handle::of(new) };
+        let (id, home) = (spares.1.next(IDS), Some(self.home(slot)));
+        let Some(mut spare) = spares.0.pop() else { return Handle::of(Descriptor::new(id, home)) };
         // The old descriptor has no home, so its drop would do nothing.
         let old = Arc::get_mut(&mut spare).expect("only a sole owner posts its descriptor");
-        core::mem::forget(core::mem::replace(old, new));
+        core::mem::forget(core::mem::replace(old, Descriptor::new(id, home)));
         Handle(Some(spare))
     }
 

@@ -94,13 +94,13 @@ impl<T> Address<T> {
         }
     }
 
-    #[inline]
+    #[inline(never)]
     pub(crate) fn post(self, notice: Notice) {
         self.post_with(notice, None);
     }
 
     /// Posts a notice, and keeps `spare` if there is room for one.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn post_with(self, notice: Notice, mut spare: Option<T>) {
         let mut mail = self.mailbox.mail.lock();
         if mail.epoch == self.epoch {

@@ -150,7 +150,7 @@ impl<'q, S: Storage> Call<'q, S> {
         self.awaited.inherit(&running(core, stamps));
     }
 
-    /// The same for the copies on the call's queue, unless an earlier call has waited for them.
+    /// Makes the call wait for the copies on its queue, unless an earlier call has waited for them.
     pub(crate) fn await_copies(&mut self, core: &mut Core<S>) {
         if let Some(stream) = self.stream()
             && core::mem::take(&mut core.copies_unawaited)

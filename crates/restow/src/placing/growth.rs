@@ -119,8 +119,8 @@ impl<S: Storage> Growth<'_, '_, '_, S> {
         Ok(())
     }
 
-    /// Parks the allocation, and fetches it into a larger block, or else into one of its old size. Like a
-    /// trade it keeps the lock, so that no other thread finds the allocation parked.
+    /// Parks the allocation, and fetches it into a larger block, or else into a block of its old size. Like a
+    /// trade, this keeps the lock, so that no other thread finds the allocation parked.
     fn through_the_host(&mut self, sizes: RangeInclusive<u64>) -> Step<bool> {
         let (slot, old) = (self.slot, self.swapper.core.table.record(self.slot).size);
         let orders = [self.order(*sizes.end())?, self.order(*sizes.start())?, self.order(old)?];

@@ -16,7 +16,8 @@ use crate::pooling::{driver, headroom};
 use crate::records::{Core, Placed, RESERVE, Stamps};
 use crate::swapping::Swapper;
 
-/// The pools of the two lifetimes may together hold this fraction over the peak before one asks the other.
+/// The pools of the two lifetimes may together hold this fraction over the peak. Past that, a pool that grows
+/// first takes the other pool's idle memory.
 const IDLE_FRACTION: u64 = 24;
 /// A first try that does not block can itself make more work to wait for. So after this many restarts,
 /// a request that may use the host blocks from the start.
@@ -224,8 +225,8 @@ impl<'s, 'a, 'q, S: Storage> Search<'s, 'a, 'q, S> {
             .map_or(Outcome::NoHelp, Outcome::Placed))
     }
 
-    /// Each pool keeps the memory that its own peak took. So before this one grows, the other lifetime's
-    /// gives up its idle part, and together they stay near the peak of all live bytes.
+    /// Each pool keeps the memory that its own peak took. So before a pool grows, the pool of the other
+    /// lifetime gives up its idle memory, and together they stay near the peak of all live bytes.
     fn let_the_pool_grow_or_move(&mut self) -> Step<Outcome> {
         let (order, terms) = (self.order(), self.terms());
         let Swapper { core, call, .. } = self.swapper;

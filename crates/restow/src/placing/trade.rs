@@ -116,7 +116,7 @@ fn exchange<S: Storage>(
     }
     let hole = blocks.pop().inspect(|&it| swapper.core.pools.of(pool).free(it));
     if bytes > largest {
-        // The driver rounds each page up, so the last may find no room. Those are then not operands.
+        // The driver rounds each page up, so the last allocations may find no room. Operands therefore go first.
         fits.sort_by_key(|fit| swapper.core.table.record(slot_of(fit)).keepers == 0);
     }
     let (mut has_room, mut failure) = (true, Ok(()));

@@ -68,7 +68,7 @@ pub(super) fn make_more_room<S: Storage>(
     if spill(swapper, &victims, most)? {
         return Ok(true);
     }
-    // Any packed copy can leave. A spare one costs nothing, and the one that is about to be unpacked most.
+    // Any packed copy can leave. A copy beside a plain block goes first, and the copy being unpacked last.
     let Swapper { core, call, .. } = swapper;
     let copy = core.packed.owners.iter().min_by_key(|&(_, &owner)| {
         (core.table.record(owner).is_parked(), call.unpacking == Some(owner))
@@ -78,8 +78,8 @@ pub(super) fn make_more_room<S: Storage>(
     {
         return Ok(true);
     }
-    // The host is full, or nothing may leave. An unfilled allocation needs no more of the host, and a
-    // warmer one may be small enough to fit there.
+    // The host is full, or nothing may leave. An unfilled allocation has its host copy already. Failing
+    // that, the smallest allocation that may leave might still fit on the host.
     let mut others = swapper.swap.copies.unfilled(swapper.core);
     others.retain(|&slot| hold_on(swapper.core, slot) == Hold::None);
     if others.is_empty() && !victims.keys.is_empty() && most > 0 {
@@ -137,7 +137,7 @@ fn pack<S: Storage>(swapper: &mut Swapper<S>, victims: &Victims) -> Step<bool> {
         let slots = [to_pack.clone(), next_to_pack(core, victims)].concat();
         swap.measures.measure((core, &mut swap.link), call, slots)?;
     }
-    // Those that only lose their plain copies go first, which makes room for the others.
+    // Allocations that have a packed copy already go first, which makes room to pack the others.
     to_pack.sort_by_key(|&slot| core.packed.form(slot).copy.is_none());
     let (packed_before, mut has_freed) = (core.packed.owners.len(), false);
     for slot in to_pack {
@@ -151,7 +151,7 @@ fn pack<S: Storage>(swapper: &mut Swapper<S>, victims: &Victims) -> Step<bool> {
         // An allocation that finds no room to be packed in leaves as it is, and so makes that room for the next.
         has_freed |= swapping::send_away(swapper, &[slot], Reason::Cold)?;
     }
-    // The next call then waits for work that is queued by now, and the device does not run dry meanwhile.
+    // Measuring the next victims now spares the next call a wait during which the device would be idle.
     let Swapper { core, swap, call } = swapper;
     if core.packed.owners.len() > packed_before {
         let next = next_to_pack(core, victims);

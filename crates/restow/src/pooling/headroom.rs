@@ -18,7 +18,8 @@ pub(crate) fn for_step<S: Storage>(core: &Core<S>, record: &Record, size: u64) -
     let Some(pool) = core.pools.get(record.pool).filter(|_| step <= size / SIZE_FRACTION) else {
         return 0;
     };
-    // Near the limit, all allocations together would take half of what is free. One that spills makes room.
+    // Near the limit, the headroom of all allocations would take half of the free bytes. A manager that is
+    // spilling makes room instead.
     let limit = core.pages.account(record.pool).reserved.saturating_add(core.room_on_device());
     let free = limit.saturating_sub(live + step);
     let share = (free as f64 / 2.0 * record.size as f64 / live as f64) as u64;

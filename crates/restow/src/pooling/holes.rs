@@ -35,9 +35,9 @@ impl Order {
 
     /// Whether the request may take a range with these stamps now.
     ///
-    /// Its own stream's work is kept in order for it. A copy is soon over and is waited for on the
-    /// device, so that where an allocation lands on a single stream does not depend on timing. A fetch
-    /// waits on the device for any work that is submitted.
+    /// A request may follow the work of its own stream, which runs in order. It may follow a copy, which is
+    /// soon over and is waited for on the device, so that placements on one stream do not depend on timing.
+    /// A fetch may follow any submitted work, since the fetch waits for that work on the device.
     fn may_inherit<T: Timeline>(&self, streams: &Streams<T>, stamps: &Stamps) -> bool {
         let stream = self.device_stream();
         let only_copies = |stream| streams.clock(stream).role.only_copies();

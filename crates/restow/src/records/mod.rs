@@ -397,6 +397,7 @@ impl<S: Storage> Core<S> {
     /// Walks every allocation and every pool.
     pub(crate) fn check_invariants(&mut self) {
         self.pools.all().for_each(|(_, pool)| pool.check_invariants());
+        self.table.check_invariants();
         self.operations.check_invariants(&self.table);
         let (mut live, mut fixed) = (0, 0);
         for (slot, record) in self.table.live() {

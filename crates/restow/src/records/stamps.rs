@@ -96,6 +96,16 @@ impl Stamps {
         other.uses().for_each(|point| _ = self.add(point, true));
     }
 
+    /// Comes after the writes among `other`, as work that reads their range must.
+    pub(crate) fn inherit_writes(&mut self, other: &Self) {
+        other.before(false).for_each(|write| _ = self.add(write, true));
+    }
+
+    /// Notes that the work which ends at `ends` reads the range.
+    pub(crate) fn add_reads(&mut self, ends: &Self) {
+        ends.uses().for_each(|end| _ = self.add(end, false));
+    }
+
     #[inline]
     pub(crate) fn retain(&mut self, mut keep: impl FnMut(Point) -> bool) {
         if !self.uses().all(&mut keep) {

@@ -5,14 +5,15 @@
 
 use alloc::collections::BTreeMap;
 use alloc::sync::Arc;
+use alloc::vec;
 use alloc::vec::Vec;
+use core::iter::successors;
 use core::ops::Range;
 
 use hashbrown::HashMap;
 use restow_handle::{Handle, HandleId};
 use restow_pools::BlockId;
 use restow_storage::Memory;
-use slab::Slab;
 
 use super::stamps::{Point, Stamps};
 use super::tallies::TallyId;
@@ -91,6 +92,11 @@ impl Record {
     #[inline]
     pub(crate) fn has(&self, flags: u16) -> bool {
         self.flags & flags != 0
+    }
+
+    /// Whether the row is that of an allocation which has an owner.
+    fn is_live(&self) -> bool {
+        !self.has(flag::FREED | flag::PACKED_COPY)
     }
 
     /// The size that its owner sees.
@@ -182,7 +188,12 @@ type Row = (Record, Ordering);
 
 #[derive(Debug)]
 pub(crate) struct Table {
-    records: Slab<Record>,
+    /// A vacant row is [`flag::FREED`], and its `generation` is the number of the next vacant row. A slab would
+    /// copy each new record through the stack, which stalls the common request.
+    records: Vec<Record>,
+    /// The row to fill next, or the length of `records` if none is vacant.
+    first_vacant: u32,
+    rows_in_use: usize,
     /// Grows only when streams are used.
     orderings: Vec<Ordering>,
     /// The rows past the end of `records`. Handles keep their slots for life, so these are the few
@@ -207,21 +218,24 @@ impl Table {
             kind: PoolKind::Device,
             flags: flag::FREED,
         };
-        Self { records, orderings, strays, extras, vacant: (vacant, Ordering::default()) }
+        let vacant = (vacant, Ordering::default());
+        Self { records, first_vacant: 0, rows_in_use: 0, orderings, strays, extras, vacant }
     }
 
     /// The slot that the next [`insert`](Self::insert) fills.
     #[inline]
     pub(crate) fn next_slot(&mut self) -> Slot {
-        if self.records.vacant_key() == self.records.len() {
-            self.prepare_to_append();
+        if self.first_vacant as usize == self.records.len() {
+            self.append_vacant_row();
         }
-        Slot(self.records.vacant_key() as u32)
+        Slot(self.first_vacant)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn insert(&mut self, record: Record) {
-        self.records.insert(record);
+        let row = &mut self.records[self.first_vacant as usize];
+        self.first_vacant = core::mem::replace(row, record).generation as u32;
+        self.rows_in_use += 1;
     }
 
     /// A slot with no allocation yet, which is the caller's until it [removes](Self::remove) it.
@@ -232,19 +246,20 @@ impl Table {
         slot
     }
 
-    /// Makes room for a row at the end, and takes back the strays that lie in its way.
+    /// Adds a vacant row at the end, and takes back the strays that lie in its way.
     #[cold]
-    fn prepare_to_append(&mut self) {
+    fn append_vacant_row(&mut self) {
         loop {
             if self.records.len() == self.records.capacity() {
                 // Doubling would waste up to as much host memory as the rows use.
                 self.records.reserve_exact(self.records.len() / 8 + 64);
             }
             // Four billion allocations take over 600 GiB of host memory, so that runs out first.
-            let slot =
-                Slot(self.records.vacant_key().try_into().expect("too many live allocations"));
+            let next = self.first_vacant.checked_add(1).expect("too many live allocations");
+            let slot = Slot(self.first_vacant);
+            self.records.push(Record { generation: next.into(), ..self.vacant.0 });
             let Some((record, ordering)) = self.strays.remove(&slot) else { return };
-            self.records.insert(record);
+            self.insert(record);
             *self.ordering_mut(slot) = ordering;
         }
     }
@@ -256,50 +271,70 @@ impl Table {
         if flags & flag::EXTRAS != 0 {
             self.extras.remove(&slot);
         }
-        if self.records.try_remove(slot.row()).is_none() {
+        let Some(record) = self.records.get_mut(slot.row()) else {
             return self.strays.remove(&slot).map(|(_, ordering)| ordering);
-        }
+        };
+        *record = self.vacant.0;
+        self.vacate(slot);
         (flags & flag::ORDERED != 0).then(|| core::mem::take(&mut self.orderings[slot.row()]))
     }
 
-    /// Empties the row of a transient device allocation that has nothing beside it, and returns its size
-    /// and block. Leaves any other row as it is.
     #[inline(always)]
-    pub(crate) fn remove_if_plain(&mut self, slot: Slot) -> Option<(u64, BlockId)> {
-        let Record { size, block, pool, kind, flags, .. } = *self.records.get(slot.row())?;
-        let is_plain = flags & flag::PARTICULARS == 0 && [pool, kind] == [PoolKind::Device; 2];
-        let block = block.filter(|_| is_plain)?;
-        self.records.try_remove(slot.row());
+    fn vacate(&mut self, slot: Slot) {
+        let (record, next) = (&mut self.records[slot.row()], self.first_vacant.into());
+        (record.flags, record.block, record.generation) = (flag::FREED, None, next);
+        self.first_vacant = slot.0;
+        self.rows_in_use -= 1;
+    }
+
+    /// Empties the row of a transient device allocation whose [particular](flag::PARTICULARS) flags are just
+    /// `flags`, and returns its size and block. Leaves any other row as it is.
+    #[inline(always)]
+    pub(crate) fn remove_if_only(&mut self, slot: Slot, flags: u16) -> Option<(u64, BlockId)> {
+        let record @ Record { size, pool, kind, .. } = *self.records.get(slot.row())?;
+        let applies =
+            record.flags & flag::PARTICULARS == flags && [pool, kind] == [PoolKind::Device; 2];
+        let block = record.block.filter(|_| applies)?;
+        self.vacate(slot);
         Some((size, block))
     }
 
-    /// The same for such an allocation that has stamps or a stream, which it returns too.
+    /// The same for an allocation that has stamps or a stream, which it returns too.
     #[inline(always)]
     pub(crate) fn remove_if_only_ordered(
         &mut self,
         slot: Slot,
     ) -> Option<(u64, BlockId, Ordering)> {
-        let Record { size, block, pool, kind, flags, .. } = *self.records.get(slot.row())?;
-        let is_only_ordered = flags & flag::PARTICULARS == flag::ORDERED;
-        let block = block.filter(|_| is_only_ordered && [pool, kind] == [PoolKind::Device; 2])?;
-        self.records.try_remove(slot.row());
+        let (size, block) = self.remove_if_only(slot, flag::ORDERED)?;
         Some((size, block, core::mem::take(&mut self.orderings[slot.row()])))
+    }
+
+    fn vacant_rows(&self) -> impl Iterator<Item = usize> {
+        let next = |&row: &usize| Some(self.records.get(row)?.generation as usize);
+        successors(Some(self.first_vacant as usize), next).filter(|&row| row < self.records.len())
+    }
+
+    pub(super) fn check_invariants(&self) {
+        let vacant = self.vacant_rows().take(self.records.len() + 1);
+        let vacant = vacant.inspect(|&row| assert_eq!(self.records[row].flags, flag::FREED));
+        assert_eq!(vacant.count() + self.rows_in_use, self.records.len());
     }
 
     /// Frees the host memory of vacant rows, if they are most of it.
     pub(crate) fn release_spare_rows(&mut self) {
-        let in_use = self.records.len();
-        if self.records.capacity() <= 4 * in_use + 1024 {
+        if self.records.capacity() <= 4 * self.rows_in_use + 1024 {
             return;
         }
-        let kept = 2 * in_use;
-        self.records.retain(|row, record| {
-            if row >= kept {
-                let ordering = self.orderings.get_mut(row).map(core::mem::take).unwrap_or_default();
-                self.strays.insert(Slot(row as u32), (*record, ordering));
-            }
-            row < kept
-        });
+        let mut is_vacant = vec![false; self.records.len()];
+        self.vacant_rows().for_each(|row| is_vacant[row] = true);
+        let kept = self.records.len().min(2 * self.rows_in_use);
+        for row in (kept..self.records.len()).filter(|&row| !is_vacant[row]) {
+            let ordering = self.orderings.get_mut(row).map(core::mem::take).unwrap_or_default();
+            self.strays.insert(Slot(row as u32), (self.records[row], ordering));
+        }
+        self.records.truncate(kept);
+        (self.first_vacant, self.rows_in_use) = (kept as u32, kept);
+        (0..kept).rev().filter(|&row| is_vacant[row]).for_each(|row| self.vacate(Slot(row as u32)));
         self.orderings.truncate(kept);
         self.records.shrink_to_fit();
         self.orderings.shrink_to_fit();
@@ -313,11 +348,7 @@ impl Table {
 
     /// `None` if the slot's allocation has been freed, and no other has taken it.
     pub(crate) fn live_record(&self, slot: Slot) -> Option<&Record> {
-        let stray = || self.strays.get(&slot).map(|(record, _)| record);
-        self.records
-            .get(slot.row())
-            .or_else(stray)
-            .filter(|it| !it.has(flag::FREED | flag::PACKED_COPY))
+        Some(self.record(slot)).filter(|record| record.is_live())
     }
 
     #[inline]
@@ -336,13 +367,16 @@ impl Table {
     /// The live allocations, in no order.
     pub(crate) fn live(&self) -> impl Iterator<Item = (Slot, &Record)> {
         let strays = self.strays.iter().map(|(&slot, (record, _))| (slot, record));
-        let all = self.records.iter().map(|(row, record)| (Slot(row as u32), record)).chain(strays);
-        all.filter(|(_, record)| !record.has(flag::FREED | flag::PACKED_COPY))
+        (0..=u32::MAX)
+            .map(Slot)
+            .zip(&self.records)
+            .chain(strays)
+            .filter(|(_, record)| record.is_live())
     }
 
     #[inline]
     pub(crate) fn ordering(&self, slot: Slot) -> &Ordering {
-        if !self.records.contains(slot.row()) {
+        if slot.row() >= self.records.len() {
             return &self.stray(slot).1;
         }
         self.orderings.get(slot.row()).unwrap_or(&self.vacant.1)
@@ -351,7 +385,7 @@ impl Table {
     #[inline(always)]
     pub(crate) fn ordering_mut(&mut self, slot: Slot) -> &mut Ordering {
         self.record_mut(slot).flags |= flag::ORDERED;
-        if !self.records.contains(slot.row()) {
+        if slot.row() >= self.records.len() {
             return &mut stray_mut(&mut self.strays, slot).1;
         }
         if slot.row() >= self.orderings.len() {

@@ -89,7 +89,8 @@ pub(crate) fn fetch<S: Storage>(swapper: &mut Swapper<S>, key: u64) -> Step {
     let refusal = Stop::Full(core.table.record(first).kind, sizes.clone().sum());
     let (padded, spare) =
         (sizes.map(|it| core.padded(it)).sum(), room::spare_on_host(core, 0, true));
-    // An unfilled allocation takes room on both sides, and a manager that does not spill drops its copy.
+    // An overwritten operand may skip its fetch only if its host copy can stay: the manager spills, and has room
+    // for the operand on both the device and the host.
     let may_skip =
         core.spills() && room::surely_admits(core, swapper.swap, padded) && padded <= spare;
     // A packed host copy needs room on the device too, if there is any.

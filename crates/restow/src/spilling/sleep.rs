@@ -56,7 +56,7 @@ fn pack_and_send_away<S: Storage>(swapper: &mut Swapper<S>, slots: &[Slot]) -> S
         swap.measures.collect(core)?;
         swap.measures.measure((core, &mut swap.link), call, dirty.clone())?;
     }
-    // Each leaves before the next is packed, so there is room for every packed copy but perhaps the first.
+    // Each allocation leaves before the next is packed, so only the first may find no room for its packed copy.
     for slot in dirty {
         swapping::pack(swapper, slot, Reason::Asleep)?;
         if swapper.core.packed.form(slot).size.is_some() {

@@ -130,7 +130,7 @@ fn prefetch<S: Storage>(core: &Core<S>, notices: &[Notice]) {
 /// The whole of the common free. Returns false, and does nothing, for an allocation that needs more.
 #[inline(always)]
 fn free_plainly<S: Storage>(core: &mut Core<S>, slot: Slot) -> bool {
-    let Some((size, block)) = core.table.remove_if_plain(slot) else { return false };
+    let Some((size, block)) = core.table.remove_if_only(slot, 0) else { return false };
     core.tallies.remove(PoolKind::Device, size);
     core.pools.of(PoolKind::Device).free(block);
     true

@@ -149,7 +149,7 @@ impl Measures {
         for &slot in &slots {
             link.is_fence_stale |= core.table.record(slot).has(flag::EXPOSED);
             jobs.push(PackJob::Measure { plain: bytes_of(core, slot)? });
-            core.table.stamps(slot).before(false).for_each(|write| _ = after.add(write, true));
+            after.inherit_writes(core.table.stamps(slot));
         }
         let (end, sizes) = link.run(core, call, &jobs, after)?;
         for &slot in &slots {

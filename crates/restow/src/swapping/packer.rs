@@ -68,10 +68,7 @@ pub(crate) fn fetch_copy<S: Storage>(
         let bytes = swapper.add_fetch(&mut shipment, slot, block);
         shipment.after.inherit(swapper.swap.copies.stamps_mut(slot));
         let shipped = swapper.ship_to_device(&mut shipment, bytes, size);
-        shipment
-            .end
-            .uses()
-            .for_each(|end| _ = swapper.swap.copies.stamps_mut(slot).add(end, false));
+        swapper.swap.copies.stamps_mut(slot).add_reads(&shipment.end);
         placed.stamps.inherit(&shipment.end);
         shipped
     })?;
@@ -91,7 +88,7 @@ pub(crate) fn unpack<S: Storage>(
     let Swapper { core, swap, call } = swapper;
     let copy = core.packed.form(slot).copy.expect("its packed copy is on the device");
     let mut after = placed.stamps.clone();
-    core.table.stamps(copy).before(false).for_each(|write| _ = after.add(write, true));
+    after.inherit_writes(core.table.stamps(copy));
     let mut block = core.pools.of(placed.pool).range(placed.block);
     block.size = core.table.record(slot).size;
     let ran = bytes_of(core, copy).and_then(|packed| {
@@ -148,7 +145,7 @@ fn run_packing<S: Storage>(
     let job =
         PackJob::Pack { plain: bytes_of(core, slot)?, packed: driver::backed_range(core, block)? };
     let mut after = placed.stamps.clone();
-    core.table.stamps(slot).before(false).for_each(|write| _ = after.add(write, true));
+    after.inherit_writes(core.table.stamps(slot));
     let (end, _) = swap.link.run(core, call, &[job], after)?;
     core.table.stamps_mut(slot).add(end, false);
     placed.stamps = Stamps::written_at(end);

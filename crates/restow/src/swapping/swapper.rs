@@ -27,9 +27,9 @@ pub(crate) struct Swapper<'a, 'q, S: Storage> {
 }
 
 impl<S: Storage> Swapper<'_, '_, S> {
-    /// Starts copying allocations to the host, unless it has their bytes. A parked one is copied from its
-    /// packed copy, and any other plain. Returns those that the host had room for. Only if they
-    /// `are_leaving` is anything dropped or waited for to make that room.
+    /// Starts copying allocations to the host, unless the host has their bytes. A parked allocation is copied
+    /// from its packed copy. Returns the allocations that the host had room for. If they `are_leaving`, spare
+    /// host copies are dropped, and retiring pages waited for, to make that room.
     pub(crate) fn save(&mut self, slots: &[Slot], are_leaving: bool) -> Step<Vec<Slot>> {
         // Their copies must not be dropped to make room for each other.
         slots.iter().for_each(|slot| _ = self.swap.copies.spare.remove(slot));
@@ -70,17 +70,13 @@ impl<S: Storage> Swapper<'_, '_, S> {
                 let source = self.source_of(slot);
                 dirty.push((slot, source));
                 shipment.copies.extend(self.copies_to_host(slot, self.core.range(source)?));
-                let writes = self.core.table.stamps(source).before(false);
-                writes.for_each(|write| _ = shipment.after.add(write, true));
+                shipment.after.inherit_writes(self.core.table.stamps(source));
                 shipment.after.inherit(self.swap.copies.stamps_mut(slot));
             }
         }
         let shipped = self.swap.link.ship(self.core, self.call, &mut shipment, Direction::ToHost);
         for (slot, source) in dirty {
-            shipment
-                .end
-                .uses()
-                .for_each(|end| _ = self.core.table.stamps_mut(source).add(end, false));
+            self.core.table.stamps_mut(source).add_reads(&shipment.end);
             self.swap.copies.stamps_mut(slot).inherit(&shipment.end);
         }
         shipped
