@@ -6,7 +6,7 @@ use restow::storage::faults::{Fault, Faults, FaultyQueue, FaultyStorage};
 use restow::storage::reorder::{Options, Order, ReorderDevice, ReorderQueue, ReorderStorage};
 use restow::storage::sim::SimStorage;
 use restow::storage::{ArenaLimits, StorageError};
-use restow::{Config, Error, Handle, Layout, Lifetime, Manager, PassLimits, Request};
+use restow::{Asleep, Config, Error, Handle, Layout, Lifetime, Manager, PassLimits, Request};
 use restow_tests::{Journal, Rng};
 
 use crate::rig::{KIB, MIB, own_bytes};
@@ -204,6 +204,23 @@ fn any_call_may_fail_while_allocations_are_parked() {
         }
     }
     assert!(left_parked >= 30, "{left_parked}");
+}
+
+#[test]
+fn what_a_failed_trade_left_parked_stays_away_during_a_sleep() {
+    let mut left_parked = 0;
+    for (make, calls) in (0..4).filter_map(about_to_park) {
+        for call in 0..calls {
+            let (mut case, request) = make();
+            case.faults.inject(Fault::for_good(StorageError::OutOfMemory).after(call));
+            drop(case.manager.reserve_moving(request, &mut case.queue));
+            case.faults.heal();
+            left_parked += usize::from(case.manager.report().parked_bytes > 0);
+            assert_eq!(case.manager.sleep(&mut case.queue), Ok(Asleep::default()), "call {call}");
+            case.assert_intact();
+        }
+    }
+    assert!(left_parked > 0);
 }
 
 #[test]

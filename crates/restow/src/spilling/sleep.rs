@@ -24,6 +24,7 @@ use crate::{Asleep, PoolKind};
 /// Sends away every allocation that nothing keeps.
 pub(crate) fn send_all_away<S: Storage>(swapper: &mut Swapper<S>) -> Step {
     unpacking::end_if_the_host_is_tight(swapper)?;
+    swapper.swap.count_traded_as_asleep();
     let core = &mut *swapper.core;
     if core.spills() {
         core.start_tracking();

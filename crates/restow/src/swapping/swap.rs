@@ -141,6 +141,13 @@ impl<S: Storage> Swap<S> {
         }
     }
 
+    /// Makes the allocations that a failed trade left parked wait for a wake, and not for the next call.
+    pub(crate) fn count_traded_as_asleep(&mut self) {
+        let traded = self.parked.values_mut().filter(|parked| parked.reason == Reason::Traded);
+        traded.for_each(|parked| parked.reason = Reason::Asleep);
+        self.traded = 0;
+    }
+
     /// Frees the anchor of a parked allocation whose last capture has been dropped.
     pub(crate) fn drop_anchor(&mut self, core: &mut Core<S>, slot: Slot) {
         if let Some(parked) = self.parked.get_mut(&slot)
