@@ -125,3 +125,19 @@ fn a_write_goes_in_parts_and_a_request_past_the_staging_cap_names_it() {
         lanes.manager().reserve(Request::new(5 * MIB).memory(Memory::Upload)).unwrap_err();
     assert!(refusal.to_string().contains("`Config::staging_cap`"), "{refusal}");
 }
+
+#[test]
+fn a_reserve_meets_a_lowered_budget_once_the_pin_that_blocked_it_has_ended() {
+    let config = Config::new().layout(Layout::Arena).budget(32 * MIB).spill(u64::MAX);
+    let (mut lanes, _device) = two_lanes(config);
+    let mut all: Vec<_> = (0..28).map(|_| operate(&mut lanes, 0, &[], MIB)).collect();
+    let manager = lanes.manager().clone();
+    let last = all.iter().max_by_key(|it| manager.location(it).unwrap().offset).unwrap();
+    let binding = manager.bind(last).unwrap();
+    manager.set_budget(Some(16 * MIB)).unwrap();
+    all.push(lanes.reserve(0, MIB).unwrap());
+    assert!(manager.report().reserved_bytes > 16 * MIB);
+    drop(binding);
+    all.push(lanes.reserve(0, MIB).unwrap());
+    assert!(manager.report().reserved_bytes <= 16 * MIB, "{}", manager.report());
+}
