@@ -5,7 +5,7 @@ use restow::storage::packing::Contents;
 use restow::storage::reorder::Commands;
 use restow::storage::sim::SimStorage;
 use restow::{Access, Config, Handle, Layout, Manager, NewPages, Report, Resolved};
-use restow_tests::Journal;
+use restow_tests::{Journal, Rng};
 
 use crate::rig::{GIB, KIB, Lane, MIB, Rig};
 use crate::spilling::options;
@@ -366,6 +366,27 @@ fn packing_gains_in_both_layouts_with_weights_of_one_size_or_with_one_far_larger
                 "{layout}, {}: {shares:?}",
                 sizes.len()
             );
+        }
+    }
+}
+
+#[test]
+fn an_operation_of_thousands_of_packed_operands_moves_little_more_than_them() {
+    for (layout, count) in LAYOUTS.into_iter().flat_map(|it| [(it, 500), (it, 2000)]) {
+        let storage = SimStorage::new().with_contents(Contents::Bf16);
+        let (queue, rng) = (&mut storage.queue(), &mut Rng::new(count));
+        let config = Config::new().layout(layout).budget(count * 150 * KIB).spill(u64::MAX);
+        let manager = Manager::new(storage, config).unwrap();
+        let reserve = |_| manager.reserve_moving(1 + rng.below(256 * KIB), queue).unwrap();
+        let all: Vec<_> = (0..3 * count).map(reserve).collect();
+        for turn in 0..9 {
+            let access = [Access::Read, Access::Write][turn % 2];
+            let operands: Vec<_> =
+                all[turn % 3..].iter().step_by(3).map(|it| (it, access)).collect();
+            let before = manager.report().moved_bytes;
+            drop(manager.make_resident(&operands, queue).unwrap());
+            let moved = manager.report().moved_bytes - before;
+            assert!(moved <= count * 256 * KIB, "{layout}, {count} operands, turn {turn}: {moved}");
         }
     }
 }

@@ -105,6 +105,10 @@ pub(crate) fn fetch<S: Storage>(swapper: &mut Swapper<S>, key: u64) -> Step {
     {
         return Err(refusal);
     }
+    // If both forms of all operands do not fit, each packed copy goes once it is unpacked. Copies that went
+    // only when room ran out would leave scattered holes, which each later operand would have to join.
+    let room = room::figures(swapper.core, swapper.swap);
+    let keeps_copies = room.used.saturating_add(padded + copies) <= room.limit;
     for (slot, contents) in wanted {
         let record = swapper.core.table.record(slot);
         if record.has(flag::UNFILLED) {
@@ -112,6 +116,9 @@ pub(crate) fn fetch<S: Storage>(swapper: &mut Swapper<S>, key: u64) -> Step {
         } else if record.is_parked() {
             let contents = if may_skip { contents } else { Contents::Wanted };
             fetching::fetch(swapper, slot, Purpose::Operand, contents)?;
+            if !keeps_copies {
+                swapper.core.drop_packed_copy(slot);
+            }
         }
     }
     // A trade that the driver cut short may have left some of them parked.
