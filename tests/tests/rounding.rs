@@ -5,6 +5,7 @@ use restow::storage::Probe;
 use restow::storage::sim::SimStorage;
 use restow::{Config, Error, Layout, Manager};
 use restow_bench::{Moves, Restow, Workload, player};
+use restow_tests::Rng;
 
 const KIB: u64 = 1 << 10;
 const MIB: u64 = 1 << 20;
@@ -79,5 +80,22 @@ fn one_allocation_is_counted_at_its_rounded_size_or_refused() {
         let handle = manager.reserve(size).unwrap();
         manager.resolve(&handle).unwrap();
         assert_eq!((manager.report().reserved_bytes, probe.usage().held_bytes), (6 * MIB, 6 * MIB));
+    }
+}
+
+#[test]
+fn a_request_that_fits_only_unrounded_is_placed_by_a_trade() {
+    for seed in 0..40 {
+        let (storage, rng) = (rounding_storage().0, &mut Rng::new(seed));
+        let (mut queue, budget) = (storage.queue(), 100 * MIB + rng.below(2 * MIB));
+        let config = Config::new().layout(Layout::Compact).budget(budget);
+        let (manager, mut live) = (Manager::new(storage, config).unwrap(), Vec::new());
+        for _ in 0..300 {
+            let size = 256 * (1 + rng.below(30 * MIB / 256));
+            while manager.report().live_bytes + size + 8 * MIB > budget {
+                live.swap_remove(rng.index(live.len()));
+            }
+            live.push(manager.reserve_moving(size, &mut queue).unwrap());
+        }
     }
 }

@@ -22,11 +22,10 @@ impl Crowd {
     fn new(layout: Layout, fraction: u64, seed: u64) -> Result<Self, Error> {
         let (mut limits, mut rng) =
             (SimStorage::new().limits().clone(), Rng::new(seed * 77 + fraction));
-        let mut budget = (40 + rng.below(900)) * MIB;
+        let budget = (40 + rng.below(900)) * MIB;
         if seed % 4 == 3 {
-            // As NVIDIA's drivers do. The pages' ends must still come to less than 4% of the budget.
+            // As NVIDIA's drivers do.
             limits.round_pages(64 << 10, 2 * MIB);
-            budget += 100 * fraction * MIB;
         }
         let storage = SimStorage::with_limits(limits);
         let (cap, largest) = (budget / 4 + rng.below(3 * budget), budget / fraction);
@@ -105,7 +104,7 @@ fn an_operation_that_fits_the_budget_is_never_refused() {
     let seeds = std::env::var("RESTOW_SEEDS").map_or(12, |count| count.parse().unwrap());
     let mut refused = Vec::new();
     for layout in [Layout::Compact, Layout::Arena] {
-        for fraction in [2, 3, 5, 8, 12, 20, 40] {
+        for fraction in [2, 3, 5, 8, 12, 20, 40, 120] {
             for seed in 0..seeds {
                 let error = run(layout, fraction, seed).err();
                 refused

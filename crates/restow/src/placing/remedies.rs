@@ -137,6 +137,7 @@ struct Search<'s, 'a, 'q, S: Storage> {
     has_made_room: bool,
     /// Whether a trade has left a hole for the request.
     has_traded: bool,
+    last_split: trade::LastSplit,
 }
 
 impl<'s, 'a, 'q, S: Storage> Search<'s, 'a, 'q, S> {
@@ -150,6 +151,7 @@ impl<'s, 'a, 'q, S: Storage> Search<'s, 'a, 'q, S> {
             blocks: matches!(purpose, Purpose::New { blocks: true } | Purpose::Return),
             has_made_room: purpose == Purpose::Operand,
             has_traded: false,
+            last_split: None,
         };
         search.blocks |= search.swapper.call.restarts >= RESTARTS_WITHOUT_BLOCKING
             && (search.may_spill() || search.may_trade());
@@ -335,8 +337,9 @@ impl<'s, 'a, 'q, S: Storage> Search<'s, 'a, 'q, S> {
     fn vacate_a_page(&mut self) -> Step<Outcome> {
         let core = &*self.swapper.core;
         let applies = self.may_spill() && core.config.layout == Layout::Compact;
-        let has_spilled =
-            applies && self.swapper.call.host_is_full && trade::vacate(self.swapper, self.asked)?;
+        let has_spilled = applies
+            && self.swapper.call.host_is_full
+            && trade::vacate(self.swapper, self.asked, &mut self.last_split)?;
         self.try_again_after(has_spilled)
     }
 

@@ -10,6 +10,9 @@ use crate::{Layout, PoolKind};
 /// The compact layout may lose this fraction of its memory at the ends of pages, which is its slack. A trade
 /// could win that back, but not while the host is full.
 const PAGE_ENDS_FRACTION: u64 = 25;
+/// A driver that rounds pages up wastes part of a granule on each. With room for this many granules on the host,
+/// shared pages can be large enough for that waste to stay within the slack.
+const SPARE_GRANULES: u64 = 3 * PAGE_ENDS_FRACTION;
 
 /// A small budget keeps only this fraction free for moves. The whole reserve would add a tenth to its traffic,
 /// and a request that needs more room than this spills more.
@@ -131,7 +134,8 @@ fn leaves_room_to_swap<S: Storage>(core: &Core<S>, mut room: Room, size: u64) ->
     let uniform = core.pools.get(PoolKind::Uniform).map_or(0, |pool| pool.reserved_bytes());
     room.reserve = RESERVE.min(room.limit / 8) + uniform;
     if core.config.layout == Layout::Compact {
-        room.reserve += room.limit / PAGE_ENDS_FRACTION;
+        let for_rounding = core.storage.limits().page_granularity.saturating_mul(SPARE_GRANULES);
+        room.reserve += room.limit / PAGE_ENDS_FRACTION + for_rounding.min(room.limit / 2);
     }
     // Where each piece of a host copy has a page to itself, rounding to a bucket wastes up to a third.
     let host = if core.storage.limits().plain_readback { cap } else { cap / 3 * 2 };

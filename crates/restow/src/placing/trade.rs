@@ -54,20 +54,30 @@ pub(super) fn trade<S: Storage>(swapper: &mut Swapper<S>, order: Order) -> Step<
     })
 }
 
+/// How far the vacating for one request had got at its last split: the bytes on the host, and then the pages.
+/// A trade may merge the pages of a split again, so a page is split only when these have risen since.
+pub(super) type LastSplit = Option<(u64, usize)>;
+
 /// Splits the largest page, if it would take over half of the host's room. Otherwise spills what no operation
 /// keeps from that page, and closes it, so that it is released or traded next. Says whether it did either.
-pub(super) fn vacate<S: Storage>(swapper: &mut Swapper<S>, order: Order) -> Step<bool> {
+pub(super) fn vacate<S: Storage>(
+    swapper: &mut Swapper<S>,
+    order: Order,
+    last_split: &mut LastSplit,
+) -> Step<bool> {
     let (core, room) = (&*swapper.core, swapper.core.room_on_host());
     let pages = core.pools.device().pages().filter(|page| page.is_loose && page.used_bytes <= room);
     let mut pages: Vec<_> = pages.collect();
     pages.sort_by_key(|page| (page.is_open, page.size));
+    let progress = Some((core.tallies.parked(), core.pools.device().pages().count()));
     for page in pages.into_iter().rev() {
         let pool = core.pools.device();
         let mut slots: Vec<_> = pool.owners_in(page.id).map(Slot).collect();
         if slots.iter().any(|&slot| core.is_in_open_batch(slot)) {
             continue;
         }
-        if slots.len() > 1 && page.used_bytes > room / 2 {
+        if slots.len() > 1 && page.used_bytes > room / 2 && progress > *last_split {
+            *last_split = progress;
             let blocks = slots.iter().filter_map(|&slot| core.table.record(slot).block);
             let fits = blocks.map(|block| pool.fit_of(block)).collect();
             return Ok(exchange(swapper, PoolKind::Device, fits, order)? != Gain::None);
@@ -147,7 +157,8 @@ fn exchange<S: Storage>(
 /// The pool and the blocks of the next pages to trade, if a trade could help.
 fn choose<S: Storage>(swapper: &mut Swapper<S>, order: Order) -> Option<(PoolKind, Vec<Fit>)> {
     let Swapper { core, swap, .. } = swapper;
-    let (needed, room) = (core.padded(order.size), core.room_on_device());
+    let needed = core.storage.limits().driver_size(core.padded(order.size));
+    let room = core.room_on_device();
     // If there seems to be room, the driver has refused it, and only the memory that is held is sure.
     let short = if room < needed { needed - room } else { needed };
     let own = if order.pool == PoolKind::Persistent { order.pool } else { PoolKind::Device };
