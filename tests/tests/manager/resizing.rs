@@ -93,6 +93,23 @@ fn growing_64_caches_by_a_token_copies_under_a_tenth_of_what_copying_each_would(
 }
 
 #[test]
+fn caches_that_have_outgrown_the_budget_grow_without_sliding_the_pool_for_each() {
+    const TOKEN: u64 = 128 * KIB;
+    for layout in MOVING {
+        let budget = 64 * 1000 * TOKEN;
+        let (manager, mut queue) =
+            simulated(Config::new().layout(layout).budget(budget).spill(u64::MAX));
+        let reserve = |_| manager.reserve_moving(1010 * TOKEN, &mut queue).unwrap();
+        let caches: Vec<_> = (0..64).map(reserve).collect();
+        for tokens in 1011..=1060 {
+            caches.iter().for_each(|it| manager.resize(it, tokens * TOKEN, &mut queue).unwrap());
+        }
+        let moved = manager.report().moved_bytes;
+        assert!(moved <= 50 * 3 * budget, "{layout}: {} budgets a token", moved / budget / 50);
+    }
+}
+
+#[test]
 fn headroom_goes_back_before_a_request_is_refused_or_spills() {
     for (layout, spills) in MOVING.into_iter().flat_map(|it| [(it, false), (it, true)]) {
         let config = Config::new().layout(layout).budget(256 * MIB);

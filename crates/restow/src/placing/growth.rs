@@ -58,6 +58,7 @@ impl<S: Storage> Growth<'_, '_, '_, S> {
         if self.at_its_end(sizes.clone(), 0)?
             || self.at_its_end(size.midpoint(roomy)..=roomy, 2 * held)?
             || self.in_a_new_block(roomy, Purpose::Ahead)?
+            || (self.spill_for_a_new_block(roomy)? && self.in_a_new_block(roomy, Purpose::Ahead)?)
         {
             return Ok(true);
         }
@@ -67,6 +68,15 @@ impl<S: Storage> Growth<'_, '_, '_, S> {
                     && self.at_its_end(sizes.clone(), u64::MAX)?)
                 || self.in_a_new_block(size, Purpose::Operand)?
                 || self.through_the_host(sizes)?))
+    }
+
+    /// Makes room for a second block, if the manager is spilling already. The old block's room then serves the
+    /// next growth, where each growth would otherwise slide much of the pool to gather a few free bytes.
+    fn spill_for_a_new_block(&mut self, size: u64) -> Step<bool> {
+        let core = &*self.swapper.core;
+        let (is_spilling, spare) =
+            (core.spills() && core.tallies.parked() > 0, room::spare_on_host(core, 0, true));
+        Ok(is_spilling && victims::make_room(self.swapper, size, spare)?)
     }
 
     fn order(&mut self, size: u64) -> Step<Order> {
