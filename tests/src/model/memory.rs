@@ -147,6 +147,10 @@ impl Model {
             undone
                 .filter(|old| old.0 == it.handle.id())
                 .for_each(|old| old.1.resize(size as usize));
+            // The model marks whole allocations only, and new bytes have no mark.
+            if self.live[index].failed {
+                self.mark(index);
+            }
         }
         assert_eq!(self.manager.size(&self.live[index].handle), Ok(self.live[index].size));
     }

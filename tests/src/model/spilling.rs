@@ -147,7 +147,7 @@ impl Model {
             let leaves = it.memory == Memory::Device && it.size > 0 && !is_held;
             let is_captured = self.captured.iter().any(|(id, ..)| *id == it.handle.id());
             if !(leaves && is_captured && self.setup.layout == Layout::Arena) {
-                assert_eq!(self.is_parked(index), leaves && !is_captured);
+                assert_eq!(self.is_parked(index), leaves && !is_captured, "{asleep}");
             }
             staying += if self.is_parked(index) { 0 } else { it.size };
         }
