@@ -75,7 +75,8 @@ impl<S: Storage> Manager<S> {
     /// [`Error::Full`] if these cannot fit beside what must stay, or the host has no room for what must
     /// leave. [`Error::Capturing`] if an operand is parked while a capture is being recorded. An error of a
     /// handle or a request, of `submit`, or the back end's. Every allocation keeps its bytes, and the results
-    /// are dropped.
+    /// are dropped. A result that [names a handle](Request::handle) of yours may keep its memory, so ask
+    /// [`Handle::has_memory`] before you try again.
     pub fn prepare(
         &self,
         operands: &[(&Handle, Access)],
