@@ -257,6 +257,21 @@ fn sleep_and_wake_cross_packed_and_unchanged_bytes_are_not_copied_again() {
 }
 
 #[test]
+fn a_recording_that_forbids_device_pages_still_gets_host_memory() {
+    for rig in rigs() {
+        let (mut weights, queue) = (rig.tensors(24), &mut rig.queue.clone());
+        rig.sleep();
+        let _recording = rig.manager.begin_capture(NewPages::Forbid, queue).unwrap();
+        // Each write needs room on the host for the plain bytes.
+        for weight in &mut weights {
+            weight.bytes[..64].fill(7);
+            rig.manager.write(&weight.handle, 0, &weight.bytes[..64], queue).unwrap();
+        }
+        weights.iter().for_each(|weight| rig.assert_holds(weight));
+    }
+}
+
+#[test]
 fn a_sleep_packs_nothing_into_a_freed_range_that_an_open_batch_uses() {
     for rig in rigs() {
         let (mut weights, lane) = (rig.tensors(31), rig.lane());

@@ -189,9 +189,14 @@ impl<S: Storage> PoolHost<'_, '_, S> {
         (retiring().map(|(size, _)| size).sum(), Stamps::after(retiring().map(|(_, work)| work)))
     }
 
+    /// Only device memory can be forbidden to grow. Staging and host copies always may.
+    fn may_not_grow(&self) -> bool {
+        self.core.pages_forbidden > 0 && self.kind.memory() == Memory::Device
+    }
+
     /// Takes more memory, once retiring pages have been dealt with as the pool's patience says.
     fn take<R>(&mut self, take: impl FnOnce(&mut Self) -> Result<R>) -> Result<R> {
-        if self.core.pages_forbidden > 0 && self.kind.memory() == Memory::Device {
+        if self.may_not_grow() {
             return Err(self.interrupt(Interruption::GiveUp));
         }
         let (_, work) = self.retiring();
@@ -229,7 +234,7 @@ impl<S: Storage> Host for PoolHost<'_, '_, S> {
         let others = account.reserved.saturating_sub(own);
         let budget = account.cap.map_or(u64::MAX, |cap| cap.saturating_sub(others));
         let limit = budget.min(self.estimate().saturating_add(own));
-        if self.core.pages_forbidden > 0 { limit.min(held) } else { limit }
+        if self.may_not_grow() { limit.min(held) } else { limit }
     }
 
     fn largest_shared_page(&self) -> u64 {
