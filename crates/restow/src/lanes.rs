@@ -156,9 +156,7 @@ impl<S: Storage, C: Submit<S>> Lanes<S, C> {
     pub fn reserve<'a>(&mut self, lane: usize, request: impl Into<Request<'a>>) -> Result<Handle> {
         let stream = self.stream(lane)?;
         let request = request.into().addressable().stream(&stream).wait(true);
-        // Only a call with the queue can meet a lowered budget.
-        let is_over_budget = self.manager.current().cut.is_due;
-        match if is_over_budget { None } else { self.manager.try_reserve(request)? } {
+        match self.manager.try_reserve(request)? {
             Some(handle) => Ok(handle),
             None => self.with_queue(|manager, queue| manager.reserve_moving(request, queue)),
         }

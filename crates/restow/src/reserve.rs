@@ -81,7 +81,8 @@ impl<S: Storage> Manager<S> {
         self.reserve_with(&request.into(), Some(queue), reclaim)
     }
 
-    /// Allocates in the pages that are held, or returns `None`. Never moves, grows or blocks.
+    /// Allocates in the pages that are held, or returns `None`. Never moves, grows or blocks. It is also
+    /// `None` while a lowered budget waits to be met by spilling, since that takes a call with a queue.
     ///
     /// Allocations that an open batch uses cannot move. So a runtime tries this first, and on `None`
     /// submits its batch before it calls [`reserve_moving`](Self::reserve_moving).
@@ -90,8 +91,11 @@ impl<S: Storage> Manager<S> {
     /// As [`reserve`](Self::reserve), but never [`Full`](crate::Error::Full).
     pub fn try_reserve<'a>(&self, request: impl Into<Request<'a>>) -> Result<Option<Handle>> {
         let (request, state) = (request.into(), &mut *self.current());
-        let found =
-            Application::new(state, &self.inbox, &request)?.in_a_hole(state, holes::take_any)?;
+        let application = Application::new(state, &self.inbox, &request)?;
+        if state.cut.is_due {
+            return Ok(None);
+        }
+        let found = application.in_a_hole(state, holes::take_any)?;
         found.map(|found| found.admit(&mut state.core)).transpose()
     }
 

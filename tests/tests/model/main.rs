@@ -105,14 +105,8 @@ fn four_threads_that_pack_each_other_s_allocations_keep_every_byte() {
     let run = |seed| run_on_four_threads(Setup::packing(seed), seed);
     let seeds = seeds();
     let runs = run_seeds(seeds.clone().take(seeds.count().div_ceil(8)), run);
-    assert_common(&runs, |c| c.unpacked_bytes > 0);
-}
-
-/// Asserts that a fifth of the runs reach a case. A mean of their bytes would vary with the threads' timing,
-/// since a few runs make most of it.
-fn assert_common(runs: &[Counts], reaches: fn(&Counts) -> bool) {
-    let count = runs.iter().filter(|run| reaches(run)).count();
-    assert!(5 * count >= runs.len(), "only {count} of {} runs", runs.len());
+    let unpacked = runs.iter().map(|c| c.unpacked_bytes).sum::<u64>() / runs.len() as u64;
+    assert!(unpacked >= 10_000, "{unpacked}");
 }
 
 fn run_on_four_threads(setup: Setup, seed: u64) -> Counts {
@@ -130,7 +124,8 @@ fn four_threads_that_spill_each_other_s_allocations_keep_every_byte() {
     let run = |seed| run_on_four_threads(Setup::spilling(seed), seed);
     let seeds = seeds();
     let runs = run_seeds(seeds.clone().take(seeds.count().div_ceil(8)), run);
-    assert_common(&runs, |c| c.fetched_bytes > 0);
+    let fetched = runs.iter().map(|c| c.fetched_bytes).sum::<u64>() / runs.len() as u64;
+    assert!(fetched >= 10_000, "{fetched}");
 }
 
 /// The threads' timing varies, so a seed that failed may need several runs to fail again.

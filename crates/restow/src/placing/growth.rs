@@ -74,9 +74,11 @@ impl<S: Storage> Growth<'_, '_, '_, S> {
     /// next growth, where each growth would otherwise slide much of the pool to gather a few free bytes.
     fn spill_for_a_new_block(&mut self, size: u64) -> Step<bool> {
         let core = &*self.swapper.core;
-        let (is_spilling, spare) =
-            (core.spills() && core.tallies.parked() > 0, room::spare_on_host(core, 0, true));
-        Ok(is_spilling && victims::make_room(self.swapper, size, spare)?)
+        if !core.spills() || core.tallies.parked() == 0 {
+            return Ok(false);
+        }
+        let spare = room::spare_on_host(core, 0, true);
+        victims::make_room(self.swapper, size, spare)
     }
 
     fn order(&mut self, size: u64) -> Step<Order> {
