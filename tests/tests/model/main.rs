@@ -102,17 +102,18 @@ fn packing_keeps_every_byte_on_the_device_and_on_the_host() {
 
 #[test]
 fn four_threads_that_pack_each_other_s_allocations_keep_every_byte() {
-    let run = |seed| run_on_four_threads(Setup::packing(seed), seed);
+    // A few runs do most of the unpacking, and the threads' timing varies it, so the runs are longer.
+    let run = |seed| run_on_four_threads(Setup::packing(seed), seed, 6);
     let seeds = seeds();
     let runs = run_seeds(seeds.clone().take(seeds.count().div_ceil(8)), run);
     let unpacked = runs.iter().map(|c| c.unpacked_bytes).sum::<u64>() / runs.len() as u64;
     assert!(unpacked >= 10_000, "{unpacked}");
 }
 
-fn run_on_four_threads(setup: Setup, seed: u64) -> Counts {
+fn run_on_four_threads(setup: Setup, seed: u64, rounds: u64) -> Counts {
     let mix = if setup.spill.is_some() { Mix::spilling } else { Mix::new };
     let mut model = Model::new(setup);
-    for round in 0..3 {
+    for round in 0..rounds {
         let list = |thread: u64| mix(seed << 8 | round << 4 | thread).take(200).collect();
         model.run_on_threads((0..4).map(list).collect(), 4);
     }
@@ -121,7 +122,7 @@ fn run_on_four_threads(setup: Setup, seed: u64) -> Counts {
 
 #[test]
 fn four_threads_that_spill_each_other_s_allocations_keep_every_byte() {
-    let run = |seed| run_on_four_threads(Setup::spilling(seed), seed);
+    let run = |seed| run_on_four_threads(Setup::spilling(seed), seed, 3);
     let seeds = seeds();
     let runs = run_seeds(seeds.clone().take(seeds.count().div_ceil(8)), run);
     let fetched = runs.iter().map(|c| c.fetched_bytes).sum::<u64>() / runs.len() as u64;
@@ -131,7 +132,7 @@ fn four_threads_that_spill_each_other_s_allocations_keep_every_byte() {
 /// The threads' timing varies, so a seed that failed may need several runs to fail again.
 #[test]
 fn four_threads_that_make_every_kind_of_call_at_once_keep_every_byte() {
-    let run = |seed| run_on_four_threads(Setup::new(seed), seed);
+    let run = |seed| run_on_four_threads(Setup::new(seed), seed, 3);
     let seeds = seeds();
     let runs = run_seeds(seeds.clone().take(seeds.count().div_ceil(4)), run);
     let total = |figure: fn(&Counts) -> u64| runs.iter().map(figure).sum::<u64>();
