@@ -9,13 +9,17 @@ use crate::handle::Handle;
 use crate::state::{call, lock};
 use crate::status::{ILLEGAL_STATE, INVALID_VALUE, STREAM_CAPTURE_UNSUPPORTED, Status, require};
 
-#[unsafe(no_mangle)]
+export! {
+    cuThreadExchangeStreamCaptureMode cuStreamIsCapturing cuStreamBeginCapture_v2 cuStreamEndCapture
+    cuGraphInstantiateWithFlags cuGraphLaunch cuGraphDestroy cuGraphExecDestroy
+    cuStreamGetCaptureInfo_v2 cuUserObjectCreate cuUserObjectRelease cuGraphRetainUserObject
+}
+
 extern "C" fn cuThreadExchangeStreamCaptureMode(mode: &mut u32) -> Status {
     *mode = exchange_mode(*mode);
     0
 }
 
-#[unsafe(no_mangle)]
 extern "C" fn cuStreamIsCapturing(stream: Handle, capturing: &mut u32) -> Status {
     call("cuStreamIsCapturing", |state, device| {
         let capture = state.stream(device, stream)?.capture.as_ref();
@@ -24,7 +28,6 @@ extern "C" fn cuStreamIsCapturing(stream: Handle, capturing: &mut u32) -> Status
     })
 }
 
-#[unsafe(no_mangle)]
 extern "C" fn cuStreamBeginCapture_v2(stream: Handle, mode: u32) -> Status {
     call("cuStreamBeginCapture", |state, device| {
         require(stream != 0, STREAM_CAPTURE_UNSUPPORTED)?;
@@ -36,7 +39,6 @@ extern "C" fn cuStreamBeginCapture_v2(stream: Handle, mode: u32) -> Status {
     })
 }
 
-#[unsafe(no_mangle)]
 extern "C" fn cuStreamEndCapture(stream: Handle, graph: &mut Handle) -> Status {
     // The capture ends even if the call fails.
     let ended = current().and_then(|device| Ok(lock().stream(device, stream)?.capture.take()));
@@ -48,7 +50,6 @@ extern "C" fn cuStreamEndCapture(stream: Handle, graph: &mut Handle) -> Status {
     })
 }
 
-#[unsafe(no_mangle)]
 extern "C" fn cuGraphInstantiateWithFlags(made: &mut Handle, graph: Handle, _: u64) -> Status {
     call("cuGraphInstantiateWithFlags", |state, _| {
         let copy = state.graphs.get(&graph).ok_or(INVALID_VALUE)?.clone();
@@ -58,7 +59,6 @@ extern "C" fn cuGraphInstantiateWithFlags(made: &mut Handle, graph: Handle, _: u
     })
 }
 
-#[unsafe(no_mangle)]
 extern "C" fn cuGraphLaunch(graph: Handle, stream: Handle) -> Status {
     call("cuGraphLaunch", |state, device| {
         let commands = state.graphs.get(&graph).ok_or(INVALID_VALUE)?.commands.clone();
@@ -66,7 +66,6 @@ extern "C" fn cuGraphLaunch(graph: Handle, stream: Handle) -> Status {
     })
 }
 
-#[unsafe(no_mangle)]
 extern "C" fn cuGraphDestroy(graph: Handle) -> Status {
     call("cuGraphDestroy", |state, _| {
         let mut gone = vec![state.graphs.remove(&graph).ok_or(INVALID_VALUE)?];
@@ -79,12 +78,10 @@ extern "C" fn cuGraphDestroy(graph: Handle) -> Status {
     })
 }
 
-#[unsafe(no_mangle)]
 extern "C" fn cuGraphExecDestroy(graph: Handle) -> Status {
     cuGraphDestroy(graph)
 }
 
-#[unsafe(no_mangle)]
 extern "C" fn cuStreamGetCaptureInfo_v2(
     stream: Handle,
     capturing: &mut u32,
@@ -102,7 +99,6 @@ extern "C" fn cuStreamGetCaptureInfo_v2(
 }
 
 /// The object has one reference, whatever the count.
-#[unsafe(no_mangle)]
 extern "C" fn cuUserObjectCreate(
     object: &mut Handle,
     argument: usize,
@@ -117,7 +113,6 @@ extern "C" fn cuUserObjectCreate(
     })
 }
 
-#[unsafe(no_mangle)]
 extern "C" fn cuUserObjectRelease(object: Handle, _count: u32) -> Status {
     call("cuUserObjectRelease", |state, _| {
         state.user_objects.remove(&object).map(drop).ok_or(INVALID_VALUE)
@@ -125,7 +120,6 @@ extern "C" fn cuUserObjectRelease(object: Handle, _count: u32) -> Status {
 }
 
 /// Only for a graph that is being captured.
-#[unsafe(no_mangle)]
 extern "C" fn cuGraphRetainUserObject(graph: Handle, object: Handle, _: u32, _: u32) -> Status {
     call("cuGraphRetainUserObject", |state, _| {
         let object = state.user_objects.get(&object).ok_or(INVALID_VALUE)?.clone();

@@ -6,29 +6,30 @@ use crate::handle::Handle;
 use crate::state::{call, lock};
 use crate::status::{INVALID_CONTEXT, INVALID_VALUE, Status, status};
 
-#[unsafe(no_mangle)]
+export! {
+    cuInit cuDriverGetVersion cuDeviceGetCount cuDeviceGet cuDeviceGetName cuDeviceGetAttribute
+    cuDevicePrimaryCtxRetain cuDevicePrimaryCtxRelease_v2 cuDevicePrimaryCtxGetState
+    cuCtxPushCurrent_v2 cuCtxPopCurrent_v2 cuCtxGetCurrent cuCtxGetDevice
+}
+
 extern "C" fn cuInit(_flags: u32) -> Status {
     status(faults::strike("cuInit"))
 }
 
-#[unsafe(no_mangle)]
 extern "C" fn cuDriverGetVersion(version: &mut i32) -> Status {
     *version = 13_000;
     0
 }
 
-#[unsafe(no_mangle)]
 extern "C" fn cuDeviceGetCount(count: &mut i32) -> Status {
     *count = DEVICES.len() as i32;
     0
 }
 
-#[unsafe(no_mangle)]
 extern "C" fn cuDeviceGet(id: &mut i32, number: i32) -> Status {
     status(device(number).map(|_| *id = number))
 }
 
-#[unsafe(no_mangle)]
 unsafe extern "C" fn cuDeviceGetName(name: *mut u8, room: i32, id: i32) -> Status {
     status(device(id).map(|device| {
         let text = device.name.to_bytes_with_nul();
@@ -37,7 +38,6 @@ unsafe extern "C" fn cuDeviceGetName(name: *mut u8, room: i32, id: i32) -> Statu
     }))
 }
 
-#[unsafe(no_mangle)]
 extern "C" fn cuDeviceGetAttribute(value: &mut i32, attribute: u32, id: i32) -> Status {
     const UNIFIED_ADDRESSING: u32 = 41;
     const VIRTUAL_MEMORY: u32 = 102;
@@ -58,7 +58,6 @@ extern "C" fn cuDeviceGetAttribute(value: &mut i32, attribute: u32, id: i32) -> 
     }))
 }
 
-#[unsafe(no_mangle)]
 extern "C" fn cuDevicePrimaryCtxRetain(context: &mut Handle, id: i32) -> Status {
     status(faults::strike("cuDevicePrimaryCtxRetain").and(device(id)).map(|_| {
         lock().contexts[id as usize].retains += 1;
@@ -66,7 +65,6 @@ extern "C" fn cuDevicePrimaryCtxRetain(context: &mut Handle, id: i32) -> Status 
     }))
 }
 
-#[unsafe(no_mangle)]
 extern "C" fn cuDevicePrimaryCtxRelease_v2(id: i32) -> Status {
     status(device(id).and_then(|_| {
         let retains = &mut lock().contexts[id as usize].retains;
@@ -74,12 +72,10 @@ extern "C" fn cuDevicePrimaryCtxRelease_v2(id: i32) -> Status {
     }))
 }
 
-#[unsafe(no_mangle)]
 extern "C" fn cuDevicePrimaryCtxGetState(id: i32, _flags: &mut u32, is_active: &mut i32) -> Status {
     status(device(id).map(|_| *is_active = (lock().contexts[id as usize].retains > 0).into()))
 }
 
-#[unsafe(no_mangle)]
 extern "C" fn cuCtxPushCurrent_v2(context: Handle) -> Status {
     let device = context.wrapping_sub(1);
     if lock().contexts.get(device).is_none_or(|context| context.retains == 0) {
@@ -89,18 +85,15 @@ extern "C" fn cuCtxPushCurrent_v2(context: Handle) -> Status {
     0
 }
 
-#[unsafe(no_mangle)]
 extern "C" fn cuCtxPopCurrent_v2(context: &mut Handle) -> Status {
     status(pop_current().map(|device| *context = device + 1))
 }
 
-#[unsafe(no_mangle)]
 extern "C" fn cuCtxGetCurrent(context: &mut Handle) -> Status {
     *context = current().map_or(0, |device| device + 1);
     0
 }
 
-#[unsafe(no_mangle)]
 extern "C" fn cuCtxGetDevice(id: &mut i32) -> Status {
     call("cuCtxGetDevice", |_, device| {
         *id = device as i32;

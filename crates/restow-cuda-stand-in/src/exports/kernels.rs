@@ -10,10 +10,13 @@ use crate::nodes::Node;
 use crate::state::call;
 use crate::status::{INVALID_HANDLE, INVALID_PTX, INVALID_VALUE, NOT_FOUND, Status, require};
 
+export! {
+    cuModuleLoadData cuModuleUnload cuModuleGetFunction cuFuncGetParamInfo cuLaunchKernel
+}
+
 /// Far from all other handles.
 const FIRST_FUNCTION: Handle = 1 << 30;
 
-#[unsafe(no_mangle)]
 unsafe extern "C" fn cuModuleLoadData(module: &mut Handle, text: *const c_char) -> Status {
     call("cuModuleLoadData", |state, _| {
         // SAFETY: PTX ends with a NUL.
@@ -25,7 +28,6 @@ unsafe extern "C" fn cuModuleLoadData(module: &mut Handle, text: *const c_char) 
     })
 }
 
-#[unsafe(no_mangle)]
 extern "C" fn cuModuleUnload(module: Handle) -> Status {
     call("cuModuleUnload", |state, _| {
         state.functions.retain(|_, function| function.module != module);
@@ -33,7 +35,6 @@ extern "C" fn cuModuleUnload(module: Handle) -> Status {
     })
 }
 
-#[unsafe(no_mangle)]
 unsafe extern "C" fn cuModuleGetFunction(
     function: &mut Handle,
     module: Handle,
@@ -56,7 +57,6 @@ unsafe extern "C" fn cuModuleGetFunction(
 }
 
 /// The offset that it gives ignores alignment.
-#[unsafe(no_mangle)]
 extern "C" fn cuFuncGetParamInfo(
     function: Handle,
     index: usize,
@@ -71,7 +71,6 @@ extern "C" fn cuFuncGetParamInfo(
     })
 }
 
-#[unsafe(no_mangle)]
 unsafe extern "C" fn cuLaunchKernel(
     function: Handle,
     blocks: u32,

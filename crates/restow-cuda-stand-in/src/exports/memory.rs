@@ -10,7 +10,13 @@ use crate::memory::{Access, Kind, Piece, PieceKind, free_bytes, granularity};
 use crate::state::call;
 use crate::status::{INVALID_VALUE, Status, require};
 
-#[unsafe(no_mangle)]
+export! {
+    cuMemGetInfo_v2 cuMemAlloc_v2 cuMemHostAlloc cuMemFree_v2 cuMemFreeHost cuPointerGetAttributes
+    cuMemGetAllocationGranularity cuMemAddressReserve cuMemAddressFree cuMemCreate
+    cuMemExportToShareableHandle cuMemImportFromShareableHandle cuMemRelease cuMemMap cuMemSetAccess
+    cuMemUnmap
+}
+
 extern "C" fn cuMemGetInfo_v2(free: &mut usize, total: &mut usize) -> Status {
     call("cuMemGetInfo", |_, device| {
         *total = DEVICES[device].capacity;
@@ -19,7 +25,6 @@ extern "C" fn cuMemGetInfo_v2(free: &mut usize, total: &mut usize) -> Status {
     })
 }
 
-#[unsafe(no_mangle)]
 extern "C" fn cuMemAlloc_v2(address: &mut usize, size: usize) -> Status {
     call("cuMemAlloc", |state, device| {
         state.refuse_while_capturing()?;
@@ -27,7 +32,6 @@ extern "C" fn cuMemAlloc_v2(address: &mut usize, size: usize) -> Status {
     })
 }
 
-#[unsafe(no_mangle)]
 extern "C" fn cuMemHostAlloc(address: &mut usize, size: usize, _flags: u32) -> Status {
     call("cuMemHostAlloc", |state, device| {
         state.refuse_while_capturing()?;
@@ -46,18 +50,15 @@ fn free_after_all_work(name: &str, address: usize, kind: Kind) -> Status {
     })
 }
 
-#[unsafe(no_mangle)]
 extern "C" fn cuMemFree_v2(address: usize) -> Status {
     free_after_all_work("cuMemFree", address, Kind::Plain)
 }
 
-#[unsafe(no_mangle)]
 extern "C" fn cuMemFreeHost(address: usize) -> Status {
     free_after_all_work("cuMemFreeHost", address, Kind::Pinned)
 }
 
 /// Only for the type of memory. Like the driver's, it gives zero for ordinary and for unmapped memory alike.
-#[unsafe(no_mangle)]
 extern "C" fn cuPointerGetAttributes(
     count: u32,
     attribute: &u32,
@@ -75,14 +76,12 @@ extern "C" fn cuPointerGetAttributes(
     })
 }
 
-#[unsafe(no_mangle)]
 extern "C" fn cuMemGetAllocationGranularity(unit: &mut usize, _kind: usize, _flags: u32) -> Status {
     call("cuMemGetAllocationGranularity", |_, device| {
         granularity(device, &[]).map(|found| *unit = found)
     })
 }
 
-#[unsafe(no_mangle)]
 extern "C" fn cuMemAddressReserve(
     address: &mut usize,
     size: usize,
@@ -95,12 +94,10 @@ extern "C" fn cuMemAddressReserve(
     })
 }
 
-#[unsafe(no_mangle)]
 extern "C" fn cuMemAddressFree(start: usize, size: usize) -> Status {
     call("cuMemAddressFree", |state, _| state.memory.free_reservation(start, size))
 }
 
-#[unsafe(no_mangle)]
 extern "C" fn cuMemCreate(
     piece: &mut Handle,
     size: usize,
@@ -115,7 +112,6 @@ extern "C" fn cuMemCreate(
     })
 }
 
-#[unsafe(no_mangle)]
 extern "C" fn cuMemExportToShareableHandle(
     file: &mut i32,
     piece: Handle,
@@ -125,7 +121,6 @@ extern "C" fn cuMemExportToShareableHandle(
     call("cuMemExportToShareableHandle", |state, _| state.memory.export(piece).map(|it| *file = it))
 }
 
-#[unsafe(no_mangle)]
 unsafe extern "C" fn cuMemImportFromShareableHandle(
     piece: &mut Handle,
     file: isize,
@@ -140,17 +135,14 @@ unsafe extern "C" fn cuMemImportFromShareableHandle(
     })
 }
 
-#[unsafe(no_mangle)]
 extern "C" fn cuMemRelease(piece: Handle) -> Status {
     call("cuMemRelease", |state, _| state.memory.release_piece(piece))
 }
 
-#[unsafe(no_mangle)]
 extern "C" fn cuMemMap(start: usize, size: usize, offset: usize, piece: Handle, _: u64) -> Status {
     call("cuMemMap", |state, device| state.memory.map(start, size, offset, piece, device))
 }
 
-#[unsafe(no_mangle)]
 unsafe extern "C" fn cuMemSetAccess(
     start: usize,
     size: usize,
@@ -163,7 +155,6 @@ unsafe extern "C" fn cuMemSetAccess(
 }
 
 /// Like the driver's, it does not wait for work on the range.
-#[unsafe(no_mangle)]
 extern "C" fn cuMemUnmap(start: usize, size: usize) -> Status {
     call("cuMemUnmap", |state, _| state.memory.unmap(start, size))
 }

@@ -9,6 +9,11 @@ use crate::nodes::{CHILD, CONDITIONAL, COPY, FILL, KERNEL, Node, OPERATIONS};
 use crate::state::{State, call};
 use crate::status::{INVALID_VALUE, NOT_SUPPORTED, Outcome, Status, require};
 
+export! {
+    cuGraphCreate cuGraphAddNode_v2 cuGraphExecUpdate_v2 cuGraphExecNodeSetParams cuGraphGetNodes
+    cuGraphNodeGetType
+}
+
 /// A node's handle is its address.
 fn handle_of(node: &Arc<Node>) -> Handle {
     Arc::as_ptr(node) as Handle
@@ -25,7 +30,6 @@ fn add_graph(state: &mut State, graph: Graph) -> Handle {
     handle
 }
 
-#[unsafe(no_mangle)]
 extern "C" fn cuGraphCreate(graph: &mut Handle, _flags: u32) -> Status {
     call("cuGraphCreate", |state, _| {
         *graph = add_graph(state, Graph::default());
@@ -34,7 +38,6 @@ extern "C" fn cuGraphCreate(graph: &mut Handle, _flags: u32) -> Status {
 }
 
 /// Only for fills, child graphs and conditional nodes.
-#[unsafe(no_mangle)]
 extern "C" fn cuGraphAddNode_v2(
     made: &mut Handle,
     graph: Handle,
@@ -64,7 +67,6 @@ extern "C" fn cuGraphAddNode_v2(
     })
 }
 
-#[unsafe(no_mangle)]
 extern "C" fn cuGraphExecUpdate_v2(executable: Handle, graph: Handle, _result: usize) -> Status {
     call("cuGraphExecUpdate", |state, _| {
         let new = state.graphs.get(&graph).ok_or(INVALID_VALUE)?.clone();
@@ -75,14 +77,12 @@ extern "C" fn cuGraphExecUpdate_v2(executable: Handle, graph: Handle, _result: u
     })
 }
 
-#[unsafe(no_mangle)]
 extern "C" fn cuGraphExecNodeSetParams(_executable: Handle, node: Handle, kind: &u32) -> Status {
     call("cuGraphExecNodeSetParams", |state, _| {
         require(find(state, node)?.kind == *kind, INVALID_VALUE)
     })
 }
 
-#[unsafe(no_mangle)]
 unsafe extern "C" fn cuGraphGetNodes(
     graph: Handle,
     list: *mut Handle,
@@ -101,14 +101,13 @@ unsafe extern "C" fn cuGraphGetNodes(
     })
 }
 
-#[unsafe(no_mangle)]
 extern "C" fn cuGraphNodeGetType(node: Handle, kind: &mut u32) -> Status {
     call("cuGraphNodeGetType", |state, _| find(state, node).map(|node| *kind = node.kind))
 }
 
 macro_rules! parameters_of {
     ($($name:ident $kind:ident,)+) => {$(
-        #[unsafe(no_mangle)]
+        export!($name);
         unsafe extern "C" fn $name(node: Handle, out: *mut usize) -> Status {
             call(stringify!($name), |state, _| {
                 let Node { kind, parameters, .. } = find(state, node)?;

@@ -10,10 +10,16 @@ use crate::state::{blocking_call, call};
 use crate::status::{INVALID_HANDLE, INVALID_VALUE, NOT_READY, NOT_SUPPORTED, Status, require};
 use crate::streams::{Event, Stream};
 
+export! {
+    cuStreamCreate cuStreamCreateWithPriority cuGreenCtxStreamCreate cuStreamGetCtx
+    cuStreamDestroy_v2 cuStreamSynchronize cuCtxSynchronize cuStreamWaitEvent cuStreamWaitValue32_v2
+    cuEventCreate cuEventDestroy_v2 cuEventRecord cuCtxRecordEvent cuEventQuery cuMemsetD8Async
+    cuMemcpyAsync cuMemcpyHtoDAsync_v2
+}
+
 /// An event's work runs when it has been asked about this often.
 const POLLS: u32 = 12;
 
-#[unsafe(no_mangle)]
 extern "C" fn cuStreamCreate(handle: &mut Handle, _flags: u32) -> Status {
     call("cuStreamCreate", |state, device| {
         *handle = state.new_handle();
@@ -25,7 +31,6 @@ extern "C" fn cuStreamCreate(handle: &mut Handle, _flags: u32) -> Status {
     })
 }
 
-#[unsafe(no_mangle)]
 extern "C" fn cuStreamCreateWithPriority(
     handle: &mut Handle,
     flags: u32,
@@ -35,7 +40,6 @@ extern "C" fn cuStreamCreateWithPriority(
 }
 
 /// There is one green context a device, so its handle is ignored.
-#[unsafe(no_mangle)]
 extern "C" fn cuGreenCtxStreamCreate(handle: &mut Handle, _: Handle, flags: u32, _: i32) -> Status {
     match cuStreamCreate(handle, flags) {
         0 => call("cuGreenCtxStreamCreate", |state, device| {
@@ -45,7 +49,6 @@ extern "C" fn cuGreenCtxStreamCreate(handle: &mut Handle, _: Handle, flags: u32,
     }
 }
 
-#[unsafe(no_mangle)]
 extern "C" fn cuStreamGetCtx(stream: Handle, context: &mut Handle) -> Status {
     call("cuStreamGetCtx", |state, device| {
         *context = if state.stream(device, stream)?.is_green { Handle::MAX } else { device + 1 };
@@ -53,7 +56,6 @@ extern "C" fn cuStreamGetCtx(stream: Handle, context: &mut Handle) -> Status {
     })
 }
 
-#[unsafe(no_mangle)]
 extern "C" fn cuStreamDestroy_v2(handle: Handle) -> Status {
     call("cuStreamDestroy", |state, device| {
         require(handle != 0, INVALID_HANDLE)?;
@@ -63,7 +65,6 @@ extern "C" fn cuStreamDestroy_v2(handle: Handle) -> Status {
     })
 }
 
-#[unsafe(no_mangle)]
 extern "C" fn cuStreamSynchronize(stream: Handle) -> Status {
     blocking_call("cuStreamSynchronize", |state, device| {
         state.refuse_while_capturing()?;
@@ -71,14 +72,12 @@ extern "C" fn cuStreamSynchronize(stream: Handle) -> Status {
     })
 }
 
-#[unsafe(no_mangle)]
 extern "C" fn cuCtxSynchronize() -> Status {
     blocking_call("cuCtxSynchronize", |state, device| {
         state.refuse_while_capturing().map(|()| state.run_everything(device))
     })
 }
 
-#[unsafe(no_mangle)]
 extern "C" fn cuStreamWaitEvent(stream: Handle, event: Handle, _flags: u32) -> Status {
     call("cuStreamWaitEvent", |state, device| {
         let recorded = state.events.get(&event).ok_or(INVALID_HANDLE)?.recorded.clone();
@@ -86,7 +85,6 @@ extern "C" fn cuStreamWaitEvent(stream: Handle, event: Handle, _flags: u32) -> S
     })
 }
 
-#[unsafe(no_mangle)]
 extern "C" fn cuStreamWaitValue32_v2(stream: Handle, word: usize, value: u32, _: u32) -> Status {
     call("cuStreamWaitValue32", |state, device| {
         require(word.is_multiple_of(4), INVALID_VALUE)?;
@@ -94,7 +92,6 @@ extern "C" fn cuStreamWaitValue32_v2(stream: Handle, word: usize, value: u32, _:
     })
 }
 
-#[unsafe(no_mangle)]
 extern "C" fn cuEventCreate(event: &mut Handle, _flags: u32) -> Status {
     call("cuEventCreate", |state, _| {
         *event = state.new_handle();
@@ -103,12 +100,10 @@ extern "C" fn cuEventCreate(event: &mut Handle, _flags: u32) -> Status {
     })
 }
 
-#[unsafe(no_mangle)]
 extern "C" fn cuEventDestroy_v2(event: Handle) -> Status {
     call("cuEventDestroy", |state, _| state.events.remove(&event).map(drop).ok_or(INVALID_HANDLE))
 }
 
-#[unsafe(no_mangle)]
 extern "C" fn cuEventRecord(event: Handle, stream: Handle) -> Status {
     call("cuEventRecord", |state, device| {
         require(!state.stream(device, stream)?.is_green, INVALID_HANDLE)?;
@@ -119,7 +114,6 @@ extern "C" fn cuEventRecord(event: Handle, stream: Handle) -> Status {
 }
 
 /// Like the driver's, it ruins every capture, whatever its mode.
-#[unsafe(no_mangle)]
 extern "C" fn cuCtxRecordEvent(context: Handle, event: Handle) -> Status {
     call("cuCtxRecordEvent", |state, device| {
         require(!lacks(CONTEXT_EVENTS), NOT_SUPPORTED)?;
@@ -131,7 +125,6 @@ extern "C" fn cuCtxRecordEvent(context: Handle, event: Handle) -> Status {
     })
 }
 
-#[unsafe(no_mangle)]
 extern "C" fn cuEventQuery(event: Handle) -> Status {
     call("cuEventQuery", |state, _| {
         state.refuse_while_capturing()?;
@@ -143,7 +136,6 @@ extern "C" fn cuEventQuery(event: Handle) -> Status {
     })
 }
 
-#[unsafe(no_mangle)]
 extern "C" fn cuMemsetD8Async(target: usize, byte: u8, size: usize, stream: Handle) -> Status {
     call("cuMemsetD8Async", |state, device| {
         require(state.memory.is_usable(target, size), INVALID_VALUE)?;
@@ -154,7 +146,6 @@ extern "C" fn cuMemsetD8Async(target: usize, byte: u8, size: usize, stream: Hand
     })
 }
 
-#[unsafe(no_mangle)]
 extern "C" fn cuMemcpyAsync(target: usize, source: usize, size: usize, stream: Handle) -> Status {
     let mut blocks = false;
     let status = call("cuMemcpyAsync", |state, device| {
@@ -170,7 +161,6 @@ extern "C" fn cuMemcpyAsync(target: usize, source: usize, size: usize, stream: H
 }
 
 /// From ordinary memory of the host.
-#[unsafe(no_mangle)]
 unsafe extern "C" fn cuMemcpyHtoDAsync_v2(
     target: usize,
     source: *const u8,

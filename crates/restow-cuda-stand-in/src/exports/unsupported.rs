@@ -3,9 +3,11 @@
 use crate::state::call;
 use crate::status::{NOT_SUPPORTED, Status};
 
+export!(cuStandInInvention);
+
 macro_rules! unsupported {
     ($($name:ident)+) => {$(
-        #[unsafe(no_mangle)]
+        export!($name);
         extern "C" fn $name() -> Status {
             call(stringify!($name), |_, _| Err(NOT_SUPPORTED))
         }
@@ -20,7 +22,6 @@ unsupported! {
 }
 
 /// No driver has this function. It returns a sum in which each of its arguments has a weight of its own.
-#[unsafe(no_mangle)]
 extern "C" fn cuStandInInvention(
     a: u64,
     b: u64,

@@ -2,7 +2,7 @@
 //!
 //! | modules | job |
 //! |---|---|
-//! | `call`, `patch`, `pause` | divert any function to a closure |
+//! | `call`, `patch`, `prologue` | divert any function to a closure |
 //! | `driver` | find the driver's functions, and ask it questions |
 //! | `streams` | follow captures |
 //! | `guests` | find a runtime's stream, and lend it memory |
@@ -18,7 +18,7 @@ mod guests;
 mod kernels;
 mod operands;
 mod patch;
-mod pause;
+mod prologue;
 mod reach;
 mod streams;
 mod table;

@@ -1,28 +1,23 @@
 //! Diverts functions of this process, all of a set or none.
 //!
 //! Libraries keep pointers to the driver's functions, and CUDA's only official callbacks belong to the
-//! profiler. So a function's first five bytes become a jump to its *slot*, in a block of code nearby. The
-//! slot holds a jump to the hook, and then the displaced instructions with a jump back to the rest.
+//! profiler. So one instruction of a function's [prologue] becomes a jump to its *slot*, in a block of code
+//! nearby. There the prologue is undone and the hook is entered. The slot also holds a copy of the prologue
+//! with a jump back to the rest, through which the hook calls the function.
+//!
+//! Other threads run on meanwhile. Each runs either the old instruction or the jump, and both are right.
 
+use std::arch::asm;
 use std::ffi::{CStr, c_void};
 use std::sync::Mutex;
 
-use iced_x86::{
-    BlockEncoder, BlockEncoderOptions, Code, Decoder, FlowControl, Instruction, InstructionBlock,
-    Mnemonic,
-};
+use iced_x86::{BlockEncoder, BlockEncoderOptions, Code, Instruction, InstructionBlock};
 use region::Protection;
 
 use super::call::{self, Handler, Hook};
-use super::pause::{self, Move};
+use super::prologue::{self, FETCH, JUMP, Prologue};
 
-/// The size of `jmp rel32`.
-const JUMP: usize = 5;
-/// The displaced instructions are at most four bytes and then one instruction of the longest kind.
-const MOST_DISPLACED: usize = JUMP - 1 + 15;
-const SLOT: usize = 96;
-/// Where the displaced instructions start in a slot.
-const ORIGINAL: usize = 32;
+const SLOT: usize = 128;
 /// A jump reaches 2 GiB. This leaves 256 MiB for the size of the library.
 const NEAR: usize = 7 << 28;
 
@@ -32,9 +27,9 @@ const NEAR: usize = 7 << 28;
 /// The addresses are those of distinct functions of one library that is never unloaded. Each returns an
 /// integer of at most 32 bits. If a function is hooked already, its new handler runs first.
 pub(crate) unsafe fn hook_all(functions: Vec<(u64, Handler)>) -> Option<()> {
-    /// The moves of every set so far, since a signal may be handled late.
-    static MOVES: Mutex<Vec<Move>> = Mutex::new(Vec::new());
-    let mut all_moves = MOVES.lock().ok()?;
+    /// Two sets may share a function, or a page.
+    static TURN: Mutex<()> = Mutex::new(());
+    let _turn = TURN.lock().ok()?;
 
     // The hooks stay for good, so their library must too. For an executable this does nothing.
     let own = library_of(call::enter as *const () as u64)?;
@@ -45,30 +40,32 @@ pub(crate) unsafe fn hook_all(functions: Vec<(u64, Handler)>) -> Option<()> {
 
     let size = functions.len() * SLOT;
     let block = map_near(functions.first()?.0 as usize, size)?;
-    let (mut jumps, mut moves) = (Vec::new(), all_moves.clone());
+    let mut jumps = Vec::new();
     for ((function, handler), slot) in functions.into_iter().zip((block as u64..).step_by(SLOT)) {
         // SAFETY: a library's code is readable, and more of the library follows each function.
-        let start = unsafe { &*(function as *const [u8; MOST_DISPLACED]) };
-        let hook = Box::leak(Box::new(Hook { handler, original: slot + ORIGINAL as u64 }));
-        let mut code = jump_to_hook(hook);
-        code.resize(ORIGINAL, 0xcc);
-        code.extend(displace(start, function, hook.original, &mut moves)?);
+        let start = unsafe { (function as *const [u8; prologue::MOST_BYTES]).read() };
+        let Prologue { frame, site, undo } = prologue::read(&start, function)?;
+        let back = Instruction::with_branch(Code::Jmp_rel32_64, site.next_ip()).ok()?;
+        let mut code = encode(&[&frame[..], &[site, back]].concat(), slot)?;
+        let entry = slot + code.len() as u64;
+        code.extend(encode(&undo, entry)?);
+        code.extend(jump_to_hook(Box::leak(Box::new(Hook { handler, original: slot }))));
         (code.len() <= SLOT).then_some(())?;
         // SAFETY: the slot lies in the new block, and has room for the code.
         unsafe { (slot as *mut u8).copy_from(code.as_ptr(), code.len()) };
-        let distance = i32::try_from(slot as i64 - (function as i64 + JUMP as i64)).ok()?;
-        jumps.push((function, distance));
+        let distance = i32::try_from(entry as i64 - (site.ip() as i64 + JUMP as i64)).ok()?;
+        jumps.push((site.ip(), distance));
     }
 
     // SAFETY: nothing uses the block yet, and the functions stay executable.
     let protect = |start: u64, size, how| unsafe { region::protect(start as *const u8, size, how) };
-    let protect_functions = |how| jumps.iter().try_for_each(|&(start, _)| protect(start, 8, how));
+    let protect_functions = |how| jumps.iter().try_for_each(|&(site, _)| protect(site, JUMP, how));
     protect(block as u64, size, Protection::READ_EXECUTE).ok()?;
     let are_writable = protect_functions(Protection::READ_WRITE_EXECUTE).is_ok();
     if are_writable {
-        all_moves.clone_from(&moves);
-        // SAFETY: the functions are writable, their slots are ready, and other threads have left them.
-        pause::others(moves, || jumps.iter().for_each(|&(at, by)| unsafe { write_jump(at, by) }));
+        // SAFETY: the sites are writable, and their slots are ready.
+        jumps.iter().for_each(|&(site, distance)| unsafe { write_jump(site, distance) });
+        drop_fetched_code();
     }
     // Code that stays writable still runs.
     let _ = protect_functions(Protection::READ_EXECUTE);
@@ -91,48 +88,39 @@ fn jump_to_hook(hook: &Hook) -> Vec<u8> {
     [&[0x49, 0xbb][..], &hook, &[0x49, 0xba], &enter, &[0x41, 0xff, 0xe2]].concat()
 }
 
-/// Returns code for the address `copy` that does what the function at `function` does. `start` is the
-/// function's first bytes. Adds a move for each place inside the jump at which a thread could be.
-fn displace(start: &[u8], function: u64, copy: u64, moves: &mut Vec<Move>) -> Option<Vec<u8>> {
-    let mut decoder = Decoder::with_ip(64, start, function, 0);
-    let (mut instructions, mut has_ended) = (Vec::new(), false);
-    while decoder.position() < JUMP {
-        let instruction = decoder.decode();
-        // After the end of a very short function, only padding may be overwritten.
-        let is_padding = matches!(instruction.mnemonic(), Mnemonic::Nop | Mnemonic::Int3);
-        (!instruction.is_invalid() && (is_padding || !has_ended)).then_some(())?;
-        has_ended |= matches!(
-            instruction.flow_control(),
-            FlowControl::Return | FlowControl::UnconditionalBranch | FlowControl::IndirectBranch
-        );
-        instructions.push(instruction);
-    }
-    let displaced = instructions.len();
-    instructions.push(Instruction::with_branch(Code::Jmp_rel32_64, decoder.ip()).ok()?);
-    let options = BlockEncoderOptions::RETURN_NEW_INSTRUCTION_OFFSETS;
-    let encoded =
-        BlockEncoder::encode(64, InstructionBlock::new(&instructions, copy), options).ok()?;
-    for (old, &offset) in instructions[..displaced].iter().zip(&encoded.new_instruction_offsets) {
-        // An instruction that had to be rewritten as several has no offset.
-        (offset != u32::MAX).then_some(())?;
-        if old.ip() != function {
-            moves.push(Move { from: old.ip(), to: copy + u64::from(offset) });
-        }
-    }
-    Some(encoded.code_buffer)
+/// Returns code for the address `at` that does what the instructions do where they came from.
+fn encode(instructions: &[Instruction], at: u64) -> Option<Vec<u8>> {
+    let block = InstructionBlock::new(instructions, at);
+    Some(BlockEncoder::encode(64, block, BlockEncoderOptions::NONE).ok()?.code_buffer)
 }
 
-/// Writes the jump with one store, so that a thread that enters sees all of it or none.
+/// Writes the jump with one store, so that another thread sees all of it or none.
 ///
 /// # Safety
-/// Eight bytes at `function` are writable, and no thread is inside the first five.
-unsafe fn write_jump(function: u64, distance: i32) {
-    // SAFETY: the caller's promise.
+/// `site` is the address of a [`Prologue::site`], on a writable page.
+unsafe fn write_jump(site: u64, distance: i32) {
+    // These eight bytes hold the jump, and lie in its block.
+    let word = site.min(site - site % FETCH + FETCH - 8);
+    let jump = [&[0xe9][..], &distance.to_le_bytes()].concat();
+    // SAFETY: the block lies on the site's page, and the bytes beside the jump keep their values. `xchg` is
+    // atomic even where it is not aligned.
     unsafe {
-        let mut bytes = (function as *const [u8; 8]).read();
-        bytes[0] = 0xe9;
-        bytes[1..JUMP].copy_from_slice(&distance.to_le_bytes());
-        std::arch::asm!("mov [{}], {}", in(reg) function, in(reg) u64::from_le_bytes(bytes));
+        let mut bytes = (word as *const [u8; 8]).read();
+        bytes[(site - word) as usize..][..JUMP].copy_from_slice(&jump);
+        asm!("xchg [{}], {}", in(reg) word, inout(reg) u64::from_le_bytes(bytes) => _);
+    }
+}
+
+/// Makes every core that runs this process fetch its instructions anew, so that no later call misses a hook.
+///
+/// Where the kernel lacks this, the change of protection that follows interrupts those cores instead.
+fn drop_fetched_code() {
+    for command in [
+        libc::MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED_SYNC_CORE,
+        libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED_SYNC_CORE,
+    ] {
+        // SAFETY: the call touches no memory.
+        unsafe { libc::syscall(libc::SYS_membarrier, command, 0, 0) };
     }
 }
 
@@ -159,88 +147,4 @@ fn map_near(address: usize, size: usize) -> Option<*mut c_void> {
 }
 
 #[cfg(test)]
-mod tests {
-    use std::sync::atomic::Ordering::SeqCst;
-    use std::sync::atomic::{AtomicBool, AtomicU32};
-
-    use super::super::call::Call;
-    use super::*;
-
-    /// Puts each piece of code 64 bytes after the one before, and returns their addresses.
-    fn load(functions: &[&[u8]]) -> Vec<u64> {
-        let mut memory =
-            region::alloc(64 * functions.len(), Protection::READ_WRITE_EXECUTE).unwrap();
-        let start = memory.as_mut_ptr::<u8>() as u64;
-        std::mem::forget(memory);
-        let place = |(code, at): (&&[u8], u64)| {
-            // SAFETY: the code is shorter than its room in the new memory.
-            unsafe { (at as *mut u8).copy_from(code.as_ptr(), code.len()) };
-            at
-        };
-        functions.iter().zip((start..).step_by(64)).map(place).collect()
-    }
-
-    fn run(function: u64, argument: u32) -> u32 {
-        // SAFETY: each test's code is a function of this type.
-        unsafe { std::mem::transmute::<u64, extern "C" fn(u32) -> u32>(function)(argument) }
-    }
-
-    /// Makes each function return 100 more.
-    fn hook(functions: &[u64]) -> Option<()> {
-        let add = || Box::new(|call: &Call| call.run() + 100) as Handler;
-        // SAFETY: the functions are new, and stay loaded.
-        unsafe { hook_all(functions.iter().map(|&function| (function, add())).collect()) }
-    }
-
-    #[test]
-    fn displaced_instructions_do_what_they_did() {
-        let functions = load(&[
-            // mov eax, [rip + 1]; ret; the number 7
-            &[0x8b, 0x05, 1, 0, 0, 0, 0xc3, 7, 0, 0, 0],
-            // test edi, edi; jz +3; mov eax, edi; ret; mov eax, 9; ret
-            &[0x85, 0xff, 0x74, 3, 0x89, 0xf8, 0xc3, 0xb8, 9, 0, 0, 0, 0xc3],
-            // mov eax, edi; ret; padding
-            &[0x89, 0xf8, 0xc3, 0xcc, 0x90],
-            // call +1; ret; mov eax, edi; ret
-            &[0xe8, 1, 0, 0, 0, 0xc3, 0x89, 0xf8, 0xc3],
-        ]);
-        hook(&functions).unwrap();
-        let results = |argument| functions.iter().map(|&it| run(it, argument)).collect::<Vec<_>>();
-        assert_eq!([results(0), results(3)], [[107, 109, 100, 100], [107, 103, 103, 103]]);
-    }
-
-    #[test]
-    fn one_function_that_is_too_short_leaves_all_unhooked() {
-        // mov eax, edi; ret; and then padding, or the start of another function
-        let functions = load(&[&[0x89, 0xf8, 0xc3, 0xcc, 0xcc], &[0x89, 0xf8, 0xc3, 0x55, 0x55]]);
-        assert_eq!(hook(&functions), None);
-        assert_eq!([run(functions[0], 3), run(functions[1], 3)], [3, 3]);
-    }
-
-    #[test]
-    fn threads_that_are_inside_the_first_bytes_survive() {
-        // `pause` is slow, so a thread is nearly always caught just after it, with the addition to come.
-        // pause; inc edi; nop; mov eax, edi; ret
-        let functions = load(&[&[0xf3, 0x90, 0xff, 0xc7, 0x90, 0x89, 0xf8, 0xc3][..]; 12]);
-        for function in functions {
-            let (is_done, started) = (AtomicBool::new(false), AtomicU32::new(0));
-            std::thread::scope(|scope| {
-                for _ in 0..3 {
-                    scope.spawn(|| {
-                        started.fetch_add(1, SeqCst);
-                        while !is_done.load(SeqCst) {
-                            assert!(matches!(run(function, 2), 3 | 103));
-                        }
-                        assert_eq!(run(function, 2), 103);
-                    });
-                }
-                while started.load(SeqCst) < 3 {
-                    std::thread::yield_now();
-                }
-                let hooked = hook(&[function]);
-                is_done.store(true, SeqCst);
-                hooked.unwrap();
-            });
-        }
-    }
-}
+mod tests;

@@ -135,13 +135,18 @@ pub(crate) fn launch(function: u64, stream: u64, parameters: u64, extra: u64) ->
     [function, 1, 1, 1, 256, 1, 1, 0, stream, parameters, extra]
 }
 
+/// Hooks the driver and turns reports on. Returns whether it could.
+pub(crate) fn hook() -> bool {
+    restow_watch::follow_captures(|stream| hear(Heard::Destruction(stream as u64)));
+    restow_watch::report_work(true);
+    restow_watch::watch(&Listener)
+}
+
 /// Turns reports on, and returns a new stream. No other test runs while the guard lives.
 pub(crate) fn start() -> (MutexGuard<'static, ()>, u64) {
     static TURN: Mutex<()> = Mutex::new(());
     let turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
-    restow_watch::follow_captures(|stream| hear(Heard::Destruction(stream as u64)));
-    assert!(restow_watch::watch(&Listener));
-    restow_watch::report_work(true);
+    assert!(hook());
     succeed("cuInit", &[]);
     succeed("cuCtxPushCurrent_v2", &[make("cuDevicePrimaryCtxRetain", &[0])]);
     (turn, make("cuStreamCreate", &[]))

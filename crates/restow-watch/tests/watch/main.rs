@@ -5,3 +5,4 @@ mod cost;
 mod graphs;
 mod guests;
 mod harness;
+mod threads;
