@@ -2,8 +2,9 @@
 //! budgets of any size still hold.
 
 use restow::storage::Probe;
-use restow::storage::sim::SimStorage;
-use restow::{Config, Error, Layout, Manager};
+use restow::storage::packing::Contents;
+use restow::storage::sim::{SimQueue, SimStorage};
+use restow::{Config, Error, Handle, Layout, Lifetime, Manager, Request};
 use restow_bench::{Moves, Restow, Workload, player};
 use restow_tests::Rng;
 
@@ -96,6 +97,50 @@ fn a_request_that_fits_only_unrounded_is_placed_by_a_trade() {
                 live.swap_remove(rng.index(live.len()));
             }
             live.push(manager.reserve_moving(size, &mut queue).unwrap());
+        }
+    }
+}
+
+/// Fills a budget until many requests in a row are refused, with frees between them so that pages are mixed.
+fn fill(manager: &Manager<SimStorage>, queue: &mut SimQueue, rng: &mut Rng) -> Vec<Handle> {
+    let (largest, is_mixed) = (rng.pick(&[300 * KIB, 3 * MIB, 12 * MIB]), rng.one_in(2));
+    let (mut live, mut refusals) = (Vec::new(), 0);
+    while refusals < 30 {
+        let mut request = Request::new(1 + rng.below(largest));
+        if is_mixed && rng.one_in(3) {
+            let lifetime =
+                rng.pick(&[Lifetime::Persistent, Lifetime::Transient, Lifetime::Dedicated]);
+            request = request.lifetime(lifetime).align(1 << rng.below(17));
+        }
+        match manager.reserve_moving(request, queue) {
+            Ok(handle) => live.push(handle),
+            Err(_) => refusals += 1,
+        }
+        if refusals < 10 && !live.is_empty() && rng.one_in(4) {
+            live.swap_remove(rng.index(live.len()));
+        }
+    }
+    live
+}
+
+#[test]
+fn what_fitted_before_a_sleep_fits_after_it() {
+    let layouts = [Layout::Compact, Layout::Arena, Layout::Adaptive, Layout::Exclusive];
+    for (seed, layout) in (0..1200).zip(layouts.into_iter().cycle()) {
+        let rng = &mut Rng::new(seed);
+        let contents = rng.pick(&[Contents::Random, Contents::Bf16]);
+        let storage = if rng.one_in(4) { SimStorage::new() } else { rounding_storage().0 };
+        let storage = storage.with_contents(contents);
+        let (budget, parks) = (MIB + rng.below(60 * MIB), !rng.one_in(4));
+        let (queue, config) = (&mut storage.queue(), Config::new().layout(layout).park(parks));
+        let manager = Manager::new(storage, config.budget(budget)).unwrap();
+        let _live = fill(&manager, queue, rng);
+        for _ in 0..2 {
+            assert_eq!(manager.sleep(queue).unwrap().reserved_bytes, 0);
+            assert_eq!(manager.wake(queue), Ok(()), "seed {seed}");
+            let report = manager.report();
+            assert!(report.parked_bytes == 0 && report.peak_reserved_bytes <= budget, "{report}");
+            manager.check_invariants();
         }
     }
 }

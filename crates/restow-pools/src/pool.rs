@@ -192,6 +192,29 @@ impl Pool {
         spare: u64,
         host: &mut dyn Host,
     ) -> Result<Option<Vec<BlockId>>, StorageError> {
+        self.lay_out(fits, host, |job, fits| trade::place_together(job, fits, spare))
+    }
+
+    /// Blocks for all of `fits`, one after another, at the end of an arena or else in one new page. It takes
+    /// only the memory that they need, so the blocks that one page once held, in their order, fit its size
+    /// again. Moves nothing. `None` if the host has no room, or the arena has enough room already.
+    ///
+    /// # Errors
+    /// The host's.
+    pub fn reserve_in_order(
+        &mut self,
+        fits: &[Fit],
+        host: &mut dyn Host,
+    ) -> Result<Option<Vec<BlockId>>, StorageError> {
+        self.lay_out(fits, host, trade::place_in_order)
+    }
+
+    fn lay_out(
+        &mut self,
+        fits: &[Fit],
+        host: &mut dyn Host,
+        place: impl FnOnce(&mut Job<'_>, &[Fit]) -> Result<Option<Vec<BlockRow>>, StorageError>,
+    ) -> Result<Option<Vec<BlockId>>, StorageError> {
         let Some(fits) = fits.iter().map(|&fit| self.padded(fit)).collect::<Option<Vec<_>>>()
         else {
             return Ok(None);
@@ -199,7 +222,7 @@ impl Pool {
         if matches!(self.policy, Policy::Stable(_)) {
             return Err(StorageError::Unsupported("a page of its own in the stable layout"));
         }
-        let blocks = trade::place_together(&mut self.job(host).1, &fits, spare)?;
+        let blocks = place(&mut self.job(host).1, &fits)?;
         Ok(blocks.map(|blocks| blocks.into_iter().map(|it| self.space.index.id_of(it)).collect()))
     }
 

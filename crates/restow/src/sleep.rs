@@ -4,7 +4,7 @@ use restow_storage::{CopyQueue, Storage};
 
 use crate::call::Step;
 use crate::error::Result;
-use crate::spilling::{fetching, sleep};
+use crate::spilling::{fetching, sleep, waking};
 use crate::swapping::{Reason, Swapper};
 use crate::{Asleep, Error, Layout, Manager};
 
@@ -41,20 +41,33 @@ impl<S: Storage> Manager<S> {
     }
 
     /// Brings back all that [`sleep`](Self::sleep) sent away. It waits only for the allocations of captures:
-    /// the work that uses any other waits for its copy.
+    /// the work that uses any other waits for its copy. Where the allocations fit only as tightly as they lay
+    /// before, it rebuilds their old pages, which blocks and takes another trip to the host.
     ///
     /// # Errors
-    /// [`Error::Full`] if some no longer fit. They stay on the host until an operation or another wake
-    /// needs them. [`Error::Capturing`], or the back end's.
+    /// [`Error::Full`] if some no longer fit, because other allocations or programs have taken their room or
+    /// the budget has fallen. They stay on the host until an operation or another wake needs them.
+    /// [`Error::Capturing`], or the back end's.
     pub fn wake(&self, queue: &mut dyn CopyQueue<S>) -> Result<()> {
-        self.swapping(queue, |swapper| fetching::bring_back(swapper, Reason::Asleep))
+        let bring_back = |swapper: &mut Swapper<S>| fetching::bring_back(swapper, Reason::Asleep);
+        let pages = {
+            let state = self.current();
+            waking::old_pages(&state.core, &state.swap)
+        };
+        match self.swapping(queue, bring_back) {
+            Err(Error::Full(_)) if !pages.is_empty() => {
+                self.swapping(queue, |swapper| waking::rebuild(swapper, &pages))?;
+                self.swapping(queue, bring_back)
+            }
+            woken => woken,
+        }
     }
 
     /// Runs `work`, which needs a queue that it may use.
     fn swapping(
         &self,
         queue: &mut dyn CopyQueue<S>,
-        work: fn(&mut Swapper<S>) -> Step,
+        work: impl Fn(&mut Swapper<S>) -> Step,
     ) -> Result<()> {
         self.blocking(Some(queue), |state, call| match call.has_queue() {
             true => work(&mut state.swapper(call)),

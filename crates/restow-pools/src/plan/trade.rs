@@ -11,7 +11,7 @@ use restow_storage::StorageError;
 use crate::backing::Backing;
 use crate::fit::Fit;
 use crate::job::Job;
-use crate::space::{BlockId, BlockRow, Class, Space};
+use crate::space::{BlockId, BlockRow, Class, PageRow, Space};
 
 /// The blocks of the sparsest whole pages, which fit one page together and then take less room.
 pub(crate) fn choose(
@@ -53,9 +53,7 @@ pub(crate) fn place_together(
     // With the strictest alignments first, no block needs more than its stride.
     let mut order: Vec<usize> = (0..fits.len()).collect();
     order.sort_by_key(|&index| Reverse(fits[index].align));
-    let end = order.iter().try_fold(0u64, |end, &index| {
-        end.checked_next_multiple_of(fits[index].align)?.checked_add(fits[index].size)
-    });
+    let end = end_of(order.iter().map(|&index| &fits[index]));
     let limit = job.host.limit(job.reserved());
     let within = |limit: u64| job.backing.page_at_most(limit.saturating_sub(job.reserved()));
     let Some(least) = end.filter(|end| (1..=within(limit)).contains(end)) else { return Ok(None) };
@@ -71,10 +69,39 @@ pub(crate) fn place_together(
     }
     Ok(page.map(|page| {
         let mut blocks = alloc::vec![BlockRow::NONE; fits.len()];
-        for index in order {
-            let block = job.space.take_from(job.space.page(page).last, fits[index]);
-            blocks[index] = job.space.admit(block, fits[index].owner);
-        }
+        order.into_iter().for_each(|index| blocks[index] = append(job.space, page, fits[index]));
         blocks
     }))
+}
+
+/// Lays `fits` out in their order, in as little new memory as that takes: at an arena's end, or in one page.
+pub(crate) fn place_in_order(
+    job: &mut Job<'_>,
+    fits: &[Fit],
+) -> Result<Option<Vec<BlockRow>>, StorageError> {
+    let Some(size) = end_of(fits.iter()).filter(|&end| end > 0) else { return Ok(None) };
+    let all = Fit::new(size).align(fits.iter().map(|fit| fit.align).fold(1, u64::max));
+    let limit = job.host.limit(job.reserved());
+    let room = limit.saturating_sub(job.reserved());
+    let page = match job.backing.extension_for(job.space, all) {
+        Some(extension) if (1..=room).contains(&extension.least) => {
+            job.backing.extend(job.space, job.host, extension, extension.least, limit)?.ok()
+        }
+        None if size <= job.backing.page_at_most(room) => {
+            job.add_page(job.backing.page_at_least(size), Class::Large)?.ok()
+        }
+        _ => None,
+    };
+    Ok(page.map(|page| fits.iter().map(|&fit| append(job.space, page, fit)).collect()))
+}
+
+/// Where the last of some blocks ends, if they lie one after another from offset 0.
+fn end_of<'a>(mut fits: impl Iterator<Item = &'a Fit>) -> Option<u64> {
+    fits.try_fold(0u64, |end, fit| end.checked_next_multiple_of(fit.align)?.checked_add(fit.size))
+}
+
+/// Takes a block from the hole at the end of a page.
+fn append(space: &mut Space, page: PageRow, fit: Fit) -> BlockRow {
+    let block = space.take_from(space.page(page).last, fit);
+    space.admit(block, fit.owner)
 }

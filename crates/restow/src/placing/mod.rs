@@ -7,5 +7,5 @@
 pub(crate) mod growth;
 pub(crate) mod remedies;
 pub(crate) mod room;
-mod trade;
+pub(crate) mod trade;
 pub(crate) mod victims;

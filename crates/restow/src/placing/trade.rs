@@ -110,17 +110,11 @@ fn exchange<S: Storage>(
         let has_freed = swapping::send_away(swapper, &copies, Reason::Cold)?;
         return Ok(if has_freed { Gain::Space } else { Gain::None });
     }
-    if !park_all(swapper, &fits.iter().map(slot_of).collect::<Vec<_>>())? {
+    if !empty_pages(swapper, &fits.iter().map(slot_of).collect::<Vec<_>>(), &[pool])? {
         return Ok(Gain::None);
     }
-    let Swapper { core, call, .. } = swapper;
-    driver::catch_up(core)?;
-    host::trim(core, call, pool, Terms::STILL)?;
-    core.streams.wait_for(core.pages.retiring_stamps().uses())?;
-    driver::release_retired(core);
-
     let bytes = fits.iter().fold(order.size, |sum, fit| sum.saturating_add(fit.size()));
-    let (spare, mut blocks) = (core.tallies.live().bytes / SPARE_FRACTION, Vec::new());
+    let (spare, mut blocks) = (swapper.core.tallies.live().bytes / SPARE_FRACTION, Vec::new());
     if pool == order.pool && bytes <= largest {
         blocks = reserve_together(swapper, pool, &[&fits[..], &[order.fit]].concat(), spare)?;
     }
@@ -141,8 +135,7 @@ fn exchange<S: Storage>(
         failure = more.map(|more| blocks.extend(more));
     }
     let has_returned = !blocks.is_empty();
-    let targets = blocks.into_iter().map(|block| Placed { pool, block, stamps: Stamps::default() });
-    swapper.fetch(fits.iter().map(slot_of).zip(targets).collect(), Contents::Wanted)?;
+    fetch_into(swapper, pool, &fits, blocks)?;
     failure?;
     host::trim_host_pool(swapper.core, swapper.call)?;
     Ok(if hole.is_some() {
@@ -182,8 +175,12 @@ fn choose<S: Storage>(swapper: &mut Swapper<S>, order: Order) -> Option<(PoolKin
     })
 }
 
-/// Parks allocations and waits until the host has their bytes: all of them, or none.
-fn park_all<S: Storage>(swapper: &mut Swapper<S>, slots: &[Slot]) -> Step<bool> {
+/// Parks allocations, all of them or none, and waits until the driver has the pages of `pools` that this empties.
+pub(crate) fn empty_pages<S: Storage>(
+    swapper: &mut Swapper<S>,
+    slots: &[Slot],
+    pools: &[PoolKind],
+) -> Step<bool> {
     let has_all = swapper.save(slots, true).and_then(|saved| {
         let streams = &mut swapper.core.streams;
         streams.wait_for(streams.all_submitted().uses())?;
@@ -198,7 +195,27 @@ fn park_all<S: Storage>(swapper: &mut Swapper<S>, slots: &[Slot]) -> Step<bool> 
             swapper.swap.copies.remove(swapper.core, slot);
         }
     }
-    has_all
+    if !has_all? {
+        return Ok(false);
+    }
+    let Swapper { core, call, .. } = swapper;
+    driver::catch_up(core)?;
+    pools.iter().try_for_each(|&pool| host::trim(core, call, pool, Terms::STILL))?;
+    core.streams.wait_for(core.pages.retiring_stamps().uses())?;
+    driver::release_retired(core);
+    Ok(true)
+}
+
+/// Fetches the owners of `fits` into `blocks`, which lie in new memory, as far as there are any.
+pub(crate) fn fetch_into<S: Storage>(
+    swapper: &mut Swapper<S>,
+    pool: PoolKind,
+    fits: &[Fit],
+    blocks: Vec<BlockId>,
+) -> Step {
+    let targets = blocks.into_iter().map(|block| Placed { pool, block, stamps: Stamps::default() });
+    let owners = fits.iter().map(|fit| Slot(fit.owned_by()));
+    Ok(swapper.fetch(owners.zip(targets).collect(), Contents::Wanted)?)
 }
 
 /// Blocks for `fits` in one new page, or none.

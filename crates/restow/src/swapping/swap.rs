@@ -31,6 +31,8 @@ pub(crate) struct Parked {
     pub(crate) pool: PoolKind,
     pub(crate) fit: Fit,
     pub(crate) reason: Reason,
+    /// The [position](Core::position) that it had.
+    pub(crate) left: (u64, u64),
     /// The pinned block that it must come back to, because a capture has its address.
     pub(crate) anchor: Option<BlockId>,
 }

@@ -109,7 +109,7 @@ impl<S: Storage> Swapper<'_, '_, S> {
     /// Parks an allocation that was saved or packed under the same hold of the lock. Its block is freed, unless the
     /// allocation is bound: the block then stays as its anchor.
     pub(crate) fn evict(&mut self, slot: Slot, reason: Reason) {
-        let record = self.core.table.record_mut(slot);
+        let (left, record) = (self.core.position_of(slot), self.core.table.record_mut(slot));
         let pool = core::mem::replace(&mut record.pool, PoolKind::Host);
         let block = record.block.take().expect("only an allocation with bytes leaves");
         record.flags &= !(flag::EXPOSED | flag::UNFILLED);
@@ -117,7 +117,8 @@ impl<S: Storage> Swapper<'_, '_, S> {
 
         let (fit, anchor) =
             (self.core.pools.of(pool).fit_of(block).resized(size), (bindings > 0).then_some(block));
-        let mut stamps = self.swap.park(self.core, slot, Parked { pool, fit, reason, anchor });
+        let mut stamps =
+            self.swap.park(self.core, slot, Parked { pool, fit, reason, left, anchor });
         stamps.inherit(&self.swap.link.fence);
         if anchor.is_some() {
             self.core.table.stamps_mut(slot).inherit(&stamps);
