@@ -4,10 +4,10 @@
 use std::panic::catch_unwind;
 
 use restow::Layout;
-use restow::storage::StorageError;
 use restow::storage::faults::{Call, Fault, Faults};
 use restow::storage::packing::Contents;
 use restow::storage::reorder::ReorderStorage;
+use restow::storage::{CopyQueue, StorageError};
 use restow::{Access, Config, Error, Manager};
 use restow_tests::{Kind, Model, Op, Rng, Setup};
 
@@ -302,6 +302,36 @@ fn once_any_call_has_said_that_the_device_is_lost_all_that_need_it_say_so() {
         assert_eq!(manager.resolve(&idle).err(), Some(Error::DeviceLost), "{call:?}");
         assert_eq!(manager.poll(), Err(Error::DeviceLost), "{call:?}");
     }
+}
+
+#[test]
+fn an_operand_that_a_failed_operation_left_unfilled_is_not_packed_from_its_block() {
+    const SIZE: u64 = 64 * KIB;
+    let (storage, faults) = (ReorderStorage::with_options(options()), Faults::new());
+    let (device, queue) = (storage.device(), &mut faults.queue(storage.queue()));
+    let config = Config::new().layout(Layout::Arena).budget(32 * SIZE + 16 * KIB).spill(64 * MIB);
+    let manager = Manager::new(faults.storage(storage), config).unwrap();
+    let tensor = |queue: &mut dyn CopyQueue<_>| {
+        let (handle, mut bytes) = (manager.reserve_moving(SIZE, queue).unwrap(), [0; SIZE as _]);
+        Contents::Bf16.fill(handle.id().get(), &mut bytes);
+        manager.write(&handle, 0, &bytes, queue).map(|()| (handle, bytes.to_vec())).unwrap()
+    };
+    let mut tensors: Vec<_> = (0..32).map(|_| tensor(queue)).collect();
+    // The first is measured, finds no room to be packed in, and leaves as it is.
+    manager.sleep(queue).unwrap();
+    tensors.extend((0..4).map(|_| tensor(queue)));
+    // It gets a block with no copy, and then the fetch of the second fails.
+    let operands = [(&tensors[0].0, Access::Overwrite), (&tensors[1].0, Access::Read)];
+    faults.inject(Fault::once(StorageError::TimedOut).on(Call::Submit));
+    assert_eq!(manager.make_resident(&operands, queue).err(), Some(Error::TimedOut));
+    assert!(manager.location(&tensors[0].0).is_ok());
+    tensors.extend((0..36).map(|_| tensor(queue)));
+    for (handle, bytes) in &tensors {
+        let mut found = vec![0; bytes.len()];
+        manager.read(handle, 0, &mut found, queue).unwrap();
+        assert!(found == *bytes, "{handle:?} has lost bytes");
+    }
+    device.assert_clean();
 }
 
 #[test]

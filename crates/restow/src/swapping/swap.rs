@@ -178,6 +178,7 @@ impl<S: Storage> Swap<S> {
             assert_eq!(record.is_parked(), parked.is_some());
             assert!(parked.is_none_or(|it| it.anchor.is_some() == record.is_fixed()));
             assert!(!(record.is_parked() && record.block.is_some()));
+            assert!(!(record.has(flag::UNFILLED) && record.has(flag::MEASURED)));
             let copied: u64 = self.copies.pieces(core, slot).map(|piece| piece.size).sum();
             assert_eq!(copied > 0, record.has(flag::HOST_COPY));
             let form = core.packed.form(slot);

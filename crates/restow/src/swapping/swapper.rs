@@ -210,7 +210,10 @@ impl<S: Storage> Swapper<'_, '_, S> {
         self.swap.unpark(self.core, slot, stamps);
         let record = self.core.table.record_mut(slot);
         (record.pool, record.block) = (pool, Some(block));
-        record.flags |= if is_unfilled { flag::UNFILLED } else { 0 };
+        if is_unfilled {
+            // The block does not have the bytes that were measured, so it must not be packed.
+            record.flags = record.flags & !flag::MEASURED | flag::UNFILLED;
+        }
         let Record { id, kind, bindings, .. } = *record;
         if bindings > 0 {
             record.expose();
