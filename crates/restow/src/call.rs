@@ -58,7 +58,6 @@ pub(crate) enum Drops {
 
 /// How a call may move allocations.
 pub(crate) enum Mover<'q, S: Storage> {
-    /// It may not: it has no queue, or a capture is being recorded.
     None,
     /// Through a queue, whose clock is this stream.
     Queue(&'q mut dyn CopyQueue<S>, StreamId),
@@ -68,8 +67,8 @@ pub(crate) enum Mover<'q, S: Storage> {
 
 pub(crate) struct Call<'q, S: Storage> {
     pub(crate) mover: Mover<'q, S>,
-    /// The call's queue while a capture is being recorded, which only a transfer may use.
-    pub(crate) barred_queue: Option<&'q mut dyn CopyQueue<S>>,
+    /// Whether a capture is being recorded, so that the call must leave its queue alone.
+    pub(crate) is_barred: bool,
     /// The packed allocation that the call is finding a plain block for.
     pub(crate) unpacking: Option<Slot>,
     /// How often the call has started again.
@@ -93,7 +92,7 @@ impl<'q, S: Storage> Call<'q, S> {
     pub(crate) fn new(mover: Mover<'q, S>, restarts: u32, may_bind: bool) -> Self {
         Self {
             mover,
-            barred_queue: None,
+            is_barred: false,
             unpacking: None,
             restarts,
             has_drops_left: false,
@@ -117,7 +116,10 @@ impl<'q, S: Storage> Call<'q, S> {
 
     /// The stream of the call's queue, if it may use one.
     pub(crate) fn stream(&self) -> Option<StreamId> {
-        if let Mover::Queue(_, stream) = self.mover { Some(stream) } else { None }
+        match self.mover {
+            Mover::Queue(_, stream) if !self.is_barred => Some(stream),
+            _ => None,
+        }
     }
 
     pub(crate) fn has_queue(&self) -> bool {
@@ -133,6 +135,11 @@ impl<'q, S: Storage> Call<'q, S> {
     /// Whether the call still waits for work whose end would only perhaps help.
     pub(crate) fn is_patient(&self) -> bool {
         self.restarts < MOST_RESTARTS
+    }
+
+    /// As [`wait_for`], while the call is patient.
+    pub(crate) fn wait_if_patient(&self, core: &Core<S>, stamps: &Stamps) -> Step {
+        if self.is_patient() { wait_for(core, stamps) } else { Ok(()) }
     }
 
     /// Stops the attempt, unless it holds the lock that a bind takes and no work is ahead of the bind.

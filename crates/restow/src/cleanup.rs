@@ -8,6 +8,7 @@ use crate::pooling::driver;
 use crate::pooling::host::{self, Terms};
 use crate::spilling::unpacking;
 use crate::state::State;
+use crate::swapping::Swapper;
 use crate::{Batch, Manager};
 
 impl<S: Storage> Manager<S> {
@@ -30,7 +31,7 @@ impl<S: Storage> Manager<S> {
             }
             state.do_chores(call)?;
             let State { core, swap, cleanup, .. } = state;
-            cleanup.pass((core, swap), call, PassLimits::NONE, true, &mut total)?;
+            cleanup.pass(Swapper { core, swap, call }, PassLimits::NONE, true, &mut total)?;
             call.await_copies(core);
             call.await_at_end(core, &core.pages.retiring_stamps());
             Ok(())
@@ -63,7 +64,7 @@ impl<S: Storage> Manager<S> {
     pub fn cleanup_pass(&self, limits: PassLimits, queue: &mut dyn CopyQueue<S>) -> Result<Pass> {
         let mut total = Pass::default();
         self.blocking(Some(queue), |State { core, swap, cleanup, .. }, call| {
-            cleanup.pass((core, swap), call, limits, false, &mut total)
+            cleanup.pass(Swapper { core, swap, call }, limits, false, &mut total)
         })?;
         Ok(total)
     }
@@ -93,13 +94,8 @@ impl<S: Storage> Manager<S> {
         let mut total = Pass::default();
         self.blocking(None, |State { core, swap, cleanup, .. }, call| {
             core.check_device()?;
-            cleanup.pass(
-                (core, swap),
-                &mut call.recording(recorder, end),
-                limits,
-                false,
-                &mut total,
-            )
+            let call = &mut call.recording(recorder, end);
+            cleanup.pass(Swapper { core, swap, call }, limits, false, &mut total)
         })?;
         Ok(total)
     }

@@ -19,7 +19,7 @@ use crate::staging::Transfers;
 use crate::state::shortage::full;
 use crate::state::uses::Use;
 use crate::state::{State, intake};
-use crate::sync::{Guard, Mutex, Thread};
+use crate::sync::{Guard, Mutex};
 use crate::{Access, Config, Error, Layout};
 
 /// Manages the memory of one device.
@@ -44,7 +44,6 @@ use crate::{Access, Config, Error, Layout};
 pub struct Manager<S: Storage> {
     /// Shared with nobody, but for the clone that leaks it when running work cannot be waited for.
     state: Arc<Mutex<State<S>>>,
-    is_shut_down: bool,
     pub(crate) inbox: Inbox,
     pub(crate) generation: Arc<AtomicU64>,
     pub(crate) config: Config,
@@ -88,7 +87,6 @@ impl<S: Storage> Manager<S> {
         let generation = state.core.generations.shared.clone();
         let mut manager = Self {
             state: Arc::new(Mutex::new(state)),
-            is_shut_down: false,
             inbox: Inbox::new(),
             generation,
             config,
@@ -111,10 +109,9 @@ impl<S: Storage> Manager<S> {
         &self.limits
     }
 
-    /// Waits for submitted work, and frees all memory.
+    /// Waits for submitted work, and frees all memory. A second call finds nothing to do.
     pub(crate) fn release_all(&mut self) -> Result<()> {
-        let is_first = !core::mem::replace(&mut self.is_shut_down, true);
-        let Some(state) = Arc::get_mut(&mut self.state).filter(|_| is_first) else { return Ok(()) };
+        let Some(state) = Arc::get_mut(&mut self.state) else { return Ok(()) };
         let Core { streams, pages, storage, events, .. } = &mut state.get_mut().core;
         let ends = streams.all_submitted();
         events.0 = None;
@@ -124,7 +121,7 @@ impl<S: Storage> Manager<S> {
                 core::mem::forget(self.state.clone());
                 return Err(error.into());
             }
-            _ => pages.all_backed().for_each(|page| storage.release(page)),
+            _ => pages.drain().for_each(|page| storage.release(page)),
         }
         Ok(())
     }
@@ -191,10 +188,6 @@ impl<S: Storage> Manager<S> {
                 Ok(value) => return Ok((value, waits)),
                 Err(Stop::Failed(error)) => return Err(error),
                 Err(Stop::Bind(_)) => may_bind = true,
-                // It may be waiting for another thread's request, and not for the device.
-                Err(Stop::Wait(_)) if waits.is_empty() && self.lock().core.waiting_requests > 0 => {
-                    Thread::pause();
-                }
                 Err(_) => {}
             }
             self.wait_unlocked(&waits)?;
@@ -213,12 +206,9 @@ impl<S: Storage> Manager<S> {
         let mut outcome = (|| {
             if let Some(queue) = queue {
                 state.core.check_device()?;
-                if state.core.recordings == 0 {
-                    let stream = state.core.streams.enrol(queue.timeline(), Role::CopyQueue)?;
-                    call.mover = Mover::Queue(queue, stream);
-                } else {
-                    call.barred_queue = Some(queue);
-                }
+                let stream = state.core.streams.enrol(queue.timeline(), Role::CopyQueue)?;
+                (call.mover, call.is_barred) =
+                    (Mover::Queue(queue, stream), state.core.recordings > 0);
                 if call.restarts == 0 {
                     state.swap.measures.begin_call(&mut state.core);
                 }
@@ -247,11 +237,16 @@ impl<S: Storage> Manager<S> {
         attempt: impl FnMut(&mut State<S>, &mut Call<S>) -> Step<R>,
     ) -> Result<R> {
         let (value, waits) = self.retrying(queue, Drops::TakeIn, attempt)?;
+        self.finish_call(&waits).map(|()| value)
+    }
+
+    /// Waits as a call must before it returns, and frees what that work held.
+    pub(crate) fn finish_call(&self, waits: &[Wait<S::Timeline>]) -> Result<()> {
         if !waits.is_empty() {
-            self.wait_unlocked(&waits)?;
+            self.wait_unlocked(waits)?;
             driver::catch_up(&mut self.lock().core)?;
         }
-        Ok(value)
+        Ok(())
     }
 
     /// Runs `work`, which may put memory behind a lazy arena, with the lock that this takes.

@@ -50,13 +50,8 @@ impl<S: Storage> Manager<S> {
     /// [`Error::Busy`] while unfinished work writes it, [`Error::Unsubmitted`], [`Error::Mapped`],
     /// [`Error::FailedWith`], an error of the handle, or the back end's.
     pub fn map(&self, handle: &Handle) -> Result<Mapped<S>> {
-        let mapped = self.backing(|| {
-            let state = &mut *self.current();
-            state.core.check_device()?;
-            self.use_of(self.slot(handle)?, Access::Read).check_bytes(state, &WHOLE)?;
-            self.map_locked(state, handle, false, S::map)
-        });
-        mapped.map(Mapped)
+        let map = || self.map_locked(&mut self.lock(), handle, Access::Read, &WHOLE, S::map);
+        self.backing(map).map(Mapped)
     }
 
     /// Maps an allocation for writing. That leaves any failure mark in place.
@@ -65,13 +60,14 @@ impl<S: Storage> Manager<S> {
     /// As [`map`](Self::map), but any unfinished work makes it [`Error::Busy`], and a move of it that is
     /// [recorded](Self::record_pass) but not yet submitted makes it [`Error::Unsubmitted`].
     pub fn map_mut(&self, handle: &Handle) -> Result<MappedMut<S>> {
-        self.backing(|| self.map_locked(&mut self.current(), handle, true, S::map_mut))
-            .map(MappedMut)
+        let map = || self.map_locked(&mut self.lock(), handle, Access::Write, &WHOLE, S::map_mut);
+        self.backing(map).map(MappedMut)
     }
 
+    /// Waits until no work writes an allocation, and maps it. The caller checks its marks.
     pub(crate) fn map_when_idle(&self, handle: &Handle) -> Result<Mapped<S>> {
-        self.map_locked(&mut *self.idle(self.slot(handle)?, false)?, handle, false, S::map)
-            .map(Mapped)
+        let state = &mut *self.idle(self.slot(handle)?, false)?;
+        self.map_locked(state, handle, Access::Read, &(0..0), S::map).map(Mapped)
     }
 
     /// Waits until no work uses an allocation that stands for the span `at`, and writes what `parts` have of it.
@@ -81,8 +77,13 @@ impl<S: Storage> Manager<S> {
         at: &Range<u64>,
         parts: impl IntoIterator<Item = (&'p Range<u64>, &'p [u8])>,
     ) -> Result<()> {
-        let mut view =
-            self.map_locked(&mut *self.idle(self.slot(handle)?, true)?, handle, true, S::map_mut)?;
+        let mut view = self.map_locked(
+            &mut *self.idle(self.slot(handle)?, true)?,
+            handle,
+            Access::Write,
+            at,
+            S::map_mut,
+        )?;
         let Some(mut mapping) = view.mapping.take() else { return Ok(()) };
         for (span, bytes) in parts {
             mapping.write(overlap(at, span).start, &bytes[overlap(span, at)]);
@@ -95,14 +96,14 @@ impl<S: Storage> Manager<S> {
         &self,
         state: &mut State<S>,
         handle: &Handle,
-        write: bool,
+        access: Access,
+        span: &Range<u64>,
         map: impl FnOnce(&mut S, StorageRange) -> Result<M, StorageError>,
     ) -> Result<View<M>> {
-        let (slot, access) = (self.slot(handle)?, if write { Access::Write } else { Access::Read });
+        let (slot, write) = (self.slot(handle)?, access != Access::Read);
         intake::take_in(state, &self.inbox);
         state.core.check_device()?;
-        // The caller has checked the marks of the bytes that it reads.
-        self.use_of(slot, access).check_bytes(state, &(0..0))?;
+        self.use_of(slot, access).check_bytes(state, span)?;
         let core = &mut state.core;
         // Even a cancelled move's copy runs, and would read the bytes while the host writes them.
         if write && core.table.record(slot).has(flag::MOVING) {

@@ -14,8 +14,8 @@ use crate::call::{Call, Drops, Step, Stop};
 use crate::error::Result;
 use crate::manager::{Locked, Manager};
 use crate::placing::remedies::{Purpose, place, place_by_moves_alone};
-use crate::pooling::{driver, holes};
-use crate::records::Stamps;
+use crate::pooling::holes;
+use crate::records::{Placed, Stamps};
 use crate::state::admission::{Application, reserve_plainly};
 use crate::state::{State, intake};
 use crate::{PoolKind, Request};
@@ -23,13 +23,6 @@ use crate::{PoolKind, Request};
 /// Once the drops that were taken in have freed this many times a request, it may move others to join their
 /// holes, and leave any further drops to later calls.
 const FREED_PER_ASKED: u64 = 8;
-
-/// How far a request got under the lock.
-enum Reserved<'r> {
-    Done(Handle),
-    /// It has its block, and is given a handle once the work on that block has passed.
-    Waiting(Application<'r>),
-}
 
 impl<S: Storage> Manager<S> {
     /// Allocates without moving anything.
@@ -168,48 +161,33 @@ impl<S: Storage> Manager<S> {
         drops: Drops,
     ) -> Result<Handle> {
         let blocks = request.wait || (queue.is_some() && request.stream.is_none());
-        let (reserved, waits) = self.retrying(queue, drops, |state, call| {
+        let (handle, waits) = self.retrying(queue, drops, |state, call| {
             call.is_snug = request.is_snug;
             let mut application = Application::new(state, &self.inbox, request)?;
-            if let Err(stop) = find_block(state, call, &mut application, blocks) {
-                application.cancel(&mut state.core);
-                return Err(stop);
+            match find_block(state, call, &application, blocks) {
+                Ok(placed) => application.placed = Some(placed),
+                Err(stop) => {
+                    application.cancel(&mut state.core);
+                    return Err(stop);
+                }
             }
-            if call.awaited.is_empty() {
-                return Ok(Reserved::Done(application.admit(&mut state.core)?));
-            }
-            application.start_waiting(&mut state.core);
-            Ok(Reserved::Waiting(application))
+            Ok(application.admit(&mut state.core)?)
         })?;
-        let waited = self.wait_unlocked(&waits);
-        let mut application = match reserved {
-            // It has waited only for poison, whose failure is no reason to refuse.
-            Reserved::Done(handle) => return Ok(handle),
-            Reserved::Waiting(application) => application,
-        };
-        let state = &mut *self.lock();
-        intake::take_in_for(state, &self.inbox, request);
-        let core = &mut state.core;
-        application.stop_waiting(core);
-        if let Err(error) = waited.and_then(|()| Ok(driver::catch_up(core)?)) {
-            application.cancel(core);
-            return Err(error);
+        match self.finish_call(&waits) {
+            Err(error) if request.handle.is_none() => Err(error),
+            // The caller's own handle cannot lose its memory again. Its first use waits instead.
+            _ => Ok(handle),
         }
-        let handle = application.admit(core)?;
-        // Another thread may have guarded the page meanwhile.
-        core.follow_page_guard(self.slot(&handle)?);
-        Ok(handle)
     }
 }
 
-/// Gives an application a block by any remedy, and notes the work that the call must then wait for.
+/// Finds a block by any remedy, and notes the work that the call must then wait for.
 fn find_block<S: Storage>(
     state: &mut State<S>,
     call: &mut Call<S>,
-    application: &mut Application<'_>,
+    &Application { order, kind, .. }: &Application<'_>,
     blocks: bool,
-) -> Step {
-    let order = application.order;
+) -> Step<Placed> {
     let placed = if call.has_drops_left {
         // The next attempt takes in the drops, before anything grows, spills or is refused.
         place_by_moves_alone(&mut state.swapper(call), order)?
@@ -219,15 +197,14 @@ fn find_block<S: Storage>(
             state.do_chores(call)?;
         }
         let placed = place(&mut state.swapper(call), order, Purpose::New { blocks })?;
-        placed.ok_or(Stop::Full(application.kind, order.size))?
+        placed.ok_or(Stop::Full(kind, order.size()))?
     };
     // With no stream, no later batch would wait for the moves or for the block's last user.
     if order.stream.is_none() && call.has_queue() {
         call.await_copies(&mut state.core);
         call.await_at_end(&state.core, &placed.stamps);
     }
-    application.placed = Some(placed);
-    Ok(())
+    Ok(placed)
 }
 
 /// Reserves all of `requests` in the pages that are held, or none of them.

@@ -89,6 +89,7 @@ fn set_size<S: Storage>(State { core, swap, .. }: &mut State<S>, slot: Slot, ask
     let (Record { id, kind, size: old, .. }, size) = (*core.table.record(slot), asked.max(1));
     swap.copies.remove(core, slot);
     core.drop_packed_copy(slot);
+    core.uncount(slot);
     let record = core.table.record_mut(slot);
     record.size = size;
     record.flags = record.flags & !(flag::EMPTY | flag::TRACKED | flag::MEASURED)
@@ -97,17 +98,7 @@ fn set_size<S: Storage>(State { core, swap, .. }: &mut State<S>, slot: Slot, ask
         headroom::cut(core, slot);
     }
     core.table.clear_marks(slot, &(asked..u64::MAX));
-    core.tallies.remove(kind, old);
-    core.tallies.add(kind, size);
-    let stream = core.table.ordering(slot).tally;
-    if let Some(tally) = stream.and_then(|stream| core.tallies.by_stream.get_mut(&stream)) {
-        tally.remove(old);
-        tally.add(size);
-    }
-    if let Some(label) = core.table.label(slot) {
-        core.tallies.labels[kind.cap() as usize].remove(label, old);
-        core.tallies.labels[kind.cap() as usize].add(label, size);
-    }
+    core.count(slot);
     // Descriptors that a runtime has cached have the old size.
     core.generations.advance();
     core.note_new_place(slot);

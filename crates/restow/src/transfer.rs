@@ -10,7 +10,7 @@ use core::ops::Range;
 use restow_handle::Handle;
 use restow_storage::{CopyList, CopyQueue, Memory, Storage, StorageCopy, StorageRange, holding};
 
-use crate::call::{Mover, Stop};
+use crate::call::Stop;
 use crate::error::{Result, overlap, span_at};
 use crate::marks::WHOLE;
 use crate::pooling::driver;
@@ -248,16 +248,9 @@ impl<'a, S: Storage> Transfer<'a, S> {
             if !state.core.is_packed(slot) {
                 return Ok(());
             }
-            let barred = call.barred_queue.take();
-            let is_barred = barred.is_some();
-            if let Some(queue) = barred {
-                let stream = state.core.streams.enrol(queue.timeline(), Role::CopyQueue)?;
-                call.mover = Mover::Queue(queue, stream);
-            }
+            // This moves nothing, so a recording does not forbid it.
+            call.is_barred = false;
             let is_plain = unpack_on_host(&mut state.swapper(call), slot);
-            if is_barred {
-                call.mover = Mover::None;
-            }
             is_plain?.then_some(()).ok_or(Stop::no_room_for(state.core.table.record(slot)))
         })
     }

@@ -11,7 +11,7 @@ use restow_storage::Storage;
 
 use super::remedies::{Purpose, place};
 use super::{room, victims};
-use crate::call::{Step, Stop, wait_for};
+use crate::call::{Step, Stop};
 use crate::pooling::headroom;
 use crate::pooling::holes::Order;
 use crate::pooling::host::{self, Patience, Terms, lend};
@@ -85,7 +85,7 @@ impl<S: Storage> Growth<'_, '_, '_, S> {
         let Swapper { core, call, .. } = self.swapper;
         let block = core.block(self.slot)?;
         let fit = core.pools.of(self.pool).fit_of(block).resized(size);
-        Ok(Order { pool: self.pool, size, fit, stream: call.stream() })
+        Ok(Order { pool: self.pool, fit, stream: call.stream() })
     }
 
     fn at_its_end(&mut self, sizes: RangeInclusive<u64>, most_moved: u64) -> Step<bool> {
@@ -137,9 +137,7 @@ impl<S: Storage> Growth<'_, '_, '_, S> {
         let (slot, old) = (self.slot, self.swapper.core.table.record(self.slot).size);
         let orders = [self.order(*sizes.end())?, self.order(*sizes.start())?, self.order(old)?];
         let swapper = &mut *self.swapper;
-        if swapper.call.is_patient() {
-            wait_for(swapper.core, &swapper.core.streams.all_submitted())?;
-        }
+        swapper.call.wait_if_patient(swapper.core, &swapper.core.streams.all_submitted())?;
         let reason = if swapper.core.spills() { Reason::Asleep } else { Reason::Traded };
         if !(swapper.core.config.may_trade() && swapping::send_away(swapper, &[slot], reason)?) {
             return Ok(false);
@@ -149,7 +147,7 @@ impl<S: Storage> Growth<'_, '_, '_, S> {
             if let Some(target) = place_under_the_lock(swapper, order, purpose)? {
                 swapper.fetch(vec![(slot, target)], Contents::Wanted)?;
                 host::trim_host_pool(swapper.core, swapper.call)?;
-                return Ok(order.size > old);
+                return Ok(order.size() > old);
             }
         }
         Ok(false)
@@ -161,18 +159,13 @@ fn place_under_the_lock<S: Storage>(
     order: Order,
     purpose: Purpose,
 ) -> Step<Option<Placed>> {
-    // Another thread's request cannot go on meanwhile, so it must not be waited for.
-    let waiting = core::mem::take(&mut swapper.core.waiting_requests);
-    let placed = loop {
-        let work = match place(swapper, order, purpose) {
-            Err(Stop::Wait(work) | Stop::Bind(work)) => work,
-            ended => break ended,
-        };
-        swapper.call.restarts += 1;
-        if let Err(error) = swapper.core.streams.wait_for(work.uses()) {
-            break Err(error.into());
+    loop {
+        match place(swapper, order, purpose) {
+            Err(Stop::Wait(work) | Stop::Bind(work)) => {
+                swapper.core.streams.wait_for(work.uses())?
+            }
+            ended => return ended,
         }
-    };
-    swapper.core.waiting_requests = waiting;
-    placed
+        swapper.call.restarts += 1;
+    }
 }

@@ -8,7 +8,7 @@ use restow_pools::{Layout, Pool};
 use restow_storage::{Memory, Storage, StorageError};
 
 use super::{room, trade, victims};
-use crate::call::{Step, Stop, running, wait_for};
+use crate::call::Step;
 use crate::pool_kind::{Cap, PoolKind};
 use crate::pooling::holes::{self, Order};
 use crate::pooling::host::{self, Patience, Terms, lend};
@@ -73,7 +73,6 @@ pub(crate) fn place<S: Storage>(
         Search::wait_for_pending_frees,
         Search::turn_to_the_other_lifetime,
         Search::pass_the_estimate,
-        Search::wait_for_other_requests,
         Search::agree_to_block,
         Search::spill_more,
         Search::trade_pages,
@@ -97,7 +96,7 @@ pub(crate) fn place_by_moves_alone<S: Storage>(
     Swapper { core, swap, call }: &mut Swapper<S>,
     order: Order,
 ) -> Step<Option<Placed>> {
-    if !room::may_take_a_hole(core, swap, order.size) {
+    if !room::may_take_a_hole(core, swap, order.size()) {
         return Ok(None);
     }
     core.pages_forbidden += 1;
@@ -167,14 +166,6 @@ impl<'s, 'a, 'q, S: Storage> Search<'s, 'a, 'q, S> {
         Terms { passes_estimate: self.passes_estimate, ..Terms::moving(patience) }
     }
 
-    fn may_wait(&self) -> bool {
-        self.blocks && self.swapper.call.is_patient()
-    }
-
-    fn could_fit(&self) -> bool {
-        self.swapper.core.could_fit(self.asked.pool, self.asked.size)
-    }
-
     fn may_spill(&self) -> bool {
         self.swapper.core.spills()
             && self.swapper.call.has_queue()
@@ -187,21 +178,25 @@ impl<'s, 'a, 'q, S: Storage> Search<'s, 'a, 'q, S> {
             && self.swapper.call.has_queue()
             && self.asked.pool.memory() == Memory::Device
             && self.purpose != Purpose::Ahead
-            && self.could_fit()
+            && self.swapper.core.could_fit(self.asked.pool, self.asked.size())
     }
 
     /// How many bytes may be spilled for this request, if the host is to keep its room to swap.
     fn spare_on_host(&self, keeps_page: bool) -> u64 {
         let core = &*self.swapper.core;
         let is_new = matches!(self.purpose, Purpose::New { .. });
-        room::spare_on_host(core, if is_new { core.padded(self.asked.size) } else { 0 }, keeps_page)
+        room::spare_on_host(
+            core,
+            if is_new { core.padded(self.asked.size()) } else { 0 },
+            keeps_page,
+        )
     }
 
     /// Refuses a new allocation after which the host would be too full to swap any other.
     fn keep_room_to_swap(&mut self) -> Step<Outcome> {
         let is_new = matches!(self.purpose, Purpose::New { .. });
         let applies = is_new && self.swapper.core.spills() && self.asked.pool.cap() == Cap::Budget;
-        Outcome::hopeless_unless(!applies || room::admits(self.swapper, self.asked.size, 0))
+        Outcome::hopeless_unless(!applies || room::admits(self.swapper, self.asked.size(), 0))
     }
 
     /// The holes of a sleeping arena come before any new arena.
@@ -214,7 +209,7 @@ impl<'s, 'a, 'q, S: Storage> Search<'s, 'a, 'q, S> {
 
     fn spill_what_cannot_fit(&mut self) -> Step<Outcome> {
         let is_due = self.may_spill() && !core::mem::replace(&mut self.has_made_room, true);
-        let bytes = self.swapper.core.padded(self.asked.size);
+        let bytes = self.swapper.core.padded(self.asked.size());
         Outcome::hopeless_unless(
             !is_due || victims::make_room(self.swapper, bytes, self.spare_on_host(true))?,
         )
@@ -245,7 +240,7 @@ impl<'s, 'a, 'q, S: Storage> Search<'s, 'a, 'q, S> {
 
     /// Releases the empty pages of the other pools. If they have none, packs them.
     fn shrink_the_other_pools(&mut self) -> Step<Outcome> {
-        let (own, size, terms) = (self.pool, self.asked.size, self.terms());
+        let (own, size, terms) = (self.pool, self.asked.size(), self.terms());
         let Swapper { core, call, .. } = self.swapper;
         // While a capture forbids new pages, a page that is given up could not be had back.
         let (is_frozen, spills) = (core.pages_forbidden > 0, core.spills());
@@ -279,10 +274,11 @@ impl<'s, 'a, 'q, S: Storage> Search<'s, 'a, 'q, S> {
     }
 
     fn wait_for_pending_frees(&mut self) -> Step<Outcome> {
-        if self.may_wait() {
-            let (freed, core) = (self.swapper.core.pending_frees(self.pool), &*self.swapper.core);
-            let freed = freed.iter().map(|(_, stamps)| stamps);
-            wait_for(core, &Stamps::after(freed.filter(|it| !core.streams.any_open(it))))?;
+        if self.blocks {
+            let Swapper { core, call, .. } = self.swapper;
+            let freed = core.pending_frees(self.pool);
+            let freed = freed.iter().map(|(_, it)| it).filter(|it| !core.streams.any_open(it));
+            call.wait_if_patient(core, &Stamps::after(freed))?;
         }
         Ok(Outcome::NoHelp)
     }
@@ -290,7 +286,7 @@ impl<'s, 'a, 'q, S: Storage> Search<'s, 'a, 'q, S> {
     /// Lifetimes are kept apart only by choice.
     fn turn_to_the_other_lifetime(&mut self) -> Step<Outcome> {
         let pools = &self.swapper.core.pools;
-        let fits = |kind| pools.get(kind).is_some_and(|pool| self.asked.size <= pool.max_size());
+        let fits = |kind| pools.get(kind).is_some_and(|pool| self.asked.size() <= pool.max_size());
         let other = self.asked.pool.sibling().filter(|&kind| kind != self.pool && fits(kind));
         self.pool = other.unwrap_or(self.asked.pool);
         Outcome::try_again_if(other.is_some())
@@ -306,15 +302,6 @@ impl<'s, 'a, 'q, S: Storage> Search<'s, 'a, 'q, S> {
         Outcome::try_again_if(self.passes_estimate)
     }
 
-    /// The block of another thread's request is pinned only until the work on it has passed.
-    fn wait_for_other_requests(&mut self) -> Step<Outcome> {
-        let core = &*self.swapper.core;
-        if self.may_wait() && core.waiting_requests > 0 && self.could_fit() {
-            return Err(Stop::Wait(running(core, &core.streams.all_submitted())));
-        }
-        Ok(Outcome::NoHelp)
-    }
-
     /// Waiting for the device is far cheaper than a trip to the host.
     fn agree_to_block(&mut self) -> Step<Outcome> {
         let agrees = !self.blocks && (self.may_spill() || self.may_trade());
@@ -327,9 +314,9 @@ impl<'s, 'a, 'q, S: Storage> Search<'s, 'a, 'q, S> {
         if !self.may_spill() {
             return Ok(Outcome::NoHelp);
         }
-        room::note_idle_page_ends(self.swapper, self.asked.size);
+        room::note_idle_page_ends(self.swapper, self.asked.size());
         let most = self.spare_on_host(true);
-        let has_spilled = victims::make_more_room(self.swapper, self.asked.size, most)?;
+        let has_spilled = victims::make_more_room(self.swapper, self.asked.size(), most)?;
         self.try_again_after(has_spilled)
     }
 
@@ -349,7 +336,8 @@ impl<'s, 'a, 'q, S: Storage> Search<'s, 'a, 'q, S> {
         let is_operand = self.purpose == Purpose::Operand;
         let most = if is_operand { u64::MAX } else { self.spare_on_host(false) };
         let applies = self.may_spill() && self.swapper.call.host_is_full;
-        let has_spilled = applies && victims::make_more_room(self.swapper, self.asked.size, most)?;
+        let has_spilled =
+            applies && victims::make_more_room(self.swapper, self.asked.size(), most)?;
         self.try_again_after(has_spilled)
     }
 
@@ -378,9 +366,9 @@ fn idle_in_sibling<S: Storage>(core: &Core<S>, order: Order) -> Option<(PoolKind
     let may_shrink = core.config.layout == Layout::Compact && core.recordings == 0;
     let sibling = order.pool.sibling().filter(|_| may_shrink)?;
     let live = core.tallies.live();
-    let peak = live.peak.max(live.bytes + order.size);
+    let peak = live.peak.max(live.bytes + order.size());
     let allowed = (peak / IDLE_FRACTION).max(RESERVE);
-    let reserved = core.pages.account(order.pool).reserved + order.size;
+    let reserved = core.pages.account(order.pool).reserved + order.size();
     let bytes = reserved.saturating_sub(peak + allowed).min(idle(sibling).saturating_sub(allowed));
-    (bytes > 0 && idle(order.pool) < order.size + allowed).then_some((sibling, bytes))
+    (bytes > 0 && idle(order.pool) < order.size() + allowed).then_some((sibling, bytes))
 }

@@ -19,7 +19,7 @@ use restow_storage::Storage;
 
 use super::room::hold_on;
 use crate::PoolKind;
-use crate::call::{Step, wait_for};
+use crate::call::Step;
 use crate::pooling::driver;
 use crate::pooling::holes::Order;
 use crate::pooling::host::{self, Terms, lend, pin_open_work};
@@ -99,9 +99,7 @@ fn exchange<S: Storage>(
     mut fits: Vec<Fit>,
     order: Order,
 ) -> Step<Gain> {
-    if swapper.call.is_patient() {
-        wait_for(swapper.core, &swapper.core.streams.all_submitted())?;
-    }
+    swapper.call.wait_if_patient(swapper.core, &swapper.core.streams.all_submitted())?;
     let (slot_of, largest) = (|fit: &Fit| Slot(fit.owned_by()), swapper.core.largest_shared_page());
     let copies =
         fits.iter().map(slot_of).filter(|row| swapper.core.packed.owners.contains_key(row));
@@ -113,7 +111,7 @@ fn exchange<S: Storage>(
     if !empty_pages(swapper, &fits.iter().map(slot_of).collect::<Vec<_>>(), &[pool])? {
         return Ok(Gain::None);
     }
-    let bytes = fits.iter().fold(order.size, |sum, fit| sum.saturating_add(fit.size()));
+    let bytes = fits.iter().fold(order.size(), |sum, fit| sum.saturating_add(fit.size()));
     let (spare, mut blocks) = (swapper.core.tallies.live().bytes / SPARE_FRACTION, Vec::new());
     if pool == order.pool && bytes <= largest {
         blocks = reserve_together(swapper, pool, &[&fits[..], &[order.fit]].concat(), spare)?;
@@ -150,7 +148,7 @@ fn exchange<S: Storage>(
 /// The pool and the blocks of the next pages to trade, if a trade could help.
 fn choose<S: Storage>(swapper: &mut Swapper<S>, order: Order) -> Option<(PoolKind, Vec<Fit>)> {
     let Swapper { core, swap, .. } = swapper;
-    let needed = core.storage.limits().driver_size(core.padded(order.size));
+    let needed = core.storage.limits().driver_size(core.padded(order.size()));
     let room = core.room_on_device();
     // If there seems to be room, the driver has refused it, and only the memory that is held is sure.
     let short = if room < needed { needed - room } else { needed };

@@ -52,8 +52,7 @@ pub(crate) fn add_page<S: Storage>(
     }
     if let Some(made) = made {
         attach(core, page, made.id).inspect_err(|_| release_page(core, page))?;
-        let record = core.pages.get_mut(page);
-        (record.base, record.complete) = (made.backing.offset, true);
+        core.pages.get_mut(page).base = made.backing.offset;
     }
     Ok(page)
 }
@@ -77,19 +76,16 @@ pub(crate) fn add_arena<S: Storage>(core: &mut Core<S>, pool: PoolKind) -> PageI
 }
 
 pub(crate) fn grow_arena<S: Storage>(core: &mut Core<S>, page: PageId, added: &[u64]) -> Result {
-    let Page { pool, size, complete, .. } = *core.pages.get(page);
+    let Page { pool, size, .. } = *core.pages.get(page);
     let bytes: u64 = added.iter().sum();
     if bytes > core.pages.account(pool).room() {
         return Err(StorageError::OutOfMemory);
     }
-    let record = core.pages.get_mut(page);
-    record.complete = false;
-    record.pieces.iter_mut().for_each(|(pieces, _)| pieces.extend(added));
+    core.pages.pieces_mut(page).0.extend(added);
     if !is_lazy(core, pool) {
         back(core, page).inspect_err(|_| {
-            let record = core.pages.get_mut(page);
-            record.complete = complete;
-            record.pieces.iter_mut().for_each(|(pieces, backed)| pieces.truncate(*backed));
+            let (pieces, backed) = core.pages.pieces_mut(page);
+            pieces.truncate(*backed);
         })?;
     }
     added.iter().fold(size, |end, &piece| add_to(core, StorageRange::new(page, end, piece)));
@@ -103,7 +99,7 @@ pub(crate) fn shrink_arena<S: Storage>(
     size: u64,
 ) -> Result<Vec<u64>> {
     let id = core.pages.locate(page);
-    let (pieces, backed) = core.pages.get_mut(page).pieces.as_mut().expect("it is an arena");
+    let (pieces, backed) = core.pages.pieces_mut(page);
     let starts = pieces.iter().scan(0, |at, piece| Some(core::mem::replace(at, *at + piece)));
     let keep = starts.take_while(|&start| start < size).count();
     if let Some(id) = id.filter(|_| keep < *backed) {
@@ -118,9 +114,7 @@ pub(crate) fn shrink_arena<S: Storage>(
 /// A page for a span or a view that the back end has made. Its size counts only a span's pieces.
 fn add_addresses<S: Storage>(core: &mut Core<S>, id: PageId) -> Result<PageId> {
     let page = core.pages.insert(PoolKind::Device, None);
-    attach(core, page, id).inspect_err(|_| release_page(core, page))?;
-    core.pages.get_mut(page).complete = true;
-    Ok(page)
+    attach(core, page, id).inspect_err(|_| release_page(core, page)).map(|()| page)
 }
 
 pub(crate) fn add_span<S: Storage>(core: &mut Core<S>) -> Result<PageId> {
@@ -183,7 +177,6 @@ pub(crate) fn back<S: Storage>(core: &mut Core<S>, page: PageId) -> Result<PageI
         core.streams.note(core.storage.grow(id, &pieces[*backed..]))?;
         *backed = pieces.len();
     }
-    record.complete = true;
     Ok(id)
 }
 

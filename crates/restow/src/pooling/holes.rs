@@ -19,14 +19,17 @@ use crate::records::{Busy, Core, Placed, Stamps, Status, StreamId, Streams};
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Order {
     pub(crate) pool: PoolKind,
-    /// The size that was asked for, which `fit` has too.
-    pub(crate) size: u64,
     pub(crate) fit: Fit,
     /// The stream that will use the block first.
     pub(crate) stream: Option<StreamId>,
 }
 
 impl Order {
+    #[inline]
+    pub(crate) fn size(&self) -> u64 {
+        self.fit.size()
+    }
+
     /// The stream that keeps the block's first use in order. The host writes the other kinds of memory
     /// itself, and no stream keeps the host in order.
     fn device_stream(&self) -> Option<StreamId> {

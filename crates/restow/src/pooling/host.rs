@@ -68,7 +68,8 @@ pub(crate) fn lend<S: Storage, R>(
     mut terms: Terms,
     work: impl FnOnce(&mut Pool, &mut dyn Host) -> Result<R>,
 ) -> Step<Option<R>> {
-    terms.may_move &= !matches!(call.mover, Mover::None) && kind != PoolKind::Host;
+    terms.may_move &=
+        !matches!(call.mover, Mover::None) && !call.is_barred && kind != PoolKind::Host;
     let pinned = if terms.may_move { pin_open_work(core, kind) } else { Vec::new() };
     let mut pool = core.pools.take(kind);
     let (has_released, has_moved, interruption) = (false, false, None);

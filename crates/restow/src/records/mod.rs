@@ -85,8 +85,6 @@ pub(crate) struct Core<S: Storage> {
     rows_to_track: Option<Range<u32>>,
     /// Whether copies were submitted on a call's queue that no blocking call has waited for.
     pub(crate) copies_unawaited: bool,
-    /// How many requests have a block, and wait for the work on it with the lock released.
-    pub(crate) waiting_requests: u32,
     /// How many captures are being recorded, and how many of those forbid new pages.
     pub(crate) recordings: u32,
     pub(crate) pages_forbidden: u32,
@@ -113,7 +111,6 @@ impl<S: Storage> Core<S> {
             policy: None,
             rows_to_track: None,
             copies_unawaited: false,
-            waiting_requests: 0,
             recordings: 0,
             pages_forbidden: 0,
             storage,
@@ -234,6 +231,24 @@ impl<S: Storage> Core<S> {
         }
         self.tell_standing(owner);
         true
+    }
+
+    /// Counts an allocation in the tallies of its pool, its stream and its label.
+    pub(crate) fn count(&mut self, slot: Slot) {
+        let Record { size, kind, .. } = *self.table.record(slot);
+        self.tallies.add(kind, size);
+        self.tallies.for_stream(self.table.ordering(slot).tally, |tally| tally.add(size));
+        self.table.label(slot).map(|it| self.tallies.labels[kind.cap() as usize].add(it, size));
+    }
+
+    /// Undoes [`count`](Self::count).
+    pub(crate) fn uncount(&mut self, slot: Slot) {
+        let Record { size, kind, .. } = *self.table.record(slot);
+        self.tallies.remove(kind, size);
+        self.tallies.for_stream(self.table.ordering(slot).tally, |tally| tally.remove(size));
+        self.table
+            .label(slot)
+            .inspect(|it| self.tallies.labels[kind.cap() as usize].remove(it, size));
     }
 
     /// Whether no freed range or page still waits for device work.

@@ -34,8 +34,6 @@ pub(crate) struct Page<B> {
     pub(crate) backed: Option<Backed<B>>,
     /// The pieces of an arena, and how many of them have memory.
     pub(crate) pieces: Option<(Vec<u64>, usize)>,
-    /// False while any of it has no memory.
-    pub(crate) complete: bool,
 }
 
 #[derive(Debug)]
@@ -105,11 +103,17 @@ impl<B> Pages<B> {
         self.rows.get_mut(page.0 as usize).expect("pools name only pages that exist")
     }
 
+    pub(crate) fn pieces_mut(&mut self, arena: PageId) -> &mut (Vec<u64>, usize) {
+        self.get_mut(arena).pieces.as_mut().expect("it is an arena")
+    }
+
     /// The memory behind a page, if all of it has some.
     #[inline]
     pub(crate) fn backed(&self, page: PageId) -> Option<&Backed<B>> {
         let page = self.get(page);
-        page.backed.as_ref().filter(|_| page.complete)
+        page.backed
+            .as_ref()
+            .filter(|_| page.pieces.as_ref().is_none_or(|(all, backed)| *backed == all.len()))
     }
 
     /// The back end's name for a page, if any of it has memory.
@@ -145,7 +149,7 @@ impl<B> Pages<B> {
     pub(crate) fn unbacked_bytes(&self) -> u64 {
         let unbacked = |page: &Page<B>| match &page.pieces {
             Some((pieces, backed)) => pieces[*backed..].iter().sum(),
-            None if page.complete => 0,
+            None if page.backed.is_some() => 0,
             None => page.size,
         };
         self.rows.iter().map(|(_, page)| unbacked(page)).sum()
@@ -159,9 +163,9 @@ impl<B> Pages<B> {
         all
     }
 
-    /// The back end's names of all pages.
-    pub(crate) fn all_backed(&self) -> impl Iterator<Item = PageId> {
-        self.rows.iter().filter_map(|(_, page)| Some(page.backed.as_ref()?.id))
+    /// Forgets all pages, and returns the back end's names of those that have memory.
+    pub(crate) fn drain(&mut self) -> impl Iterator<Item = PageId> {
+        self.rows.drain().filter_map(|page| Some(page.backed?.id))
     }
 
     /// Whether any page lies in the driver allocation that the back end calls `backing`.
@@ -177,11 +181,8 @@ impl<B> Pages<B> {
         self.numbers.extend(backing.map(|backing| (backing, number)));
         let new = DriverAllocation { pool, size: 0, pages: 0, backing };
         self.drivers.entry(number).or_insert(new).pages += 1;
-        let (backed, pieces) = (None, None);
-        let page =
-            Page { pool, number, base: 0, guards: 0, size: 0, backed, pieces, complete: false };
-        let row = self.rows.insert(page);
-        PageId(row as u64)
+        let page = Page { pool, number, base: 0, guards: 0, size: 0, backed: None, pieces: None };
+        PageId(self.rows.insert(page) as u64)
     }
 
     /// Forgets a page, and with the last of its pages the driver allocation.

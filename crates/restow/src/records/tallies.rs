@@ -111,13 +111,12 @@ pub(crate) struct Tallies {
 }
 
 impl Tallies {
-    /// Takes an allocation out of its stream's tally, if it has a stream that still exists.
+    /// Changes the tally of an allocation's stream, if it has a stream that still exists.
     #[inline]
-    pub(crate) fn remove_from_stream(&mut self, stream: Option<TallyId>, bytes: u64) {
-        stream
-            .and_then(|it| self.by_stream.get_mut(&it))
-            .into_iter()
-            .for_each(|it| it.remove(bytes));
+    pub(crate) fn for_stream(&mut self, stream: Option<TallyId>, change: impl FnOnce(&mut Tally)) {
+        if let Some(tally) = stream.and_then(|it| self.by_stream.get_mut(&it)) {
+            change(tally);
+        }
     }
 
     /// What is live under the budget.

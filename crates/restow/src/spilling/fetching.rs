@@ -29,7 +29,7 @@ pub(super) fn fetch<S: Storage>(
     let (Parked { pool, fit, anchor, .. }, record) =
         (swapper.swap.parked[&slot], *swapper.core.table.record(slot));
     let Some(block) = anchor else {
-        let order = Order { pool, size: record.size, fit, stream: swapper.call.stream() };
+        let order = Order { pool, fit, stream: swapper.call.stream() };
         if swapper.core.is_packed(slot) && unpack(swapper, (slot, order), purpose)? {
             return Ok(());
         }

@@ -10,7 +10,7 @@ use restow_handle::HandleId;
 use restow_residency::Hold;
 use restow_storage::Storage;
 
-use crate::call::{Step, wait_for};
+use crate::call::Step;
 use crate::placing::room::hold_on;
 use crate::placing::trade;
 use crate::pooling::host::{Terms, lend};
@@ -59,9 +59,7 @@ pub(crate) fn rebuild<S: Storage>(swapper: &mut Swapper<S>, pages: &[OldPage]) -
     if !core.could_fit(PoolKind::Device, bytes) {
         return Ok(());
     }
-    if swapper.call.is_patient() {
-        wait_for(core, &core.streams.all_submitted())?;
-    }
+    swapper.call.wait_if_patient(core, &core.streams.all_submitted())?;
     // The old pages had no room for packed copies.
     for slot in parked {
         if swapper.core.is_packed(slot) && !unpack_on_host(swapper, slot)? {

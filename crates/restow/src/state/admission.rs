@@ -141,7 +141,7 @@ impl<'r> Application<'r> {
             return Err(Error::BufferTooBig { size, limit, is_staging_cap });
         }
         let fit = Fit::new(size).align(align).owner(core.table.reserve().0);
-        Ok(Self { inbox, request, order: Order { pool, size, fit, stream }, kind, placed: None })
+        Ok(Self { inbox, request, order: Order { pool, fit, stream }, kind, placed: None })
     }
 
     fn slot(&self) -> Slot {
@@ -155,7 +155,7 @@ impl<'r> Application<'r> {
         State { core, swap, .. }: &mut State<S>,
         take: impl FnOnce(&mut Core<S>, Order) -> Result<Option<Placed>, StorageError>,
     ) -> Result<Option<Self>> {
-        let Order { pool, size, .. } = self.order;
+        let (pool, size) = (self.order.pool, self.order.size());
         let may_take = size > 0 && (pool.is_staging() || room::may_take_a_hole(core, swap, size));
         match if may_take { take(core, self.order) } else { Ok(None) } {
             Ok(placed) if placed.is_some() || size == 0 => Ok(Some(Self { placed, ..self })),
@@ -166,22 +166,6 @@ impl<'r> Application<'r> {
         }
     }
 
-    /// Keeps the block while the lock is released. It is pinned, as it has no handle that could move.
-    pub(crate) fn start_waiting<S: Storage>(&mut self, core: &mut Core<S>) {
-        let (slot, placed) = (self.slot(), self.placed.as_mut().expect("it has a block"));
-        core.pools.of(placed.pool).pin(placed.block);
-        // A cleanup may renumber the block meanwhile, and then updates the row.
-        core.table.record_mut(slot).block = Some(placed.block);
-        core.waiting_requests += 1;
-    }
-
-    pub(crate) fn stop_waiting<S: Storage>(&mut self, core: &mut Core<S>) {
-        let (slot, placed) = (self.slot(), self.placed.as_mut().expect("it has a block"));
-        placed.block = core.table.record(slot).block.expect("the row keeps the block");
-        core.pools.of(placed.pool).unpin(placed.block);
-        core.waiting_requests -= 1;
-    }
-
     pub(crate) fn cancel<S: Storage>(self, core: &mut Core<S>) {
         core.table.remove(self.slot());
         self.placed.into_iter().for_each(|placed| core.free_block(placed));
@@ -190,7 +174,8 @@ impl<'r> Application<'r> {
     /// Makes the allocation, and tells all that must hear of it.
     #[inline]
     pub(crate) fn admit<S: Storage>(self, core: &mut Core<S>) -> Result<Handle> {
-        let (inbox, request, slot, size) = (self.inbox, self.request, self.slot(), self.order.size);
+        let (inbox, request, slot, size) =
+            (self.inbox, self.request, self.slot(), self.order.size());
         let handle = match request.handle {
             None => inbox.issue_from(&mut core.spare_handles, slot.0),
             Some(handle) if inbox.assign(handle, slot.0).is_ok() => handle.clone(),

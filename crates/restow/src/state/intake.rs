@@ -144,7 +144,7 @@ fn free_ordered<S: Storage>(core: &mut Core<S>, slot: Slot) -> bool {
         return false;
     };
     core.tallies.remove(PoolKind::Device, size);
-    core.tallies.remove_from_stream(tally, size);
+    core.tallies.for_stream(tally, |tally| tally.remove(size));
     core.free_block(Placed { pool: PoolKind::Device, block, stamps });
     true
 }
@@ -153,12 +153,8 @@ fn free_ordered<S: Storage>(core: &mut Core<S>, slot: Slot) -> bool {
 #[inline(never)]
 fn free<S: Storage>(state: &mut State<S>, slot: Slot) {
     let core = &mut state.core;
-    let Record { id, size, kind, flags, .. } = *core.table.record(slot);
-    core.tallies.remove(kind, size);
-    core.tallies.remove_from_stream(core.table.ordering(slot).tally, size);
-    if let Some(label) = core.table.label(slot) {
-        core.tallies.labels[kind.cap() as usize].remove(label, size);
-    }
+    let Record { id, kind, flags, .. } = *core.table.record(slot);
+    core.uncount(slot);
     if flags & flag::GUARDED != 0 {
         core.set_fixed(slot, |record| record.flags &= !flag::GUARDED);
     }

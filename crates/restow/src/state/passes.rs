@@ -5,11 +5,11 @@ use alloc::vec::Vec;
 use restow_pools::{Pass, PassLimits};
 use restow_storage::Storage;
 
-use crate::call::{Call, Step};
+use crate::call::Step;
 use crate::pooling::host::{Patience, Terms, lend};
 use crate::pooling::{driver, headroom};
 use crate::records::{Core, Slot};
-use crate::swapping::Swap;
+use crate::swapping::{Swap, Swapper};
 use crate::{Error, Event, PoolKind};
 
 /// A pass that wants a page first lets the pages that it released go back, so that the pool holds no
@@ -29,8 +29,7 @@ impl Cleanup {
     /// when it is stopped.
     pub(crate) fn pass<S: Storage>(
         &mut self,
-        (core, swap): (&mut Core<S>, &mut Swap<S>),
-        call: &mut Call<S>,
+        Swapper { core, swap, call }: Swapper<S>,
         limits: PassLimits,
         blocks: bool,
         total: &mut Pass,

@@ -9,8 +9,7 @@ use restow_pools::{BlockId, Fit, Reach};
 use restow_storage::{Storage, StorageRange};
 
 use crate::PoolKind;
-use crate::call::{Call, Step, wait_for};
-use crate::error::Result;
+use crate::call::{Call, Step};
 use crate::pooling::host::{Terms, lend};
 use crate::records::{Core, Placed, Slot, Stamps, flag};
 
@@ -23,11 +22,25 @@ const FAIR_PIECE: u64 = 4 << 20;
 const SMALL_PIECE: u64 = 64 << 10;
 
 #[derive(Debug, Default)]
-struct HostCopy {
+pub(super) struct HostCopy {
     /// Each with the bytes that it holds, which may be fewer than its block has.
     pieces: Vec<(BlockId, u64)>,
     /// The transfers that touch the pieces, while the allocation is on the device.
-    stamps: Stamps,
+    pub(super) stamps: Stamps,
+}
+
+impl HostCopy {
+    pub(super) fn ranges<S: Storage>(&self, core: &Core<S>) -> impl Iterator<Item = StorageRange> {
+        self.pieces.iter().filter_map(|&(block, size)| {
+            Some(StorageRange { size, ..core.pools.get(PoolKind::Host)?.range(block) })
+        })
+    }
+
+    pub(super) fn free<S: Storage>(self, core: &mut Core<S>) {
+        for (block, _) in self.pieces {
+            core.free_block(Placed { pool: PoolKind::Host, block, stamps: self.stamps.clone() });
+        }
+    }
 }
 
 #[derive(Debug, Default)]
@@ -59,14 +72,11 @@ impl Copies {
         core: &Core<S>,
         slot: Slot,
     ) -> impl Iterator<Item = StorageRange> {
-        let pieces = self.all.get(&slot).into_iter().flat_map(|copy| &copy.pieces);
-        pieces.filter_map(|&(block, size)| {
-            Some(StorageRange { size, ..core.pools.get(PoolKind::Host)?.range(block) })
-        })
+        self.all.get(&slot).into_iter().flat_map(|copy| copy.ranges(core))
     }
 
     /// Gives an allocation on the device host memory for its bytes, or for a `packed` size of them, and says
-    /// whether there was room. If it `is_leaving`, spare copies are dropped to make room.
+    /// whether there was room.
     pub(super) fn add<S: Storage>(
         &mut self,
         core: &mut Core<S>,
@@ -74,13 +84,39 @@ impl Copies {
         (slot, packed): (Slot, Option<u64>),
         is_leaving: bool,
     ) -> Step<bool> {
-        if core.table.record(slot).has(flag::HOST_COPY) && core.packed.form(slot).on_host == packed
-        {
+        let record = *core.table.record(slot);
+        if record.has(flag::HOST_COPY) && core.packed.form(slot).on_host == packed {
             return Ok(true);
         }
         self.remove(core, slot);
-        let mut copy = HostCopy::default();
-        let mut bytes = core.padded(packed.unwrap_or(core.table.record(slot).size));
+        let copy = self.reserve(core, call, packed.unwrap_or(record.size), is_leaving)?;
+        Ok(copy.map(|copy| self.replace(core, slot, copy, packed)).is_some())
+    }
+
+    /// Makes `copy` the host copy of an allocation, in place of any other. It may hold a `packed` size.
+    pub(super) fn replace<S: Storage>(
+        &mut self,
+        core: &mut Core<S>,
+        slot: Slot,
+        copy: HostCopy,
+        packed: Option<u64>,
+    ) {
+        self.remove(core, slot);
+        self.all.insert(slot, copy);
+        core.table.record_mut(slot).flags |= flag::HOST_COPY;
+        core.packed.change(slot, |form| form.on_host = packed);
+    }
+
+    /// Host memory for `size` bytes, if there is room. For bytes that are leaving, spare copies are dropped to
+    /// make that room.
+    pub(super) fn reserve<S: Storage>(
+        &mut self,
+        core: &mut Core<S>,
+        call: &mut Call<S>,
+        size: u64,
+        is_leaving: bool,
+    ) -> Step<Option<HostCopy>> {
+        let (mut copy, mut bytes) = (HostCopy::default(), core.padded(size));
         let alignment = core.storage.limits().alignment;
         let pool = core.pools.make(PoolKind::Host, &core.config, core.storage.limits())?;
         let largest = LARGEST_PIECE.max(alignment).min(pool.max_size());
@@ -109,39 +145,13 @@ impl Copies {
             }
             Ok(true)
         };
-        let is_whole = add_pieces();
-        if matches!(is_whole, Ok(true)) {
-            self.all.insert(slot, copy);
-            core.table.record_mut(slot).flags |= flag::HOST_COPY;
-            core.packed.change(slot, |form| form.on_host = packed);
-        } else {
-            free_pieces(core, copy);
+        match add_pieces() {
+            Ok(true) => Ok(Some(copy)),
+            refused => {
+                copy.free(core);
+                refused.map(|_| None)
+            }
         }
-        is_whole
-    }
-
-    /// Replaces a parked allocation's packed host copy with a plain one that `fill` writes. Says whether
-    /// there was room. If there was none, or after an error, the packed one stays.
-    pub(super) fn make_plain<S: Storage>(
-        &mut self,
-        core: &mut Core<S>,
-        call: &mut Call<S>,
-        slot: Slot,
-        fill: impl FnOnce(&mut Core<S>, &mut Self) -> Result<()>,
-    ) -> Step<bool> {
-        let old = self.all.remove(&slot).expect("the allocation has a host copy");
-        let (was_spare, packed) = (self.spare.remove(&slot), core.packed.form(slot).on_host);
-        let is_plain = self
-            .add(core, call, (slot, None), true)
-            .and_then(|has_room| Ok(has_room.then(|| fill(core, self)).transpose()?.is_some()));
-        if matches!(is_plain, Ok(true)) {
-            free_pieces(core, old);
-        } else {
-            self.all.insert(slot, old).into_iter().for_each(|new| free_pieces(core, new));
-            self.spare.extend(was_spare.then_some(slot));
-            core.packed.change(slot, |form| form.on_host = packed);
-        }
-        is_plain
     }
 
     /// Drops about `bytes` of the copies that nothing depends on, and says whether there were any.
@@ -151,10 +161,8 @@ impl Copies {
         call: &Call<S>,
         bytes: u64,
     ) -> Step<bool> {
-        if call.is_patient() {
-            let retiring = core.pages.retiring_beside(PoolKind::Host).map(|(_, work)| work);
-            wait_for(core, &Stamps::after(retiring))?;
-        }
+        let retiring = core.pages.retiring_beside(PoolKind::Host).map(|(_, work)| work);
+        call.wait_if_patient(core, &Stamps::after(retiring))?;
         let mut dropped = 0;
         while dropped < bytes
             && let Some(&slot) =
@@ -184,13 +192,7 @@ impl Copies {
             self.spare.remove(&slot);
             core.table.record_mut(slot).flags &= !(flag::HOST_COPY | flag::SAVED);
             core.packed.change(slot, |form| form.on_host = None);
-            free_pieces(core, copy);
+            copy.free(core);
         }
-    }
-}
-
-fn free_pieces<S: Storage>(core: &mut Core<S>, HostCopy { pieces, stamps }: HostCopy) {
-    for (block, _) in pieces {
-        core.free_block(Placed { pool: PoolKind::Host, block, stamps: stamps.clone() });
     }
 }

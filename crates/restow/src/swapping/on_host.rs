@@ -8,10 +8,10 @@ use alloc::vec::Vec;
 use restow_storage::packing::unpack;
 use restow_storage::{MappingMut, Storage, StorageError};
 
-use super::copies::Copies;
+use super::copies::{Copies, HostCopy};
 use super::swapper::Swapper;
 use crate::Error;
-use crate::call::{Step, wait_for};
+use crate::call::Step;
 use crate::error::Result;
 use crate::pooling::driver;
 use crate::records::{Core, Slot, Stamps};
@@ -24,24 +24,29 @@ pub(crate) fn unpack_on_host<S: Storage>(swapper: &mut Swapper<S>, slot: Slot) -
     }
     let Swapper { core, swap, call } = swapper;
     let writes = Stamps::written_at_each(swap.copies.stamps_mut(slot).before(false));
-    if call.is_patient() {
-        wait_for(core, &writes)?;
-    }
+    call.wait_if_patient(core, &writes)?;
     core.streams.wait_for(writes.uses())?;
     let plain = match read_unpacked(core, &swap.copies, slot) {
         // Simulated memory has no bytes to keep.
         Err(Error::Storage(StorageError::Unsupported(_))) => Vec::new(),
         plain => plain?,
     };
-    let is_replaced = swap
-        .copies
-        .make_plain(core, call, slot, |core, copies| write(core, copies, slot, &plain))?;
-    call.host_is_full |= !is_replaced;
-    if is_replaced {
-        core.drop_packed_copy(slot);
-        core.tell_standing(slot);
+    // The packed host copy must not be dropped to make room for the plain one.
+    let was_spare = swap.copies.spare.remove(&slot);
+    let copy = swap.copies.reserve(core, call, core.table.record(slot).size, true);
+    swap.copies.spare.extend(was_spare.then_some(slot));
+    let Some(copy) = copy? else {
+        call.host_is_full = true;
+        return Ok(false);
+    };
+    if let Err(error) = write(core, &copy, &plain) {
+        copy.free(core);
+        return Err(error.into());
     }
-    Ok(is_replaced)
+    swap.copies.replace(core, slot, copy, None);
+    core.drop_packed_copy(slot);
+    core.tell_standing(slot);
+    Ok(true)
 }
 
 fn read_unpacked<S: Storage>(core: &mut Core<S>, copies: &Copies, slot: Slot) -> Result<Vec<u8>> {
@@ -60,15 +65,10 @@ fn read_unpacked<S: Storage>(core: &mut Core<S>, copies: &Copies, slot: Slot) ->
     Ok(plain)
 }
 
-fn write<S: Storage>(
-    core: &mut Core<S>,
-    copies: &mut Copies,
-    slot: Slot,
-    mut bytes: &[u8],
-) -> Result<()> {
+fn write<S: Storage>(core: &mut Core<S>, copy: &HostCopy, mut bytes: &[u8]) -> Result<()> {
     // Transfers of the pieces' last owners may still be running.
-    core.streams.wait_for(copies.stamps_mut(slot).uses())?;
-    for piece in copies.pieces(core, slot).collect::<Vec<_>>() {
+    core.streams.wait_for(copy.stamps.uses())?;
+    for piece in copy.ranges(core).collect::<Vec<_>>() {
         let part;
         (part, bytes) = bytes.split_at(bytes.len().min(piece.size as usize));
         if !part.is_empty() {

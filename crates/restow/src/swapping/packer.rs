@@ -119,16 +119,15 @@ fn add_copy<S: Storage>(
 ) -> Step<bool> {
     let row = swapper.core.table.reserve();
     let (fit, stream) = (Fit::new(size).owner(row.0), swapper.call.stream());
-    let added =
-        find(swapper, Order { pool: PoolKind::Device, size, fit, stream }).and_then(|placed| {
-            let Some(mut placed) = placed else { return Ok(false) };
-            if let Err(error) = fill(swapper, slot, &mut placed) {
-                swapper.core.free_block(placed);
-                return Err(error.into());
-            }
-            swapper.core.add_packed_copy(slot, (row, size), placed);
-            Ok(true)
-        });
+    let added = find(swapper, Order { pool: PoolKind::Device, fit, stream }).and_then(|placed| {
+        let Some(mut placed) = placed else { return Ok(false) };
+        if let Err(error) = fill(swapper, slot, &mut placed) {
+            swapper.core.free_block(placed);
+            return Err(error.into());
+        }
+        swapper.core.add_packed_copy(slot, (row, size), placed);
+        Ok(true)
+    });
     if !matches!(added, Ok(true)) {
         swapper.core.table.remove(row);
     }
