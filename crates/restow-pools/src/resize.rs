@@ -2,14 +2,15 @@
 
 use core::ops::RangeInclusive;
 
-use restow_storage::{StorageError, StorageRange};
+use restow_storage::{PageId, StorageError, StorageRange};
 
 use crate::fit::Fit;
 use crate::host::{Host, Moves};
 use crate::plan::grow::{grow, move_into};
+use crate::plan::spread::{Need, spread};
 use crate::policy::Policy;
 use crate::pool::Pool;
-use crate::space::BlockId;
+use crate::space::{BlockId, PageRow};
 
 impl Pool {
     /// Cuts a block to `size`, padded, and returns the range that this frees. The exclusive and stable
@@ -75,6 +76,59 @@ impl Pool {
             return Ok(false);
         }
         move_into(&mut self.job(host).1, block, larger)
+    }
+
+    /// Slides down the blocks in the page of `block`, so that each whose [owner](Fit::owner) `grows` has an equal
+    /// share of the free bytes after it. It does so only if `block` gets room for `size` bytes, and says whether it did.
+    ///
+    /// # Errors
+    /// The host's. Every block keeps its bytes.
+    pub fn spread_for(
+        &mut self,
+        block: BlockId,
+        size: u64,
+        grows: &dyn Fn(u32) -> bool,
+        host: &mut dyn Host,
+    ) -> Result<bool, StorageError> {
+        let block = self.space.index.row_of(block);
+        let own = *self.space.allocated(block);
+        match self.padded(Fit::new(size)) {
+            Some(fit) => {
+                let need = Need::After(block, fit.size.saturating_sub(own.size));
+                self.spread(own.page, need, grows, host)
+            }
+            None => Ok(false),
+        }
+    }
+
+    /// The same for a page that is to keep room for a new block of `size` bytes at its end.
+    ///
+    /// # Errors
+    /// The host's. Every block keeps its bytes.
+    pub fn spread_before(
+        &mut self,
+        page: PageId,
+        size: u64,
+        grows: &dyn Fn(u32) -> bool,
+        host: &mut dyn Host,
+    ) -> Result<bool, StorageError> {
+        match self.space.row_of(page).zip(self.padded(Fit::new(size))) {
+            Some((page, fit)) => self.spread(page, Need::AtEnd(fit.size), grows, host),
+            None => Ok(false),
+        }
+    }
+
+    fn spread(
+        &mut self,
+        page: PageRow,
+        need: Need,
+        grows: &dyn Fn(u32) -> bool,
+        host: &mut dyn Host,
+    ) -> Result<bool, StorageError> {
+        let may_slide = self.space.page(page).is_open() && host.moves() == Moves::Now;
+        Ok(may_slide
+            && self.cuts_pages_freely()
+            && spread(&mut self.job(host).1, page, need, grows)?)
     }
 
     fn cuts_pages_freely(&self) -> bool {

@@ -93,6 +93,19 @@ fn growing_64_caches_by_a_token_copies_under_a_tenth_of_what_copying_each_would(
 }
 
 #[test]
+fn growing_64_caches_until_they_fill_an_arena_copies_under_a_tenth_too() {
+    for (token, prompts, steps) in
+        [(16 * KIB, 1000, 200), (128 * KIB, 1000, 200), (64 * KIB, 1, 400)]
+    {
+        for budget in [1.03, 1.01, 1.0] {
+            let share = share_copied(Layout::Arena, token, prompts, steps, Some(budget));
+            println!("{share:.3}: arena, {token} a token, {budget}");
+            assert!(share < 0.1);
+        }
+    }
+}
+
+#[test]
 fn caches_that_have_outgrown_the_budget_grow_without_sliding_the_pool_for_each() {
     const TOKEN: u64 = 128 * KIB;
     for layout in MOVING {

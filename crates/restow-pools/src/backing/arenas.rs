@@ -86,6 +86,11 @@ impl Backing {
         })
     }
 
+    /// The most that its arenas may grow by under `limit`, and still be sure that they can slide.
+    pub(crate) fn room_to_extend(&self, limit: u64) -> u64 {
+        limit.saturating_sub(self.reserved + self.scratch_reserve(limit))
+    }
+
     /// The driver's large page, as far as the limits tell.
     fn large_unit(&self) -> u64 {
         (1 << self.limits.min_page_size.ilog2()).max(self.unit())

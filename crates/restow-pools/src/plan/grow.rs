@@ -110,7 +110,7 @@ fn extend_to(job: &mut Job<'_>, page: PageRow, size: u64) -> Result<bool, Storag
         return Ok(false);
     };
     let limit = host.limit(backing.reserved);
-    let room = limit.saturating_sub(backing.reserved + backing.scratch_reserve(limit));
+    let room = backing.room_to_extend(limit);
     if extension.least > room {
         return Ok(false);
     }

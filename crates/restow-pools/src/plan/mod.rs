@@ -7,6 +7,7 @@
 //! | [`retreat`] | nothing: it empties a few pages, or a little of an arena's end | the blocks there |
 //! | [`merge`] | nothing: it moves the blocks of small pages into large ones | the small pages |
 //! | [`sweep`] | nothing: it empties pages and the ends of arenas | every block once, over many passes |
+//! | [`spread`] | a gap after each block that grows | one page |
 //! | [`trade`] | room for a new page, through memory outside the pool | the pages with the most free bytes |
 
 pub(crate) mod cursor;
@@ -19,6 +20,7 @@ pub(crate) mod repack;
 pub(crate) mod retreat;
 mod segment;
 pub(crate) mod slide;
+pub(crate) mod spread;
 pub(crate) mod stitch;
 mod supply;
 pub(crate) mod sweep;

@@ -1,13 +1,14 @@
 //! Gives an allocation a larger block, and keeps its bytes.
 //!
-//! The ways go from cheap to dear: the room after the block, a few moves around it, a move to a new block,
-//! any slide within its page, and a trip through the host. A block that grows by small steps gets
-//! [`headroom`], so that most later steps copy nothing.
+//! The ways go from cheap to dear: the room after the block, a few moves around it, a spread of the free
+//! bytes if they are few, a move to a new block, any slide within its page, and a trip through the host. A block
+//! that grows by small steps gets [`headroom`], so that most later steps copy nothing.
 
+use alloc::collections::BTreeSet;
 use alloc::vec;
 use core::ops::RangeInclusive;
 
-use restow_storage::Storage;
+use restow_storage::{PageId, Storage};
 
 use super::remedies::{Purpose, place};
 use super::{room, victims};
@@ -15,9 +16,9 @@ use crate::call::{Step, Stop};
 use crate::pooling::headroom;
 use crate::pooling::holes::Order;
 use crate::pooling::host::{self, Patience, Terms, lend};
-use crate::records::{Placed, Slot};
+use crate::records::{Core, Placed, Slot, flag};
 use crate::swapping::{self, Contents, Reason, Swapper};
-use crate::{Error, PoolKind};
+use crate::{Error, Layout, PoolKind};
 
 /// Makes the block of an allocation hold `size` bytes. An operation keeps the allocation on the device.
 pub(crate) fn grow<S: Storage>(swapper: &mut Swapper<S>, slot: Slot, size: u64) -> Step {
@@ -25,6 +26,7 @@ pub(crate) fn grow<S: Storage>(swapper: &mut Swapper<S>, slot: Slot, size: u64) 
     let held = swapper.core.range(slot)?.size;
     let (added, refusal) =
         (swapper.core.padded(size) - held, Stop::Full(record.kind, size - record.size));
+    swapper.core.table.record_mut(slot).flags |= flag::GROWS;
     // The allocation counts as written, so any packed copy of it is stale.
     swapper.core.drop_packed_copy(slot);
     let spare = room::spare_on_host(swapper.core, 0, true);
@@ -57,6 +59,8 @@ impl<S: Storage> Growth<'_, '_, '_, S> {
         let added = size - self.swapper.core.table.record(self.slot).size;
         if self.at_its_end(sizes.clone(), 0)?
             || self.at_its_end(size.midpoint(roomy)..=roomy, 2 * held)?
+            || (headroom::is_short(roomy - size, added, size)
+                && self.after_a_spread(sizes.clone())?)
             || self.in_a_new_block(roomy, Purpose::Ahead)?
             || (self.spill_for_a_new_block(roomy)? && self.in_a_new_block(roomy, Purpose::Ahead)?)
         {
@@ -68,6 +72,24 @@ impl<S: Storage> Growth<'_, '_, '_, S> {
                     && self.at_its_end(sizes.clone(), u64::MAX)?)
                 || self.in_a_new_block(size, Purpose::Operand)?
                 || self.through_the_host(sizes)?))
+    }
+
+    /// Near the limit, joining holes for one new block would slide much of the pool for the sake of one allocation.
+    /// So this takes all headroom, and shares the free bytes anew.
+    fn after_a_spread(&mut self, sizes: RangeInclusive<u64>) -> Step<bool> {
+        // A whole page has its free bytes at its end, where no slide can reach them.
+        if self.swapper.core.config.layout != Layout::Arena {
+            return Ok(false);
+        }
+        headroom::give_up(self.swapper.core);
+        let Swapper { core, call, .. } = self.swapper;
+        let (block, page) = (core.block(self.slot)?, core.range(self.slot)?.page);
+        let grows = growing_in(core, self.pool, page);
+        let has_spread =
+            lend(core, call, self.pool, Terms::moving(Patience::Overlap), |pool, host| {
+                pool.spread_for(block, *sizes.start(), &grows, host)
+            })?;
+        Ok(has_spread == Some(true) && self.at_its_end(sizes, 0)?)
     }
 
     /// Makes room for a second block, if the manager is spilling already. The old block's room then serves the
@@ -136,12 +158,18 @@ impl<S: Storage> Growth<'_, '_, '_, S> {
     fn through_the_host(&mut self, sizes: RangeInclusive<u64>) -> Step<bool> {
         let (slot, old) = (self.slot, self.swapper.core.table.record(self.slot).size);
         let orders = [self.order(*sizes.end())?, self.order(*sizes.start())?, self.order(old)?];
-        let swapper = &mut *self.swapper;
+        let (page, swapper) = (self.swapper.core.range(slot)?.page, &mut *self.swapper);
         swapper.call.wait_if_patient(swapper.core, &swapper.core.streams.all_submitted())?;
         let reason = if swapper.core.spills() { Reason::Asleep } else { Reason::Traded };
         if !(swapper.core.config.may_trade() && swapping::send_away(swapper, &[slot], reason)?) {
             return Ok(false);
         }
+        // The slide that makes room for its return also gives the others room, which spares them the trip.
+        let (grows, terms) =
+            (growing_in(swapper.core, self.pool, page), Terms::moving(Patience::Overlap));
+        lend(swapper.core, swapper.call, self.pool, terms, |pool, host| {
+            pool.spread_before(page, *sizes.end(), &grows, host)
+        })?;
         let purposes = [Purpose::Return, Purpose::Operand, Purpose::Operand];
         for (order, purpose) in orders.into_iter().zip(purposes) {
             if let Some(target) = place_under_the_lock(swapper, order, purpose)? {
@@ -152,6 +180,18 @@ impl<S: Storage> Growth<'_, '_, '_, S> {
         }
         Ok(false)
     }
+}
+
+/// Tells which owners of the blocks in a page are growing.
+fn growing_in<S: Storage>(
+    core: &mut Core<S>,
+    pool: PoolKind,
+    page: PageId,
+) -> impl Fn(u32) -> bool + use<S> {
+    let owners = core.pools.of(pool).owners_in(page);
+    let growing: BTreeSet<_> =
+        owners.filter(|&it| core.table.record(Slot(it)).has(flag::GROWS)).collect();
+    move |owner| growing.contains(&owner)
 }
 
 fn place_under_the_lock<S: Storage>(

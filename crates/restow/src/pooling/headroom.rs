@@ -27,6 +27,11 @@ pub(crate) fn for_step<S: Storage>(core: &Core<S>, record: &Record, size: u64) -
     step.saturating_mul(STEPS).min(size / SIZE_FRACTION).min(share).min(pool.max_size() - size)
 }
 
+/// Whether the limit, and no other bound, cuts the headroom of a small `step` down to `bytes`.
+pub(crate) fn is_short(bytes: u64, step: u64, size: u64) -> bool {
+    step <= size / SIZE_FRACTION && bytes < step.saturating_mul(STEPS).min(size / SIZE_FRACTION)
+}
+
 /// Cuts an allocation's block to its size. Says whether that freed anything.
 pub(crate) fn cut<S: Storage>(core: &mut Core<S>, slot: Slot) -> bool {
     let record = core.table.live_record(slot).filter(|record| !record.has(flag::MOVING));

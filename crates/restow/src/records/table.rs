@@ -23,40 +23,42 @@ use crate::marks::Marks;
 /// Bits of [`Record::flags`].
 pub(crate) mod flag {
     /// The allocation may have stamps, or count for a stream.
-    pub(crate) const ORDERED: u16 = 1;
+    pub(crate) const ORDERED: u32 = 1;
     /// The allocation has [`Extras`](super::Extras).
-    pub(crate) const EXTRAS: u16 = 2;
+    pub(crate) const EXTRAS: u32 = 2;
     /// The allocation has a failure mark or a mapping, which a use must check.
-    pub(crate) const RESTRICTED: u16 = 4;
+    pub(crate) const RESTRICTED: u32 = 4;
     /// A batch that is still open has recorded a move of the allocation.
-    pub(crate) const MOVING: u16 = 8;
+    pub(crate) const MOVING: u32 = 8;
     /// That move must not take effect.
-    pub(crate) const CANCELLED: u16 = 16;
+    pub(crate) const CANCELLED: u32 = 16;
     /// The allocation has no owner. With `MOVING`, its range and row are freed when that batch closes.
-    pub(crate) const FREED: u16 = 32;
+    pub(crate) const FREED: u32 = 32;
     /// The allocation's page is guarded.
-    pub(crate) const GUARDED: u16 = 64;
+    pub(crate) const GUARDED: u32 = 64;
     /// Nobody has had write access, so there are no bytes to keep. Set only with spilling.
-    pub(crate) const BLANK: u16 = 1 << 7;
+    pub(crate) const BLANK: u32 = 1 << 7;
     /// The address was given out to keep, so the bytes may be written at any time.
-    pub(crate) const EXPOSED: u16 = 1 << 8;
+    pub(crate) const EXPOSED: u32 = 1 << 8;
     /// The allocation has a host copy, which may be stale.
-    pub(crate) const HOST_COPY: u16 = 1 << 9;
+    pub(crate) const HOST_COPY: u32 = 1 << 9;
     /// Nobody has had write access since the host copy was made.
-    pub(crate) const SAVED: u16 = 1 << 10;
+    pub(crate) const SAVED: u32 = 1 << 10;
     /// The policy of spilling follows the allocation.
-    pub(crate) const TRACKED: u16 = 1 << 11;
+    pub(crate) const TRACKED: u32 = 1 << 11;
     /// The request was for size 0, and the one byte only gives the allocation an address.
-    pub(crate) const EMPTY: u16 = 1 << 12;
+    pub(crate) const EMPTY: u32 = 1 << 12;
     /// The allocation has a block, but its bytes are still only in its host copy.
-    pub(crate) const UNFILLED: u16 = 1 << 13;
+    pub(crate) const UNFILLED: u32 = 1 << 13;
     /// Nobody has had write access since the allocation's bytes were measured or packed.
-    pub(crate) const MEASURED: u16 = 1 << 14;
+    pub(crate) const MEASURED: u32 = 1 << 14;
     /// The row is no allocation, but a [packed copy](crate::records::packed) of one.
-    pub(crate) const PACKED_COPY: u16 = 1 << 15;
+    pub(crate) const PACKED_COPY: u32 = 1 << 15;
+    /// The allocation has been made larger, and so is likely to be again.
+    pub(crate) const GROWS: u32 = 1 << 16;
 
     /// The flags with which freeing it takes more than freeing its row and its block.
-    pub(crate) const PARTICULARS: u16 = ORDERED | EXTRAS | MOVING | GUARDED | HOST_COPY | TRACKED;
+    pub(crate) const PARTICULARS: u32 = ORDERED | EXTRAS | MOVING | GUARDED | HOST_COPY | TRACKED;
 }
 
 /// A row of the table. Handles and pools carry it as a plain number.
@@ -85,12 +87,12 @@ pub(crate) struct Record {
     /// The pool that reports count it in. It differs while it is parked, and for persistent memory in
     /// an arena.
     pub(crate) kind: PoolKind,
-    pub(crate) flags: u16,
+    pub(crate) flags: u32,
 }
 
 impl Record {
     #[inline]
-    pub(crate) fn has(&self, flags: u16) -> bool {
+    pub(crate) fn has(&self, flags: u32) -> bool {
         self.flags & flags != 0
     }
 
@@ -290,7 +292,7 @@ impl Table {
     /// Empties the row of a transient device allocation whose [particular](flag::PARTICULARS) flags are just
     /// `flags`, and returns its size and block. Leaves any other row as it is.
     #[inline(always)]
-    pub(crate) fn remove_if_only(&mut self, slot: Slot, flags: u16) -> Option<(u64, BlockId)> {
+    pub(crate) fn remove_if_only(&mut self, slot: Slot, flags: u32) -> Option<(u64, BlockId)> {
         let record @ Record { size, pool, kind, .. } = *self.records.get(slot.row())?;
         let applies =
             record.flags & flag::PARTICULARS == flags && [pool, kind] == [PoolKind::Device; 2];
