@@ -9,7 +9,9 @@ use restow_tests::{Model, Op, Setup};
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     if let Some((setup, ops)) = input.split_first_chunk() {
-        let setup = Setup::new(u16::from_le_bytes(*setup).into());
+        let seed = u16::from_le_bytes(*setup);
+        let setups = [Setup::new, Setup::new, Setup::spilling, Setup::packing];
+        let setup = setups[usize::from(seed >> 14)](seed.into());
         Model::new(setup).run(ops.as_chunks().0.iter().copied().map(Op::from_bytes));
     }
 });
