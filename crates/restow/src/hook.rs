@@ -62,9 +62,9 @@ fn describe<S: Storage>(State { core, swap, .. }: &State<S>) -> Vec<Described> {
         let labelled = |event| (event, core.table.label(slot).cloned());
         let made = |(page, offset)| Event::Allocated { id, size, page, offset, label: None };
         if record.is_parked() {
-            // No event says that an allocation began on the host. So it is told as made in a page
-            // that comes and goes before the others.
-            let (page, offset) = (core.position(swap.first_range_of(core, slot)).0, 0);
+            // No event says that an allocation began on the host. So it is told as made in the page
+            // that it left, which comes and goes before the others.
+            let (page, offset) = (swap.parked[&slot].left.0, 0);
             let trip = [made((page, offset)), Event::CopiedToHost { id }, Event::Evicted { id }];
             parked.push((Event::Backed { page, offset, size }, None));
             parked.extend(trip.map(labelled));

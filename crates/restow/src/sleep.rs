@@ -5,7 +5,7 @@ use restow_storage::{CopyQueue, Storage};
 use crate::call::Step;
 use crate::error::Result;
 use crate::spilling::{fetching, sleep, waking};
-use crate::swapping::{Reason, Swapper};
+use crate::swapping::Swapper;
 use crate::{Asleep, Error, Layout, Manager};
 
 impl<S: Storage> Manager<S> {
@@ -49,7 +49,9 @@ impl<S: Storage> Manager<S> {
     /// the budget has fallen. They stay on the host until an operation or another wake needs them.
     /// [`Error::Capturing`], or the back end's.
     pub fn wake(&self, queue: &mut dyn CopyQueue<S>) -> Result<()> {
-        let bring_back = |swapper: &mut Swapper<S>| fetching::bring_back(swapper, Reason::Asleep);
+        let bring_back = |it: &mut Swapper<S>| {
+            fetching::bring_back(it, it.swap.asleep().map(|it| it.0).collect())
+        };
         let pages = {
             let state = self.current();
             waking::old_pages(&state.core, &state.swap)

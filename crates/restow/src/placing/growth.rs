@@ -160,10 +160,12 @@ impl<S: Storage> Growth<'_, '_, '_, S> {
         let orders = [self.order(*sizes.end())?, self.order(*sizes.start())?, self.order(old)?];
         let (page, swapper) = (self.swapper.core.range(slot)?.page, &mut *self.swapper);
         swapper.call.wait_if_patient(swapper.core, &swapper.core.streams.all_submitted())?;
-        let reason = if swapper.core.spills() { Reason::Asleep } else { Reason::Traded };
-        if !(swapper.core.config.may_trade() && swapping::send_away(swapper, &[slot], reason)?) {
+        if !(swapper.core.config.may_trade()
+            && swapping::send_away(swapper, &[slot], Reason::Asleep)?)
+        {
             return Ok(false);
         }
+        swapper.swap.traded.extend((!swapper.core.spills()).then_some(slot));
         // The slide that makes room for its return also gives the others room, which spares them the trip.
         let (grows, terms) =
             (growing_in(swapper.core, self.pool, page), Terms::moving(Patience::Overlap));

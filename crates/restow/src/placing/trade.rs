@@ -188,7 +188,8 @@ pub(crate) fn empty_pages<S: Storage>(
     for &slot in slots {
         if matches!(has_all, Ok(true)) {
             swapper.swap.traded_bytes += swapper.core.table.record(slot).size;
-            swapper.evict(slot, if spills { Reason::Asleep } else { Reason::Traded });
+            swapper.evict(slot, Reason::Asleep);
+            swapper.swap.traded.extend((!spills).then_some(slot));
         } else if !spills {
             swapper.swap.copies.remove(swapper.core, slot);
         }

@@ -14,7 +14,7 @@ use crate::placing::{room, victims};
 use crate::pooling::holes::Order;
 use crate::pooling::host;
 use crate::records::{Core, Placed, Slot, Stamps};
-use crate::swapping::{self, Contents, Parked, Reason, Swap, Swapper};
+use crate::swapping::{self, Contents, Parked, Swap, Swapper};
 
 /// One call starts at most this many fetches ahead. Thousands of small allocations may be due.
 const MOST_FETCHED_AHEAD: usize = 256;
@@ -82,17 +82,14 @@ fn fetch_copy<S: Storage>(swapper: &mut Swapper<S>, slot: Slot, purpose: Purpose
     Ok(swapper.core.packed.form(slot).copy.is_some() || swapping::fetch_copy(swapper, slot, find)?)
 }
 
-/// Fetches the allocations that left for `reason`, and those that a trade left parked.
-pub(crate) fn bring_back<S: Storage>(swapper: &mut Swapper<S>, reason: Reason) -> Step {
-    let parked =
-        swapper.swap.parked.iter().filter(|(_, it)| [reason, Reason::Traded].contains(&it.reason));
+/// Fetches some parked allocations, and spills nothing for them.
+pub(crate) fn bring_back<S: Storage>(swapper: &mut Swapper<S>, mut slots: Vec<Slot>) -> Step {
     // Anchors come first, and then the largest, which fit between the anchors least easily.
-    let size = |slot| swapper.core.table.record(slot).size;
-    let mut order: Vec<_> = parked
-        .map(|(&slot, parked)| (parked.anchor.is_none(), Reverse(size(slot)), slot))
-        .collect();
-    order.sort_unstable();
-    for (.., slot) in order {
+    let Swapper { core, swap, .. } = swapper;
+    slots.sort_by_cached_key(|&it| {
+        (swap.parked[&it].anchor.is_none(), Reverse(core.table.record(it).size))
+    });
+    for slot in slots {
         fetch(swapper, slot, Purpose::Return, Contents::Wanted)?;
     }
     host::trim_host_pool(swapper.core, swapper.call)

@@ -24,7 +24,8 @@ use crate::{Asleep, PoolKind};
 /// Sends away every allocation that nothing keeps.
 pub(crate) fn send_all_away<S: Storage>(swapper: &mut Swapper<S>) -> Step {
     unpacking::end_if_the_host_is_tight(swapper)?;
-    swapper.swap.count_traded_as_asleep();
+    // What a failed trade left parked now waits for the wake.
+    swapper.swap.traded.clear();
     let core = &mut *swapper.core;
     if core.spills() {
         core.start_tracking();

@@ -15,7 +15,7 @@ use crate::placing::room::hold_on;
 use crate::placing::trade;
 use crate::pooling::host::{Terms, lend};
 use crate::records::{Core, Slot};
-use crate::swapping::{Reason, Swap, Swapper, unpack_on_host};
+use crate::swapping::{Swap, Swapper, unpack_on_host};
 use crate::{Layout, PoolKind};
 
 /// A page that a sleep gave back, with the allocations that lay in it, in their order.
@@ -27,10 +27,10 @@ pub(crate) struct OldPage {
 /// The pages that sleeping allocations shared, and that are gone.
 pub(crate) fn old_pages<S: Storage>(core: &Core<S>, swap: &Swap<S>) -> Vec<OldPage> {
     let mut pages = BTreeMap::new();
-    for (&slot, parked) in &swap.parked {
+    for (slot, parked) in swap.asleep() {
         let (pool, (page, offset)) = (parked.pool, parked.left);
         let was_shared = pool != PoolKind::Dedicated && core.config.layout != Layout::Exclusive;
-        if was_shared && parked.reason == Reason::Asleep && parked.anchor.is_none() {
+        if was_shared && parked.anchor.is_none() {
             let page = pages.entry(page).or_insert(OldPage { pool, allocations: BTreeMap::new() });
             page.allocations.insert(offset, (slot, core.table.record(slot).id));
         }

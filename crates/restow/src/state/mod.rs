@@ -26,7 +26,7 @@ use crate::error::Result;
 use crate::records::{Core, Slot, StreamId};
 use crate::spilling::budget::{self, Cut};
 use crate::spilling::{fetching, unpacking};
-use crate::swapping::{Reason, Swap, Swapper, relay_bytes};
+use crate::swapping::{Swap, Swapper, relay_bytes};
 use crate::sync::Thread;
 use crate::{Config, Lifetime, PoolKind};
 use passes::Cleanup;
@@ -94,7 +94,7 @@ impl<S: Storage> State<S> {
     /// failed trade left parked, or pages to merge.
     #[inline]
     pub(crate) fn has_chores(&self) -> bool {
-        self.cut.is_due || self.swap.traded > 0 || self.swap.merging.page_size.is_some()
+        self.cut.is_due || !self.swap.traded.is_empty() || self.swap.merging.page_size.is_some()
     }
 
     /// Whether a request for `pool` must do more than take a hole, whatever its size.
@@ -107,14 +107,15 @@ impl<S: Storage> State<S> {
     pub(crate) fn do_chores(&mut self, call: &mut Call<S>) -> Step {
         let swapper = &mut Swapper { core: &mut self.core, swap: &mut self.swap, call };
         unpacking::end_if_the_host_is_tight(swapper)?;
-        if swapper.call.has_queue() && self.cut.is_due {
+        if !swapper.call.has_queue() {
+            return Ok(());
+        }
+        if self.cut.is_due {
             self.cut.meet(swapper)?;
         }
-        if swapper.call.has_queue() {
-            budget::merge_small_pages(swapper)?;
-        }
-        let is_due = swapper.call.has_queue() && swapper.swap.traded > 0;
-        match is_due.then(|| fetching::bring_back(swapper, Reason::Traded)) {
+        budget::merge_small_pages(swapper)?;
+        let traded: Vec<_> = swapper.swap.traded.iter().copied().collect();
+        match (!traded.is_empty()).then(|| fetching::bring_back(swapper, traded)) {
             None | Some(Err(Stop::Full(..))) => Ok(()),
             Some(outcome) => outcome,
         }

@@ -4,8 +4,8 @@
 //! it, so an allocation that is only read is packed once.
 
 use restow_pools::{Fit, Pool};
-use restow_storage::Storage;
 use restow_storage::packing::PackJob;
+use restow_storage::{Storage, StorageRange};
 
 use super::link::{Shipment, bytes_of};
 use super::swap::Reason;
@@ -32,15 +32,12 @@ pub(crate) fn pack<S: Storage>(swapper: &mut Swapper<S>, slot: Slot, reason: Rea
         }
         // A sleep is about to empty the pool, so moves would be wasted.
         let terms = Terms { may_move: reason == Reason::Cold, ..Terms::moving(Patience::Overlap) };
-        let find = |Swapper { core, call, .. }: &mut Swapper<S>, order| match holes::take(
-            core,
-            order,
-            Pool::reserve_at_once,
-        )? {
-            None => holes::ask_pool(core, call, order, terms),
-            hole => Ok(hole),
+        let find = |Swapper { core, call, .. }: &mut Swapper<S>, order| {
+            let hole = holes::take(core, order, Pool::reserve_at_once)?;
+            if hole.is_some() { Ok(hole) } else { holes::ask_pool(core, call, order, terms) }
         };
-        if !add_copy(swapper, (slot, size), find, run_packing)? {
+        let job = |plain, packed| PackJob::Pack { plain, packed };
+        if !add_copy(swapper, (slot, size), find, |it, placed| run_kernel(it, slot, placed, job))? {
             return Ok(false);
         }
         swapper.swap.measures.note_packed(size);
@@ -62,7 +59,7 @@ pub(crate) fn fetch_copy<S: Storage>(
     find: impl FnOnce(&mut Swapper<S>, Order) -> Step<Option<Placed>>,
 ) -> Step<bool> {
     let size = swapper.core.packed.form(slot).on_host.expect("its host copy is packed");
-    let is_fetched = add_copy(swapper, (slot, size), find, |swapper, slot, placed| {
+    let is_fetched = add_copy(swapper, (slot, size), find, |swapper, placed| {
         let block = swapper.core.pools.of(placed.pool).range(placed.block);
         let mut shipment = Shipment { after: placed.stamps.clone(), ..Shipment::default() };
         let bytes = swapper.add_fetch(&mut shipment, slot, block);
@@ -85,29 +82,16 @@ pub(crate) fn unpack<S: Storage>(
     slot: Slot,
     mut placed: Placed,
 ) -> Result<()> {
-    let Swapper { core, swap, call } = swapper;
-    let copy = core.packed.form(slot).copy.expect("its packed copy is on the device");
-    let mut after = placed.stamps.clone();
-    after.inherit_writes(core.table.stamps(copy));
-    let mut block = core.pools.of(placed.pool).range(placed.block);
-    block.size = core.table.record(slot).size;
-    let ran = bytes_of(core, copy).and_then(|packed| {
-        let job = PackJob::Unpack { packed, plain: driver::backed_range(core, block)? };
-        swap.link.run(core, call, &[job], after)
-    });
-    match ran {
-        Ok((end, _)) => {
-            core.table.stamps_mut(copy).add(end, false);
-            placed.stamps = Stamps::written_at(end);
-            swapper.settle(slot, placed, Contents::Wanted);
-            swapper.swap.scratch.note_unpacked(swapper.core, slot);
-            Ok(())
-        }
-        Err(error) => {
-            core.free_block(placed);
-            Err(error)
-        }
+    let copy = swapper.core.packed.form(slot).copy.expect("its packed copy is on the device");
+    let size = swapper.core.table.record(slot).size;
+    let job = |packed, block| PackJob::Unpack { packed, plain: StorageRange { size, ..block } };
+    if let Err(error) = run_kernel(swapper, copy, &mut placed, job) {
+        swapper.core.free_block(placed);
+        return Err(error);
     }
+    swapper.settle(slot, placed, Contents::Wanted);
+    swapper.swap.scratch.note_unpacked(swapper.core, slot);
+    Ok(())
 }
 
 /// Gives an allocation a packed copy of `size` bytes, in a block from `find` that `fill` starts to write.
@@ -115,13 +99,13 @@ fn add_copy<S: Storage>(
     swapper: &mut Swapper<S>,
     (slot, size): (Slot, u64),
     find: impl FnOnce(&mut Swapper<S>, Order) -> Step<Option<Placed>>,
-    fill: impl FnOnce(&mut Swapper<S>, Slot, &mut Placed) -> Result<()>,
+    fill: impl FnOnce(&mut Swapper<S>, &mut Placed) -> Result<()>,
 ) -> Step<bool> {
     let row = swapper.core.table.reserve();
     let (fit, stream) = (Fit::new(size).owner(row.0), swapper.call.stream());
     let added = find(swapper, Order { pool: PoolKind::Device, fit, stream }).and_then(|placed| {
         let Some(mut placed) = placed else { return Ok(false) };
-        if let Err(error) = fill(swapper, slot, &mut placed) {
+        if let Err(error) = fill(swapper, &mut placed) {
             swapper.core.free_block(placed);
             return Err(error.into());
         }
@@ -134,19 +118,19 @@ fn add_copy<S: Storage>(
     added
 }
 
-fn run_packing<S: Storage>(
-    swapper: &mut Swapper<S>,
-    slot: Slot,
-    placed: &mut Placed,
+/// Starts the `job` that reads the bytes of the row `source`, and writes the block `target`.
+fn run_kernel<S: Storage>(
+    Swapper { core, swap, call }: &mut Swapper<S>,
+    source: Slot,
+    target: &mut Placed,
+    job: impl FnOnce(StorageRange, StorageRange) -> PackJob,
 ) -> Result<()> {
-    let Swapper { core, swap, call } = swapper;
-    let block = core.pools.of(placed.pool).range(placed.block);
-    let job =
-        PackJob::Pack { plain: bytes_of(core, slot)?, packed: driver::backed_range(core, block)? };
-    let mut after = placed.stamps.clone();
-    after.inherit_writes(core.table.stamps(slot));
+    let block = core.pools.of(target.pool).range(target.block);
+    let job = job(bytes_of(core, source)?, driver::backed_range(core, block)?);
+    let mut after = target.stamps.clone();
+    after.inherit_writes(core.table.stamps(source));
     let (end, _) = swap.link.run(core, call, &[job], after)?;
-    core.table.stamps_mut(slot).add(end, false);
-    placed.stamps = Stamps::written_at(end);
+    core.table.stamps_mut(source).add(end, false);
+    target.stamps = Stamps::written_at(end);
     Ok(())
 }

@@ -1,6 +1,6 @@
 //! The record of what is on the host, and where each parked allocation belongs.
 
-use alloc::collections::BTreeMap;
+use alloc::collections::{BTreeMap, BTreeSet};
 use alloc::vec::Vec;
 use core::ops::Range;
 
@@ -19,10 +19,8 @@ use crate::records::{Core, Placed, Slot, Stamps, flag};
 pub(crate) enum Reason {
     /// To make room. It comes back for an operation that needs it.
     Cold,
-    /// For a sleep, or for a trade of a manager that spills. It also comes back at a wake.
+    /// For a sleep or a trade. It also comes back at a wake.
     Asleep,
-    /// For a trade of a manager that does not spill. It also comes back as soon as a call has room.
-    Traded,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -62,8 +60,8 @@ pub(crate) struct Swap<S: Storage> {
     pub(crate) parked: BTreeMap<Slot, Parked>,
     /// The sizes of the parked allocations, by the pool that they left.
     pub(crate) parked_bytes: [u64; PoolKind::ALL.len()],
-    /// How many are parked as [`Reason::Traded`].
-    pub(crate) traded: u64,
+    /// Those that a trade has parked in a manager that does not spill. They come back as soon as a call has room.
+    pub(crate) traded: BTreeSet<Slot>,
     /// The bytes that were parked for trades since the last cleanup.
     pub(crate) traded_bytes: u64,
     pub(crate) sleeping_arenas: Vec<SleepingArena>,
@@ -79,7 +77,7 @@ impl<S: Storage> Swap<S> {
         Self {
             parked: BTreeMap::new(),
             parked_bytes: [0; _],
-            traded: 0,
+            traded: BTreeSet::new(),
             traded_bytes: 0,
             sleeping_arenas: Vec::new(),
             copies: Copies::default(),
@@ -110,10 +108,9 @@ impl<S: Storage> Swap<S> {
         parts.filter(|part| part.size > 0).collect()
     }
 
-    /// Some range that holds bytes of a parked allocation, plain or packed.
-    pub(crate) fn first_range_of(&self, core: &Core<S>, slot: Slot) -> StorageRange {
-        let packed = || core.range(core.packed.form(slot).copy?).ok();
-        self.copies.pieces(core, slot).next().or_else(packed).expect("its bytes are somewhere")
+    /// The allocations that a wake brings back.
+    pub(crate) fn asleep(&self) -> impl Iterator<Item = (Slot, &Parked)> {
+        self.parked.iter().filter(|it| it.1.reason == Reason::Asleep).map(|(&slot, it)| (slot, it))
     }
 
     /// Counts an allocation as parked. It takes the stamps of a plain host copy, and its old ones are returned.
@@ -121,7 +118,6 @@ impl<S: Storage> Swap<S> {
         let size = core.table.record(slot).size;
         self.parked.insert(slot, parked);
         self.parked_bytes[parked.pool as usize] += size;
-        self.traded += u64::from(parked.reason == Reason::Traded);
         if core.packed.form(slot).copy.is_none() {
             self.copies.spare.remove(&slot);
         }
@@ -135,19 +131,12 @@ impl<S: Storage> Swap<S> {
         let size = core.table.record(slot).size;
         let parked = self.parked.remove(&slot).expect("the allocation is parked");
         self.parked_bytes[parked.pool as usize] -= size;
-        self.traded -= u64::from(parked.reason == Reason::Traded);
+        self.traded.remove(&slot);
         core.tallies.by_pool[PoolKind::Host as usize].remove(size);
         let old = core.table.replace_stamps(slot, stamps);
         if let Some(stamps) = self.copies.plain_stamps_mut(core, slot) {
             *stamps = old;
         }
-    }
-
-    /// Makes the allocations that a failed trade left parked wait for a wake, and not for the next call.
-    pub(crate) fn count_traded_as_asleep(&mut self) {
-        let traded = self.parked.values_mut().filter(|parked| parked.reason == Reason::Traded);
-        traded.for_each(|parked| parked.reason = Reason::Asleep);
-        self.traded = 0;
     }
 
     /// Frees the anchor of a parked allocation whose last capture has been dropped.
