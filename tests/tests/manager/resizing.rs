@@ -5,6 +5,7 @@ use restow::{Access, Config, Error, Handle, Layout, Manager, Memory, Request};
 use restow_tests::{Rng, pattern};
 
 use crate::rig::{KIB, MIB, Rig, own_bytes};
+use crate::spilling::options;
 
 const MOVING: [Layout; 2] = [Layout::Compact, Layout::Arena];
 
@@ -102,6 +103,20 @@ fn growing_64_caches_until_they_fill_an_arena_copies_under_a_tenth_too() {
             println!("{share:.3}: arena, {token} a token, {budget}");
             assert!(share < 0.1);
         }
+    }
+}
+
+#[test]
+fn caches_that_share_the_last_free_bytes_keep_their_own() {
+    for layout in MOVING {
+        let rig = Rig::on(options(), Config::new().layout(layout).budget(2 * MIB));
+        let (queue, mut size) = (&mut rig.queue.clone(), 100 * KIB);
+        let caches: Vec<_> = (0..16).map(|_| rig.filled(size)).collect();
+        while size < 126 * KIB {
+            size += 512;
+            caches.iter().for_each(|it| rig.manager.resize(it, size, queue).unwrap());
+        }
+        caches.iter().for_each(|it| assert_starts_with(&rig, it, &own_bytes(it, 100 * KIB)));
     }
 }
 

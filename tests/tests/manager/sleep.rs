@@ -1,7 +1,9 @@
 //! Sleep: with captures, with no spilling, and what it says of the memory that must stay.
 
+use restow::storage::packing::Contents;
 use restow::storage::reorder::Commands;
 use restow::{Access, Asleep, Capture, Config, Error, Handle, Layout, Memory, NewPages, Request};
+use restow_tests::Rng;
 
 use crate::rig::{KIB, Rig, own_bytes};
 use crate::spilling::{SIZE, config, options};
@@ -129,4 +131,39 @@ fn a_manager_that_does_not_spill_sleeps_until_it_is_woken() {
         let report = rig.manager.report();
         assert_eq!((report.parked_bytes, report.host_bytes), (0, 0));
     }
+}
+
+#[test]
+fn a_wake_that_rebuilds_the_old_pages_keeps_every_byte() {
+    let mut rebuilt = 0;
+    for (seed, layout) in
+        (0..60).zip([Layout::Compact, Layout::Arena, Layout::Adaptive].iter().cycle())
+    {
+        let rng = &mut Rng::new(seed);
+        let options = options().limits(|limits| limits.round_pages(4 * KIB, 32 * KIB));
+        let config = Config::new().layout(*layout).budget(256 * KIB + rng.below(256 * KIB));
+        let rig = Rig::on(options, config);
+        let queue = &mut rig.queue.clone();
+        let tensor = |_| {
+            let request = Request::new(1 + rng.below(40 * KIB)).align(1 << rng.below(13));
+            let handle = rig.manager.reserve_moving(request, queue).ok()?;
+            let mut bytes = vec![0; rig.manager.size(&handle).unwrap() as usize];
+            rng.pick(&[Contents::Bf16, Contents::Random]).fill(handle.id().get(), &mut bytes);
+            rig.manager.write(&handle, 0, &bytes, queue).unwrap();
+            Some((handle, bytes))
+        };
+        let tensors: Vec<_> = (0..80).filter_map(tensor).collect();
+        sleep(&rig);
+        let spilled = rig.manager.report().spilled_bytes;
+        assert_eq!(rig.manager.wake(queue), Ok(()), "seed {seed}");
+        let report = rig.manager.report();
+        // The adaptive layout never trades, so only a rebuild sends its bytes away again.
+        rebuilt += u64::from(*layout == Layout::Adaptive && report.spilled_bytes > spilled);
+        for (handle, bytes) in &tensors {
+            let mut found = vec![0; bytes.len()];
+            rig.manager.read(handle, 0, &mut found, queue).unwrap();
+            assert!(report.parked_bytes == 0 && found == *bytes, "seed {seed}");
+        }
+    }
+    assert!(rebuilt > 0);
 }
