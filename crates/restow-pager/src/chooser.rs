@@ -11,6 +11,8 @@ use crate::table::Table;
 
 /// So many bytes are unpacked ahead, which hides the delays of the mover and of the driver's mappings.
 const UNPACKED_AHEAD: u64 = 128 << 20;
+/// So many bytes may be on their way out to make room for allocations to come. That keeps the link busy.
+const LEAVING_AHEAD: u64 = 128 << 20;
 /// The room for pieces that are packed only to cross the link, and the most of the limit that this is.
 const ROOM_TO_CROSS: u64 = 64 << 20;
 const ROOM_TO_CROSS_FRACTION: u64 = 16;
@@ -121,7 +123,8 @@ impl Chooser {
         self.residency.choose_victims(1, status_in(table)).bytes > 0
     }
 
-    pub(crate) fn fetch_ahead<P: Paging>(&mut self, table: &mut Table<P>, limit: u64) {
+    /// Fetches what will be used soon, and makes room for what will be allocated soon.
+    pub(crate) fn plan_ahead<P: Paging>(&mut self, table: &mut Table<P>, limit: u64) {
         while let Some(fetch) = self.residency.next_fetch(self.room(table, limit)) {
             let (room, id) = (self.room(table, limit), AllocationId::of(fetch.key));
             let Some(victims) = self.residency.make_room_ahead(room, fetch, status_in(table))
@@ -138,6 +141,10 @@ impl Chooser {
                 self.early.push(id);
             }
         }
+        let most = LEAVING_AHEAD.saturating_sub(table.pieces.sum(Sum::Leaving));
+        let victims =
+            self.residency.make_room_for_growth(self.room(table, limit), most, status_in(table));
+        self.evict(table, victims);
     }
 
     fn evict<P: Paging>(&mut self, table: &mut Table<P>, victims: Victims) {

@@ -306,7 +306,7 @@ impl<P: Paging> Ledger<P> {
             self.last_work = Some(end.event);
         }
         if launch.purpose == Purpose::Work && self.is_started && !self.evicts_all {
-            self.chooser.fetch_ahead(&mut self.table, self.limit);
+            self.chooser.plan_ahead(&mut self.table, self.limit);
         }
     }
 

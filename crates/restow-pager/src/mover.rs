@@ -20,9 +20,9 @@ const MOST_STARTS: usize = 8;
 const MOST_CANDIDATES: usize = 32;
 /// While so many pieces are being packed, one on its way to the host waits for a frame that they leave.
 const MOST_PACKING: usize = 4;
-/// No more crosses each way at once. It keeps the link busy for a few milliseconds, and lets an urgent piece
+/// No more crosses each way at once. It keeps the link busy for a millisecond or two, and lets an urgent piece
 /// pass, or one that is wanted again stay.
-const MOST_ON_THE_LINK: u64 = 256 << 20;
+const MOST_ON_THE_LINK: u64 = 96 << 20;
 
 /// Each kind of transfer runs in order, beside the other kinds.
 #[derive(Clone, Copy)]

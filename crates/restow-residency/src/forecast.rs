@@ -23,9 +23,6 @@ const SOON: u64 = 16;
 const RANKED_AT_ONCE: usize = 4096;
 /// Each later use ranks this many more, until all follow the new rules.
 const RANKED_AT_EACH_USE: usize = 8;
-/// A use was foreseen if the prediction was off by no more than this fraction of the gap. That is about
-/// how far ahead a fetch begins, so a looser prediction is of no use for one.
-const TOLERANCE_FRACTION: u64 = 64;
 /// An allocation's third use is the first that can be foreseen, so this many of its misses are excused.
 const MISSES_TO_LEARN: u8 = 2;
 /// A miss may come when the excess is at its lowest in the step, so at least this fraction of the device is assumed.
@@ -126,9 +123,7 @@ impl Forecast {
 
         // Only the contest's misses earn trust. The real device also misses for the room that fetching
         // ahead takes, and a loop that fits without that room would keep it busy for ever.
-        let earns_trust = was_missed
-            && before.prediction.gap.is_foreseen
-            && time.abs_diff(before.predicted_time()) <= (time - previous) / TOLERANCE_FRACTION;
+        let earns_trust = was_missed && before.is_foreseen_at(time);
         if was_missed {
             let is_learning =
                 before.misses < MISSES_TO_LEARN && !(earns_trust && self.is_trusted());
@@ -166,6 +161,15 @@ impl Forecast {
     pub(crate) fn growth_within(&self, uses: u64) -> Option<u64> {
         let outlook = self.outlook.as_ref().filter(|_| self.is_trusted())?;
         Some(outlook.peak_before(self.history.now() + uses)?.saturating_sub(self.sizes.sum()))
+    }
+
+    /// In how many uses the live bytes are expected to have grown by `bytes`, or by as much of that as they
+    /// will, and that growth.
+    pub(crate) fn growth_by(&self, bytes: u64) -> Option<(u64, u64)> {
+        let (outlook, now) =
+            (self.outlook.as_ref().filter(|_| self.is_trusted())?, self.sizes.sum());
+        let (time, live) = outlook.rise_to(now.saturating_add(bytes))?;
+        Some((time.checked_sub(self.history.now())?, live.checked_sub(now)?))
     }
 
     pub(crate) fn note_time(&mut self, worked: Duration, waited: Duration) {
@@ -335,7 +339,7 @@ impl Forecast {
             Standing::PackedOnHost => (Standing::Packed, track.packed_size()),
             _ => (Standing::Clean, track.size),
         };
-        let fetch = Fetch { key, standing, size, distance: due - now };
+        let fetch = Fetch { key, standing, size, distance: due.saturating_sub(now) };
         (now >= self.ahead.rests_until.fetched).then_some(fetch)
     }
 
@@ -346,7 +350,8 @@ impl Forecast {
             && self.queues.rules.guide == Guide::Forecast
             && now >= self.ahead.rests_until.unpacked;
         let (due, key) = may_unpack.then(|| first_due(&self.queues.to_unpack, now))??;
-        let (&Track { size, prediction, .. }, distance) = (self.tracks.get(key)?, due - now);
+        let (&Track { size, prediction, .. }, distance) =
+            (self.tracks.get(key)?, due.saturating_sub(now));
         let is_near = distance <= SOON.max(prediction.gap.uses / UNPACKED_FRACTION);
         is_near.then_some(Fetch { key, standing: Standing::Unpacked, size, distance })
     }
@@ -379,7 +384,7 @@ impl Forecast {
     }
 }
 
-/// The first entry of a queue that is not overdue.
+/// The first entry of a queue that is not long overdue.
 fn first_due(queue: &Queue, now: u64) -> Option<(u64, Key)> {
-    queue.range((now, Key(0))..).next().copied()
+    queue.range((now - SOON, Key(0))..).next().copied()
 }

@@ -5,6 +5,10 @@
 //! place. The gap that followed the counterpart is expected to follow this use too. When a use does not
 //! match its counterpart, a new lag is chosen from that allocation's own earlier uses.
 //!
+//! Steps seldom repeat exactly: a launch may name a stale pointer in one step and not in the next. So a lag
+//! earns *credit* from its *anchors*: the uses of allocations that are older than the lag, which must match
+//! themselves. Until that is spent it only slips by a few uses, and is not replaced.
+//!
 //! A *run* is a series of uses of one allocation whose gaps are far shorter than the *pause* before
 //! them. A run counts once among those earlier uses, so that a long run cannot hide the period.
 //!
@@ -24,6 +28,18 @@ pub(crate) const REMEMBERED: usize = 1 << 19;
 const CANDIDATES: usize = 16;
 /// How many uses before each candidate are compared, to tell the candidates apart.
 const CONTEXT: u64 = 256;
+/// A lag gains one credit for each anchor that matches, up to this many. It loses this many for an anchor
+/// that does not, and one for any other use that does not.
+const MOST_CREDIT: u64 = 64;
+const ANCHOR_COST: u64 = 8;
+/// Its credit is also at most this fraction of itself, so that an inner loop does not hide the outer one.
+const CREDIT_FRACTION: u64 = 32;
+/// A lag slips by at most this many uses to match an anchor, and by at most this fraction of itself.
+const ANCHOR_SLIP: u64 = 64;
+const SLIP_FRACTION: u64 = 16;
+/// For any other use it slips by at most this many, to where this many uses in a row match.
+const SLIP: u64 = 4;
+const SLIP_CONTEXT: u64 = 4;
 /// A use with no counterpart is expected again after this many times the gap before it. So in a first
 /// scan over weights, those just used seem colder than those that have waited as long and are next.
 const GAP_WITHOUT_LAG: u64 = 2;
@@ -116,6 +132,11 @@ impl Trail {
     pub(crate) fn age(self) -> u64 {
         self.last - self.born
     }
+
+    /// The gap that followed the counterpart of its last use, whatever the doubts.
+    pub(crate) fn predicted(self) -> Gap {
+        self.predicted
+    }
 }
 
 /// An allocation's latest run.
@@ -185,11 +206,12 @@ pub(crate) struct History {
     now: u64,
     /// 0 while there is none.
     lag: u64,
+    credit: u64,
 }
 
 impl Default for History {
     fn default() -> Self {
-        Self { uses: VecDeque::new(), now: START, lag: 0 }
+        Self { uses: VecDeque::new(), now: START, lag: 0, credit: 0 }
     }
 }
 
@@ -266,17 +288,38 @@ impl History {
     }
 
     fn predict(&mut self, time: u64, since: u64) -> Gap {
-        if !self.matches(time, self.lag) {
-            let Some(lag) = self.best_lag(time) else {
-                return Gap::guessed(GAP_WITHOUT_LAG * since);
-            };
-            self.lag = lag;
-        }
-        match self.at(time - self.lag).map(|counterpart| counterpart.next) {
+        let Some(lag) = self.find_lag(time) else { return Gap::guessed(GAP_WITHOUT_LAG * since) };
+        match self.at(time - lag).map(|counterpart| counterpart.next) {
             Some(Next::After(gap)) => Gap { uses: gap.into(), is_foreseen: true },
-            Some(Next::NotYet) => Gap::guessed(self.lag),
+            Some(Next::NotYet) => Gap::guessed(lag),
             Some(Next::Freed) | None => Gap::guessed(0),
         }
+    }
+
+    /// The time from the counterpart of the use at `time` to that use.
+    fn find_lag(&mut self, time: u64) -> Option<u64> {
+        let (lag, born) = (self.lag, self.at(time)?.born);
+        let is_anchor = born <= time - lag;
+        let found = match self.matches(time, lag) {
+            true => Some(lag),
+            false if self.credit == 0 => None,
+            false if is_anchor => near(lag, ANCHOR_SLIP)
+                .find(|&it| self.at(time - it).is_some_and(|it| it.born == born)),
+            false => {
+                near(lag, SLIP).find(|&it| self.common(time, it, SLIP_CONTEXT) == SLIP_CONTEXT)
+            }
+        };
+        if let Some(lag) = found {
+            let most = MOST_CREDIT.min(lag / CREDIT_FRACTION);
+            (self.lag, self.credit) = (lag, most.min(self.credit + u64::from(is_anchor)));
+            return Some(lag);
+        }
+        self.credit = self.credit.saturating_sub(if is_anchor { ANCHOR_COST } else { 1 });
+        let best = self.best_lag(time)?;
+        if self.credit == 0 {
+            self.lag = best;
+        }
+        Some(best)
     }
 
     /// Notes that an allocation was freed.
@@ -321,8 +364,17 @@ impl History {
         let older_runs = chain(|it| it.since_run_start).filter(|&start| start < oldest_use);
         let lags = chain(|it| it.since).chain(older_runs).map(|earlier| time - earlier);
         lags.filter(|&lag| self.matches(time, lag)).min_by_key(|&lag| {
-            let common = (0..CONTEXT).take_while(|back| self.matches(time - back, lag)).count();
-            (Reverse(common), since(time).abs_diff(since(time - lag)))
+            (Reverse(self.common(time, lag, CONTEXT)), since(time).abs_diff(since(time - lag)))
         })
     }
+
+    /// How many uses in a row match with this lag, from the one at `time` backwards.
+    fn common(&self, time: u64, lag: u64, most: u64) -> u64 {
+        (0..most).take_while(|back| self.matches(time - back, lag)).count() as u64
+    }
+}
+
+/// The lags that a lag may slip to, the nearest first.
+fn near(lag: u64, slip: u64) -> impl Iterator<Item = u64> {
+    (0..=slip.min(lag / SLIP_FRACTION)).flat_map(move |by| [lag + by, lag - by])
 }

@@ -93,6 +93,13 @@ impl Outlook {
         Some(())
     }
 
+    /// The first time at which `live` bytes are expected to be live, or else the time of the highest peak,
+    /// and the bytes then.
+    pub(crate) fn rise_to(&self, live: u64) -> Option<(u64, u64)> {
+        let first = self.peaks.get(self.peaks.partition_point(|peak| peak.live < live));
+        first.or(self.peaks.last()).map(|peak| (peak.time, peak.live.min(live)))
+    }
+
     /// The most that is expected to be live until `time`, unless that is more than a period away.
     pub(crate) fn peak_before(&self, time: u64) -> Option<u64> {
         let count = self.peaks.partition_point(|peak| peak.time <= time);

@@ -15,8 +15,7 @@ pub(crate) type Queue = BTreeSet<(u64, Key)>;
 pub(crate) struct Queues {
     pub(crate) rules: Rules,
     pub(crate) on_device: Ranking,
-    /// By predicted time. An allocation is fetched or unpacked ahead only once for each use, and never on
-    /// a guess.
+    /// By predicted time. An allocation is never fetched or unpacked ahead on a guess.
     pub(crate) to_fetch: Queue,
     pub(crate) to_unpack: Queue,
     /// The urgent allocations are apart, since they are never overdue.

@@ -10,7 +10,7 @@ use crate::history::Role;
 use crate::outlook::Outlook;
 use crate::packing::Packing;
 use crate::room::Room;
-use crate::victims::{Victims, choose};
+use crate::victims::{Rival, Victims, choose};
 
 /// A request that fits by the figures and still finds no hole evicts this fraction of the bytes on the
 /// device, or half its own size if that is more.
@@ -242,9 +242,11 @@ impl Residency {
     /// [`postpone`]: Self::postpone
     pub fn next_fetch(&self, room: Room) -> Option<Fetch> {
         let window = if self.forecast.is_trusted() { room.window() } else { 0 };
+        // Without a share to spare, a small error in the growth would evict the allocation again.
         let has_room = |fetch: &Fetch| {
             let growth = self.forecast.growth_within(fetch.distance);
-            growth.is_some_and(|growth| self.excess(room, fetch.size.saturating_add(growth)) == 0)
+            let size = fetch.size.saturating_add(room.share_to_spare());
+            growth.is_some_and(|growth| self.excess(room, size.saturating_add(growth)) == 0)
         };
         let into_free_room = || self.forecast.next_fetch(u64::MAX).filter(has_room);
         let fetch = self.forecast.next_fetch(window).or_else(into_free_room);
@@ -262,11 +264,29 @@ impl Residency {
         fetch: Fetch,
         status: impl FnMut(Key) -> Status,
     ) -> Option<Victims> {
-        let excess = self.excess(room, fetch.size);
-        let victims = choose(&mut self.forecast, excess..=excess, Some(fetch), status);
+        let growth = self.forecast.growth_within(fetch.distance).unwrap_or(0);
+        let excess = self.excess(room, fetch.size.saturating_add(growth));
+        let victims = choose(&mut self.forecast, excess..=excess, Some(fetch.into()), status);
         let is_enough = victims.bytes >= excess;
         self.weigh_moves(room, if is_enough { excess } else { 0 });
         is_enough.then_some(victims)
+    }
+
+    /// The victims that make room, up to `most` bytes of it, for the allocations that are expected to be made.
+    /// Saving them takes time, which the program would otherwise wait for. See [`Self::foresee_growth`].
+    pub fn make_room_for_growth(
+        &mut self,
+        room: Room,
+        most: u64,
+        status: impl FnMut(Key) -> Status,
+    ) -> Victims {
+        let free = room.capacity().saturating_sub(room.used);
+        let Some((distance, growth)) = self.forecast.growth_by(free.saturating_add(most)) else {
+            return Victims::default();
+        };
+        let size = self.excess(room, growth).min(most);
+        let rival = Rival { key: None, is_unpacking: false, distance };
+        choose(&mut self.forecast, 0..=size, Some(rival), status)
     }
 
     /// Notes that `fetch` was begun.
@@ -280,10 +300,12 @@ impl Residency {
     }
 
     /// How many bytes must leave for `bytes` more. Room to spare costs traffic. So one share of it is
-    /// kept while a move would hold up a fetch ahead, and one while the allocator moves too much.
+    /// kept while a move would hold up a fetch ahead, and one while the allocator moves too much. A caller that
+    /// foresees growth always has the first, or its temporaries would wait for each other's memory.
     fn excess(&self, room: Room, bytes: u64) -> u64 {
         let moves_too_much = self.move_debt > room.limit.saturating_mul(TOLERATED_DEBT);
-        room.excess(bytes, u64::from(self.forecast.is_trusted()) + u64::from(moves_too_much))
+        let plans_ahead = self.forecast.is_trusted() || self.forecast.outlook.is_some();
+        room.excess(bytes, u64::from(plans_ahead) + u64::from(moves_too_much))
     }
 
     /// Sets the moves since the last decision against the bytes that this decision evicts.

@@ -42,6 +42,10 @@ impl Room {
         if self.overlaps_copies { self.on_host.min(self.used) / WINDOW_FRACTION } else { 0 }
     }
 
+    pub(crate) fn share_to_spare(self) -> u64 {
+        self.window() / SPARE_FRACTION
+    }
+
     /// How many of the `wanted` bytes may be unpacked ahead.
     pub(crate) fn window_to_unpack(self, wanted: u64) -> u64 {
         wanted.min(self.limit / WINDOW_FRACTION)
@@ -57,8 +61,7 @@ impl Room {
         if self.fits_everything(bytes) {
             return 0;
         }
-        let spare = shares * (self.window() / SPARE_FRACTION);
-        let usable = self.capacity().saturating_sub(spare);
+        let usable = self.capacity().saturating_sub(shares * self.share_to_spare());
         self.used.saturating_add(bytes).saturating_sub(usable)
     }
 }

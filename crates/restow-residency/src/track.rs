@@ -7,6 +7,10 @@ use crate::packing::Packs;
 use crate::ranking::{Due, Entry};
 use crate::rules::{Guide, Rules};
 
+/// A use was foreseen if the prediction was off by no more than this fraction of the gap. That is about
+/// how far ahead a fetch begins, so a looser prediction is of no use for one.
+const TOLERANCE_FRACTION: u64 = 64;
+
 /// The reason why an allocation is not ranked by its uses. Each lasts until its next use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Override {
@@ -98,6 +102,12 @@ impl Track {
         self.trail.last + self.prediction.gap.uses
     }
 
+    /// Whether its next use is foreseen, at about this time.
+    pub(crate) fn is_foreseen_at(&self, time: u64) -> bool {
+        self.prediction.gap.is_foreseen
+            && time.abs_diff(self.predicted_time()) <= (time - self.trail.last) / TOLERANCE_FRACTION
+    }
+
     pub(crate) fn due(&self, guide: Guide) -> Due {
         let last = self.trail.last;
         match (self.overridden, guide, self.prediction.grace) {
@@ -127,10 +137,16 @@ impl Track {
             _ => {}
         }
         if standing.is_on_host() || (before.is_plain() && !standing.is_plain()) {
+            // It may be fetched ahead again.
+            self.overridden.take_if(|it| self.early.fetched > 0 && matches!(it, Override::Due(_)));
             self.early = Early::default();
             // Its run has ended, so the use to bring it back for is the first of the next run.
             if let Some(grace) = self.prediction.grace.filter(|_| self.predicted_time() < now) {
                 self.prediction = Prediction { gap: grace.otherwise, grace: None };
+            }
+            // Doubt is a reason to keep it, and none not to bring it back.
+            if !self.prediction.gap.is_foreseen && self.trail.predicted().is_foreseen {
+                self.prediction = Prediction { gap: self.trail.predicted(), grace: None };
             }
         }
     }

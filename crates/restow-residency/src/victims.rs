@@ -9,9 +9,24 @@ use crate::allocation::{Hold, Key, Standing, Status};
 use crate::cost::Step;
 use crate::forecast::{Candidate, Forecast};
 
-/// A victim of an early fetch must be due this many times later than the allocation that is fetched.
+/// A victim must be due this many times later than its [`Rival`].
 /// Otherwise the two would soon have to change places again.
 const FURTHER: u64 = 2;
+
+/// What room is made for ahead of need: a fetch, or allocations that have not been made yet.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Rival {
+    pub(crate) key: Option<Key>,
+    pub(crate) is_unpacking: bool,
+    /// The number of uses until it is due.
+    pub(crate) distance: u64,
+}
+
+impl From<Fetch> for Rival {
+    fn from(Fetch { key, standing, distance, .. }: Fetch) -> Self {
+        Self { key: Some(key), is_unpacking: standing == Standing::Unpacked, distance }
+    }
+}
 
 /// The steps that free device memory. Take them in the order of the fields, since an allocation may be in
 /// several. The first two are empty unless [packing is allowed](crate::Residency::allow_packing).
@@ -38,11 +53,11 @@ const MOST_VICTIMS: usize = 512;
 const MOST_CORRECTIONS: usize = 512;
 
 /// The cheapest steps that free at least the start of `bytes`, and if they are few enough its end. If they make
-/// room for an `early` fetch, none of them takes an allocation that would be missed about as soon.
+/// room for a `rival`, none of them takes an allocation that would be missed about as soon.
 pub(crate) fn choose(
     forecast: &mut Forecast,
     bytes: RangeInclusive<u64>,
-    early: Option<Fetch>,
+    rival: Option<Rival>,
     mut status: impl FnMut(Key) -> Status,
 ) -> Victims {
     let mut victims = Victims::default();
@@ -65,14 +80,15 @@ pub(crate) fn choose(
         }
         met.extend((hold != Hold::UntilReleased).then_some((key, standing)));
         // Unpacking costs so much less than a fetch that it may be due sooner.
-        let rival = early.filter(|it| step == Step::SendAway || it.standing == Standing::Unpacked);
-        let is_too_near = rival.is_some_and(|it| coldest.distance <= FURTHER * it.distance);
+        let is_too_near = rival
+            .filter(|it| step == Step::SendAway || it.is_unpacking)
+            .is_some_and(|it| coldest.distance <= FURTHER * it.distance);
         match (hold, step) {
             // The next search need not meet it again.
             (Hold::Lasting, _) => forecast.expect_now(key),
             (_, Step::SendAway) if is_too_near => break,
             (Hold::Brief | Hold::UntilReleased, _) => {}
-            (Hold::None, _) if is_too_near || early.is_some_and(|it| it.key == key) => {}
+            (Hold::None, _) if is_too_near || rival.is_some_and(|it| it.key == Some(key)) => {}
             (Hold::None, _) => {
                 let (list, stays_as) = match step {
                     Step::KeepPlain => (&mut victims.to_keep_plain, Some(Standing::Dirty)),

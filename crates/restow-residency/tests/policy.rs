@@ -159,6 +159,66 @@ fn runs_of_changing_length_do_not_hide_the_period() {
 }
 
 #[test]
+fn a_stray_use_does_not_make_it_lose_count_of_an_inner_loop() {
+    for seed in 0..4 {
+        let mut dice = Rng::with_seed(seed);
+        // Four passes over 400 allocations, and then one over 400 others. The last is used now and then.
+        let mut steps = |count: usize| {
+            let step = (0..400).cycle().take(4 * 400).chain(400..800);
+            let uses = step.cycle().take(count * 5 * 400);
+            let with_strays =
+                uses.flat_map(|key| [Some(key), (dice.u8(..100) == 0).then_some(800)]);
+            with_strays.flatten().collect::<Vec<_>>()
+        };
+        let mut device = Device::new(300, 801);
+        device.read(steps(4));
+        let (fetches, waits) = device.read(steps(4));
+        assert!(waits <= fetches / 20, "seed {seed}: {waits} of {fetches}");
+    }
+}
+
+#[test]
+fn room_is_made_before_foreseen_allocations_need_it() {
+    let mut device = Device::new(100, 0);
+    device.residency.foresee_growth();
+    (0..60).for_each(|key| device.load(Key(key)));
+    let mut late = 0;
+    // Each layer's output is kept until the way back.
+    for _ in 0..6 {
+        late = 0;
+        for layer in 0..60 {
+            device.read([layer]);
+            late += u32::from(device.room.used + SIZE > device.room.limit * 96 / 100);
+            device.load(Key(100 + layer));
+            device.read([100 + layer]);
+            let status = |key| Status::free(device.standings[&key]);
+            let victims = device.residency.make_room_for_growth(device.room, 4 * SIZE, status);
+            device.evict(victims);
+        }
+        for layer in (0..60).rev() {
+            device.read([100 + layer, layer]);
+            device.residency.remove(Key(100 + layer));
+            let is_away = device.standings.remove(&Key(100 + layer)) == Some(Standing::OnHost);
+            *(if is_away { &mut device.room.on_host } else { &mut device.room.used }) -= SIZE;
+        }
+    }
+    assert!(late <= 4, "{late} allocations were made on a full device");
+}
+
+#[test]
+fn what_was_fetched_ahead_and_had_to_leave_is_fetched_ahead_again() {
+    let mut device = Device::new(100, 200);
+    device.read(passes(4, 1).chain(0..150));
+    while device.standings.values().any(|&it| it != Standing::OnHost) {
+        let status = |key| Status::free(device.standings[&key]);
+        let victims = device.residency.choose_victims(SIZE, status);
+        device.evict(victims);
+    }
+    // Nothing is fetched ahead of the first use.
+    assert_eq!(device.read((150..200).chain(0..150)).1, 1);
+}
+
+#[test]
 fn uses_with_no_period_cost_what_least_recently_used_would() {
     for (seed, slots) in (0..).zip([50, 65, 80, 120]) {
         let uses = drifting(&mut Rng::with_seed(seed));
