@@ -134,6 +134,7 @@ impl Device {
         requested: u64,
         is_snug: bool,
     ) -> Result<u64> {
+        self.paging.finish_frees();
         // Both are powers of two, and a mask is far cheaper than a division.
         let mask = self.paging.granule.max(ALIGNMENT) - 1;
         let size = requested.checked_add(mask).map_or(u64::MAX, |size| size & !mask);
@@ -443,6 +444,7 @@ impl Device {
     /// Returns to the driver what holds no allocation and no unfinished work. True if that is all of the
     /// memory that holds no allocation.
     pub(crate) fn trim(&mut self) -> Result<bool> {
+        self.paging.finish_frees();
         self.heaps.iter().try_for_each(|heap| heap.manager.trim())?;
         let has_idle_memory = |heap: &Heap| match &heap.map {
             Some(map) => Segments::has_idle_piece(map, self.placed()),
@@ -452,6 +454,7 @@ impl Device {
     }
 
     pub(crate) fn set_budget(&mut self, bytes: u64) -> Result {
+        self.paging.finish_frees();
         let keeper = match self.paging.paged() {
             Some(_) => Keeper::Pager,
             None if self.paging.has_pager() => Keeper::Storage,

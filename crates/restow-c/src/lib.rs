@@ -307,10 +307,17 @@ extern "C" fn restow_take_back(pointer: *mut c_void) -> Status {
 #[unsafe(no_mangle)]
 extern "C" fn restow_read_paging(device: c_int, figures: Out<'_, paged::Figures>) -> Status {
     guarded(|| {
-        let paged = paged::of(devices::index(device)?).inspect(|paged| paged.explain_any_fault());
-        given(figures)?.write(paged.map(paged::Paged::figures).unwrap_or_default());
+        let index = devices::index(device)?;
+        paged::of(index).into_iter().for_each(paged::Paged::explain_any_fault);
+        given(figures)?.write(paging_figures(index)?);
         Ok(())
     })
+}
+
+fn paging_figures(index: usize) -> Result<paged::Figures> {
+    let Some(paged) = paged::of(index) else { return Ok(paged::Figures::default()) };
+    devices::open(index)?.paging.finish_frees_on_the_host();
+    Ok(paged.figures())
 }
 
 #[unsafe(no_mangle)]
@@ -370,7 +377,7 @@ extern "C" fn restow_read_statistics(device: c_int, statistics: Out<'_, Statisti
     guarded(|| {
         let index = devices::index(device)?;
         let read = devices::if_open(index)?.map(|mut device| *device.statistics());
-        let paged = paged::of(index).map(paged::Paged::figures).unwrap_or_default();
+        let paged = paging_figures(index)?;
         given(statistics)?
             .write(read.unwrap_or_default().with_paged_out(paged.host_bytes, paged.spilled_bytes));
         Ok(())

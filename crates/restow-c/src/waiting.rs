@@ -175,6 +175,7 @@ pub(crate) fn wake(index: usize, tag: Option<Tag>) -> Result {
 
 pub(crate) fn release_host_copies(index: usize) -> Result {
     let Some(paged) = paged::of(index) else { return Ok(()) };
+    devices::open(index)?.paging.finish_frees();
     paged.pager.drop_host_copies();
     paged.trim()?;
     free_pinned_pages(index)

@@ -79,6 +79,19 @@ static void a_new_allocation_does_not_fetch_a_piece_for_its_hole(void) {
   OK(restow_free(survivor));
 }
 
+static void a_temporarys_pointer_is_good_until_the_next_request(void) {
+  unsigned char *blocks[COUNT];
+  fill_twice_the_budget(blocks, mib(2));
+  unsigned char *temporary = filled(NULL, mib(2), 99);
+  OK(restow_free(temporary));
+  /* These launches need the room that it has left. */
+  for (int index = 0; index < COUNT; index++) {
+    CHECK(driver.fill(blocks[index], (unsigned char)index, KIB, NULL) == 0);
+  }
+  CHECK(holds(NULL, temporary, mib(2), 99));
+  check_and_free(blocks, mib(2));
+}
+
 static void what_has_not_changed_is_not_copied_out_again(void) {
   unsigned char *blocks[COUNT];
   fill_twice_the_budget(blocks, mib(2));
@@ -429,6 +442,7 @@ const struct test paging_tests[] = {
     TEST(what_fits_causes_no_traffic),
     TEST(the_journal_has_each_launch_while_all_fits),
     TEST(a_new_allocation_does_not_fetch_a_piece_for_its_hole),
+    TEST(a_temporarys_pointer_is_good_until_the_next_request),
     TEST(what_has_not_changed_is_not_copied_out_again),
     TEST(a_lowered_budget_pages_out_and_a_full_overflow_loses_nothing),
     TEST(a_launch_that_cannot_fit_is_served_from_the_host),

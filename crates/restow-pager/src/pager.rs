@@ -13,7 +13,7 @@ use restow_storage::paging::Paging;
 use crate::allocations::{AllocationId, Allocations, Stay, Tag};
 use crate::ledger::{Contents, Figures, Launch, Ledger, Purpose};
 use crate::mover::{Arrival, Mover};
-use crate::piece::{Queue, Sum};
+use crate::piece::{Piece, Queue, Sum};
 use crate::shared::{Result, Shared};
 use crate::stamps::Stamp;
 
@@ -121,6 +121,12 @@ impl<P: Paging> Pager<P> {
     /// Forgets an allocation. The work that is known to use it may still be running.
     pub fn remove(&self, id: AllocationId) {
         self.shared.ledger().remove(id);
+    }
+
+    /// Whether an allocation is on the host or packed, or on its way there.
+    pub fn is_away(&self, id: AllocationId) -> bool {
+        let table = &self.shared.ledger().table;
+        !table.allocations.get(id).wish.plain || table.pieces_of(id).any(Piece::is_served_from_host)
     }
 
     /// Makes an allocation stay on the device at least as firmly as this.

@@ -48,6 +48,11 @@ def test_the_overflow_needs_no_size(tmp_path: Path, words: str, overflow: str) -
     assert run(tmp_path, source, *LAUNCH, *words.split()).stdout.endswith(f"overflow={overflow}\n")
 
 
+@pytest.mark.parametrize("size", ["8X", "50%"])
+def test_a_bad_overflow_is_not_taken_for_the_script(tmp_path: Path, size: str) -> None:
+    assert "not a size" in run(tmp_path, "", *LAUNCH, "--overflow", size, status=2).stderr
+
+
 def test_a_script_runs_as_it_would_alone(tmp_path: Path) -> None:
     source = "import sys; print(__name__, sys.argv, sys.path, 'torch' in sys.modules); exit(3)"
     assert run(tmp_path, source, *LAUNCH, status=3).stdout == run(tmp_path, source, status=3).stdout

@@ -55,6 +55,9 @@ pub(crate) struct Books {
     /// Such allocations that the program has freed, each with the fence after which no work can use it.
     freed_stays: VecDeque<(u64, AllocationId)>,
     graph_blocks: Vec<GraphBlock>,
+    /// What has been freed since the last request. Under PyTorch a temporary's pointer is good until then, and
+    /// many extensions launch work on one.
+    just_freed: Vec<(Range<u64>, AllocationId)>,
 }
 
 fn new_back_end(map: &SpanMap) -> Result<CudaPaging> {
@@ -173,10 +176,13 @@ impl Books {
         graphs: Option<Graphs>,
         fences: &mut Fences,
     ) {
-        tables::forget(addresses.clone());
         let was_kept = !self.stays.is_empty() && self.stays.remove(&addresses.start).is_some();
         let tag = (!self.tags.is_empty()).then(|| self.tags.remove(&addresses.start)).flatten();
         let id = self.paged.and_then(|_| self.ids.remove(&addresses.start));
+        if let Some(id) = id.filter(|_| self.is_paging && graphs.is_none() && !was_kept) {
+            return self.just_freed.push((addresses, id));
+        }
+        tables::forget(addresses.clone());
         if let Some((Paged { pager, .. }, id)) = self.paged.zip(id) {
             if graphs.is_some() {
                 pager.keep_freed(id);
@@ -188,6 +194,27 @@ impl Books {
             }
         }
         self.graph_blocks.extend(graphs.map(|graphs| GraphBlock { graphs, addresses, tag, id }));
+    }
+
+    /// Lets the pager forget what has just been freed. That must come before the manager may reuse it, or give
+    /// it back.
+    #[inline]
+    pub(crate) fn finish_frees(&mut self) {
+        self.finish_frees_where(|_, _| true);
+    }
+
+    /// Keeps what has just been freed out of the figures of host memory.
+    pub(crate) fn finish_frees_on_the_host(&mut self) {
+        self.finish_frees_where(|paged, id| paged.pager.is_away(id));
+    }
+
+    #[inline]
+    fn finish_frees_where(&mut self, is_due: impl Fn(&Paged, AllocationId) -> bool) {
+        let Some(paged) = self.paged else { return };
+        for (addresses, id) in self.just_freed.extract_if(.., |it| is_due(paged, it.1)) {
+            tables::forget(addresses);
+            paged.pager.remove(id);
+        }
     }
 
     /// Lets the pager forget the freed memory that graphs and unseen work have finished with. That must come

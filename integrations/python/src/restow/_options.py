@@ -13,6 +13,7 @@ VARIABLE = "RESTOW"
 FIRST_PROCESS = "RESTOW_FIRST_PROCESS"
 # Launchers set these for processes that start side by side.
 _RANKS = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK")
+_MEANT_AS_A_SIZE = re.compile(rf"\d+(\.\d+)? ?[A-Za-z%]{{0,3}}|{ALL_THAT_IS_SPARE}")
 
 
 def add_to(parser: argparse.ArgumentParser) -> None:
@@ -26,9 +27,7 @@ def with_overflow_size(words: list[str]) -> list[str]:
     """Gives a bare `--overflow` among the leading options a value other than the script's name."""
     index = 0
     while index < len(words) and words[index].startswith("--"):
-        has_size = re.fullmatch(
-            rf"[\d.]+ ?[kmgtibKMGTB]*|{ALL_THAT_IS_SPARE}", "".join(words[index + 1 : index + 2])
-        )
+        has_size = _MEANT_AS_A_SIZE.fullmatch("".join(words[index + 1 : index + 2]))
         if words[index] == "--overflow" and not has_size:
             words = [*words[: index + 1], ALL_THAT_IS_SPARE, *words[index + 1 :]]
         index += 1 if "=" in words[index] else 2

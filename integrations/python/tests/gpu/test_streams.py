@@ -32,7 +32,8 @@ def test_a_side_streams_work_is_safe_from_reuse(is_recorded: bool) -> None:
     address = source.data_ptr()
     del source
     others = [block(64, 2) for _ in range(2)]
-    assert address not in [it.data_ptr() for it in others]
+    # To evict the source, a launch waits for its readers. Its address is then free to take.
+    assert address not in [it.data_ptr() for it in others] or (EVICTS_ALL and side.query())
     cuda.synchronize()
     reserved = cuda.memory_reserved()
     others.append(block(64, 2))
