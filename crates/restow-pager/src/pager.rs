@@ -306,6 +306,12 @@ impl<P: Paging> Pager<P> {
         self.shared.ledger().table.pieces.sum(Sum::Leaving) > 0
     }
 
+    /// Whether a piece is still on a trip that began before its allocations were freed. Its memory can be
+    /// [trimmed](Self::trim) only afterwards.
+    pub fn is_moving_freed_pieces(&self) -> bool {
+        self.shared.ledger().table.pieces.sum(Sum::Abandoned) > 0
+    }
+
     /// Whether pieces cannot leave because the host has no room for them.
     pub fn is_host_full(&self) -> bool {
         self.shared.ledger().is_host_full

@@ -96,9 +96,11 @@ pub(crate) enum Sum {
     Vacant,
     /// Due on the host or nowhere, and not there yet.
     Leaving,
+    /// On a trip, although all their allocations have been freed.
+    Abandoned,
 }
 
-pub(crate) const SUMS: usize = 7;
+pub(crate) const SUMS: usize = 8;
 
 impl<P: Paging> Piece<P> {
     pub(crate) fn new(id: PieceId, place: Place) -> Self {
@@ -195,6 +197,7 @@ impl<P: Paging> Piece<P> {
             (self.keepers > 0, size),
             (self.place == Place::Vacant && self.owners > 0, size),
             (is_leaving && !is_packed, size),
+            (self.place == Place::Travelling && self.owners == 0, size),
         ]
         .map(|(counts, bytes)| bytes * u64::from(counts))
     }

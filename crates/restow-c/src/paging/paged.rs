@@ -278,6 +278,8 @@ impl Paged {
 
     /// Gives back the device memory and the host memory that hold nothing.
     pub(crate) fn trim(&self) -> Result {
+        // A failed step is reported to the launch that needs it.
+        _ = self.wait(|| Ok(!self.pager.is_moving_freed_pieces()));
         self.pager.trim()?;
         let unused = lock(&self.slabs).take_unused(&self.pager);
         drop(unused);
