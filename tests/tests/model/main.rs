@@ -24,6 +24,10 @@ fn run(seed: u64) -> Counts {
     Model::new(Setup::new(seed)).run(Mix::new(seed).take(STEPS))
 }
 
+fn run_packing(seed: u64) -> Counts {
+    Model::new(Setup::packing(seed)).run(Mix::spilling(seed).take(STEPS))
+}
+
 /// Runs them all, and only then fails with those that did.
 fn run_seeds(seeds: impl Iterator<Item = u64>, run: fn(u64) -> Counts) -> Vec<Counts> {
     let (mut runs, mut failed) = (Vec::new(), Vec::new());
@@ -91,9 +95,8 @@ fn spilling_keeps_every_byte_through_many_trips_to_the_host() {
 
 #[test]
 fn packing_keeps_every_byte_on_the_device_and_on_the_host() {
-    let run = |seed| Model::new(Setup::packing(seed)).run(Mix::spilling(seed).take(STEPS));
     let seeds = seeds();
-    let runs = run_seeds(seeds.clone().take(seeds.count().div_ceil(2)), run);
+    let runs = run_seeds(seeds.clone().take(seeds.count().div_ceil(2)), run_packing);
     let mean =
         |figure: fn(&Counts) -> u64| runs.iter().map(figure).sum::<u64>() / runs.len() as u64;
     let (packed, unpacked) = (mean(|c| c.packed_bytes), mean(|c| c.unpacked_bytes));
@@ -144,6 +147,16 @@ fn four_threads_that_make_every_kind_of_call_at_once_keep_every_byte() {
 #[test]
 fn a_resize_that_recorded_moves_are_in_the_way_of_is_not_refused_as_full() {
     run(7_100_453);
+}
+
+#[test]
+fn a_wake_that_rebuilds_the_end_of_an_arena_is_not_poisoned_afterwards() {
+    run_packing(5478);
+}
+
+#[test]
+fn an_operand_whose_resize_is_refused_after_a_trip_to_the_host_comes_back() {
+    run_packing(9621);
 }
 
 #[test]

@@ -11,12 +11,12 @@ use core::ops::RangeInclusive;
 use restow_storage::{PageId, Storage};
 
 use super::remedies::{Purpose, place};
-use super::{room, victims};
+use super::{room, trade, victims};
 use crate::call::{Step, Stop};
 use crate::pooling::headroom;
 use crate::pooling::holes::Order;
 use crate::pooling::host::{self, Patience, Terms, lend};
-use crate::records::{Core, Placed, Slot, flag};
+use crate::records::{Core, Slot, flag};
 use crate::swapping::{self, Contents, Reason, Swapper};
 use crate::{Error, Layout, PoolKind};
 
@@ -174,13 +174,14 @@ impl<S: Storage> Growth<'_, '_, '_, S> {
         })?;
         let purposes = [Purpose::Return, Purpose::Operand, Purpose::Operand];
         for (order, purpose) in orders.into_iter().zip(purposes) {
-            if let Some(target) = place_under_the_lock(swapper, order, purpose)? {
+            if let Some(target) = trade::under_the_lock(swapper, |it| place(it, order, purpose))? {
                 swapper.fetch(vec![(slot, target)], Contents::Wanted)?;
                 host::trim_host_pool(swapper.core, swapper.call)?;
                 return Ok(order.size() > old);
             }
         }
-        Ok(false)
+        // A request leaves some of the budget free for slides, which the old block may have needed.
+        trade::fetch_in_order(swapper, self.pool, &[orders[2].fit]).map(|()| false)
     }
 }
 
@@ -194,20 +195,4 @@ fn growing_in<S: Storage>(
     let growing: BTreeSet<_> =
         owners.filter(|&it| core.table.record(Slot(it)).has(flag::GROWS)).collect();
     move |owner| growing.contains(&owner)
-}
-
-fn place_under_the_lock<S: Storage>(
-    swapper: &mut Swapper<S>,
-    order: Order,
-    purpose: Purpose,
-) -> Step<Option<Placed>> {
-    loop {
-        match place(swapper, order, purpose) {
-            Err(Stop::Wait(work) | Stop::Bind(work)) => {
-                swapper.core.streams.wait_for(work.uses())?
-            }
-            ended => return ended,
-        }
-        swapper.call.restarts += 1;
-    }
 }

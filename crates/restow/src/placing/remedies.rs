@@ -2,7 +2,7 @@
 //!
 //! The loop goes down the table until a remedy places the request. A remedy that frees memory, or lets
 //! the request look further, sends the loop back to the top. One that must wait for the device ends the
-//! attempt with [`Stop::Wait`], and the whole call then starts again.
+//! attempt with [`Stop::Wait`](crate::call::Stop::Wait), and the whole call then starts again.
 
 use restow_pools::{Layout, Pool};
 use restow_storage::{Memory, Storage, StorageError};

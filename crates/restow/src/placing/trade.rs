@@ -19,11 +19,11 @@ use restow_storage::Storage;
 
 use super::room::hold_on;
 use crate::PoolKind;
-use crate::call::Step;
+use crate::call::{Step, Stop};
 use crate::pooling::driver;
 use crate::pooling::holes::Order;
-use crate::pooling::host::{self, Terms, lend, pin_open_work};
-use crate::records::{Placed, Slot, Stamps};
+use crate::pooling::host::{self, Patience, Terms, lend, pin_open_work};
+use crate::records::{Placed, Slot};
 use crate::swapping::{self, Contents, Reason, Swapper};
 
 /// The page that a request gets from a trade has this fraction of the live bytes to spare, if there
@@ -205,16 +205,50 @@ pub(crate) fn empty_pages<S: Storage>(
     Ok(true)
 }
 
-/// Fetches the owners of `fits` into `blocks`, which lie in new memory, as far as there are any.
-pub(crate) fn fetch_into<S: Storage>(
+/// Fetches the owners of `fits` into `blocks`, as far as there are any.
+fn fetch_into<S: Storage>(
     swapper: &mut Swapper<S>,
     pool: PoolKind,
     fits: &[Fit],
     blocks: Vec<BlockId>,
 ) -> Step {
-    let targets = blocks.into_iter().map(|block| Placed { pool, block, stamps: Stamps::default() });
+    let core = &mut *swapper.core;
+    // The end of an arena may have freed ranges, which work or poison is still to touch.
+    let claim =
+        |block| Placed { pool, block, stamps: core.busy.take(core.pools.of(pool).range(block)) };
     let owners = fits.iter().map(|fit| Slot(fit.owned_by()));
-    Ok(swapper.fetch(owners.zip(targets).collect(), Contents::Wanted)?)
+    let targets = owners.zip(blocks.into_iter().map(claim)).collect();
+    Ok(swapper.fetch(targets, Contents::Wanted)?)
+}
+
+/// Fetches the owners of `fits` into the least new memory that holds them in their order, if there is room for it.
+pub(crate) fn fetch_in_order<S: Storage>(
+    swapper: &mut Swapper<S>,
+    pool: PoolKind,
+    fits: &[Fit],
+) -> Step {
+    // Nothing moves, but these terms keep the blocks off the freed ranges that open batches use.
+    let terms = Terms { passes_estimate: true, ..Terms::moving(Patience::Overlap) };
+    let blocks = under_the_lock(swapper, |Swapper { core, call, .. }| {
+        lend(core, call, pool, terms, |pool, host| pool.reserve_in_order(fits, host))
+    })?;
+    fetch_into(swapper, pool, fits, blocks.flatten().unwrap_or_default())
+}
+
+/// Runs `step` to its end, and keeps the lock while it waits for the device.
+pub(super) fn under_the_lock<S: Storage, R>(
+    swapper: &mut Swapper<S>,
+    step: impl Fn(&mut Swapper<S>) -> Step<R>,
+) -> Step<R> {
+    loop {
+        match step(swapper) {
+            Err(Stop::Wait(work) | Stop::Bind(work)) => {
+                swapper.core.streams.wait_for(work.uses())?
+            }
+            ended => return ended,
+        }
+        swapper.call.restarts += 1;
+    }
 }
 
 /// Blocks for `fits` in one new page, or none.

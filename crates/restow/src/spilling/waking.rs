@@ -13,7 +13,6 @@ use restow_storage::Storage;
 use crate::call::Step;
 use crate::placing::room::hold_on;
 use crate::placing::trade;
-use crate::pooling::host::{Terms, lend};
 use crate::records::{Core, Slot};
 use crate::swapping::{Swap, Swapper, unpack_on_host};
 use crate::{Layout, PoolKind};
@@ -70,12 +69,9 @@ pub(crate) fn rebuild<S: Storage>(swapper: &mut Swapper<S>, pages: &[OldPage]) -
     if !trade::empty_pages(swapper, &here, &pools)? {
         return Ok(());
     }
-    let terms = Terms { passes_estimate: true, ..Terms::STILL };
-    for (&OldPage { pool, .. }, slots) in pages.iter().zip(slots) {
-        let Swapper { core, swap, call } = swapper;
-        let fits: Vec<_> = slots.iter().map(|slot| swap.parked[slot].fit).collect();
-        let blocks = lend(core, call, pool, terms, |pool, host| pool.reserve_in_order(&fits, host));
-        trade::fetch_into(swapper, pool, &fits, blocks?.flatten().unwrap_or_default())?;
+    for (page, slots) in pages.iter().zip(slots) {
+        let fits: Vec<_> = slots.iter().map(|slot| swapper.swap.parked[slot].fit).collect();
+        trade::fetch_in_order(swapper, page.pool, &fits)?;
     }
     Ok(())
 }
