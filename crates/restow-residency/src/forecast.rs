@@ -164,10 +164,11 @@ impl Forecast {
     }
 
     /// In how many uses the live bytes are expected to have grown by `bytes`, or by as much of that as they
-    /// will, and that growth.
+    /// will, and that growth. `None` while the program hides the link.
     pub(crate) fn growth_by(&self, bytes: u64) -> Option<(u64, u64)> {
+        let is_worth_a_guess = self.is_trusted() && self.exposure.is_exposed();
         let (outlook, now) =
-            (self.outlook.as_ref().filter(|_| self.is_trusted())?, self.sizes.sum());
+            (self.outlook.as_ref().filter(|_| is_worth_a_guess)?, self.sizes.sum());
         let (time, live) = outlook.rise_to(now.saturating_add(bytes))?;
         Some((time.checked_sub(self.history.now())?, live.checked_sub(now)?))
     }
@@ -339,7 +340,7 @@ impl Forecast {
             Standing::PackedOnHost => (Standing::Packed, track.packed_size()),
             _ => (Standing::Clean, track.size),
         };
-        let fetch = Fetch { key, standing, size, distance: due.saturating_sub(now) };
+        let fetch = Fetch { key, standing, size, distance: due.abs_diff(now) };
         (now >= self.ahead.rests_until.fetched).then_some(fetch)
     }
 
@@ -351,7 +352,7 @@ impl Forecast {
             && now >= self.ahead.rests_until.unpacked;
         let (due, key) = may_unpack.then(|| first_due(&self.queues.to_unpack, now))??;
         let (&Track { size, prediction, .. }, distance) =
-            (self.tracks.get(key)?, due.saturating_sub(now));
+            (self.tracks.get(key)?, due.abs_diff(now));
         let is_near = distance <= SOON.max(prediction.gap.uses / UNPACKED_FRACTION);
         is_near.then_some(Fetch { key, standing: Standing::Unpacked, size, distance })
     }
@@ -363,6 +364,7 @@ impl Forecast {
                 track.move_to(fetch.standing, now);
             }
             *fetch.stage_of(&mut track.early) = fetch.size;
+            track.early_at = now;
             // By its last use it would be the first to leave again.
             let due = track.predicted_time();
             track.overridden.get_or_insert(Override::Due(due));

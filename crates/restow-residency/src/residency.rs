@@ -273,7 +273,8 @@ impl Residency {
     }
 
     /// The victims that make room, up to `most` bytes of it, for the allocations that are expected to be made.
-    /// Saving them takes time, which the program would otherwise wait for. See [`Self::foresee_growth`].
+    /// Saving them takes time, which the program would otherwise wait for. A wrong guess costs traffic, so there
+    /// are none until it [has waited](Self::note_time). See [`Self::foresee_growth`].
     pub fn make_room_for_growth(
         &mut self,
         room: Room,

@@ -49,6 +49,8 @@ pub(crate) struct Track {
     pub(crate) is_lasting: bool,
     /// The device memory that it has been given ahead of its next use.
     pub(crate) early: Early,
+    /// When it was last given any.
+    pub(crate) early_at: u64,
     pub(crate) packs: Packs,
     /// It gets a lane when it is first packed.
     pub(crate) lane: Option<Lane>,
@@ -75,6 +77,7 @@ impl Track {
             misses: 0,
             is_lasting: false,
             early: Early::default(),
+            early_at: 0,
             packs: Packs::Unknown,
             lane: None,
             is_constant: false,
@@ -137,8 +140,10 @@ impl Track {
             _ => {}
         }
         if standing.is_on_host() || (before.is_plain() && !standing.is_plain()) {
-            // It may be fetched ahead again.
-            self.overridden.take_if(|it| self.early.fetched > 0 && matches!(it, Override::Due(_)));
+            // It may be fetched ahead again, but not twice between two uses. Two allocations could otherwise
+            // take each other's place for ever.
+            let may_return = self.early.fetched > 0 && self.early_at < now;
+            self.overridden.take_if(|it| may_return && matches!(it, Override::Due(_)));
             self.early = Early::default();
             // Its run has ended, so the use to bring it back for is the first of the next run.
             if let Some(grace) = self.prediction.grace.filter(|_| self.predicted_time() < now) {

@@ -197,6 +197,7 @@ fn room_is_made_before_foreseen_allocations_need_it() {
         }
         for layer in (0..60).rev() {
             device.read([100 + layer, layer]);
+            device.residency.note_time(Duration::ZERO, Duration::from_millis(1));
             device.residency.remove(Key(100 + layer));
             let is_away = device.standings.remove(&Key(100 + layer)) == Some(Standing::OnHost);
             *(if is_away { &mut device.room.on_host } else { &mut device.room.used }) -= SIZE;
@@ -216,6 +217,20 @@ fn what_was_fetched_ahead_and_had_to_leave_is_fetched_ahead_again() {
     }
     // Nothing is fetched ahead of the first use.
     assert_eq!(device.read((150..200).chain(0..150)).1, 1);
+}
+
+#[test]
+fn fetching_ahead_ends_even_if_all_that_is_fetched_has_to_leave_at_once() {
+    let mut device = Device::new(100, 200);
+    device.read(passes(4, 1).chain(0..150));
+    device.room = Room { limit: 400 * SIZE, used: 300 * SIZE, on_host: 300 * SIZE, ..device.room };
+    let fetches = std::iter::from_fn(|| {
+        let fetch = device.residency.next_fetch(device.room)?;
+        device.residency.note_fetched_ahead(fetch);
+        device.residency.set_standing(fetch.key, Standing::OnHost);
+        Some(())
+    });
+    assert!((1..=200).contains(&fetches.take(1000).count()));
 }
 
 #[test]
