@@ -215,8 +215,8 @@ fn what_was_fetched_ahead_and_had_to_leave_is_fetched_ahead_again() {
         let victims = device.residency.choose_victims(SIZE, status);
         device.evict(victims);
     }
-    // Nothing is fetched ahead of the first use.
-    assert_eq!(device.read((150..200).chain(0..150)).1, 1);
+    // Nothing is fetched ahead of the first use, and what had only just come does not come again.
+    assert_eq!(device.read((150..200).chain(0..150)).1, 2);
 }
 
 #[test]
