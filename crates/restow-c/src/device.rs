@@ -134,13 +134,13 @@ impl Device {
         requested: u64,
         is_snug: bool,
     ) -> Result<u64> {
-        self.paging.finish_frees();
         // Both are powers of two, and a mask is far cheaper than a division.
         let mask = self.paging.granule.max(ALIGNMENT) - 1;
         let size = requested.checked_add(mask).map_or(u64::MAX, |size| size & !mask);
         let Heap { manager, lanes, .. } = &mut self.heaps[side as usize];
         // SAFETY: the caller vouches for the stream.
         let lane = unsafe { lanes.for_request(manager, stream) }?;
+        self.paging.finish_frees_for(lane);
         let spare = if side == Side::Device { self.spares.take(lane, size) } else { None };
         let block = match spare {
             Some(spare) => spare,
@@ -322,8 +322,8 @@ impl Device {
         self.journal.note_free(address);
         let lanes = &mut self.heaps[side as usize].lanes;
         // The default stream allocates all the time, so no graph can count on its freed memory.
-        lanes.get(block.lane).has_freed_captured_memory |=
-            era != captures::era() && !stream.handle().is_null();
+        let may_be_captured = era != captures::era() && !stream.handle().is_null();
+        lanes.get(block.lane).has_freed_captured_memory |= may_be_captured;
         let graphs = lanes.graphs_using(block.lane).cloned();
         let is_spare = side == Side::Device
             && Spares::suits(block.size)
@@ -331,7 +331,8 @@ impl Device {
             && graphs.is_none()
             && !self.journal.is_kept();
         let graphs = graphs.filter(|_| side == Side::Device);
-        self.paging.note_free(block.addresses(), graphs, &mut self.fences);
+        let kept_by = may_be_captured.then_some(block.lane);
+        self.paging.note_free(block.addresses(), (graphs, kept_by), &mut self.fences);
         if !is_spare {
             return Some(self.give_back(side, block, &other_uses));
         }
@@ -388,6 +389,7 @@ impl Device {
     /// Requests a fence for all that has been freed so far, and returns the number of the last fence.
     pub(crate) fn fence_all_frees(&mut self) -> Result<u64> {
         self.give_back_unused_blocks()?;
+        self.paging.finish_frees();
         self.heaps.iter_mut().for_each(|heap| heap.lanes.give_up_caution());
         self.close_lanes()?;
         Ok(self.fences.last())

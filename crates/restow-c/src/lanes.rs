@@ -22,7 +22,7 @@ use crate::stream_name::StreamName;
 const MOST_FREES: u32 = 1024;
 
 /// Names a lane for as long as the lane has an allocation.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct LaneId(usize);
 
 /// The graphs that use some memory. One whose life the driver will not tell of counts as immortal.

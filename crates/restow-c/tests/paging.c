@@ -204,6 +204,23 @@ static void a_graph_gets_what_was_freed_while_it_was_away(void) {
   }
 }
 
+static void a_graph_gets_what_was_dropped_after_its_capture(void) {
+  unsigned char *blocks[COUNT];
+  unsigned char *copy = pinned(mib(2));
+  void *stream = new_stream();
+  unsigned char *dropped = filled(stream, mib(2), 99);
+  fill_twice_the_budget(blocks, mib(2));
+  CHECK(driver.synchronize(NULL) == 0 && driver.synchronize(stream) == 0);
+  CHECK(driver.begin_capture(stream, 0) == 0 && driver.copy(copy, dropped, mib(2), stream) == 0);
+  void *executable = end_capture(stream);
+  OK(restow_free(dropped));
+  OK(restow_free(filled(NULL, mib(12), 1)));
+  CHECK(paging().host_bytes > 0);
+  CHECK(driver.launch_graph(executable, stream) == 0 && driver.synchronize(stream) == 0);
+  CHECK(is_all(copy, mib(2), 99));
+  check_and_free(blocks, mib(2));
+}
+
 /* The graph is captured before paging begins, and only its operation names the hidden operand. */
 static void a_captured_operations_hidden_operand_stays(void) {
   unsigned char *blocks[COUNT];
@@ -448,6 +465,7 @@ const struct test paging_tests[] = {
     TEST(a_launch_that_cannot_fit_is_served_from_the_host),
     TEST(a_graph_gets_what_it_names),
     TEST(a_graph_gets_what_was_freed_while_it_was_away),
+    TEST(a_graph_gets_what_was_dropped_after_its_capture),
     TEST(nothing_leaves_while_unknown_work_runs),
     TEST(nothing_leaves_under_a_destroyed_streams_work),
     ON_STAND_IN(nothing_leaves_under_a_destroyed_streams_work, "fresh handles"),

@@ -14,7 +14,7 @@ use super::slabs::spare_on_the_machine;
 use super::{operations, tables, tags};
 use crate::failure::{Result, Status};
 use crate::fences::Fences;
-use crate::lanes::Graphs;
+use crate::lanes::{Graphs, LaneId};
 
 /// Setting this variable makes every launch evict all that it does not name, to test a program.
 const EVICT_ALL: &str = "RESTOW_EVICT_ALL";
@@ -32,6 +32,9 @@ struct GraphBlock {
     tag: Option<Tag>,
     id: Option<AllocationId>,
 }
+
+/// An allocation that the program has freed, and that the pager still follows.
+type Freed = (Range<u64>, AllocationId);
 
 #[derive(Default)]
 pub(crate) struct Books {
@@ -57,7 +60,10 @@ pub(crate) struct Books {
     graph_blocks: Vec<GraphBlock>,
     /// What has been freed since the last request. Under PyTorch a temporary's pointer is good until then, and
     /// many extensions launch work on one.
-    just_freed: Vec<(Range<u64>, AllocationId)>,
+    just_freed: Vec<Freed>,
+    /// Freed memory that a graph may have captured, for as long as its lane
+    /// [keeps it](crate::lanes::Lane::has_freed_captured_memory).
+    kept_by_lanes: HashMap<LaneId, Vec<Freed>>,
 }
 
 fn new_back_end(map: &SpanMap) -> Result<CudaPaging> {
@@ -168,19 +174,23 @@ impl Books {
         }
     }
 
-    /// Notes a free. `graphs` are those that go on using the memory, if any do.
+    /// Notes a free. `graphs` are those that go on using the memory, if any do. `kept_by` is its lane,
+    /// if that keeps it for a graph that may.
     #[inline]
     pub(crate) fn note_free(
         &mut self,
         addresses: Range<u64>,
-        graphs: Option<Graphs>,
+        (graphs, kept_by): (Option<Graphs>, Option<LaneId>),
         fences: &mut Fences,
     ) {
         let was_kept = !self.stays.is_empty() && self.stays.remove(&addresses.start).is_some();
         let tag = (!self.tags.is_empty()).then(|| self.tags.remove(&addresses.start)).flatten();
         let id = self.paged.and_then(|_| self.ids.remove(&addresses.start));
         if let Some(id) = id.filter(|_| self.is_paging && graphs.is_none() && !was_kept) {
-            return self.just_freed.push((addresses, id));
+            return match kept_by {
+                Some(lane) => self.kept_by_lanes.entry(lane).or_default().push((addresses, id)),
+                None => self.just_freed.push((addresses, id)),
+            };
         }
         tables::forget(addresses.clone());
         if let Some((Paged { pager, .. }, id)) = self.paged.zip(id) {
@@ -196,10 +206,18 @@ impl Books {
         self.graph_blocks.extend(graphs.map(|graphs| GraphBlock { graphs, addresses, tag, id }));
     }
 
-    /// Lets the pager forget what has just been freed. That must come before the manager may reuse it, or give
-    /// it back.
-    #[inline]
+    /// Lets the pager forget all that has been freed. That must come before the manager may give it back.
     pub(crate) fn finish_frees(&mut self) {
+        self.just_freed.extend(self.kept_by_lanes.drain().flat_map(|(_, freed)| freed));
+        self.finish_frees_where(|_, _| true);
+    }
+
+    /// The same for what the manager may reuse for a request of this lane.
+    #[inline]
+    pub(crate) fn finish_frees_for(&mut self, lane: LaneId) {
+        if !self.kept_by_lanes.is_empty() {
+            self.just_freed.extend(self.kept_by_lanes.remove(&lane).into_iter().flatten());
+        }
         self.finish_frees_where(|_, _| true);
     }
 

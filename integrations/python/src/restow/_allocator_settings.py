@@ -76,7 +76,7 @@ def follow(torch: ModuleType, allow_virtual_memory: Callable[[bool], None]) -> N
             allow_virtual_memory(is_on := switch)
 
     def change_and_follow(settings: str) -> None:
-        change(settings)
+        change(re.sub(r"expandable_segments\s*:\s*True\s*,?", "", settings).strip(", "))
         note(settings)
 
     def follow_the_variables() -> None:
