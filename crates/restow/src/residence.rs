@@ -122,8 +122,8 @@ impl<S: Storage> Manager<S> {
     }
 
     /// Whether [`prepare`](Self::prepare) has any work for operands that are all on the device. It has none
-    /// while nothing has had to leave and no [hook](Self::set_event_hook) listens. A runtime with one thread
-    /// can then resolve its operands at once, and prepare only after [`Error::Parked`].
+    /// while nothing has lately had to leave and no [hook](Self::set_event_hook) listens. A runtime with one
+    /// thread can then resolve its operands at once, and prepare only after [`Error::Parked`].
     pub fn follows_operations(&self) -> bool {
         let state = self.lock();
         state.core.policy.is_some() || state.core.events.0.is_some() || state.has_chores()
@@ -136,6 +136,7 @@ impl<S: Storage> Manager<S> {
     pub fn hint(&self, handle: &Handle, hint: Hint) -> Result<()> {
         let (key, core) = (Key(self.slot(handle)?.0), &mut self.current().core);
         if core.spills() {
+            core.has_hints = true;
             room::ask(core, |policy, _| match hint {
                 Hint::Soon => policy.expect_soon(key),
                 Hint::Cold => policy.expect_never(key),

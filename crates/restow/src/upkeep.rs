@@ -24,7 +24,7 @@ impl<S: Storage> Manager<S> {
         self.blocking(None, |state, call| {
             let core = &mut state.core;
             let account = core.pages.account_mut(PoolKind::Device);
-            account.cap = budget;
+            let old = core::mem::replace(&mut account.cap, budget);
             if budget.is_some_and(|budget| account.reserved > budget) {
                 state.cut.is_due |= core.spills();
                 headroom::give_up(core);
@@ -32,6 +32,8 @@ impl<S: Storage> Manager<S> {
                 for kind in core.pools.kinds().filter(|kind| kind.cap() == Cap::Budget) {
                     host::trim(core, call, kind, Terms::STILL)?;
                 }
+            } else if old.is_some_and(|old| budget.is_none_or(|budget| budget > old)) {
+                core.stop_tracking();
             }
             Ok(())
         })

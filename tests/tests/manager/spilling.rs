@@ -428,3 +428,41 @@ fn settings_that_cannot_spill_are_refused() {
     let stable = Manager::new(storage(), Config::new().layout(Layout::Stable)).unwrap();
     assert!(matches!(stable.sleep(&mut storage().queue()), Err(Error::Invalid(_))));
 }
+
+#[test]
+fn operations_are_free_again_once_everything_fits() {
+    for rig in rigs() {
+        rig.manager.clear_event_hook();
+        let overflow = |count| {
+            let mut all = rig.many(count);
+            assert!(rig.manager.follows_operations());
+            // The first has been to the host and back, and the policy has to choose it again later.
+            all.truncate(1);
+            rig.touch(&all[0], Access::Read);
+            all
+        };
+        rig.manager.cleanup(&mut rig.queue.clone()).unwrap();
+        assert!(!rig.manager.follows_operations());
+
+        let kept = overflow(16);
+        let churn = |count| (0..count).for_each(|_| drop(rig.blank()));
+        churn(1000);
+        assert!(rig.manager.follows_operations());
+        churn(1 << 16);
+        assert!(!rig.manager.follows_operations());
+
+        let crowd = rig.many(16);
+        crowd.iter().cycle().take(64).for_each(|it| rig.touch(it, Access::Read));
+        assert_eq!(rig.manager.location(&kept[0]), Err(Error::Parked));
+        rig.manager.set_budget(Some(BUDGET + SIZE)).unwrap();
+        assert!(rig.manager.follows_operations());
+        drop((kept, crowd));
+        rig.manager.set_budget(Some(BUDGET + 2 * SIZE)).unwrap();
+        assert!(!rig.manager.follows_operations());
+
+        let kept = overflow(16);
+        rig.manager.hint(&kept[0], Hint::Cold).unwrap();
+        rig.manager.set_budget(None).unwrap();
+        assert!(rig.manager.follows_operations());
+    }
+}

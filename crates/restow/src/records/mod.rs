@@ -61,6 +61,8 @@ pub(crate) struct Placed {
 const TRACKED_FROM: u64 = 1 << 15;
 /// Each request then tells it of this many older ones.
 const TRACKED_AT_ONCE: u32 = 8;
+/// The policy ends after this many requests in a row with nothing parked: tens of steps of a large model.
+const QUIET_REQUESTS: u32 = 1 << 16;
 
 pub(crate) struct Core<S: Storage> {
     pub(crate) storage: S,
@@ -83,6 +85,10 @@ pub(crate) struct Core<S: Storage> {
     pub(crate) policy: Option<Box<Residency>>,
     /// The rows of the table that a new policy has yet to hear of.
     rows_to_track: Option<Range<u32>>,
+    /// How many requests in a row have found nothing parked.
+    quiet_requests: u32,
+    /// Whether the policy has been given a hint, which only it remembers.
+    pub(crate) has_hints: bool,
     /// Whether copies were submitted on a call's queue that no blocking call has waited for.
     pub(crate) copies_unawaited: bool,
     /// How many captures are being recorded, and how many of those forbid new pages.
@@ -110,6 +116,8 @@ impl<S: Storage> Core<S> {
             headroom: BTreeSet::new(),
             policy: None,
             rows_to_track: None,
+            quiet_requests: 0,
+            has_hints: false,
             copies_unawaited: false,
             recordings: 0,
             pages_forbidden: 0,
@@ -133,6 +141,7 @@ impl<S: Storage> Core<S> {
     pub(crate) fn start_tracking(&mut self) {
         if self.rows_to_track.take().is_some() || self.policy.is_none() {
             self.policy.get_or_insert_default();
+            self.quiet_requests = 0;
             let untracked = self.table.live().filter(|(_, record)| !record.has(flag::TRACKED));
             let mut slots: Vec<_> = untracked.map(|(slot, record)| (record.id, slot)).collect();
             slots.sort_unstable();
@@ -160,6 +169,25 @@ impl<S: Storage> Core<S> {
                 Some(None) => self.start_tracking(),
                 None => break,
             }
+        }
+        if self.policy.is_some() {
+            let is_quiet = self.tallies.parked() == 0;
+            self.quiet_requests = if is_quiet { self.quiet_requests + 1 } else { 0 };
+            if self.quiet_requests == QUIET_REQUESTS {
+                self.stop_tracking();
+            }
+        }
+    }
+
+    /// Ends the policy if the workload fits and nothing depends on it, so that operations are free again.
+    pub(crate) fn stop_tracking(&mut self) {
+        self.quiet_requests = 0;
+        let is_needed =
+            self.tallies.parked() > 0 || self.has_hints || self.tallies.live().count > TRACKED_FROM;
+        if !is_needed && self.policy.take().is_some() {
+            self.rows_to_track = None;
+            let slots: Vec<_> = self.table.live().map(|(slot, _)| slot).collect();
+            slots.into_iter().for_each(|slot| self.table.record_mut(slot).flags &= !flag::TRACKED);
         }
     }
 

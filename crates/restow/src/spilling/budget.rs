@@ -44,8 +44,13 @@ impl Cut {
     pub(crate) fn meet<S: Storage>(&mut self, swapper: &mut Swapper<'_, '_, S>) -> Step {
         // Pages that an earlier attempt released still count until the driver has them.
         await_released_pages(swapper.core)?;
+        if excess(swapper.core) == 0 {
+            // Every cleanup comes here, and must not start the policy.
+            *self = Self::default();
+            return Ok(());
+        }
         let room = victims::prepare(swapper, room::figures(swapper.core, swapper.swap).limit)?;
-        if excess(swapper.core) > 0 && room.used > room.limit {
+        if room.used > room.limit {
             let victims =
                 room::ask(swapper.core, |policy, status| policy.make_room(room, 0, status));
             victims::spill(swapper, &victims, u64::MAX)?;
