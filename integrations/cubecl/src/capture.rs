@@ -55,7 +55,7 @@ impl Recording {
         let note = |operand: Operand<BufferBinding>| {
             let BufferBinding { memory: owner, size, .. } = &operand.binding;
             let allocation = memory.known.table.get(owner);
-            if allocation.is_none_or(|it| it.handle.has_memory() || it.refusal.is_some()) {
+            if allocation.is_none_or(|it| it.handle.is_some() || it.refusal.is_some()) {
                 return (operand, None);
             }
             let unplaced =
@@ -123,7 +123,7 @@ impl Recording {
 
         let allocate = |&Slot { size, .. }| {
             let slot = Handle::new(memory.stock.client.service_id(), stream, size);
-            memory.known.table.insert(slot.memory.clone(), size, Lifetime::Transient, stream);
+            memory.known.table.insert(slot.memory.clone(), size, Lifetime::Transient, stream, None);
             slot.binding()
         };
         let slots: Vec<_> = slots.0.iter().map(allocate).collect();

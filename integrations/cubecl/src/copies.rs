@@ -119,9 +119,6 @@ impl CopyQueue<Pages> for Copies {
         waits: &[Wait<Clock>],
     ) -> Result<u64, StorageError> {
         let order = &self.stock.order;
-        if leaves_the_device(list) {
-            self.stock.note_saved_copy();
-        }
         if let Source::Lane(lane) = self.clock.source {
             return order.cross(lane, waits, |after| pages.cross(lane, list, after));
         }
@@ -141,7 +138,6 @@ impl CopyQueue<Pages> for Copies {
         jobs: &[PackJob],
         waits: &[Wait<Clock>],
     ) -> Result<PackSubmission, StorageError> {
-        self.stock.note_saved_copy();
         self.stock.order.hold_back(waits)?;
         let PackSubmission { sizes, .. } = pages.run_packing(jobs)?;
         let order = &self.stock.order;

@@ -73,12 +73,11 @@ impl Engine {
         let (size, stream) = (handle.size(), handle.stream);
         let lifetime =
             self.modes.get(&stream).and_then(|it| it.last()).copied().unwrap_or_default();
-        self.memory.known.table.insert(handle.memory.clone(), size, lifetime, stream);
         if self.records(stream) {
+            self.memory.known.table.insert(handle.memory, size, lifetime, stream, None);
             return Ok(());
         }
-        let found = self.memory.find(&handle.binding());
-        found.map(drop).or_else(|stand_in| self.memory.check_places(vec![stand_in]))
+        self.memory.allocate(handle, lifetime)
     }
 
     pub(crate) fn run(&mut self, mut work: Work, stream: StreamId) {
@@ -86,15 +85,13 @@ impl Engine {
             return self.recording.note(&mut self.memory, work);
         }
         let mut writes = None;
-        // Until some bytes have a copy, on the host or packed, it costs nothing to take every buffer for written.
-        if self.memory.stock.has_saved_copies()
-            && let Work::Launch(mut launch) = work
+        // While everything fits, it costs nothing to take every buffer for written.
+        if self.memory.manager.follows_operations()
+            && let Work::Launch(launch) = work
         {
-            let kernel = launch.kernel.id();
-            if self.kernel_writes.known(&kernel).is_none() && self.open_profiles.is_empty() {
-                launch = self.kernel_writes.learn(&self.memory.stock, launch);
-            }
-            (writes, work) = (self.kernel_writes.known(&kernel), Work::Launch(launch));
+            let may_learn = self.open_profiles.is_empty();
+            let (launch, known) = self.kernel_writes.of(&self.memory.stock, launch, may_learn);
+            (work, writes) = (Work::Launch(launch), known);
         }
         if let Work::Launch(launch) = &work {
             self.memory.refusals.last_kernel = Some(launch.kernel.name());

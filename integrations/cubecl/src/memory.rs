@@ -6,8 +6,10 @@ use std::sync::Arc;
 use cubecl_common::bytes::Bytes;
 use cubecl_core::zspace::striding::try_check_contiguous_row_major_strides;
 use cubecl_environment::backtrace::BackTrace;
-use cubecl_runtime::server::{BufferBinding, CopyDescriptor, IoError, ServerError};
-use restow::{Access, Binding, Config, Handle, Manager, Request, Resident, Resolved, Stream};
+use cubecl_runtime::server::{self, BufferBinding, CopyDescriptor, IoError, ServerError};
+use restow::{
+    Access, Binding, Config, Handle, Lifetime, Manager, Request, Resident, Resolved, Stream,
+};
 
 use crate::back_end::SharedBackEnd;
 use crate::copies::Copies;
@@ -19,7 +21,7 @@ use crate::pages::Pages;
 use crate::refusals::{Cause, Refusals, StandIn, server_error};
 use crate::stock::Stock;
 use crate::stock_server::{narrowed, slice};
-use crate::table::{Search, Table};
+use crate::table::{Allocation, Search, Table};
 use crate::taints::{Tainted, Taints};
 use crate::work::{Operand, OperandRef, PerOperand};
 
@@ -114,6 +116,26 @@ impl Memory {
         outcome
     }
 
+    /// Makes an allocation, and gives it memory at once. A refusal stays with it.
+    pub(crate) fn allocate(
+        &mut self,
+        owner: server::Handle,
+        lifetime: Lifetime,
+    ) -> Result<(), ServerError> {
+        let (size, stream) = (owner.size(), owner.stream);
+        match self.reserve(size, lifetime) {
+            Ok(handle) => {
+                self.known.table.insert(owner.memory, size, lifetime, stream, Some(handle));
+                Ok(())
+            }
+            Err(error) => {
+                self.known.table.insert(owner.memory.clone(), size, lifetime, stream, None);
+                let stand_in = self.refuse_for_good(&owner.binding(), &error);
+                self.check_places(vec![stand_in])
+            }
+        }
+    }
+
     /// Gives an allocation its memory, unless it has some. A refusal stays with it.
     pub(crate) fn find(&mut self, binding: &BufferBinding) -> Found {
         let Some(allocation) = self.known.table.get(&binding.memory) else {
@@ -122,20 +144,27 @@ impl Memory {
                 self.stand_in(ServerError::from(IoError::NotFound { reason, backtrace }).into())
             );
         };
-        let (handle, size, lifetime) =
-            (allocation.handle.clone(), allocation.size, allocation.lifetime);
-        if let Some(stand_in) = &allocation.refusal {
-            return Err(stand_in.clone());
-        }
-        if handle.has_memory() {
-            return Ok(handle);
-        }
+        let (size, lifetime) = match allocation {
+            Allocation { refusal: Some(stand_in), .. } => return Err(stand_in.clone()),
+            Allocation { handle: Some(handle), .. } => return Ok(handle.clone()),
+            Allocation { size, lifetime, .. } => (*size, *lifetime),
+        };
+        let reserved = self.reserve(size, lifetime);
+        let handle = reserved.map_err(|error| self.refuse_for_good(binding, &error))?;
+        let allocation = self.known.table.get(&binding.memory).expect("the binding keeps it");
+        Ok(allocation.handle.insert(handle).clone())
+    }
 
+    fn reserve(&mut self, size: u64, lifetime: Lifetime) -> restow::Result<Handle> {
         self.known.table.note_operation();
         if self.known.wants_search(size) {
             self.known.free_dropped(&self.stock, Search::Affordable);
         }
-        let request = Request::new(size).addressable().lifetime(lifetime).handle(&handle);
+        // The manager has a short path for a request that names nothing but its size.
+        let request = match lifetime {
+            Lifetime::Transient => Request::new(size).addressable(),
+            _ => Request::new(size).addressable().lifetime(lifetime),
+        };
         let reserved = self.with_room(|Self { manager, copies, known, stock, stream, .. }| {
             // Without a stream, the host would wait for the copies that make room.
             let request = if stock.order.is_tracking() { request.stream(stream) } else { request };
@@ -143,11 +172,14 @@ impl Memory {
                 known.free_dropped(stock, Search::Affordable)
             })
         });
-        reserved.inspect(|_| self.known.add(size)).map_err(|error| {
-            let stand_in = self.refuse(binding, &error);
-            self.fail(binding, &stand_in);
-            stand_in
-        })
+        reserved.inspect(|_| self.known.add(size))
+    }
+
+    /// Leaves an allocation without memory, and returns what stands in for it from now on.
+    fn refuse_for_good(&mut self, binding: &BufferBinding, error: &restow::Error) -> BufferBinding {
+        let stand_in = self.refuse(binding, error);
+        self.fail(binding, &stand_in);
+        stand_in
     }
 
     /// What stands in for an allocation that got no place on the device.
@@ -165,9 +197,10 @@ impl Memory {
     pub(crate) fn fail(&mut self, binding: &BufferBinding, stand_in: &BufferBinding) {
         let Some(allocation) = self.known.table.get(&binding.memory) else { return };
         let cause = Arc::new(StandIn(stand_in.clone()));
-        match self.manager.mark_failed_with(&allocation.handle, binding.range(), cause) {
-            Ok(()) => self.has_marked = true,
-            Err(_) => _ = allocation.refusal.get_or_insert_with(|| stand_in.clone()),
+        let mark = |handle| self.manager.mark_failed_with(handle, binding.range(), cause).ok();
+        match allocation.handle.as_ref().and_then(mark) {
+            Some(()) => self.has_marked = true,
+            None => _ = allocation.refusal.get_or_insert_with(|| stand_in.clone()),
         }
     }
 

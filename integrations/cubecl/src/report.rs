@@ -18,8 +18,9 @@ pub(crate) fn of_stream(memory: &mut Memory, stream: StreamId) -> StreamMemoryRe
     let is_asking = stream == StreamId::current();
     let mut idle = if is_asking { report.reserved_bytes } else { 0 };
 
+    let is_here = |handle| memory.manager.location(handle).is_ok();
     let on_device =
-        || memory.known.table.all().filter(|it| memory.manager.location(&it.handle).is_ok());
+        || memory.known.table.all().filter(|it| it.handle.as_ref().is_some_and(is_here));
     let padded = |size: u64| size.max(1).next_multiple_of(limits.alignment);
     let mut describe = |lifetime, pool, kind| {
         let all = || on_device().filter(|it| it.lifetime == lifetime);

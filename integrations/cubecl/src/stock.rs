@@ -27,7 +27,6 @@ struct Shared {
     has_dropped_pages: AtomicBool,
     /// Whether pages went back that the driver may still hold for unfinished work.
     has_returned_pages: AtomicBool,
-    has_saved_copies: AtomicBool,
 }
 
 impl Deref for Stock {
@@ -64,14 +63,6 @@ impl Stock {
         if self.shared.has_returned_pages.swap(false, Relaxed) { self.finish() } else { Ok(()) }
     }
 
-    pub(crate) fn note_saved_copy(&self) {
-        self.shared.has_saved_copies.store(true, Relaxed);
-    }
-
-    pub(crate) fn has_saved_copies(&self) -> bool {
-        self.shared.has_saved_copies.load(Relaxed)
-    }
-
     pub(crate) fn note_dropped_page(&self) {
         self.shared.has_dropped_pages.store(true, Relaxed);
     }
@@ -80,7 +71,8 @@ impl Stock {
     /// A cleanup would too, but also frees the hundreds of uniforms that it keeps for launches.
     pub(crate) fn return_dropped_pages(&self) {
         let Shared { has_dropped_pages, has_returned_pages, .. } = &*self.shared;
-        if has_dropped_pages.swap(false, Relaxed) {
+        if has_dropped_pages.load(Relaxed) {
+            has_dropped_pages.store(false, Relaxed);
             // It looks first, so a refusal of the byte does no harm.
             _ = self.allocate_dedicated(1, &*self.making_page);
             has_returned_pages.store(true, Relaxed);

@@ -36,9 +36,9 @@ impl Stressor {
 
 /// The manager moves only where that saves memory, so this makes a new allocation and swaps the two.
 fn move_elsewhere(memory: &mut Memory, operand: &OperandRef<'_>) -> Option<()> {
-    let old = memory.known.table.get(&operand.binding.memory).filter(|it| it.handle.can_mut())?;
+    let old = memory.known.table.get(&operand.binding.memory)?;
     let request = Request::new(old.size).addressable().lifetime(old.lifetime);
-    let old = old.handle.clone();
+    let old = old.handle.as_ref().filter(|it| it.can_mut())?.clone();
     let source = memory.whole(&old, Access::Read).ok()?;
     let new = memory.manager.reserve(request).ok()?;
     let target = memory.whole(&new, Access::Overwrite).ok()?;
@@ -46,6 +46,6 @@ fn move_elsewhere(memory: &mut Memory, operand: &OperandRef<'_>) -> Option<()> {
         kernels::copy(&memory.stock, &source, &target);
     }
     memory.stock.order.count(Kind::Untracked);
-    memory.known.table.get(&operand.binding.memory)?.handle = new;
+    memory.known.table.get(&operand.binding.memory)?.handle = Some(new);
     Some(())
 }

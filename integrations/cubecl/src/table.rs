@@ -16,8 +16,8 @@ const POLLS_PER_OPERATION: u64 = 64;
 
 #[derive(Debug)]
 pub(crate) struct Allocation {
-    /// It has no memory if it was refused, or was asked for in a capture and has not been needed yet.
-    pub(crate) handle: Handle,
+    /// It has none if it was refused, or was asked for in a capture and has not been needed yet.
+    pub(crate) handle: Option<Handle>,
     /// Its place among the device's allocations, from 1.
     pub(crate) number: u64,
     pub(crate) size: u64,
@@ -65,9 +65,10 @@ impl Table {
         size: u64,
         lifetime: Lifetime,
         stream: StreamId,
+        handle: Option<Handle>,
     ) {
         self.inserted += 1;
-        let (handle, number) = (Handle::new(), self.inserted);
+        let number = self.inserted;
         let allocation = Allocation { handle, number, size, lifetime, stream, refusal: None };
         let class = (u64::BITS - allocation.size.leading_zeros()) as usize;
         if class >= self.classes.len() {
@@ -89,7 +90,7 @@ impl Table {
     pub(crate) fn placed(&self, memory: &ManagedMemoryBinding) -> Option<&Handle> {
         let (class, row) = self.position(memory)?;
         let Allocation { handle, refusal, .. } = &self.classes[class].rows[row];
-        (refusal.is_none() && handle.has_memory()).then_some(handle)
+        handle.as_ref().filter(|_| refusal.is_none())
     }
 
     fn position(&self, memory: &ManagedMemoryBinding) -> Option<(usize, usize)> {
@@ -124,7 +125,7 @@ impl Table {
                     owners.swap_remove(row);
                     owners.get(row).inspect(|moved| note_row(moved, index, row));
                     let dropped = rows.swap_remove(row);
-                    freed += if dropped.handle.has_memory() { dropped.size } else { 0 };
+                    freed += dropped.handle.map_or(0, |_| dropped.size);
                 }
             }
         }
@@ -138,7 +139,7 @@ mod tests {
 
     fn add(table: &mut Table, size: u64) -> ManagedMemoryBinding {
         let owner = ManagedMemoryHandle::new();
-        table.insert(owner.clone(), size, Lifetime::Transient, StreamId::current());
+        table.insert(owner.clone(), size, Lifetime::Transient, StreamId::current(), None);
         table.note_operation();
         table.free_dropped(Search::Affordable);
         owner.binding()
