@@ -48,6 +48,8 @@ impl Bench {
         let footprint = |side: &Side| {
             self.clean().and_then(|()| side.footprint(program, size, driver.as_ref()))
         };
+        #[cfg(not(cubecl_0_11))]
+        self.stock.gather_kernels(program, size)?;
         for side in [&self.stock, &self.ours] {
             side.time(program, size, &self.restow).context("while compiling and tuning")?;
         }
@@ -62,7 +64,7 @@ impl Bench {
         let footprints = [stock, loose?, tight];
 
         let runs = [(&self.stock, None), (&self.ours, None), (&self.ours, Some(cap))];
-        let (mut times, mut copied) = ([const { Vec::new() }; 3], [0; 3]);
+        let (mut times, mut copied) = ([const { Vec::new() }; 3], [0; 4]);
         let mut results = footprints.each_ref().map(|it| vec![it.results.clone()]);
         for turn in 0..usize::from(rounds) * runs.len() {
             let (side, budget) = runs[turn % runs.len()];
@@ -86,10 +88,11 @@ impl Bench {
         )?;
         let names = ["stock".into(), "restow".into(), format!("restow, budget {budget}")];
         print(&names, &footprints, times.map(medians), live, out)?;
-        let [moved, spilled, fetched] = copied.map(Bytes);
+        let [moved, spilled, fetched, crossed] = copied.map(Bytes);
         writeln!(
             out,
-            "under the budget, a warm step moves {moved}, sends {spilled} to the host and fetches {fetched}"
+            "under the budget, a warm step moves {moved}, sends {spilled} to the host and fetches {fetched}, \
+             for which {crossed} cross the link"
         )?;
 
         judge(&results, out)

@@ -12,6 +12,7 @@ mod tests;
 mod vulkan;
 
 use anyhow::Result;
+use burn::tensor::FloatDType;
 use clap::{Parser, ValueEnum};
 use restow_cubecl::Config;
 use restow_cubecl::restow::Layout;
@@ -35,6 +36,12 @@ struct Options {
     /// compact or arena [default: for the large size, the best that the device has]
     #[arg(long)]
     layout: Option<Layout>,
+    /// Compute in bf16, and not in f32
+    #[arg(long)]
+    bf16: bool,
+    /// Spill tensors as they are, to see what packing gains
+    #[arg(long)]
+    no_packing: bool,
     /// How often each is timed, in turns
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u16).range(1..))]
     rounds: u16,
@@ -57,7 +64,8 @@ fn fitting_size(runtime: Stock) -> Result<Size> {
 }
 
 fn main() -> Result<()> {
-    let Options { program, runtime, size, budget, layout, rounds } = Options::parse();
+    let Options { program, runtime, size, budget, layout, bf16, no_packing, rounds } =
+        Options::parse();
     let size = size.map_or_else(|| fitting_size(runtime), Ok)?;
     let config = match (layout, size) {
         (Some(layout), _) => Config::new().layout(layout),
@@ -65,10 +73,15 @@ fn main() -> Result<()> {
         // An arena may keep back 8 MiB of a budget, which is more than these programs hold.
         (None, Size::Small) => Config::new().layout(Layout::Compact),
     };
-    let bench = match runtime {
+    let config = config.packing(!no_packing);
+    let mut bench = match runtime {
         #[cfg(feature = "cuda")]
         Stock::Cuda => cuda::open(config)?,
         Stock::Vulkan => vulkan::open(config)?,
     };
+    if bf16 {
+        bench.stock.device.configure(FloatDType::BF16)?;
+        bench.ours.device.configure(FloatDType::BF16)?;
+    }
     bench.compare(program, size, budget, rounds, &mut std::io::stdout())
 }

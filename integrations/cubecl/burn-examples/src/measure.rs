@@ -37,8 +37,8 @@ pub(crate) struct Footprint {
 pub(crate) struct Timing {
     pub(crate) results: Results,
     pub(crate) step: Duration,
-    /// The bytes that restow moved, sent to the host and fetched.
-    pub(crate) copied: [u64; 3],
+    /// The bytes that restow moved, sent to the host and fetched, and those that really crossed the link.
+    pub(crate) copied: [u64; 4],
 }
 
 impl Side {
@@ -46,6 +46,16 @@ impl Side {
         self.device.sync()?;
         self.device.memory_cleanup();
         Ok(self.device.sync()?)
+    }
+
+    /// Runs a program without its launches, so that its kernels compile together, on all cores.
+    #[cfg(not(cubecl_0_11))]
+    pub(crate) fn gather_kernels(&self, program: Program, size: Size) -> Result<()> {
+        use cubecl_runtime::execution::{ProcessMode, ProcessModeOverride, StatisticsCollector};
+
+        let _dry = ProcessModeOverride::new(ProcessMode::CompileOnly, &StatisticsCollector::new());
+        program.run(size, &self.device, &mut |_| {})?;
+        self.clean()
     }
 
     /// The pools that hold tensors.
@@ -88,7 +98,7 @@ impl Side {
     pub(crate) fn time(&self, program: Program, size: Size, restow: &Restow) -> Result<Timing> {
         let copied = || {
             let report = restow.report();
-            [report.moved_bytes, report.spilled_bytes, report.fetched_bytes]
+            [report.moved_bytes, report.spilled_bytes, report.fetched_bytes, report.crossed_bytes]
         };
         let (mut first, mut end, mut results) = (None, Instant::now(), Vec::new());
         program.run(size, &self.device, &mut |result| {
@@ -98,7 +108,7 @@ impl Side {
         })?;
         let ((before, start), after) = (first.context("it made no step")?, copied());
         let steps = results.len() as u32 - 1;
-        let copied = [0, 1, 2].map(|kind| (after[kind] - before[kind]) / u64::from(steps));
+        let copied = [0, 1, 2, 3].map(|kind| (after[kind] - before[kind]) / u64::from(steps));
         Ok(Timing { results, step: (end - start) / steps, copied })
     }
 }
