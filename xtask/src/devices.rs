@@ -170,9 +170,10 @@ impl Device {
     }
 }
 
+/// Loading NVIDIA's library as root makes its node even with no GPU, but that node does not open.
 fn has_gpu() -> bool {
     !cfg!(target_os = "linux")
-        || ["/dev/nvidiactl", "/dev/dri/renderD128"].iter().any(|node| Path::new(node).exists())
+        || ["/dev/nvidiactl", "/dev/dri/renderD128"].iter().any(|node| fs::File::open(node).is_ok())
 }
 
 #[derive(Default, clap::Args)]
