@@ -61,7 +61,7 @@ enum restow_status restow_allocate(int device, void *stream, size_t size, void *
 
 /* Frees an allocation, or ignores NULL. Never waits. Its own stream may be given the memory at once.
  * Other streams get it, and the driver gets it back, only after the work that any stream has now.
- * Under paging, a launch may still name it until the next request, trim or read of statistics. */
+ * While there is room, they also leave it alone until this thread's next request and its work up to then. */
 enum restow_status restow_free(void *pointer);
 
 /* Notes that another stream, of any device, uses an allocation. Once that is freed, not even its own

@@ -140,9 +140,12 @@ impl Device {
         let Heap { manager, lanes, .. } = &mut self.heaps[side as usize];
         // SAFETY: the caller vouches for the stream.
         let lane = unsafe { lanes.for_request(manager, stream) }?;
-        self.paging.finish_frees_for(lane);
-        let spare = if side == Side::Device { self.spares.take(lane, size) } else { None };
-        let block = match spare {
+        lanes.get(lane).end_last_frees(&mut self.fences);
+        let spare = (side == Side::Device).then(|| {
+            self.paging.end_last_frees(lane);
+            self.spares.take(lane, size)
+        });
+        let block = match spare.flatten() {
             Some(spare) => spare,
             None => self.allocate_anew(side, (stream, lane), size, is_snug)?,
         };
@@ -188,6 +191,11 @@ impl Device {
         if self.paging.cap > 0 || self.paging.paged().is_some() {
             self.admit_with_overflow(side, size)?;
         }
+        self.heaps[side as usize].lanes.end_last_frees(&mut self.fences, |lane| {
+            if side == Side::Device {
+                self.paging.end_last_frees(lane);
+            }
+        });
         self.give_back_spares(Spares::take_large)?;
         if self.heap(side).lanes.others_hold_back(lane, BYTES_WORTH_A_FENCE) {
             self.close_lanes()?;
@@ -323,7 +331,7 @@ impl Device {
         let lanes = &mut self.heaps[side as usize].lanes;
         // The default stream allocates all the time, so no graph can count on its freed memory.
         let may_be_captured = era != captures::era() && !stream.handle().is_null();
-        lanes.get(block.lane).has_freed_captured_memory |= may_be_captured;
+        lanes.get(block.lane).last_frees.add(may_be_captured);
         let graphs = lanes.graphs_using(block.lane).cloned();
         let is_spare = side == Side::Device
             && Spares::suits(block.size)
@@ -331,8 +339,7 @@ impl Device {
             && graphs.is_none()
             && !self.journal.is_kept();
         let graphs = graphs.filter(|_| side == Side::Device);
-        let kept_by = may_be_captured.then_some(block.lane);
-        self.paging.note_free(block.addresses(), (graphs, kept_by), &mut self.fences);
+        self.paging.note_free(block.addresses(), block.lane, graphs, &mut self.fences);
         if !is_spare {
             return Some(self.give_back(side, block, &other_uses));
         }
@@ -386,11 +393,22 @@ impl Device {
         self.heaps.iter_mut().try_for_each(|heap| heap.lanes.close(&heap.manager, &mut self.fences))
     }
 
+    /// Ends all [last frees](crate::last_frees), because their memory is needed.
+    pub(crate) fn give_up_last_frees(&mut self) {
+        self.paging.end_all_last_frees();
+        self.heaps.iter_mut().for_each(|heap| heap.lanes.give_up_last_frees());
+    }
+
+    /// Whether the device's own heap could grow by this much.
+    pub(crate) fn can_grow_by(&self, size: u64) -> Result<bool> {
+        let own = &self.heaps[Side::Device as usize];
+        let is_allowed = own.reserved_bytes().saturating_add(size) <= own.budget;
+        Ok(is_allowed && self.paging.paged().is_none() && size <= self.cuda.free_bytes()?)
+    }
+
     /// Requests a fence for all that has been freed so far, and returns the number of the last fence.
     pub(crate) fn fence_all_frees(&mut self) -> Result<u64> {
         self.give_back_unused_blocks()?;
-        self.paging.finish_frees();
-        self.heaps.iter_mut().for_each(|heap| heap.lanes.give_up_caution());
         self.close_lanes()?;
         Ok(self.fences.last())
     }
@@ -446,7 +464,6 @@ impl Device {
     /// Returns to the driver what holds no allocation and no unfinished work. True if that is all of the
     /// memory that holds no allocation.
     pub(crate) fn trim(&mut self) -> Result<bool> {
-        self.paging.finish_frees();
         self.heaps.iter().try_for_each(|heap| heap.manager.trim())?;
         let has_idle_memory = |heap: &Heap| match &heap.map {
             Some(map) => Segments::has_idle_piece(map, self.placed()),
@@ -456,7 +473,6 @@ impl Device {
     }
 
     pub(crate) fn set_budget(&mut self, bytes: u64) -> Result {
-        self.paging.finish_frees();
         let keeper = match self.paging.paged() {
             Some(_) => Keeper::Pager,
             None if self.paging.has_pager() => Keeper::Storage,

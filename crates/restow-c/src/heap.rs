@@ -63,7 +63,7 @@ impl Heap {
         let batch = lane.batch(manager)?;
         let ((handle, place), batch) = (manager.reserve_in(batch, request)?, batch.value());
         let address = place.address.ok_or_else(|| Error::Invalid("a CUDA page has no address"))?;
-        (lane.allocations, lane.has_freed_captured_memory) = (lane.allocations + 1, false);
+        lane.allocations += 1;
         Ok(Block { handle, address, size, lane: id, batch })
     }
 

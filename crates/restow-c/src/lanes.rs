@@ -2,7 +2,7 @@
 //!
 //! A lane's open batch stamps what the lane frees, so the manager gives that memory back to the same
 //! lane at once and to nobody else. The batch counts as finished only when a [fence](crate::fences)
-//! that follows it has passed.
+//! that follows it has passed. If the batch has [last frees](crate::last_frees), that fence follows their end.
 //!
 //! A graph goes on using the memory that was allocated during its capture, freed or not. So a stream has
 //! a second lane for its captures, whose batch stays open until their graphs are gone.
@@ -16,6 +16,7 @@ use slab::Slab;
 
 use crate::failure::Result;
 use crate::fences::Fences;
+use crate::last_frees::LastFrees;
 use crate::stream_name::StreamName;
 
 /// A batch is closed after this many frees, so that unused views can be unmapped.
@@ -44,6 +45,15 @@ struct Captures {
     era: Option<u64>,
 }
 
+/// A batch that takes no more frees.
+struct Closed {
+    value: u64,
+    /// The fence after its frees. It is enough when memory is short.
+    early_fence: u64,
+    /// The fence that finishes it. There is none while it has last frees.
+    fence: Option<u64>,
+}
+
 pub(crate) struct Lane {
     /// `None` once the program's stream has been destroyed.
     name: Option<StreamName>,
@@ -53,16 +63,12 @@ pub(crate) struct Lane {
     /// Only the host raises its timeline.
     marker: CudaMarker,
     batch: Option<Batch>,
-    /// The value of each closed batch, after the fence that finishes it.
-    closed: VecDeque<(u64, u64)>,
+    closed: VecDeque<Closed>,
     pub(crate) allocations: usize,
     /// What has been freed under the open batch.
     frees: u32,
     freed_bytes: u64,
-    /// Whether the lane's last act was to free memory that a graph may have captured. A program can get
-    /// away with that under PyTorch, which never gives one stream's memory to another. So that memory
-    /// stays with the lane until the lane allocates again, or the memory is needed.
-    pub(crate) has_freed_captured_memory: bool,
+    pub(crate) last_frees: LastFrees,
 }
 
 impl Lane {
@@ -99,16 +105,26 @@ impl Lane {
     #[inline]
     fn holds_back(&self, bytes: u64) -> bool {
         (self.freed_bytes >= bytes || self.frees >= MOST_FREES)
-            && !self.has_freed_captured_memory
+            && !self.last_frees.may_be_captured()
             && self.captures.as_ref().is_none_or(|captures| captures.graphs.are_gone())
     }
 
     fn close(&mut self, manager: &Manager<CudaStorage>, fence: u64) -> Result {
         let Some(batch) = self.batch.take() else { return Ok(()) };
-        self.closed.pop_back_if(|(last, _)| *last == fence);
-        self.closed.push_back((fence, batch.value()));
+        self.closed.pop_back_if(|last| last.early_fence == fence);
+        let (early_fence, fence) = (fence, (!self.last_frees.exist()).then_some(fence));
+        self.closed.push_back(Closed { value: batch.value(), early_fence, fence });
         (self.frees, self.freed_bytes) = (0, 0);
         Ok(manager.submit(batch, |_, _| Ok(()))?)
+    }
+
+    /// Lets the last frees pass on after all the work that has been launched so far.
+    #[inline]
+    pub(crate) fn end_last_frees(&mut self, fences: &mut Fences) {
+        self.last_frees.clear();
+        for closed in self.closed.iter_mut().rev().take_while(|closed| closed.fence.is_none()) {
+            closed.fence = Some(fences.request());
+        }
     }
 }
 
@@ -231,16 +247,31 @@ impl Lanes {
         lanes.try_for_each(|(_, lane)| lane.close(manager, fences.request()))
     }
 
-    /// Lets the next [`close`](Self::close) cover what was only kept out of caution.
-    pub(crate) fn give_up_caution(&mut self) {
-        self.lanes.iter_mut().for_each(|(_, lane)| lane.has_freed_captured_memory = false);
+    /// Ends the last frees that a request of this thread leaves behind, and tells `ended` of their lanes.
+    #[inline]
+    pub(crate) fn end_last_frees(&mut self, fences: &mut Fences, mut ended: impl FnMut(LaneId)) {
+        for (row, lane) in &mut self.lanes {
+            if lane.last_frees.are_left_behind(lane.name.is_some()) {
+                lane.end_last_frees(fences);
+                ended(LaneId(row));
+            }
+        }
+    }
+
+    /// Lets all that has been freed pass on after the work that was launched before its free.
+    pub(crate) fn give_up_last_frees(&mut self) {
+        for (_, lane) in &mut self.lanes {
+            lane.last_frees.clear();
+            lane.closed.iter_mut().for_each(|closed| closed.fence = Some(closed.early_fence));
+        }
     }
 
     /// Finishes the batches that the fences up to `passed` cover.
     pub(crate) fn catch_up(&mut self, passed: u64) {
+        let is_finished = |closed: &mut Closed| closed.fence.is_some_and(|fence| fence <= passed);
         for (_, lane) in &mut self.lanes {
-            while let Some((_, value)) = lane.closed.pop_front_if(|(fence, _)| *fence <= passed) {
-                lane.marker.mark_finished(value);
+            while let Some(closed) = lane.closed.pop_front_if(is_finished) {
+                lane.marker.mark_finished(closed.value);
             }
         }
     }
@@ -281,7 +312,7 @@ impl Lanes {
             allocations: 0,
             frees: 0,
             freed_bytes: 0,
-            has_freed_captured_memory: false,
+            last_frees: LastFrees::default(),
         };
         Ok(LaneId(self.lanes.insert(lane)))
     }

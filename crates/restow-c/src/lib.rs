@@ -12,6 +12,7 @@ mod heap;
 mod held;
 mod journal;
 mod lanes;
+mod last_frees;
 mod listing;
 mod observer;
 mod paging;
@@ -316,8 +317,7 @@ extern "C" fn restow_read_paging(device: c_int, figures: Out<'_, paged::Figures>
 
 fn paging_figures(index: usize) -> Result<paged::Figures> {
     let Some(paged) = paged::of(index) else { return Ok(paged::Figures::default()) };
-    devices::open(index)?.paging.finish_frees_on_the_host();
-    Ok(paged.figures())
+    Ok(paged.figures(devices::open(index)?.paging.last_frees()))
 }
 
 #[unsafe(no_mangle)]

@@ -97,7 +97,12 @@ fn allocate_snugly(
     size: u64,
     attempt: impl Fn(&mut Device) -> Result<u64>,
 ) -> Result<u64> {
-    let (fence, start) = (devices::open(index)?.fence_all_frees()?, Instant::now());
+    let mut device = devices::open(index)?;
+    if !device.can_grow_by(size)? {
+        device.give_up_last_frees();
+    }
+    let (fence, start) = (device.fence_all_frees()?, Instant::now());
+    drop(device);
     until_fence(index, fence, |device| {
         if start.elapsed() > LONGEST_WAIT_FOR_BETTER_PIECES {
             device.fences.give_up(fence);
@@ -175,7 +180,7 @@ pub(crate) fn wake(index: usize, tag: Option<Tag>) -> Result {
 
 pub(crate) fn release_host_copies(index: usize) -> Result {
     let Some(paged) = paged::of(index) else { return Ok(()) };
-    devices::open(index)?.paging.finish_frees();
+    devices::open(index)?.give_up_last_frees();
     paged.pager.drop_host_copies();
     paged.trim()?;
     free_pinned_pages(index)
@@ -202,26 +207,31 @@ fn allocate_patiently(
     attempt: impl Fn(&mut Device, Side) -> Result<u64>,
 ) -> Result<u64> {
     let round = || {
-        let fence = devices::open(index)?.fence_all_frees()?;
-        until_fence(index, fence, |device| {
+        until_fence(index, claim_all_frees(index)?, |device| {
             let placed = attempt(device, side);
             let may_fit = placed.as_ref().is_err_and(is_full) && device.budget_allows(side, size);
             (placed, may_fit)
         })
     };
-    for _ in 1..MOST_ROUNDS {
-        match round() {
-            Err(failure) if is_full(&failure) => {}
-            placed => return placed,
+    let mut placed = attempt(&mut *devices::open(index)?, side);
+    for _ in 0..MOST_ROUNDS {
+        if placed.as_ref().is_err_and(is_full) {
+            placed = round();
         }
     }
-    round()
+    placed
+}
+
+/// Returns the fence after which all that has been freed is idle, last frees too.
+fn claim_all_frees(index: usize) -> Result<u64> {
+    let mut device = devices::open(index)?;
+    device.give_up_last_frees();
+    device.fence_all_frees()
 }
 
 /// Returns to the driver all that holds no allocation. It waits only while such memory has work on it.
 pub(crate) fn trim(index: usize) -> Result {
-    let fence = devices::open(index)?.fence_all_frees()?;
-    until_fence(index, fence, |device| match device.trim() {
+    until_fence(index, claim_all_frees(index)?, |device| match device.trim() {
         Ok(is_complete) => (Ok(()), !is_complete),
         Err(failure) => (Err(failure), false),
     })?;
@@ -232,6 +242,7 @@ pub(crate) fn trim(index: usize) -> Result {
 pub(crate) fn set_budget(index: usize, bytes: u64) -> Result {
     let is_over_budget = || Ok::<_, Failure>(devices::open(index)?.is_over_budget(Side::Device));
     let paged = || Ok::<_, Failure>(devices::open(index)?.paging.paged());
+    devices::open(index)?.give_up_last_frees();
     devices::open(index)?.set_budget(bytes)?;
     devices::open(index)?.prepare_to_page()?;
     if paged()?.is_none() && is_over_budget()? {

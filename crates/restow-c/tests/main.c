@@ -34,7 +34,7 @@ static int passes(const struct test *test) {
 int main(int count, char **arguments) {
   const struct test *const lists[] = {basic_tests, stream_tests, capture_tests, process_tests,
                                       paging_tests, sleep_tests, trust_tests, table_tests,
-                                      random_tests};
+                                      random_tests, last_free_tests};
   int passed = 0;
   int failed = 0;
   load_driver();

@@ -253,7 +253,8 @@ static void run_programs(void) {
   }
   /* This takes back any failure that has not struck. */
   (void)driver.share_plan();
-  CHECK(checks > BLOCKS && paging().fetched_bytes > 0 && paging().host_bytes == 0);
+  CHECK(checks > BLOCKS && paging().fetched_bytes > 0);
+  CHECK(paging().host_bytes == 0);
 }
 
 static void random_programs_keep_their_bytes_under_paging(void) {

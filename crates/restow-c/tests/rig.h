@@ -24,7 +24,7 @@ struct test {
 #define ON_STAND_IN(function, lacking) {#function, function, lacking}
 
 extern const struct test basic_tests[], stream_tests[], capture_tests[], process_tests[], paging_tests[],
-    sleep_tests[], trust_tests[], table_tests[], random_tests[];
+    sleep_tests[], trust_tests[], table_tests[], random_tests[], last_free_tests[];
 
 /* The other process of the tests of sharing. Returns its exit status. */
 int receive(const char *ticket, size_t offset, size_t size);

@@ -255,10 +255,12 @@ static void a_lone_streams_idle_memory_is_not_held_by_its_later_work(void) {
   OK(restow_free(kept));
 }
 
-/* No budget tells restow that the room is short, as when another process has most of the device. */
+/* No budget tells restow that the room is short: another library has most of the stand-in's 2 GiB. */
 static void a_large_free_is_fenced_however_much_room_there_is(void) {
   void *first = new_stream();
   void *blocks[3];
+  void *taken = NULL;
+  CHECK(driver.allocate_plain(&taken, mib(1100)) == 0);
   OK(restow_allocate(0, first, mib(600), &blocks[0]));
   OK(restow_allocate(0, first, mib(256), &blocks[1]));
   OK(restow_free(blocks[1]));
@@ -401,11 +403,11 @@ const struct test stream_tests[] = {
     TEST(trimming_with_nothing_to_return_does_not_wait),
     TEST(memory_that_was_idle_at_its_free_is_not_held_by_later_work),
     TEST(a_lone_streams_idle_memory_is_not_held_by_its_later_work),
-    TEST(a_large_free_is_fenced_however_much_room_there_is),
     TEST(weights_wait_for_pieces_of_their_own),
     TEST(weights_do_not_wait_for_ever),
     TEST(a_waiting_thread_holds_up_no_other),
     TEST(threads_keep_their_bytes),
+    ON_STAND_IN(a_large_free_is_fenced_however_much_room_there_is, ""),
     ON_STAND_IN(a_green_stream_is_waited_for, ""),
     ON_STAND_IN(a_peers_work_is_waited_for, ""),
     ON_STAND_IN(a_third_stream_gets_nothing_that_an_unknown_one_still_reads, "context events"),

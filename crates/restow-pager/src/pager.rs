@@ -13,7 +13,7 @@ use restow_storage::paging::Paging;
 use crate::allocations::{AllocationId, Allocations, Stay, Tag};
 use crate::ledger::{Contents, Figures, Launch, Ledger, Purpose};
 use crate::mover::{Arrival, Mover};
-use crate::piece::{Piece, Queue, Sum};
+use crate::piece::{Queue, Sum};
 use crate::shared::{Result, Shared};
 use crate::stamps::Stamp;
 
@@ -121,12 +121,6 @@ impl<P: Paging> Pager<P> {
     /// Forgets an allocation. The work that is known to use it may still be running.
     pub fn remove(&self, id: AllocationId) {
         self.shared.ledger().remove(id);
-    }
-
-    /// Whether an allocation is on the host or packed, or on its way there.
-    pub fn is_away(&self, id: AllocationId) -> bool {
-        let table = &self.shared.ledger().table;
-        !table.allocations.get(id).wish.plain || table.pieces_of(id).any(Piece::is_served_from_host)
     }
 
     /// Makes an allocation stay on the device at least as firmly as this.
@@ -381,5 +375,12 @@ impl<P: Paging> Pager<P> {
     /// The pager's figures now.
     pub fn figures(&self) -> Figures {
         self.shared.ledger().figures(self.shared.back_end.device_bytes())
+    }
+
+    /// The same, but [`on_host`](Figures::on_host) leaves out the pieces that only these allocations keep.
+    pub fn figures_without(&self, ids: impl IntoIterator<Item = AllocationId>) -> Figures {
+        let ledger = self.shared.ledger();
+        let figures = ledger.figures(self.shared.back_end.device_bytes());
+        Figures { on_host: figures.on_host - ledger.table.away_only_for(ids), ..figures }
     }
 }

@@ -6,7 +6,7 @@ use std::ops::Range;
 use restow_storage::paging::Paging;
 
 use crate::allocations::{AllocationId, Allocations, Wish};
-use crate::piece::Piece;
+use crate::piece::{Piece, Sum};
 use crate::pieces::Pieces;
 
 pub(crate) struct Table<P: Paging> {
@@ -107,6 +107,17 @@ impl<P: Paging> Table<P> {
 
     pub(crate) fn pieces_of(&self, id: AllocationId) -> impl Iterator<Item = &Piece<P>> {
         self.allocations.get(id).pieces.iter().map(|&row| &self.pieces[row])
+    }
+
+    /// The part of [`Sum::Away`] whose bytes only these allocations keep.
+    pub(crate) fn away_only_for(&self, ids: impl IntoIterator<Item = AllocationId>) -> u64 {
+        let keeping =
+            ids.into_iter().map(|id| self.allocations.get(id)).filter(|it| it.keeps_bytes);
+        let mut rows: Vec<_> = keeping.flat_map(|it| &it.pieces).copied().collect();
+        rows.sort_unstable();
+        let pieces = rows.chunk_by(usize::eq).map(|same| (&self.pieces[same[0]], same.len()));
+        let alone = pieces.filter(|&(piece, keepers)| piece.keepers as usize == keepers);
+        alone.map(|(piece, _)| piece.shares()[Sum::Away as usize]).sum()
     }
 
     /// Whether an allocation is wanted, and not open yet.

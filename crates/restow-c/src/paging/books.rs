@@ -58,12 +58,8 @@ pub(crate) struct Books {
     /// Such allocations that the program has freed, each with the fence after which no work can use it.
     freed_stays: VecDeque<(u64, AllocationId)>,
     graph_blocks: Vec<GraphBlock>,
-    /// What has been freed since the last request. Under PyTorch a temporary's pointer is good until then, and
-    /// many extensions launch work on one.
-    just_freed: Vec<Freed>,
-    /// Freed memory that a graph may have captured, for as long as its lane
-    /// [keeps it](crate::lanes::Lane::has_freed_captured_memory).
-    kept_by_lanes: HashMap<LaneId, Vec<Freed>>,
+    /// The [last frees](crate::last_frees) of the lanes of the device's own heap, which launches may name.
+    last_frees: HashMap<LaneId, Vec<Freed>>,
 }
 
 fn new_back_end(map: &SpanMap) -> Result<CudaPaging> {
@@ -72,6 +68,13 @@ fn new_back_end(map: &SpanMap) -> Result<CudaPaging> {
     let back_end = CudaPaging::new(map, &key)?.with_spare_host_bytes(spare_on_the_machine);
     let packing = std::env::var_os(PACKING);
     Ok(if packing.is_some_and(|it| it == "0") { back_end.without_packing() } else { back_end })
+}
+
+fn forget(paged: &Paged, freed: &mut Vec<Freed>) {
+    for (addresses, id) in freed.drain(..) {
+        tables::forget(addresses);
+        paged.pager.remove(id);
+    }
 }
 
 impl Books {
@@ -174,23 +177,20 @@ impl Books {
         }
     }
 
-    /// Notes a free. `graphs` are those that go on using the memory, if any do. `kept_by` is its lane,
-    /// if that keeps it for a graph that may.
+    /// Notes a free. `graphs` are those that go on using the memory, if any do.
     #[inline]
     pub(crate) fn note_free(
         &mut self,
         addresses: Range<u64>,
-        (graphs, kept_by): (Option<Graphs>, Option<LaneId>),
+        lane: LaneId,
+        graphs: Option<Graphs>,
         fences: &mut Fences,
     ) {
         let was_kept = !self.stays.is_empty() && self.stays.remove(&addresses.start).is_some();
         let tag = (!self.tags.is_empty()).then(|| self.tags.remove(&addresses.start)).flatten();
         let id = self.paged.and_then(|_| self.ids.remove(&addresses.start));
         if let Some(id) = id.filter(|_| self.is_paging && graphs.is_none() && !was_kept) {
-            return match kept_by {
-                Some(lane) => self.kept_by_lanes.entry(lane).or_default().push((addresses, id)),
-                None => self.just_freed.push((addresses, id)),
-            };
+            return self.last_frees.entry(lane).or_default().push((addresses, id));
         }
         tables::forget(addresses.clone());
         if let Some((Paged { pager, .. }, id)) = self.paged.zip(id) {
@@ -206,33 +206,24 @@ impl Books {
         self.graph_blocks.extend(graphs.map(|graphs| GraphBlock { graphs, addresses, tag, id }));
     }
 
-    /// Lets the pager forget all that has been freed. That must come before the manager may give it back.
-    pub(crate) fn finish_frees(&mut self) {
-        self.just_freed.extend(self.kept_by_lanes.drain().flat_map(|(_, freed)| freed));
-        self.finish_frees_where(|_, _| true);
-    }
-
-    /// The same for what the manager may reuse for a request of this lane.
+    /// Lets the pager forget a lane's last frees. That must come before the manager may reuse them.
     #[inline]
-    pub(crate) fn finish_frees_for(&mut self, lane: LaneId) {
-        if !self.kept_by_lanes.is_empty() {
-            self.just_freed.extend(self.kept_by_lanes.remove(&lane).into_iter().flatten());
+    pub(crate) fn end_last_frees(&mut self, lane: LaneId) {
+        if let Some(paged) = self.paged
+            && let Some(freed) = self.last_frees.get_mut(&lane)
+        {
+            forget(paged, freed);
         }
-        self.finish_frees_where(|_, _| true);
     }
 
-    /// Keeps what has just been freed out of the figures of host memory.
-    pub(crate) fn finish_frees_on_the_host(&mut self) {
-        self.finish_frees_where(|paged, id| paged.pager.is_away(id));
+    pub(crate) fn end_all_last_frees(&mut self) {
+        if let Some(paged) = self.paged {
+            self.last_frees.values_mut().for_each(|freed| forget(paged, freed));
+        }
     }
 
-    #[inline]
-    fn finish_frees_where(&mut self, is_due: impl Fn(&Paged, AllocationId) -> bool) {
-        let Some(paged) = self.paged else { return };
-        for (addresses, id) in self.just_freed.extract_if(.., |it| is_due(paged, it.1)) {
-            tables::forget(addresses);
-            paged.pager.remove(id);
-        }
+    pub(crate) fn last_frees(&self) -> impl Iterator<Item = AllocationId> {
+        self.last_frees.values().flatten().map(|&(_, id)| id)
     }
 
     /// Lets the pager forget the freed memory that graphs and unseen work have finished with. That must come

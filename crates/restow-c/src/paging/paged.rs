@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use restow::Bytes;
 use restow::storage::StorageError;
 use restow_cuda::{CudaDevice, CudaPaging, PinnedSlab};
-use restow_pager::{Contents, Launch, Pager, Purpose, Tag};
+use restow_pager::{AllocationId, Contents, Launch, Pager, Purpose, Tag};
 
 use super::slabs::{Slabs, spare_on_the_machine};
 use super::threads::{Pace, Worker};
@@ -286,8 +286,9 @@ impl Paged {
         Ok(())
     }
 
-    pub(crate) fn figures(&self) -> Figures {
-        let figures = self.pager.figures();
+    /// `freed` are allocations that the program has freed, and that the pager still follows.
+    pub(crate) fn figures(&self, freed: impl Iterator<Item = AllocationId>) -> Figures {
+        let figures = self.pager.figures_without(freed);
         Figures {
             host_bytes: figures.on_host,
             pinned_bytes: lock(&self.slabs).pinned_bytes,
