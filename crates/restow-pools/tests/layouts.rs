@@ -5,7 +5,7 @@ use restow_pools::storage::reorder::{Options, ReorderDevice, ReorderStorage};
 use restow_pools::storage::sim::SimStorage;
 use restow_pools::storage::{Limits, Storage, StorageError, StorageRange};
 use restow_pools::{
-    BlockId, Fit, Host, Layout, OutdatedPages, PassLimits, Pool, Reach, StorageHost,
+    BlockId, Fit, Host, Layout, OutdatedPages, PassLimits, Pool, PoolUsage, Reach, StorageHost,
 };
 
 const KIB: u64 = 1 << 10;
@@ -242,4 +242,45 @@ fn with_a_standard_piece_the_stable_layout_grows_by_whole_pieces_and_stitches_no
     let larger = reserve(&mut pool, 64 * MIB, &mut host);
     assert_eq!((pool.stitched_from(larger), pool.usage().reserved_bytes), (None, 224 * MIB));
     pool.check_invariants();
+}
+
+/// Makes two blocks of each size in turn, as an optimizer makes its two moments.
+fn moments(pool: &mut Pool, host: &mut StorageHost<SimStorage>) -> Vec<[BlockId; 2]> {
+    let sizes = [12, 4, 16, 16, 3, 50].into_iter().cycle().take(24);
+    sizes.map(|size| [(); 2].map(|()| reserve(pool, size * MIB, host))).collect()
+}
+
+#[test]
+fn with_a_standard_piece_pairs_that_last_share_no_piece_and_are_reused_and_released() {
+    let mut limits = SimStorage::default_limits();
+    limits.standard_piece = Some(32 * MIB);
+    let (mut pool, mut host) = simulated(Layout::Stable, limits);
+    let pairs = moments(&mut pool, &mut host);
+    let pages =
+        |side: usize| pairs[2..].iter().map(|pair| pool.range(pair[side]).page).collect::<Vec<_>>();
+    let (firsts, seconds) = (pages(0), pages(1));
+    assert!(firsts.iter().all(|page| !seconds.contains(page)));
+    let PoolUsage { reserved_bytes, used_bytes, .. } = pool.usage();
+    assert!(reserved_bytes < used_bytes + 64 * MIB);
+
+    pairs.into_iter().flatten().for_each(|block| pool.free(block));
+    let pairs = moments(&mut pool, &mut host);
+    assert_eq!(pool.usage().reserved_bytes, reserved_bytes);
+    pairs.into_iter().flatten().for_each(|block| pool.free(block));
+    pool.trim(&mut host).unwrap();
+    assert_eq!(pool.usage().reserved_bytes, 0);
+    pool.check_invariants();
+}
+
+#[test]
+fn under_a_limit_any_block_gets_the_memory_that_pairs_have_left() {
+    for size in [512 * KIB, 20 * MIB, 800 * MIB] {
+        let mut limits = SimStorage::default_limits();
+        limits.standard_piece = Some(32 * MIB);
+        let (mut pool, mut host) = simulated(Layout::Stable, limits);
+        moments(&mut pool, &mut host).into_iter().flatten().for_each(|block| pool.free(block));
+        let mut host = host.with_budget(pool.usage().reserved_bytes);
+        (0..800 * MIB / size).for_each(|_| _ = reserve(&mut pool, size, &mut host));
+        pool.check_invariants();
+    }
 }

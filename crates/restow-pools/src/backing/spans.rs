@@ -16,12 +16,18 @@ pub(crate) enum Tier {
     Small,
     Medium,
     Large,
+    /// Large blocks that are kept apart from the others.
+    Twin,
 }
 
 impl Tier {
     /// Medium and large blocks reuse each other's holes.
     pub(crate) fn class(self) -> Class {
-        if self == Self::Small { Class::Small } else { Class::Large }
+        match self {
+            Self::Small => Class::Small,
+            Self::Medium | Self::Large => Class::Large,
+            Self::Twin => Class::Aside,
+        }
     }
 }
 

@@ -13,7 +13,7 @@ use crate::space::{BlockRow, Class, Draft, PageRow, Space};
 
 /// The pages that would merge into pages of `size` bytes, sparsest first.
 pub(crate) fn small_pages(space: &Space, size: u64) -> Vec<PageRow> {
-    let is_ordinary = |class| matches!(class, Class::Large | Class::Outgrown);
+    let is_ordinary = |class| matches!(class, Class::Large | Class::Aside);
     let mut pages = space
         .pages_where(|_, page| page.size <= size / 2 && page.is_loose() && is_ordinary(page.class));
     pages.sort_by_key(|&page| space.page(page).density());

@@ -220,9 +220,7 @@ impl Space {
     /// Takes a block from a page of its own class, or else from any that is open.
     pub(crate) fn take_anywhere(&mut self, fit: Fit) -> Option<BlockRow> {
         let class = self.class_of(fit.size);
-        [class, class.other(), Class::Outgrown]
-            .into_iter()
-            .find_map(|class| self.take_in(class, fit))
+        [class, class.other(), Class::Aside].into_iter().find_map(|class| self.take_in(class, fit))
     }
 
     /// Takes a block from the start of a slot if the hole has one, and else from the hole's start.

@@ -45,10 +45,10 @@ impl Growth {
                 Cut::For(each) => each,
                 Cut::Unknown => continue,
             };
-            if !near.contains(&each) && page.class != Class::Outgrown {
+            if !near.contains(&each) && page.class != Class::Aside {
                 continue;
             }
-            if just_smaller.contains(&each) || (page.class == Class::Outgrown && each < size) {
+            if just_smaller.contains(&each) || (page.class == Class::Aside && each < size) {
                 outgrown.push(row);
                 in_slots += if matches!(page.cut, Cut::Slots(_)) { page.size } else { 0 };
             }
@@ -80,11 +80,11 @@ impl Growth {
     pub(super) fn retire_outgrown_pages(&self, job: &mut Job<'_>) {
         for &page in &self.outgrown {
             if job.space.page(page).class == Class::Large {
-                job.space.set_class(page, Class::Outgrown);
+                job.space.set_class(page, Class::Aside);
             }
         }
         let mut empty = job.space.empty_pages();
-        empty.retain(|&page| job.space.page(page).class == Class::Outgrown);
+        empty.retain(|&page| job.space.page(page).class == Class::Aside);
         empty.into_iter().for_each(|page| job.release_page(page));
     }
 }
@@ -94,7 +94,7 @@ impl Growth {
 pub(super) fn empty_stragglers(job: &mut Job<'_>, target: u64) -> Result<(), StorageError> {
     let mut pages = job
         .space
-        .pages_where(|_, page| page.class == Class::Outgrown && page.is_loose() && page.free > 0);
+        .pages_where(|_, page| page.class == Class::Aside && page.is_loose() && page.free > 0);
     pages.sort_by_key(|&page| job.space.page(page).density());
     for page in pages.into_iter().take(OUTGROWN_PAGES) {
         if job.reserved() <= target || job.left().visits == 0 {
@@ -105,7 +105,7 @@ pub(super) fn empty_stragglers(job: &mut Job<'_>, target: u64) -> Result<(), Sto
         let blocks: Vec<_> = blocks.map(|(id, _)| id).collect();
         job.done.visits += 4 * blocks.len() as u64;
         let draft = job.space.draft_into_holes(blocks);
-        job.space.set_class(page, Class::Outgrown);
+        job.space.set_class(page, Class::Aside);
         if let Some(draft) = draft
             && job.run_draft(draft)? == Ran::Landed
         {

@@ -246,7 +246,7 @@ impl Miss<'_, '_> {
     fn reopen_page_of(&mut self, block: BlockRow) {
         let (space, is_growing) = (&mut *self.job.space, matches!(self.page.cut, Cut::Slots(_)));
         let page = space.block(block).page;
-        if space.page(page).class == Class::Outgrown && !is_growing {
+        if space.page(page).class == Class::Aside && !is_growing {
             space.set_class(page, Class::Large);
             space.set_cut(page, Cut::Unknown);
         }

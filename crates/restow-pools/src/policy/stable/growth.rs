@@ -32,10 +32,19 @@ pub(super) struct Growth {
 }
 
 impl Growth {
+    /// In the span for the block's size.
+    pub(super) fn new(job: &Job<'_>, sizes: Sizes, fit: Fit, reuse: Reuse) -> Option<Self> {
+        Self::in_tier(job, sizes, (sizes.tier(fit.size), fit), reuse)
+    }
+
     /// Chooses the first gap that holds the block. That keeps the pool at low addresses, however often
     /// it is trimmed.
-    pub(super) fn new(job: &Job<'_>, sizes: Sizes, fit: Fit, reuse: Reuse) -> Option<Self> {
-        let tier = sizes.tier(fit.size);
+    pub(super) fn in_tier(
+        job: &Job<'_>,
+        sizes: Sizes,
+        (tier, fit): (Tier, Fit),
+        reuse: Reuse,
+    ) -> Option<Self> {
         let (span, grain) = (open_span(job, tier)?, sizes.grain(tier));
         span.gaps(job.space).find_map(|gap| {
             let (before, after) = match reuse {

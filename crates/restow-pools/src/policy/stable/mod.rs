@@ -12,6 +12,7 @@ mod lasting;
 mod recent;
 mod sizes;
 mod slack;
+mod twins;
 
 use alloc::vec::Vec;
 
@@ -27,6 +28,7 @@ use lasting::LastingSizes;
 use recent::RecentWindows;
 use sizes::Sizes;
 use slack::Slack;
+use twins::Twins;
 
 /// Views are kept up to this count, and up to this many times the pool's bytes. A step that needs
 /// more than either maps some again each time.
@@ -58,8 +60,14 @@ const REMEDIES: &[Remedy] = &[
 ];
 
 /// With standard pieces, a pager takes the memory of idle ones, and a view would double its mappings.
-const PAGED_REMEDIES: &[Remedy] =
-    &[Stable::take_any_hole, Stable::grow, Stable::stitch_all_holes, Stable::release_and_grow];
+const PAGED_REMEDIES: &[Remedy] = &[
+    Stable::place_a_twin,
+    Stable::take_any_hole,
+    Stable::grow,
+    Stable::take_a_twins_hole,
+    Stable::stitch_all_holes,
+    Stable::release_and_grow,
+];
 
 /// What came of cutting idle pieces anew for a block.
 enum Recut {
@@ -73,6 +81,8 @@ enum Recut {
 pub(crate) struct Stable {
     sizes: Sizes,
     lasting: LastingSizes,
+    /// `None` unless the pieces are standard.
+    twins: Option<Twins>,
     recent: RecentWindows,
     pub(crate) slack: Slack,
 }
@@ -82,6 +92,7 @@ impl Stable {
         Self {
             sizes: Sizes::new(limits),
             lasting: LastingSizes::new(),
+            twins: limits.standard_piece.map(|_| Twins::default()),
             recent: RecentWindows::default(),
             slack: Slack::new(),
         }
@@ -108,17 +119,30 @@ impl Stable {
                 false => space.take_in(Class::Small, fit),
             };
         }
-        let block = match self.sizes.standard.is_none() && self.lasting.has(fit.size) {
-            true => self.take_own_pieces(space, backing, fit),
-            false => space.take_in(Class::Large, fit),
+        let block = match &self.twins {
+            None if self.lasting.has(fit.size) => self.take_own_pieces(space, backing, fit),
+            Some(twins) if twins.has(fit.size) => space.take_in(Class::Aside, fit),
+            _ => space.take_in(Class::Large, fit),
         };
-        block.inspect(|_| self.lasting.note_made(fit.size))
+        block.inspect(|_| self.note_made(fit.size))
+    }
+
+    #[inline]
+    fn note_made(&mut self, size: u64) {
+        self.lasting.note_made(size);
+        if let Some(twins) = self.twins.as_mut().filter(|_| size > self.sizes.small) {
+            twins.note_made(size);
+        }
     }
 
     #[inline]
     pub(crate) fn free(&mut self, space: &mut Space, backing: &mut Backing, block: BlockRow) {
         let stitched = backing.views.range_of(block);
-        self.lasting.note_freed(stitched.map_or(space.allocated(block).size, |range| range.size));
+        let size = stitched.map_or(space.allocated(block).size, |range| range.size);
+        self.lasting.note_freed(size);
+        if let Some(twins) = self.twins.as_mut().filter(|_| size > self.sizes.small) {
+            *twins = Twins::default();
+        }
         space.free(block);
         if stitched.is_some() {
             backing.views.unstitch_if_vacated(space, block);
@@ -133,7 +157,7 @@ impl Stable {
         if tier != Tier::Small && self.sizes.standard.is_none() {
             match self.recut(job, fit)? {
                 Recut::Placed(block) => {
-                    self.lasting.note_made(fit.size);
+                    self.note_made(fit.size);
                     return Ok(Some(block));
                 }
                 Recut::AfterWork if reach == Reach::Snug => return Ok(None),
@@ -148,7 +172,7 @@ impl Stable {
         };
         for remedy in remedies {
             if let Some(block) = remedy(self, job, fit)? {
-                self.lasting.note_made(fit.size);
+                self.note_made(fit.size);
                 return Ok(Some(block));
             }
         }
@@ -168,8 +192,8 @@ impl Stable {
         self.slack.narrow();
         self.recent = RecentWindows::default();
         job.backing.views.release_down_to(0, 0, job.host);
-        self.release_idle_pieces(job, Class::Large, u64::MAX)?;
-        self.release_idle_pieces(job, Class::Small, u64::MAX).map(drop)
+        let release = |class| self.release_idle_pieces(job, class, u64::MAX).map(drop);
+        Class::OPEN.into_iter().try_for_each(release)
     }
 
     /// A small block that comes and goes lies within one unit, as under PyTorch. One that lay across two
@@ -224,6 +248,22 @@ impl Stable {
         Ok(job.space.take_in(Class::Large, fit))
     }
 
+    fn place_a_twin(&mut self, job: &mut Job<'_>, fit: Fit) -> Outcome {
+        if !self.twins.as_ref().is_some_and(|twins| twins.has(fit.size)) {
+            return Ok(None);
+        }
+        if let Some(block) = job.space.take_in(Class::Aside, fit) {
+            return Ok(Some(block));
+        }
+        job.backing.open_span(job.space, job.host, Tier::Twin)?;
+        let growth = Growth::in_tier(job, self.sizes, (Tier::Twin, fit), Reuse::Holes);
+        growth.map_or(Ok(None), |it| self.place_in(job, it))
+    }
+
+    fn take_a_twins_hole(&mut self, job: &mut Job<'_>, fit: Fit) -> Outcome {
+        Ok(job.space.take_in(Class::Aside, fit))
+    }
+
     fn reuse_recent_window(&mut self, job: &mut Job<'_>, fit: Fit) -> Outcome {
         let found = self.recent.find(job, fit);
         Ok(found
@@ -255,8 +295,10 @@ impl Stable {
     /// Makes room under the host's limit, or among a span's addresses, by releasing idle pieces.
     fn release_and_grow(&mut self, job: &mut Job<'_>, fit: Fit) -> Outcome {
         let (class, bytes) = (job.space.class_of(fit.size), job.space.span(fit));
-        let mut released = self.release_idle_pieces(job, class.other(), bytes)?;
-        released += self.release_idle_pieces(job, class, bytes.saturating_sub(released))?;
+        let mut released = 0;
+        for class in [Class::Aside, class.other(), class] {
+            released += self.release_idle_pieces(job, class, bytes.saturating_sub(released))?;
+        }
         if released == 0 { Ok(None) } else { self.grow(job, fit) }
     }
 
@@ -285,7 +327,7 @@ impl Stable {
 
     fn stitch_all_holes(&mut self, job: &mut Job<'_>, fit: Fit) -> Outcome {
         let all_holes = |_: &Self, job: &Job<'_>| {
-            let holes = [Class::Large, Class::Small].map(|it| job.space.index.holes_by_size(it));
+            let holes = Class::OPEN.map(|it| job.space.index.holes_by_size(it));
             Holes::of(job.space, holes.into_iter().flatten())
         };
         match self.stitch_in_a_view(job, &all_holes(self, job), fit) {

@@ -21,16 +21,16 @@ pub(crate) enum Class {
     Large,
     /// Kept apart, so that a few bytes never strand or split a large page.
     Small,
-    /// Any, but only as a last choice, so that the page empties as its blocks are replaced.
-    Outgrown,
+    /// Others only as a last choice. The compact layout sets aside a page that its blocks have outgrown, so
+    /// that it empties as they are replaced. The stable layout sets aside the span of twins.
+    Aside,
     /// None: the page is guarded, outdated, or meant for the one block that it has.
     Closed,
 }
 
 impl Class {
-    pub(crate) const OPEN: [Self; 3] = [Self::Large, Self::Small, Self::Outgrown];
-    pub(crate) const ALL: [Self; CLASSES] =
-        [Self::Large, Self::Small, Self::Outgrown, Self::Closed];
+    pub(crate) const OPEN: [Self; 3] = [Self::Large, Self::Small, Self::Aside];
+    pub(crate) const ALL: [Self; CLASSES] = [Self::Large, Self::Small, Self::Aside, Self::Closed];
 
     /// Small for large, and large for small.
     pub(crate) fn other(self) -> Self {
