@@ -27,6 +27,11 @@ const RANKED_AT_EACH_USE: usize = 8;
 const MISSES_TO_LEARN: u8 = 2;
 /// A miss may come when the excess is at its lowest in the step, so at least this fraction of the device is assumed.
 const LEAST_EXCESS_FRACTION: u64 = 12;
+/// A use was foreseen if the prediction was off by no more than this fraction of the gap. That is about
+/// how far ahead a fetch begins, so a looser prediction is of no use for one. With an outlook fetches begin
+/// far sooner, which suits steps that each leave out other parts, as a mixture of experts does.
+const TOLERANCE_FRACTION: u64 = 64;
+const TOLERANCE_FRACTION_WITH_AN_OUTLOOK: u64 = 8;
 /// An allocation is unpacked ahead only in this last fraction of its gap, or once it is due soon.
 const UNPACKED_FRACTION: u64 = 8;
 
@@ -123,7 +128,11 @@ impl Forecast {
 
         // Only the contest's misses earn trust. The real device also misses for the room that fetching
         // ahead takes, and a loop that fits without that room would keep it busy for ever.
-        let earns_trust = was_missed && before.is_foreseen_at(time);
+        let tolerance = match self.outlook {
+            Some(_) => TOLERANCE_FRACTION_WITH_AN_OUTLOOK,
+            None => TOLERANCE_FRACTION,
+        };
+        let earns_trust = was_missed && before.is_foreseen_at(time, tolerance);
         if was_missed {
             let is_learning =
                 before.misses < MISSES_TO_LEARN && !(earns_trust && self.is_trusted());
@@ -181,9 +190,9 @@ impl Forecast {
     /// Keeps the device's ranking up with the time, the contest's leader, and whether packing is on.
     pub(crate) fn follow_rules(&mut self) {
         self.queues.on_device.advance(self.history.now());
-        let pays = |it: Packing| !it.remaps || !it.is_timed || self.exposure.is_link_bound();
+        let pays = |it: Packing| it.pays_on_the_device(self.exposure.is_link_bound());
         let is_packing = self.crosses_packed() && self.packing.is_some_and(pays);
-        let packs_only_constants = self.packing.is_some_and(|it| it.remaps);
+        let packs_only_constants = self.packing.is_some_and(|it| it.remaps.is_some());
         let smallest = self.packing.map_or(0, |it| it.smallest);
         let rules =
             Rules { guide: self.contest.leader, is_packing, packs_only_constants, smallest };

@@ -13,6 +13,9 @@ const TRIES_PER_SUCCESS: u64 = 16;
 const UNTRIED_PER_TRY: u64 = 32;
 /// Tries stop once this fraction of the device has been tried in vain and is not paid for.
 const TOLERATED_FRACTION: u64 = 8;
+/// Freeing a piece's worth of memory takes nearly four packed pieces. An H100's driver remaps those in 0.4 ms
+/// at any size, and in that time a smaller piece than this would have crossed the link.
+const LEAST_REMAPPED: u64 = 32 << 20;
 
 /// How a caller packs allocations. See [`Residency::allow_packing`](crate::Residency::allow_packing).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -23,12 +26,19 @@ pub struct Packing {
     /// Whether the caller reports the program's waits, with [`note_time`](crate::Residency::note_time).
     /// If so, nothing is packed while the program's work hides the link. If not, packing is always on.
     pub is_timed: bool,
-    /// Whether each unpacking also costs the caller mappings, which take about a third as long as a fetch.
-    /// If so, only constants stay packed on the device, and only while the link is slower than the program.
-    /// Other allocations just [cross packed](crate::Residency::crosses_packed).
-    pub remaps: bool,
+    /// The size of the caller's pieces, if each unpacking also costs it a mapping for each piece. Then only
+    /// constants stay packed on the device, and only in pieces of 32 MiB or more while the link is slower than
+    /// the program. Other allocations just [cross packed](crate::Residency::crosses_packed).
+    pub remaps: Option<u64>,
     /// Allocations of fewer bytes than this are never packed.
     pub smallest: u64,
+}
+
+impl Packing {
+    /// Whether allocations should stay packed on the device, for a program that waits for the link.
+    pub(crate) fn pays_on_the_device(self, is_link_bound: bool) -> bool {
+        !self.is_timed || self.remaps.is_none_or(|piece| is_link_bound && piece >= LEAST_REMAPPED)
+    }
 }
 
 /// What is known of how one allocation packs.

@@ -7,10 +7,6 @@ use crate::packing::Packs;
 use crate::ranking::{Due, Entry};
 use crate::rules::{Guide, Rules};
 
-/// A use was foreseen if the prediction was off by no more than this fraction of the gap. That is about
-/// how far ahead a fetch begins, so a looser prediction is of no use for one.
-const TOLERANCE_FRACTION: u64 = 64;
-
 /// The reason why an allocation is not ranked by its uses. Each lasts until its next use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Override {
@@ -105,10 +101,10 @@ impl Track {
         self.trail.last + self.prediction.gap.uses
     }
 
-    /// Whether its next use is foreseen, at about this time.
-    pub(crate) fn is_foreseen_at(&self, time: u64) -> bool {
+    /// Whether its next use is foreseen at this time, to within a `fraction` of the gap.
+    pub(crate) fn is_foreseen_at(&self, time: u64, fraction: u64) -> bool {
         self.prediction.gap.is_foreseen
-            && time.abs_diff(self.predicted_time()) <= (time - self.trail.last) / TOLERANCE_FRACTION
+            && time.abs_diff(self.predicted_time()) <= (time - self.trail.last) / fraction
     }
 
     pub(crate) fn due(&self, guide: Guide) -> Due {

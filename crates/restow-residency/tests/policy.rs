@@ -348,7 +348,7 @@ fn any_calls_with_any_figures_leave_just_the_allocations_on_the_device_as_victim
     for seed in 0..20 {
         let (mut dice, mut residency) = (Rng::with_seed(seed), Residency::new());
         if seed % 4 > 0 {
-            let (is_timed, remaps) = (seed % 2 == 0, seed % 3 == 0);
+            let (is_timed, remaps) = (seed % 2 == 0, (seed % 3 == 0).then_some(2 * SIZE));
             residency.allow_packing(Packing {
                 unpack_ahead: 3 * SIZE,
                 is_timed,
@@ -445,4 +445,21 @@ fn new_rules_come_to_rank_every_allocation_however_many_there_are() {
     (0..count / 4).for_each(|key| residency.note_use(Key(1000 + key % 2)));
     let victims = residency.choose_victims(1, |_| Status::free(Standing::Clean));
     assert!(victims.to_pack[0] >= Key(count - 100), "{victims:?}");
+}
+
+#[test]
+fn with_an_outlook_steps_that_leave_out_random_experts_are_fetched_ahead() {
+    for seed in 0..5 {
+        let (mut dice, mut device) = (Rng::with_seed(seed), Device::new(100, 0));
+        device.residency.foresee_growth();
+        (0..200).for_each(|key| device.load(Key(key)));
+        let mut steps = |count: usize| {
+            let experts = (0..100).cycle().take(100 * count);
+            let used = experts.filter(|expert| expert % 25 == 0 || dice.f32() < 0.75);
+            device.read(used.flat_map(|expert| [2 * expert, 2 * expert + 1]))
+        };
+        steps(6);
+        let (fetches, waits) = steps(10);
+        assert!(waits * 6 < fetches * 5, "seed {seed}: waited for {waits} of {fetches} fetches");
+    }
 }

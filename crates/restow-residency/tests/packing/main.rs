@@ -8,7 +8,7 @@ use restow_residency::Packing;
 use timeline::{LINK, MIB, Step, Timeline};
 
 const TIMED: Packing =
-    Packing { unpack_ahead: 128 * MIB, is_timed: true, remaps: false, smallest: 0 };
+    Packing { unpack_ahead: 128 * MIB, is_timed: true, remaps: None, smallest: 0 };
 /// The shares of their sizes that bf16 and random bytes pack to.
 const BF16: f64 = 0.705;
 const RANDOM: f64 = 1.004;
@@ -201,7 +201,7 @@ fn weights_become_plain_again_when_there_is_room() {
 
 #[test]
 fn a_caller_that_remaps_keeps_only_weights_packed_and_only_while_the_link_bounds_the_program() {
-    let remapping = Some(Packing { remaps: true, ..TIMED });
+    let remapping = Some(Packing { remaps: Some(32 * MIB), ..TIMED });
     for shape in shapes(14) {
         let last = *settled(Job::Decode, shape, 0.8, remapping, BF16).last().unwrap();
         assert!(last.fetched == 0 && last.unpacked > 0, "{shape:?}: {last:?}");
@@ -209,6 +209,15 @@ fn a_caller_that_remaps_keeps_only_weights_packed_and_only_while_the_link_bounds
     for shape in shapes(5) {
         let steps = settled(Job::Finetune, shape, 0.52, remapping, BF16);
         assert!(steps.iter().all(|step| step.packed == 0), "{shape:?}: {steps:?}");
+    }
+}
+
+#[test]
+fn a_caller_that_remaps_small_pieces_keeps_nothing_packed() {
+    let remapping = Some(Packing { remaps: Some(16 * MIB), ..TIMED });
+    for shape in shapes(14) {
+        let last = *settled(Job::Decode, shape, 0.8, remapping, BF16).last().unwrap();
+        assert!(last.fetched > 0 && last.unpacked == 0, "{shape:?}: {last:?}");
     }
 }
 
