@@ -9,6 +9,9 @@
 //! earns *credit* from its *anchors*: the uses of allocations that are older than the lag, which must match
 //! themselves. Until that is spent it only slips by a few uses, and is not replaced.
 //!
+//! A runtime that works in place passes its buffers from one tensor to another, so an old allocation may have
+//! another part in each step. One that is *reused* so also matches any use that came after a like gap.
+//!
 //! A *run* is a series of uses of one allocation whose gaps are far shorter than the *pause* before
 //! them. A run counts once among those earlier uses, so that a long run cannot hide the period.
 //!
@@ -38,8 +41,8 @@ const CREDIT_FRACTION: u64 = 32;
 const ANCHOR_SLIP: u64 = 64;
 const SLIP_FRACTION: u64 = 16;
 /// For any other use it slips by at most this many, to where this many uses in a row match.
-const SLIP: u64 = 4;
-const SLIP_CONTEXT: u64 = 4;
+const SLIP: u64 = 8;
+const SLIP_CONTEXT: u64 = 8;
 /// A use with no counterpart is expected again after this many times the gap before it. So in a first
 /// scan over weights, those just used seem colder than those that have waited as long and are next.
 const GAP_WITHOUT_LAG: u64 = 2;
@@ -51,7 +54,7 @@ const DOUBTED_USES: u8 = 2;
 const PAUSE_OVER_GAP: u64 = 8;
 /// A run has a grace from this many uses after its first. Two uses close together seldom mean a third.
 const LEAST_REPEATS: u8 = 2;
-/// Two pauses that differ by no more than this fraction are taken to be a period.
+/// Two gaps that differ by no more than this fraction are alike. Two such pauses are taken to be a period.
 const REGULAR_FRACTION: u64 = 8;
 /// A grace lasts this many times the short gap that it allows for.
 const GRACE: u64 = 2;
@@ -125,6 +128,8 @@ pub(crate) struct Trail {
     doubted_uses: u8,
     /// Whether it has only been made and filled so far.
     pub(crate) is_new: bool,
+    /// Whether it has been written since then.
+    is_reused: bool,
 }
 
 impl Trail {
@@ -185,6 +190,7 @@ impl Run {
 struct Use {
     born: u64,
     role: Role,
+    is_reused: bool,
     /// The time since the allocation's previous use; 0 for its first.
     since: u32,
     /// The time since the first use of the run that the previous use was part of.
@@ -229,7 +235,15 @@ impl History {
     pub(crate) fn new_trail(&self) -> Trail {
         let (now, predicted) = (self.now, Gap::default());
         let run = Run { start: now, ..Run::default() };
-        Trail { born: now, last: now, run, predicted, doubted_uses: 0, is_new: true }
+        Trail {
+            born: now,
+            last: now,
+            run,
+            predicted,
+            doubted_uses: 0,
+            is_new: true,
+            is_reused: false,
+        }
     }
 
     /// Whether no other allocation has been used since this one.
@@ -250,6 +264,7 @@ impl History {
         self.uses.push_back(Use {
             born: trail.born,
             role,
+            is_reused: trail.is_reused,
             since,
             since_run_start,
             next: Next::NotYet,
@@ -260,6 +275,7 @@ impl History {
         trail.last = time;
         trail.run.note_use(time, since, before);
         trail.is_new &= (role == Role::Made || role.is_written()) && since <= NEW_USES;
+        trail.is_reused |= role.is_written() && !trail.is_new;
         trail.predicted = self.predict(time, since);
         trail.doubted_uses = match before.is_surprised_by(since) {
             true => DOUBTED_USES,
@@ -346,7 +362,15 @@ impl History {
         let (Some(later), Some(earlier), 1..) = (self.at(time), self.at(time - lag), lag) else {
             return false;
         };
-        later.role == earlier.role && (later.born == earlier.born || later.born > time - lag)
+        let has_a_like_gap = || {
+            let (since, before) = (u64::from(later.since), u64::from(earlier.since));
+            // A gap that is longer than the lag is that of an outer loop.
+            since <= lag + lag / REGULAR_FRACTION
+                && since.abs_diff(before) <= since / REGULAR_FRACTION
+        };
+        let is_temporary = later.born > time - lag;
+        later.role == earlier.role
+            && (later.born == earlier.born || is_temporary || (later.is_reused && has_a_like_gap()))
     }
 
     /// The lag to the earlier use of the same allocation that has the most in common with the use at

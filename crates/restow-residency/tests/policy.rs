@@ -80,16 +80,21 @@ impl Device {
     /// Reads the allocations in turn. Returns the fetches and the waits that took.
     fn read(&mut self, keys: impl IntoIterator<Item = u32>) -> (u32, u32) {
         (self.fetches, self.waits) = (0, 0);
-        for key in keys.into_iter().map(Key) {
-            if self.standings[&key] == Standing::OnHost {
-                self.make_room();
-                self.fetch(key);
-                self.waits += 1;
-            }
-            self.residency.note_operation([Operand { key, is_written: false }]);
-            self.fetch_ahead();
-        }
+        keys.into_iter().for_each(|key| self.touch(Key(key), false));
         (self.fetches, self.waits)
+    }
+
+    fn touch(&mut self, key: Key, is_written: bool) {
+        if self.standings[&key] == Standing::OnHost {
+            self.make_room();
+            self.fetch(key);
+            self.waits += 1;
+        }
+        self.residency.note_operation([Operand { key, is_written }]);
+        if is_written {
+            self.set(key, Standing::Dirty);
+        }
+        self.fetch_ahead();
     }
 
     fn fetch_ahead(&mut self) {
@@ -461,5 +466,28 @@ fn with_an_outlook_steps_that_leave_out_random_experts_are_fetched_ahead() {
         steps(6);
         let (fetches, waits) = steps(10);
         assert!(waits * 6 < fetches * 5, "seed {seed}: waited for {waits} of {fetches} fetches");
+    }
+}
+
+/// A fused optimizer writes a weight and its two moments into any of the three buffers that they came in.
+#[test]
+fn training_whose_buffers_change_their_parts_at_each_step_is_fetched_ahead() {
+    for seed in 0..5 {
+        let (mut dice, mut device) = (Rng::with_seed(seed), Device::new(150, 300));
+        let mut layers: Vec<_> =
+            (0..100).map(|it| [0, 1, 2].map(|part| Key(3 * it + part))).collect();
+        for step in 0..10 {
+            if step == 6 {
+                (device.fetches, device.waits) = (0, 0);
+            }
+            let forwards_and_back = layers.iter().chain(layers.iter().rev());
+            forwards_and_back.for_each(|&[weight, ..]| device.touch(weight, false));
+            for layer in &mut layers {
+                layer.iter().for_each(|&buffer| device.touch(buffer, true));
+                layer.rotate_left(1 + usize::from(dice.u8(..8) == 0));
+            }
+        }
+        let Device { fetches, waits, .. } = device;
+        assert!(waits * 8 < fetches, "seed {seed}: waited for {waits} of {fetches} fetches");
     }
 }
