@@ -231,11 +231,15 @@ fn a_pass_keeps_to_its_limits_and_the_passes_finish() {
     }
 }
 
-#[test]
-fn with_a_standard_piece_the_stable_layout_grows_by_whole_pieces_and_stitches_nothing() {
+fn with_standard_pieces() -> (Pool, StorageHost<SimStorage>) {
     let mut limits = SimStorage::default_limits();
     limits.standard_piece = Some(32 * MIB);
-    let (mut pool, mut host) = simulated(Layout::Stable, limits);
+    simulated(Layout::Stable, limits)
+}
+
+#[test]
+fn with_a_standard_piece_the_stable_layout_grows_by_whole_pieces_and_stitches_nothing() {
+    let (mut pool, mut host) = with_standard_pieces();
     let blocks = [3, 50, 9, 20, 70].map(|size| reserve(&mut pool, size * MIB + KIB, &mut host));
     assert_eq!(pool.usage().reserved_bytes, 160 * MIB);
     [blocks[1], blocks[3]].into_iter().for_each(|block| pool.free(block));
@@ -252,12 +256,10 @@ fn moments(pool: &mut Pool, host: &mut StorageHost<SimStorage>) -> Vec<[BlockId;
 
 #[test]
 fn with_a_standard_piece_pairs_that_last_share_no_piece_and_are_reused_and_released() {
-    let mut limits = SimStorage::default_limits();
-    limits.standard_piece = Some(32 * MIB);
-    let (mut pool, mut host) = simulated(Layout::Stable, limits);
+    let (mut pool, mut host) = with_standard_pieces();
     let pairs = moments(&mut pool, &mut host);
     let pages =
-        |side: usize| pairs[2..].iter().map(|pair| pool.range(pair[side]).page).collect::<Vec<_>>();
+        |side: usize| pairs[3..].iter().map(|pair| pool.range(pair[side]).page).collect::<Vec<_>>();
     let (firsts, seconds) = (pages(0), pages(1));
     assert!(firsts.iter().all(|page| !seconds.contains(page)));
     let PoolUsage { reserved_bytes, used_bytes, .. } = pool.usage();
@@ -275,12 +277,23 @@ fn with_a_standard_piece_pairs_that_last_share_no_piece_and_are_reused_and_relea
 #[test]
 fn under_a_limit_any_block_gets_the_memory_that_pairs_have_left() {
     for size in [512 * KIB, 20 * MIB, 800 * MIB] {
-        let mut limits = SimStorage::default_limits();
-        limits.standard_piece = Some(32 * MIB);
-        let (mut pool, mut host) = simulated(Layout::Stable, limits);
+        let (mut pool, mut host) = with_standard_pieces();
         moments(&mut pool, &mut host).into_iter().flatten().for_each(|block| pool.free(block));
         let mut host = host.with_budget(pool.usage().reserved_bytes);
-        (0..800 * MIB / size).for_each(|_| _ = reserve(&mut pool, size, &mut host));
+        let blocks: Vec<_> =
+            (0..800 * MIB / size).map(|_| reserve(&mut pool, size, &mut host)).collect();
+        let stitched = blocks.iter().filter(|&&block| pool.stitched_from(block).is_some()).count();
+        assert!(stitched <= 1, "{stitched} blocks of {size} bytes were stitched");
         pool.check_invariants();
+    }
+}
+
+#[test]
+fn with_a_standard_piece_a_models_weights_stay_together_although_some_come_in_pairs() {
+    for layer in [[8, 8, 8, 8, 22, 22, 22], [8, 2, 2, 8, 28, 28, 28], [16; 7]] {
+        let (mut pool, mut host) = with_standard_pieces();
+        let sizes = layer.into_iter().cycle().take(70);
+        let weights: Vec<_> = sizes.map(|size| reserve(&mut pool, size * MIB, &mut host)).collect();
+        assert!(weights.iter().all(|&it| pool.range(it).page == pool.range(weights[0]).page));
     }
 }
