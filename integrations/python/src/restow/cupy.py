@@ -11,14 +11,18 @@ from ._settings import FilePath, Settings, Size
 
 __all__ = ["install"]
 
+_ROUNDING = 512
+"""CuPy's own pool counts each array as a multiple of this."""
+
 
 class _Allocation:
     """The memory of one array. `live` has the sum of the arrays' sizes on each device."""
 
     def __init__(self, pointer: int | None, device: int, size: int, live: Counter[int]) -> None:
-        self.pointer, self.device, self.size, self.live = pointer, device, size, live
+        self.pointer, self.device, self.live = pointer, device, live
+        self.size = size + -size % _ROUNDING
         self.free = library().restow_free
-        live[device] += size
+        live[device] += self.size
 
     def __del__(self) -> None:
         self.live[self.device] -= self.size
@@ -36,8 +40,10 @@ def install(
     settings = Settings.of(budget, overflow, journal)
     import cupy
 
+    from ._cupy_pool import DefaultPool
+
     restow, runtime = library(), cupy.cuda.runtime
-    budgets, live = dict[int, int](), Counter[int]()
+    budgets, live, pool = dict[int, int](), Counter[int](), cupy.get_default_memory_pool()
 
     def open_device(device: int) -> None:
         limit = settings.budget_of(runtime.memGetInfo()[1])
@@ -57,7 +63,7 @@ def install(
         device, stream = runtime.getDevice(), cupy.cuda.get_current_stream().ptr
         if device not in budgets:
             open_device(device)
-        pointer, pool_limit = ctypes.c_void_p(), cupy.get_default_memory_pool().get_limit()
+        pointer, pool_limit = ctypes.c_void_p(), pool.get_limit()
 
         def attempt() -> int:
             if 0 < pool_limit < live[device] + size:
@@ -78,5 +84,7 @@ def install(
 
     restow.restow_initialize()
     cupy.cuda.set_allocator(allocate)
+    # CuPy has no public way to replace its default pool.
+    cupy._default_memory_pool = DefaultPool(pool, allocate, live)
     settings.finish_at_exit()
     _sleep.note_installed()

@@ -155,3 +155,20 @@ def test_a_cupy_graph_writes_no_array_that_was_made_after_it(tmp_path: Path) -> 
         assert (threes == 3).all() and all((other == 7).all() for other in others)
     """
     run(tmp_path, source)
+
+
+@pytest.mark.parametrize("install", ["", "restow.cupy.install()"])
+def test_cupys_default_pool_answers_as_its_own_does(tmp_path: Path, install: str) -> None:
+    source = f"""
+        import cupy, restow, restow.cupy
+        early = cupy.empty(100, "uint8")
+        {install}
+        pool = cupy.get_default_memory_pool()
+        small, large = cupy.empty(400, "uint8"), pool.malloc(64 << 20)
+        assert pool.total_bytes() >= pool.used_bytes() == 1024 + (64 << 20)
+        del large
+        assert pool.used_bytes() == 1024 and pool.free_bytes() >= 64 << 20
+        pool.free_all_blocks()
+        assert restow.statistics().reserved_bytes <= 2 << 20 and pool.total_bytes() <= 4 << 20
+    """
+    run(tmp_path, source)
