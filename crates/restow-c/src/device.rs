@@ -41,6 +41,9 @@ const ALWAYS_FENCED_BYTES: u64 = 256 << 20;
 /// A lone lane asks the driver about its fences only once in this many requests, or when one is refused.
 const LONE_LANE_POLL_PERIOD: u32 = 32;
 
+/// Growth is in whole pieces, which exceed a request by less than this.
+const MOST_ROUNDING: u64 = 32 << 20;
+
 /// The function of `restow_on_pressure` is called once all but this fraction of the room is live.
 const PRESSURE_FRACTION: u64 = 8;
 
@@ -399,9 +402,9 @@ impl Device {
         self.heaps.iter_mut().for_each(|heap| heap.lanes.give_up_last_frees());
     }
 
-    /// Whether the device's own heap could grow by this much.
+    /// Whether the device's own heap could surely grow for a request of this size.
     pub(crate) fn can_grow_by(&self, size: u64) -> Result<bool> {
-        let own = &self.heaps[Side::Device as usize];
+        let (own, size) = (&self.heaps[Side::Device as usize], size.saturating_add(MOST_ROUNDING));
         let is_allowed = own.reserved_bytes().saturating_add(size) <= own.budget;
         Ok(is_allowed && self.paging.paged().is_none() && size <= self.cuda.free_bytes()?)
     }

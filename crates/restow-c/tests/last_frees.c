@@ -1,5 +1,6 @@
 /* Work that is launched on a pointer just after its free, as extensions of PyTorch do with temporaries. */
 #include <pthread.h>
+#include <unistd.h>
 
 #include "rig.h"
 
@@ -108,6 +109,17 @@ static void an_idle_threads_memory_is_taken_when_room_is_short(void) {
   open_gate(long_kernel);
 }
 
+/* The request fits the budget by its size, but not in whole pieces. */
+static void a_request_that_barely_fails_does_not_wait_for_later_work(void) {
+  void *stream = new_stream();
+  OK(restow_set_budget(0, mib(127) + KIB));
+  freed_temporary(stream, mib(64));
+  gate long_kernel = close_gate(stream);
+  alarm(2);
+  OK(restow_free(filled(new_stream(), mib(63), 2)));
+  open_gate(long_kernel);
+}
+
 static void *fill_the_budget_and_the_cap(void *unused) {
   enum { BLOCKS = 10 };
   unsigned char *blocks[BLOCKS];
@@ -144,6 +156,7 @@ const struct test last_free_tests[] = {
     TEST(another_threads_free_does_not_end_a_temporary),
     TEST(threads_that_have_ended_keep_nothing),
     TEST(an_idle_threads_memory_is_taken_when_room_is_short),
+    TEST(a_request_that_barely_fails_does_not_wait_for_later_work),
     TEST(an_idle_threads_frees_make_way_on_a_full_host),
     {0},
 };
