@@ -1,5 +1,4 @@
 /* Work that is launched on a pointer just after its free, as extensions of PyTorch do with temporaries. */
-#include <pthread.h>
 #include <unistd.h>
 
 #include "rig.h"
@@ -29,11 +28,6 @@ static void *scribble(void *size) {
     OK(restow_free(block));
   }
   return NULL;
-}
-
-static void on_another_thread(void *(*run)(void *), void *argument) {
-  pthread_t thread = 0;
-  CHECK(pthread_create(&thread, NULL, run, argument) == 0 && pthread_join(thread, NULL) == 0);
 }
 
 static void other_threads_leave_a_temporary_alone(void) {

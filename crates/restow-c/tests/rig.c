@@ -126,6 +126,11 @@ struct restow_paging paging(void) {
   return read;
 }
 
+void on_another_thread(void *(*run)(void *), void *argument) {
+  pthread_t thread = 0;
+  CHECK(pthread_create(&thread, NULL, run, argument) == 0 && pthread_join(thread, NULL) == 0);
+}
+
 void *end_capture(void *stream) {
   void *graph = NULL;
   void *executable = NULL;

@@ -75,6 +75,8 @@ struct restow_paging paging(void);
 /* Returns the captured graph, ready to launch. */
 void *end_capture(void *stream);
 void sleep_ms(long milliseconds);
+/* Returns once that thread has ended. */
+void on_another_thread(void *(*run)(void *), void *argument);
 /* Sets an environment variable. Only at the start of a test, while it has one thread. */
 void set_variable(const char *name, const char *value);
 

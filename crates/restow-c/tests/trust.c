@@ -150,11 +150,7 @@ static void *pass_if_the_driver_is_left_alone(void *unused) {
 }
 
 /* The stand-in keeps no plan for a thread that is ending, so another thread makes the check. */
-static void check_at_exit(void) {
-  pthread_t thread = 0;
-  CHECK(pthread_create(&thread, NULL, pass_if_the_driver_is_left_alone, NULL) == 0);
-  CHECK(pthread_join(thread, NULL) == 0);
-}
+static void check_at_exit(void) { on_another_thread(pass_if_the_driver_is_left_alone, NULL); }
 
 /* The driver shuts down in an exit handler, and does not wait for the threads that still call it. */
 static void the_pager_leaves_the_driver_alone_when_the_program_ends(void) {
@@ -166,7 +162,29 @@ static void the_pager_leaves_the_driver_alone_when_the_program_ends(void) {
   exit(1);
 }
 
+/* It goes on until more host memory has had to be pinned. */
+static void *pass_if_paging_goes_on(void *unused) {
+  (void)unused;
+  use_device(0);
+  const unsigned char *first = filled(NULL, mib(2), 1);
+  const uint64_t pinned_before = paging().pinned_bytes;
+  while (paging().pinned_bytes <= pinned_before) {
+    filled(NULL, mib(2), 2);
+  }
+  _exit(!holds(NULL, first, mib(2), 1));
+}
+
+static void page_at_exit(void) { on_another_thread(pass_if_paging_goes_on, NULL); }
+
+static void an_exit_handler_can_page_without_the_pagers_threads(void) {
+  CHECK(atexit(page_at_exit) == 0);
+  fill_twice_the_budget();
+  /* NOLINTNEXTLINE(concurrency-mt-unsafe): no other thread exits. */
+  exit(1);
+}
+
 const struct test trust_tests[] = {
+    ON_STAND_IN(an_exit_handler_can_page_without_the_pagers_threads, ""),
     ON_STAND_IN(a_host_with_no_more_memory_refuses_a_request_and_loses_nothing, ""),
     ON_STAND_IN(a_host_that_has_refused_memory_once_is_asked_again, "host pieces"),
     ON_STAND_IN(the_pager_leaves_the_driver_alone_when_the_program_ends, ""),

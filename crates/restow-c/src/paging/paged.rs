@@ -110,10 +110,11 @@ impl Paged {
         }
     }
 
-    /// The driver is about to shut down, so the mover must leave it alone. A later launch moves pieces itself.
+    /// The driver is about to shut down, so both threads must leave it alone. A later caller does their work.
     #[cfg(target_os = "linux")]
     fn end(&self) {
         self.mover.stop();
+        self.pinner.stop();
         // A program that meets a fault in a call of the driver may not have called restow since.
         self.explain_any_fault();
     }
@@ -154,6 +155,9 @@ impl Paged {
             let start = Instant::now();
             let is_exposed = self.pager.waits_for_the_link();
             self.stir();
+            if self.pinner.has_stopped() {
+                self.pin_a_slab();
+            }
             let advanced = self.advance();
             // More host memory may come, or may have come just now. A second refusal in a row is final.
             let is_retried = advanced == Err(StorageError::OutOfMemory)
@@ -184,7 +188,7 @@ impl Paged {
             ));
         }
         let advanced = self.pager.advance().inspect_err(|error| self.explain(error));
-        self.pinner.wake_if(|| lock(&self.slabs).next(&self.pager).is_some());
+        self.pinner.wake_if(|| self.next_slab().is_some());
         advanced
     }
 
@@ -359,12 +363,20 @@ impl Paged {
     }
 
     fn pin_slabs(&self) {
-        let next = || lock(&self.slabs).next(&self.pager);
         loop {
-            let Some(size) = next() else {
-                self.pinner.sleep_unless(|| next().is_some(), Duration::MAX);
-                continue;
-            };
+            self.pinner.stop_if_asked();
+            self.pin_a_slab();
+            self.pinner.sleep_unless(|| self.next_slab().is_some(), Duration::MAX);
+        }
+    }
+
+    /// The size of the slab that should be pinned now, if any.
+    fn next_slab(&self) -> Option<u64> {
+        lock(&self.slabs).next(&self.pager)
+    }
+
+    fn pin_a_slab(&self) {
+        if let Some(size) = self.next_slab() {
             let slab = (size <= spare_on_the_machine()).then(|| PinnedSlab::new(&self.cuda, size));
             lock(&self.slabs).add(slab.and_then(std::result::Result::ok), &self.pager);
         }

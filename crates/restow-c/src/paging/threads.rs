@@ -42,9 +42,13 @@ impl Worker {
         let start = Instant::now();
         self.must_stop.store(true, SeqCst);
         self.thread.get().into_iter().for_each(Thread::unpark);
-        while !self.has_stopped.load(SeqCst) && start.elapsed() < PATIENCE {
+        while !self.has_stopped() && start.elapsed() < PATIENCE {
             thread::sleep(NAP);
         }
+    }
+
+    pub(super) fn has_stopped(&self) -> bool {
+        self.has_stopped.load(SeqCst)
     }
 
     /// For the worker itself. It sleeps for good rather than end, since the driver acts on a thread's end too.
