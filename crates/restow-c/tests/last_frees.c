@@ -1,4 +1,6 @@
 /* Work that is launched on a pointer just after its free, as extensions of PyTorch do with temporaries. */
+#include <pthread.h>
+#include <stdlib.h>
 #include <unistd.h>
 
 #include "rig.h"
@@ -143,7 +145,55 @@ static void an_idle_threads_frees_make_way_on_a_full_host(void) {
   }
 }
 
+/* Reads each temporary after its free, and waits only at the end. */
+static void *read_temporaries(void *seed) {
+  enum { ROUNDS = 60, SAMPLE = 64 };
+  use_device(0);
+  void *stream = new_stream();
+  unsigned char *samples = pinned((size_t)ROUNDS * SAMPLE);
+  const unsigned char first_byte = (unsigned char)(*(unsigned *)seed * ROUNDS);
+  for (size_t round = 0; round < ROUNDS; round++) {
+    const size_t size = KIB + (size_t)rand_r(seed) % mib(6);
+    unsigned char *temporary = filled(stream, size, (unsigned char)(first_byte + round));
+    CHECK(round % 2 == 0 || driver.synchronize(stream) == 0);
+    OK(restow_free(temporary));
+    sleep_ms(1);
+    CHECK(driver.copy(samples + round * SAMPLE, temporary + size - SAMPLE, SAMPLE, stream) == 0);
+  }
+  CHECK(driver.synchronize(stream) == 0);
+  for (size_t round = 0; round < ROUNDS; round++) {
+    CHECK(is_all(samples + round * SAMPLE, SAMPLE, (unsigned char)(first_byte + round)));
+  }
+  return NULL;
+}
+
+static void threads_read_their_temporaries(void) {
+  enum { THREADS = 4 };
+  pthread_t threads[THREADS];
+  unsigned seeds[THREADS];
+  for (unsigned index = 0; index < THREADS; index++) {
+    seeds[index] = index;
+    CHECK(pthread_create(&threads[index], NULL, read_temporaries, &seeds[index]) == 0);
+  }
+  for (unsigned index = 0; index < THREADS; index++) {
+    CHECK(pthread_join(threads[index], NULL) == 0);
+  }
+}
+
+static void threads_read_their_temporaries_under_paging(void) {
+  OK(restow_set_budget(0, mib(10)));
+  OK(restow_set_overflow(0, RESTOW_NO_LIMIT));
+  unsigned char *blocks[] = {filled(NULL, mib(6), 1), filled(NULL, mib(6), 2)};
+  const uint64_t fetched_before = paging().fetched_bytes;
+  threads_read_their_temporaries();
+  CHECK(paging().fetched_bytes > fetched_before);
+  OK(restow_free(blocks[0]));
+  OK(restow_free(blocks[1]));
+}
+
 const struct test last_free_tests[] = {
+    TEST(threads_read_their_temporaries),
+    TEST(threads_read_their_temporaries_under_paging),
     TEST(other_threads_leave_a_temporary_alone),
     TEST(other_threads_leave_a_temporary_alone_under_paging),
     TEST(other_streams_wait_for_the_work_on_a_temporary),
