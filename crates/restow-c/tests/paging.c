@@ -32,6 +32,29 @@ static void twice_the_budget_keeps_its_bytes(void) {
   CHECK(statistics().reserved_bytes.peak <= mib(18) && statistics().overflow_bytes.now == 0);
 }
 
+/* As an optimizer's moments are. Side by side, the two lists would share every piece. */
+static void walking_one_of_two_lists_made_in_pairs_leaves_the_other_away(void) {
+  enum { PAIRS = 60 };
+  unsigned char *lists[2][PAIRS];
+  OK(restow_set_budget(0, mib(256)));
+  OK(restow_set_overflow(0, RESTOW_NO_LIMIT));
+  for (int index = 0; index < 2 * PAIRS; index++) {
+    lists[index % 2][index / 2] = filled(NULL, mib(2 + index / 2 % 2), (unsigned char)index);
+  }
+  uint64_t fetched = 0;
+  for (int walk = 0; walk < 6; walk++) {
+    fetched = paging().fetched_bytes;
+    for (int pair = 0; pair < PAIRS; pair++) {
+      CHECK(holds(NULL, lists[1][pair], KIB, (unsigned char)(2 * pair + 1)));
+    }
+  }
+  CHECK(paging().host_bytes > 0 && paging().fetched_bytes == fetched);
+  for (int index = 0; index < 2 * PAIRS; index++) {
+    CHECK(holds(NULL, lists[index % 2][index / 2], mib(2), (unsigned char)index));
+    OK(restow_free(lists[index % 2][index / 2]));
+  }
+}
+
 static void what_fits_causes_no_traffic(void) {
   OK(restow_set_budget(0, mib(16)));
   OK(restow_set_overflow(0, mib(16)));
@@ -456,6 +479,7 @@ static void a_launch_finds_room_once_another_library_has_let_go(void) {
 
 const struct test paging_tests[] = {
     TEST(twice_the_budget_keeps_its_bytes),
+    TEST(walking_one_of_two_lists_made_in_pairs_leaves_the_other_away),
     TEST(what_fits_causes_no_traffic),
     TEST(the_journal_has_each_launch_while_all_fits),
     TEST(a_new_allocation_does_not_fetch_a_piece_for_its_hole),
