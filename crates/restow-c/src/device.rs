@@ -6,6 +6,7 @@ use std::ops::Range;
 
 use hashbrown::HashMap;
 use restow::Bytes;
+use restow::storage::paging::standard_piece;
 use restow_cuda::{CudaDevice, CudaStorage, SpanMap};
 use restow_pager::SetAside;
 use restow_watch::captures;
@@ -40,9 +41,6 @@ const LONE_LANE_ROOM_FRACTION: u64 = 128;
 const ALWAYS_FENCED_BYTES: u64 = 256 << 20;
 /// A lone lane asks the driver about its fences only once in this many requests, or when one is refused.
 const LONE_LANE_POLL_PERIOD: u32 = 32;
-
-/// Growth is in whole pieces, which exceed a request by less than this.
-const MOST_ROUNDING: u64 = 32 << 20;
 
 /// The function of `restow_on_pressure` is called once all but this fraction of the room is live.
 const PRESSURE_FRACTION: u64 = 8;
@@ -144,11 +142,11 @@ impl Device {
         // SAFETY: the caller vouches for the stream.
         let lane = unsafe { lanes.for_request(manager, stream) }?;
         lanes.get(lane).end_last_frees(&mut self.fences);
-        let spare = (side == Side::Device).then(|| {
+        if side == Side::Device {
             self.paging.end_last_frees(lane);
-            self.spares.take(lane, size)
-        });
-        let block = match spare.flatten() {
+        }
+        let spare = if side == Side::Device { self.spares.take(lane, size) } else { None };
+        let block = match spare {
             Some(spare) => spare,
             None => self.allocate_anew(side, (stream, lane), size, is_snug)?,
         };
@@ -404,7 +402,9 @@ impl Device {
 
     /// Whether the device's own heap could surely grow for a request of this size.
     pub(crate) fn can_grow_by(&self, size: u64) -> Result<bool> {
-        let (own, size) = (&self.heaps[Side::Device as usize], size.saturating_add(MOST_ROUNDING));
+        // Growth is in whole pieces, so it may exceed the request by the largest of them.
+        let size = size.saturating_add(standard_piece(u64::MAX));
+        let own = &self.heaps[Side::Device as usize];
         let is_allowed = own.reserved_bytes().saturating_add(size) <= own.budget;
         Ok(is_allowed && self.paging.paged().is_none() && size <= self.cuda.free_bytes()?)
     }

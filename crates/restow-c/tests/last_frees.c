@@ -1,5 +1,4 @@
 /* Work that is launched on a pointer just after its free, as extensions of PyTorch do with temporaries. */
-#include <pthread.h>
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -167,18 +166,7 @@ static void *read_temporaries(void *seed) {
   return NULL;
 }
 
-static void threads_read_their_temporaries(void) {
-  enum { THREADS = 4 };
-  pthread_t threads[THREADS];
-  unsigned seeds[THREADS];
-  for (unsigned index = 0; index < THREADS; index++) {
-    seeds[index] = index;
-    CHECK(pthread_create(&threads[index], NULL, read_temporaries, &seeds[index]) == 0);
-  }
-  for (unsigned index = 0; index < THREADS; index++) {
-    CHECK(pthread_join(threads[index], NULL) == 0);
-  }
-}
+static void threads_read_their_temporaries(void) { on_four_threads(read_temporaries); }
 
 static void threads_read_their_temporaries_under_paging(void) {
   OK(restow_set_budget(0, mib(10)));

@@ -131,6 +131,19 @@ void on_another_thread(void *(*run)(void *), void *argument) {
   CHECK(pthread_create(&thread, NULL, run, argument) == 0 && pthread_join(thread, NULL) == 0);
 }
 
+void on_four_threads(void *(*run)(void *seed)) {
+  enum { THREADS = 4 };
+  pthread_t threads[THREADS];
+  unsigned seeds[THREADS];
+  for (unsigned index = 0; index < THREADS; index++) {
+    seeds[index] = index;
+    CHECK(pthread_create(&threads[index], NULL, run, &seeds[index]) == 0);
+  }
+  for (unsigned index = 0; index < THREADS; index++) {
+    CHECK(pthread_join(threads[index], NULL) == 0);
+  }
+}
+
 void *end_capture(void *stream) {
   void *graph = NULL;
   void *executable = NULL;

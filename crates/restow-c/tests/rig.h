@@ -77,6 +77,8 @@ void *end_capture(void *stream);
 void sleep_ms(long milliseconds);
 /* Returns once that thread has ended. */
 void on_another_thread(void *(*run)(void *), void *argument);
+/* The same, side by side. Each gets a pointer to an unsigned seed of its own, from 0 to 3. */
+void on_four_threads(void *(*run)(void *seed));
 /* Sets an environment variable. Only at the start of a test, while it has one thread. */
 void set_variable(const char *name, const char *value);
 

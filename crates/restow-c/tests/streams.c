@@ -376,18 +376,7 @@ static void *churn(void *seed) {
   return NULL;
 }
 
-static void threads_keep_their_bytes(void) {
-  enum { THREADS = 4 };
-  pthread_t threads[THREADS];
-  unsigned seeds[THREADS];
-  for (unsigned index = 0; index < THREADS; index++) {
-    seeds[index] = index;
-    CHECK(pthread_create(&threads[index], NULL, churn, &seeds[index]) == 0);
-  }
-  for (unsigned index = 0; index < THREADS; index++) {
-    CHECK(pthread_join(threads[index], NULL) == 0);
-  }
-}
+static void threads_keep_their_bytes(void) { on_four_threads(churn); }
 
 const struct test stream_tests[] = {
     TEST(a_third_stream_gets_nothing_that_an_unknown_one_still_reads),

@@ -23,10 +23,8 @@ const PACKED: Wish = Wish { plain: false, packed: true };
 
 pub(crate) struct Chooser {
     residency: Residency,
-    /// What the policy has been told of packing, if that is allowed.
+    /// What the policy has been told of packing, if that is allowed. It follows the largest piece so far.
     packing: Option<Packing>,
-    /// The largest piece that an allocation of the policy's has lain in.
-    largest_piece: u64,
     /// Allocations that are being packed. The policy is told their sizes once those are known.
     unmeasured: Vec<AllocationId>,
     /// Allocations that are wanted ahead of need, and are to be opened when they have arrived.
@@ -39,12 +37,12 @@ impl Chooser {
     pub(crate) fn new() -> Self {
         let mut residency = Residency::new();
         residency.foresee_growth();
-        let (packing, largest_piece, unmeasured, early, has_evicted) = Default::default();
-        Self { residency, packing, largest_piece, unmeasured, early, has_evicted }
+        let (packing, unmeasured, early, has_evicted) = Default::default();
+        Self { residency, packing, unmeasured, early, has_evicted }
     }
 
     pub(crate) fn allow_packing(&mut self, is_timed: bool) {
-        let remaps = Some(self.largest_piece);
+        let remaps = self.packing.map_or(Some(0), |packing| packing.remaps);
         let packing = Packing { unpack_ahead: UNPACKED_AHEAD, is_timed, remaps, smallest: 0 };
         self.residency.allow_packing(*self.packing.insert(packing));
     }
@@ -55,10 +53,10 @@ impl Chooser {
 
     /// Lets the policy choose an allocation.
     pub(crate) fn follow<P: Paging>(&mut self, table: &Table<P>, id: AllocationId) {
-        if let Some(piece) = table.pieces_of(id).next().filter(|it| it.id.size > self.largest_piece)
-        {
-            self.largest_piece = piece.id.size;
-            self.packing.into_iter().for_each(|packing| self.allow_packing(packing.is_timed));
+        let piece = table.pieces_of(id).next().map(|piece| piece.id.size);
+        if let Some(packing) = self.packing.as_mut().filter(|packing| piece > packing.remaps) {
+            packing.remaps = piece;
+            self.residency.allow_packing(*packing);
         }
         self.residency.add(id.key(), table.allocations.get(id).size(), standing(table, id));
     }
