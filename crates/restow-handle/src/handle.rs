@@ -141,7 +141,8 @@ impl Handle {
 }
 
 impl Drop for Handle {
-    #[inline]
+    // Inlined, it makes dropping an empty `Option<Handle>` a call of its own in the runtime.
+    #[inline(never)]
     fn drop(&mut self) {
         if let Some(mut descriptor) = self.0.take()
             && let Some(own) = Arc::get_mut(&mut descriptor)
